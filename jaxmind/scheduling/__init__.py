@@ -1,0 +1,1 @@
+"""Decides, on the host, which tokens each step computes and where their KV lives."""

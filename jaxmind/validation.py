@@ -1,0 +1,50 @@
+"""Checks on what users pass in. Each error names the value, the limit and the remedy."""
+
+import difflib
+import math
+from collections.abc import Collection, Iterable
+from numbers import Integral, Real
+from typing import Any
+
+
+def check_names(given: Iterable[object], valid: Collection[str], what: str) -> None:
+    for name in given:
+        if name not in valid:
+            nearest = difflib.get_close_matches(str(name), valid, n=1, cutoff=0)
+            raise ValueError(f"unknown {what} {name!r}; did you mean {nearest[0]!r}?")
+
+
+def check_int(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise ValueError(f"{name}={brief(value)} is invalid: use an integer{_bounds(low, high)}")
+    return int(value)
+
+
+def check_float(name: str, value: Any, low: float, high: float, *, open_low: bool = False) -> float:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not low <= value <= high or (open_low and value == low):
+        limits = f" above {low:g} and at most {high:g}" if open_low else _bounds(low, high)
+        raise ValueError(f"{name}={brief(value)} is invalid: use a number{limits}")
+    return float(value)
+
+
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{name}={brief(value)} is invalid: use one of {listed}")
+
+
+def check_flag(name: str, value: Any) -> None:
+    check_choice(name, value, (True, False))
+
+
+def brief(value: object) -> str:
+    """A repr that fits in a one-line message."""
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _bounds(low: float, high: float) -> str:
+    if high < math.inf:
+        return f" from {low:.12g} to {high:.12g}"
+    return f" of at least {low:.12g}" if low > -math.inf else ""
