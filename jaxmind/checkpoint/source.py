@@ -1,0 +1,68 @@
+"""Resolves a model's name to a local folder, downloading only the files that are needed."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxmind.validation import brief
+
+INDEX = "model.safetensors.index.json"
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Path
+    repo: str | None = None  # The hub repository that `folder` is a snapshot of.
+    download_dir: str | None = None
+
+    @classmethod
+    def find(
+        cls, model: str | os.PathLike[str], revision: str | None, download_dir: str | None
+    ) -> "Source":
+        """Fetches no weights yet, so that an unsupported model is refused quickly."""
+        if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model)):
+            raise ValueError(f"model={brief(model)} is invalid: use a folder or a hub id")
+        path = Path(name).expanduser()
+        if path.is_dir():
+            return cls(path)
+        if path.exists():
+            raise ValueError(f"{name} is a file: give the folder that holds config.json")
+        if name.startswith((".", "/", "~")) or name.count("/") > 1:
+            raise ValueError(f"there is no folder {name}")
+        return cls(_download(name, revision, download_dir, _SMALL_FILES), name, download_dir)
+
+    def read_json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
+        path = self.folder / name
+        if not path.is_file():
+            if optional:
+                return {}
+            raise ValueError(f"{self.repo or self.folder} has no {name}")
+        try:
+            # From bytes, json detects UTF-8 with or without a BOM, and UTF-16.
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise ValueError(f"{path} must hold a JSON object")
+        return content
+
+    def fetch(self, patterns: list[str]) -> None:
+        if self.repo and not all(any(self.folder.glob(pattern)) for pattern in patterns):
+            # A snapshot's folder is named after its commit.
+            _download(self.repo, self.folder.name, self.download_dir, patterns)
+
+
+def _download(repo: str, revision: str | None, cache: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repo, revision=revision, cache_dir=cache, allow_patterns=patterns))
+    except Exception as error:  # The hub client's errors have no common base.
+        cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
+        raise ValueError(
+            f"{repo!r} is not a folder, and could not be fetched from the Hugging Face Hub "
+            f"(check the name, your access and the network): {cause}"
+        ) from error

@@ -1,0 +1,89 @@
+"""Self-attention over the paged cache. Each device attends with its own KV heads alone."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int32
+
+from jaxmind.layers.linear import Linear
+from jaxmind.layers.norm import RMSNorm
+from jaxmind.layers.rope import Rotation
+from jaxmind.layers.sharding import HeadLayout, Placement, partition
+from pallas_kernels.paged_attention import Cache, Tiles, paged_attention, storage_dtype, write_cache
+
+_CACHE_AXES = ("cells", "kv_heads", "head_dim")
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False
+
+    def layout(self, tp: int) -> HeadLayout:
+        return HeadLayout.fit(self.heads, self.kv_heads, tp)
+
+
+class Context(NamedTuple):
+    """What all layers of one forward pass know about its tokens."""
+
+    rotation: Rotation
+    cells: Int32[Array, " tokens"]  # Where each token's KV goes.
+    tiles: Tiles
+
+
+class Attention(nnx.Module):
+    def __init__(
+        self, spec: AttentionSpec, hidden: int, window: int | None, eps: float, on: Placement
+    ) -> None:
+        self.on, self.window = on, window
+        layout = spec.layout(on.tp)
+        self.kv_heads, self.head_dim = layout.kv_heads, spec.head_dim
+        width = layout.kv_heads * spec.head_dim
+        # Each KV head's rows are its query heads, then K, then V.
+        self.qkv = Linear(on, kv_heads=width * (layout.group + 2), hidden=hidden, bias=spec.qkv_bias)
+        self.out = Linear(on, hidden=hidden, kv_heads=width * layout.group, bias=spec.out_bias)
+        self.qk_norm = (
+            RMSNorm(eps, on, members=layout.group + 1, dim=spec.head_dim) if spec.qk_norm else None
+        )
+
+    def __call__(
+        self, x: Float[Array, "tokens hidden"], cache: Cache, context: Context
+    ) -> tuple[Float[Array, "tokens hidden"], Cache]:
+        qkv = self.qkv(x).reshape(len(x), self.kv_heads, -1, self.head_dim)
+        qk, v = qkv[:, :, :-1], qkv[:, :, -1:]
+        if self.qk_norm is not None:
+            qk = self.qk_norm(qk)
+        qk = context.rotation.apply(qk)
+        q, kv = qk[:, :, :-1], jnp.concatenate([qk[:, :, -1:], v], axis=2)
+
+        heads, pool = partition("tokens", "kv_heads"), partition(*_CACHE_AXES)
+        attended, cache = jax.shard_map(
+            self._attend_locally,
+            mesh=self.on.mesh,
+            in_specs=(heads, heads, pool, partition(), partition()),
+            out_specs=(heads, pool),
+            check_vma=False,
+        )(q, kv, cache, context.cells, context.tiles)
+        return self.out(attended), cache
+
+    def abstract_cache(self, cells: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(
+            (cells, 2 * self.kv_heads, self.head_dim),
+            storage_dtype(self.on.dtype, self.on.platform),
+            sharding=self.on.sharding(*_CACHE_AXES),
+        )
+
+    def _attend_locally(
+        self, q: Array, kv: Array, cache: Cache, cells: Array, tiles: Tiles
+    ) -> tuple[Array, Cache]:
+        flat = (len(q), -1, q.shape[-1])
+        cache = write_cache(cache, kv.reshape(flat), cells)
+        out = paged_attention(q.reshape(flat), cache, tiles, window=self.window, backend=self.on.backend)
+        return out.reshape(len(q), -1), cache

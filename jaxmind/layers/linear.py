@@ -1,0 +1,26 @@
+"""A dense layer, stored as checkpoints store it: outputs by inputs.
+
+The weight stays a plain matrix, since XLA on a CPU would transpose a higher rank on every step.
+"""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jaxmind.layers.sharding import Placement
+
+
+class Linear(nnx.Module):
+    def __init__(self, on: Placement, *, bias: bool = False, **outputs_then_inputs: int) -> None:
+        (axis, outputs), _ = outputs_then_inputs.items()
+        self.weight = on.param(**outputs_then_inputs)
+        self.bias = on.param(**{axis: outputs}) if bias else None
+
+    def __call__(
+        self, x: Float[Array, "tokens inputs"], dtype: DTypeLike | None = None
+    ) -> Float[Array, "tokens outputs"]:
+        # Left alone, a GPU would multiply float32 in TF32.
+        precision = "highest" if x.dtype == jnp.float32 else None
+        y = jnp.einsum("ti,oi->to", x, self.weight[...], precision=precision, preferred_element_type=dtype)
+        return y if self.bias is None else y + self.bias[...]

@@ -1,0 +1,114 @@
+"""Rotary position embeddings and their scalings. Angles are always float32."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int32
+
+
+class Rotation(NamedTuple):
+    cos: Float[Array, "tokens half"]
+    sin: Float[Array, "tokens half"]
+
+    def apply(self, x: Float[Array, "tokens a b head_dim"]) -> Float[Array, "tokens a b head_dim"]:
+        cos, sin = self.cos[:, None, None], self.sin[:, None, None]
+        low, high = jnp.split(x, 2, axis=-1)
+        turned = jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+        return turned.astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Unscaled RoPE. A scaling overrides what it changes."""
+
+    head_dim: int
+    theta: float
+
+    def rotation(
+        self, positions: Int32[Array, " tokens"], stretch: Float[Array, " tokens"]
+    ) -> Rotation:
+        angles = positions[:, None] * self.token_frequencies(stretch)
+        return Rotation(jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain)
+
+    def frequencies(self) -> np.ndarray:
+        return self.theta ** -(np.arange(0, self.head_dim, 2) / self.head_dim)
+
+    def token_frequencies(self, stretch: Float[Array, " tokens"]) -> Float[Array, "... half"]:
+        return jnp.asarray(self.frequencies(), jnp.float32)
+
+    def stretch(self, prompt_len: int) -> float:
+        """The one number, fixed at admission, by which a request's RoPE may differ from others'."""
+        return 1.0
+
+    @property
+    def gain(self) -> float:
+        return 1.0
+
+
+@dataclass(frozen=True)
+class LinearRope(Rope):
+    factor: float
+
+    def frequencies(self) -> np.ndarray:
+        return super().frequencies() / self.factor
+
+
+@dataclass(frozen=True)
+class DynamicRope(Rope):
+    """Dynamic NTK: past the trained length, theta grows by `stretch ** (d / (d - 2))`."""
+
+    factor: float
+    trained_len: int
+
+    def stretch(self, prompt_len: int) -> float:
+        return max(1.0, self.factor * prompt_len / self.trained_len - (self.factor - 1))
+
+    def token_frequencies(self, stretch: Float[Array, " tokens"]) -> Float[Array, "... half"]:
+        exponents = jnp.arange(0, self.head_dim, 2) / (self.head_dim - 2)
+        return super().token_frequencies(stretch) * stretch[:, None] ** -exponents
+
+
+@dataclass(frozen=True)
+class Llama3Rope(Rope):
+    """Slows the waves that turn few times within the trained length, and blends in between."""
+
+    factor: float
+    trained_len: int
+    low_turns: float
+    high_turns: float
+
+    def frequencies(self) -> np.ndarray:
+        plain = super().frequencies()
+        turns = self.trained_len * plain / (2 * math.pi)
+        kept = np.interp(turns, [self.low_turns, self.high_turns], [0, 1])
+        return plain * (kept + (1 - kept) / self.factor)
+
+
+@dataclass(frozen=True)
+class YarnRope(Rope):
+    """Like Llama3Rope, but blends by dimension, and sharpens attention."""
+
+    factor: float
+    trained_len: int
+    low_turns: float
+    high_turns: float
+    whole_dims: bool
+    attention_factor: float
+
+    def frequencies(self) -> np.ndarray:
+        first, last = (
+            self.head_dim / 2 * math.log(self.trained_len / (2 * math.pi * turns), self.theta)
+            for turns in (self.high_turns, self.low_turns)
+        )
+        if self.whole_dims:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, self.head_dim - 1)
+        slowed = np.clip((np.arange(self.head_dim // 2) - first) / (last - first or 1e-3), 0, 1)
+        return super().frequencies() * (1 - slowed + slowed / self.factor)
+
+    @property
+    def gain(self) -> float:
+        return self.attention_factor

@@ -1,0 +1,72 @@
+"""Typed reads from a Hugging Face config, whose errors name the key."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jaxmind.layers.rope import DynamicRope, LinearRope, Llama3Rope, Rope, YarnRope
+from jaxmind.validation import brief, check_flag, check_float, check_int
+
+
+class HFConfig(dict[str, Any]):
+    """A null counts as absent, and an absent key without a default is an error."""
+
+    def size(self, key: str, default: int | None = None) -> int:
+        return check_int(f"config.json's {key}", self._value(key, default), 1)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return check_float(f"config.json's {key}", self._value(key, default), 0, 1e30, open_low=True)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        check_flag(f"config.json's {key}", value := self._value(key, default))
+        return bool(value)
+
+    def _value(self, key: str, default: object) -> Any:
+        value = default if self.get(key) is None else self[key]
+        if value is None:
+            raise ValueError(f"config.json has no {key}")
+        return value
+
+
+def read_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int]:
+    """The RoPE in either of its spellings, and the context length once it is scaled."""
+    nested = hf.get("rope_scaling") or hf.get("rope_parameters") or {}
+    if not isinstance(nested, Mapping) or any(isinstance(v, Mapping) for v in nested.values()):
+        raise ValueError(f"config.json's RoPE parameters {brief(nested)} are not supported")
+    # Later sources win, and rope_theta may stand in any of the three.
+    rope = HFConfig({**hf, **(hf.get("rope_parameters") or {}), **nested})
+    if rope.number("partial_rotary_factor", 1) != 1:
+        raise ValueError("config.json's partial_rotary_factor is not supported")
+
+    theta = rope.number("rope_theta", 10000)
+    trained = rope.size("original_max_position_embeddings", max_len)
+    match nested.get("rope_type") or nested.get("type") or "default":
+        case "default":
+            return Rope(head_dim, theta), max_len
+        case "linear":
+            factor = rope.number("factor")
+            return LinearRope(head_dim, theta, factor), max(max_len, int(trained * factor))
+        case "dynamic":
+            factor = rope.number("factor")
+            return DynamicRope(head_dim, theta, factor, max_len), int(max_len * factor)
+        case "llama3":
+            turns = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+            return Llama3Rope(head_dim, theta, rope.number("factor"), trained, *turns), max_len
+        case "yarn":
+            factor = rope.number("factor", max_len / trained)
+            turns = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
+            gain = rope.number("attention_factor", _yarn_gain(rope, factor))
+            yarn = YarnRope(head_dim, theta, factor, trained, *turns, rope.flag("truncate", True), gain)
+            return yarn, max(max_len, int(trained * factor))
+        case other:
+            raise ValueError(
+                f"RoPE scaling {other!r} is not supported; "
+                "jaxmind has default, linear, dynamic, llama3 and yarn"
+            )
+
+
+def _yarn_gain(rope: HFConfig, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
+    return 1 + growth
