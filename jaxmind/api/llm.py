@@ -1,0 +1,205 @@
+"""`LLM`: offline generation, as nano-vllm and vLLM offer it."""
+
+import os
+from collections import deque
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from itertools import count
+from numbers import Integral
+from typing import Any, Self
+
+from tqdm import tqdm
+
+from jaxmind.config import EngineConfig
+from jaxmind.engine.generation import Generation
+from jaxmind.engine.intake import Prompt
+from jaxmind.engine.startup import start_engine
+from jaxmind.outputs import Completion, Delta, Metrics, Output
+from jaxmind.sampling_params import SamplingParams
+from jaxmind.text.tokenizer import Conversation
+from jaxmind.validation import brief
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+News = tuple[Generation, Completion]
+
+# Prompts tokenized between two steps. The device works on earlier ones meanwhile.
+_INTAKE_BATCH = 256
+
+
+class LLM:
+    """A model that is ready to generate. Threads may share one.
+
+    `model` is a folder or a Hugging Face hub id; the keywords are EngineConfig's fields.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        self.config = EngineConfig.from_keywords(settings)
+        self._intake, self._loop = start_engine(model, self.config)
+        self._request_ids = count()
+        self._stepped: set[Generation] = set()  # From add_request, until step reports them.
+        self._stepped_mailbox: deque[News] = deque()
+
+    @property
+    def tokenizer(self) -> Any:
+        """The transformers tokenizer, or None if the model has none."""
+        return self._intake.tokenizer and self._intake.tokenizer.hf
+
+    @property
+    def max_model_len(self) -> int:
+        """The limit in force on prompt plus output, after any capping."""
+        return self._intake.max_len
+
+    def generate(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, use_tqdm: bool = True
+    ) -> list[Output]:
+        """One output for each prompt, in order. A prompt is text or token ids."""
+        requests = _pair(prompts, sampling_params)
+        results: list[dict[int, News]] = [{} for _ in requests]
+        total = sum(params.n for _, params in requests)
+        with (
+            closing(self._run(requests, streaming=False)) as finished,
+            tqdm(finished, "Generating", total, unit="seq", disable=not use_tqdm) as bar,
+        ):
+            for generation, completion in bar:
+                results[generation.index][generation.sample] = generation, completion
+        return [_output(samples) for samples in results]
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Output]:
+        """The assistant's next turn in one conversation, or in each of several."""
+        several = isinstance(messages, list | tuple) and all(isinstance(m, list | tuple) for m in messages)
+        conversations: Sequence[Any] = messages if several else [messages]
+        return self.generate(self.encode_chats(conversations, chat_template_kwargs), sampling_params, use_tqdm)
+
+    def encode_chats(
+        self, conversations: Sequence[Conversation], chat_template_kwargs: Mapping[str, Any] | None = None
+    ) -> list[list[int]]:
+        """The prompts that `chat` would run, to pass to `stream` or `add_request`."""
+        tokenizer = self._intake.require_tokenizer("chat")
+        texts = [tokenizer.render_chat(c, chat_template_kwargs or {}) for c in conversations]
+        return self._intake.encode(texts, add_special_tokens=False)
+
+    def stream(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
+    ) -> Generator[Delta, None, None]:
+        """Yield completions as they grow, interleaved. Dropping the iterator cancels the rest."""
+        started: set[int] = set()
+        with closing(self._run(_pair(prompts, sampling_params), streaming=True)) as updates:
+            for generation, news in updates:
+                scores = None if generation.index in started else generation.prompt_logprobs
+                if scores:
+                    started.add(generation.index)
+                yield Delta(
+                    **vars(news),
+                    index=generation.index,
+                    sample=generation.sample,
+                    prompt_logprobs=scores.chosen if scores else None,
+                    prompt_top_logprobs=scores.alternatives if scores else None,
+                )
+
+    def add_request(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> int:
+        """Queue one prompt for `step`, and return the id under which it will finish."""
+        [(_, params)] = _pair([prompt], sampling_params)
+        [ids] = self._intake.encode([prompt])
+        request_id = next(self._request_ids)
+        generations = self._intake.generations(ids, params, request_id)
+        for generation in generations:
+            generation.mailbox = self._stepped_mailbox
+        self._stepped.update(generations)
+        self._loop.submit(generations)
+        return request_id
+
+    def step(self) -> tuple[list[tuple[int, list[int]]], int]:
+        """Run one step. Returns `(id, token ids)` for each completion that has finished, and
+        the tokens computed if the step had a prompt to read, else minus the tokens sampled."""
+        work = self._loop.step()
+        finished = []
+        while self._stepped_mailbox:
+            generation, completion = self._stepped_mailbox.popleft()
+            self._stepped.discard(generation)
+            finished.append((generation.index, completion.token_ids))
+        return finished, work.computed if work.prefill else -work.sampled
+
+    def is_finished(self) -> bool:
+        """Whether `step` has reported everything that `add_request` queued."""
+        return not self._stepped
+
+    def metrics(self) -> Metrics:
+        return self._loop.metrics()
+
+    def close(self) -> None:
+        """Free the weights and the KV pool."""
+        self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(
+        self, requests: list[tuple[Prompt, SamplingParams]], *, streaming: bool
+    ) -> Generator[News, None, None]:
+        """However this ends, none of its requests stays behind in the engine."""
+        mailbox: deque[News] = deque()
+        unfinished: set[Generation] = set()
+        taken = 0
+        try:
+            while unfinished or taken < len(requests):
+                if batch := requests[taken : taken + _INTAKE_BATCH]:
+                    generations = self._take_in(batch, taken)
+                    for generation in generations:
+                        generation.mailbox, generation.streaming = mailbox, streaming
+                    unfinished.update(generations)
+                    self._loop.submit(generations)
+                    taken += len(batch)
+                if not mailbox:
+                    self._loop.step()
+                while mailbox:
+                    generation, news = mailbox.popleft()
+                    if news.finish_reason:
+                        unfinished.discard(generation)
+                    yield generation, news
+        finally:
+            self._loop.cancel(unfinished)
+
+    def _take_in(self, batch: list[tuple[Prompt, SamplingParams]], first: int) -> list[Generation]:
+        prompts = self._intake.encode([prompt for prompt, _ in batch], first=first)
+        return [
+            generation
+            for i, (prompt, (_, params)) in enumerate(zip(prompts, batch, strict=True))
+            for generation in self._intake.generations(prompt, params, first + i)
+        ]
+
+
+def _pair(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingParams]]:
+    if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable):
+        raise ValueError(f"prompts={brief(prompts)} is invalid: use strings or lists of token ids")
+    batch = [prompts] if isinstance(prompts, str) else list(prompts)
+    if batch and all(isinstance(item, Integral) for item in batch):
+        batch = [batch]
+    each = params if isinstance(params, list | tuple) else [SamplingParams() if params is None else params] * len(batch)
+    if len(each) != len(batch):
+        raise ValueError(f"{len(each)} sampling_params for {len(batch)} prompts: give one, or one each")
+    for item in each:
+        if not isinstance(item, SamplingParams):
+            raise ValueError(f"sampling_params={brief(item)} is invalid: use jaxmind.SamplingParams")
+    return list(zip(batch, each, strict=True))
+
+
+def _output(samples: dict[int, News]) -> Output:
+    generation, first = samples[0]
+    scores = generation.prompt_logprobs
+    return Output(
+        **vars(first),
+        prompt_token_ids=generation.seq.tokens[: generation.seq.prompt_len],
+        prompt_logprobs=scores.chosen if scores else None,
+        prompt_top_logprobs=scores.alternatives if scores else None,
+        samples=[samples[sample][1] for sample in range(len(samples))],
+    )

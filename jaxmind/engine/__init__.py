@@ -1,0 +1,1 @@
+"""The loop that joins scheduler, runtime and text, and the requests that pass through it."""

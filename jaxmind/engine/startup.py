@@ -1,0 +1,54 @@
+"""From a model's name to a loop that is ready to run. Cheap checks come before costly work."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jaxmind.checkpoint.loader import load_decoder, random_decoder
+from jaxmind.checkpoint.source import Source
+from jaxmind.config import EngineConfig
+from jaxmind.engine.intake import Intake
+from jaxmind.engine.loop import Loop
+from jaxmind.models.families import read_spec
+from jaxmind.runtime.compilation_cache import enable_compilation_cache
+from jaxmind.runtime.devices import choose_placement
+from jaxmind.runtime.runner import Runner
+from jaxmind.text.tokenizer import Tokenizer
+from jaxmind.validation import check_int
+
+
+def start_engine(model: str | os.PathLike[str], config: EngineConfig) -> tuple[Intake, Loop]:
+    source = Source.find(model, config.revision, config.download_dir)
+    hf_config = source.read_json("config.json")
+    spec = read_spec(hf_config)
+    on = choose_placement(config, hf_config, spec.attention.head_dim)
+    enable_compilation_cache()
+
+    if config.trust_remote_code:
+        source.fetch(["*.py"])
+    tokenizer = Tokenizer.load(source.folder, config.trust_remote_code)
+    eos_ids = {*_eos_ids(hf_config), *_eos_ids(source.read_json("generation_config.json", optional=True))}
+    if tokenizer and tokenizer.eos_id is not None:
+        eos_ids.add(tokenizer.eos_id)
+
+    try:
+        dummy = config.load_format == "dummy"
+        decoder = random_decoder(spec, on) if dummy else load_decoder(source, spec, on)
+        runner = Runner(decoder, config, min(tokenizer.size, spec.vocab) if tokenizer else spec.vocab)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise MemoryError(
+            f"{model} does not fit in device memory: free some, raise tensor_parallel_size, "
+            f"or adjust gpu_memory_utilization ({str(error).splitlines()[0]})"
+        ) from error
+    return Intake(decoder.spec, tokenizer, frozenset(eos_ids), runner.max_len), Loop(runner, config)
+
+
+def _eos_ids(config: dict[str, Any]) -> Iterator[int]:
+    ids = config.get("eos_token_id")
+    for token in ids if isinstance(ids, list) else [ids]:
+        if token is not None:
+            yield check_int("eos_token_id", token)

@@ -1,0 +1,1 @@
+"""Turns scheduled steps into calls of a few compiled programs, and owns the device state."""

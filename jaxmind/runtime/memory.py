@@ -1,0 +1,75 @@
+"""Sizes the KV pool from what is left once the weights are in place."""
+
+import logging
+import math
+import os
+
+import jax
+
+from jaxmind.config import EngineConfig
+from jaxmind.models.decoder import Decoder
+from jaxmind.runtime.devices import MAX_FRACTION, allocator_fraction
+
+logger = logging.getLogger(__name__)
+
+_GIB = 2**30
+_CPU_POOL_BYTES = _GIB
+# Compiled programs depend on the pool's shape. Coarse steps keep it the same from run to run,
+# and so keep the compilation cache warm.
+_POOL_STEP_BYTES = _GIB // 4
+
+
+def count_pages(model: Decoder, config: EngineConfig, max_len: int) -> int:
+    """Usable pages; the pool holds one more, for padding."""
+    page_size, asked = config.kvcache_block_size, config.num_kvcache_blocks
+    page_bytes = sum(map(shard_bytes, model.abstract_caches(page_size)))
+    pages_per_seq = -(-max_len // page_size)
+    if model.on.platform == "cpu":
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        room = int(memory * config.gpu_memory_utilization) // model.on.tp
+        modest = _CPU_POOL_BYTES // model.on.tp // page_bytes
+        default = max(1, modest, min(pages_per_seq, 2 * modest))
+    else:
+        room = _free_gpu_bytes(model, config) - workspace_bytes(model, config, max_len)
+        room -= room % _POOL_STEP_BYTES if room > 4 * _POOL_STEP_BYTES else 0
+        default = room // page_bytes
+
+    fitting = room // page_bytes - 1
+    if fitting < (asked or 1):
+        wanted = f"num_kvcache_blocks={asked}" if asked else "even one KV page"
+        raise ValueError(
+            f"there is no room for {wanted}: a page takes {page_bytes / 2**20:.1f} MiB, and "
+            f"{max(room, 0) / 2**20:.0f} MiB are left; raise gpu_memory_utilization or "
+            "tensor_parallel_size, or lower max_num_batched_tokens or max_num_seqs"
+        )
+    return asked or min(default, fitting, config.slots * pages_per_seq)
+
+
+def workspace_bytes(model: Decoder, config: EngineConfig, max_len: int) -> int:
+    """An upper bound on what one device needs besides weights and pool."""
+    spec, tp = model.spec, model.on.tp
+    layout = spec.attention.layout(tp)
+    qkv = layout.kv_heads * (layout.group + 2) * spec.attention.head_dim
+    per_token = (6 * spec.hidden + (3 * spec.mlp + 4 * qkv) // tp) * model.on.dtype.itemsize
+    per_slot = 4 * (6 * spec.vocab + 6 * max_len + 2**14)
+    return config.max_num_batched_tokens * per_token + config.slots * per_slot + _GIB // 4
+
+
+def shard_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:
+    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+
+
+def _free_gpu_bytes(model: Decoder, config: EngineConfig) -> int:
+    wanted, granted = min(config.gpu_memory_utilization, MAX_FRACTION), allocator_fraction()
+    if granted < wanted:
+        logger.warning(
+            "JAX was started with %.0f%% of GPU memory, which caps gpu_memory_utilization=%g; "
+            "create the engine before using JAX, or set XLA_PYTHON_CLIENT_MEM_FRACTION",
+            100 * granted,
+            config.gpu_memory_utilization,
+        )
+    jax.block_until_ready(model)
+    stats = [device.memory_stats() for device in model.on.mesh.devices.flat]
+    if not all(s and s.get("bytes_limit") for s in stats):
+        raise ValueError("JAX's allocator reports no memory limit: unset XLA_PYTHON_CLIENT_ALLOCATOR")
+    return min(int(s["bytes_limit"] * min(1, wanted / granted)) - s["bytes_in_use"] for s in stats)

@@ -1,0 +1,84 @@
+"""Packs a step into int32 arrays on the host, and unpacks them on the device.
+
+A row of padding has size 0 and draws 0: it reads nothing, and writes only to page 0.
+Every step gets fresh arrays, because JAX on a CPU may alias the ones that it is given.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int32
+
+from jaxmind.sampling.settings import GREEDY, Settings
+from jaxmind.scheduling.sequence import Grant, Sequence
+
+ON_DEVICE = -1  # In place of a token that the host has not read yet.
+
+
+class Rows(NamedTuple):
+    slot: Int32[Array, " rows"]
+    start: Int32[Array, " rows"]
+    size: Int32[Array, " rows"]
+    draws: Int32[Array, " rows"]
+    first_token: Int32[Array, " rows"]
+    stretch: Float[Array, " rows"]
+    settings: Settings[Array]
+    page_table: Int32[Array, "rows max_pages"]
+
+
+_STRETCH = Rows._fields.index("stretch")
+_SETTINGS = slice(_STRETCH + 1, _STRETCH + 1 + len(GREEDY))
+_IS_FLOAT = [isinstance(value, float) for value in GREEDY]
+
+
+class Packer:
+    """Keeps a row for each slot, so that a step rewrites only what has changed."""
+
+    def __init__(self, slots: int, max_pages: int) -> None:
+        self.width = _SETTINGS.stop + max_pages
+        self._table = np.zeros((slots + 1, self.width), np.int32)
+        self._pages_written = [0] * (slots + 1)
+        self._padding = slots
+        self.assign(self._padding, GREEDY, 1.0)
+
+    def assign(self, slot: int, settings: Settings[float], stretch: float) -> None:
+        row = self._table[slot]
+        row[:] = 0
+        for column, (value, is_float) in enumerate(zip((stretch, *settings), (True, *_IS_FLOAT), strict=True), _STRETCH):
+            (row.view(np.float32) if is_float else row)[column] = value
+        self._pages_written[slot] = 0
+
+    def rows(self, grants: list[Grant], bucket: int) -> np.ndarray:
+        columns = []
+        for seq, start, size, draws in grants:
+            if len(seq.pages) > self._pages_written[seq.slot]:
+                self._write_pages(seq)
+            token = seq.tokens[start] if start < len(seq.tokens) else ON_DEVICE
+            columns.append((seq.slot, start, size, draws, token))
+        columns += [(self._padding, 0, 0, 0, 0)] * (bucket - len(grants))
+        changing = np.array(columns, np.int32)
+        rows = self._table[changing[:, 0]]
+        rows[:, :_STRETCH] = changing
+        return rows
+
+    def _write_pages(self, seq: Sequence) -> None:
+        written = self._pages_written[seq.slot]
+        self._table[seq.slot, _SETTINGS.stop :][written : len(seq.pages)] = seq.pages[written:]
+        self._pages_written[seq.slot] = len(seq.pages)
+
+
+def pack_tokens(grants: list[Grant], bucket: int) -> np.ndarray:
+    tokens, at = np.zeros(bucket, np.int32), 0
+    for seq, start, size, _ in grants:
+        tokens[at : at + size] = seq.tokens[start : start + size] or ON_DEVICE
+        at += size
+    return tokens
+
+
+def unpack(packed: Int32[Array, "rows width"]) -> Rows:
+    slot, start, size, draws, first_token = packed[:, :_STRETCH].T
+    columns = zip(packed[:, _SETTINGS].T, _IS_FLOAT, strict=True)
+    settings = Settings(*(x.view(jnp.float32) if is_float else x for x, is_float in columns))
+    stretch = packed[:, _STRETCH].view(jnp.float32)
+    return Rows(slot, start, size, draws, first_token, stretch, settings, packed[:, _SETTINGS.stop :])

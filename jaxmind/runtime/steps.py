@@ -1,0 +1,149 @@
+"""What runs on the device: pure functions that take the state and return it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int32
+
+from jaxmind.layers.attention import Context
+from jaxmind.models.decoder import Decoder
+from jaxmind.runtime.packing import ON_DEVICE, Rows, unpack
+from jaxmind.sampling import sampler
+from jaxmind.sampling.constraints import Constraints, constrain
+from jaxmind.sampling.sampler import Logprobs
+from pallas_kernels.paged_attention import Cache, Tiles, plan_decode, plan_ragged, unravel
+
+
+class Slots(NamedTuple):
+    """Each running sequence's row. Samples are fed back from `history` without a host trip."""
+
+    history: Int32[Array, "slots max_len"]
+    constraints: Constraints
+
+
+class Samples(NamedTuple):
+    tokens: Int32[Array, "rows draws"]
+    logprobs: Logprobs
+
+
+def forward(
+    model: Decoder,
+    caches: list[Cache],
+    slots: Slots,
+    packed: Int32[Array, "rows width"],
+    tokens: Int32[Array, " tokens"],
+    *,
+    page_size: int,
+) -> tuple[list[Cache], Float[Array, "tokens hidden"], Float[Array, "slots hidden"]]:
+    """Run a ragged batch. Returns every token's hidden state, and each row's last."""
+    rows, index = unpack(packed), jnp.arange(len(tokens))
+    row, offset = unravel(rows.size, index)
+    group = model.spec.attention.layout(model.on.tp).group
+    tiles = plan_ragged(rows.size, rows.start + rows.size, rows.page_table, page_size=page_size, tokens=len(tokens), group=group)
+    live = index < rows.size.sum()
+    hidden, caches = _run(model, caches, slots, rows, row, rows.start[row] + offset, live, tokens, tiles)
+    last = jnp.pad(jnp.cumsum(rows.size) - 1, (0, len(slots.history) - len(packed)))
+    return caches, hidden, hidden[last]
+
+
+def sample(
+    model: Decoder,
+    slots: Slots,
+    packed: Int32[Array, "rows width"],
+    last_hidden: Float[Array, "slots hidden"],
+    *,
+    known: int,
+    top: int,
+) -> tuple[Slots, Samples]:
+    """Draw a token for the rows of a ragged batch that have caught up."""
+    rows = unpack(packed)
+    logits = model.logits(last_hidden[: len(packed)])
+    slots, drawn = _draw(slots, rows, logits, rows.start + rows.size, rows.draws > 0, known, top)
+    return slots, jax.tree.map(lambda x: x[:, None], drawn)
+
+
+def decode(
+    model: Decoder,
+    caches: list[Cache],
+    slots: Slots,
+    packed: Int32[Array, "rows width"],
+    *,
+    page_size: int,
+    burst: int,
+    known: int,
+    top: int,
+) -> tuple[list[Cache], Slots, Samples]:
+    """Decode `burst` tokens for every row. A row becomes padding once it has had its draws."""
+    rows, row = unpack(packed), jnp.arange(len(packed))
+
+    def one_token(state: tuple[list[Cache], Slots], i: Array) -> tuple[tuple[list[Cache], Slots], Samples]:
+        caches, slots = state
+        live, position = i < rows.draws, rows.start + i
+        tiles = plan_decode(jnp.where(live, position + 1, 0), rows.page_table, page_size=page_size)
+        tokens = jnp.where(i == 0, rows.first_token, ON_DEVICE)
+        hidden, caches = _run(model, caches, slots, rows, row, position, live, tokens, tiles)
+        slots, drawn = _draw(slots, rows, model.logits(hidden), position + 1, live, known, top)
+        return (caches, slots), drawn
+
+    # The length is static: a GPU would report to the host after each turn of a dynamic loop.
+    (caches, slots), drawn = lax.scan(one_token, (caches, slots), jnp.arange(burst))
+    return caches, slots, jax.tree.map(lambda x: x.swapaxes(0, 1), drawn)
+
+
+def score(
+    model: Decoder,
+    hidden: Float[Array, "tokens hidden"],
+    at: Int32[Array, " chunk"],
+    targets: Int32[Array, " chunk"],
+    *,
+    top: int,
+) -> Logprobs:
+    """The log-probability of each target, as the token after the one at `at`."""
+    return sampler.logprobs_of(model.logits(hidden[at]), targets, top)
+
+
+def install(slots: Slots, slot: Int32[Array, ""], row: Slots) -> Slots:
+    return jax.tree.map(lambda table, entry: table.at[slot].set(entry), slots, row)
+
+
+def copy_page(caches: list[Cache], pages: Int32[Array, "2"], *, page_size: int) -> list[Cache]:
+    source, target = pages * page_size
+    read = [lax.dynamic_slice_in_dim(cache, source, page_size) for cache in caches]
+    # Without the barrier XLA may fuse the read into the write, and copy the pool to be safe.
+    pairs = zip(caches, lax.optimization_barrier(read), strict=True)
+    return [lax.dynamic_update_slice_in_dim(cache, page, target, 0) for cache, page in pairs]
+
+
+def _run(
+    model: Decoder,
+    caches: list[Cache],
+    slots: Slots,
+    rows: Rows,
+    row: Int32[Array, " tokens"],
+    position: Int32[Array, " tokens"],
+    live: Bool[Array, " tokens"],
+    tokens: Int32[Array, " tokens"],
+    tiles: Tiles,
+) -> tuple[Float[Array, "tokens hidden"], list[Cache]]:
+    page_size = tiles.page_size
+    tokens = jnp.where(tokens == ON_DEVICE, slots.history[rows.slot[row], position], tokens)
+    page = jnp.where(live, rows.page_table[row, position // page_size], 0)
+    rotation = model.spec.rope.rotation(position, rows.stretch[row])
+    # Left free, XLA would recompute the sines and cosines inside every layer.
+    context = lax.optimization_barrier(Context(rotation, page * page_size + position % page_size, tiles))
+    return model(tokens, caches, context)
+
+
+def _draw(
+    slots: Slots, rows: Rows, logits: Array, position: Array, live: Array, known: int, top: int
+) -> tuple[Slots, Samples]:
+    def constrained(logits: Array) -> Array:
+        own = jax.tree.map(lambda table: table[rows.slot], slots)
+        return constrain(logits, rows.settings, own.constraints, own.history, position)
+
+    tokens, logprobs = sampler.sample(logits, rows.settings, position, constrained, known=known, top=top)
+    slot = jnp.where(live, rows.slot, len(slots.history))
+    history = slots.history.at[slot, position].set(tokens, mode="drop")
+    return slots._replace(history=history), Samples(tokens, logprobs)

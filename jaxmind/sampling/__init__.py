@@ -1,0 +1,1 @@
+"""Pure functions from logits to tokens. Every setting is an array, so none recompiles."""

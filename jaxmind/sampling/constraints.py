@@ -1,0 +1,88 @@
+"""Changes to logits that depend on the request and its history: biases, bans and penalties.
+
+The history lives on the device, because the host learns of each token a step late.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int32
+
+from jaxmind.sampling.settings import Settings
+
+MAX_BIASES, MAX_PHRASES, MAX_PHRASE_LEN = 1024, 256, 16
+FOREVER = 2**31 - 1
+
+
+class Bias(NamedTuple):
+    token: int
+    value: float
+    until: int = FOREVER  # The first position that it spares.
+
+
+class Constraints(NamedTuple):
+    """One request's tables, or, with a leading axis, many requests'. -1 marks unused entries."""
+
+    bias_tokens: Int32[Array | np.ndarray, "*rows biases"]
+    bias_values: Float[Array | np.ndarray, "*rows biases"]
+    bias_until: Int32[Array | np.ndarray, "*rows biases"]
+    phrases: Int32[Array | np.ndarray, "*rows phrases phrase_len"]  # Banned; right-aligned.
+
+    @classmethod
+    def build(cls, biases: Sequence[Bias] = (), phrases: Sequence[Sequence[int]] = ()) -> "Constraints":
+        if len(biases) > MAX_BIASES:
+            raise ValueError(
+                f"logit_bias, bad_words and min_tokens' stops name {len(biases)} tokens; "
+                f"the limit is {MAX_BIASES}"
+            )
+        if len(phrases) > MAX_PHRASES or any(len(p) > MAX_PHRASE_LEN for p in phrases):
+            raise ValueError(
+                f"bad_words has {len(phrases)} spellings of up to {max(map(len, phrases))} tokens; "
+                f"the limit is {MAX_PHRASES} of {MAX_PHRASE_LEN} tokens"
+            )
+        tokens, until = np.full((2, MAX_BIASES), -1, np.int32)
+        values = np.zeros(MAX_BIASES, np.float32)
+        for i, bias in enumerate(biases):
+            tokens[i], values[i], until[i] = bias
+        table = np.full((MAX_PHRASES, MAX_PHRASE_LEN), -1, np.int32)
+        for i, phrase in enumerate(phrases):
+            table[i, -len(phrase) :] = phrase
+        return cls(tokens, values, until, table)
+
+
+def constrain(
+    logits: Float[Array, "rows vocab"],
+    settings: Settings[Array],
+    constraints: Constraints,
+    history: Int32[Array, "rows max_len"],
+    position: Int32[Array, " rows"],
+) -> Float[Array, "rows vocab"]:
+    """Adjust the logits for the token at `position`: biases and bans first, then penalties."""
+    rows, vocab = logits.shape
+    row, active = jnp.arange(rows)[:, None], settings.constrained[:, None] > 0
+    position, prompt_len = position[:, None], settings.prompt_len[:, None]
+
+    def add(table: Array, where: Array, tokens: Array | np.ndarray, values: Array | np.ndarray | float) -> Array:
+        # -1 would wrap around to the last token, so unused entries point past it.
+        targets = jnp.where(active & where & (tokens >= 0), tokens, vocab)
+        return table.at[row, targets].add(values, mode="drop")
+
+    logits = add(logits, position < constraints.bias_until, constraints.bias_tokens, constraints.bias_values)
+
+    # A phrase's last token is banned once the output ends with all its others.
+    behind = position + jnp.arange(1 - MAX_PHRASE_LEN, 0)
+    recent = jnp.where(behind >= prompt_len, history[row, behind], -1)
+    lead = constraints.phrases[..., :-1]
+    begun = jnp.all((lead == -1) | (lead == recent[:, None]), axis=-1)
+    logits = add(logits, begun, constraints.phrases[..., -1], -jnp.inf)
+
+    at = jnp.arange(history.shape[1])
+    zeros = jnp.zeros_like(logits)
+    seen = add(zeros, at < position, history, 1.0) > 0
+    generated = add(zeros, (at >= prompt_len) & (at < position), history, 1.0)
+    penalty = settings.repetition_penalty[:, None]
+    logits = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
+    logits -= settings.frequency_penalty[:, None] * generated
+    return logits - settings.presence_penalty[:, None] * (generated > 0)

@@ -1,0 +1,112 @@
+"""Draws one token for each row. A draw depends on the row's key and position, and nothing else."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int32
+
+from jaxmind.sampling.filters import truncate
+from jaxmind.sampling.settings import NO_LOGPROBS, SAMPLED_LOGPROBS, Settings
+
+FAILED = -1  # In place of a token, where the logits are not finite.
+_BLOCK = 128
+
+
+class Logprobs(NamedTuple):
+    chosen: Float[Array, "*rows"]
+    top_tokens: Int32[Array, "*rows top"]
+    top_values: Float[Array, "*rows top"]
+
+    @classmethod
+    def zeros(cls, *rows: int, top: int) -> "Logprobs":
+        tokens = jnp.zeros((*rows, top), jnp.int32)
+        return cls(jnp.zeros(rows, jnp.float32), tokens, tokens.astype(jnp.float32))
+
+
+def sample(
+    logits: Float[Array, "rows vocab"],
+    settings: Settings[Array],
+    position: Int32[Array, " rows"],
+    constrain: Callable[[Array], Array],
+    *,
+    known: int,
+    top: int,
+) -> tuple[Int32[Array, " rows"], Logprobs]:
+    """Draw among the first `known` tokens, and report `top` alternatives if any row asks."""
+    greedy = settings.temperature == 0
+    temperature = jnp.where(greedy, 1, settings.temperature)[:, None]
+    unreported = Logprobs.zeros(len(logits), top=top)
+
+    def cool(x: Array) -> Array:
+        return jnp.where(jnp.arange(x.shape[1]) < known, x / temperature, -jnp.inf)
+
+    def plain() -> tuple[Array, Logprobs]:
+        return _draw(cool(logits), settings, position), unreported
+
+    def full() -> tuple[Array, Logprobs]:
+        final = lax.cond(jnp.any(settings.constrained), lambda: cool(constrain(logits)), lambda: cool(logits))
+        final = truncate(final, settings.top_k, settings.top_p, settings.min_p)
+        tokens = _draw(final, settings, position)
+
+        def report() -> Logprobs:
+            spared = ~greedy[:, None] | (jnp.arange(final.shape[1]) == tokens[:, None])
+            drawn_from = jnp.where(spared, final, -jnp.inf)
+            wants_sampled = settings.logprobs[:, None] == SAMPLED_LOGPROBS
+            return logprobs_of(jnp.where(wants_sampled, drawn_from, logits), tokens, top)
+
+        return tokens, lax.cond(jnp.any(settings.logprobs != NO_LOGPROBS), report, lambda: unreported)
+
+    filtered = (settings.top_k > 0) | (settings.top_p < 1) | (settings.min_p > 0)
+    special = filtered | (settings.constrained > 0) | (settings.logprobs != NO_LOGPROBS)
+    return lax.cond(jnp.any(special), full, plain)
+
+
+def logprobs_of(logits: Float[Array, "rows vocab"], tokens: Int32[Array, " rows"], top: int) -> Logprobs:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    total = jnp.log(jnp.exp(shifted).sum(axis=1, keepdims=True))
+    chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1, mode="clip")
+    values, best = _largest(shifted, top)
+    return Logprobs((chosen - total)[:, 0], best, values - total)
+
+
+def _draw(logits: Float[Array, "rows vocab"], settings: Settings[Array], position: Array) -> Array:
+    """Gumbel-max twice: over blocks of tokens by their mass, then within the winning block.
+
+    That is the same distribution as one Gumbel-max, for a hundredth of the random numbers.
+    """
+    blocks = _in_blocks(logits)
+    rows, count, _ = blocks.shape
+    random = settings.temperature[:, None] > 0
+
+    def noise(high: Array, low: Array, position: Array) -> Array:
+        key = jax.random.wrap_key_data(jnp.stack([high, low]).view(jnp.uint32), impl="threefry2x32")
+        return jax.random.gumbel(jax.random.fold_in(key, position), (count + _BLOCK,), jnp.float32)
+
+    noises = jnp.where(random, jax.vmap(noise)(settings.key_high, settings.key_low, position), 0)
+    peaks = blocks.max(axis=2)
+    top = peaks.max(axis=1, keepdims=True)
+    spread = jnp.log(jnp.exp(blocks - peaks[..., None]).sum(axis=2))
+    mass = peaks - top + jnp.where(random & (peaks > -jnp.inf), spread, 0)
+    block = jnp.argmax(mass + noises[:, :count], axis=1)
+    within = jnp.argmax(blocks[jnp.arange(rows), block] - top + noises[:, count:], axis=1)
+    # Not every backend's max carries NaN through, but a sum does.
+    sound = jnp.isfinite(top[:, 0]) & ~jnp.isnan(jnp.where(peaks == -jnp.inf, 0, spread).sum(axis=1))
+    return jnp.where(sound, block * _BLOCK + within, FAILED).astype(jnp.int32)
+
+
+def _largest(x: Float[Array, "rows vocab"], k: int) -> tuple[Array, Array]:
+    """The k largest values lie in the k blocks with the largest peaks: only those are sorted."""
+    blocks = _in_blocks(x, at_least=k)
+    _, best = lax.top_k(blocks.max(axis=2), min(k, blocks.shape[1]))
+    candidates = jnp.take_along_axis(blocks, best[..., None], axis=1)
+    values, at = lax.top_k(candidates.reshape(len(x), -1), k)
+    return values, jnp.take_along_axis(best, at // _BLOCK, axis=1) * _BLOCK + at % _BLOCK
+
+
+def _in_blocks(x: Float[Array, "rows vocab"], at_least: int = 0) -> Float[Array, "rows blocks block"]:
+    count = -(-max(x.shape[1], at_least) // _BLOCK)
+    padded = jnp.pad(x, ((0, 0), (0, count * _BLOCK - x.shape[1])), constant_values=-jnp.inf)
+    return padded.reshape(len(x), count, _BLOCK)

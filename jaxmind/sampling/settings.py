@@ -1,0 +1,26 @@
+"""Sampling settings as numbers: on the host one of each, on the device one for each row."""
+
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+NO_LOGPROBS, RAW_LOGPROBS, SAMPLED_LOGPROBS = range(3)
+
+
+class Settings(NamedTuple, Generic[T]):
+    temperature: T  # 0 is greedy.
+    top_k: T  # 0 keeps every token.
+    top_p: T
+    min_p: T
+    repetition_penalty: T
+    frequency_penalty: T
+    presence_penalty: T
+    prompt_len: T
+    key_high: T
+    key_low: T
+    constrained: T  # 1 if the row's slot holds its constraints, and its whole history.
+    logprobs: T
+
+
+# Also gives each setting's type.
+GREEDY = Settings[float](0.0, 0, 1.0, 0.0, 1.0, 0.0, 0.0, 0, 0, 0, 0, NO_LOGPROBS)

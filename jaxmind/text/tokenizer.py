@@ -1,0 +1,88 @@
+"""The model's tokenizer and chat template, as transformers applies them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from jaxmind.validation import brief
+
+Conversation = Sequence[Mapping[str, Any]]
+
+_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
+
+
+class Tokenizer:
+    def __init__(self, hf: Any) -> None:
+        self.hf = hf
+        self.eos_id: int | None = hf.eos_token_id
+        vocab = hf.get_vocab()
+        self.size: int = max(vocab.values()) + 1
+        self.longest_token = max(map(len, vocab))  # In characters.
+
+    @classmethod
+    def load(cls, folder: Path, trust_remote_code: bool) -> "Tokenizer | None":
+        if not any((folder / name).is_file() for name in _FILES):
+            return None
+        # transformers would otherwise warn that PyTorch, which we do not need, is missing.
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        from transformers import AutoTokenizer
+
+        try:
+            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code))
+        except Exception as error:  # The tokenizers library raises bare Exceptions.
+            raise ValueError(f"cannot load the tokenizer in {folder}: {error}") from error
+
+    def encode(self, texts: list[str], *, add_special_tokens: bool = True) -> list[list[int]]:
+        for text in texts:
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                raise ValueError(
+                    f"the text {brief(text)} is not valid Unicode at character {error.start}"
+                ) from None
+        if not texts:
+            return []
+        encoded = self.hf(texts, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False)
+        return encoded["input_ids"]
+
+    def decode(self, ids: list[int]) -> str:
+        """Without special tokens, and with whitespace exactly as it was generated."""
+        if self._backend is not None:
+            return self._backend.decode(ids, skip_special_tokens=True)
+        return self.hf.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def render_chat(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
+        """The prompt for the assistant's next turn. It holds all its own special tokens."""
+        if not self.hf.chat_template:
+            raise ValueError("this model has no chat template: use generate with a plain prompt")
+        if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
+            raise ValueError(f"{brief(conversation)} is not a conversation: use a list of messages")
+        messages = [_plain_message(message) for message in conversation]
+        from jinja2 import TemplateError
+
+        try:
+            variables = {"add_generation_prompt": True, **variables}
+            return self.hf.apply_chat_template(messages, tokenize=False, **variables)
+        except (TemplateError, TypeError) as error:
+            raise ValueError(f"the chat template refused the conversation: {error}") from error
+
+    @cached_property
+    def _backend(self) -> Any:
+        # Several times faster than going through transformers, which matters once per token.
+        return getattr(self.hf, "backend_tokenizer", None)
+
+
+def _plain_message(message: object) -> dict[str, Any]:
+    """A message with string content: templates of text models drop or garble lists of parts."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise ValueError(f"{brief(message)} is not a message: use {{'role': ..., 'content': ...}}")
+    content = message.get("content")
+    if isinstance(content, str) or (content is None and message.get("tool_calls")):
+        return dict(message)
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        return {**message, "content": "\n".join(part["text"] for part in content)}
+    raise ValueError(f"a message's content is {brief(content)}: use a string or a list of text parts")
