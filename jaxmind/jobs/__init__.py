@@ -1,0 +1,1 @@
+"""Whole jobs built on the public API."""

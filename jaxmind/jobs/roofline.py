@@ -1,0 +1,62 @@
+"""The least time that a workload can take, given the device's measured ceilings.
+
+time = (weight bytes x decode steps + KV bytes read) / read bandwidth + prefill FLOPs / matmul rate
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from jaxmind.jobs.workloads import Workload
+from jaxmind.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_second: float
+    flops_per_second: float
+
+
+def measure_ceilings(device: jax.Device, dtype: jnp.dtype) -> Ceilings:
+    """On random data, since zeros multiply faster, and for long enough to reach a steady clock."""
+    side, copies, calls = (2048, 32, 3) if device.platform == "cpu" else (8192, 32, 60)
+    with jax.default_device(device):
+        square = jax.random.normal(jax.random.key(0), (side, side), dtype)
+        big = jnp.tile(square, (copies, 1))
+    read = _seconds(jax.jit(lambda x: x.sum(axis=1, dtype=jnp.float32)), big, calls)
+    multiply = _seconds(jax.jit(lambda x: x @ x.T), square, calls)
+    return Ceilings(big.nbytes / read, 2 * side**3 / multiply)
+
+
+def roofline_seconds(workload: Workload, spec: ModelSpec, itemsize: int, ceilings: Ceilings) -> float:
+    attention, layers = spec.attention, len(spec.windows)
+    q_width, kv_width = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
+    block_weights = layers * spec.hidden * (2 * q_width + 2 * kv_width + 3 * spec.mlp)
+
+    def keys_seen(length: int) -> int:
+        """By the first `length` tokens together, over all layers."""
+        reaches = (min(length, window or length) for window in spec.windows)
+        return sum(reach * (reach + 1) // 2 + (length - reach) * reach for reach in reaches)
+
+    flops = read = 0
+    for prompt, output_len in zip(workload.prompts, workload.output_lens, strict=True):
+        flops += 2 * block_weights * len(prompt) + 4 * q_width * keys_seen(len(prompt))
+        read += 2 * kv_width * (keys_seen(len(prompt) + output_len - 1) - keys_seen(len(prompt)))
+    read += (block_weights + spec.vocab * spec.hidden) * (max(workload.output_lens) - 1)
+    return read * itemsize / ceilings.bytes_per_second + flops / ceilings.flops_per_second
+
+
+def _seconds(function: Callable[[jax.Array], jax.Array], argument: jax.Array, calls: int) -> float:
+    function(argument).block_until_ready()
+    rounds = []
+    for _ in range(5):
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = function(argument)
+        result.block_until_ready()
+        rounds.append((time.perf_counter() - start) / calls)
+    return statistics.median(rounds)

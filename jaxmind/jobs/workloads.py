@@ -1,0 +1,36 @@
+"""The benchmark's workloads. `mixed` draws the very requests of nano-vllm's own benchmark."""
+
+import random
+from dataclasses import dataclass
+
+KINDS = ("mixed", "single", "prefill")
+SHAPES = ("0.6b", "8b")
+STANDARD = ("mixed-0.6b", "single-0.6b", "mixed-8b", "single-8b", "prefill-8b")
+HIGHEST_ID = 10000
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: list[list[int]]
+    output_lens: list[int]
+    counts_input: bool = False
+
+    @property
+    def tokens(self) -> int:
+        """What the rate is counted in."""
+        return sum(map(len, self.prompts)) if self.counts_input else sum(self.output_lens)
+
+
+def make_workload(kind: str, seed: int = 0) -> Workload:
+    rng = random.Random(seed)
+
+    def prompt(length: int) -> list[int]:
+        return [rng.randint(0, HIGHEST_ID) for _ in range(length)]
+
+    if kind == "mixed":
+        prompts = [prompt(rng.randint(100, 1024)) for _ in range(256)]
+        return Workload(prompts, [rng.randint(100, 1024) for _ in prompts])
+    if kind == "single":
+        return Workload([prompt(128)], [512])
+    assert kind == "prefill"
+    return Workload([prompt(2048) for _ in range(64)], [1] * 64, counts_input=True)
