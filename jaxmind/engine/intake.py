@@ -134,6 +134,7 @@ class Intake:
             repetition_penalty=params.repetition_penalty,
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
+            vocab=self.tokenizer.size if self.tokenizer else self.spec.vocab,
             prompt_len=prompt_len,
             key_high=key_high,
             key_low=key_low,

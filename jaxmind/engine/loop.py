@@ -132,8 +132,12 @@ class Loop:
         self.scheduler.remove(seq, tainted=tainted)
 
     def _fill_pipeline(self) -> None:
+        compiled = self.runner.programs.compiled
+        programs = len(compiled)
         while len(self._in_flight) < self._depth and (step := self.scheduler.schedule()).grants:
             self._in_flight.append(self.runner.dispatch(step, self._live))
+            if len(compiled) > programs:
+                break  # The next step may compile too, and these results should not wait for it.
 
     def _collect(self, flight: InFlight) -> Work:
         tokens, logprobs, scores = flight.read()

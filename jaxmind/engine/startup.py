@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -28,15 +29,17 @@ def start_engine(model: str | os.PathLike[str], config: EngineConfig) -> tuple[I
 
     if config.trust_remote_code:
         source.fetch(["*.py"])
-    tokenizer = Tokenizer.load(source.folder, config.trust_remote_code)
-    eos_ids = {*_eos_ids(hf_config), *_eos_ids(source.read_json("generation_config.json", optional=True))}
-    if tokenizer and tokenizer.eos_id is not None:
-        eos_ids.add(tokenizer.eos_id)
+    generation_config = source.read_json("generation_config.json", optional=True)
+    eos_ids = {*_eos_ids(hf_config), *_eos_ids(generation_config)}
 
     try:
-        dummy = config.load_format == "dummy"
-        decoder = random_decoder(spec, on) if dummy else load_decoder(source, spec, on)
-        runner = Runner(decoder, config, min(tokenizer.size, spec.vocab) if tokenizer else spec.vocab)
+        # Importing transformers takes as long as loading a small model does.
+        with ThreadPoolExecutor(1) as background:
+            loading = background.submit(Tokenizer.load, source.folder, config.trust_remote_code)
+            dummy = config.load_format == "dummy"
+            decoder = random_decoder(spec, on) if dummy else load_decoder(source, spec, on)
+            runner = Runner(decoder, config)
+            tokenizer = loading.result()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -44,6 +47,10 @@ def start_engine(model: str | os.PathLike[str], config: EngineConfig) -> tuple[I
             f"{model} does not fit in device memory: free some, raise tensor_parallel_size, "
             f"or adjust gpu_memory_utilization ({str(error).splitlines()[0]})"
         ) from error
+    if tokenizer and tokenizer.eos_id is not None:
+        eos_ids.add(tokenizer.eos_id)
+    # Some configs give -1, or an id past the vocabulary, to say that there is none.
+    eos_ids = {token for token in eos_ids if 0 <= token < spec.vocab}
     return Intake(decoder.spec, tokenizer, frozenset(eos_ids), runner.max_len), Loop(runner, config)
 
 

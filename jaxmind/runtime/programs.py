@@ -35,7 +35,6 @@ class Shapes(NamedTuple):
     pages: int  # Page 0 included.
     max_len: int
     row_width: int
-    known_tokens: int
 
 
 class Programs:
@@ -86,7 +85,6 @@ class Programs:
         caches, slots, array = self.caches, self.slots, self._array
         whole, paged = self._on.sharding(), [cache.sharding for cache in caches]
         rows = array(min(size, self._config.slots), self._shapes.row_width)
-        sampling = {"known": self._shapes.known_tokens, "top": top}
         page_size = self._config.kvcache_block_size
         match kind:
             case "forward":
@@ -94,10 +92,10 @@ class Programs:
                 return step.trace(self._weights, caches, slots, rows, array(size))
             case "sample":
                 hidden = array(self._config.slots, self._hidden, dtype=self._on.dtype)
-                step = jax.jit(self._bind(steps.sample, **sampling), donate_argnums=1, out_shardings=whole)
+                step = jax.jit(self._bind(steps.sample, top=top), donate_argnums=1, out_shardings=whole)
                 return step.trace(self._weights, slots, rows, hidden)
             case "decode":
-                decode = self._bind(steps.decode, page_size=page_size, burst=self.burst(size), **sampling)
+                decode = self._bind(steps.decode, page_size=page_size, burst=self.burst(size), top=top)
                 step = jax.jit(decode, donate_argnums=(1, 2), out_shardings=(paged, whole, whole))
                 return step.trace(self._weights, caches, slots, rows)
             case "score":

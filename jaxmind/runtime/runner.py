@@ -61,7 +61,7 @@ class InFlight:
 
 
 class Runner:
-    def __init__(self, model: Decoder, config: EngineConfig, known_tokens: int) -> None:
+    def __init__(self, model: Decoder, config: EngineConfig) -> None:
         self.on, self._slot_count = model.on, config.slots
         self.max_len = _capped(config.max_model_len, model.spec.max_len, "the model's context")
         self.pages = count_pages(model, config, self.max_len)
@@ -70,7 +70,7 @@ class Runner:
 
         self._weights = jax.tree.leaves(model)
         self._packer = Packer(config.slots, -(-self.max_len // page_size))
-        shapes = Shapes(self.pages + 1, self.max_len, self._packer.width, known_tokens)
+        shapes = Shapes(self.pages + 1, self.max_len, self._packer.width)
         self.programs = Programs(model, config, shapes)
         self.caches: list[jax.Array] = []
         # On a CPU, compiling on first use brings the first answer sooner.

@@ -54,13 +54,12 @@ def sample(
     packed: Int32[Array, "rows width"],
     last_hidden: Float[Array, "slots hidden"],
     *,
-    known: int,
     top: int,
 ) -> tuple[Slots, Samples]:
     """Draw a token for the rows of a ragged batch that have caught up."""
     rows = unpack(packed)
     logits = model.logits(last_hidden[: len(packed)])
-    slots, drawn = _draw(slots, rows, logits, rows.start + rows.size, rows.draws > 0, known, top)
+    slots, drawn = _draw(slots, rows, logits, rows.start + rows.size, rows.draws > 0, top)
     return slots, jax.tree.map(lambda x: x[:, None], drawn)
 
 
@@ -72,7 +71,6 @@ def decode(
     *,
     page_size: int,
     burst: int,
-    known: int,
     top: int,
 ) -> tuple[list[Cache], Slots, Samples]:
     """Decode `burst` tokens for every row. A row becomes padding once it has had its draws."""
@@ -84,7 +82,7 @@ def decode(
         tiles = plan_decode(jnp.where(live, position + 1, 0), rows.page_table, page_size=page_size)
         tokens = jnp.where(i == 0, rows.first_token, ON_DEVICE)
         hidden, caches = _run(model, caches, slots, rows, row, position, live, tokens, tiles)
-        slots, drawn = _draw(slots, rows, model.logits(hidden), position + 1, live, known, top)
+        slots, drawn = _draw(slots, rows, model.logits(hidden), position + 1, live, top)
         return (caches, slots), drawn
 
     # The length is static: a GPU would report to the host after each turn of a dynamic loop.
@@ -137,13 +135,13 @@ def _run(
 
 
 def _draw(
-    slots: Slots, rows: Rows, logits: Array, position: Array, live: Array, known: int, top: int
+    slots: Slots, rows: Rows, logits: Array, position: Array, live: Array, top: int
 ) -> tuple[Slots, Samples]:
     def constrained(logits: Array) -> Array:
         own = jax.tree.map(lambda table: table[rows.slot], slots)
         return constrain(logits, rows.settings, own.constraints, own.history, position)
 
-    tokens, logprobs = sampler.sample(logits, rows.settings, position, constrained, known=known, top=top)
+    tokens, logprobs = sampler.sample(logits, rows.settings, position, constrained, top=top)
     slot = jnp.where(live, rows.slot, len(slots.history))
     history = slots.history.at[slot, position].set(tokens, mode="drop")
     return slots._replace(history=history), Samples(tokens, logprobs)

@@ -32,16 +32,15 @@ def sample(
     position: Int32[Array, " rows"],
     constrain: Callable[[Array], Array],
     *,
-    known: int,
     top: int,
 ) -> tuple[Int32[Array, " rows"], Logprobs]:
-    """Draw among the first `known` tokens, and report `top` alternatives if any row asks."""
+    """Logprobs, with `top` alternatives, are computed only if some row asks for them."""
     greedy = settings.temperature == 0
     temperature = jnp.where(greedy, 1, settings.temperature)[:, None]
     unreported = Logprobs.zeros(len(logits), top=top)
 
     def cool(x: Array) -> Array:
-        return jnp.where(jnp.arange(x.shape[1]) < known, x / temperature, -jnp.inf)
+        return jnp.where(jnp.arange(x.shape[1]) < settings.vocab[:, None], x / temperature, -jnp.inf)
 
     def plain() -> tuple[Array, Logprobs]:
         return _draw(cool(logits), settings, position), unreported

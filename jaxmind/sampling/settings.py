@@ -15,6 +15,7 @@ class Settings(NamedTuple, Generic[T]):
     repetition_penalty: T
     frequency_penalty: T
     presence_penalty: T
+    vocab: T  # Logits past this are padding that the tokenizer cannot spell.
     prompt_len: T
     key_high: T
     key_low: T
@@ -23,4 +24,4 @@ class Settings(NamedTuple, Generic[T]):
 
 
 # Also gives each setting's type.
-GREEDY = Settings[float](0.0, 0, 1.0, 0.0, 1.0, 0.0, 0.0, 0, 0, 0, 0, NO_LOGPROBS)
+GREEDY = Settings[float](0.0, 0, 1.0, 0.0, 1.0, 0.0, 0.0, 1, 0, 0, 0, 0, NO_LOGPROBS)

@@ -1,0 +1,5 @@
+"""`python -m jaxmind` is the `jaxmind` command."""
+
+from jaxmind.cli import main
+
+main()

@@ -1,0 +1,104 @@
+import copy
+
+import jax
+import numpy as np
+import pytest
+
+from jaxmind import LLM, SamplingParams
+from jaxmind.shipped import CONFIGS
+from tests.support.checkpoints import random_prompts
+from tests.support.compiles import assert_pool_stays_in_place, compilations
+
+pytestmark = pytest.mark.gpu
+
+SHAPE = {
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_attention_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 1024,
+    "use_sliding_window": True,
+    "sliding_window": 100,
+    "max_window_layers": 1,
+    "spread": 0.05,
+}
+SETTINGS = {
+    "max_num_batched_tokens": 64,
+    "max_num_seqs": 4,
+    "max_model_len": 1024,
+    # Large enough to tell a copy of the pool from ordinary scratch.
+    "num_kvcache_blocks": 2048,
+}
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tiny):
+    return tiny("qwen3", **SHAPE)
+
+
+@pytest.fixture(scope="module")
+def llm(checkpoint):
+    with LLM(checkpoint.folder, **SETTINGS) as llm:
+        yield llm
+
+
+def test_nothing_compiles_after_warm_up(llm):
+    variety = [
+        SamplingParams(0, 40),
+        SamplingParams(0.7, 3, n=3, top_k=5, top_p=0.9, min_p=0.01),
+        SamplingParams(1, 21, repetition_penalty=1.2, logit_bias={3: 1}, logprobs=20),
+    ]
+    with compilations() as seen:
+        for lengths in [(1,), (17, 300), (5, 64, 65, 200, 3, 90)]:
+            prompts = random_prompts(*lengths)
+            outputs = llm.generate(prompts, (variety * 2)[: len(prompts)])
+            assert all(output.finish_reason == "length" for output in outputs)
+    assert not seen
+    assert llm.metrics().kernel_backend == "hopper"
+
+
+def test_no_program_copies_the_pool(llm):
+    assert_pool_stays_in_place(llm)
+
+
+def test_bfloat16_logits_are_as_close_to_float32_as_transformers_own(llm, checkpoint):
+    import torch
+
+    narrow = copy.copy(checkpoint)
+    narrow.model = copy.deepcopy(checkpoint.model).to(torch.bfloat16)
+    prompts = random_prompts(300, 1, 77, seed=1)
+    outputs = llm.generate(prompts, SamplingParams(1, 30, logprobs=20, seed=0))
+    for prompt, output in zip(prompts, outputs, strict=True):
+        tokens = prompt + output.token_ids[:-1]
+        exact, theirs = (model.logprobs(tokens)[len(prompt) - 1 :] for model in (checkpoint, narrow))
+        at = tuple(zip(*[(i, t) for i, top in enumerate(output.top_logprobs) for t in top], strict=True))
+        ours = np.array([value for top in output.top_logprobs for value in top.values()])
+        assert np.abs(ours - theirs[at]).max() < 0.15
+        assert np.abs(ours - exact[at]).mean() < 1.5 * np.abs(theirs[at] - exact[at]).mean()
+
+
+def test_filters_and_penalties_inside_a_burst(llm):
+    [prompt] = random_prompts(20, seed=2)
+    params = SamplingParams(1, 40, top_k=3, top_p=0.99, repetition_penalty=1e6, logprobs=9, logprobs_mode="sampled", seed=0)
+    [output] = llm.generate([prompt], params)
+    assert all(1 <= len(top) <= 3 for top in output.top_logprobs)
+    assert [np.exp(list(top.values())).sum() for top in output.top_logprobs] == pytest.approx([1] * 40, abs=1e-4)
+    assert len(set(prompt + output.token_ids)) == len(set(prompt)) + 40
+
+
+def test_float32_without_graphs_equals_transformers(checkpoint):
+    prompts = random_prompts(150, 9)
+    with LLM(checkpoint.folder, dtype="float32", enforce_eager=True, decode_burst=1, **SETTINGS) as llm:
+        assert llm.metrics().compilations == 0
+        outputs = llm.generate(prompts, SamplingParams(0, 12))
+    assert [output.token_ids for output in outputs] == [checkpoint.greedy(p, 12) for p in prompts]
+
+
+def test_the_pool_fills_the_share_of_memory_it_is_given():
+    import torch
+
+    settings = {"load_format": "dummy", "enforce_eager": True, "gpu_memory_utilization": 0.85}
+    with LLM(CONFIGS / "models" / "0.6b", **settings):
+        used = jax.devices()[0].memory_stats()["bytes_in_use"]
+        total = torch.cuda.get_device_properties(0).total_memory
+    assert 0.78 < used / total <= 0.85  # Above JAX's default cap of 0.75.

@@ -1,0 +1,53 @@
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxmind.runtime.devices import start_backend
+from pallas_kernels.paged_attention import write_cache
+from tests.support.attention import CASES, Case, assert_close
+
+pytestmark = pytest.mark.gpu
+
+LARGE = {
+    "many decodes": Case(tuple(range(1, 900, 11)), kv_heads=8, head_dim=128, page_size=256),
+    "many small decodes": Case(tuple(range(5, 400, 10)), kv_heads=8, page_size=32),
+    "one unsplit head each": Case((200, 7), group=71, page_size=32, window=70),
+    "one long decode": Case((9000,), kv_heads=8, group=4, head_dim=128, page_size=256),
+    "long wide decode": Case((1500, 900), kv_heads=2, head_dim=256, window=1000, dtype="float16"),
+    "large mixed": Case(
+        (700, 900, 333, 1200), (700, 1, 200, 1), padding=122, kv_heads=8, group=4, head_dim=128
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def engine_sized_allocator():
+    start_backend(0.9)
+
+
+@pytest.mark.parametrize("case", (CASES | LARGE).values(), ids=CASES | LARGE)
+def test_hopper(case):
+    arguments, expected = case.build()
+    attend, arguments = case.attend("hopper"), jax.device_put(arguments)
+    first = attend(*arguments)
+    assert_close(first, expected, case.dtype)
+    for _ in range(20):  # A race would not give the same bits every time.
+        np.testing.assert_array_equal(attend(*arguments), first)
+
+
+def test_xla_in_float32():
+    replace(CASES["mixed, seven heads"], dtype="float32").check("xla")
+
+
+@pytest.mark.parametrize("backend", ["hopper", "xla"])
+def test_the_last_pages_of_a_pool_past_2_to_the_31_elements(backend):
+    case = Case((300, 20), (7, 1), kv_heads=8, head_dim=128, page_size=256)
+    (q, small, query_lens, kv_lens, table), expected = case.build()
+    skipped = 2**31 // small[0].size + 4 * case.page_size
+    pool = jnp.zeros((skipped + len(small), *small.shape[1:]), small.dtype)
+    pool = jax.jit(write_cache, donate_argnums=0)(pool, small, skipped + np.arange(len(small)))
+    out = case.attend(backend)(q, pool, query_lens, kv_lens, table + skipped // case.page_size)
+    assert_close(out, expected, case.dtype)

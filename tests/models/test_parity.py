@@ -1,0 +1,114 @@
+"""In float32, tokens and logprobs equal transformers', whatever the family or the schedule."""
+
+import numpy as np
+import pytest
+
+from jaxmind import LLM, SamplingParams
+from tests.support.checkpoints import SMALL, random_prompts
+
+PROMPTS = random_prompts(37, 1, 16, 50, 9)
+SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
+MODELS = {
+    "llama": ("llama", {}),
+    "llama with biases, tied": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    ),
+    "mistral": ("mistral", {"sliding_window": 21}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
+    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}}),
+    "llama3": (
+        "llama",
+        {"rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}},
+    ),
+    "yarn": ("qwen3", {"rope_parameters": {"rope_type": "yarn", **SCALED}}),
+}
+
+
+def assert_matches(llm, checkpoint, prompts=PROMPTS, count=14):
+    outputs = llm.generate(prompts, SamplingParams(0, count, logprobs=0))
+    for prompt, output in zip(prompts, outputs, strict=True):
+        assert output.token_ids == checkpoint.greedy(prompt, count)
+        exact = checkpoint.logprobs(prompt + output.token_ids)[len(prompt) - 1 : -1]
+        np.testing.assert_allclose(output.logprobs, exact.max(axis=1), atol=1e-4)
+
+
+@pytest.mark.parametrize(("family", "config"), MODELS.values(), ids=MODELS)
+def test_families(tiny, family, config):
+    checkpoint = tiny(family, **config)
+    assert_matches(LLM(checkpoint.folder, **SMALL), checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("tp", "family", "config"),
+    [
+        (2, *MODELS["qwen3"]),
+        (4, *MODELS["qwen2"]),
+        (8, *MODELS["llama with biases, tied"]),
+        (2, "mistral", {"num_attention_heads": 9, "num_key_value_heads": 3, "sliding_window": 21}),
+        (7, "qwen3", {"num_attention_heads": 9, "num_key_value_heads": 3}),
+    ],
+)
+def test_tensor_parallelism(tiny, tp, family, config):
+    checkpoint = tiny(family, **config)
+    llm = LLM(checkpoint.folder, tensor_parallel_size=tp, **SMALL)
+    assert_matches(llm, checkpoint, [*PROMPTS, PROMPTS[-1]])
+    for cache in llm._loop.runner.caches:
+        assert cache.addressable_shards[0].data.size * tp == cache.size
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"max_num_batched_tokens": 128},
+        {"max_num_batched_tokens": 3},
+        {"async_scheduling": False},
+        {"enforce_eager": True},
+        {"enable_prefix_caching": False},
+        {"decode_burst": 4},
+        {"kvcache_block_size": 48},
+    ],
+    ids=str,
+)
+def test_schedules(tiny, settings):
+    assert_matches(LLM(tiny().folder, **SMALL | settings), tiny())
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_forced_preemption(tiny, overlap):
+    llm = LLM(tiny().folder, **SMALL | {"num_kvcache_blocks": 6, "async_scheduling": overlap, "decode_burst": 3})
+    assert_matches(llm, tiny(), count=40)
+    assert llm.metrics().preemptions > 0
+
+
+def test_prefix_hits_and_forks(tiny):
+    llm = LLM(tiny().folder, **SMALL)
+    [prompt] = random_prompts(32, seed=3)
+    assert_matches(llm, tiny(), [prompt])
+    assert_matches(llm, tiny(), [prompt])
+    assert llm.metrics().prefix_hit_tokens == 16
+    assert_matches(llm, tiny(), [prompt[:20] + [5] * 9] * 3)
+    assert llm.metrics().prefix_hit_tokens == 16 + 16 + 2 * 28
+
+
+def test_dynamic_ntk_fixes_its_base_at_admission(tiny):
+    rope = {"rope_type": "dynamic", "rope_theta": 500.0, "factor": 4.0}
+    dynamic = tiny(rope_parameters=rope, max_position_embeddings=32)
+    llm = LLM(dynamic.folder, **SMALL)
+    [prompt] = random_prompts(70)
+    assert_matches(llm, dynamic, [prompt[:18]], count=10)
+    # Past the trained length it is plain RoPE with a larger base, and shares no cached page.
+    base = 500 * (4 * 70 / 32 - 3) ** (16 / 14)
+    assert_matches(llm, tiny(rope_parameters={"rope_type": "default", "rope_theta": base}), [prompt])
+    assert llm.metrics().prefix_hit_tokens == 0
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.25), ("float16", 0.03)])
+def test_half_precision_past_position_256(tiny, dtype, tolerance):
+    checkpoint = tiny("qwen3", max_position_embeddings=512)
+    settings = SMALL | {"max_model_len": 400, "max_num_batched_tokens": 64}
+    [prompt] = random_prompts(300)
+    [output] = LLM(checkpoint.folder, dtype=dtype, **settings).generate([prompt], SamplingParams(0, 20, logprobs=0))
+    exact = checkpoint.logprobs(prompt + output.token_ids)[299:-1]
+    np.testing.assert_allclose(output.logprobs, exact[range(20), output.token_ids], atol=tolerance)

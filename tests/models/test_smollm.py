@@ -1,0 +1,53 @@
+"""A real checkpoint, from the hub."""
+
+import pytest
+
+from jaxmind import LLM, SamplingParams
+from tests.support.checkpoints import SMOLLM, Checkpoint
+
+STORY = "Once upon a time, in a village by the sea, there lived an old fisherman who kept a parrot."
+PROMPTS = ["The capital of France is", "def fibonacci(n):\n", STORY, STORY + " Every morning, he"]
+SETTINGS = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "kvcache_block_size": 16}
+COUNT = 24
+
+
+@pytest.fixture(scope="module")
+def reference():
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = Checkpoint(None, AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32))
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    return model, tokenizer, [model.greedy(tokenizer.encode(prompt), COUNT) for prompt in PROMPTS]
+
+
+def test_greedy_text_and_chat_under_chunking_hits_and_preemption(reference):
+    model, tokenizer, expected = reference
+    with LLM(SMOLLM, num_kvcache_blocks=6, **SETTINGS) as llm:
+        outputs = llm.generate(PROMPTS, SamplingParams(0, COUNT))
+        assert [output.token_ids for output in outputs] == expected
+        assert [output.text for output in outputs] == tokenizer.batch_decode(expected, skip_special_tokens=True)
+        assert llm.metrics().preemptions > 0
+        assert llm.metrics().prefix_hit_tokens > 0
+
+        conversation = [{"role": "user", "content": "What is the capital of Spain?"}]
+        [reply] = llm.chat(conversation, SamplingParams(0, 40))
+    prompt = tokenizer.apply_chat_template(conversation, add_generation_prompt=True)["input_ids"]
+    assert reply.prompt_token_ids == prompt
+    assert reply.token_ids == model.greedy(prompt, 40)
+    assert (reply.finish_reason, reply.token_ids[-1]) == ("stop", tokenizer.eos_token_id)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tensor_parallel_size": 2, "async_scheduling": False},
+        {"tensor_parallel_size": 4, "enforce_eager": True},
+        {"tensor_parallel_size": 8},
+    ],
+    ids=str,
+)
+def test_nine_heads_on_several_devices(reference, settings):
+    with LLM(SMOLLM, num_kvcache_blocks=16, **SETTINGS, **settings) as llm:
+        outputs = llm.generate(PROMPTS, SamplingParams(0, COUNT))
+    assert [output.token_ids for output in outputs] == reference[2]

@@ -1,0 +1,141 @@
+"""Drives the scheduler at random against a model of the device, in which each cell of the pool
+remembers the whole prefix that it was computed from."""
+
+from collections import Counter, deque
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from jaxmind.scheduling.scheduler import Limits, Scheduler
+from jaxmind.scheduling.sequence import Sequence
+
+PAGE = 4
+
+
+def next_token(prefix, seq):
+    """Twins agree at first and then part ways."""
+    return (sum(prefix) + (seq.max_len if len(prefix) % 3 == 0 else 0)) % 2
+
+
+class Engine(RuleBasedStateMachine):
+    @initialize(
+        tokens=st.integers(4, 20),
+        slots=st.integers(1, 4),
+        pages=st.integers(4, 10),
+        caching=st.booleans(),
+        burst=st.sampled_from([1, 3]),
+        depth=st.sampled_from([1, 2]),
+    )
+    def start(self, tokens, slots, pages, caching, burst, depth):
+        self.scheduler = Scheduler(Limits(tokens, slots, pages, PAGE, caching, lambda rows: burst))
+        self.depth, self.in_flight = depth, deque()
+        self.live, self.added = {}, []
+        self.cells, self.history = {}, {}
+
+    @rule(
+        prompt=st.lists(st.integers(0, 1), min_size=1, max_size=13),
+        output=st.integers(1, 12),
+        salt=st.sampled_from([b"", b"", b"other"]),
+        stops_early=st.booleans(),
+    )
+    def add(self, prompt, output, salt, stops_early):
+        max_len = min(len(prompt) + output, self.scheduler.limits.pages * PAGE)
+        seq = Sequence(list(prompt), max_len, salt)
+        self.live[seq] = max(len(prompt) + 1, max_len - 2 * stops_early)
+        self.added.append(seq)
+        self.scheduler.add(seq)
+
+    @precondition(lambda self: self.added)
+    @rule(back=st.integers(0, 3), outputs=st.lists(st.integers(1, 12), min_size=1, max_size=3))
+    def fork(self, back, outputs):
+        parent = self.added[-1 - back % len(self.added)]
+        for output in outputs:
+            self.add(parent.tokens[: parent.prompt_len], output, parent.salt, False)
+
+    @precondition(lambda self: self.live)
+    @rule(which=st.integers(0, 20), tainted=st.booleans())
+    def cancel(self, which, tainted):
+        seq = list(self.live)[which % len(self.live)]
+        del self.live[seq]
+        self.scheduler.remove(seq, tainted=tainted)
+
+    @rule(count=st.integers(1, 3))
+    def preempt(self, count):
+        """Squeezes the pool for a few steps, so that growing sequences must evict each other."""
+        pool = self.scheduler.pool
+        hoard = pool.allocate(pool.available)
+        self.cells = {cell: v for cell, v in self.cells.items() if cell[0] not in hoard}
+        self.step(count)
+        pool.release(hoard)
+
+    @rule(count=st.integers(1, 4))
+    def step(self, count):
+        for _ in range(count):
+            while len(self.in_flight) < self.depth and (step := self.scheduler.schedule()).grants:
+                self.in_flight.append(self.execute(step))
+            for seq, samples in self.in_flight.popleft() if self.in_flight else ():
+                self.collect(seq, samples)
+
+    def execute(self, step):
+        assert sum(grant.size for grant in step.grants) <= self.scheduler.limits.tokens
+        for seq in step.admitted:
+            self.history[seq.slot] = list(seq.tokens)
+        results = []
+        for seq, start, size, draws in step.grants:
+            tokens = self.history[seq.slot]
+            assert tokens[: len(seq.tokens)] == seq.tokens
+            for position in range(start, start + size + max(draws - 1, 0)):
+                for earlier in range(position):
+                    assert self.cells[self.cell(seq, earlier)] == (seq.salt, tokens[: earlier + 1])
+                self.cells[self.cell(seq, position)] = seq.salt, tokens[: position + 1]
+                if position == len(tokens) - 1:
+                    tokens.append(next_token(tokens, seq))
+            results.append((seq, tokens[start + size : start + size + draws]))
+        for source, target in step.copies:
+            self.cells |= {(target, i): self.cells.get((source, i)) for i in range(PAGE)}
+        return results
+
+    def collect(self, seq, samples):
+        if seq not in self.live:
+            return
+        seq.pending -= len(samples)
+        for token in samples[: self.live[seq] - len(seq.tokens)]:
+            assert token == next_token(seq.tokens, seq)
+            seq.tokens.append(token)
+        if len(seq.tokens) == self.live[seq]:
+            del self.live[seq]
+            self.scheduler.remove(seq)
+
+    def cell(self, seq, position):
+        return seq.pages[position // PAGE], position % PAGE
+
+    @invariant()
+    def every_page_and_sequence_is_in_one_place(self):
+        pool, running = self.scheduler.pool, self.scheduler.running
+        assert pool.holders == Counter(page for seq in running for page in seq.pages)
+        assert sorted([*pool.holders, *pool.cached, *pool.free]) == list(range(1, pool.size + 1))
+        assert Counter([*running, *self.scheduler.waiting]) == Counter(list(self.live))
+        assert len({seq.slot for seq in running}) == len(running)
+
+    @invariant()
+    def pages_still_to_be_written_are_private(self):
+        for seq in self.scheduler.running:
+            assert all(self.scheduler.pool.holders[p] == 1 for p in seq.pages[seq.computed // PAGE :])
+
+    def teardown(self):
+        if hasattr(self, "scheduler"):
+            self.step(sum(seq.max_len for seq in self.live) * 8 + 2)
+            assert not self.live
+            assert self.scheduler.pool.available == self.scheduler.pool.size
+
+
+Engine.TestCase.settings = settings(
+    max_examples=300,
+    stateful_step_count=30,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+TestScheduler = Engine.TestCase

@@ -1,0 +1,1 @@
+"""Checkpoints and independent references that the tests share."""

@@ -1,0 +1,89 @@
+"""Tiny random checkpoints, written by transformers, which is also the reference for them."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+# Imported before the tests move XDG_CACHE_HOME, so that downloads stay in the usual cache.
+from huggingface_hub import constants
+
+HUB_CACHE = constants.HF_HUB_CACHE
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 331
+SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 48,
+    "intermediate_size": 77,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+# One bucket of each kind, so that an engine compiles three small programs.
+SMALL = {
+    "max_num_batched_tokens": 16,
+    "max_num_seqs": 4,
+    "max_model_len": 128,
+    "kvcache_block_size": 16,
+    "num_kvcache_blocks": 32,
+}
+
+
+@dataclass
+class Checkpoint:
+    folder: Path
+    model: object
+
+    def logits(self, tokens):
+        import torch
+
+        with torch.no_grad():
+            return self.model(torch.tensor([tokens])).logits[0].double().numpy()
+
+    def logprobs(self, tokens):
+        logits = self.logits(tokens)
+        return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+
+    def greedy(self, prompt, count, **options):
+        import torch
+
+        ids = torch.tensor([prompt])
+        out = self.model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, **options
+        )
+        return out[0, len(prompt) :].tolist()
+
+    def copy(self, folder, *, drop=(), **changes):
+        """The same weights in another folder, under an edited config.json."""
+        shutil.copytree(self.folder, folder, dirs_exist_ok=True)
+        config = json.loads((folder / "config.json").read_text()) | changes
+        kept = {key: value for key, value in config.items() if key not in drop}
+        (folder / "config.json").write_text(json.dumps(kept))
+        return folder
+
+
+def save_random(folder, family, spread=0.2, **changes):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(SHAPE | changes)))
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    # The default initialisation leaves biases at 0 and norms at 1, which would hide mistakes.
+    for name, weight in model.named_parameters():
+        norm = "norm" in name
+        weight.data.normal_(1 if norm else 0, 0.2 if norm else spread)
+    model.save_pretrained(folder)
+    return Checkpoint(folder, model)
+
+
+def random_prompts(*lengths, seed=0, vocab=VOCAB):
+    rng = np.random.default_rng(seed)
+    return [rng.integers(0, vocab, length).tolist() for length in lengths]

@@ -1,0 +1,32 @@
+"""Counts what XLA compiles, without trusting the engine's own count."""
+
+from contextlib import contextmanager
+
+import jax
+
+
+@contextmanager
+def compilations():
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def assert_pool_stays_in_place(llm):
+    """Every compiled program updates the pool in place, and has no scratch as big as a layer's."""
+    runner = llm._loop.runner
+    layer = runner.caches[0].addressable_shards[0].data.nbytes
+    keys = [key for key in runner.programs.compiled if key.kind in ("forward", "decode", "copy_page")]
+    assert {key.kind for key in keys} == {"forward", "decode", "copy_page"}
+    for key in keys:
+        memory = runner.programs[key].memory_analysis()
+        assert memory.alias_size_in_bytes >= layer * len(runner.caches), key
+        assert memory.temp_size_in_bytes < layer, key
