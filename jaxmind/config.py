@@ -51,7 +51,12 @@ class EngineConfig:
         check_choice("dtype", self.dtype, ("auto", "float32", "bfloat16", "float16"))
         check_choice("kernel_backend", self.kernel_backend, ("auto", "hopper", "xla"))
         check_choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
-        for name in ("enforce_eager", "enable_prefix_caching", "async_scheduling", "trust_remote_code"):
+        for name in (
+            "enforce_eager",
+            "enable_prefix_caching",
+            "async_scheduling",
+            "trust_remote_code",
+        ):
             check_flag(name, getattr(self, name))
         for name in ("revision", "download_dir"):
             if not isinstance(value := getattr(self, name), str | os.PathLike | None):

@@ -1,6 +1,6 @@
 """Where a step's time goes: the GPU's kernels, summed by name, while a fixed batch decodes.
 
-Usage: python scripts/profile_step.py SHAPE ROWS:CONTEXT [ROWS:CONTEXT ...]   (as in 8b 1:400 256:900)
+Usage: python scripts/profile_step.py SHAPE ROWS:CONTEXT...   (as in 8b 1:400 256:900)
 """
 
 import re

@@ -3,9 +3,10 @@ import os
 import jax
 import pytest
 
-from tests.support import checkpoints
+from tests.support import checkpoints, tokenizers
 
 os.environ.setdefault("TQDM_DISABLE", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # PyTorch's idle threads spin, and starve XLA's.
 
 
 def pytest_configure(config):
@@ -25,7 +26,9 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session", autouse=True)
 def private_compilation_cache(tmp_path_factory):
     """Tests share their programs with each other, but not with the user or an earlier run."""
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    folder = str(tmp_path_factory.mktemp("programs"))
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+    jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
@@ -41,3 +44,12 @@ def tiny(tmp_path_factory):
         return made[key]
 
     return make
+
+
+@pytest.fixture(scope="session")
+def talker(tiny, tmp_path_factory):
+    """The tiny Llama with a tokenizer, a chat template and three kinds of end-of-sequence id."""
+    folder = tiny().copy(tmp_path_factory.mktemp("talker"), eos_token_id=100)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [100, 101]}')
+    tokenizers.byte_level().save_pretrained(folder)
+    return folder

@@ -50,7 +50,10 @@ class LLM:
         return self._intake.max_len
 
     def generate(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
     ) -> list[Output]:
         """One output for each prompt, in order. A prompt is text or token ids."""
         requests = _pair(prompts, sampling_params)
@@ -73,12 +76,18 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Output]:
         """The assistant's next turn in one conversation, or in each of several."""
-        several = isinstance(messages, list | tuple) and all(isinstance(m, list | tuple) for m in messages)
+        several = isinstance(messages, list | tuple) and all(
+            isinstance(m, list | tuple) for m in messages
+        )
         conversations: Sequence[Any] = messages if several else [messages]
-        return self.generate(self.encode_chats(conversations, chat_template_kwargs), sampling_params, use_tqdm)
+        return self.generate(
+            self.encode_chats(conversations, chat_template_kwargs), sampling_params, use_tqdm
+        )
 
     def encode_chats(
-        self, conversations: Sequence[Conversation], chat_template_kwargs: Mapping[str, Any] | None = None
+        self,
+        conversations: Sequence[Conversation],
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[list[int]]:
         """The prompts that `chat` would run, to pass to `stream` or `add_request`."""
         tokenizer = self._intake.require_tokenizer("chat")
@@ -184,12 +193,20 @@ def _pair(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingParams]]:
     batch = [prompts] if isinstance(prompts, str) else list(prompts)
     if batch and all(isinstance(item, Integral) for item in batch):
         batch = [batch]
-    each = params if isinstance(params, list | tuple) else [SamplingParams() if params is None else params] * len(batch)
+    each = (
+        params
+        if isinstance(params, list | tuple)
+        else [SamplingParams() if params is None else params] * len(batch)
+    )
     if len(each) != len(batch):
-        raise ValueError(f"{len(each)} sampling_params for {len(batch)} prompts: give one, or one each")
+        raise ValueError(
+            f"{len(each)} sampling_params for {len(batch)} prompts: give one, or one each"
+        )
     for item in each:
         if not isinstance(item, SamplingParams):
-            raise ValueError(f"sampling_params={brief(item)} is invalid: use jaxmind.SamplingParams")
+            raise ValueError(
+                f"sampling_params={brief(item)} is invalid: use jaxmind.SamplingParams"
+            )
     return list(zip(batch, each, strict=True))
 
 

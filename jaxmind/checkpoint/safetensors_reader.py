@@ -30,7 +30,9 @@ class SafetensorsReader:
                         raise ValueError(f"{name} is in both {self._paths[name]} and {path}")
                     header = shard.get_slice(name)
                     if header.get_dtype() not in _FLOATS:
-                        raise ValueError(f"{name} is {header.get_dtype()}; only floats are supported")
+                        raise ValueError(
+                            f"{name} is {header.get_dtype()}; only floats are supported"
+                        )
                     self.shapes[name], self._paths[name] = tuple(header.get_shape()), path
 
     def read(self, name: str) -> np.ndarray:
@@ -57,7 +59,9 @@ def _shards(source: Source) -> dict[Path, list[str] | None]:
         raise ValueError(f"{source.folder / INDEX} needs a weight_map from tensors to files")
     wanted = sorted(set(files.values()))
     source.fetch(wanted)
-    return {source.folder / file: [name for name in files if files[name] == file] for file in wanted}
+    return {
+        source.folder / file: [name for name in files if files[name] == file] for file in wanted
+    }
 
 
 @contextmanager

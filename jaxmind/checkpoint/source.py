@@ -59,7 +59,9 @@ def _download(repo: str, revision: str | None, cache: str | None, patterns: list
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(repo, revision=revision, cache_dir=cache, allow_patterns=patterns))
+        return Path(
+            snapshot_download(repo, revision=revision, cache_dir=cache, allow_patterns=patterns)
+        )
     except Exception as error:  # The hub client's errors have no common base.
         cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
         raise ValueError(

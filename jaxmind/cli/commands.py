@@ -88,7 +88,9 @@ def bench(workloads: tuple[str, ...], model: str | None, **given: Any) -> None:
 
     settings, sampling = resolve(**given)
     if sampling:
-        click.echo(f"jaxmind: workloads fix their own sampling; not using {', '.join(sampling)}", err=True)
+        click.echo(
+            f"jaxmind: workloads fix their own sampling; not using {', '.join(sampling)}", err=True
+        )
     for result in run_benchmarks(workloads or (KINDS if model else STANDARD), model, settings):
         ceilings = result.ceilings
         print(
@@ -96,7 +98,8 @@ def bench(workloads: tuple[str, ...], model: str | None, **given: Any) -> None:
             f"{result.roofline_seconds / result.seconds:.0%} of the roofline's "
             f"{result.tokens / result.roofline_seconds:,.0f} "
             f"({result.device}: {ceilings.bytes_per_second / 1e9:,.0f} GB/s, "
-            f"{ceilings.flops_per_second / 1e12:.3g} TFLOP/s; started in {result.startup_seconds:.0f} s)",
+            f"{ceilings.flops_per_second / 1e12:.3g} TFLOP/s; "
+            f"started in {result.startup_seconds:.0f} s)",
             flush=True,
         )
 

@@ -93,4 +93,6 @@ def _flag(field: Field[Any]) -> Callable[[Command], Command]:
     if field.type is bool:
         return click.option(f"--{name}/--no-{name}", default=None, help=described)
     kind = int if field.type in (int, int | None) else float if field.type is float else str
-    return click.option(f"--{name}", help=described, **_SPECIAL_FLAGS.get(field.name, {"type": kind}))
+    return click.option(
+        f"--{name}", help=described, **_SPECIAL_FLAGS.get(field.name, {"type": kind})
+    )

@@ -36,7 +36,9 @@ class Intake:
     eos_ids: frozenset[int]
     max_len: int
 
-    def encode(self, prompts: abc.Sequence[Prompt], *, first: int = 0, add_special_tokens: bool = True) -> list[list[int]]:
+    def encode(
+        self, prompts: abc.Sequence[Prompt], *, first: int = 0, add_special_tokens: bool = True
+    ) -> list[list[int]]:
         """Checked token ids for each prompt. Errors count the prompts from `first`."""
         texts = {i: prompt for i, prompt in enumerate(prompts) if isinstance(prompt, str)}
         encoded: dict[int, list[int]] = {}
@@ -47,9 +49,13 @@ class Intake:
                     raise self._too_long(first + i, f"{len(text)} characters")
             ids = tokenizer.encode(list(texts.values()), add_special_tokens=add_special_tokens)
             encoded = dict(zip(texts, ids, strict=True))
-        return [self._checked(encoded.get(i, prompt), first + i) for i, prompt in enumerate(prompts)]
+        return [
+            self._checked(encoded.get(i, prompt), first + i) for i, prompt in enumerate(prompts)
+        ]
 
-    def generations(self, prompt: list[int], params: SamplingParams, index: int) -> list[Generation]:
+    def generations(
+        self, prompt: list[int], params: SamplingParams, index: int
+    ) -> list[Generation]:
         """One for each of the `n` samples. The first alone scores the prompt."""
         stops = self._stops(params)
         constraints = self._constraints(params, stops, len(prompt))
@@ -61,9 +67,13 @@ class Intake:
             prompt_top = params.prompt_logprobs if sample == 0 else None
             score_from = 0 if prompt_top is not None and len(prompt) > 1 else None
             seq = Sequence(list(prompt), max_len, str(stretch).encode(), score_from)
-            settings = self._settings(params, len(prompt), f"{seed} {sample}", constraints is not None)
+            settings = self._settings(
+                params, len(prompt), f"{seed} {sample}", constraints is not None
+            )
             recipe = Recipe(settings, stretch, constraints, params.logprobs, prompt_top)
-            generations.append(Generation(seq, recipe, stops, self.tokenizer, index=index, sample=sample))
+            generations.append(
+                Generation(seq, recipe, stops, self.tokenizer, index=index, sample=sample)
+            )
         return generations
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
@@ -108,7 +118,9 @@ class Intake:
         eos = frozenset() if params.ignore_eos else self.eos_ids
         return Stops(tokens | eos, tuple(params.stop or ()), params.min_tokens)
 
-    def _constraints(self, params: SamplingParams, stops: Stops, prompt_len: int) -> Constraints | None:
+    def _constraints(
+        self, params: SamplingParams, stops: Stops, prompt_len: int
+    ) -> Constraints | None:
         self._check_ids("logit_bias", params.logit_bias or ())
         biases = [Bias(token, value) for token, value in (params.logit_bias or {}).items()]
         if params.min_tokens:
@@ -119,10 +131,14 @@ class Intake:
             banned = _spellings(self.require_tokenizer("bad_words"), tuple(params.bad_words))
         biases += [Bias(ids[0], -math.inf) for ids in banned if len(ids) == 1]
         phrases = tuple(ids for ids in banned if len(ids) > 1)
-        penalised = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        penalised = (
+            params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        )
         return _tables(tuple(biases), phrases) if biases or phrases or penalised else None
 
-    def _settings(self, params: SamplingParams, prompt_len: int, stream: str, constrained: bool) -> Settings[float]:
+    def _settings(
+        self, params: SamplingParams, prompt_len: int, stream: str, constrained: bool
+    ) -> Settings[float]:
         greedy = params.temperature < _GREEDY_BELOW
         key_high, key_low = np.frombuffer(xxhash.xxh3_64_digest(stream.encode()), "<i4").tolist()
         mode = SAMPLED_LOGPROBS if params.logprobs_mode == "sampled" else RAW_LOGPROBS

@@ -150,7 +150,9 @@ class Loop:
             if draws and (generation := self._live.get(seq)):
                 before = len(seq.tokens)
                 seq.pending -= draws
-                generation.accept(tokens[row][:draws], logprobs and Logprobs(*(x[row] for x in logprobs)))
+                generation.accept(
+                    tokens[row][:draws], logprobs and Logprobs(*(x[row] for x in logprobs))
+                )
                 sampled += len(seq.tokens) - before
                 if generation.finish_reason:
                     self._drop(seq, tainted=generation.finish_reason == "error")

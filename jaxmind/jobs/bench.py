@@ -29,7 +29,9 @@ class Result:
     ceilings: Ceilings
 
 
-def run_benchmarks(names: Sequence[str], model: str | None, settings: Mapping[str, Any]) -> Iterator[Result]:
+def run_benchmarks(
+    names: Sequence[str], model: str | None, settings: Mapping[str, Any]
+) -> Iterator[Result]:
     """Names are like `mixed-8b`, run on random weights; or, with a `model`, like `mixed`."""
     valid = KINDS if model else [f"{kind}-{shape}" for kind in KINDS for shape in SHAPES]
     check_names(names, valid, "workload")
@@ -52,16 +54,22 @@ def run_benchmarks(names: Sequence[str], model: str | None, settings: Mapping[st
             for name in group:
                 kind = name.partition("-")[0]
                 workload, other = make_workload(kind), make_workload(kind, seed=1)
-                time_workload(llm, Workload(other.prompts[:8], [min(16, n) for n in other.output_lens[:8]]))
+                time_workload(
+                    llm, Workload(other.prompts[:8], [min(16, n) for n in other.output_lens[:8]])
+                )
                 seconds = time_workload(llm, workload)
                 floor = roofline_seconds(workload, spec, on.dtype.itemsize, ceilings)
-                yield Result(name, workload.tokens, seconds, floor, startup, device.device_kind, ceilings)
+                yield Result(
+                    name, workload.tokens, seconds, floor, startup, device.device_kind, ceilings
+                )
 
 
 def time_workload(llm: LLM, workload: Workload) -> float:
     longest = max(len(p) + n for p, n in zip(workload.prompts, workload.output_lens, strict=True))
     if longest > llm.max_model_len:
-        raise ValueError(f"this workload needs max_model_len={longest}, and it is {llm.max_model_len}")
+        raise ValueError(
+            f"this workload needs max_model_len={longest}, and it is {llm.max_model_len}"
+        )
     params = [SamplingParams(0.6, length, ignore_eos=True) for length in workload.output_lens]
     start = time.perf_counter()
     outputs = llm.generate(workload.prompts, params, use_tqdm=False)

@@ -32,9 +32,14 @@ def measure_ceilings(device: jax.Device, dtype: jnp.dtype) -> Ceilings:
     return Ceilings(big.nbytes / read, 2 * side**3 / multiply)
 
 
-def roofline_seconds(workload: Workload, spec: ModelSpec, itemsize: int, ceilings: Ceilings) -> float:
+def roofline_seconds(
+    workload: Workload, spec: ModelSpec, itemsize: int, ceilings: Ceilings
+) -> float:
     attention, layers = spec.attention, len(spec.windows)
-    q_width, kv_width = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
+    q_width, kv_width = (
+        attention.heads * attention.head_dim,
+        attention.kv_heads * attention.head_dim,
+    )
     block_weights = layers * spec.hidden * (2 * q_width + 2 * kv_width + 3 * spec.mlp)
 
     def keys_seen(length: int) -> int:

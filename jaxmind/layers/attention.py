@@ -47,7 +47,9 @@ class Attention(nnx.Module):
         self.kv_heads, self.head_dim = layout.kv_heads, spec.head_dim
         width = layout.kv_heads * spec.head_dim
         # Each KV head's rows are its query heads, then K, then V.
-        self.qkv = Linear(on, kv_heads=width * (layout.group + 2), hidden=hidden, bias=spec.qkv_bias)
+        self.qkv = Linear(
+            on, kv_heads=width * (layout.group + 2), hidden=hidden, bias=spec.qkv_bias
+        )
         self.out = Linear(on, hidden=hidden, kv_heads=width * layout.group, bias=spec.out_bias)
         self.qk_norm = (
             RMSNorm(eps, on, members=layout.group + 1, dim=spec.head_dim) if spec.qk_norm else None
@@ -85,5 +87,7 @@ class Attention(nnx.Module):
     ) -> tuple[Array, Cache]:
         flat = (len(q), -1, q.shape[-1])
         cache = write_cache(cache, kv.reshape(flat), cells)
-        out = paged_attention(q.reshape(flat), cache, tiles, window=self.window, backend=self.on.backend)
+        out = paged_attention(
+            q.reshape(flat), cache, tiles, window=self.window, backend=self.on.backend
+        )
         return out.reshape(len(q), -1), cache

@@ -59,7 +59,5 @@ class Block(nnx.Module):
 
 # Blocks that are alike are traced and lowered once.
 @jax.jit
-def _run_block(
-    block: Block, x: Array, cache: Cache, context: Context
-) -> tuple[Array, Cache]:
+def _run_block(block: Block, x: Array, cache: Cache, context: Context) -> tuple[Array, Cache]:
     return block(x, cache, context)

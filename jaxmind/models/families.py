@@ -13,7 +13,9 @@ from jaxmind.validation import check_choice
 def read_spec(config: Mapping[str, Any]) -> ModelSpec:
     family = config.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
-        raise ValueError(f"model_type {family!r} is not supported; jaxmind has {', '.join(FAMILIES)}")
+        raise ValueError(
+            f"model_type {family!r} is not supported; jaxmind has {', '.join(FAMILIES)}"
+        )
     if config.get("quantization_config"):
         raise ValueError("quantized checkpoints are not supported: use the model's 16-bit weights")
     return FAMILIES[family](HFConfig(config))

@@ -15,7 +15,9 @@ class HFConfig(dict[str, Any]):
         return check_int(f"config.json's {key}", self._value(key, default), 1)
 
     def number(self, key: str, default: float | None = None) -> float:
-        return check_float(f"config.json's {key}", self._value(key, default), 0, 1e30, open_low=True)
+        return check_float(
+            f"config.json's {key}", self._value(key, default), 0, 1e30, open_low=True
+        )
 
     def flag(self, key: str, default: bool = False) -> bool:
         check_flag(f"config.json's {key}", value := self._value(key, default))
@@ -56,7 +58,9 @@ def read_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int]:
             factor = rope.number("factor", max_len / trained)
             turns = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
             gain = rope.number("attention_factor", _yarn_gain(rope, factor))
-            yarn = YarnRope(head_dim, theta, factor, trained, *turns, rope.flag("truncate", True), gain)
+            yarn = YarnRope(
+                head_dim, theta, factor, trained, *turns, rope.flag("truncate", True), gain
+            )
             return yarn, max(max_len, int(trained * factor))
         case other:
             raise ValueError(

@@ -20,7 +20,9 @@ def enable_compilation_cache() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except (OSError, RuntimeError) as error:
-        logger.warning("Cannot keep compiled programs in %s, so every start compiles: %s", folder, error)
+        logger.warning(
+            "Cannot keep compiled programs in %s, so every start compiles: %s", folder, error
+        )
         return
     compilation_cache.set_cache_dir(str(folder))
     compilation_cache.reset_cache()  # JAX looks for a cache once, at its first compilation.

@@ -42,7 +42,9 @@ def allocator_fraction() -> float:
     return _started_with or float(chosen[0] if chosen else 0.75)
 
 
-def choose_placement(config: EngineConfig, hf_config: Mapping[str, Any], head_dim: int) -> Placement:
+def choose_placement(
+    config: EngineConfig, hf_config: Mapping[str, Any], head_dim: int
+) -> Placement:
     start_backend(config.gpu_memory_utilization)
     devices, tp = jax.local_devices(), config.tensor_parallel_size
     if tp > len(devices):

@@ -71,5 +71,7 @@ def _free_gpu_bytes(model: Decoder, config: EngineConfig) -> int:
     jax.block_until_ready(model)
     stats = [device.memory_stats() for device in model.on.mesh.devices.flat]
     if not all(s and s.get("bytes_limit") for s in stats):
-        raise ValueError("JAX's allocator reports no memory limit: unset XLA_PYTHON_CLIENT_ALLOCATOR")
+        raise ValueError(
+            "JAX's allocator reports no memory limit: unset XLA_PYTHON_CLIENT_ALLOCATOR"
+        )
     return min(int(s["bytes_limit"] * min(1, wanted / granted)) - s["bytes_in_use"] for s in stats)

@@ -45,7 +45,9 @@ class Packer:
     def assign(self, slot: int, settings: Settings[float], stretch: float) -> None:
         row = self._table[slot]
         row[:] = 0
-        for column, (value, is_float) in enumerate(zip((stretch, *settings), (True, *_IS_FLOAT), strict=True), _STRETCH):
+        for column, (value, is_float) in enumerate(
+            zip((stretch, *settings), (True, *_IS_FLOAT), strict=True), _STRETCH
+        ):
             (row.view(np.float32) if is_float else row)[column] = value
         self._pages_written[slot] = 0
 
@@ -81,4 +83,6 @@ def unpack(packed: Int32[Array, "rows width"]) -> Rows:
     columns = zip(packed[:, _SETTINGS].T, _IS_FLOAT, strict=True)
     settings = Settings(*(x.view(jnp.float32) if is_float else x for x, is_float in columns))
     stretch = packed[:, _STRETCH].view(jnp.float32)
-    return Rows(slot, start, size, draws, first_token, stretch, settings, packed[:, _SETTINGS.stop :])
+    return Rows(
+        slot, start, size, draws, first_token, stretch, settings, packed[:, _SETTINGS.stop :]
+    )

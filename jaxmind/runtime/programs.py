@@ -44,7 +44,9 @@ class Programs:
         self._config, self._shapes, self._on = config, shapes, model.on
         self._hidden = model.spec.hidden
         weights, self._structure = jax.tree.flatten(model)
-        self._weights = [jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=w.sharding) for w in weights]
+        self._weights = [
+            jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=w.sharding) for w in weights
+        ]
         self.caches = model.abstract_caches(shapes.pages * config.kvcache_block_size)
         self.slots = self._slots(config.slots)
 
@@ -88,14 +90,22 @@ class Programs:
         page_size = self._config.kvcache_block_size
         match kind:
             case "forward":
-                step = jax.jit(self._bind(steps.forward, page_size=page_size), donate_argnums=1, out_shardings=(paged, whole, whole))
+                step = jax.jit(
+                    self._bind(steps.forward, page_size=page_size),
+                    donate_argnums=1,
+                    out_shardings=(paged, whole, whole),
+                )
                 return step.trace(self._weights, caches, slots, rows, array(size))
             case "sample":
                 hidden = array(self._config.slots, self._hidden, dtype=self._on.dtype)
-                step = jax.jit(self._bind(steps.sample, top=top), donate_argnums=1, out_shardings=whole)
+                step = jax.jit(
+                    self._bind(steps.sample, top=top), donate_argnums=1, out_shardings=whole
+                )
                 return step.trace(self._weights, slots, rows, hidden)
             case "decode":
-                decode = self._bind(steps.decode, page_size=page_size, burst=self.burst(size), top=top)
+                decode = self._bind(
+                    steps.decode, page_size=page_size, burst=self.burst(size), top=top
+                )
                 step = jax.jit(decode, donate_argnums=(1, 2), out_shardings=(paged, whole, whole))
                 return step.trace(self._weights, caches, slots, rows)
             case "score":

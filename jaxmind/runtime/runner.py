@@ -55,7 +55,9 @@ class InFlight:
     scored: list[Scored] = field(default_factory=list)
 
     def read(self) -> tuple[list[list[int]], Logprobs | None, list[Scored]]:
-        tokens = [[]] * len(self.grants) if self.tokens is None else np.asarray(self.tokens).tolist()
+        tokens = (
+            [[]] * len(self.grants) if self.tokens is None else np.asarray(self.tokens).tolist()
+        )
         scored = [s._replace(logprobs=jax.device_get(s.logprobs)) for s in self.scored]
         return tokens, jax.device_get(self.logprobs), scored
 
@@ -114,9 +116,13 @@ class Runner:
         if self._all_decode(grants):
             samples = self._decode(grants, buckets.decode_rows.fit(len(grants)), top)
         else:
-            hidden, last_hidden = self._forward(grants, buckets.tokens.fit(sum(g.size for g in grants)))
+            hidden, last_hidden = self._forward(
+                grants, buckets.tokens.fit(sum(g.size for g in grants))
+            )
             if any(grant.draws for grant in grants):
-                samples = self._sample(grants, buckets.sample_rows.fit(len(grants)), last_hidden, top)
+                samples = self._sample(
+                    grants, buckets.sample_rows.fit(len(grants)), last_hidden, top
+                )
             flight.scored = self._score(grants, hidden, owners)
         if samples is not None:
             flight.tokens, flight.logprobs = samples.tokens, samples.logprobs if tops else None
@@ -147,7 +153,9 @@ class Runner:
         )
         return hidden, last_hidden
 
-    def _sample(self, grants: list[Grant], bucket: int, last_hidden: jax.Array, top: int) -> Samples:
+    def _sample(
+        self, grants: list[Grant], bucket: int, last_hidden: jax.Array, top: int
+    ) -> Samples:
         self._slots, samples = self.programs[Key("sample", bucket, top)](
             self._weights, self._slots, self._packer.rows(grants, bucket), last_hidden
         )

@@ -41,9 +41,18 @@ def forward(
     rows, index = unpack(packed), jnp.arange(len(tokens))
     row, offset = unravel(rows.size, index)
     group = model.spec.attention.layout(model.on.tp).group
-    tiles = plan_ragged(rows.size, rows.start + rows.size, rows.page_table, page_size=page_size, tokens=len(tokens), group=group)
+    tiles = plan_ragged(
+        rows.size,
+        rows.start + rows.size,
+        rows.page_table,
+        page_size=page_size,
+        tokens=len(tokens),
+        group=group,
+    )
     live = index < rows.size.sum()
-    hidden, caches = _run(model, caches, slots, rows, row, rows.start[row] + offset, live, tokens, tiles)
+    hidden, caches = _run(
+        model, caches, slots, rows, row, rows.start[row] + offset, live, tokens, tiles
+    )
     last = jnp.pad(jnp.cumsum(rows.size) - 1, (0, len(slots.history) - len(packed)))
     return caches, hidden, hidden[last]
 
@@ -76,7 +85,9 @@ def decode(
     """Decode `burst` tokens for every row. A row becomes padding once it has had its draws."""
     rows, row = unpack(packed), jnp.arange(len(packed))
 
-    def one_token(state: tuple[list[Cache], Slots], i: Array) -> tuple[tuple[list[Cache], Slots], Samples]:
+    def one_token(
+        state: tuple[list[Cache], Slots], i: Array
+    ) -> tuple[tuple[list[Cache], Slots], Samples]:
         caches, slots = state
         live, position = i < rows.draws, rows.start + i
         tiles = plan_decode(jnp.where(live, position + 1, 0), rows.page_table, page_size=page_size)
@@ -130,7 +141,9 @@ def _run(
     page = jnp.where(live, rows.page_table[row, position // page_size], 0)
     rotation = model.spec.rope.rotation(position, rows.stretch[row])
     # Left free, XLA would recompute the sines and cosines inside every layer.
-    context = lax.optimization_barrier(Context(rotation, page * page_size + position % page_size, tiles))
+    context = lax.optimization_barrier(
+        Context(rotation, page * page_size + position % page_size, tiles)
+    )
     return model(tokens, caches, context)
 
 

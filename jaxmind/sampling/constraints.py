@@ -31,7 +31,9 @@ class Constraints(NamedTuple):
     phrases: Int32[Array | np.ndarray, "*rows phrases phrase_len"]  # Banned; right-aligned.
 
     @classmethod
-    def build(cls, biases: Sequence[Bias] = (), phrases: Sequence[Sequence[int]] = ()) -> "Constraints":
+    def build(
+        cls, biases: Sequence[Bias] = (), phrases: Sequence[Sequence[int]] = ()
+    ) -> "Constraints":
         if len(biases) > MAX_BIASES:
             raise ValueError(
                 f"logit_bias, bad_words and min_tokens' stops name {len(biases)} tokens; "
@@ -64,12 +66,16 @@ def constrain(
     row, active = jnp.arange(rows)[:, None], settings.constrained[:, None] > 0
     position, prompt_len = position[:, None], settings.prompt_len[:, None]
 
-    def add(table: Array, where: Array, tokens: Array | np.ndarray, values: Array | np.ndarray | float) -> Array:
+    def add(
+        table: Array, where: Array, tokens: Array | np.ndarray, values: Array | np.ndarray | float
+    ) -> Array:
         # -1 would wrap around to the last token, so unused entries point past it.
         targets = jnp.where(active & where & (tokens >= 0), tokens, vocab)
         return table.at[row, targets].add(values, mode="drop")
 
-    logits = add(logits, position < constraints.bias_until, constraints.bias_tokens, constraints.bias_values)
+    logits = add(
+        logits, position < constraints.bias_until, constraints.bias_tokens, constraints.bias_values
+    )
 
     # A phrase's last token is banned once the output ends with all its others.
     behind = position + jnp.arange(1 - MAX_PHRASE_LEN, 0)

@@ -38,7 +38,9 @@ def truncate(
 
 
 def _threshold(
-    logits: Float[Array, "rows vocab"], weights: Float[Array, "rows vocab"], goal: Float[Array, "rows 1"]
+    logits: Float[Array, "rows vocab"],
+    weights: Float[Array, "rows vocab"],
+    goal: Float[Array, "rows 1"],
 ) -> Float[Array, "rows 1"]:
     """The largest value such that logits from it up weigh `goal`, fixed from its top bits down."""
     goal = jnp.maximum(goal, 1e-30)

@@ -40,13 +40,17 @@ def sample(
     unreported = Logprobs.zeros(len(logits), top=top)
 
     def cool(x: Array) -> Array:
-        return jnp.where(jnp.arange(x.shape[1]) < settings.vocab[:, None], x / temperature, -jnp.inf)
+        return jnp.where(
+            jnp.arange(x.shape[1]) < settings.vocab[:, None], x / temperature, -jnp.inf
+        )
 
     def plain() -> tuple[Array, Logprobs]:
         return _draw(cool(logits), settings, position), unreported
 
     def full() -> tuple[Array, Logprobs]:
-        final = lax.cond(jnp.any(settings.constrained), lambda: cool(constrain(logits)), lambda: cool(logits))
+        final = lax.cond(
+            jnp.any(settings.constrained), lambda: cool(constrain(logits)), lambda: cool(logits)
+        )
         final = truncate(final, settings.top_k, settings.top_p, settings.min_p)
         tokens = _draw(final, settings, position)
 
@@ -56,14 +60,18 @@ def sample(
             wants_sampled = settings.logprobs[:, None] == SAMPLED_LOGPROBS
             return logprobs_of(jnp.where(wants_sampled, drawn_from, logits), tokens, top)
 
-        return tokens, lax.cond(jnp.any(settings.logprobs != NO_LOGPROBS), report, lambda: unreported)
+        return tokens, lax.cond(
+            jnp.any(settings.logprobs != NO_LOGPROBS), report, lambda: unreported
+        )
 
     filtered = (settings.top_k > 0) | (settings.top_p < 1) | (settings.min_p > 0)
     special = filtered | (settings.constrained > 0) | (settings.logprobs != NO_LOGPROBS)
     return lax.cond(jnp.any(special), full, plain)
 
 
-def logprobs_of(logits: Float[Array, "rows vocab"], tokens: Int32[Array, " rows"], top: int) -> Logprobs:
+def logprobs_of(
+    logits: Float[Array, "rows vocab"], tokens: Int32[Array, " rows"], top: int
+) -> Logprobs:
     shifted = logits - logits.max(axis=1, keepdims=True)
     total = jnp.log(jnp.exp(shifted).sum(axis=1, keepdims=True))
     chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1, mode="clip")
@@ -92,7 +100,9 @@ def _draw(logits: Float[Array, "rows vocab"], settings: Settings[Array], positio
     block = jnp.argmax(mass + noises[:, :count], axis=1)
     within = jnp.argmax(blocks[jnp.arange(rows), block] - top + noises[:, count:], axis=1)
     # Not every backend's max carries NaN through, but a sum does.
-    sound = jnp.isfinite(top[:, 0]) & ~jnp.isnan(jnp.where(peaks == -jnp.inf, 0, spread).sum(axis=1))
+    sound = jnp.isfinite(top[:, 0]) & ~jnp.isnan(
+        jnp.where(peaks == -jnp.inf, 0, spread).sum(axis=1)
+    )
     return jnp.where(sound, block * _BLOCK + within, FAILED).astype(jnp.int32)
 
 
@@ -105,7 +115,9 @@ def _largest(x: Float[Array, "rows vocab"], k: int) -> tuple[Array, Array]:
     return values, jnp.take_along_axis(best, at // _BLOCK, axis=1) * _BLOCK + at % _BLOCK
 
 
-def _in_blocks(x: Float[Array, "rows vocab"], at_least: int = 0) -> Float[Array, "rows blocks block"]:
+def _in_blocks(
+    x: Float[Array, "rows vocab"], at_least: int = 0
+) -> Float[Array, "rows blocks block"]:
     count = -(-max(x.shape[1], at_least) // _BLOCK)
     padded = jnp.pad(x, ((0, 0), (0, count * _BLOCK - x.shape[1])), constant_values=-jnp.inf)
     return padded.reshape(len(x), count, _BLOCK)

@@ -98,7 +98,9 @@ class Scheduler:
     def _extend_to_burst(self, step: Step) -> None:
         """When every row decodes and pages are to spare, sample several tokens in one dispatch."""
         burst = self.limits.burst(len(step.grants))
-        if burst == 1 or any(g.size > 1 or g.seq.score_from is not None or not g.draws for g in step.grants):
+        if burst == 1 or any(
+            g.size > 1 or g.seq.score_from is not None or not g.draws for g in step.grants
+        ):
             return
         extras = [min(burst - 1, g.seq.max_len - g.seq.length) for g in step.grants]
         missing = [

@@ -40,7 +40,9 @@ class Sequence:
         keys = self._page_keys
         while len(keys) <= index:
             start = len(keys) * page_size
-            keys.append(_digest(keys[-1] if keys else self.salt, self.tokens[start : start + page_size]))
+            keys.append(
+                _digest(keys[-1] if keys else self.salt, self.tokens[start : start + page_size])
+            )
         return keys[index]
 
 

@@ -43,7 +43,7 @@ class Detokenizer:
                 return self._advance(final=final)
         news = text[len(self._given) : len(text) - unsure]
         self._given += news
-        if not unsure:
+        if news and not unsure:
             self._settle(self._context + self._fresh)
         return news
 

@@ -44,7 +44,9 @@ class Tokenizer:
                 ) from None
         if not texts:
             return []
-        encoded = self.hf(texts, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False)
+        encoded = self.hf(
+            texts, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
+        )
         return encoded["input_ids"]
 
     def decode(self, ids: list[int]) -> str:
@@ -57,7 +59,11 @@ class Tokenizer:
         """The prompt for the assistant's next turn. It holds all its own special tokens."""
         if not self.hf.chat_template:
             raise ValueError("this model has no chat template: use generate with a plain prompt")
-        if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
+        if (
+            isinstance(conversation, str)
+            or not isinstance(conversation, Sequence)
+            or not conversation
+        ):
             raise ValueError(f"{brief(conversation)} is not a conversation: use a list of messages")
         messages = [_plain_message(message) for message in conversation]
         from jinja2 import TemplateError
@@ -85,4 +91,6 @@ def _plain_message(message: object) -> dict[str, Any]:
         isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
     ):
         return {**message, "content": "\n".join(part["text"] for part in content)}
-    raise ValueError(f"a message's content is {brief(content)}: use a string or a list of text parts")
+    raise ValueError(
+        f"a message's content is {brief(content)}: use a string or a list of text parts"
+    )

@@ -52,14 +52,17 @@ class _Stream(NamedTuple):
     ready: Ref
 
 
-@partial(jax.jit, static_argnames=("window","block","stages","splits","regs"))
+@partial(jax.jit, static_argnames=("window", "block", "stages", "splits", "regs"))
 def paged_attention(
     q: Float[Array, "tokens heads head_dim"],
     cache: Cache,
     tiles: Tiles,
     *,
     window: int | None,
-    block=64, stages=2, splits=None, regs=False,
+    block=64,
+    stages=2,
+    splits=None,
+    regs=False,
 ) -> Float[Array, "tokens heads head_dim"]:
     tokens, all_heads, head_dim = q.shape
     page_size, group = tiles.page_size, all_heads // (cache.shape[1] // 2)
@@ -67,7 +70,9 @@ def paged_attention(
     num_tiles, head_tiles = len(tiles.seq), all_heads // heads
     max_blocks = pl.cdiv(min(window or math.inf, tiles.page_table.shape[1] * page_size), block)
     splits = splits or max(1, min(_BUSY_BLOCKS // (num_tiles * head_tiles), max_blocks))
-    shape = _Shape(tiles.size, heads, group // heads, page_size, window, splits, block, stages, regs)
+    shape = _Shape(
+        tiles.size, heads, group // heads, page_size, window, splits, block, stages, regs
+    )
 
     swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
     stream = _Stream(
@@ -89,7 +94,9 @@ def paged_attention(
             stream,
             stream,
         ],
-        compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
         kernel_name="paged_attention",
     )(
         q,
@@ -224,7 +231,9 @@ def _key_range(shape: _Shape, split: Array, count: Array, end: Array) -> tuple[A
     return first * shape.block, jnp.maximum(jnp.minimum(last - first, share), 0)
 
 
-def _mask(shape: _Shape, scores: Array, key: Array, count: Array, end: Array, skipped: Array) -> Array:
+def _mask(
+    shape: _Shape, scores: Array, key: Array, count: Array, end: Array, skipped: Array
+) -> Array:
     """Hide later keys and those behind the window. Most blocks hold neither, and skip the work."""
 
     def masked() -> Array:

@@ -38,7 +38,9 @@ def plan_decode(
 ) -> Tiles:
     """Token i is the newest of sequence i, or padding where `kv_lens[i]` is 0."""
     order = _longest_first(kv_lens)
-    return Tiles(page_table, order, order, jnp.ones_like(order), kv_lens[order], size=1, page_size=page_size)
+    return Tiles(
+        page_table, order, order, jnp.ones_like(order), kv_lens[order], size=1, page_size=page_size
+    )
 
 
 def plan_ragged(

@@ -70,8 +70,12 @@ def test_bfloat16_logits_are_as_close_to_float32_as_transformers_own(llm, checkp
     outputs = llm.generate(prompts, SamplingParams(1, 30, logprobs=20, seed=0))
     for prompt, output in zip(prompts, outputs, strict=True):
         tokens = prompt + output.token_ids[:-1]
-        exact, theirs = (model.logprobs(tokens)[len(prompt) - 1 :] for model in (checkpoint, narrow))
-        at = tuple(zip(*[(i, t) for i, top in enumerate(output.top_logprobs) for t in top], strict=True))
+        exact, theirs = (
+            model.logprobs(tokens)[len(prompt) - 1 :] for model in (checkpoint, narrow)
+        )
+        at = tuple(
+            zip(*[(i, t) for i, top in enumerate(output.top_logprobs) for t in top], strict=True)
+        )
         ours = np.array([value for top in output.top_logprobs for value in top.values()])
         assert np.abs(ours - theirs[at]).max() < 0.15
         assert np.abs(ours - exact[at]).mean() < 1.5 * np.abs(theirs[at] - exact[at]).mean()
@@ -79,16 +83,29 @@ def test_bfloat16_logits_are_as_close_to_float32_as_transformers_own(llm, checkp
 
 def test_filters_and_penalties_inside_a_burst(llm):
     [prompt] = random_prompts(20, seed=2)
-    params = SamplingParams(1, 40, top_k=3, top_p=0.99, repetition_penalty=1e6, logprobs=9, logprobs_mode="sampled", seed=0)
+    params = SamplingParams(
+        1,
+        40,
+        top_k=3,
+        top_p=0.99,
+        repetition_penalty=1e6,
+        logprobs=9,
+        logprobs_mode="sampled",
+        seed=0,
+    )
     [output] = llm.generate([prompt], params)
     assert all(1 <= len(top) <= 3 for top in output.top_logprobs)
-    assert [np.exp(list(top.values())).sum() for top in output.top_logprobs] == pytest.approx([1] * 40, abs=1e-4)
+    assert [np.exp(list(top.values())).sum() for top in output.top_logprobs] == pytest.approx(
+        [1] * 40, abs=1e-4
+    )
     assert len(set(prompt + output.token_ids)) == len(set(prompt)) + 40
 
 
 def test_float32_without_graphs_equals_transformers(checkpoint):
     prompts = random_prompts(150, 9)
-    with LLM(checkpoint.folder, dtype="float32", enforce_eager=True, decode_burst=1, **SETTINGS) as llm:
+    with LLM(
+        checkpoint.folder, dtype="float32", enforce_eager=True, decode_burst=1, **SETTINGS
+    ) as llm:
         assert llm.metrics().compilations == 0
         outputs = llm.generate(prompts, SamplingParams(0, 12))
     assert [output.token_ids for output in outputs] == [checkpoint.greedy(p, 12) for p in prompts]

@@ -17,10 +17,20 @@ MODELS = {
     "mistral": ("mistral", {"sliding_window": 21}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
-    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}}),
+    "linear": (
+        "llama",
+        {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}},
+    ),
     "llama3": (
         "llama",
-        {"rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}},
+        {
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                **SCALED,
+            }
+        },
     ),
     "yarn": ("qwen3", {"rope_parameters": {"rope_type": "yarn", **SCALED}}),
 }
@@ -77,7 +87,10 @@ def test_schedules(tiny, settings):
 
 @pytest.mark.parametrize("overlap", [True, False])
 def test_forced_preemption(tiny, overlap):
-    llm = LLM(tiny().folder, **SMALL | {"num_kvcache_blocks": 6, "async_scheduling": overlap, "decode_burst": 3})
+    llm = LLM(
+        tiny().folder,
+        **SMALL | {"num_kvcache_blocks": 6, "async_scheduling": overlap, "decode_burst": 3},
+    )
     assert_matches(llm, tiny(), count=40)
     assert llm.metrics().preemptions > 0
 
@@ -100,7 +113,9 @@ def test_dynamic_ntk_fixes_its_base_at_admission(tiny):
     assert_matches(llm, dynamic, [prompt[:18]], count=10)
     # Past the trained length it is plain RoPE with a larger base, and shares no cached page.
     base = 500 * (4 * 70 / 32 - 3) ** (16 / 14)
-    assert_matches(llm, tiny(rope_parameters={"rope_type": "default", "rope_theta": base}), [prompt])
+    assert_matches(
+        llm, tiny(rope_parameters={"rope_type": "default", "rope_theta": base}), [prompt]
+    )
     assert llm.metrics().prefix_hit_tokens == 0
 
 
@@ -109,6 +124,8 @@ def test_half_precision_past_position_256(tiny, dtype, tolerance):
     checkpoint = tiny("qwen3", max_position_embeddings=512)
     settings = SMALL | {"max_model_len": 400, "max_num_batched_tokens": 64}
     [prompt] = random_prompts(300)
-    [output] = LLM(checkpoint.folder, dtype=dtype, **settings).generate([prompt], SamplingParams(0, 20, logprobs=0))
+    [output] = LLM(checkpoint.folder, dtype=dtype, **settings).generate(
+        [prompt], SamplingParams(0, 20, logprobs=0)
+    )
     exact = checkpoint.logprobs(prompt + output.token_ids)[299:-1]
     np.testing.assert_allclose(output.logprobs, exact[range(20), output.token_ids], atol=tolerance)

@@ -26,7 +26,9 @@ def test_greedy_text_and_chat_under_chunking_hits_and_preemption(reference):
     with LLM(SMOLLM, num_kvcache_blocks=6, **SETTINGS) as llm:
         outputs = llm.generate(PROMPTS, SamplingParams(0, COUNT))
         assert [output.token_ids for output in outputs] == expected
-        assert [output.text for output in outputs] == tokenizer.batch_decode(expected, skip_special_tokens=True)
+        assert [output.text for output in outputs] == tokenizer.batch_decode(
+            expected, skip_special_tokens=True
+        )
         assert llm.metrics().preemptions > 0
         assert llm.metrics().prefix_hit_tokens > 0
 

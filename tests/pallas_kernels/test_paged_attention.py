@@ -26,7 +26,9 @@ def test_xla_in_half_precision_with_an_odd_head_size(dtype):
 def test_hopper_in_the_interpreter(case):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    checks = plgpu.InterpretGPUParams(detect_races=True, on_race="raise", uninitialized_memory="nan")
+    checks = plgpu.InterpretGPUParams(
+        detect_races=True, on_race="raise", uninitialized_memory="nan"
+    )
     with plgpu.force_gpu_interpret_mode(checks):
         case.check("hopper")
 

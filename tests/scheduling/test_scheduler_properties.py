@@ -121,7 +121,9 @@ class Engine(RuleBasedStateMachine):
     @invariant()
     def pages_still_to_be_written_are_private(self):
         for seq in self.scheduler.running:
-            assert all(self.scheduler.pool.holders[p] == 1 for p in seq.pages[seq.computed // PAGE :])
+            assert all(
+                self.scheduler.pool.holders[p] == 1 for p in seq.pages[seq.computed // PAGE :]
+            )
 
     def teardown(self):
         if hasattr(self, "scheduler"):

@@ -45,7 +45,9 @@ class Case:
         width = -(-max(self.kv_lens) // page)
         table = rng.permutation(len(self.kv_lens) * width).reshape(-1, width).astype(np.int32) + 1
         q = normal(sum(query_lens) + self.padding, self.kv_heads * self.group, self.head_dim)
-        cache = np.full(((table.size + 1) * page, 2 * self.kv_heads, self.head_dim), np.nan, q.dtype)
+        cache = np.full(
+            ((table.size + 1) * page, 2 * self.kv_heads, self.head_dim), np.nan, q.dtype
+        )
         expected, at = np.zeros(q.shape), 0
         for pages, queries, keys in zip(table, query_lens, self.kv_lens, strict=True):
             kv, positions = normal(keys, *cache.shape[1:]), np.arange(keys)
@@ -75,7 +77,9 @@ def dense_attention(q, kv, window=None):
 def assert_close(actual, expected, dtype):
     """Head by head and token by token, so that one wrong row cannot hide among many."""
     error = np.linalg.norm(np.asarray(actual, np.float64) - expected, axis=-1)
-    np.testing.assert_array_less(error, TOLERANCE[dtype] * np.linalg.norm(expected, axis=-1) + 1e-30)
+    np.testing.assert_array_less(
+        error, TOLERANCE[dtype] * np.linalg.norm(expected, axis=-1) + 1e-30
+    )
 
 
 CASES = {

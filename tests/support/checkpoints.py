@@ -7,10 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-# Imported before the tests move XDG_CACHE_HOME, so that downloads stay in the usual cache.
-from huggingface_hub import constants
-
-HUB_CACHE = constants.HF_HUB_CACHE
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 331
 SHAPE = {
@@ -56,7 +52,11 @@ class Checkpoint:
 
         ids = torch.tensor([prompt])
         out = self.model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, **options
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=count,
+            do_sample=False,
+            **options,
         )
         return out[0, len(prompt) :].tolist()
 
@@ -75,7 +75,9 @@ def save_random(folder, family, spread=0.2, **changes):
 
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(SHAPE | changes)))
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager"
+    ).eval()
     # The default initialisation leaves biases at 0 and norms at 1, which would hide mistakes.
     for name, weight in model.named_parameters():
         norm = "norm" in name

@@ -24,7 +24,9 @@ def assert_pool_stays_in_place(llm):
     """Every compiled program updates the pool in place, and has no scratch as big as a layer's."""
     runner = llm._loop.runner
     layer = runner.caches[0].addressable_shards[0].data.nbytes
-    keys = [key for key in runner.programs.compiled if key.kind in ("forward", "decode", "copy_page")]
+    keys = [
+        key for key in runner.programs.compiled if key.kind in ("forward", "decode", "copy_page")
+    ]
     assert {key.kind for key in keys} == {"forward", "decode", "copy_page"}
     for key in keys:
         memory = runner.programs[key].memory_analysis()

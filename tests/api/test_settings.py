@@ -1,0 +1,60 @@
+import pickle
+
+import pytest
+
+from jaxmind import LLM, SamplingParams
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_model_length": 5}, "did you mean 'max_model_len'"),
+        ({"kvcache_block_size": 24}, "24.*multiple of 16"),
+        ({"tensor_parallel_size": 9}, "9.*from 1 to 8"),
+        ({"gpu_memory_utilization": 0}, "above 0 and at most 1"),
+        ({"max_num_seqs": "4"}, "'4'.*integer"),
+        ({"dtype": "int8"}, "'int8'.*'bfloat16'"),
+        ({"enforce_eager": "no"}, "'no'.*True, False"),
+        ({"quant_policy": 8}, "quant_policy=8 is not supported"),
+        ({"data_parallel_size": 2}, "data_parallel_size=2 is not supported"),
+        ({"kernel_backend": "hopper"}, "needs a Hopper GPU"),
+        ({"num_kvcache_blocks": 10**9}, "no room for num_kvcache_blocks=1000000000"),
+        ({"gpu_memory_utilization": 1e-9}, "no room for even one KV page"),
+    ],
+)
+def test_bad_engine_settings(tiny, settings, message):
+    with pytest.raises(ValueError, match=message):
+        LLM(tiny().folder, **settings)
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"temprature": 1}, "did you mean 'temperature'"),
+        ({"temperature": -1}, "temperature=-1"),
+        ({"temperature": float("nan")}, "temperature=nan"),
+        ({"top_p": 0}, "above 0"),
+        ({"max_tokens": 0}, "at least 1"),
+        ({"max_tokens": 2.5}, "integer"),
+        ({"min_tokens": 65}, "from 0 to 64"),
+        ({"n": 0}, "n=0"),
+        ({"logprobs": 1025}, "to 1024"),
+        ({"logprobs_mode": "cooked"}, "'raw', 'sampled'"),
+        ({"stop": [""]}, "non-empty"),
+        ({"stop_token_ids": 5}, "use a list"),
+        ({"logit_bias": {-1: 1}}, "logit_bias key=-1"),
+        ({"logit_bias": {1: float("nan")}}, r"logit_bias\[1\]=nan"),
+        ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
+    ],
+)
+def test_bad_sampling_params(params, message):
+    with pytest.raises(ValueError, match=message):
+        SamplingParams(**params)
+
+
+def test_params_own_their_lists_and_pickle():
+    stops = ["a"]
+    params = SamplingParams(stop=stops, logit_bias={"3": 500})
+    stops.append("b")
+    assert (params.stop, params.logit_bias) == (("a",), {3: 100})
+    assert pickle.loads(pickle.dumps(params)) == params

@@ -1,0 +1,35 @@
+import json
+
+import pytest
+
+from jaxmind.jobs.roofline import Ceilings, roofline_seconds
+from jaxmind.jobs.workloads import make_workload
+from jaxmind.models.families import read_spec
+from jaxmind.shipped import CONFIGS
+
+
+def test_mixed_is_nano_vllms_benchmark():
+    mixed = make_workload("mixed")
+    assert (sum(map(len, mixed.prompts)), mixed.tokens) == (142827, 133966)
+    assert (len(mixed.prompts[0]), mixed.prompts[0][:3], mixed.output_lens[0]) == (
+        964,
+        [6311, 6890, 663],
+        845,
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "rate"),
+    [
+        ("mixed", "0.6b", 26100),
+        ("mixed", "8b", 9740),
+        ("single", "0.6b", 2480),
+        ("single", "8b", 201),
+        ("prefill", "8b", 48600),
+    ],
+)
+def test_rooflines_of_an_h100(kind, shape, rate):
+    spec = read_spec(json.loads((CONFIGS / "models" / shape / "config.json").read_text()))
+    workload = make_workload(kind)
+    seconds = roofline_seconds(workload, spec, 2, Ceilings(3059e9, 705e12))
+    assert workload.tokens / seconds == pytest.approx(rate, rel=0.005)

@@ -1,0 +1,86 @@
+import json
+
+import numpy as np
+import pytest
+
+from jaxmind.models.families import read_spec
+from tests.support.checkpoints import SHAPE
+
+LLAMA = SHAPE | {"model_type": "llama"}
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {"rope_theta": 1e6, "rope_scaling": {"type": "linear", "factor": 2}},
+        {"rope_theta": 1000000, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+        {"rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 1e6}},
+        {
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+            "rope_scaling": {"type": "linear", "factor": 2},
+        },
+    ],
+)
+def test_rope_spellings(spelling):
+    spec = read_spec(LLAMA | spelling)
+    np.testing.assert_allclose(spec.rope.frequencies(), 1e6 ** (-np.arange(8) / 8) / 2)
+    assert spec.max_len == 512
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {},
+        {"truncate": False, "beta_fast": 8, "beta_slow": 2},
+        {"attention_factor": 1.5},
+        {"mscale": 2.0, "mscale_all_dim": 0.5},
+    ],
+)
+def test_yarn_options_equal_transformers(extra):
+    from transformers import LlamaConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    rope = {
+        "rope_type": "yarn",
+        "rope_theta": 1e4,
+        "factor": 4.0,
+        "original_max_position_embeddings": 2048,
+    }
+    config = LlamaConfig(max_position_embeddings=8192, rope_parameters=rope | extra)
+    frequencies, gain = ROPE_INIT_FUNCTIONS["yarn"](config)
+    ours = read_spec(json.loads(config.to_json_string())).rope
+    np.testing.assert_allclose(ours.frequencies(), frequencies, rtol=1e-5)
+    assert ours.gain == pytest.approx(gain)
+
+
+def test_windows():
+    assert read_spec(LLAMA | {"model_type": "mistral"}).windows == (4096, 4096)
+    assert read_spec(LLAMA | {"model_type": "mistral", "sliding_window": None}).windows == (
+        None,
+        None,
+    )
+    qwen = LLAMA | {"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 1}
+    assert read_spec(qwen).windows == (None, None)
+    assert read_spec(qwen | {"use_sliding_window": True}).windows == (None, 8)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            {"model_type": "gpt2"},
+            "'gpt2' is not supported; jaxmind has llama, mistral, qwen2, qwen3",
+        ),
+        ({"rope_scaling": {"type": "longrope"}}, "'longrope' is not supported"),
+        ({"rope_scaling": {"type": "linear"}}, "has no factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"hidden_size": None}, "has no hidden_size"),
+        ({"vocab_size": "331"}, "vocab_size='331'"),
+        ({"num_key_value_heads": 4}, "must divide"),
+    ],
+)
+def test_refusals(change, message):
+    with pytest.raises(ValueError, match=message):
+        read_spec(LLAMA | change)

@@ -1,0 +1,116 @@
+import json
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxmind import LLM, SamplingParams
+from jaxmind.config import EngineConfig
+from jaxmind.runtime import devices
+from jaxmind.runtime.buckets import Buckets
+from jaxmind.runtime.compilation_cache import enable_compilation_cache
+from jaxmind.runtime.programs import Key
+from tests.support.checkpoints import SHAPE, SMALL, random_prompts
+from tests.support.compiles import assert_pool_stays_in_place, compilations
+
+
+@pytest.mark.parametrize(
+    ("seqs", "tokens"), [(50, 4096), (1, 1), (512, 16384), (3000, 100), (1000, 70000)]
+)
+def test_buckets_cover_every_step(seqs, tokens):
+    buckets = Buckets.covering(EngineConfig(max_num_seqs=seqs, max_num_batched_tokens=tokens))
+    rows = min(seqs, tokens)
+    for ladder, limit in (
+        (buckets.tokens, tokens),
+        (buckets.sample_rows, rows),
+        (buckets.decode_rows, rows),
+    ):
+        assert all(needed <= ladder.fit(needed) <= limit for needed in range(1, limit + 1))
+        assert len(set(ladder.sizes)) == len(ladder.sizes) < 20
+
+
+@pytest.mark.parametrize(("dtype", "tp"), [("float32", 2), ("bfloat16", 1)])
+def test_after_warm_up_nothing_compiles_and_the_pool_is_never_copied(tiny, dtype, tp):
+    settings = SMALL | {"num_kvcache_blocks": 4096, "max_num_seqs": 3, "decode_burst": 2}
+    llm = LLM(tiny().folder, dtype=dtype, tensor_parallel_size=tp, **settings)
+    runner = llm._loop.runner
+    runner.warm_up()
+    # Warm-up is nothing but padding, which may write to page 0 alone.
+    assert not any(np.asarray(cache)[16:].any() for cache in runner.caches)
+    assert not np.asarray(runner._slots.history).any()
+
+    count = llm.metrics().compilations
+    special = SamplingParams(max_tokens=6, n=2, top_k=4, top_p=0.5, presence_penalty=1, logprobs=20)
+    with compilations() as seen:
+        llm.generate(random_prompts(1, 40, 17, 5), [SamplingParams(0), special] * 2)
+        llm.generate(random_prompts(3), special)
+    assert not seen
+    assert llm.metrics().compilations == count
+    assert_pool_stays_in_place(llm)
+    with compilations() as seen:
+        llm.generate([[1, 2]], SamplingParams(prompt_logprobs=0))
+    assert len(seen) == llm.metrics().compilations - count == 1
+
+
+def test_a_cpu_pool_is_modest(tiny):
+    llm = LLM(tiny().folder, max_num_seqs=3)
+    assert llm.metrics().total_blocks == 3
+    assert llm.metrics()["kernel_backend"] == "xla"
+
+
+def test_too_few_devices(tiny, monkeypatch):
+    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:2])
+    with pytest.raises(ValueError, match="needs 4 devices, and JAX sees 2"):
+        LLM(tiny().folder, tensor_parallel_size=4)
+
+
+@pytest.mark.parametrize(("own", "during"), [(None, "0.8"), ("0.3", None)])
+def test_the_memory_fraction_is_set_only_while_jax_starts(monkeypatch, own, during):
+    variable, seen = "XLA_PYTHON_CLIENT_MEM_FRACTION", [None]
+    monkeypatch.setattr(os, "environ", {variable: own} if own else {})
+    monkeypatch.setattr(devices, "_started_with", None)
+    monkeypatch.setattr(devices, "backends_are_initialized", lambda: False)
+    monkeypatch.setattr(jax, "devices", lambda: seen.append(os.environ[variable]))
+    devices.start_backend(0.8)
+    assert (seen[-1], os.environ.get(variable)) == (during, own)
+    assert devices.allocator_fraction() == float(own or during)
+
+
+def test_an_unusable_compilation_cache_is_only_a_warning(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    original = jax.config.jax_compilation_cache_dir
+    jax.config.update("jax_compilation_cache_dir", None)
+    try:
+        enable_compilation_cache()
+        assert jax.config.jax_compilation_cache_dir is None
+    finally:
+        jax.config.update("jax_compilation_cache_dir", original)
+    assert "every start compiles" in caplog.text
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("tp", [1, 8])
+def test_whole_steps_lower_for_cuda(tmp_path, monkeypatch, tp):
+    monkeypatch.setattr(devices, "hopper_obstacle", lambda *_: None)
+    monkeypatch.setattr("jaxmind.layers.sharding.Placement.platform", "gpu")
+    monkeypatch.setattr("jaxmind.runtime.runner.count_pages", lambda *_: 4)
+    shape = SHAPE | {"model_type": "qwen3", "head_dim": 128, "num_attention_heads": 14}
+    (tmp_path / "config.json").write_text(json.dumps(shape))
+    llm = LLM(
+        tmp_path, load_format="dummy", dtype="bfloat16", tensor_parallel_size=tp, enforce_eager=True
+    )
+    runner = llm._loop.runner
+    assert runner.caches[0].dtype == jnp.bfloat16
+    for key in (
+        Key("decode", 1),
+        Key("decode", 256),
+        Key("forward", 16),
+        Key("forward", 16384),
+        Key("sample", 32),
+    ):
+        text = runner.programs.trace(key).lower(lowering_platforms=("cuda",)).as_text()
+        assert f"mhlo.num_partitions = {tp}" in text
+        assert ("mosaic_gpu" in text) == (key.kind != "sample")
