@@ -193,11 +193,8 @@ def _pair(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingParams]]:
     batch = [prompts] if isinstance(prompts, str) else list(prompts)
     if batch and all(isinstance(item, Integral) for item in batch):
         batch = [batch]
-    each = (
-        params
-        if isinstance(params, list | tuple)
-        else [SamplingParams() if params is None else params] * len(batch)
-    )
+    params = SamplingParams() if params is None else params
+    each: Any = params if isinstance(params, list | tuple) else [params] * len(batch)
     if len(each) != len(batch):
         raise ValueError(
             f"{len(each)} sampling_params for {len(batch)} prompts: give one, or one each"

@@ -12,7 +12,8 @@ logger = logging.getLogger(__name__)
 
 
 def enable_compilation_cache() -> None:
-    if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
+    options = jax.config.values
+    if options["jax_compilation_cache_dir"] or not options["jax_enable_compilation_cache"]:
         return
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxmind", "programs")
     try:

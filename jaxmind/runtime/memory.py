@@ -52,7 +52,7 @@ def workspace_bytes(model: Decoder, config: EngineConfig, max_len: int) -> int:
     qkv = layout.kv_heads * (layout.group + 2) * spec.attention.head_dim
     per_token = (6 * spec.hidden + (3 * spec.mlp + 4 * qkv) // tp) * model.on.dtype.itemsize
     per_slot = 4 * (6 * spec.vocab + 6 * max_len + 2**14)
-    return config.max_num_batched_tokens * per_token + config.slots * per_slot + _GIB // 4
+    return config.max_num_batched_tokens * per_token + config.slots * per_slot + _GIB // 2
 
 
 def shard_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:

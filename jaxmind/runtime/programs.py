@@ -114,7 +114,7 @@ class Programs:
                 return step.trace(self._weights, hidden, array(SCORE_CHUNK), array(SCORE_CHUNK))
             case "install":
                 step = jax.jit(steps.install, donate_argnums=0, out_shardings=whole)
-                return step.trace(slots, array(), self._slots())
+                return step.trace(slots, array(), tuple(self._slots()))
             case "copy_page":
                 copy = partial(steps.copy_page, page_size=page_size)
                 return jax.jit(copy, donate_argnums=0, out_shardings=paged).trace(caches, array(2))

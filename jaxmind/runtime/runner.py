@@ -14,7 +14,7 @@ from jaxmind.models.decoder import Decoder
 from jaxmind.runtime.memory import count_pages
 from jaxmind.runtime.packing import Packer, pack_tokens
 from jaxmind.runtime.programs import ORDINARY_TOP, SCORE_CHUNK, Key, Programs, Shapes
-from jaxmind.runtime.steps import Samples, Slots
+from jaxmind.runtime.steps import Samples
 from jaxmind.sampling.constraints import Constraints
 from jaxmind.sampling.sampler import Logprobs
 from jaxmind.sampling.settings import Settings
@@ -143,7 +143,7 @@ class Runner:
         if recipe.constraints is not None:
             history = np.zeros(self.max_len, np.int32)
             history[: len(seq.tokens)] = seq.tokens
-            row = Slots(history, recipe.constraints)
+            row = history, recipe.constraints
             self._slots = self.programs[Key("install")](self._slots, np.int32(seq.slot), row)
 
     def _forward(self, grants: list[Grant], bucket: int) -> tuple[jax.Array, jax.Array]:

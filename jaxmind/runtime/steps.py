@@ -113,8 +113,8 @@ def score(
     return sampler.logprobs_of(model.logits(hidden[at]), targets, top)
 
 
-def install(slots: Slots, slot: Int32[Array, ""], row: Slots) -> Slots:
-    return jax.tree.map(lambda table, entry: table.at[slot].set(entry), slots, row)
+def install(slots: Slots, slot: Int32[Array, ""], row: tuple[Array, Constraints]) -> Slots:
+    return jax.tree.map(lambda table, entry: table.at[slot].set(entry), slots, Slots(*row))
 
 
 def copy_page(caches: list[Cache], pages: Int32[Array, "2"], *, page_size: int) -> list[Cache]:

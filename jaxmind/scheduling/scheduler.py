@@ -189,7 +189,7 @@ class Scheduler:
 
     def _dequeue(self, seq: Sequence) -> None:
         del self.waiting[seq]
-        if seq in (twins := self._twins.get(seq.prompt_key, {})):
+        if (twins := self._twins.get(seq.prompt_key)) and seq in twins:
             del twins[seq]
             if not twins:
                 del self._twins[seq.prompt_key]

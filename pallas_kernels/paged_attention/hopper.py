@@ -2,7 +2,7 @@
 
 One warpgroup takes one tile, one KV head and one split of the keys. The tile's tokens times the
 head's query heads form the rows of a wgmma, so K and V are read once for the whole group, and
-decoding is simply a tile of one token.
+decoding is simply a tile of one token. Row r holds token `r % tile_size` of head `r // tile_size`.
 """
 
 import math
@@ -26,23 +26,46 @@ _BUSY_BLOCKS = 256  # Two thread blocks on each multiprocessor saturate the memo
 
 
 @dataclass(frozen=True)
-class _Shape:
-    """What is fixed when the kernel compiles."""
+class Tuning:
+    block: int  # Keys per loop iteration.
+    stages: int  # Blocks of K, and of V, in flight.
+    splits: int  # Thread blocks that share one tile's keys.
+
+
+def choose_tuning(tiles: Tiles, head_tiles: int, window: int | None) -> Tuning:
+    block, capacity = 64, tiles.page_table.shape[1] * tiles.page_size
+    most_blocks = pl.cdiv(min(window or capacity, capacity), block)
+    splits = max(1, min(_BUSY_BLOCKS // (len(tiles.seq) * head_tiles), most_blocks))
+    return Tuning(block, stages=2 if tiles.size == 1 else 1, splits=splits)
+
+
+@dataclass(frozen=True)
+class _Shape(Tuning):
+    """All that is fixed when the kernel compiles."""
 
     tile_size: int
     heads: int  # Query heads in a tile.
-    parts: int  # Tiles of heads per KV head; 1 unless the group exceeds a tile.
+    group: int  # Query heads per KV head; more than `heads` only if they exceed a tile.
     page_size: int
     window: int | None
-    splits: int
-    block: int  # Keys per loop iteration.
-    stages: int  # Blocks of K and of V in flight.
-    regs: bool
 
     @property
     def piece(self) -> int:
         """Keys per copy: a run that never crosses a page or a block."""
         return math.gcd(self.page_size, self.block)
+
+
+class _Tile(NamedTuple):
+    """One thread block's share of the work. The first four are as in Tiles."""
+
+    seq: Array
+    start: Array
+    size: Array
+    end: Array
+    lead: Array  # Tokens copied ahead of `start`: copies have one size, and must not overrun.
+    first_head: Array
+    first_key: Array
+    steps: Array
 
 
 class _Stream(NamedTuple):
@@ -52,41 +75,37 @@ class _Stream(NamedTuple):
     ready: Ref
 
 
-@partial(jax.jit, static_argnames=("window", "block", "stages", "splits", "regs"))
 def paged_attention(
-    q: Float[Array, "tokens heads head_dim"],
-    cache: Cache,
-    tiles: Tiles,
-    *,
-    window: int | None,
-    block=64,
-    stages=2,
-    splits=None,
-    regs=False,
+    q: Float[Array, "tokens heads head_dim"], cache: Cache, tiles: Tiles, *, window: int | None
 ) -> Float[Array, "tokens heads head_dim"]:
     tokens, all_heads, head_dim = q.shape
-    page_size, group = tiles.page_size, all_heads // (cache.shape[1] // 2)
+    group = all_heads // (cache.shape[1] // 2)
     heads = heads_per_tile(group)
-    num_tiles, head_tiles = len(tiles.seq), all_heads // heads
-    max_blocks = pl.cdiv(min(window or math.inf, tiles.page_table.shape[1] * page_size), block)
-    splits = splits or max(1, min(_BUSY_BLOCKS // (num_tiles * head_tiles), max_blocks))
+    head_tiles = all_heads // heads
     shape = _Shape(
-        tiles.size, heads, group // heads, page_size, window, splits, block, stages, regs
+        **vars(choose_tuning(tiles, head_tiles, window)),
+        tile_size=tiles.size,
+        heads=heads,
+        group=group,
+        page_size=tiles.page_size,
+        window=window,
     )
+    grid = (len(tiles.seq), shape.splits, head_tiles)
 
     swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
     stream = _Stream(
-        plgpu.SMEM((stages, block, head_dim), q.dtype, transforms=swizzled),
-        plgpu.Barrier(num_arrivals=block // shape.piece, num_barriers=stages),
+        plgpu.SMEM((shape.stages, shape.block, head_dim), q.dtype, transforms=swizzled),
+        plgpu.Barrier(num_arrivals=shape.block // shape.piece, num_barriers=shape.stages),
     )
     out, log_weights = plgpu.kernel(
         partial(_kernel, shape),
         out_type=(
-            jax.ShapeDtypeStruct((splits * tokens, all_heads, head_dim), q.dtype),
-            jax.ShapeDtypeStruct((splits, num_tiles, head_tiles, TILE_ROWS), jnp.float32),
+            jax.ShapeDtypeStruct((shape.splits * tokens, all_heads, head_dim), q.dtype),
+            jax.ShapeDtypeStruct((*grid, TILE_ROWS), jnp.float32),
         ),
-        grid=(num_tiles, splits, head_tiles),
-        grid_names=("tile", "split", "head"),
+        # Only CUDA's first grid dimension can exceed 65,535.
+        grid=(math.prod(grid),),
+        grid_names=("block",),
         scratch_types=[
             plgpu.SMEM((TILE_ROWS, head_dim), q.dtype, transforms=()),
             plgpu.SMEM((TILE_ROWS, head_dim), q.dtype, transforms=swizzled),
@@ -94,19 +113,15 @@ def paged_attention(
             stream,
             stream,
         ],
+        # The default, warpgroup semantics cannot infer a layout for copies of single rows.
         compiler_params=plgpu.CompilerParams(
             approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
         ),
         kernel_name="paged_attention",
-    )(
-        q,
-        cache,
-        tiles.page_table,
-        jnp.stack([tiles.seq, tiles.start, tiles.count, tiles.end], axis=1),
-    )
-    if splits > 1:
-        out = _merge_splits(out.reshape(splits, tokens, *out.shape[1:]), log_weights, tiles)
-    return out.reshape(q.shape)
+    )(q, cache, tiles.page_table, jnp.stack([tiles.seq, tiles.start, tiles.count, tiles.end], 1))
+    if shape.splits == 1:
+        return out
+    return _merge_splits(out.reshape(shape.splits, *q.shape), log_weights, tiles)
 
 
 def _kernel(
@@ -123,140 +138,137 @@ def _kernel(
     keys: _Stream,
     values: _Stream,
 ) -> None:
-    tile, split, head = (lax.axis_index(axis) for axis in ("tile", "split", "head"))
-    seq, start, count, end = (tiles_ref[tile, i] for i in range(4))
-    tokens, _, head_dim = q_ref.shape
-    kv_head = lax.div(head, shape.parts)
+    tokens, head_tiles = q_ref.shape[0], log_weights_ref.shape[2]
+    rest, head_tile = _divmod(lax.axis_index("block"), head_tiles)
+    index, split = _divmod(rest, shape.splits)
+    tile = _locate(shape, tiles_ref.at[index], head_tile, split, tokens)
 
-    # The copy of Q has a fixed size, so near the batch's end it starts early.
-    origin = jnp.minimum(start, tokens - shape.tile_size)
-    skipped = start - origin
-    first_key, steps = _key_range(shape, split, count, end)
-
-    def fetch(stream: _Stream, cache_head: Array, step: Any) -> None:
-        @pl.when(step < steps)
-        def _() -> None:
-            stage = lax.rem(step, shape.stages)
+    def fetch(stream: _Stream, part: int, step: Array) -> None:
+        @pl.when(step < tile.steps)
+        def copy_block() -> None:
+            stage, head = lax.rem(step, shape.stages), lax.div(tile.first_head, shape.group)
             for offset in range(0, shape.block, shape.piece):
-                key = first_key + step * shape.block + offset
-                page = table_ref[seq, lax.div(jnp.minimum(key, end - 1), shape.page_size)]
-                cell = page * shape.page_size + lax.rem(key, shape.page_size)
+                key = tile.first_key + step * shape.block + offset
+                page = table_ref[tile.seq, lax.div(jnp.minimum(key, tile.end - 1), shape.page_size)]
+                cell = pl.multiple_of(page * shape.page_size + lax.rem(key, shape.page_size), 16)
                 plgpu.copy_gmem_to_smem(
-                    cache_ref.at[pl.ds(pl.multiple_of(cell, 16), shape.piece), cache_head],
+                    cache_ref.at[pl.ds(cell, shape.piece), 2 * head + part],
                     stream.buffers.at[stage, pl.ds(offset, shape.piece)],
                     stream.ready.at[stage],
                 )
 
-    fetch_keys = partial(fetch, keys, 2 * kv_head)
-    fetch_values = partial(fetch, values, 2 * kv_head + 1)
+    fetch_keys, fetch_values = partial(fetch, keys, 0), partial(fetch, values, 1)
 
-    @pl.when(count > 0)
-    def _() -> None:
-        @pl.loop(0, shape.heads)
-        def _(i: Array) -> None:
-            plgpu.copy_gmem_to_smem(
-                q_ref.at[pl.ds(origin, shape.tile_size), head * shape.heads + i],
-                rows_smem.at[pl.ds(i * shape.tile_size, shape.tile_size)],
-                q_ready,
-            )
+    def attend(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        """One block of an online softmax, in base 2."""
+        acc, top, total = carry
+        stage, key = lax.rem(step, shape.stages), tile.first_key + step * shape.block
+
+        plgpu.barrier_wait(keys.ready.at[stage])
+        scores = _scores(q_smem, keys.buffers.at[stage])
+        fetch_keys(step + shape.stages)
+        scores = _mask(shape, tile, scores, key)
+
+        scale = q_smem.shape[1] ** -0.5 * math.log2(math.e)
+        new_top = jnp.maximum(top, scores.max(axis=1) * scale)
+        decay = jnp.exp2(top - new_top)
+        weights = jnp.exp2(scores * scale - _per_row(new_top, scores))
+        total = total * decay + weights.sum(axis=1)
+
+        plgpu.barrier_wait(values.ready.at[stage])
+        v_smem = values.buffers.at[stage]
+        pl.when(key + shape.block > tile.end)(lambda: _zero_rows_from(v_smem, tile.end - key))
+        acc = _accumulate(acc * _per_row(decay, acc), weights.astype(v_smem.dtype), v_smem)
+        fetch_values(step + shape.stages)
+        return acc, new_top, total
+
+    @pl.when(tile.size > 0)
+    def run() -> None:
+        _fetch_queries(shape, tile, q_ref, rows_smem, q_ready)
 
         @pl.loop(0, shape.stages)
-        def _(step: Array) -> None:
+        def fill_rings(step: Array) -> None:
             fetch_keys(step)
             fetch_values(step)
 
         plgpu.barrier_wait(q_ready)
         _copy_rows(rows_smem, q_smem)
-        q = q_smem[...] if shape.regs else q_smem
-
-        def attend(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            acc, top, total = carry
-            stage, key = lax.rem(step, shape.stages), first_key + step * shape.block
-
-            plgpu.barrier_wait(keys.ready.at[stage])
-            scores = _scores(q, keys.buffers.at[stage])
-            fetch_keys(step + shape.stages)
-            scores = _mask(shape, scores, key, count, end, skipped)
-
-            scale = head_dim**-0.5 * math.log2(math.e)
-            new_top = jnp.maximum(top, scores.max(axis=1) * scale)
-            decay = jnp.exp2(top - new_top)
-            weights = jnp.exp2(scores * scale - _per_row(new_top, scores))
-            total = total * decay + weights.sum(axis=1)
-
-            plgpu.barrier_wait(values.ready.at[stage])
-            v_smem = values.buffers.at[stage]
-            pl.when(key + shape.block > end)(lambda: _zero_rows_from(v_smem, end - key))
-            acc = _accumulate(acc * _per_row(decay, acc), weights.astype(q.dtype), v_smem)
-            fetch_values(step + shape.stages)
-            return acc, new_top, total
-
         column = plgpu.Layout.WGMMA.reduce(1)
         empty = (
-            plgpu.layout_cast(jnp.zeros(q.shape, jnp.float32), plgpu.Layout.WGMMA),
+            plgpu.layout_cast(jnp.zeros(q_smem.shape, jnp.float32), plgpu.Layout.WGMMA),
             plgpu.layout_cast(jnp.full(TILE_ROWS, NO_SCORE, jnp.float32), column),
             plgpu.layout_cast(jnp.zeros(TILE_ROWS, jnp.float32), column),
         )
-        acc, top, total = lax.fori_loop(0, steps, attend, empty)
+        acc, top, total = lax.fori_loop(0, tile.steps, attend, empty)
 
         total = jnp.maximum(total, 1e-30)
-        q_smem[...] = (acc * _per_row(1 / total, acc)).astype(q.dtype)
+        q_smem[...] = (acc * _per_row(1 / total, acc)).astype(q_smem.dtype)
         _copy_rows(q_smem, rows_smem)
-
-        def write(token: Any, n: int) -> None:
-            @pl.loop(0, shape.heads)
-            def _(i: Array) -> None:
-                plgpu.copy_smem_to_gmem(
-                    rows_smem.at[pl.ds(i * shape.tile_size + skipped + token, n)],
-                    out_ref.at[pl.ds(split * tokens + start + token, n), head * shape.heads + i],
-                )
-
-        # The rest of a partial tile is a neighbour's, so its tokens leave one by one.
-        pl.when(count == shape.tile_size)(lambda: write(0, shape.tile_size))
-        if shape.tile_size > 1:
-            pl.loop(0, lax.rem(count, shape.tile_size))(lambda token: write(token, 1))
+        _write_out(shape, tile, rows_smem, out_ref, split * tokens + tile.start)
         if shape.splits > 1:
-            log_weights_ref[split, tile, head] = top + jnp.log2(total)
+            log_weights_ref[index, split, head_tile] = top + jnp.log2(total)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def _key_range(shape: _Shape, split: Array, count: Array, end: Array) -> tuple[Array, Array]:
-    """This split's first key and number of blocks, out of those that the tile sees."""
-    first = 0
+def _locate(shape: _Shape, tile_ref: Ref, head_tile: Array, split: Array, tokens: int) -> _Tile:
+    seq, start, size, end = (tile_ref[i] for i in range(4))
+    first: Any = 0
     if shape.window:
-        first = lax.div(jnp.maximum(end - count + 1 - shape.window, 0), shape.block)
+        first = lax.div(jnp.maximum(end - size + 1 - shape.window, 0), shape.block)
     last = lax.div(end + shape.block - 1, shape.block)
     share = lax.div(last - first + shape.splits - 1, shape.splits)
     first += split * share
-    return first * shape.block, jnp.maximum(jnp.minimum(last - first, share), 0)
+    steps = jnp.maximum(jnp.minimum(last - first, share), 0)
+    lead = jnp.maximum(start + shape.tile_size - tokens, 0)
+    return _Tile(seq, start, size, end, lead, head_tile * shape.heads, first * shape.block, steps)
 
 
-def _mask(
-    shape: _Shape, scores: Array, key: Array, count: Array, end: Array, skipped: Array
-) -> Array:
+def _fetch_queries(shape: _Shape, tile: _Tile, q_ref: Ref, rows_smem: Ref, ready: Ref) -> None:
+    @pl.loop(0, shape.heads)
+    def copy_head(head: Array) -> None:
+        plgpu.copy_gmem_to_smem(
+            q_ref.at[pl.ds(tile.start - tile.lead, shape.tile_size), tile.first_head + head],
+            rows_smem.at[pl.ds(head * shape.tile_size, shape.tile_size)],
+            ready,
+        )
+
+
+def _write_out(shape: _Shape, tile: _Tile, rows_smem: Ref, out_ref: Ref, start: Array) -> None:
+    def write(token: Array | int, count: int) -> None:
+        @pl.loop(0, shape.heads)
+        def copy_head(head: Array) -> None:
+            plgpu.copy_smem_to_gmem(
+                rows_smem.at[pl.ds(head * shape.tile_size + tile.lead + token, count)],
+                out_ref.at[pl.ds(start + token, count), tile.first_head + head],
+            )
+
+    # The rest of a partial tile is a neighbour's, so its tokens leave one by one.
+    pl.when(tile.size == shape.tile_size)(lambda: write(0, shape.tile_size))
+    if shape.tile_size > 1:
+        pl.loop(0, lax.rem(tile.size, shape.tile_size))(lambda token: write(token, 1))
+
+
+def _mask(shape: _Shape, tile: _Tile, scores: Array, key: Array) -> Array:
     """Hide later keys and those behind the window. Most blocks hold neither, and skip the work."""
+    position = tile.end - tile.size  # Of the first token.
 
     def masked() -> Array:
-        row, column = (
-            plgpu.broadcasted_iota(jnp.int32, scores.shape, axis, layout=plgpu.Layout.WGMMA)
-            for axis in (0, 1)
-        )
-        distance = (end - count - skipped - key) + lax.rem(row, shape.tile_size) - column
+        row, column = (_iota(scores.shape, axis) for axis in (0, 1))
+        distance = (position - tile.lead - key) + lax.rem(row, shape.tile_size) - column
         visible = distance >= 0
         if shape.window:
             visible &= distance < shape.window
         return jnp.where(visible, scores, -jnp.inf)
 
-    on_edge = key + shape.block > end - count + 1
+    on_edge = key + shape.block > position + 1
     if shape.window:
-        on_edge |= key < end - shape.window
+        on_edge |= key < tile.end - shape.window
     return lax.cond(on_edge, masked, lambda: scores)
 
 
 def _zero_rows_from(v_smem: Ref, first: Array) -> None:
     """A recycled page may hold NaN past the sequence's end, and a zero weight would not hide it."""
-    row = plgpu.broadcasted_iota(jnp.int32, v_smem.shape, 0, layout=plgpu.Layout.WGMMA)
-    v_smem[...] = jnp.where(row < first, v_smem[...], 0)
+    v_smem[...] = jnp.where(_iota(v_smem.shape, 0) < first, v_smem[...], 0)
     plgpu.commit_smem()
 
 
@@ -267,9 +279,9 @@ def _copy_rows(source: Ref, target: Ref) -> None:
     plgpu.commit_smem()
 
 
-def _scores(q: Array, k_smem: Ref) -> Array:
+def _scores(q_smem: Ref, k_smem: Ref) -> Array:
     def multiply(acc: Ref) -> Array:
-        plgpu.wgmma(acc, q, k_smem.transpose((1, 0)))
+        plgpu.wgmma(acc, q_smem, k_smem.transpose((1, 0)))
         return acc[...]
 
     return pl.run_scoped(multiply, plgpu.ACC((TILE_ROWS, k_smem.shape[0]), jnp.float32))
@@ -283,19 +295,26 @@ def _per_row(column: Array, like: Array) -> Array:
     return lax.broadcast_in_dim(column, like.shape, [0])
 
 
+def _iota(shape: tuple[int, ...], axis: int) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
+
+
+def _divmod(x: Array, divisor: int) -> tuple[Array, Array]:
+    return lax.div(x, divisor), lax.rem(x, divisor)
+
+
 def _merge_splits(
     parts: Float[Array, "splits tokens heads head_dim"],
-    log_weights: Float[Array, "splits tiles head_tiles rows"],
+    log_weights: Float[Array, "tiles splits head_tiles rows"],
     tiles: Tiles,
 ) -> Float[Array, "tokens heads head_dim"]:
     """Average the splits' results, each by its share of the softmax's denominator."""
-    splits, tokens, all_heads, _ = parts.shape
-    heads = all_heads // log_weights.shape[2]
+    splits, tokens, heads, _ = parts.shape
     token = jnp.arange(tokens)
     within = token[:, None] - tiles.start
     tile = jnp.argmax((within >= 0) & (within < tiles.count), axis=1)
     row = token - jnp.minimum(tiles.start, tokens - tiles.size)[tile]
-    by_token = log_weights[..., : tiles.size * heads].reshape(splits, -1, all_heads, tiles.size)
-    log_weights = jnp.moveaxis(by_token, 3, 2)[:, tile, row]
-    weights = jnp.exp2(log_weights - log_weights.max(axis=0))[..., None]
+    used_rows = heads // log_weights.shape[2] * tiles.size
+    by_token = log_weights[..., :used_rows].reshape(-1, splits, heads, tiles.size)[tile, :, :, row]
+    weights = jnp.exp2(by_token - by_token.max(axis=1, keepdims=True)).swapaxes(0, 1)[..., None]
     return ((parts * weights).sum(axis=0) / weights.sum(axis=0)).astype(parts.dtype)
