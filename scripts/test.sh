@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Installs jaxmind and its test tools into .venv, and runs the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+[ -d .venv ] || python3 -m venv .venv
+.venv/bin/pip install -q -e '.[test]'
+exec .venv/bin/pytest -q -n 2 --dist loadfile "$@"
