@@ -4,7 +4,14 @@ import os
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from jaxmind.validation import check_choice, check_flag, check_float, check_int, check_names
+from jaxmind.validation import (
+    check_choice,
+    check_flag,
+    check_float,
+    check_int,
+    check_names,
+    store_plain_numbers,
+)
 
 
 def setting(default: Any, description: str) -> Any:
@@ -35,6 +42,7 @@ class EngineConfig:
     quant_policy: int = setting(0, "KV quantization; only 0, none, is supported.")
 
     def __post_init__(self) -> None:
+        store_plain_numbers(self)
         check_int("max_num_batched_tokens", self.max_num_batched_tokens, 1)
         check_int("max_num_seqs", self.max_num_seqs, 1)
         check_int("max_model_len", self.max_model_len, 2)

@@ -5,7 +5,15 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from jaxmind.config import setting
-from jaxmind.validation import brief, check_choice, check_flag, check_float, check_int, check_names
+from jaxmind.validation import (
+    brief,
+    check_choice,
+    check_flag,
+    check_float,
+    check_int,
+    check_names,
+    store_plain_numbers,
+)
 
 MAX_LOGPROBS = 1024
 MAX_SAMPLES = 16384
@@ -42,6 +50,7 @@ class SamplingParams:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
+        store_plain_numbers(self)
         check_float("temperature", self.temperature, 0, 1e6)
         check_float("top_p", self.top_p, 0, 1, open_low=True)
         check_float("min_p", self.min_p, 0, 1)

@@ -38,6 +38,15 @@ def check_flag(name: str, value: Any) -> None:
     check_choice(name, value, (True, False))
 
 
+def store_plain_numbers(record: Any) -> None:
+    """Turn a frozen record's NumPy scalars into Python's, which never overflow."""
+    for name, value in vars(record).items():
+        if isinstance(value, Real) and not isinstance(value, bool):
+            object.__setattr__(
+                record, name, int(value) if isinstance(value, Integral) else float(value)
+            )
+
+
 def brief(value: object) -> str:
     """A repr that fits in a one-line message."""
     text = repr(value)

@@ -63,7 +63,6 @@ if __name__ == "__main__":
     name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
     with tempfile.TemporaryDirectory() as cache:
         for state in ("empty", "warm"):
-            print(
-                f"First token, {state} compilation cache: {seconds_to_first_token(name, cache):.1f} s"
-            )
+            seconds = seconds_to_first_token(name, cache)
+            print(f"First token, {state} compilation cache: {seconds:.1f} s")
     compare_throughput(name)

@@ -1,5 +1,6 @@
 """`LLM`: offline generation, as nano-vllm and vLLM offer it."""
 
+import logging
 import os
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -18,6 +19,8 @@ from jaxmind.outputs import Completion, Delta, Metrics, Output
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.text.tokenizer import Conversation
 from jaxmind.validation import brief
+
+logger = logging.getLogger(__name__)
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 News = tuple[Generation, Completion]
@@ -47,7 +50,7 @@ class LLM:
     @property
     def max_model_len(self) -> int:
         """The limit in force on prompt plus output, after any capping."""
-        return self._intake.max_len
+        return self._intake.limit.tokens
 
     def generate(
         self,
@@ -132,6 +135,8 @@ class LLM:
         while self._stepped_mailbox:
             generation, completion = self._stepped_mailbox.popleft()
             self._stepped.discard(generation)
+            if completion.error:
+                logger.error("Request %d failed: %s", generation.index, completion.error)
             finished.append((generation.index, completion.token_ids))
         return finished, work.computed if work.prefill else -work.sampled
 

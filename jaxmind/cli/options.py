@@ -72,7 +72,7 @@ class _PresetLoader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if (name := str(key.value).replace("-", "_")) in seen:
                 raise yaml.YAMLError(f"line {key.start_mark.line + 1} sets {name} again")
             seen.add(name)

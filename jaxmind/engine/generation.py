@@ -65,17 +65,38 @@ class Generation:
         self._stops, self._scanner = stops, StopScanner(stops.strings)
         self._detokenizer = Detokenizer(tokenizer.decode, seq.tokens) if tokenizer else None
         self._text: list[str] = []
+        self._error: str | None = None
         self._decoded = self._posted = seq.prompt_len
-        self._torn = False
 
-    def accept(self, tokens: list[int], logprobs: Logprobs | None) -> None:
+    def accept(self, tokens: list[int], logprobs: Logprobs | None, row: int) -> None:
         """Take a step's samples, up to the first that ends the completion; drop the surplus."""
+        try:
+            before = len(self.seq.tokens)
+            self._append(tokens)
+            if self._logprobs and logprobs:
+                self._logprobs.extend(
+                    self.seq.tokens[before:], Logprobs(*(x[row] for x in logprobs))
+                )
+            if self.finish_reason or self.streaming:
+                self._post()
+        except Exception as error:  # A tokenizer that cannot decode must not stop the others.
+            self.finish_reason, self._error, self._detokenizer = "error", repr(error), None
+            self._post()
+
+    def accept_scores(self, scored: Scored) -> None:
+        """Take prompt logprobs, except those that a recomputation has repeated."""
+        seq, end = self.seq, scored.start + scored.size
+        if self.prompt_logprobs is None or seq.score_from is None or end <= seq.score_from:
+            return
+        tokens = seq.tokens[seq.score_from + 1 : end + 1]
+        self.prompt_logprobs.extend(tokens, scored.logprobs, seq.score_from - scored.start)
+        seq.score_from = end if end < seq.prompt_len - 1 else None
+
+    def _append(self, tokens: list[int]) -> None:
         seq, stops = self.seq, self._stops
-        before = len(seq.tokens)
-        self._torn = True
         for token in tokens:
             if token == FAILED:
-                self.finish_reason = "error"
+                self.finish_reason, self._error = "error", _NOT_FINITE
                 break
             seq.tokens.append(token)
             if token in stops.tokens:
@@ -90,28 +111,6 @@ class Generation:
                     break
         if not self.finish_reason and len(seq.tokens) == seq.max_len:
             self.finish_reason = "length"
-        if self._logprobs and logprobs:
-            self._logprobs.extend(seq.tokens[before:], logprobs)
-        if self.finish_reason or self.streaming:
-            self._post()
-        self._torn = False
-
-    def recover(self) -> bool:
-        """Whether to carry on after an interrupted step. One caught in `accept` ends in error."""
-        if self._torn:
-            self.finish_reason, self._torn = "error", False
-            tokens = self.seq.tokens[self._posted :]
-            self.mailbox.append((self, Completion("", tokens, "error", None, None, "interrupted")))
-        return not self.finish_reason
-
-    def accept_scores(self, scored: Scored) -> None:
-        """Take prompt logprobs, except those that a recomputation has repeated."""
-        seq, end = self.seq, scored.start + scored.size
-        if self.prompt_logprobs is None or seq.score_from is None or end <= seq.score_from:
-            return
-        tokens = seq.tokens[seq.score_from + 1 : end + 1]
-        self.prompt_logprobs.extend(tokens, scored.logprobs, seq.score_from - scored.start)
-        seq.score_from = end if end < seq.prompt_len - 1 else None
 
     def _decode(self, end: int) -> None:
         if self._detokenizer and end > self._decoded:
@@ -132,7 +131,7 @@ class Generation:
             finish_reason=self.finish_reason,
             logprobs=log.chosen if log else None,
             top_logprobs=log.alternatives if log else None,
-            error=_NOT_FINITE if self.finish_reason == "error" else None,
+            error=self._error,
         )
         self._text, self._posted = [], len(tokens)
         self._logprobs = LogprobLog(log.top) if log else None

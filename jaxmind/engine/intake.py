@@ -14,6 +14,7 @@ import xxhash
 
 from jaxmind.engine.generation import Generation, Stops
 from jaxmind.models.spec import ModelSpec
+from jaxmind.runtime.memory import Limit
 from jaxmind.runtime.runner import Recipe
 from jaxmind.sampling.constraints import Bias, Constraints
 from jaxmind.sampling.settings import NO_LOGPROBS, RAW_LOGPROBS, SAMPLED_LOGPROBS, Settings
@@ -34,7 +35,7 @@ class Intake:
     spec: ModelSpec
     tokenizer: Tokenizer | None
     eos_ids: frozenset[int]
-    max_len: int
+    limit: Limit
 
     def encode(
         self, prompts: abc.Sequence[Prompt], *, first: int = 0, add_special_tokens: bool = True
@@ -45,7 +46,7 @@ class Intake:
         if texts:
             tokenizer = self.require_tokenizer("a text prompt")
             for i, text in texts.items():
-                if len(text) > self.max_len * tokenizer.longest_token * _MAX_SHRINK:
+                if len(text) > self.limit.tokens * tokenizer.longest_token * _MAX_SHRINK:
                     raise self._too_long(first + i, f"{len(text)} characters")
             ids = tokenizer.encode(list(texts.values()), add_special_tokens=add_special_tokens)
             encoded = dict(zip(texts, ids, strict=True))
@@ -60,7 +61,7 @@ class Intake:
         stops = self._stops(params)
         constraints = self._constraints(params, stops, len(prompt))
         stretch = self.spec.rope.stretch(len(prompt))
-        max_len = min(self.max_len, len(prompt) + (params.max_tokens or self.max_len))
+        max_len = min(self.limit.tokens, len(prompt) + (params.max_tokens or self.limit.tokens))
         seed = secrets.randbits(64) if params.seed is None else params.seed
         generations = []
         for sample in range(params.n):
@@ -88,7 +89,7 @@ class Intake:
             raise ValueError(f"{invalid}, not {brief(prompt)}")
         if not len(prompt):
             raise ValueError(f"prompt {index} is empty: give at least one token")
-        if len(prompt) >= self.max_len:
+        if len(prompt) >= self.limit.tokens:
             raise self._too_long(index, f"{len(prompt)} tokens")
         try:
             ids = np.asarray(prompt)
@@ -102,7 +103,7 @@ class Intake:
     def _too_long(self, index: int, size: str) -> ValueError:
         return ValueError(
             f"prompt {index} has {size}, which leaves no room for output within "
-            f"{self.max_len} tokens: shorten it, or raise max_model_len"
+            f"{self.limit.tokens} tokens ({self.limit.reason}): shorten it, or raise that limit"
         )
 
     def _check_ids(self, where: str, ids: abc.Iterable[int]) -> None:
@@ -124,7 +125,7 @@ class Intake:
         self._check_ids("logit_bias", params.logit_bias or ())
         biases = [Bias(token, value) for token, value in (params.logit_bias or {}).items()]
         if params.min_tokens:
-            until = min(prompt_len + params.min_tokens, self.max_len)
+            until = min(prompt_len + params.min_tokens, self.limit.tokens)
             biases += [Bias(token, -math.inf, until) for token in stops.tokens]
         banned: abc.Collection[tuple[int, ...]] = ()
         if params.bad_words:

@@ -5,18 +5,18 @@ loop with nothing left in flight. Any thread may turn the loop, one at a time.
 """
 
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxmind.config import EngineConfig
 from jaxmind.engine.generation import Generation
+from jaxmind.engine.interrupts import uninterrupted
 from jaxmind.outputs import Metrics
-from jaxmind.runtime.runner import InFlight, Runner
-from jaxmind.sampling.sampler import Logprobs
+from jaxmind.runtime.runner import InFlight, Results, Runner
 from jaxmind.scheduling.scheduler import Limits, Scheduler
-from jaxmind.scheduling.sequence import Sequence
+from jaxmind.scheduling.sequence import Grant, Sequence
 
 
 class Work(NamedTuple):
@@ -45,35 +45,36 @@ class Loop:
         self._in_flight: deque[InFlight] = deque()
         # Changes wait here without a lock: a dropped stream cancels from wherever the garbage
         # collector happens to run, the middle of a step included.
-        self._inbox: deque[Callable[[], None]] = deque()
+        self._inbox: deque[tuple[Generation, bool]] = deque()  # True adds; False cancels.
         self._lock = threading.Lock()
-        self._interrupted = self._closed = False
+        self._contended = self._interrupted = self._closed = False
 
     def submit(self, generations: Iterable[Generation]) -> None:
         self._check_open()
-        self._inbox.extend([partial(self._add, generation) for generation in generations])
+        self._inbox.extend([(generation, True) for generation in generations])
 
     def cancel(self, generations: Iterable[Generation]) -> None:
-        self._inbox.extend([partial(self._drop, g.seq) for g in generations if not g.finish_reason])
+        self._inbox.extend([(g, False) for g in generations if not g.finish_reason])
 
     def step(self) -> Work:
-        """Complete one step. If another thread is doing that, give it a moment and return."""
-        if not self._lock.acquire(timeout=0.005):
-            return Work()
-        try:
+        """Complete one step."""
+        with self._turn():
             self._catch_up()
             self._interrupted = True
             self._fill_pipeline()
-            work = self._collect(self._in_flight.popleft()) if self._in_flight else Work()
+            work = Work()
+            if self._in_flight:
+                flight = self._in_flight.popleft()
+                results = flight.read()
+                with uninterrupted():
+                    work = self._collect(flight.grants, results)
             if not self._live:
                 self._in_flight.clear()
             self._interrupted = False
             return work
-        finally:
-            self._lock.release()
 
     def metrics(self) -> Metrics:
-        with self._lock:
+        with self._turn():
             self._catch_up()
             scheduler, pool = self.scheduler, self.scheduler.pool
             return Metrics(
@@ -91,11 +92,18 @@ class Loop:
             )
 
     def close(self) -> None:
-        with self._lock:
+        with self._turn():
             if not self._closed:
                 self._closed = True
                 self._in_flight.clear()
                 self.runner.close()
+
+    def _turn(self) -> threading.Lock:
+        """The lock. It is not fair, so whoever has just released it first lets a waiter in."""
+        if self._contended and not self._lock.locked():
+            time.sleep(1e-4)
+        self._contended = self._lock.locked()
+        return self._lock
 
     def _check_open(self) -> None:
         if self._closed:
@@ -105,27 +113,27 @@ class Loop:
         self._check_open()
         if self._interrupted:
             self._rebuild()
-        self._interrupted = True
+        if self._inbox:
+            with uninterrupted():
+                self._empty_inbox()
+
+    def _empty_inbox(self) -> None:
         while self._inbox:
-            self._inbox[0]()
-            self._inbox.popleft()
-        self._interrupted = False
+            generation, wanted = self._inbox.popleft()
+            if wanted:
+                self.scheduler.add(generation.seq)
+                self._live[generation.seq] = generation
+            else:
+                self._drop(generation.seq)
 
     def _rebuild(self) -> None:
         """After Ctrl-C or a failed step nothing on the device can be trusted: recompute it all."""
         self._in_flight.clear()
         self.runner.reset()
         self.scheduler.clear()
-        survivors = list(self._live.values())
-        for generation in survivors:
-            if generation.recover():
-                self.scheduler.add(generation.seq)
-            else:
-                del self._live[generation.seq]
-
-    def _add(self, generation: Generation) -> None:
-        self._live[generation.seq] = generation
-        self.scheduler.add(generation.seq)
+        for seq in self._live:
+            self.scheduler.add(seq)
+        self._interrupted = False
 
     def _drop(self, seq: Sequence, *, tainted: bool = False) -> None:
         self._live.pop(seq, None)
@@ -139,22 +147,19 @@ class Loop:
             if len(compiled) > programs:
                 break  # The next step may compile too, and these results should not wait for it.
 
-    def _collect(self, flight: InFlight) -> Work:
-        tokens, logprobs, scores = flight.read()
-        for scored in scores:
+    def _collect(self, grants: list[Grant], results: Results) -> Work:
+        for scored in results.scored:
             if generation := self._live.get(scored.seq):
                 generation.accept_scores(scored)
         computed = sampled = 0
-        for row, (seq, _, size, draws) in enumerate(flight.grants):
+        for row, (seq, _, size, draws) in enumerate(grants):
             computed += size
             if draws and (generation := self._live.get(seq)):
                 before = len(seq.tokens)
                 seq.pending -= draws
-                generation.accept(
-                    tokens[row][:draws], logprobs and Logprobs(*(x[row] for x in logprobs))
-                )
+                generation.accept(results.tokens[row][:draws], results.logprobs, row)
                 sampled += len(seq.tokens) - before
                 if generation.finish_reason:
                     self._drop(seq, tainted=generation.finish_reason == "error")
-        prefill = any(size > 1 or start < seq.prompt_len for seq, start, size, _ in flight.grants)
+        prefill = any(size > 1 or start < seq.prompt_len for seq, start, size, _ in grants)
         return Work(computed, sampled, prefill)

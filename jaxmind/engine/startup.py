@@ -12,9 +12,11 @@ from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
 from jaxmind.engine.intake import Intake
 from jaxmind.engine.loop import Loop
+from jaxmind.models.decoder import Decoder
 from jaxmind.models.families import read_spec
 from jaxmind.runtime.compilation_cache import enable_compilation_cache
 from jaxmind.runtime.devices import choose_placement
+from jaxmind.runtime.memory import check_weights_fit
 from jaxmind.runtime.runner import Runner
 from jaxmind.text.tokenizer import Tokenizer
 from jaxmind.validation import check_int
@@ -25,6 +27,7 @@ def start_engine(model: str | os.PathLike[str], config: EngineConfig) -> tuple[I
     hf_config = source.read_json("config.json")
     spec = read_spec(hf_config)
     on = choose_placement(config, hf_config, spec.attention.head_dim)
+    check_weights_fit(Decoder(spec, on))
     enable_compilation_cache()
 
     if config.trust_remote_code:
@@ -51,7 +54,7 @@ def start_engine(model: str | os.PathLike[str], config: EngineConfig) -> tuple[I
         eos_ids.add(tokenizer.eos_id)
     # Some configs give -1, or an id past the vocabulary, to say that there is none.
     eos_ids = {token for token in eos_ids if 0 <= token < spec.vocab}
-    return Intake(decoder.spec, tokenizer, frozenset(eos_ids), runner.max_len), Loop(runner, config)
+    return Intake(decoder.spec, tokenizer, frozenset(eos_ids), runner.limit), Loop(runner, config)
 
 
 def _eos_ids(config: dict[str, Any]) -> Iterator[int]:

@@ -20,9 +20,16 @@ class Workload:
         """What the rate is counted in."""
         return sum(map(len, self.prompts)) if self.counts_input else sum(self.output_lens)
 
+    def rehearsal(self, *, whole: bool) -> "Workload":
+        """The same lengths, or a short sample of them, on prompts that share no prefix."""
+        prompts = [[(token + 1) % HIGHEST_ID for token in prompt] for prompt in self.prompts]
+        if whole:
+            return Workload(prompts, self.output_lens)
+        return Workload(prompts[:8], [min(16, length) for length in self.output_lens[:8]])
 
-def make_workload(kind: str, seed: int = 0) -> Workload:
-    rng = random.Random(seed)
+
+def make_workload(kind: str) -> Workload:
+    rng = random.Random(0)
 
     def prompt(length: int) -> list[int]:
         return [rng.randint(0, HIGHEST_ID) for _ in range(length)]

@@ -7,7 +7,7 @@ from typing import Any
 from jaxmind.layers.attention import AttentionSpec
 from jaxmind.models.hf_config import HFConfig, read_rope
 from jaxmind.models.spec import ModelSpec
-from jaxmind.validation import check_choice
+from jaxmind.validation import check_choice, check_int
 
 
 def read_spec(config: Mapping[str, Any]) -> ModelSpec:
@@ -49,7 +49,7 @@ def llama(hf: HFConfig) -> ModelSpec:
 def mistral(hf: HFConfig) -> ModelSpec:
     """Llama with an optional sliding window."""
     spec = llama(HFConfig({"max_position_embeddings": 131072, "num_key_value_heads": 8, **hf}))
-    return replace(spec, windows=(_window(hf),) * len(spec.windows))
+    return _with_windows(spec, hf, first=0)
 
 
 def qwen2(hf: HFConfig) -> ModelSpec:
@@ -65,22 +65,22 @@ def qwen3(hf: HFConfig) -> ModelSpec:
 
 
 def _qwen(hf: HFConfig) -> ModelSpec:
-    """Any of a Qwen's layers may slide."""
+    """A Qwen's window applies only if it is switched on."""
     spec = llama(HFConfig({"max_position_embeddings": 32768, **hf}))
     if not hf.flag("use_sliding_window"):
         return spec
-    layers = range(len(spec.windows))
-    kinds = hf.get("layer_types")
-    if kinds and len(kinds) != len(layers):
-        raise ValueError(f"config.json has {len(kinds)} layer_types for {len(layers)} layers")
-    first = hf.get("max_window_layers", 28)
-    slides = [kinds[i] == "sliding_attention" if kinds else i >= first for i in layers]
-    return replace(spec, windows=tuple(_window(hf) if slide else None for slide in slides))
+    return _with_windows(spec, hf, check_int("max_window_layers", hf.get("max_window_layers", 28)))
 
 
-def _window(hf: HFConfig) -> int | None:
+def _with_windows(spec: ModelSpec, hf: HFConfig, first: int) -> ModelSpec:
+    """Layers slide as layer_types says, or else from `first` on."""
     # Here a null does not mean absent: it turns the window off.
-    return None if hf.get("sliding_window", 4096) is None else hf.size("sliding_window", 4096)
+    window = None if hf.get("sliding_window", 4096) is None else hf.size("sliding_window", 4096)
+    layers, kinds = len(spec.windows), ("full_attention", "sliding_attention")
+    types = hf.get("layer_types") or [kinds[i >= first] for i in range(layers)]
+    if not isinstance(types, list) or len(types) != layers or any(t not in kinds for t in types):
+        raise ValueError(f"config.json's layer_types must name one of {kinds} for {layers} layers")
+    return replace(spec, windows=tuple(window if t == kinds[1] else None for t in types))
 
 
 FAMILIES = {"llama": llama, "mistral": mistral, "qwen2": qwen2, "qwen3": qwen3}

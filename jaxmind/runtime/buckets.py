@@ -31,7 +31,7 @@ class Buckets:
     @classmethod
     def covering(cls, config: EngineConfig) -> "Buckets":
         # Small batches are bound by reading the weights, so their padding is nearly free.
-        slots, budget = int(config.slots), int(config.max_num_batched_tokens)
+        slots, budget = config.slots, config.max_num_batched_tokens
         return cls(
             tokens=Ladder.up_to(budget, (16, 64, 128, 256, 512, 1024, 2048, 4096)),
             sample_rows=Ladder.up_to(slots, (1, 32, 128, 512)),

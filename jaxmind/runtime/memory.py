@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from typing import NamedTuple
 
 import jax
 
@@ -19,14 +20,38 @@ _CPU_POOL_BYTES = _GIB
 _POOL_STEP_BYTES = _GIB // 4
 
 
+class Limit(NamedTuple):
+    """The longest that a sequence may be, and what sets that."""
+
+    tokens: int
+    reason: str
+
+    def capped(self, tokens: int, reason: str) -> "Limit":
+        if tokens >= self.tokens:
+            return self
+        logger.warning(
+            "Capping max_model_len from %d to %d tokens, %s", self.tokens, tokens, reason
+        )
+        return Limit(tokens, reason)
+
+
+def check_weights_fit(model: Decoder) -> None:
+    """Refuse an abstract model that loading would only get the process killed for."""
+    needed = sum(map(shard_bytes, jax.tree.leaves(model))) * model.on.tp
+    if model.on.platform == "cpu" and needed > _host_bytes():
+        raise MemoryError(
+            f"the weights take {needed / _GIB:.0f} GiB in {model.on.dtype}, and this machine has "
+            f"{_host_bytes() / _GIB:.0f}: use a smaller model or dtype"
+        )
+
+
 def count_pages(model: Decoder, config: EngineConfig, max_len: int) -> int:
     """Usable pages; the pool holds one more, for padding."""
     page_size, asked = config.kvcache_block_size, config.num_kvcache_blocks
     page_bytes = sum(map(shard_bytes, model.abstract_caches(page_size)))
     pages_per_seq = -(-max_len // page_size)
     if model.on.platform == "cpu":
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        room = int(memory * config.gpu_memory_utilization) // model.on.tp
+        room = int(_host_bytes() * config.gpu_memory_utilization) // model.on.tp
         modest = _CPU_POOL_BYTES // model.on.tp // page_bytes
         default = max(1, modest, min(pages_per_seq, 2 * modest))
     else:
@@ -40,7 +65,8 @@ def count_pages(model: Decoder, config: EngineConfig, max_len: int) -> int:
         raise ValueError(
             f"there is no room for {wanted}: a page takes {page_bytes / 2**20:.1f} MiB, and "
             f"{max(room, 0) / 2**20:.0f} MiB are left; raise gpu_memory_utilization or "
-            "tensor_parallel_size, or lower max_num_batched_tokens or max_num_seqs"
+            "tensor_parallel_size, lower max_num_batched_tokens or max_num_seqs, "
+            "or close other engines"
         )
     return asked or min(default, fitting, config.slots * pages_per_seq)
 
@@ -57,6 +83,10 @@ def workspace_bytes(model: Decoder, config: EngineConfig, max_len: int) -> int:
 
 def shard_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:
     return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+
+
+def _host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _free_gpu_bytes(model: Decoder, config: EngineConfig) -> int:

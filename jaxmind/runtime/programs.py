@@ -72,15 +72,16 @@ class Programs:
         ]
 
     def compile_all(self, keys: list[Key]) -> None:
-        with ThreadPoolExecutor(min(len(keys), os.cpu_count() or 1)) as threads:
-            # Lowering holds the GIL and compiling does not, so the next lowers meanwhile.
-            jobs = []
-            bar = tqdm(total=len(keys), desc="Compiling", unit="program", leave=False)
-            for key in keys:
-                jobs.append(threads.submit(self.trace(key).lower().compile, self._options(key)))
-                jobs[-1].add_done_callback(lambda _: bar.update())
-            with bar:
-                self.compiled.update(zip(keys, (job.result() for job in jobs), strict=True))
+        threads, jobs = ThreadPoolExecutor(os.cpu_count()), []
+        with tqdm(total=len(keys), desc="Compiling", unit="program", leave=False) as bar:
+            try:
+                # Lowering holds the GIL and compiling does not, so the next lowers meanwhile.
+                for key in keys:
+                    jobs.append(threads.submit(self.trace(key).lower().compile, self._options(key)))
+                    jobs[-1].add_done_callback(lambda _: bar.update())
+                self.compiled.update(zip(keys, [job.result() for job in jobs], strict=True))
+            finally:
+                threads.shutdown(cancel_futures=True)
 
     def trace(self, key: Key) -> Traced:
         kind, size, top = key

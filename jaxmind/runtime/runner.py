@@ -1,6 +1,5 @@
 """Owns the weights and the device state. `dispatch` starts a step; only `InFlight.read` waits."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -11,7 +10,7 @@ import numpy as np
 
 from jaxmind.config import EngineConfig
 from jaxmind.models.decoder import Decoder
-from jaxmind.runtime.memory import count_pages
+from jaxmind.runtime.memory import Limit, count_pages
 from jaxmind.runtime.packing import Packer, pack_tokens
 from jaxmind.runtime.programs import ORDINARY_TOP, SCORE_CHUNK, Key, Programs, Shapes
 from jaxmind.runtime.steps import Samples
@@ -19,8 +18,6 @@ from jaxmind.sampling.constraints import Constraints
 from jaxmind.sampling.sampler import Logprobs
 from jaxmind.sampling.settings import Settings
 from jaxmind.scheduling.sequence import Grant, Sequence, Step
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,6 +44,14 @@ class Scored(NamedTuple):
     logprobs: Logprobs
 
 
+class Results(NamedTuple):
+    """A step's results, on the host."""
+
+    tokens: list[list[int]]  # By row, then by draw.
+    logprobs: Logprobs | None
+    scored: list[Scored]
+
+
 @dataclass
 class InFlight:
     grants: list[Grant]
@@ -54,25 +59,26 @@ class InFlight:
     logprobs: Logprobs | None = None
     scored: list[Scored] = field(default_factory=list)
 
-    def read(self) -> tuple[list[list[int]], Logprobs | None, list[Scored]]:
-        tokens = (
-            [[]] * len(self.grants) if self.tokens is None else np.asarray(self.tokens).tolist()
-        )
+    def read(self) -> Results:
+        tokens = [] if self.tokens is None else np.asarray(self.tokens).tolist()
         scored = [s._replace(logprobs=jax.device_get(s.logprobs)) for s in self.scored]
-        return tokens, jax.device_get(self.logprobs), scored
+        return Results(tokens, jax.device_get(self.logprobs), scored)
 
 
 class Runner:
     def __init__(self, model: Decoder, config: EngineConfig) -> None:
         self.on, self._slot_count = model.on, config.slots
-        self.max_len = _capped(config.max_model_len, model.spec.max_len, "the model's context")
-        self.pages = count_pages(model, config, self.max_len)
-        page_size = config.kvcache_block_size
-        self.max_len = _capped(self.max_len, self.pages * page_size, "what the KV pool holds")
+        self.limit = Limit(config.max_model_len, "max_model_len")
+        self.limit = self.limit.capped(model.spec.max_len, "the model's context")
+        self.pages, page_size = (
+            count_pages(model, config, self.limit.tokens),
+            config.kvcache_block_size,
+        )
+        self.limit = self.limit.capped(self.pages * page_size, "what the KV pool holds")
 
         self._weights = jax.tree.leaves(model)
-        self._packer = Packer(config.slots, -(-self.max_len // page_size))
-        shapes = Shapes(self.pages + 1, self.max_len, self._packer.width)
+        self._packer = Packer(config.slots, -(-self.limit.tokens // page_size))
+        shapes = Shapes(self.pages + 1, self.limit.tokens, self._packer.width)
         self.programs = Programs(model, config, shapes)
         self.caches: list[jax.Array] = []
         # On a CPU, compiling on first use brings the first answer sooner.
@@ -141,7 +147,7 @@ class Runner:
     def _admit(self, seq: Sequence, recipe: Recipe) -> None:
         self._packer.assign(seq.slot, recipe.settings, recipe.stretch)
         if recipe.constraints is not None:
-            history = np.zeros(self.max_len, np.int32)
+            history = np.zeros(self.limit.tokens, np.int32)
             history[: len(seq.tokens)] = seq.tokens
             row = history, recipe.constraints
             self._slots = self.programs[Key("install")](self._slots, np.int32(seq.slot), row)
@@ -189,12 +195,6 @@ class Runner:
 
 def _width(top: int) -> int:
     return ORDINARY_TOP if top <= ORDINARY_TOP else 1 << (top - 1).bit_length()
-
-
-def _capped(max_len: int, limit: int, reason: str) -> int:
-    if limit < max_len:
-        logger.warning("Capping max_model_len from %d to %d tokens, %s", max_len, limit, reason)
-    return min(max_len, limit)
 
 
 def _delete(arrays: object) -> None:

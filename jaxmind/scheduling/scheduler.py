@@ -39,23 +39,19 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}  # Oldest first.
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._free_slots = list(reversed(range(self.limits.slots)))
-        # Sequences that have not started, by prompt: they fork from one that has computed it.
-        self._twins: dict[bytes, OrderedDict[Sequence, None]] = {}
+        self._by_prompt: dict[bytes, dict[Sequence, None]] = {}  # The running ones.
 
     def add(self, seq: Sequence) -> None:
         assert len(seq.tokens) < seq.max_len <= self.limits.pages * self.limits.page_size
         seq.computed = seq.pending = seq.published = 0
         seq.pages = []
         self.waiting[seq] = None
-        if len(seq.tokens) == seq.prompt_len and seq.score_from is None:
-            self._twins.setdefault(seq.prompt_key, OrderedDict())[seq] = None
 
     def remove(self, seq: Sequence, *, tainted: bool = False) -> None:
         """End a sequence in any state. The pages of a `tainted` one are not kept for reuse."""
         if seq in self.running:
             self._vacate(seq, tainted)
-        elif seq in self.waiting:
-            self._dequeue(seq)
+        self.waiting.pop(seq, None)
 
     def schedule(self) -> Step:
         """Plan the next step. It has no grants if nothing can run until results arrive."""
@@ -83,17 +79,18 @@ class Scheduler:
         return size
 
     def _admit_waiting(self, step: Step, budget: int) -> None:
-        if not self.waiting:
-            return
-        for grant in step.grants:
-            self._fork_twins(step, grant.seq)
-        while budget and self.waiting:
+        """In order of arrival. A fork takes no budget, but needs a step for its copy to follow."""
+        while self.waiting:
             seq = next(iter(self.waiting))
-            # A preempted sequence resumes from tokens that the host knows.
-            if seq.pending or not self._admit(step, seq, self._cached_prefix(seq)):
-                break
-            budget -= self._grant(step, seq, budget)
-            self._fork_twins(step, seq)
+            if seq.pending:  # A preempted sequence resumes from tokens that the host knows.
+                return
+            if step.grants and (parent := self._parent(seq)):
+                if not self._fork(step, seq, parent):
+                    return
+            elif budget and self._admit(step, seq, self._cached_prefix(seq)):
+                budget -= self._grant(step, seq, budget)
+            else:
+                return
 
     def _extend_to_burst(self, step: Step) -> None:
         """When every row decodes and pages are to spare, sample several tokens in one dispatch."""
@@ -137,30 +134,35 @@ class Scheduler:
         revived = sum(page in self.pool.cached for page in borrowed)
         if not self._free_slots or missing + revived > self.pool.available:
             return False
-        self._dequeue(seq)
+        del self.waiting[seq]
         self.pool.share(borrowed)
         seq.pages = borrowed + self.pool.allocate(missing)
         seq.published = len(borrowed)
         seq.computed = len(borrowed) * self.limits.page_size
         seq.slot = self._free_slots.pop()
         self.running[seq] = None
+        self._by_prompt.setdefault(seq.prompt_key, {})[seq] = None
         self.prefix_hit_tokens += seq.computed
         step.admitted.append(seq)
         return True
 
-    def _fork_twins(self, step: Step, parent: Sequence) -> None:
-        """Share the parent's whole pages and copy its partial one; twins redo one token each."""
-        if parent.computed < parent.prompt_len:
-            return
-        whole, rest = divmod(parent.prompt_len - 1, self.limits.page_size)
-        while twins := self._twins.get(parent.prompt_key):
-            twin = next(iter(twins))
-            if not self._admit(step, twin, parent.pages[:whole]):
-                return
-            if rest:
-                step.copies.append((parent.pages[whole], twin.pages[whole]))
-                twin.computed += rest
-                self.prefix_hit_tokens += rest
+    def _parent(self, seq: Sequence) -> Sequence | None:
+        """A running sequence that has computed the same prompt, if `seq` may borrow all of it."""
+        if not 0 < seq.borrowable == seq.prompt_len - 1:
+            return None
+        twins = self._by_prompt.get(seq.prompt_key, ())
+        return next((twin for twin in twins if twin.computed >= twin.prompt_len), None)
+
+    def _fork(self, step: Step, seq: Sequence, parent: Sequence) -> bool:
+        """Share the parent's whole pages and copy its partial one, leaving one token to redo."""
+        whole, rest = divmod(seq.prompt_len - 1, self.limits.page_size)
+        if not self._admit(step, seq, parent.pages[:whole]):
+            return False
+        if rest:
+            step.copies.append((parent.pages[whole], seq.pages[whole]))
+            seq.computed += rest
+            self.prefix_hit_tokens += rest
+        return True
 
     def _cached_prefix(self, seq: Sequence) -> list[int]:
         size = self.limits.page_size
@@ -184,12 +186,7 @@ class Scheduler:
             self._publish(seq)
         self.pool.release(seq.pages)
         self._free_slots.append(seq.slot)
-        del self.running[seq]
+        del self.running[seq], self._by_prompt[seq.prompt_key][seq]
+        if not self._by_prompt[seq.prompt_key]:
+            del self._by_prompt[seq.prompt_key]
         seq.pages, seq.computed = [], 0
-
-    def _dequeue(self, seq: Sequence) -> None:
-        del self.waiting[seq]
-        if (twins := self._twins.get(seq.prompt_key)) and seq in twins:
-            del twins[seq]
-            if not twins:
-                del self._twins[seq.prompt_key]

@@ -30,9 +30,13 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         try:
-            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code))
+            hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         except Exception as error:  # The tokenizers library raises bare Exceptions.
             raise ValueError(f"cannot load the tokenizer in {folder}: {error}") from error
+        # Given only its config, transformers makes up a tokenizer of the special tokens.
+        if len(hf) <= len(hf.added_tokens_decoder) + 1:
+            raise ValueError(f"the tokenizer in {folder} has no vocabulary: add its tokenizer.json")
+        return cls(hf)
 
     def encode(self, texts: list[str], *, add_special_tokens: bool = True) -> list[list[int]]:
         for text in texts:
@@ -66,12 +70,10 @@ class Tokenizer:
         ):
             raise ValueError(f"{brief(conversation)} is not a conversation: use a list of messages")
         messages = [_plain_message(message) for message in conversation]
-        from jinja2 import TemplateError
-
         try:
             variables = {"add_generation_prompt": True, **variables}
             return self.hf.apply_chat_template(messages, tokenize=False, **variables)
-        except (TemplateError, TypeError) as error:
+        except Exception as error:  # A template is a program, and can raise anything.
             raise ValueError(f"the chat template refused the conversation: {error}") from error
 
     @cached_property

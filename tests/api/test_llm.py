@@ -1,5 +1,6 @@
 import gc
 import logging
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxmind import LLM, SamplingParams
+from jaxmind.engine.generation import Generation
 from tests.support.checkpoints import SMALL, VOCAB, random_prompts
 
 GREEDY = SamplingParams(0, 10, ignore_eos=True)
@@ -168,7 +170,7 @@ def test_the_edge_of_the_context(llm):
 def test_a_small_pool_caps_the_context(talker, cramped_llm, caplog):
     [output] = cramped_llm.generate([[1] * 60], SamplingParams(0, 100, True))
     assert (len(output.token_ids), output.finish_reason) == (20, "length")
-    with pytest.raises(ValueError, match="within 80 tokens"):
+    with pytest.raises(ValueError, match=r"80 tokens \(what the KV pool holds"):
         cramped_llm.generate([[1] * 100])
     with caplog.at_level(logging.WARNING):
         assert LLM(talker, num_kvcache_blocks=9).max_model_len == 256
@@ -193,7 +195,39 @@ def test_a_failure_after_donation_costs_only_the_failing_call(llm, expected, mon
     assert ids(llm.generate(PROMPTS, GREEDY)) == expected
 
 
-def test_nan_fails_its_own_request_and_no_later_owner_of_its_pages(tiny, tmp_path):
+def test_ctrl_c_while_results_are_recorded_loses_nothing(llm, expected, monkeypatch):
+    request, append = llm.add_request(PROMPTS[0], GREEDY), Generation._append
+
+    def interrupted(self, tokens):
+        append(self, tokens[:1])
+        signal.raise_signal(signal.SIGINT)
+        append(self, tokens[1:])
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Generation, "_append", interrupted)
+        llm.step()
+    finished = []
+    while not llm.is_finished():
+        finished += llm.step()[0]
+    assert finished == [(request, expected[0])]
+
+
+def test_a_tokenizer_that_raises_fails_one_request(llm, expected, monkeypatch):
+    tokenizer = llm._intake.tokenizer
+    decode = tokenizer.decode
+    monkeypatch.setattr(
+        tokenizer, "decode", lambda ids: 1 / 0 if ids[-2:] == [3, 3] else decode(ids)
+    )
+    bad, good = llm.generate(PROMPTS[:2], [SamplingParams(0, 4, logit_bias={3: 100}), GREEDY])
+    assert (bad.finish_reason, good.token_ids) == ("error", expected[1])
+
+
+def test_numpy_scalars_do_not_overflow(llm):
+    [output] = llm.generate([[1] * 30], SamplingParams(np.float32(0), np.int8(100), True))
+    assert len(output.token_ids) == 98
+
+
+def test_nan_fails_its_own_request_and_no_later_owner_of_its_pages(tiny, tmp_path, caplog):
     folder = tiny().copy(tmp_path)
     weights = load_file(folder / "model.safetensors")
     weights["model.embed_tokens.weight"][0] = np.nan
@@ -206,6 +240,9 @@ def test_nan_fails_its_own_request_and_no_later_owner_of_its_pages(tiny, tmp_pat
         assert "not finite" in bad.error
         assert ids(others) == [tiny().greedy(prompt, 10) for prompt in good]
         good = [[6] * 17, [5]]
+    llm.add_request([0, 1])
+    assert llm.step()[0] == [(0, [])]
+    assert "Request 0 failed" in caplog.text
 
 
 def test_without_a_tokenizer_only_ids_are_served(tiny):

@@ -113,6 +113,20 @@ def test_dummy_weights_need_only_the_config(tiny, tmp_path):
     assert (len(output.token_ids), output.finish_reason) == (9, "length")
 
 
+@pytest.mark.parametrize("kind", ["LlamaTokenizer", "Qwen2Tokenizer", "GPT2Tokenizer"])
+def test_a_tokenizer_without_its_vocabulary_is_refused(tiny, tmp_path, kind):
+    (tiny().copy(tmp_path) / "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": kind})
+    )
+    with pytest.raises(ValueError, match="tokenizer"):
+        LLM(tmp_path, **SMALL)
+
+
+def test_a_model_larger_than_memory_is_refused_before_loading(tiny, tmp_path):
+    with pytest.raises(MemoryError, match="use a smaller model"):
+        LLM(tiny().copy(tmp_path, intermediate_size=10**11), load_format="dummy")
+
+
 def test_wrong_names(tiny, tmp_path):
     for model, message in [
         (tmp_path / "absent", "there is no folder"),

@@ -95,6 +95,12 @@ def test_forced_preemption(tiny, overlap):
     assert llm.metrics().preemptions > 0
 
 
+def test_mistral_with_alternating_windows(tiny, tmp_path):
+    kinds = ["sliding_attention", "full_attention"]
+    checkpoint = tiny("ministral", sliding_window=5, layer_types=kinds)
+    assert_matches(LLM(checkpoint.copy(tmp_path, model_type="mistral"), **SMALL), checkpoint)
+
+
 def test_prefix_hits_and_forks(tiny):
     llm = LLM(tiny().folder, **SMALL)
     [prompt] = random_prompts(32, seed=3)

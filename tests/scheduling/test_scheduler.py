@@ -55,6 +55,11 @@ def test_twins_share_a_prompt_shorter_than_a_page():
     assert [grant[1:] for grant in scheduler.schedule().grants] == [(5, 1, 1), (4, 1, 1), (4, 1, 1)]
 
 
+def test_a_twin_does_not_jump_the_queue():
+    scheduler, (first, other, _) = start(range(5), range(100, 105), range(5), slots=2)
+    assert scheduler.schedule().admitted == [first, other]
+
+
 def test_the_newest_is_preempted_and_resumes_on_its_cached_page():
     scheduler, (old, _) = start(range(10), range(100, 116), pages=2)
     advance(scheduler)

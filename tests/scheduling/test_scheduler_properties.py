@@ -11,6 +11,7 @@ from jaxmind.scheduling.scheduler import Limits, Scheduler
 from jaxmind.scheduling.sequence import Sequence
 
 PAGE = 4
+OUTPUTS = st.sampled_from([1, 2, 3, 7, 12])
 
 
 def next_token(prefix, seq):
@@ -21,11 +22,11 @@ def next_token(prefix, seq):
 class Engine(RuleBasedStateMachine):
     @initialize(
         tokens=st.integers(4, 20),
-        slots=st.integers(1, 4),
+        slots=st.sampled_from([4, 3, 2, 1]),
         pages=st.integers(4, 10),
         caching=st.booleans(),
         burst=st.sampled_from([1, 3]),
-        depth=st.sampled_from([1, 2]),
+        depth=st.sampled_from([2, 2, 1]),
     )
     def start(self, tokens, slots, pages, caching, burst, depth):
         self.scheduler = Scheduler(Limits(tokens, slots, pages, PAGE, caching, lambda rows: burst))
@@ -35,19 +36,21 @@ class Engine(RuleBasedStateMachine):
 
     @rule(
         prompt=st.lists(st.integers(0, 1), min_size=1, max_size=13),
-        output=st.integers(1, 12),
+        output=OUTPUTS,
         salt=st.sampled_from([b"", b"", b"other"]),
         stops_early=st.booleans(),
+        steps=st.integers(0, 2),
     )
-    def add(self, prompt, output, salt, stops_early):
+    def add(self, prompt, output, salt, stops_early, steps=0):
         max_len = min(len(prompt) + output, self.scheduler.limits.pages * PAGE)
         seq = Sequence(list(prompt), max_len, salt)
         self.live[seq] = max(len(prompt) + 1, max_len - 2 * stops_early)
         self.added.append(seq)
         self.scheduler.add(seq)
+        self.step(steps)
 
     @precondition(lambda self: self.added)
-    @rule(back=st.integers(0, 3), outputs=st.lists(st.integers(1, 12), min_size=1, max_size=3))
+    @rule(back=st.integers(0, 3), outputs=st.lists(OUTPUTS, min_size=1, max_size=3))
     def fork(self, back, outputs):
         parent = self.added[-1 - back % len(self.added)]
         for output in outputs:
@@ -72,7 +75,11 @@ class Engine(RuleBasedStateMachine):
     @rule(count=st.integers(1, 4))
     def step(self, count):
         for _ in range(count):
-            while len(self.in_flight) < self.depth and (step := self.scheduler.schedule()).grants:
+            while len(self.in_flight) < self.depth:
+                step = self.scheduler.schedule()
+                if not step.grants:
+                    assert not step.admitted and not step.copies
+                    break
                 self.in_flight.append(self.execute(step))
             for seq, samples in self.in_flight.popleft() if self.in_flight else ():
                 self.collect(seq, samples)
@@ -133,7 +140,7 @@ class Engine(RuleBasedStateMachine):
 
 
 Engine.TestCase.settings = settings(
-    max_examples=300,
+    max_examples=500,
     stateful_step_count=30,
     derandomize=True,
     database=None,
