@@ -132,10 +132,11 @@ class Programs:
     def _options(self, key: Key) -> dict[str, Any]:
         if self._on.platform == "cpu":
             return {}
-        options: dict[str, Any] = {}
+        # Our sorts are small, and XLA's own sort kernel is sure to fit in a CUDA graph.
+        options: dict[str, Any] = {"xla_gpu_enable_cub_radix_sort": False}
         if key.size > TRITON_ROWS:
-            # XLA's own matmuls beat cuBLAS only on few rows, and tuning them slows start-up.
-            options["xla_gpu_enable_triton_gemm"] = False
+            # XLA's tuned matmuls pay only on few rows, and tuning is most of a cold start.
+            options |= {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
         if self._config.enforce_eager:
             options["xla_gpu_enable_command_buffer"] = ""
         return options

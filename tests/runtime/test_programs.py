@@ -113,4 +113,5 @@ def test_whole_steps_lower_for_cuda(tmp_path, monkeypatch, tp):
     ):
         text = runner.programs.trace(key).lower(lowering_platforms=("cuda",)).as_text()
         assert f"mhlo.num_partitions = {tp}" in text
+        jax.jit(jnp.sin).lower(1.0).compile(runner.programs._options(key))  # XLA knows the names.
         assert ("mosaic_gpu" in text) == (key.kind != "sample")
