@@ -41,7 +41,9 @@ def load_decoder(source: Source, spec: ModelSpec, on: Placement) -> Decoder:
     params = _parameters(model)
     _check_tensors(shapes, [rules[path] for path in params])
     total = sum(map(math.prod, shapes.values())) * on.dtype.itemsize
-    with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True, leave=False) as bar:
+    with tqdm(
+        total=total, desc="Loading weights", unit="B", unit_scale=True, leave=False, delay=0.3
+    ) as bar:
         for path, param in params.items():
             rule, abstract = rules[path], param.get_value()
             tensors = [reader.read(name).astype(on.dtype, copy=False) for name in rule.sources]

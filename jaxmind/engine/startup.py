@@ -15,7 +15,7 @@ from jaxmind.engine.loop import Loop
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.families import read_spec
 from jaxmind.runtime.compilation_cache import enable_compilation_cache
-from jaxmind.runtime.devices import choose_placement
+from jaxmind.runtime.devices import choose_placement, own_jax_settings
 from jaxmind.runtime.memory import check_weights_fit
 from jaxmind.runtime.runner import Runner
 from jaxmind.text.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ def start_engine(model: str | os.PathLike[str], config: EngineConfig) -> tuple[I
 
     try:
         # Importing transformers takes as long as loading a small model does.
-        with ThreadPoolExecutor(1) as background:
+        with ThreadPoolExecutor(1) as background, own_jax_settings(on):
             loading = background.submit(Tokenizer.load, source.folder, config.trust_remote_code)
             dummy = config.load_format == "dummy"
             decoder = random_decoder(spec, on) if dummy else load_decoder(source, spec, on)

@@ -1,6 +1,7 @@
 """The gated feed-forward layer, with gate and up projections in one matmul."""
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -16,5 +17,5 @@ class GatedMLP(nnx.Module):
         self.down = Linear(on, hidden=hidden, mlp=width, bias=bias)
 
     def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
-        gate, up = self.gate_up(x).reshape(len(x), self.shards, 2, -1).transpose(2, 0, 1, 3)
+        gate, up = jnp.split(self.gate_up(x).reshape(len(x), self.shards, -1), 2, axis=2)
         return self.down((jax.nn.silu(gate) * up).reshape(len(x), -1))

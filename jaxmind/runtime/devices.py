@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -55,6 +56,18 @@ def choose_placement(
     dtype = _choose_dtype(config.dtype, hf_config, devices[0])
     backend = _choose_backend(config.kernel_backend, devices[0], dtype, head_dim)
     return Placement(Mesh(np.array(devices[:tp]), (TP,)), dtype, backend)
+
+
+@contextmanager
+def own_jax_settings(on: Placement) -> Iterator[None]:
+    """Our callers use JAX too. Their mesh and type rules must not reach into our programs."""
+    with (
+        jax.set_mesh(on.mesh),
+        jax.enable_x64(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
 
 
 def _choose_dtype(asked: str, hf_config: Mapping[str, Any], device: jax.Device) -> jnp.dtype:

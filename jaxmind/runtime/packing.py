@@ -45,10 +45,10 @@ class Packer:
     def assign(self, slot: int, settings: Settings[float], stretch: float) -> None:
         row = self._table[slot]
         row[:] = 0
-        for column, (value, is_float) in enumerate(
-            zip((stretch, *settings), (True, *_IS_FLOAT), strict=True), _STRETCH
-        ):
-            (row.view(np.float32) if is_float else row)[column] = value
+        floats = row.view(np.float32)
+        floats[_STRETCH] = stretch
+        for i, value in enumerate(settings):
+            (floats if _IS_FLOAT[i] else row)[_SETTINGS.start + i] = value
         self._pages_written[slot] = 0
 
     def rows(self, grants: list[Grant], bucket: int) -> np.ndarray:

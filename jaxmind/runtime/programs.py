@@ -11,13 +11,14 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.stages import Compiled, Traced
+from jax.stages import Compiled, Lowered, Wrapped
 from tqdm import tqdm
 
 from jaxmind.config import EngineConfig
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime import steps
 from jaxmind.runtime.buckets import Buckets
+from jaxmind.runtime.devices import own_jax_settings
 from jaxmind.sampling.constraints import Constraints
 
 ORDINARY_TOP = 20  # Alternatives that every warm program can report.
@@ -42,7 +43,7 @@ class Programs:
         self.buckets = Buckets.covering(config)
         self.compiled: dict[Key, Compiled] = {}
         self._config, self._shapes, self._on = config, shapes, model.on
-        self._hidden = model.spec.hidden
+        self._width = model.spec.hidden
         weights, self._structure = jax.tree.flatten(model)
         self._weights = [
             jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=w.sharding) for w in weights
@@ -52,7 +53,7 @@ class Programs:
 
     def __getitem__(self, key: Key) -> Compiled:
         if key not in self.compiled:
-            self.compiled[key] = self.trace(key).lower().compile(self._options(key))
+            self.compiled[key] = self.lower(key).compile(self._options(key))
         return self.compiled[key]
 
     def burst(self, rows: int) -> int:
@@ -77,57 +78,61 @@ class Programs:
             try:
                 # Lowering holds the GIL and compiling does not, so the next lowers meanwhile.
                 for key in keys:
-                    jobs.append(threads.submit(self.trace(key).lower().compile, self._options(key)))
+                    jobs.append(threads.submit(self.lower(key).compile, self._options(key)))
                     jobs[-1].add_done_callback(lambda _: bar.update())
                 self.compiled.update(zip(keys, [job.result() for job in jobs], strict=True))
             finally:
                 threads.shutdown(cancel_futures=True)
 
-    def trace(self, key: Key) -> Traced:
+    def lower(self, key: Key, platform: str | None = None) -> Lowered:
+        with own_jax_settings(self._on):
+            step, arguments = self._signature(key)
+            return step.trace(*arguments).lower(
+                lowering_platforms=(platform,) if platform else None
+            )
+
+    def _signature(self, key: Key) -> tuple[Wrapped, tuple[Any, ...]]:
         kind, size, top = key
-        caches, slots, array = self.caches, self.slots, self._array
-        whole, paged = self._on.sharding(), [cache.sharding for cache in caches]
+        weights, caches, slots, array = self._weights, self.caches, self.slots, self._array
         rows = array(min(size, self._config.slots), self._shapes.row_width)
-        page_size = self._config.kvcache_block_size
+        whole, pool = self._on.sharding(), [cache.sharding for cache in caches]
+        paged = {"page_size": self._config.kvcache_block_size}
         match kind:
             case "forward":
-                step = jax.jit(
-                    self._bind(steps.forward, page_size=page_size),
-                    donate_argnums=1,
-                    out_shardings=(paged, whole, whole),
-                )
-                return step.trace(self._weights, caches, slots, rows, array(size))
+                step = self._jit(steps.forward, [1], (pool, whole, whole), **paged)
+                return step, (weights, caches, slots, rows, array(size))
             case "sample":
-                hidden = array(self._config.slots, self._hidden, dtype=self._on.dtype)
-                step = jax.jit(
-                    self._bind(steps.sample, top=top), donate_argnums=1, out_shardings=whole
-                )
-                return step.trace(self._weights, slots, rows, hidden)
+                step = self._jit(steps.sample, [1], whole, top=top)
+                return step, (weights, slots, rows, self._hidden(self._config.slots))
             case "decode":
-                decode = self._bind(
-                    steps.decode, page_size=page_size, burst=self.burst(size), top=top
+                burst = self.burst(size)
+                step = self._jit(
+                    steps.decode, [1, 2], (pool, whole, whole), burst=burst, top=top, **paged
                 )
-                step = jax.jit(decode, donate_argnums=(1, 2), out_shardings=(paged, whole, whole))
-                return step.trace(self._weights, caches, slots, rows)
+                return step, (weights, caches, slots, rows)
             case "score":
-                hidden = array(size, self._hidden, dtype=self._on.dtype)
-                step = jax.jit(self._bind(steps.score, top=top), out_shardings=whole)
-                return step.trace(self._weights, hidden, array(SCORE_CHUNK), array(SCORE_CHUNK))
+                step = self._jit(steps.score, [], whole, top=top)
+                return step, (weights, self._hidden(size), array(SCORE_CHUNK), array(SCORE_CHUNK))
             case "install":
                 step = jax.jit(steps.install, donate_argnums=0, out_shardings=whole)
-                return step.trace(slots, array(), tuple(self._slots()))
+                return step, (slots, array(), tuple(self._slots()))
             case "copy_page":
-                copy = partial(steps.copy_page, page_size=page_size)
-                return jax.jit(copy, donate_argnums=0, out_shardings=paged).trace(caches, array(2))
+                step = jax.jit(
+                    partial(steps.copy_page, **paged), donate_argnums=0, out_shardings=pool
+                )
+                return step, (caches, array(2))
 
-    def _bind(self, step: Callable[..., Any], **static: int) -> Callable[..., Any]:
-        structure, bound = self._structure, partial(step, **static)
+    def _jit(
+        self, step: Callable[..., Any], donated: list[int], outputs: Any, **static: int
+    ) -> Wrapped:
+        """`step`, taking the flat weights in place of its model."""
+        structure = self._structure
 
-        def with_model(weights: list[jax.Array], *args: Any) -> Any:
-            return bound(jax.tree.unflatten(structure, weights), *args)
+        def with_weights(weights: list[jax.Array], *arguments: Any) -> Any:
+            return step(jax.tree.unflatten(structure, weights), *arguments, **static)
 
-        with_model.__name__ = step.__name__  # Names the program in profiles and the cache.
-        return with_model
+        with_weights.__name__ = step.__name__  # Names the program in profiles and the cache.
+        return jax.jit(with_weights, donate_argnums=donated, out_shardings=outputs)
 
     def _options(self, key: Key) -> dict[str, Any]:
         if self._on.platform == "cpu":
@@ -143,6 +148,9 @@ class Programs:
 
     def _array(self, *shape: int, dtype: Any = jnp.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self._on.sharding())
+
+    def _hidden(self, rows: int) -> Any:
+        return self._array(rows, self._width, dtype=self._on.dtype)
 
     def _slots(self, *leading: int) -> steps.Slots:
         row = Constraints.build()

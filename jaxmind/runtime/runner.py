@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxmind.config import EngineConfig
 from jaxmind.models.decoder import Decoder
+from jaxmind.runtime.devices import own_jax_settings
 from jaxmind.runtime.memory import Limit, count_pages
 from jaxmind.runtime.packing import Packer, pack_tokens
 from jaxmind.runtime.programs import ORDINARY_TOP, SCORE_CHUNK, Key, Programs, Shapes
@@ -90,10 +91,11 @@ class Runner:
     def reset(self) -> None:
         """Start afresh. A call that fails half-way takes its donated arrays with it."""
         _delete(self.caches)
-        self.caches, self._slots = jax.tree.map(
-            lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding),
-            (self.programs.caches, self.programs.slots),
-        )
+        with own_jax_settings(self.on):
+            self.caches, self._slots = jax.tree.map(
+                lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding),
+                (self.programs.caches, self.programs.slots),
+            )
 
     def close(self) -> None:
         _delete([self.caches, self._slots, self._weights])

@@ -54,6 +54,27 @@ def test_after_warm_up_nothing_compiles_and_the_pool_is_never_copied(tiny, dtype
     assert len(seen) == llm.metrics().compilations - count == 1
 
 
+def test_the_callers_jax_settings_change_nothing(tiny):
+    prompts, params = (
+        random_prompts(20, 3),
+        SamplingParams(0, 6, repetition_penalty=1.2, logprobs=1),
+    )
+    with (
+        jax.set_mesh(jax.make_mesh((2, 4), ("data", "model"))),
+        jax.enable_x64(True),
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+    ):
+        llm = LLM(tiny().folder, **SMALL)
+        inside = llm.generate(prompts, params)
+    with compilations() as seen:
+        outside = llm.generate(prompts, params)
+    assert not seen
+    for outputs in (inside, outside):
+        expected = [tiny().greedy(prompt, 6, repetition_penalty=1.2) for prompt in prompts]
+        assert [output.token_ids for output in outputs] == expected
+
+
 def test_a_cpu_pool_is_modest(tiny):
     llm = LLM(tiny().folder, max_num_seqs=3)
     assert llm.metrics().total_blocks == 3
@@ -111,7 +132,7 @@ def test_whole_steps_lower_for_cuda(tmp_path, monkeypatch, tp):
         Key("forward", 16384),
         Key("sample", 32),
     ):
-        text = runner.programs.trace(key).lower(lowering_platforms=("cuda",)).as_text()
+        text = runner.programs.lower(key, "cuda").as_text()
         assert f"mhlo.num_partitions = {tp}" in text
         jax.jit(jnp.sin).lower(1.0).compile(runner.programs._options(key))  # XLA knows the names.
         assert ("mosaic_gpu" in text) == (key.kind != "sample")
