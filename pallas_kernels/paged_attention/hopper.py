@@ -268,7 +268,9 @@ def _mask(shape: _Shape, tile: _Tile, scores: Array, key: Array) -> Array:
 
 def _zero_rows_from(v_smem: Ref, first: Array) -> None:
     """A recycled page may hold NaN past the sequence's end, and a zero weight would not hide it."""
-    v_smem[...] = jnp.where(_iota(v_smem.shape, 0) < first, v_smem[...], 0)
+    for column in range(0, v_smem.shape[1], 64):  # In panels, to spare registers.
+        panel = v_smem.at[:, pl.ds(column, 64)]
+        panel[...] = jnp.where(_iota(panel.shape, 0) < first, panel[...], 0)
     plgpu.commit_smem()
 
 
@@ -280,6 +282,8 @@ def _copy_rows(source: Ref, target: Ref) -> None:
 
 
 def _scores(q_smem: Ref, k_smem: Ref) -> Array:
+    # Q must stay in shared memory. Given a register operand that outlives the loop, ptxas 13.0
+    # reuses its registers for the softmax weights at head size 64, and the results are wrong.
     def multiply(acc: Ref) -> Array:
         plgpu.wgmma(acc, q_smem, k_smem.transpose((1, 0)))
         return acc[...]
