@@ -51,19 +51,20 @@ class Attention(nnx.Module):
             on, kv_heads=width * (layout.group + 2), hidden=hidden, bias=spec.qkv_bias
         )
         self.out = Linear(on, hidden=hidden, kv_heads=width * layout.group, bias=spec.out_bias)
+        # A row of scales for each member; that of V is padding.
         self.qk_norm = (
-            RMSNorm(eps, on, members=layout.group + 1, dim=spec.head_dim) if spec.qk_norm else None
+            RMSNorm(eps, on, members=layout.group + 2, dim=spec.head_dim) if spec.qk_norm else None
         )
 
     def __call__(
         self, x: Float[Array, "tokens hidden"], cache: Cache, context: Context
     ) -> tuple[Float[Array, "tokens hidden"], Cache]:
         qkv = self.qkv(x).reshape(len(x), self.kv_heads, -1, self.head_dim)
-        qk, v = qkv[:, :, :-1], qkv[:, :, -1:]
-        if self.qk_norm is not None:
-            qk = self.qk_norm(qk)
-        qk = context.rotation.apply(qk)
-        q, kv = qk[:, :, :-1], jnp.concatenate([qk[:, :, -1:], v], axis=2)
+        # Turning V as well, and then putting it back, spares a kernel that would slice it off.
+        turned = context.rotation.apply(qkv if self.qk_norm is None else self.qk_norm(qkv))
+        members = qkv.shape[2]
+        qkv = jnp.where(jnp.arange(members)[:, None] < members - 1, turned, qkv)
+        q, kv = qkv[:, :, :-2], qkv[:, :, -2:]
 
         heads, pool = partition("tokens", "kv_heads"), partition(*_CACHE_AXES)
         attended, cache = jax.shard_map(

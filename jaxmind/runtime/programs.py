@@ -96,7 +96,7 @@ class Programs:
         weights, caches, slots, array = self._weights, self.caches, self.slots, self._array
         rows = array(min(size, self._config.slots), self._shapes.row_width)
         whole, pool = self._on.sharding(), [cache.sharding for cache in caches]
-        paged = {"page_size": self._config.kvcache_block_size}
+        paged: dict[str, Any] = {"page_size": self._config.kvcache_block_size}
         match kind:
             case "forward":
                 step = self._jit(steps.forward, [1], (pool, whole, whole), **paged)

@@ -1,5 +1,6 @@
 """What runs on the device: pure functions that take the state and return it."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -26,6 +27,9 @@ class Slots(NamedTuple):
 class Samples(NamedTuple):
     tokens: Int32[Array, "rows draws"]
     logprobs: Logprobs
+
+
+Decoded = tuple[list[Cache], Slots, Samples]
 
 
 def forward(
@@ -81,24 +85,24 @@ def decode(
     page_size: int,
     burst: int,
     top: int,
-) -> tuple[list[Cache], Slots, Samples]:
+) -> Decoded:
     """Decode `burst` tokens for every row. A row becomes padding once it has had its draws."""
     rows, row = unpack(packed), jnp.arange(len(packed))
 
-    def one_token(
-        state: tuple[list[Cache], Slots], i: Array
-    ) -> tuple[tuple[list[Cache], Slots], Samples]:
-        caches, slots = state
+    def one_token(i: Array, state: Decoded) -> Decoded:
+        caches, slots, samples = state
         live, position = i < rows.draws, rows.start + i
         tiles = plan_decode(jnp.where(live, position + 1, 0), rows.page_table, page_size=page_size)
         tokens = jnp.where(i == 0, rows.first_token, ON_DEVICE)
         hidden, caches = _run(model, caches, slots, rows, row, position, live, tokens, tiles)
         slots, drawn = _draw(slots, rows, model.logits(hidden), position + 1, live, top)
-        return (caches, slots), drawn
+        # A write at offset i would make XLA patch its CUDA graph on every turn; a select does not.
+        return caches, slots, jax.tree.map(partial(_put_column, i), drawn, samples)
 
+    shape = len(packed), burst
+    empty = Samples(jnp.zeros(shape, jnp.int32), Logprobs.zeros(*shape, top=top))
     # The length is static: a GPU would report to the host after each turn of a dynamic loop.
-    (caches, slots), drawn = lax.scan(one_token, (caches, slots), jnp.arange(burst))
-    return caches, slots, jax.tree.map(lambda x: x.swapaxes(0, 1), drawn)
+    return lax.fori_loop(0, burst, one_token, (caches, slots, empty))
 
 
 def score(
@@ -158,3 +162,7 @@ def _draw(
     slot = jnp.where(live, rows.slot, len(slots.history))
     history = slots.history.at[slot, position].set(tokens, mode="drop")
     return slots._replace(history=history), Samples(tokens, logprobs)
+
+
+def _put_column(i: Array, column: Array, table: Array) -> Array:
+    return jnp.where(lax.broadcasted_iota(jnp.int32, table.shape, 1) == i, column[:, None], table)

@@ -5,6 +5,7 @@ reshape next to an in-place write by copying the whole pool.
 """
 
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32, Shaped
 
@@ -21,4 +22,7 @@ def write_cache(
     cache: Cache, kv: Float[Array, "tokens kv_heads_x2 head_dim"], cells: Int32[Array, " tokens"]
 ) -> Cache:
     """Store each token at its cell. Only padding may repeat a cell, which leaves it undefined."""
-    return cache.at[cells].set(kv.view(cache.dtype), unique_indices=True, mode="promise_in_bounds")
+    kv = kv.view(cache.dtype)
+    if len(cells) == 1:  # XLA would spend a kernel on a bounds check for a scatter of one.
+        return lax.dynamic_update_slice_in_dim(cache, kv, cells[0], 0, allow_negative_indices=False)
+    return cache.at[cells].set(kv, unique_indices=True, mode="promise_in_bounds")

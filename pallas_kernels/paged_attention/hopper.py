@@ -7,7 +7,7 @@ decoding is simply a tile of one token. Row r holds token `r % tile_size` of hea
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +23,7 @@ from pallas_kernels.paged_attention.tiles import NO_SCORE, TILE_ROWS, Tiles, hea
 Ref = Any  # Pallas has no public type for the views that `.at` returns.
 
 _BUSY_BLOCKS = 256  # Two thread blocks on each multiprocessor saturate the memory bus.
+_MAX_SPLITS = 16  # The merge is unrolled over them.
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Tuning:
 def choose_tuning(tiles: Tiles, head_tiles: int, window: int | None) -> Tuning:
     block, capacity = 64, tiles.page_table.shape[1] * tiles.page_size
     most_blocks = pl.cdiv(min(window or capacity, capacity), block)
-    splits = max(1, min(_BUSY_BLOCKS // (len(tiles.seq) * head_tiles), most_blocks))
+    splits = max(1, min(_BUSY_BLOCKS // (len(tiles.seq) * head_tiles), most_blocks, _MAX_SPLITS))
     return Tuning(block, stages=2 if tiles.size == 1 else 1, splits=splits)
 
 
@@ -319,6 +320,10 @@ def _merge_splits(
     tile = jnp.argmax((within >= 0) & (within < tiles.count), axis=1)
     row = token - jnp.minimum(tiles.start, tokens - tiles.size)[tile]
     used_rows = heads // log_weights.shape[2] * tiles.size
-    by_token = log_weights[..., :used_rows].reshape(-1, splits, heads, tiles.size)[tile, :, :, row]
-    weights = jnp.exp2(by_token - by_token.max(axis=1, keepdims=True)).swapaxes(0, 1)[..., None]
-    return ((parts * weights).sum(axis=0) / weights.sum(axis=0)).astype(parts.dtype)
+    by_token = log_weights[..., :used_rows].reshape(-1, splits, heads, tiles.size)
+    # Unrolled, all this fuses into one kernel; as reductions it would take four.
+    logs = [by_token[tile, split, :, row][..., None] for split in range(splits)]
+    top = reduce(jnp.maximum, logs)
+    weights = [jnp.exp2(log - top) for log in logs]
+    total = reduce(jnp.add, [part * weight for part, weight in zip(parts, weights, strict=True)])
+    return (total / reduce(jnp.add, weights)).astype(parts.dtype)
