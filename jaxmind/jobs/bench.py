@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+import jax
+
 from jaxmind.api.llm import LLM
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
 from jaxmind.jobs.roofline import Ceilings, measure_ceilings, roofline_seconds
 from jaxmind.jobs.workloads import KINDS, SHAPES, Workload, make_workload
 from jaxmind.models.families import read_spec
-from jaxmind.runtime.devices import choose_placement
+from jaxmind.runtime.devices import choose_dtype, start_backend
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.shipped import CONFIGS
 from jaxmind.validation import check_names
@@ -42,10 +44,11 @@ def run_benchmarks(
         path = model or CONFIGS / "models" / shape
         hf_config = Source.find(path, config.revision, config.download_dir).read_json("config.json")
         spec = read_spec(hf_config)
-        on = choose_placement(config, hf_config, spec.attention.head_dim)
-        device = on.mesh.devices.flat[0]
-        one = measure_ceilings(device, on.dtype)
-        shares = 1 if on.platform == "cpu" else on.tp  # Virtual CPU devices share the cores.
+        start_backend(config.gpu_memory_utilization)
+        device = jax.local_devices()[0]
+        dtype, on_cpu = choose_dtype(config.dtype, hf_config, device), device.platform == "cpu"
+        one = measure_ceilings(device, dtype)
+        shares = 1 if on_cpu else config.tensor_parallel_size  # Virtual devices share the cores.
         ceilings = Ceilings(one.bytes_per_second * shares, one.flops_per_second * shares)
 
         start = time.perf_counter()
@@ -54,10 +57,10 @@ def run_benchmarks(
             for name in group:
                 workload = make_workload(name.partition("-")[0])
                 # An engine that compiles on first use must meet every bucket beforehand.
-                lazy = config.enforce_eager or on.platform == "cpu"
+                lazy = config.enforce_eager or on_cpu
                 time_workload(llm, workload.rehearsal(whole=lazy))
                 seconds = time_workload(llm, workload)
-                floor = roofline_seconds(workload, spec, on.dtype.itemsize, ceilings)
+                floor = roofline_seconds(workload, spec, dtype.itemsize, ceilings)
                 yield Result(
                     name, workload.tokens, seconds, floor, startup, device.device_kind, ceilings
                 )

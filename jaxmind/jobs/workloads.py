@@ -29,7 +29,7 @@ class Workload:
 
 
 def make_workload(kind: str) -> Workload:
-    rng = random.Random(0)
+    rng = random.Random(KINDS.index(kind))  # Distinct, or one would hit another's cached pages.
 
     def prompt(length: int) -> list[int]:
         return [rng.randint(0, HIGHEST_ID) for _ in range(length)]

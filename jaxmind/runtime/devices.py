@@ -53,7 +53,7 @@ def choose_placement(
             f"tensor_parallel_size={tp} needs {tp} devices, and JAX sees {len(devices)} "
             f"({devices[0].device_kind}): lower it"
         )
-    dtype = _choose_dtype(config.dtype, hf_config, devices[0])
+    dtype = choose_dtype(config.dtype, hf_config, devices[0])
     backend = _choose_backend(config.kernel_backend, devices[0], dtype, head_dim)
     return Placement(Mesh(np.array(devices[:tp]), (TP,)), dtype, backend)
 
@@ -70,7 +70,7 @@ def own_jax_settings(on: Placement) -> Iterator[None]:
         yield
 
 
-def _choose_dtype(asked: str, hf_config: Mapping[str, Any], device: jax.Device) -> jnp.dtype:
+def choose_dtype(asked: str, hf_config: Mapping[str, Any], device: jax.Device) -> jnp.dtype:
     if asked != "auto":
         return jnp.dtype(asked)
     if device.platform == "cpu":

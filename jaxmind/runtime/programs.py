@@ -23,7 +23,8 @@ from jaxmind.sampling.constraints import Constraints
 
 ORDINARY_TOP = 20  # Alternatives that every warm program can report.
 SCORE_CHUNK = 128
-TRITON_ROWS = 1
+# Up to here XLA's tuned matmuls beat cuBLAS, by 5% on an 8B model. At 128 rows they lose.
+_TUNED_ROWS = 8
 
 
 class Key(NamedTuple):
@@ -139,8 +140,7 @@ class Programs:
             return {}
         # Our sorts are small, and XLA's own sort kernel is sure to fit in a CUDA graph.
         options: dict[str, Any] = {"xla_gpu_enable_cub_radix_sort": False}
-        if key.size > TRITON_ROWS:
-            # XLA's tuned matmuls pay only on few rows, and tuning is most of a cold start.
+        if key.kind != "decode" or key.size > _TUNED_ROWS:
             options |= {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
         if self._config.enforce_eager:
             options["xla_gpu_enable_command_buffer"] = ""

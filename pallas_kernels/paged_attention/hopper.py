@@ -22,26 +22,13 @@ from pallas_kernels.paged_attention.tiles import NO_SCORE, TILE_ROWS, Tiles, hea
 
 Ref = Any  # Pallas has no public type for the views that `.at` returns.
 
-_BUSY_BLOCKS = 256  # Two thread blocks on each multiprocessor saturate the memory bus.
+_BLOCK = 64  # Keys per loop iteration.
+_FULL_GRID = 256  # Two thread blocks on each multiprocessor saturate the memory bus.
 _MAX_SPLITS = 16  # The merge is unrolled over them.
 
 
 @dataclass(frozen=True)
-class Tuning:
-    block: int  # Keys per loop iteration.
-    stages: int  # Blocks of K, and of V, in flight.
-    splits: int  # Thread blocks that share one tile's keys.
-
-
-def choose_tuning(tiles: Tiles, head_tiles: int, window: int | None) -> Tuning:
-    block, capacity = 64, tiles.page_table.shape[1] * tiles.page_size
-    most_blocks = pl.cdiv(min(window or capacity, capacity), block)
-    splits = max(1, min(_BUSY_BLOCKS // (len(tiles.seq) * head_tiles), most_blocks, _MAX_SPLITS))
-    return Tuning(block, stages=2 if tiles.size == 1 else 1, splits=splits)
-
-
-@dataclass(frozen=True)
-class _Shape(Tuning):
+class _Shape:
     """All that is fixed when the kernel compiles."""
 
     tile_size: int
@@ -49,11 +36,18 @@ class _Shape(Tuning):
     group: int  # Query heads per KV head; more than `heads` only if they exceed a tile.
     page_size: int
     window: int | None
+    splits: int  # Thread blocks that share one tile's keys.
+
+    @property
+    def stages(self) -> int:
+        """Blocks of K, and of V, in flight. With one, three thread blocks fit on a multiprocessor,
+        which makes prefill a fifth faster."""
+        return 2 if self.tile_size == 1 else 1
 
     @property
     def piece(self) -> int:
         """Keys per copy: a run that never crosses a page or a block."""
-        return math.gcd(self.page_size, self.block)
+        return math.gcd(self.page_size, _BLOCK)
 
 
 class _Tile(NamedTuple):
@@ -83,20 +77,16 @@ def paged_attention(
     group = all_heads // (cache.shape[1] // 2)
     heads = heads_per_tile(group)
     head_tiles = all_heads // heads
-    shape = _Shape(
-        **vars(choose_tuning(tiles, head_tiles, window)),
-        tile_size=tiles.size,
-        heads=heads,
-        group=group,
-        page_size=tiles.page_size,
-        window=window,
-    )
+    capacity = tiles.page_table.shape[1] * tiles.page_size
+    most_blocks = pl.cdiv(min(window or capacity, capacity), _BLOCK)
+    splits = max(1, min(_FULL_GRID // (len(tiles.seq) * head_tiles), most_blocks, _MAX_SPLITS))
+    shape = _Shape(tiles.size, heads, group, tiles.page_size, window, splits)
     grid = (len(tiles.seq), shape.splits, head_tiles)
 
     swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
     stream = _Stream(
-        plgpu.SMEM((shape.stages, shape.block, head_dim), q.dtype, transforms=swizzled),
-        plgpu.Barrier(num_arrivals=shape.block // shape.piece, num_barriers=shape.stages),
+        plgpu.SMEM((shape.stages, _BLOCK, head_dim), q.dtype, transforms=swizzled),
+        plgpu.Barrier(num_arrivals=_BLOCK // shape.piece, num_barriers=shape.stages),
     )
     out, log_weights = plgpu.kernel(
         partial(_kernel, shape),
@@ -148,8 +138,8 @@ def _kernel(
         @pl.when(step < tile.steps)
         def copy_block() -> None:
             stage, head = lax.rem(step, shape.stages), lax.div(tile.first_head, shape.group)
-            for offset in range(0, shape.block, shape.piece):
-                key = tile.first_key + step * shape.block + offset
+            for offset in range(0, _BLOCK, shape.piece):
+                key = tile.first_key + step * _BLOCK + offset
                 page = table_ref[tile.seq, lax.div(jnp.minimum(key, tile.end - 1), shape.page_size)]
                 cell = pl.multiple_of(page * shape.page_size + lax.rem(key, shape.page_size), 16)
                 plgpu.copy_gmem_to_smem(
@@ -163,7 +153,7 @@ def _kernel(
     def attend(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         """One block of an online softmax, in base 2."""
         acc, top, total = carry
-        stage, key = lax.rem(step, shape.stages), tile.first_key + step * shape.block
+        stage, key = lax.rem(step, shape.stages), tile.first_key + step * _BLOCK
 
         plgpu.barrier_wait(keys.ready.at[stage])
         scores = _scores(q_smem, keys.buffers.at[stage])
@@ -178,7 +168,7 @@ def _kernel(
 
         plgpu.barrier_wait(values.ready.at[stage])
         v_smem = values.buffers.at[stage]
-        pl.when(key + shape.block > tile.end)(lambda: _zero_rows_from(v_smem, tile.end - key))
+        pl.when(key + _BLOCK > tile.end)(lambda: _zero_rows_from(v_smem, tile.end - key))
         acc = _accumulate(acc * _per_row(decay, acc), weights.astype(v_smem.dtype), v_smem)
         fetch_values(step + shape.stages)
         return acc, new_top, total
@@ -215,13 +205,13 @@ def _locate(shape: _Shape, tile_ref: Ref, head_tile: Array, split: Array, tokens
     seq, start, size, end = (tile_ref[i] for i in range(4))
     first: Any = 0
     if shape.window:
-        first = lax.div(jnp.maximum(end - size + 1 - shape.window, 0), shape.block)
-    last = lax.div(end + shape.block - 1, shape.block)
+        first = lax.div(jnp.maximum(end - size + 1 - shape.window, 0), _BLOCK)
+    last = lax.div(end + _BLOCK - 1, _BLOCK)
     share = lax.div(last - first + shape.splits - 1, shape.splits)
     first += split * share
     steps = jnp.maximum(jnp.minimum(last - first, share), 0)
     lead = jnp.maximum(start + shape.tile_size - tokens, 0)
-    return _Tile(seq, start, size, end, lead, head_tile * shape.heads, first * shape.block, steps)
+    return _Tile(seq, start, size, end, lead, head_tile * shape.heads, first * _BLOCK, steps)
 
 
 def _fetch_queries(shape: _Shape, tile: _Tile, q_ref: Ref, rows_smem: Ref, ready: Ref) -> None:
@@ -261,7 +251,7 @@ def _mask(shape: _Shape, tile: _Tile, scores: Array, key: Array) -> Array:
             visible &= distance < shape.window
         return jnp.where(visible, scores, -jnp.inf)
 
-    on_edge = key + shape.block > position + 1
+    on_edge = key + _BLOCK > position + 1
     if shape.window:
         on_edge |= key < tile.end - shape.window
     return lax.cond(on_edge, masked, lambda: scores)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from jaxmind.jobs.roofline import Ceilings, roofline_seconds
-from jaxmind.jobs.workloads import make_workload
+from jaxmind.jobs.workloads import KINDS, make_workload
 from jaxmind.models.families import read_spec
 from jaxmind.shipped import CONFIGS
 
@@ -16,6 +16,13 @@ def test_mixed_is_nano_vllms_benchmark():
         [6311, 6890, 663],
         845,
     )
+
+
+def test_no_workload_can_hit_the_pages_of_another_or_of_a_rehearsal():
+    workloads = [make_workload(kind) for kind in KINDS]
+    workloads += [workload.rehearsal(whole=True) for workload in workloads]
+    openings = [tuple(prompt[:16]) for workload in workloads for prompt in workload.prompts]
+    assert len(set(openings)) == len(openings)
 
 
 @pytest.mark.parametrize(
