@@ -1,21 +1,64 @@
 """jaxmind: a fast LLM inference engine in JAX."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from jaxmind.outputs import Completion, Delta, Metrics, Output
+from jaxmind.api.turbomind.chat_template import ChatTemplateConfig
+from jaxmind.api.turbomind.engine_config import TurbomindEngineConfig
+from jaxmind.api.turbomind.generation_config import GenerationConfig
+from jaxmind.engine.status import Status
+from jaxmind.outputs import Completion, Delta, Metrics, Output, ScheduleMetrics
 from jaxmind.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
+    from jaxmind.api.turbomind.engine import Engine, ModelRequest
+    from jaxmind.api.turbomind.pipeline import Pipeline, pipeline
+    from jaxmind.api.turbomind.request import RequestOutput, State
+    from jaxmind.api.turbomind.response import Response
+    from jaxmind.api.turbomind.session import Session
+    from jaxmind.engine.sessions import SessionParam
 
-__all__ = ["LLM", "Completion", "Delta", "Metrics", "Output", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "ChatTemplateConfig",
+    "Completion",
+    "Delta",
+    "Engine",
+    "GenerationConfig",
+    "Metrics",
+    "ModelRequest",
+    "Output",
+    "Pipeline",
+    "RequestOutput",
+    "Response",
+    "SamplingParams",
+    "ScheduleMetrics",
+    "Session",
+    "SessionParam",
+    "State",
+    "Status",
+    "TurbomindEngineConfig",
+    "pipeline",
+]
 __version__ = "0.1.0"
+
+# JAX takes seconds to import, and neither `jaxmind --help` nor the scheduler needs it.
+_LAZY = {
+    "LLM": "api.llm",
+    "Engine": "api.turbomind.engine",
+    "ModelRequest": "api.turbomind.engine",
+    "Pipeline": "api.turbomind.pipeline",
+    "pipeline": "api.turbomind.pipeline",
+    "RequestOutput": "api.turbomind.request",
+    "State": "api.turbomind.request",
+    "Response": "api.turbomind.response",
+    "Session": "api.turbomind.session",
+    "SessionParam": "engine.sessions",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # JAX takes seconds to import, and neither `jaxmind --help` nor the scheduler needs it.
-    if name == "LLM":
-        from jaxmind.api.llm import LLM
-
-        return LLM
-    raise AttributeError(f"module 'jaxmind' has no attribute {name!r}")
+    if name not in _LAZY:
+        raise AttributeError(f"module 'jaxmind' has no attribute {name!r}")
+    return getattr(import_module(f"jaxmind.{_LAZY[name]}"), name)

@@ -1,10 +1,13 @@
 """The engine's settings. Every front door translates its own into one EngineConfig."""
 
 import os
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from jaxmind.validation import (
+    brief,
     check_choice,
     check_flag,
     check_float,
@@ -23,7 +26,7 @@ def setting(default: Any, description: str) -> Any:
 class EngineConfig:
     max_num_batched_tokens: int = setting(16384, "Tokens in one step; longer prompts are chunked.")
     max_num_seqs: int = setting(512, "Sequences running at once.")
-    max_model_len: int = setting(4096, "Limit on prompt plus output, in tokens.")
+    max_model_len: int | None = setting(4096, "Limit on prompt plus output, in tokens.")
     gpu_memory_utilization: float = setting(0.9, "Share of each GPU's memory to use in all.")
     tensor_parallel_size: int = setting(1, "Devices to shard the model over, 1 to 8.")
     enforce_eager: bool = setting(False, "Skip warm-up and CUDA graphs.")
@@ -38,22 +41,50 @@ class EngineConfig:
     revision: str | None = setting(None, "Branch, tag or commit of a hub model.")
     download_dir: str | None = setting(None, "Folder that caches hub downloads.")
     trust_remote_code: bool = setting(False, "Let the repository's tokenizer code run.")
-    data_parallel_size: int = setting(1, "Replicas of the model; only 1 is supported.")
+    data_parallel_size: int = setting(1, "Replicas of the model, each on its own devices.")
+    devices: Sequence[int] | None = setting(None, "A device to use, by its index in JAX's list.")
+    kvcache_memory_fraction: float | None = setting(
+        None, "Size the KV pool as this share of the memory that the weights leave."
+    )
+    num_tokens_per_iter: int = setting(0, "Spread prompts over steps of this many tokens.")
+    max_prefill_iters: int | None = setting(None, "Most steps to spread a backlog of prompts over.")
+    allow_long_max_model_len: bool = setting(False, "Let max_model_len pass the model's context.")
+    rope_scaling_factor: float = setting(0.0, "Replace the RoPE scaling with dynamic NTK.")
+    use_logn_attn: bool = setting(False, "Scale queries past the trained length by LogN.")
+    hf_overrides: Mapping[str, Any] | None = setting(None, "Changes to the model's config.json.")
     quant_policy: int = setting(0, "KV quantization; only 0, none, is supported.")
+
+    # What a front door calls these fields, for messages.
+    aliases: ClassVar[Mapping[str, str]] = {}
 
     def __post_init__(self) -> None:
         store_plain_numbers(self)
         check_int("max_num_batched_tokens", self.max_num_batched_tokens, 1)
         check_int("max_num_seqs", self.max_num_seqs, 1)
-        check_int("max_model_len", self.max_model_len, 2)
         check_float("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, open_low=True)
         check_int("tensor_parallel_size", self.tensor_parallel_size, 1, 8)
         if check_int("kvcache_block_size", self.kvcache_block_size, 16) % 16:
             raise ValueError(
                 f"kvcache_block_size={self.kvcache_block_size} is invalid: use a multiple of 16"
             )
-        if self.num_kvcache_blocks is not None:
-            check_int("num_kvcache_blocks", self.num_kvcache_blocks, 1)
+        check_int("data_parallel_size", self.data_parallel_size, 1)
+        check_int("num_tokens_per_iter", self.num_tokens_per_iter, 0)
+        check_float("rope_scaling_factor", self.rope_scaling_factor, 0, 1e6)
+        for name, low in (
+            ("max_model_len", 2),
+            ("num_kvcache_blocks", 1),
+            ("max_prefill_iters", 1),
+        ):
+            if (value := getattr(self, name)) is not None:
+                check_int(name, value, low, 2**31 - 2)
+        if self.max_prefill_iters and not self.num_tokens_per_iter:
+            raise ValueError("max_prefill_iters needs num_tokens_per_iter: set that too")
+        if self.kvcache_memory_fraction is not None:
+            check_float(
+                "kvcache_memory_fraction", self.kvcache_memory_fraction, 0, 1, open_low=True
+            )
+            if self.num_kvcache_blocks:
+                raise ValueError("kvcache_memory_fraction and num_kvcache_blocks clash: give one")
         if self.decode_burst is not None:
             check_int("decode_burst", self.decode_burst, 1, 64)
         check_choice("dtype", self.dtype, ("auto", "float32", "bfloat16", "float16"))
@@ -64,14 +95,27 @@ class EngineConfig:
             "enable_prefix_caching",
             "async_scheduling",
             "trust_remote_code",
+            "allow_long_max_model_len",
+            "use_logn_attn",
         ):
             check_flag(name, getattr(self, name))
         for name in ("revision", "download_dir"):
             if not isinstance(value := getattr(self, name), str | os.PathLike | None):
                 raise ValueError(f"{name}={value!r} is invalid: use a string")
-        for name, only in (("data_parallel_size", 1), ("quant_policy", 0)):
-            if (value := getattr(self, name)) != only:
-                raise ValueError(f"{name}={value!r} is not supported: leave it at {only}")
+        if not isinstance(self.hf_overrides, Mapping | None):
+            raise ValueError(f"hf_overrides={brief(self.hf_overrides)} is invalid: use a dict")
+        if self.quant_policy != 0:
+            raise ValueError(f"quant_policy={self.quant_policy!r} is not supported: leave it at 0")
+        if self.devices is not None:
+            self._check_devices(self.devices)
+
+    def _check_devices(self, devices: object) -> None:
+        count = self.tensor_parallel_size * self.data_parallel_size
+        if not isinstance(devices, list | tuple | range) or not (
+            len(devices) == len({check_int("devices", index, 0) for index in devices}) == count
+        ):
+            remedy = f"list {count} different indexes, tensor_parallel_size x data_parallel_size"
+            raise ValueError(f"devices={brief(devices)} is invalid: {self.spell(remedy)}")
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
@@ -82,3 +126,8 @@ class EngineConfig:
     def slots(self) -> int:
         """Sequences that can run at once: each needs a token of every step's budget."""
         return min(self.max_num_seqs, self.max_num_batched_tokens)
+
+    @classmethod
+    def spell(cls, message: str) -> str:
+        """`message`, with these fields under the names that the user knows."""
+        return re.sub(r"\w+", lambda word: cls.aliases.get(word[0], word[0]), message)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,16 @@ class Metrics(_Record):
     waiting_seqs: int
     total_blocks: int
     active_blocks: int  # Held by a sequence.
-    cached_blocks: int  # Held by none, but kept for a prefix hit.
+    cached_blocks: int  # Held by none, but kept for a prefix hit or a session.
     free_blocks: int
     preemptions: int
-    prefix_hit_tokens: int
+    prefix_hit_tokens: int  # Found in the prefix cache, a running twin or a session's last turn.
     compilations: int
     kernel_backend: str
+
+
+@dataclass(frozen=True)
+class ScheduleMetrics(Metrics):
+    """As TurboMind counts: an idle session is a waiting sequence, and a queued request is not."""
+
+    queued_requests: int  # Those beyond `max_batch_size`.

@@ -1,17 +1,21 @@
 """How to sample one request. Values are checked, and normalised, at construction."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from jaxmind.config import setting
+from jaxmind.response_format import read_response_format
 from jaxmind.validation import (
     brief,
     check_choice,
     check_flag,
     check_float,
+    check_ids,
     check_int,
     check_names,
+    check_strings,
     store_plain_numbers,
 )
 
@@ -42,10 +46,9 @@ class SamplingParams:
     logprobs: int | None = setting(None, "Report log-probabilities, with this many alternatives.")
     prompt_logprobs: int | None = setting(None, "The same for the prompt's tokens.")
     logprobs_mode: str = setting("raw", "raw: the model's; sampled: the distribution drawn from.")
+    response_format: Mapping[str, Any] | None = setting(None, "A schema or grammar to follow.")
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
-        if "response_format" in keywords:
-            raise ValueError("response_format is not supported: leave it out")
         check_names(keywords, [field.name for field in fields(cls)], "sampling parameter")
         return super().__new__(cls)
 
@@ -62,6 +65,7 @@ class SamplingParams:
         check_int("min_tokens", self.min_tokens, 0)
         check_flag("ignore_eos", self.ignore_eos)
         check_choice("logprobs_mode", self.logprobs_mode, ("raw", "sampled"))
+        read_response_format(self.response_format)
         if self.max_tokens is not None:
             check_int("max_tokens", self.max_tokens, 1)
             check_int("min_tokens", self.min_tokens, 0, self.max_tokens)
@@ -72,31 +76,15 @@ class SamplingParams:
                 check_int(name, count, 0, MAX_LOGPROBS)
 
         # Private copies, so that changing the caller's lists later changes no request.
-        stop_ids = _items("stop_token_ids", self.stop_token_ids)
         normalised = {
-            "stop": _strings("stop", self.stop),
-            "bad_words": _strings("bad_words", self.bad_words),
-            "stop_token_ids": tuple(check_int("stop_token_ids", i, 0) for i in stop_ids),
+            "stop": check_strings("stop", self.stop),
+            "bad_words": check_strings("bad_words", self.bad_words),
+            "stop_token_ids": check_ids("stop_token_ids", self.stop_token_ids),
             "logit_bias": _biases(self.logit_bias),
+            "response_format": copy.deepcopy(self.response_format),
         }
         for name, value in normalised.items():
             object.__setattr__(self, name, value)
-
-
-def _items(name: str, values: object) -> tuple[Any, ...]:
-    if values is None:
-        return ()
-    if not isinstance(values, Iterable):
-        raise ValueError(f"{name}={brief(values)} is invalid: use a list")
-    return (values,) if isinstance(values, str) else tuple(values)
-
-
-def _strings(name: str, values: object) -> tuple[str, ...]:
-    strings = _items(name, values)
-    for string in strings:
-        if not isinstance(string, str) or not string:
-            raise ValueError(f"{name} holds {brief(string)}: use non-empty strings")
-    return strings
 
 
 def _biases(biases: object) -> dict[int, float] | None:

@@ -4,7 +4,11 @@ import difflib
 import math
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
 
 
 def check_names(given: Iterable[object], valid: Collection[str], what: str) -> None:
@@ -38,6 +42,38 @@ def check_flag(name: str, value: Any) -> None:
     check_choice(name, value, (True, False))
 
 
+def check_instance(name: str, value: object, kind: type[T]) -> T:
+    """None stands for the default."""
+    if value is None:
+        return kind()
+    if not isinstance(value, kind):
+        raise ValueError(f"{name}={brief(value)} is invalid: use jaxmind.{kind.__name__}")
+    return value
+
+
+def check_strings(name: str, values: object) -> tuple[str, ...]:
+    strings = _items(name, values)
+    for string in strings:
+        if not isinstance(string, str) or not string:
+            raise ValueError(f"{name} holds {brief(string)}: use non-empty strings")
+    return strings
+
+
+def check_ids(name: str, values: object) -> tuple[int, ...]:
+    return tuple(check_int(name, token, 0) for token in _items(name, values))
+
+
+def as_array(value: Any) -> np.ndarray:
+    """From lists, NumPy, JAX or PyTorch. What is no array becomes an object without axes."""
+    try:
+        if hasattr(value, "detach"):  # NumPy cannot take PyTorch's gradients, GPUs or bfloat16.
+            value = value.detach().cpu()
+            value = value.float() if value.is_floating_point() else value
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        return np.empty((), object)
+
+
 def store_plain_numbers(record: Any) -> None:
     """Turn a frozen record's NumPy scalars into Python's, which never overflow."""
     for name, value in vars(record).items():
@@ -51,6 +87,14 @@ def brief(value: object) -> str:
     """A repr that fits in a one-line message."""
     text = repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _items(name: str, values: object) -> tuple[Any, ...]:
+    if values is None:
+        return ()
+    if not isinstance(values, Iterable):
+        raise ValueError(f"{name}={brief(values)} is invalid: use a list")
+    return (values,) if isinstance(values, str) else tuple(values)
 
 
 def _bounds(low: float, high: float) -> str:

@@ -5,17 +5,18 @@ import os
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from itertools import count
+from itertools import chain, count
 from numbers import Integral
 from typing import Any, Self
 
 from tqdm import tqdm
 
 from jaxmind.config import EngineConfig
-from jaxmind.engine.generation import Generation
+from jaxmind.engine.gateway import total
+from jaxmind.engine.generation import Generation, News
 from jaxmind.engine.intake import Prompt
-from jaxmind.engine.startup import start_engine
-from jaxmind.outputs import Completion, Delta, Metrics, Output
+from jaxmind.engine.startup import find_model, start_engine
+from jaxmind.outputs import Delta, Metrics, Output
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.text.tokenizer import Conversation
 from jaxmind.validation import brief
@@ -23,7 +24,6 @@ from jaxmind.validation import brief
 logger = logging.getLogger(__name__)
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-News = tuple[Generation, Completion]
 
 # Prompts tokenized between two steps. The device works on earlier ones meanwhile.
 _INTAKE_BATCH = 256
@@ -37,7 +37,9 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self.config = EngineConfig.from_keywords(settings)
-        self._intake, self._loop = start_engine(model, self.config)
+        self._intake, self._gateway = start_engine(*find_model(model, self.config), self.config)
+        if self.config.data_parallel_size > 1:
+            self._gateway.start()
         self._request_ids = count()
         self._stepped: set[Generation] = set()  # From add_request, until step reports them.
         self._stepped_mailbox: deque[News] = deque()
@@ -61,10 +63,10 @@ class LLM:
         """One output for each prompt, in order. A prompt is text or token ids."""
         requests = _pair(prompts, sampling_params)
         results: list[dict[int, News]] = [{} for _ in requests]
-        total = sum(params.n for _, params in requests)
+        expected = sum(params.n for _, params in requests)
         with (
             closing(self._run(requests, streaming=False)) as finished,
-            tqdm(finished, "Generating", total, unit="seq", disable=not use_tqdm) as bar,
+            tqdm(finished, "Generating", expected, unit="seq", disable=not use_tqdm) as bar,
         ):
             for generation, completion in bar:
                 results[generation.index][generation.sample] = generation, completion
@@ -122,15 +124,15 @@ class LLM:
         request_id = next(self._request_ids)
         generations = self._intake.generations(ids, params, request_id)
         for generation in generations:
-            generation.mailbox = self._stepped_mailbox
+            generation.listener = self._stepped_mailbox.append
         self._stepped.update(generations)
-        self._loop.submit(generations)
+        self._gateway.submit([generations])
         return request_id
 
     def step(self) -> tuple[list[tuple[int, list[int]]], int]:
         """Run one step. Returns `(id, token ids)` for each completion that has finished, and
         the tokens computed if the step had a prompt to read, else minus the tokens sampled."""
-        work = self._loop.step()
+        work = self._gateway.step()
         finished = []
         while self._stepped_mailbox:
             generation, completion = self._stepped_mailbox.popleft()
@@ -145,11 +147,11 @@ class LLM:
         return not self._stepped
 
     def metrics(self) -> Metrics:
-        return self._loop.metrics()
+        return total(self._gateway.metrics())
 
     def close(self) -> None:
         """Free the weights and the KV pool."""
-        self._loop.close()
+        self._gateway.close()
 
     def __enter__(self) -> Self:
         return self
@@ -167,28 +169,31 @@ class LLM:
         try:
             while unfinished or taken < len(requests):
                 if batch := requests[taken : taken + _INTAKE_BATCH]:
-                    generations = self._take_in(batch, taken)
-                    for generation in generations:
-                        generation.mailbox, generation.streaming = mailbox, streaming
-                    unfinished.update(generations)
-                    self._loop.submit(generations)
+                    groups = self._take_in(batch, taken)
+                    for generation in chain.from_iterable(groups):
+                        generation.listener, generation.streaming = mailbox.append, streaming
+                        unfinished.add(generation)
+                    self._gateway.submit(groups)
                     taken += len(batch)
                 if not mailbox:
-                    self._loop.step()
+                    self._gateway.step()
                 while mailbox:
                     generation, news = mailbox.popleft()
+                    if news.finish_reason == "abort":
+                        raise RuntimeError(news.error)
                     if news.finish_reason:
                         unfinished.discard(generation)
                     yield generation, news
         finally:
-            self._loop.cancel(unfinished)
+            self._gateway.cancel(unfinished)
 
-    def _take_in(self, batch: list[tuple[Prompt, SamplingParams]], first: int) -> list[Generation]:
+    def _take_in(
+        self, batch: list[tuple[Prompt, SamplingParams]], first: int
+    ) -> list[list[Generation]]:
         prompts = self._intake.encode([prompt for prompt, _ in batch], first=first)
         return [
-            generation
+            self._intake.generations(prompt, params, first + i)
             for i, (prompt, (_, params)) in enumerate(zip(prompts, batch, strict=True))
-            for generation in self._intake.generations(prompt, params, first + i)
         ]
 
 

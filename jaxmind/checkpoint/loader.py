@@ -14,7 +14,7 @@ import numpy as np
 from flax import nnx
 from tqdm import tqdm
 
-from jaxmind.checkpoint.rules import EMBEDDING, HEAD, Rule, Shape, pad_to, weight_rules
+from jaxmind.checkpoint.rules import Rule, Shape, pad_to, weight_rules
 from jaxmind.checkpoint.safetensors_reader import SafetensorsReader
 from jaxmind.checkpoint.source import Source
 from jaxmind.layers.sharding import Placement
@@ -28,13 +28,14 @@ def load_decoder(source: Source, spec: ModelSpec, on: Placement) -> Decoder:
     reader = SafetensorsReader(source)
     shapes = {name: shape for name, shape in reader.shapes.items() if not name.endswith("inv_freq")}
     rules = weight_rules(spec, on.tp)
-    if spec.tied_head and HEAD in shapes:
-        if EMBEDDING not in shapes:
+    [embedding], [head] = rules["embedding.weight"].sources, rules["head.weight"].sources
+    if spec.tied_head and head in shapes:
+        if embedding not in shapes:
             rules["embedding.weight"] = rules["head.weight"]
-        elif np.array_equal(reader.read(HEAD), reader.read(EMBEDDING)):
-            del shapes[HEAD]
+        elif np.array_equal(reader.read(head), reader.read(embedding)):
+            del shapes[head]
         else:
-            logger.warning("config.json ties %s to the embedding, but it differs: using it", HEAD)
+            logger.warning("config.json ties %s to the embedding, but it differs: using it", head)
             spec = replace(spec, tied_head=False)
 
     model = Decoder(spec, on)

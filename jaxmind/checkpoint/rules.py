@@ -11,8 +11,24 @@ import numpy as np
 from jaxmind.layers.sharding import round_up
 from jaxmind.models.spec import ModelSpec
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 Shape = tuple[int, ...]
+
+# Rules are written in Llama's names. These are the other checkpoints' for the same parts.
+_RENAMES = {
+    "llama": {},
+    "internlm2": {
+        "embed_tokens": "tok_embeddings",
+        "lm_head": "output",
+        "self_attn": "attention",
+        "o_proj": "wo",
+        "mlp": "feed_forward",
+        "gate_proj": "w1",
+        "down_proj": "w2",
+        "up_proj": "w3",
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "ffn_norm",
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -24,15 +40,23 @@ class Rule:
 def weight_rules(spec: ModelSpec, tp: int) -> dict[str, Rule]:
     """Rules by parameter path, including some for parameters that this model does not have."""
     rules = {
-        "embedding.weight": Rule({EMBEDDING: (spec.vocab, spec.hidden)}),
-        "head.weight": Rule({HEAD: (spec.vocab, spec.hidden)}),
+        "embedding.weight": Rule({"model.embed_tokens.weight": (spec.vocab, spec.hidden)}),
+        "head.weight": Rule({"lm_head.weight": (spec.vocab, spec.hidden)}),
         "norm.scale": Rule({"model.norm.weight": (spec.hidden,)}),
     }
     for i in range(len(spec.windows)):
         for path, rule in _block_rules(spec, tp):
             sources = {f"model.layers.{i}.{name}": shape for name, shape in rule.sources.items()}
             rules[f"blocks.{i}.{path}"] = Rule(sources, rule.combine)
-    return rules
+    renames = _RENAMES[spec.naming]
+
+    def renamed(name: str) -> str:
+        return ".".join(renames.get(part, part) for part in name.split("."))
+
+    return {
+        path: Rule({renamed(name): shape for name, shape in rule.sources.items()}, rule.combine)
+        for path, rule in rules.items()
+    }
 
 
 def _block_rules(spec: ModelSpec, tp: int) -> Iterator[tuple[str, Rule]]:
@@ -50,6 +74,12 @@ def _block_rules(spec: ModelSpec, tp: int) -> Iterator[tuple[str, Rule]]:
         repeated = [x.reshape(kv_heads, dim, *rest).repeat(layout.repeats, axis=0) for x in kv]
         return np.concatenate([q, *repeated], axis=1).reshape(-1, *rest)
 
+    def regroup_qkv(packed: np.ndarray) -> np.ndarray:
+        """From each KV head's query heads, then K, then V."""
+        rest = packed.shape[1:]
+        parts = np.split(packed.reshape(kv_heads, -1, *rest), [-2 * dim, -dim], axis=1)
+        return fuse_qkv(*(part.reshape(-1, *rest) for part in parts))
+
     def fuse_gate_up(*pair: np.ndarray) -> np.ndarray:
         rest = pair[0].shape[1:]
         shards = [pad_to(x, (round_up(mlp, tp),)).reshape(tp, -1, *rest) for x in pair]
@@ -62,7 +92,9 @@ def _block_rules(spec: ModelSpec, tp: int) -> Iterator[tuple[str, Rule]]:
     for kind, inputs in (("weight", (hidden,)), ("bias", ())):
         widths = {"q": q_width, "k": kv_width, "v": kv_width}
         qkv = {f"self_attn.{x}_proj.{kind}": (width, *inputs) for x, width in widths.items()}
-        yield f"attention.qkv.{kind}", Rule(qkv, fuse_qkv)
+        packed = {f"self_attn.wqkv.{kind}": (q_width + 2 * kv_width, *inputs)}
+        rule = Rule(packed, regroup_qkv) if spec.naming == "internlm2" else Rule(qkv, fuse_qkv)
+        yield f"attention.qkv.{kind}", rule
         gate_up = {f"mlp.{x}_proj.{kind}": (mlp, *inputs) for x in ("gate", "up")}
         yield f"mlp.gate_up.{kind}", Rule(gate_up, fuse_gate_up)
 

@@ -25,7 +25,12 @@ _SPECIAL_FLAGS: dict[str, dict[str, Any]] = {
     "stop": {"multiple": True},
     "bad_words": {"multiple": True},
     "stop_token_ids": {"multiple": True, "type": int},
-    "logit_bias": {"type": json.loads, "metavar": "JSON"},
+    "devices": {"multiple": True, "type": int},
+    "kvcache_memory_fraction": {"type": float},
+    **{
+        name: {"type": json.loads, "metavar": "JSON"}
+        for name in ("logit_bias", "response_format", "hf_overrides")
+    },
 }
 
 

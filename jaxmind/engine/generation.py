@@ -1,138 +1,153 @@
 """One completion in progress: takes samples as they arrive, and decides when to stop."""
 
-import math
-from collections import deque
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from jaxmind.engine.logs import LogprobLog, RowLog
 from jaxmind.outputs import Completion, FinishReason
-from jaxmind.runtime.runner import Recipe, Scored
+from jaxmind.runtime.recipe import Recipe, Tap
+from jaxmind.runtime.reports import Scored, Tapped
 from jaxmind.sampling.sampler import FAILED, Logprobs
 from jaxmind.scheduling.sequence import Sequence
-from jaxmind.text.detokenizer import Detokenizer
-from jaxmind.text.stops import StopScanner
-from jaxmind.text.tokenizer import Tokenizer
+from jaxmind.text.grammar import GrammarError, Guide
+from jaxmind.text.transcript import Transcript
 
 _NOT_FINITE = (
     "no token could be sampled: the logits are not finite, or every token is banned; "
     "if the dtype is float16, try bfloat16"
 )
 
+News = tuple["Generation", Completion]
+
 
 @dataclass(frozen=True)
 class Stops:
     tokens: frozenset[int]
-    strings: tuple[str, ...]
     min_tokens: int
 
 
-class LogprobLog:
-    """Each token's log-probability, alone and among the `top` likeliest."""
-
-    def __init__(self, top: int) -> None:
-        self.top = top
-        self.chosen: list[float] = []
-        self.alternatives: list[dict[int, float]] = []
-
-    def extend(self, tokens: list[int], logprobs: Logprobs, first: int = 0) -> None:
-        rows = slice(first, first + len(tokens))
-        chosen = logprobs.chosen[rows].tolist()
-        ids, values = (x[rows, : self.top].tolist() for x in logprobs[1:])
-        self.chosen += chosen
-        for i, token in enumerate(tokens):
-            possible = {t: v for t, v in zip(ids[i], values[i], strict=True) if v > -math.inf}
-            self.alternatives.append(possible | {token: chosen[i]})
-
-
 class Generation:
+    # Hears what each step has added, or, unless `streaming`, only the whole. It runs inside the
+    # loop, so it must be brief. Exactly one call, the last, brings a finish reason.
+    listener: Callable[[News], object]
+    streaming = False
+    index = sample = 0
+    replica: int | None = None  # Until the gateway has chosen one, a wish.
+
     def __init__(
         self,
         seq: Sequence,
         recipe: Recipe,
         stops: Stops,
-        tokenizer: Tokenizer | None,
-        *,
-        index: int,
-        sample: int,
+        transcript: Transcript | None,
+        guide: Guide | None,
+        taps: dict[Tap, RowLog],
     ) -> None:
-        self.seq, self.recipe, self.index, self.sample = seq, recipe, index, sample
+        self.seq, self.recipe, self.transcript = seq, recipe, transcript
+        self.guide, self.taps = guide, taps
         self.finish_reason: FinishReason | None = None
+        self.error: str | None = None
+        self.stop_token: int | None = None
         self.prompt_logprobs = None if recipe.prompt_top is None else LogprobLog(recipe.prompt_top)
-        # The loop posts here what a step has added, or, unless `streaming`, only the whole.
-        self.mailbox: deque[tuple[Generation, Completion]] = deque()
-        self.streaming = False
+        self.scheduled_at: float | None = None
+        self.cached_tokens = 0
 
         self._logprobs = None if recipe.top is None else LogprobLog(recipe.top)
-        self._stops, self._scanner = stops, StopScanner(stops.strings)
-        self._detokenizer = Detokenizer(tokenizer.decode, seq.tokens) if tokenizer else None
-        self._text: list[str] = []
-        self._error: str | None = None
-        self._decoded = self._posted = seq.prompt_len
+        self._stops, self._posted = stops, seq.prompt_len
 
-    def accept(self, tokens: list[int], logprobs: Logprobs | None, row: int) -> None:
-        """Take a step's samples, up to the first that ends the completion; drop the surplus."""
+    def note_admission(self) -> None:
+        if self.scheduled_at is None:
+            self.scheduled_at, self.cached_tokens = time.time(), self.seq.borrowed
+
+    def accept(self, tokens: list[int], logprobs: Logprobs | None, row: int) -> Completion | None:
+        """Take a step's samples, up to the first that ends the completion; drop the surplus.
+        Returns what the listener should hear."""
+        before = len(self.seq.tokens)
         try:
-            before = len(self.seq.tokens)
             self._append(tokens)
-            if self._logprobs and logprobs:
-                self._logprobs.extend(
-                    self.seq.tokens[before:], Logprobs(*(x[row] for x in logprobs))
-                )
-            if self.finish_reason or self.streaming:
-                self._post()
-        except Exception as error:  # A tokenizer that cannot decode must not stop the others.
-            self.finish_reason, self._error, self._detokenizer = "error", repr(error), None
-            self._post()
+        except Exception as error:  # One request's grammar or text must not stop the others.
+            self._fail(error)
+        if self._logprobs and logprobs:
+            self._logprobs.extend(self.seq.tokens[before:], Logprobs(*(x[row] for x in logprobs)))
+        return self._news() if self.finish_reason or self.streaming else None
+
+    def end(self, reason: FinishReason, error: str | None = None) -> Completion:
+        """Finish from outside, with what there is so far."""
+        self.finish_reason, self.error = reason, error
+        return self._news()
+
+    def tell(self, added: Completion) -> None:
+        listener = self.listener
+        if added.finish_reason:
+            del self.listener  # It often refers back to us, and logits should not wait for the GC.
+        listener((self, added))
 
     def accept_scores(self, scored: Scored) -> None:
         """Take prompt logprobs, except those that a recomputation has repeated."""
         seq, end = self.seq, scored.start + scored.size
-        if self.prompt_logprobs is None or seq.score_from is None or end <= seq.score_from:
+        if self.prompt_logprobs is None or seq.report_from is None or end <= seq.report_from:
             return
-        tokens = seq.tokens[seq.score_from + 1 : end + 1]
-        self.prompt_logprobs.extend(tokens, scored.logprobs, seq.score_from - scored.start)
-        seq.score_from = end if end < seq.prompt_len - 1 else None
+        tokens = seq.tokens[seq.report_from + 1 : end + 1]
+        self.prompt_logprobs.extend(tokens, scored.logprobs, seq.report_from - scored.start)
+        seq.report_from = end if end < seq.prompt_len - 1 else None
+
+    def accept_rows(self, tapped: Tapped) -> None:
+        """Likewise for logits and hidden states."""
+        seq, start, tap, rows = tapped
+        log = self.taps[tap]
+        log.extend(rows[self.recipe.taps[tap] + len(log.rows) - start :])
+        seq.report_from = min(self.recipe.taps[t] + len(g.rows) for t, g in self.taps.items())
 
     def _append(self, tokens: list[int]) -> None:
-        seq, stops = self.seq, self._stops
+        seq, transcript = self.seq, self.transcript
         for token in tokens:
             if token == FAILED:
-                self.finish_reason, self._error = "error", _NOT_FINITE
-                break
+                if self.guide:
+                    self.guide.check()
+                self.finish_reason, self.error = "error", _NOT_FINITE
+                return
+            complete = self.guide and self.guide.advance(token)
             seq.tokens.append(token)
-            if token in stops.tokens:
-                self._decode(len(seq.tokens) - 1)
-                self._decoded += 1
+            if token in self._stops.tokens:
+                self.stop_token = token
+            elif transcript and transcript.has_stops:
+                armed = len(seq.tokens) - seq.prompt_len > self._stops.min_tokens
+                transcript.push([token], armed=armed)
+            if complete or self.stop_token is not None or (transcript and transcript.stop):
                 self.finish_reason = "stop"
-                break
-            if stops.strings:
-                self._decode(len(seq.tokens))
-                if self._scanner.stopped:
-                    self.finish_reason = "stop"
-                    break
-        if not self.finish_reason and len(seq.tokens) == seq.max_len:
+                return
+        if len(seq.tokens) == seq.max_len:
             self.finish_reason = "length"
 
-    def _decode(self, end: int) -> None:
-        if self._detokenizer and end > self._decoded:
-            piece = self._detokenizer.push(self.seq.tokens[self._decoded : end])
-            armed = end - self.seq.prompt_len > self._stops.min_tokens
-            self._text.append(self._scanner.push(piece, armed=armed))
-        self._decoded = end
+    def _fail(self, error: Exception) -> None:
+        self.finish_reason, self.transcript = "error", None
+        self.error = str(error) if isinstance(error, GrammarError) else repr(error)
 
-    def _post(self) -> None:
-        tokens = self.seq.tokens
-        self._decode(len(tokens))
-        if self.finish_reason and self._detokenizer and not self._scanner.stopped:
-            self._text += [self._scanner.flush(), self._detokenizer.flush()]
-        log = self._logprobs
-        news = Completion(
-            text="".join(self._text),
-            token_ids=tokens[self._posted :],
+    def _text(self) -> str:
+        if not (transcript := self.transcript):
+            return ""
+        start, end = self.seq.prompt_len + transcript.pushed, len(self.seq.tokens)
+        if unread := self.seq.tokens[start : end - (self.stop_token is not None)]:
+            transcript.push(unread)
+        if self.finish_reason:
+            transcript.close()
+        return transcript.take()
+
+    def _news(self) -> Completion:
+        try:
+            text = self._text()
+        except Exception as error:
+            text = ""
+            self._fail(error)
+        log, tokens = self._logprobs, self.seq.tokens[self._posted :]
+        self._posted += len(tokens)
+        self._logprobs = LogprobLog(log.top) if log else None
+        return Completion(
+            text=text,
+            token_ids=tokens,
             finish_reason=self.finish_reason,
             logprobs=log.chosen if log else None,
             top_logprobs=log.alternatives if log else None,
-            error=self._error,
+            error=self.error,
         )
-        self._text, self._posted = [], len(tokens)
-        self._logprobs = LogprobLog(log.top) if log else None
-        self.mailbox.append((self, news))

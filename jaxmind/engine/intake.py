@@ -1,27 +1,34 @@
 """Checks prompts and their parameters, and turns them into generations.
 
-All that can be wrong with a request raises here, before the scheduler has seen it.
+All that can be wrong with a request shows here, before the scheduler has seen it. It raises,
+except that a bad grammar makes generations that have already failed.
 """
 
 import math
 import secrets
+import threading
 from collections import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
 import xxhash
 
 from jaxmind.engine.generation import Generation, Stops
+from jaxmind.engine.logs import RowLog
 from jaxmind.models.spec import ModelSpec
+from jaxmind.response_format import Grammar, read_response_format
+from jaxmind.runtime.embeddings import Span
 from jaxmind.runtime.memory import Limit
-from jaxmind.runtime.runner import Recipe
-from jaxmind.sampling.constraints import Bias, Constraints
-from jaxmind.sampling.settings import NO_LOGPROBS, RAW_LOGPROBS, SAMPLED_LOGPROBS, Settings
+from jaxmind.runtime.recipe import Recipe, Tap
+from jaxmind.sampling.constraints import FOREVER, Bias, Constraints
+from jaxmind.sampling.settings import GREEDY, NO_LOGPROBS, RAW_LOGPROBS, SAMPLED_LOGPROBS, Settings
 from jaxmind.sampling_params import SamplingParams
-from jaxmind.scheduling.sequence import Sequence
+from jaxmind.scheduling.sequence import Memo, Sequence
+from jaxmind.text.grammar import GrammarCompiler, GrammarError, Guide
 from jaxmind.text.tokenizer import Tokenizer
-from jaxmind.validation import brief
+from jaxmind.text.transcript import Transcript
+from jaxmind.validation import as_array, brief
 
 Prompt = str | abc.Sequence[int] | np.ndarray
 
@@ -30,12 +37,34 @@ _GREEDY_BELOW = 1e-5  # As in vLLM; smaller temperatures would overflow the logi
 _MAX_SHRINK = 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Extras:
+    """What a request may ask for beyond SamplingParams."""
+
+    banned_ids: tuple[int, ...] = ()
+    spans: tuple[Span, ...] = ()
+    taps: abc.Mapping[Tap, int] = field(default_factory=dict)
+    memo: Memo | None = None
+    leaves_memo: bool = False
+    decode: abc.Callable[[list[int]], str] | None = None  # In place of the tokenizer's.
+
+
+_NO_EXTRAS = Extras()
+
+
 class Intake:
-    spec: ModelSpec
-    tokenizer: Tokenizer | None
-    eos_ids: frozenset[int]
-    limit: Limit
+    def __init__(
+        self,
+        spec: ModelSpec,
+        dtype: np.dtype,
+        tokenizer: Tokenizer | None,
+        eos_ids: frozenset[int],
+        limit: Limit,
+    ) -> None:
+        self.spec, self.dtype, self.tokenizer = spec, dtype, tokenizer
+        self.eos_ids, self.limit = eos_ids, limit
+        self._grammars: GrammarCompiler | None = None  # Takes a second to make.
+        self._making_grammars = threading.Lock()
 
     def encode(
         self, prompts: abc.Sequence[Prompt], *, first: int = 0, add_special_tokens: bool = True
@@ -46,7 +75,7 @@ class Intake:
         if texts:
             tokenizer = self.require_tokenizer("a text prompt")
             for i, text in texts.items():
-                if len(text) > self.limit.tokens * tokenizer.longest_token * _MAX_SHRINK:
+                if not self.might_fit(text):
                     raise self._too_long(first + i, f"{len(text)} characters")
             ids = tokenizer.encode(list(texts.values()), add_special_tokens=add_special_tokens)
             encoded = dict(zip(texts, ids, strict=True))
@@ -54,27 +83,59 @@ class Intake:
             self._checked(encoded.get(i, prompt), first + i) for i, prompt in enumerate(prompts)
         ]
 
+    def might_fit(self, text: str) -> bool:
+        """False if the text is too long to be worth tokenizing."""
+        longest = self.require_tokenizer("a text prompt").longest_token
+        return len(text) <= self.limit.tokens * longest * _MAX_SHRINK
+
+    def token_ids(self, ids: object, name: str) -> list[int]:
+        array = as_array(ids)
+        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+            raise ValueError(f"{name} must be a flat list of integer token ids, not {brief(ids)}")
+        self._check_ids(name, [int(array.min()), int(array.max())] if array.size else [])
+        return array.tolist()
+
     def generations(
-        self, prompt: list[int], params: SamplingParams, index: int
+        self, prompt: list[int], params: SamplingParams, index: int, extras: Extras = _NO_EXTRAS
     ) -> list[Generation]:
         """One for each of the `n` samples. The first alone scores the prompt."""
-        stops = self._stops(params)
-        constraints = self._constraints(params, stops, len(prompt))
+        stops, grammar = self._stops(params), read_response_format(params.response_format)
+        constraints = self._constraints(params, stops, len(prompt), extras, bool(grammar))
         stretch = self.spec.rope.stretch(len(prompt))
-        max_len = min(self.limit.tokens, len(prompt) + (params.max_tokens or self.limit.tokens))
         seed = secrets.randbits(64) if params.seed is None else params.seed
+        settings = self._settings(params, len(prompt))._replace(
+            constrained=constraints is not None, guided=grammar is not None
+        )
+        try:
+            guides, error = (
+                [grammar and self._guide(grammar, params) for _ in range(params.n)],
+                None,
+            )
+        except GrammarError as fault:
+            guides, error = [None] * params.n, str(fault)
+
         generations = []
-        for sample in range(params.n):
-            prompt_top = params.prompt_logprobs if sample == 0 else None
-            score_from = 0 if prompt_top is not None and len(prompt) > 1 else None
-            seq = Sequence(list(prompt), max_len, str(stretch).encode(), score_from)
-            settings = self._settings(
-                params, len(prompt), f"{seed} {sample}", constraints is not None
+        for sample, guide in enumerate(guides):
+            high, low = np.frombuffer(xxhash.xxh3_64_digest(f"{seed} {sample}".encode()), "<i4")
+            recipe = Recipe(
+                settings._replace(key_high=int(high), key_low=int(low)),
+                stretch,
+                constraints,
+                params.logprobs,
+                params.prompt_logprobs if sample == 0 else None,
+                extras.spans,
+                extras.taps,
             )
-            recipe = Recipe(settings, stretch, constraints, params.logprobs, prompt_top)
-            generations.append(
-                Generation(seq, recipe, stops, self.tokenizer, index=index, sample=sample)
+            generation = Generation(
+                self._sequence(prompt, params, recipe, extras),
+                recipe,
+                stops,
+                self._transcript(prompt, params, extras),
+                guide,
+                {tap: self._row_log(tap) for tap in extras.taps},
             )
+            generation.index, generation.sample, generation.error = index, sample, error
+            generations.append(generation)
         return generations
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
@@ -83,22 +144,17 @@ class Intake:
         return self.tokenizer
 
     def _checked(self, prompt: object, index: int) -> list[int]:
-        invalid = f"prompt {index} must be a string or a flat list of integer token ids"
         is_list = isinstance(prompt, list | tuple | range) or getattr(prompt, "ndim", 0) == 1
         if not is_list or not isinstance(prompt, abc.Sized):
-            raise ValueError(f"{invalid}, not {brief(prompt)}")
+            raise ValueError(
+                f"prompt {index} must be a string or a flat list of integer token ids, "
+                f"not {brief(prompt)}"
+            )
         if not len(prompt):
             raise ValueError(f"prompt {index} is empty: give at least one token")
         if len(prompt) >= self.limit.tokens:
             raise self._too_long(index, f"{len(prompt)} tokens")
-        try:
-            ids = np.asarray(prompt)
-        except ValueError:
-            raise ValueError(invalid) from None
-        if ids.ndim != 1 or ids.dtype.kind not in "iu":
-            raise ValueError(f"{invalid}, not {brief(prompt)}")
-        self._check_ids(f"prompt {index}", [int(ids.min()), int(ids.max())])
-        return ids.tolist()
+        return self.token_ids(prompt, f"prompt {index}")
 
     def _too_long(self, index: int, size: str) -> ValueError:
         return ValueError(
@@ -111,22 +167,61 @@ class Intake:
             if not 0 <= token < self.spec.vocab:
                 raise ValueError(f"{where} has token id {token}: use 0 to {self.spec.vocab - 1}")
 
+    def _sequence(
+        self, prompt: list[int], params: SamplingParams, recipe: Recipe, extras: Extras
+    ) -> Sequence:
+        room = max(1, self.limit.tokens - len(prompt))
+        scores = recipe.prompt_top is not None and len(prompt) > 1
+        patched_until = extras.spans[-1].end if extras.spans else 0
+        return Sequence(
+            list(prompt),
+            max_len=len(prompt) + min(room, params.max_tokens or room),
+            salt=str(recipe.stretch).encode(),
+            report_from=0 if scores else min(extras.taps.values(), default=None),
+            plain_from=FOREVER if recipe.settings.guided else patched_until,
+            shareable=not extras.spans,
+            memo=extras.memo,
+            leaves_memo=extras.leaves_memo,
+        )
+
+    def _transcript(
+        self, prompt: list[int], params: SamplingParams, extras: Extras
+    ) -> Transcript | None:
+        if self.tokenizer is None:
+            return None
+        return Transcript(extras.decode or self.tokenizer.decode, prompt, params.stop or ())
+
+    def _guide(self, grammar: Grammar, params: SamplingParams) -> Guide:
+        with self._making_grammars:
+            if self._grammars is None:
+                tokenizer = self.require_tokenizer("response_format")
+                self._grammars = GrammarCompiler(tokenizer, self.spec.vocab, self.eos_ids)
+        return self._grammars.guide(grammar, math.inf if params.ignore_eos else params.min_tokens)
+
+    def _row_log(self, tap: Tap) -> RowLog:
+        width = self.spec.vocab if tap == "logits" else self.spec.hidden
+        return RowLog(np.empty((0, width), self.dtype))
+
     def _stops(self, params: SamplingParams) -> Stops:
         tokens = frozenset(params.stop_token_ids or ())
         self._check_ids("stop_token_ids", tokens)
         if params.stop:
             self.require_tokenizer("stop")
         eos = frozenset() if params.ignore_eos else self.eos_ids
-        return Stops(tokens | eos, tuple(params.stop or ()), params.min_tokens)
+        return Stops(tokens | eos, params.min_tokens)
 
     def _constraints(
-        self, params: SamplingParams, stops: Stops, prompt_len: int
+        self, params: SamplingParams, stops: Stops, prompt_len: int, extras: Extras, guided: bool
     ) -> Constraints | None:
         self._check_ids("logit_bias", params.logit_bias or ())
         biases = [Bias(token, value) for token, value in (params.logit_bias or {}).items()]
+        self._check_ids("bad_token_ids", extras.banned_ids)
+        biases += [Bias(token, -math.inf) for token in extras.banned_ids]
         if params.min_tokens:
             until = min(prompt_len + params.min_tokens, self.limit.tokens)
-            biases += [Bias(token, -math.inf, until) for token in stops.tokens]
+            # A guide holds back the end itself, since only it knows when nothing else is left.
+            held = stops.tokens - self.eos_ids if guided else stops.tokens
+            biases += [Bias(token, -math.inf, until) for token in held]
         banned: abc.Collection[tuple[int, ...]] = ()
         if params.bad_words:
             banned = _spellings(self.require_tokenizer("bad_words"), tuple(params.bad_words))
@@ -137,13 +232,10 @@ class Intake:
         )
         return _tables(tuple(biases), phrases) if biases or phrases or penalised else None
 
-    def _settings(
-        self, params: SamplingParams, prompt_len: int, stream: str, constrained: bool
-    ) -> Settings[float]:
+    def _settings(self, params: SamplingParams, prompt_len: int) -> Settings[float]:
         greedy = params.temperature < _GREEDY_BELOW
-        key_high, key_low = np.frombuffer(xxhash.xxh3_64_digest(stream.encode()), "<i4").tolist()
         mode = SAMPLED_LOGPROBS if params.logprobs_mode == "sampled" else RAW_LOGPROBS
-        return Settings(
+        return GREEDY._replace(
             temperature=0.0 if greedy else params.temperature,
             top_k=params.top_k if 0 < params.top_k < self.spec.vocab and not greedy else 0,
             top_p=1.0 if greedy else params.top_p,
@@ -153,9 +245,6 @@ class Intake:
             presence_penalty=params.presence_penalty,
             vocab=self.tokenizer.size if self.tokenizer else self.spec.vocab,
             prompt_len=prompt_len,
-            key_high=key_high,
-            key_low=key_low,
-            constrained=constrained,
             logprobs=NO_LOGPROBS if params.logprobs is None else mode,
         )
 

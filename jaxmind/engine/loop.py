@@ -7,16 +7,24 @@ loop with nothing left in flight. Any thread may turn the loop, one at a time.
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
 from typing import NamedTuple
 
 from jaxmind.config import EngineConfig
-from jaxmind.engine.generation import Generation
+from jaxmind.engine.generation import Generation, News
 from jaxmind.engine.interrupts import uninterrupted
-from jaxmind.outputs import Metrics
+from jaxmind.outputs import FinishReason, Metrics
 from jaxmind.runtime.runner import InFlight, Results, Runner
+from jaxmind.scheduling.pacing import Pacer
 from jaxmind.scheduling.scheduler import Limits, Scheduler
-from jaxmind.scheduling.sequence import Grant, Sequence
+from jaxmind.scheduling.sequence import Grant, Memo, Sequence
+from jaxmind.text.grammar import fill_masks
+
+CLOSED = "the engine is closed: create a new one"
+_METRICS_PATIENCE = 0.1  # Seconds. A step that compiles takes far longer.
 
 
 class Work(NamedTuple):
@@ -30,35 +38,53 @@ class Work(NamedTuple):
 class Loop:
     def __init__(self, runner: Runner, config: EngineConfig) -> None:
         self.runner = runner
-        self.scheduler = Scheduler(
-            Limits(
-                tokens=config.max_num_batched_tokens,
-                slots=config.slots,
-                pages=runner.pages,
-                page_size=config.kvcache_block_size,
-                prefix_caching=config.enable_prefix_caching,
-                burst=runner.programs.burst,
-            )
+        limits = Limits(
+            tokens=config.max_num_batched_tokens,
+            slots=config.slots,
+            pages=runner.pages,
+            page_size=config.kvcache_block_size,
+            prefix_caching=config.enable_prefix_caching,
+            burst=runner.programs.burst,
         )
+        pacer = None
+        if floor := config.num_tokens_per_iter:
+            pacer = Pacer(floor, config.max_prefill_iters or -(-runner.limit.tokens // floor))
+        self.scheduler = Scheduler(limits, pacer)
+        self.open: set[Generation] = set()  # Submitted, and not yet told that they have finished.
+        self.verdict: tuple[FinishReason, str] | None = None  # Why the loop has ended for good.
+        # Changes wait here without a lock: a dropped stream cancels from wherever the garbage
+        # collector happens to run, the middle of a step included.
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self.on_change: Callable[[], None] = lambda: None
+
         self._depth = 2 if config.async_scheduling else 1
         self._live: dict[Sequence, Generation] = {}
         self._in_flight: deque[InFlight] = deque()
-        # Changes wait here without a lock: a dropped stream cancels from wherever the garbage
-        # collector happens to run, the middle of a step included.
-        self._inbox: deque[tuple[Generation, bool]] = deque()  # True adds; False cancels.
         self._lock = threading.Lock()
         self._contended = self._interrupted = self._closed = False
+        self._measure()
 
-    def submit(self, generations: Iterable[Generation]) -> None:
-        self._check_open()
-        self._inbox.extend([(generation, True) for generation in generations])
+    @property
+    def idle(self) -> bool:
+        return not self._live
 
-    def cancel(self, generations: Iterable[Generation]) -> None:
-        self._inbox.extend([(g, False) for g in generations if not g.finish_reason])
+    def submit(self, generations: list[Generation]) -> None:
+        self.open.update(generations)
+        self._later(self._add, generations)
+        if self.verdict:
+            self._end_open_requests(*self.verdict)
+
+    def cancel(self, generations: list[Generation]) -> None:
+        self._later(self._abort, generations)
+
+    def forget(self, memo: Memo) -> None:
+        self._later(self._forget, memo)
 
     def step(self) -> Work:
         """Complete one step."""
         with self._turn():
+            if self._closed:
+                raise RuntimeError(CLOSED)
             self._catch_up()
             self._interrupted = True
             self._fill_pipeline()
@@ -74,29 +100,36 @@ class Loop:
             return work
 
     def metrics(self) -> Metrics:
+        """As of now, or, if a step is taking long, as of its start."""
+        if self._turn().acquire(timeout=_METRICS_PATIENCE):
+            try:
+                self._catch_up()
+                self._measure()
+            finally:
+                self._lock.release()
+        return self._metrics
+
+    def abandon(self, reason: FinishReason, cause: str) -> None:
+        """End every request, now and in future."""
         with self._turn():
-            self._catch_up()
-            scheduler, pool = self.scheduler, self.scheduler.pool
-            return Metrics(
-                total_seqs=len(self._live),
-                active_seqs=len(scheduler.running),
-                waiting_seqs=len(scheduler.waiting),
-                total_blocks=pool.size,
-                active_blocks=len(pool.holders),
-                cached_blocks=len(pool.cached),
-                free_blocks=len(pool.free),
-                preemptions=scheduler.preemptions,
-                prefix_hit_tokens=scheduler.prefix_hit_tokens,
-                compilations=len(self.runner.programs.compiled),
-                kernel_backend=self.runner.on.backend,
-            )
+            self.verdict = self.verdict or (reason, cause)
+            self._in_flight.clear()
+            self._live.clear()
+            self.scheduler.clear()
+            self._measure()
+            self._end_open_requests(*self.verdict)
 
     def close(self) -> None:
+        self.abandon("abort", CLOSED)
         with self._turn():
             if not self._closed:
                 self._closed = True
-                self._in_flight.clear()
                 self.runner.close()
+
+    def _later(self, change: Callable[..., None], argument: object) -> None:
+        if not self.verdict:
+            self._inbox.put(partial(change, argument))
+            self.on_change()
 
     def _turn(self) -> threading.Lock:
         """The lock. It is not fair, so whoever has just released it first lets a waiter in."""
@@ -105,26 +138,32 @@ class Loop:
         self._contended = self._lock.locked()
         return self._lock
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise RuntimeError("the engine is closed: create a new one")
-
     def _catch_up(self) -> None:
-        self._check_open()
+        if self.verdict:
+            return
         if self._interrupted:
             self._rebuild()
-        if self._inbox:
+        if not self._inbox.empty():
             with uninterrupted():
-                self._empty_inbox()
+                while not self._inbox.empty():
+                    self._inbox.get()()
 
-    def _empty_inbox(self) -> None:
-        while self._inbox:
-            generation, wanted = self._inbox.popleft()
-            if wanted:
+    def _add(self, generations: list[Generation]) -> None:
+        for generation in generations:
+            if generation.error:
+                self._tell([(generation, generation.end("error", generation.error))])
+            else:
                 self.scheduler.add(generation.seq)
                 self._live[generation.seq] = generation
-            else:
-                self._drop(generation.seq)
+
+    def _abort(self, generations: list[Generation]) -> None:
+        live = [generation for generation in generations if generation.seq in self._live]
+        for generation in live:
+            self._drop(generation.seq)
+        self._tell([(generation, generation.end("abort")) for generation in live])
+
+    def _forget(self, memo: Memo) -> None:
+        self.scheduler.pool.forget(memo.keys)
 
     def _rebuild(self) -> None:
         """After Ctrl-C or a failed step nothing on the device can be trusted: recompute it all."""
@@ -136,30 +175,84 @@ class Loop:
         self._interrupted = False
 
     def _drop(self, seq: Sequence, *, tainted: bool = False) -> None:
-        self._live.pop(seq, None)
+        del self._live[seq]
         self.scheduler.remove(seq, tainted=tainted)
 
     def _fill_pipeline(self) -> None:
         compiled = self.runner.programs.compiled
         programs = len(compiled)
-        while len(self._in_flight) < self._depth and (step := self.scheduler.schedule()).grants:
+        while True:
+            # Grammars need every earlier token, so only the oldest step can have its masks.
+            if self._in_flight and self._in_flight[0].unsampled:
+                self._sample_with_masks(self._in_flight[0])
+            # If this step compiled, the next may too, and these results should not wait for it.
+            if len(self._in_flight) == self._depth or len(compiled) > programs:
+                return
+            if not (step := self.scheduler.schedule()).grants:
+                return
+            for seq in step.admitted:
+                self._live[seq].note_admission()
+            self._measure()
             self._in_flight.append(self.runner.dispatch(step, self._live))
-            if len(compiled) > programs:
-                break  # The next step may compile too, and these results should not wait for it.
+
+    def _sample_with_masks(self, flight: InFlight) -> None:
+        """The device runs the flight's forward pass meanwhile."""
+        guides = {
+            row: generation.guide
+            for row, grant in enumerate(flight.grants)
+            if grant.draws and (generation := self._live.get(grant.seq)) and generation.guide
+        }
+        masks = self.runner.blank_masks(flight)
+        fill_masks(guides, masks)
+        self.runner.sample(flight, masks)
 
     def _collect(self, grants: list[Grant], results: Results) -> Work:
         for scored in results.scored:
             if generation := self._live.get(scored.seq):
                 generation.accept_scores(scored)
-        computed = sampled = 0
+        for tapped in results.tapped:
+            if generation := self._live.get(tapped.seq):
+                generation.accept_rows(tapped)
+        computed, sampled, news = 0, 0, []
         for row, (seq, _, size, draws) in enumerate(grants):
             computed += size
             if draws and (generation := self._live.get(seq)):
                 before = len(seq.tokens)
                 seq.pending -= draws
-                generation.accept(results.tokens[row][:draws], results.logprobs, row)
+                if added := generation.accept(results.tokens[row][:draws], results.logprobs, row):
+                    news.append((generation, added))
                 sampled += len(seq.tokens) - before
                 if generation.finish_reason:
                     self._drop(seq, tainted=generation.finish_reason == "error")
+        self._tell(news)
         prefill = any(size > 1 or start < seq.prompt_len for seq, start, size, _ in grants)
         return Work(computed, sampled, prefill)
+
+    def _tell(self, news: Iterable[News]) -> None:
+        """Whoever hears of a finish may at once rely on the load and the metrics."""
+        self._measure()
+        for generation, added in news:
+            if added.finish_reason:
+                self.open.remove(generation)
+            generation.tell(added)
+
+    def _end_open_requests(self, reason: FinishReason, cause: str) -> None:
+        with suppress(KeyError):  # Several threads may be here, and each pop is atomic.
+            while generation := self.open.pop():
+                generation.tell(generation.end(reason, cause))
+
+    def _measure(self) -> None:
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        self._metrics = Metrics(
+            total_seqs=len(self._live),
+            active_seqs=len(scheduler.running),
+            waiting_seqs=len(scheduler.waiting),
+            total_blocks=pool.size,
+            active_blocks=len(pool.holders),
+            cached_blocks=len(pool.cached),
+            free_blocks=len(pool.free),
+            preemptions=scheduler.preemptions,
+            prefix_hit_tokens=scheduler.prefix_hit_tokens,
+            compilations=len(self.runner.programs.compiled),
+            kernel_backend=self.runner.on.backend,
+        )

@@ -1,8 +1,9 @@
-"""From a model's name to a loop that is ready to run. Cheap checks come before costly work."""
+"""From a model's name to replicas that are ready to run. Cheap checks come before costly work."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,24 +11,39 @@ import jax
 from jaxmind.checkpoint.loader import load_decoder, random_decoder
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
+from jaxmind.engine.gateway import Gateway
 from jaxmind.engine.intake import Intake
 from jaxmind.engine.loop import Loop
+from jaxmind.layers.sharding import Placement
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.families import read_spec
+from jaxmind.models.spec import ModelSpec
 from jaxmind.runtime.compilation_cache import enable_compilation_cache
-from jaxmind.runtime.devices import choose_placement, own_jax_settings
+from jaxmind.runtime.devices import choose_placements, own_jax_settings
 from jaxmind.runtime.memory import check_weights_fit
 from jaxmind.runtime.runner import Runner
 from jaxmind.text.tokenizer import Tokenizer
 from jaxmind.validation import check_int
 
 
-def start_engine(model: str | os.PathLike[str], config: EngineConfig) -> tuple[Intake, Loop]:
+def find_model(
+    model: str | os.PathLike[str], config: EngineConfig
+) -> tuple[Source, dict[str, Any]]:
+    """The model's folder, and its config.json as the settings change it."""
     source = Source.find(model, config.revision, config.download_dir)
-    hf_config = source.read_json("config.json")
-    spec = read_spec(hf_config)
-    on = choose_placement(config, hf_config, spec.attention.head_dim)
-    check_weights_fit(Decoder(spec, on))
+    hf_config = _merged(source.read_json("config.json"), config.hf_overrides or {})
+    if factor := config.rope_scaling_factor:
+        key = "rope_scaling" if hf_config.get("rope_scaling") else "rope_parameters"
+        hf_config = _merged(hf_config, {key: {"rope_type": "dynamic", "factor": factor}})
+    return source, hf_config
+
+
+def start_engine(
+    source: Source, hf_config: dict[str, Any], config: EngineConfig
+) -> tuple[Intake, Gateway]:
+    spec = replace(read_spec(hf_config), logn=config.use_logn_attn)
+    placements = choose_placements(config, hf_config, spec.attention.head_dim)
+    check_weights_fit(Decoder(spec, placements[0]), len(placements))
     enable_compilation_cache()
 
     if config.trust_remote_code:
@@ -37,24 +53,42 @@ def start_engine(model: str | os.PathLike[str], config: EngineConfig) -> tuple[I
 
     try:
         # Importing transformers takes as long as loading a small model does.
-        with ThreadPoolExecutor(1) as background, own_jax_settings(on):
-            loading = background.submit(Tokenizer.load, source.folder, config.trust_remote_code)
-            dummy = config.load_format == "dummy"
-            decoder = random_decoder(spec, on) if dummy else load_decoder(source, spec, on)
-            runner = Runner(decoder, config)
+        with ThreadPoolExecutor(1) as background:
+            native = spec.naming == "internlm2"
+            loading = background.submit(
+                Tokenizer.load, source.folder, config.trust_remote_code, native=native
+            )
+            runners = [_start_runner(source, spec, on, config) for on in placements]
             tokenizer = loading.result()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
+        remedy = config.spell("raise tensor_parallel_size, or adjust gpu_memory_utilization")
         raise MemoryError(
-            f"{model} does not fit in device memory: free some, raise tensor_parallel_size, "
-            f"or adjust gpu_memory_utilization ({str(error).splitlines()[0]})"
+            f"{source.repo or source.folder} does not fit in device memory: free some, "
+            f"{remedy} ({str(error).splitlines()[0]})"
         ) from error
     if tokenizer and tokenizer.eos_id is not None:
         eos_ids.add(tokenizer.eos_id)
     # Some configs give -1, or an id past the vocabulary, to say that there is none.
     eos_ids = {token for token in eos_ids if 0 <= token < spec.vocab}
-    return Intake(decoder.spec, tokenizer, frozenset(eos_ids), runner.limit), Loop(runner, config)
+    limit = min(runner.limit for runner in runners)
+    intake = Intake(spec, placements[0].dtype, tokenizer, frozenset(eos_ids), limit)
+    return intake, Gateway([Loop(runner, config) for runner in runners])
+
+
+def _start_runner(source: Source, spec: ModelSpec, on: Placement, config: EngineConfig) -> Runner:
+    with own_jax_settings(on):
+        dummy = config.load_format == "dummy"
+        return Runner(random_decoder(spec, on) if dummy else load_decoder(source, spec, on), config)
+
+
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = _merged(base[key], value) if nested else value
+    return merged
 
 
 def _eos_ids(config: dict[str, Any]) -> Iterator[int]:

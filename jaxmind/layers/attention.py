@@ -36,6 +36,7 @@ class Context(NamedTuple):
     rotation: Rotation
     cells: Int32[Array, " tokens"]  # Where each token's KV goes.
     tiles: Tiles
+    query_gain: Float[Array, " tokens"] | None
 
 
 class Attention(nnx.Module):
@@ -65,6 +66,8 @@ class Attention(nnx.Module):
         members = qkv.shape[2]
         qkv = jnp.where(jnp.arange(members)[:, None] < members - 1, turned, qkv)
         q, kv = qkv[:, :, :-2], qkv[:, :, -2:]
+        if context.query_gain is not None:
+            q = (q * context.query_gain[:, None, None, None]).astype(q.dtype)
 
         heads, pool = partition("tokens", "kv_heads"), partition(*_CACHE_AXES)
         attended, cache = jax.shard_map(

@@ -64,6 +64,8 @@ class DynamicRope(Rope):
     trained_len: int
 
     def stretch(self, prompt_len: int) -> float:
+        if self.factor <= 1:
+            return 1.0
         return max(1.0, self.factor * prompt_len / self.trained_len - (self.factor - 1))
 
     def token_frequencies(self, stretch: Float[Array, " tokens"]) -> Float[Array, "... half"]:
@@ -112,3 +114,8 @@ class YarnRope(Rope):
     @property
     def gain(self) -> float:
         return self.attention_factor
+
+
+def logn_gain(positions: Int32[Array, " tokens"], trained_len: int) -> Float[Array, " tokens"]:
+    """LogN: a factor on each query that keeps attention as sharp as at the trained length."""
+    return jnp.where(positions > trained_len, jnp.log(positions) / math.log(trained_len), 1.0)

@@ -13,6 +13,8 @@ from jaxmind.layers.sharding import Placement
 from jaxmind.models.spec import ModelSpec
 from pallas_kernels.paged_attention import Cache
 
+PATCHED = -2  # In place of a token whose embedding the request supplies.
+
 
 class Decoder(nnx.Module):
     def __init__(self, spec: ModelSpec, on: Placement) -> None:
@@ -23,9 +25,15 @@ class Decoder(nnx.Module):
         self.head = None if spec.tied_head else Linear(on, vocab=spec.vocab, hidden=spec.hidden)
 
     def __call__(
-        self, tokens: Int32[Array, " tokens"], caches: list[Cache], context: Context
+        self,
+        tokens: Int32[Array, " tokens"],
+        caches: list[Cache],
+        context: Context,
+        patches: Float[Array, "tokens hidden"] | None = None,
     ) -> tuple[Float[Array, "tokens hidden"], list[Cache]]:
         x = self.embedding.weight[...].at[tokens].get(mode="clip")
+        if patches is not None:
+            x = jnp.where(tokens[:, None] == PATCHED, patches, x)
         written = []
         # Unrolled, because scanning over the caches would copy them.
         for block, cache in zip(self.blocks, caches, strict=True):

@@ -9,6 +9,11 @@ from jaxmind.models.hf_config import HFConfig, read_rope
 from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import check_choice, check_int
 
+_LENGTH_KEYS = (
+    *("max_position_embeddings", "n_positions", "model_max_length"),
+    *("seq_length", "seq_len", "max_seq_len", "max_seq_length", "max_sequence_length"),
+)
+
 
 def read_spec(config: Mapping[str, Any]) -> ModelSpec:
     family = config.get("model_type")
@@ -21,6 +26,14 @@ def read_spec(config: Mapping[str, Any]) -> ModelSpec:
     return FAMILIES[family](HFConfig(config))
 
 
+def default_context(config: Mapping[str, Any]) -> int:
+    """The scaled length if RoPE is scaled, and otherwise the shortest that the config names."""
+    spec, hf = read_spec(config), HFConfig(config)
+    if spec.max_len > spec.trained_len:
+        return spec.max_len
+    return min((hf.size(key) for key in _LENGTH_KEYS if hf.get(key)), default=2048)
+
+
 def llama(hf: HFConfig) -> ModelSpec:
     hidden, heads = hf.size("hidden_size"), hf.size("num_attention_heads")
     kv_heads, head_dim = hf.size("num_key_value_heads", heads), hf.size("head_dim", hidden // heads)
@@ -30,7 +43,8 @@ def llama(hf: HFConfig) -> ModelSpec:
             "KV heads must divide heads, and the size must be even"
         )
     check_choice("config.json's hidden_act", hf.get("hidden_act", "silu"), ("silu", "swish"))
-    rope, max_len = read_rope(hf, head_dim, hf.size("max_position_embeddings", 2048))
+    trained_len = hf.size("max_position_embeddings", 2048)
+    rope, max_len = read_rope(hf, head_dim, trained_len)
     bias = hf.flag("attention_bias")
     return ModelSpec(
         vocab=hf.size("vocab_size"),
@@ -39,6 +53,7 @@ def llama(hf: HFConfig) -> ModelSpec:
         attention=AttentionSpec(heads, kv_heads, head_dim, qkv_bias=bias, out_bias=bias),
         windows=(None,) * hf.size("num_hidden_layers"),
         rope=rope,
+        trained_len=trained_len,
         max_len=max_len,
         norm_eps=hf.number("rms_norm_eps", 1e-6),
         mlp_bias=hf.flag("mlp_bias"),
@@ -64,6 +79,11 @@ def qwen3(hf: HFConfig) -> ModelSpec:
     return replace(spec, attention=replace(spec.attention, qk_norm=True))
 
 
+def internlm2(hf: HFConfig) -> ModelSpec:
+    """Llama under other names, with one switch for the attention's biases."""
+    return replace(llama(HFConfig(hf, attention_bias=hf.flag("bias", True))), naming="internlm2")
+
+
 def _qwen(hf: HFConfig) -> ModelSpec:
     """A Qwen's window applies only if it is switched on."""
     spec = llama(HFConfig({"max_position_embeddings": 32768, **hf}))
@@ -83,4 +103,10 @@ def _with_windows(spec: ModelSpec, hf: HFConfig, first: int) -> ModelSpec:
     return replace(spec, windows=tuple(window if t == kinds[1] else None for t in types))
 
 
-FAMILIES = {"llama": llama, "mistral": mistral, "qwen2": qwen2, "qwen3": qwen3}
+FAMILIES = {
+    "llama": llama,
+    "mistral": mistral,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "internlm2": internlm2,
+}

@@ -22,6 +22,9 @@ class Ladder:
         return self.sizes[bisect_left(self.sizes, needed)]
 
 
+REPORT_ROWS = Ladder((1, 16, 128))  # Positions whose logits are taken at once.
+
+
 @dataclass(frozen=True)
 class Buckets:
     tokens: Ladder  # Of a ragged forward pass.

@@ -19,22 +19,27 @@ from pallas_kernels.paged_attention import Backend, hopper_obstacle
 logger = logging.getLogger(__name__)
 
 _FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 # The CUDA context, compiled kernels and graphs live outside JAX's allocator.
 MAX_FRACTION = 0.95
 _started_with: float | None = None
 
 
-def start_backend(memory_fraction: float) -> None:
+def start_backend(memory_fraction: float, *, preallocate: bool = True) -> None:
     """JAX fixes its share of each GPU when it starts. Unless the user has chosen one, use ours."""
     global _started_with
     if backends_are_initialized() or any(name in os.environ for name in _FRACTION_VARIABLES):
         return
     _started_with = min(memory_fraction, MAX_FRACTION)
-    os.environ[_FRACTION_VARIABLES[0]] = str(_started_with)
+    ours = {_FRACTION_VARIABLES[0]: str(_started_with)}
+    if not preallocate and _PREALLOCATE not in os.environ:
+        ours[_PREALLOCATE] = "false"
+    os.environ.update(ours)
     try:
         jax.devices()
     finally:
-        del os.environ[_FRACTION_VARIABLES[0]]
+        for name in ours:
+            del os.environ[name]
 
 
 def allocator_fraction() -> float:
@@ -43,19 +48,16 @@ def allocator_fraction() -> float:
     return _started_with or float(chosen[0] if chosen else 0.75)
 
 
-def choose_placement(
+def choose_placements(
     config: EngineConfig, hf_config: Mapping[str, Any], head_dim: int
-) -> Placement:
-    start_backend(config.gpu_memory_utilization)
-    devices, tp = jax.local_devices(), config.tensor_parallel_size
-    if tp > len(devices):
-        raise ValueError(
-            f"tensor_parallel_size={tp} needs {tp} devices, and JAX sees {len(devices)} "
-            f"({devices[0].device_kind}): lower it"
-        )
+) -> list[Placement]:
+    """One for each replica."""
+    start_backend(config.gpu_memory_utilization, preallocate=not config.kvcache_memory_fraction)
+    devices = _choose_devices(config)
     dtype = choose_dtype(config.dtype, hf_config, devices[0])
     backend = _choose_backend(config.kernel_backend, devices[0], dtype, head_dim)
-    return Placement(Mesh(np.array(devices[:tp]), (TP,)), dtype, backend)
+    groups = np.array(devices).reshape(config.data_parallel_size, -1)
+    return [Placement(Mesh(group, (TP,)), dtype, backend) for group in groups]
 
 
 @contextmanager
@@ -77,6 +79,18 @@ def choose_dtype(asked: str, hf_config: Mapping[str, Any], device: jax.Device) -
         return jnp.dtype("float32")
     stored = hf_config.get("dtype") or hf_config.get("torch_dtype")
     return jnp.dtype("float16" if stored == "float16" else "bfloat16")
+
+
+def _choose_devices(config: EngineConfig) -> list[jax.Device]:
+    devices, tp, dp = jax.local_devices(), config.tensor_parallel_size, config.data_parallel_size
+    seen = f"JAX sees {len(devices)} ({devices[0].device_kind})"
+    if tp * dp > len(devices):
+        sizes = f"tensor_parallel_size={tp}" + f" with data_parallel_size={dp}" * (dp > 1)
+        raise ValueError(f"{config.spell(sizes)} needs {tp * dp} devices, and {seen}: lower it")
+    indexes = config.devices or range(tp * dp)
+    if max(indexes) >= len(devices):
+        raise ValueError(f"devices={config.devices} is invalid: {seen}, counted from 0")
+    return [devices[index] for index in indexes]
 
 
 def _choose_backend(asked: str, device: jax.Device, dtype: jnp.dtype, head_dim: int) -> Backend:

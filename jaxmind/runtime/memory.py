@@ -9,12 +9,14 @@ import jax
 
 from jaxmind.config import EngineConfig
 from jaxmind.models.decoder import Decoder
+from jaxmind.models.spec import ModelSpec
 from jaxmind.runtime.devices import MAX_FRACTION, allocator_fraction
 
 logger = logging.getLogger(__name__)
 
 _GIB = 2**30
 _CPU_POOL_BYTES = _GIB
+_CPU_IDLE_SESSIONS = 32
 # Compiled programs depend on the pool's shape. Coarse steps keep it the same from run to run,
 # and so keep the compilation cache warm.
 _POOL_STEP_BYTES = _GIB // 4
@@ -25,19 +27,28 @@ class Limit(NamedTuple):
 
     tokens: int
     reason: str
+    setting: str  # The one to change.
 
     def capped(self, tokens: int, reason: str) -> "Limit":
         if tokens >= self.tokens:
             return self
         logger.warning(
-            "Capping max_model_len from %d to %d tokens, %s", self.tokens, tokens, reason
+            "Capping %s from %d to %d tokens, %s", self.setting, self.tokens, tokens, reason
         )
-        return Limit(tokens, reason)
+        return Limit(tokens, reason, self.setting)
 
 
-def check_weights_fit(model: Decoder) -> None:
+def length_limit(spec: ModelSpec, config: EngineConfig) -> Limit:
+    setting = config.spell("max_model_len")
+    limit = Limit(config.max_model_len or spec.max_len, setting, setting)
+    if config.allow_long_max_model_len:
+        return limit
+    return limit.capped(spec.max_len, "the model's context")
+
+
+def check_weights_fit(model: Decoder, replicas: int) -> None:
     """Refuse an abstract model that loading would only get the process killed for."""
-    needed = sum(map(shard_bytes, jax.tree.leaves(model))) * model.on.tp
+    needed = _weight_bytes(model) * model.on.tp * replicas
     if model.on.platform == "cpu" and needed > _host_bytes():
         raise MemoryError(
             f"the weights take {needed / _GIB:.0f} GiB in {model.on.dtype}, and this machine has "
@@ -49,26 +60,44 @@ def count_pages(model: Decoder, config: EngineConfig, max_len: int) -> int:
     """Usable pages; the pool holds one more, for padding."""
     page_size, asked = config.kvcache_block_size, config.num_kvcache_blocks
     page_bytes = sum(map(shard_bytes, model.abstract_caches(page_size)))
-    pages_per_seq = -(-max_len // page_size)
+    pages_per_seq, share = -(-max_len // page_size), config.kvcache_memory_fraction
+    useful = config.slots * pages_per_seq
     if model.on.platform == "cpu":
-        room = int(_host_bytes() * config.gpu_memory_utilization) // model.on.tp
-        modest = _CPU_POOL_BYTES // model.on.tp // page_bytes
-        default = max(1, modest, min(pages_per_seq, 2 * modest))
+        devices = model.on.tp * config.data_parallel_size  # They share the host's memory.
+        room = int(_host_bytes() * config.gpu_memory_utilization) // devices
+        if share:
+            room = min(room, int(share * (_host_bytes() // devices - _weight_bytes(model))))
+            useful += _CPU_IDLE_SESSIONS * pages_per_seq
+        modest = _CPU_POOL_BYTES // devices // page_bytes
+        useful = min(useful, max(1, modest, min(pages_per_seq, 2 * modest)))
     else:
-        room = _free_gpu_bytes(model, config) - workspace_bytes(model, config, max_len)
+        allowed, free = _gpu_bytes(model, config)
+        room = allowed - workspace_bytes(model, config, max_len)
+        if share:
+            if share * free > room:
+                logger.warning(
+                    "Cutting %s from %g to %.2f, which is all that JAX's share of the GPU leaves",
+                    config.spell("kvcache_memory_fraction"),
+                    share,
+                    max(room, 0) / free,
+                )
+            room = min(room, int(share * free))
+            useful = room // page_bytes  # Idle sessions can use any number.
         room -= room % _POOL_STEP_BYTES if room > 4 * _POOL_STEP_BYTES else 0
-        default = room // page_bytes
 
     fitting = room // page_bytes - 1
     if fitting < (asked or 1):
         wanted = f"num_kvcache_blocks={asked}" if asked else "even one KV page"
+        knob = "kvcache_memory_fraction" if share else "gpu_memory_utilization"
         raise ValueError(
-            f"there is no room for {wanted}: a page takes {page_bytes / 2**20:.1f} MiB, and "
-            f"{max(room, 0) / 2**20:.0f} MiB are left; raise gpu_memory_utilization or "
-            "tensor_parallel_size, lower max_num_batched_tokens or max_num_seqs, "
-            "or close other engines"
+            config.spell(
+                f"there is no room for {wanted}: a page takes {page_bytes / 2**20:.1f} MiB, and "
+                f"{max(room, 0) / 2**20:.0f} MiB are left; adjust {knob}, raise "
+                "tensor_parallel_size, lower max_num_batched_tokens or max_num_seqs, "
+                "or close other engines"
+            )
         )
-    return asked or min(default, fitting, config.slots * pages_per_seq)
+    return asked or min(useful, fitting)
 
 
 def workspace_bytes(model: Decoder, config: EngineConfig, max_len: int) -> int:
@@ -85,13 +114,18 @@ def shard_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:
     return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
 
 
+def _weight_bytes(model: Decoder) -> int:
+    return sum(map(shard_bytes, jax.tree.leaves(model)))
+
+
 def _host_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def _free_gpu_bytes(model: Decoder, config: EngineConfig) -> int:
+def _gpu_bytes(model: Decoder, config: EngineConfig) -> tuple[int, int]:
+    """What we may still take on the fullest device, and what our arrays leave of all of it."""
     wanted, granted = min(config.gpu_memory_utilization, MAX_FRACTION), allocator_fraction()
-    if granted < wanted:
+    if granted < wanted and not (config.num_kvcache_blocks or config.kvcache_memory_fraction):
         logger.warning(
             "JAX was started with %.0f%% of GPU memory, which caps gpu_memory_utilization=%g; "
             "create the engine before using JAX, or set XLA_PYTHON_CLIENT_MEM_FRACTION",
@@ -104,4 +138,8 @@ def _free_gpu_bytes(model: Decoder, config: EngineConfig) -> int:
         raise ValueError(
             "JAX's allocator reports no memory limit: unset XLA_PYTHON_CLIENT_ALLOCATOR"
         )
-    return min(int(s["bytes_limit"] * min(1, wanted / granted)) - s["bytes_in_use"] for s in stats)
+    allowed, free = (
+        min(int(s["bytes_limit"] * fraction / granted) - s["bytes_in_use"] for s in stats)
+        for fraction in (min(wanted, granted), 1)
+    )
+    return allowed, free

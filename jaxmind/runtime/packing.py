@@ -10,6 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int32
 
+from jaxmind.models.decoder import PATCHED
+from jaxmind.runtime.embeddings import clip_spans
+from jaxmind.runtime.recipe import Owners
 from jaxmind.sampling.settings import GREEDY, Settings
 from jaxmind.scheduling.sequence import Grant, Sequence
 
@@ -76,6 +79,20 @@ def pack_tokens(grants: list[Grant], bucket: int) -> np.ndarray:
         tokens[at : at + size] = seq.tokens[start : start + size] or ON_DEVICE
         at += size
     return tokens
+
+
+def pack_patches(grants: list[Grant], owners: Owners, tokens: np.ndarray) -> np.ndarray | None:
+    """The supplied embeddings that fall in this step, if any. Marks their places in `tokens`."""
+    patches, at = None, 0
+    for seq, start, size, _ in grants:
+        spans = owners[seq].recipe.spans
+        for span in clip_spans(spans, start, start + size) if spans else ():
+            if patches is None:
+                patches = np.zeros((len(tokens), span.rows.shape[1]), span.rows.dtype)
+            place = slice(at + span.start - start, at + span.end - start)
+            patches[place], tokens[place] = span.rows, PATCHED
+        at += size
+    return patches
 
 
 def unpack(packed: Int32[Array, "rows width"]) -> Rows:

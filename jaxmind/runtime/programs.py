@@ -17,18 +17,27 @@ from tqdm import tqdm
 from jaxmind.config import EngineConfig
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime import steps
-from jaxmind.runtime.buckets import Buckets
+from jaxmind.runtime.buckets import REPORT_ROWS, Buckets
 from jaxmind.runtime.devices import own_jax_settings
 from jaxmind.sampling.constraints import Constraints
 
 ORDINARY_TOP = 20  # Alternatives that every warm program can report.
-SCORE_CHUNK = 128
 # Up to here XLA's tuned matmuls beat cuBLAS, by 5% on an 8B model. At 128 rows they lose.
 _TUNED_ROWS = 8
 
 
 class Key(NamedTuple):
-    kind: Literal["forward", "sample", "decode", "score", "install", "copy_page"]
+    kind: Literal[
+        "forward",
+        "patched_forward",
+        "sample",
+        "decode",
+        "score",
+        "gather",
+        "logits",
+        "install",
+        "copy_page",
+    ]
     size: int = 0
     top: int = ORDINARY_TOP
 
@@ -44,7 +53,7 @@ class Programs:
         self.buckets = Buckets.covering(config)
         self.compiled: dict[Key, Compiled] = {}
         self._config, self._shapes, self._on = config, shapes, model.on
-        self._width = model.spec.hidden
+        self._width, self.mask_words = model.spec.hidden, -(-model.spec.vocab // 32)
         weights, self._structure = jax.tree.flatten(model)
         self._weights = [
             jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=w.sharding) for w in weights
@@ -64,7 +73,7 @@ class Programs:
         return 1 if self._on.platform == "cpu" else 8 if rows <= 16 else 4
 
     def ordinary(self) -> list[Key]:
-        """All that generation needs, short of prompt logprobs and long lists of alternatives."""
+        """All that generation needs, short of embeddings, reports and many alternatives."""
         return [
             *(Key("decode", size) for size in self.buckets.decode_rows.sizes),
             *(Key("forward", size) for size in self.buckets.tokens.sizes),
@@ -98,13 +107,16 @@ class Programs:
         rows = array(min(size, self._config.slots), self._shapes.row_width)
         whole, pool = self._on.sharding(), [cache.sharding for cache in caches]
         paged: dict[str, Any] = {"page_size": self._config.kvcache_block_size}
+        chunk = REPORT_ROWS.sizes[-1]
         match kind:
-            case "forward":
+            case "forward" | "patched_forward":
                 step = self._jit(steps.forward, [1], (pool, whole, whole), **paged)
-                return step, (weights, caches, slots, rows, array(size))
+                patches = () if kind == "forward" else (self._hidden(size),)
+                return step, (weights, caches, slots, rows, array(size), *patches)
             case "sample":
                 step = self._jit(steps.sample, [1], whole, top=top)
-                return step, (weights, slots, rows, self._hidden(self._config.slots))
+                hidden, masks = self._hidden(self._config.slots), array(size, self.mask_words)
+                return step, (weights, slots, rows, hidden, masks)
             case "decode":
                 burst = self.burst(size)
                 step = self._jit(
@@ -113,7 +125,13 @@ class Programs:
                 return step, (weights, caches, slots, rows)
             case "score":
                 step = self._jit(steps.score, [], whole, top=top)
-                return step, (weights, self._hidden(size), array(SCORE_CHUNK), array(SCORE_CHUNK))
+                return step, (weights, self._hidden(size), array(chunk), array(chunk))
+            case "gather":
+                step = jax.jit(steps.gather, out_shardings=whole)
+                return step, (self._hidden(size), array(chunk))
+            case "logits":
+                step = self._jit(steps.project, [], whole, rows=size)
+                return step, (weights, self._hidden(chunk))
             case "install":
                 step = jax.jit(steps.install, donate_argnums=0, out_shardings=whole)
                 return step, (slots, array(), tuple(self._slots()))
@@ -156,3 +174,8 @@ class Programs:
         row = Constraints.build()
         tables = jax.tree.map(lambda x: self._array(*leading, *x.shape, dtype=x.dtype), row)
         return steps.Slots(self._array(*leading, self._shapes.max_len), tables)
+
+
+def top_width(top: int | None) -> int:
+    """The alternatives to compute in order to report `top`."""
+    return ORDINARY_TOP if top is None or top <= ORDINARY_TOP else 1 << (top - 1).bit_length()

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmind.layers.attention import Context
+from jaxmind.layers.rope import logn_gain
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime.packing import ON_DEVICE, Rows, unpack
 from jaxmind.sampling import sampler
@@ -38,6 +39,7 @@ def forward(
     slots: Slots,
     packed: Int32[Array, "rows width"],
     tokens: Int32[Array, " tokens"],
+    patches: Float[Array, "tokens hidden"] | None = None,
     *,
     page_size: int,
 ) -> tuple[list[Cache], Float[Array, "tokens hidden"], Float[Array, "slots hidden"]]:
@@ -54,9 +56,8 @@ def forward(
         group=group,
     )
     live = index < rows.size.sum()
-    hidden, caches = _run(
-        model, caches, slots, rows, row, rows.start[row] + offset, live, tokens, tiles
-    )
+    position = rows.start[row] + offset
+    hidden, caches = _run(model, caches, slots, rows, row, position, live, tokens, tiles, patches)
     last = jnp.pad(jnp.cumsum(rows.size) - 1, (0, len(slots.history) - len(packed)))
     return caches, hidden, hidden[last]
 
@@ -66,13 +67,14 @@ def sample(
     slots: Slots,
     packed: Int32[Array, "rows width"],
     last_hidden: Float[Array, "slots hidden"],
+    masks: Int32[Array, "rows words"],
     *,
     top: int,
 ) -> tuple[Slots, Samples]:
     """Draw a token for the rows of a ragged batch that have caught up."""
     rows = unpack(packed)
     logits = model.logits(last_hidden[: len(packed)])
-    slots, drawn = _draw(slots, rows, logits, rows.start + rows.size, rows.draws > 0, top)
+    slots, drawn = _draw(slots, rows, logits, rows.start + rows.size, rows.draws > 0, top, masks)
     return slots, jax.tree.map(lambda x: x[:, None], drawn)
 
 
@@ -117,6 +119,18 @@ def score(
     return sampler.logprobs_of(model.logits(hidden[at]), targets, top)
 
 
+def gather(
+    hidden: Float[Array, "tokens hidden"], at: Int32[Array, " chunk"]
+) -> Float[Array, "chunk hidden"]:
+    return hidden[at]
+
+
+def project(
+    model: Decoder, hidden: Float[Array, "chunk hidden"], *, rows: int
+) -> Float[Array, "rows vocab"]:
+    return model.logits(hidden[:rows]).astype(model.on.dtype)
+
+
 def install(slots: Slots, slot: Int32[Array, ""], row: tuple[Array, Constraints]) -> Slots:
     return jax.tree.map(lambda table, entry: table.at[slot].set(entry), slots, Slots(*row))
 
@@ -139,26 +153,34 @@ def _run(
     live: Bool[Array, " tokens"],
     tokens: Int32[Array, " tokens"],
     tiles: Tiles,
+    patches: Float[Array, "tokens hidden"] | None = None,
 ) -> tuple[Float[Array, "tokens hidden"], list[Cache]]:
     page_size = tiles.page_size
     tokens = jnp.where(tokens == ON_DEVICE, slots.history[rows.slot[row], position], tokens)
     page = jnp.where(live, rows.page_table[row, position // page_size], 0)
     rotation = model.spec.rope.rotation(position, rows.stretch[row])
+    gain = logn_gain(position, model.spec.trained_len) if model.spec.logn else None
     # Left free, XLA would recompute the sines and cosines inside every layer.
     context = lax.optimization_barrier(
-        Context(rotation, page * page_size + position % page_size, tiles)
+        Context(rotation, page * page_size + position % page_size, tiles, gain)
     )
-    return model(tokens, caches, context)
+    return model(tokens, caches, context, patches)
 
 
 def _draw(
-    slots: Slots, rows: Rows, logits: Array, position: Array, live: Array, top: int
+    slots: Slots,
+    rows: Rows,
+    logits: Array,
+    position: Array,
+    live: Array,
+    top: int,
+    masks: Array | None = None,
 ) -> tuple[Slots, Samples]:
     def constrained(logits: Array) -> Array:
         own = jax.tree.map(lambda table: table[rows.slot], slots)
         return constrain(logits, rows.settings, own.constraints, own.history, position)
 
-    tokens, logprobs = sampler.sample(logits, rows.settings, position, constrained, top=top)
+    tokens, logprobs = sampler.sample(logits, rows.settings, position, constrained, masks, top=top)
     slot = jnp.where(live, rows.slot, len(slots.history))
     history = slots.history.at[slot, position].set(tokens, mode="drop")
     return slots._replace(history=history), Samples(tokens, logprobs)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmind.sampling.filters import truncate
 from jaxmind.sampling.settings import NO_LOGPROBS, SAMPLED_LOGPROBS, Settings
@@ -31,6 +31,7 @@ def sample(
     settings: Settings[Array],
     position: Int32[Array, " rows"],
     constrain: Callable[[Array], Array],
+    masks: Int32[Array, "rows words"] | None = None,
     *,
     top: int,
 ) -> tuple[Int32[Array, " rows"], Logprobs]:
@@ -51,6 +52,8 @@ def sample(
         final = lax.cond(
             jnp.any(settings.constrained), lambda: cool(constrain(logits)), lambda: cool(logits)
         )
+        if masks is not None:
+            final = jnp.where(_allowed(masks, settings.guided, final.shape[1]), final, -jnp.inf)
         final = truncate(final, settings.top_k, settings.top_p, settings.min_p)
         tokens = _draw(final, settings, position)
 
@@ -65,7 +68,9 @@ def sample(
         )
 
     filtered = (settings.top_k > 0) | (settings.top_p < 1) | (settings.min_p > 0)
-    special = filtered | (settings.constrained > 0) | (settings.logprobs != NO_LOGPROBS)
+    special = (
+        filtered | (settings.constrained + settings.guided > 0) | (settings.logprobs != NO_LOGPROBS)
+    )
     return lax.cond(jnp.any(special), full, plain)
 
 
@@ -77,6 +82,14 @@ def logprobs_of(
     chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1, mode="clip")
     values, best = _largest(shifted, top)
     return Logprobs((chosen - total)[:, 0], best, values - total)
+
+
+def _allowed(
+    masks: Int32[Array, "rows words"], guided: Int32[Array, " rows"], vocab: int
+) -> Bool[Array, "rows vocab"]:
+    """A mask has a bit for each token, the lowest first."""
+    bits = (masks[..., None] >> jnp.arange(32)) & 1
+    return (bits.reshape(len(masks), -1)[:, :vocab] == 1) | (guided[:, None] == 0)
 
 
 def _draw(logits: Float[Array, "rows vocab"], settings: Settings[Array], position: Array) -> Array:

@@ -20,8 +20,9 @@ class Settings(NamedTuple, Generic[T]):
     key_high: T
     key_low: T
     constrained: T  # 1 if the row's slot holds its constraints, and its whole history.
+    guided: T  # 1 if the row has a grammar's mask.
     logprobs: T
 
 
 # Also gives each setting's type.
-GREEDY = Settings[float](0.0, 0, 1.0, 0.0, 1.0, 0.0, 0.0, 1, 0, 0, 0, 0, NO_LOGPROBS)
+GREEDY = Settings[float](0.0, 0, 1.0, 0.0, 1.0, 0.0, 0.0, 1, 0, 0, 0, 0, 0, NO_LOGPROBS)

@@ -1,11 +1,11 @@
-"""Reference-counted KV pages with a prefix index.
+"""Reference-counted KV pages, with an index that finds them again by prefix or by session.
 
 Every page is in exactly one state: active (held), cached (held by nobody, but still indexed)
 or free. Page 0 is in none: it takes the writes of padding.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 
 class BlockPool:
@@ -14,8 +14,8 @@ class BlockPool:
         self.holders: Counter[int] = Counter()
         self.cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self.free = list(range(size, 0, -1))
-        self._page_by_key: dict[bytes, int] = {}
-        self._key_by_page: dict[int, bytes] = {}
+        self._page_by_key: dict[Hashable, int] = {}
+        self._keys_by_page: dict[int, set[Hashable]] = {}
 
     @property
     def available(self) -> int:
@@ -39,12 +39,12 @@ class BlockPool:
             self.holders[page] -= 1
             if not self.holders[page]:
                 del self.holders[page]
-                if page in self._key_by_page:
+                if page in self._keys_by_page:
                     self.cached[page] = None
                 else:
                     self.free.append(page)
 
-    def match(self, keys: Iterable[bytes]) -> list[int]:
+    def match(self, keys: Iterable[Hashable]) -> list[int]:
         """The pages of the longest indexed run at the start of `keys`."""
         pages = []
         for key in keys:
@@ -53,15 +53,27 @@ class BlockPool:
             pages.append(self._page_by_key[key])
         return pages
 
-    def publish(self, page: int, key: bytes) -> None:
+    def publish(self, page: int, key: Hashable) -> None:
         if self._page_by_key.setdefault(key, page) == page:
-            self._key_by_page[page] = key
+            self._keys_by_page.setdefault(page, set()).add(key)
+
+    def forget(self, keys: Iterable[Hashable]) -> None:
+        """Take keys out of the index. A cached page that has no other becomes free."""
+        for key in keys:
+            if (page := self._page_by_key.pop(key, None)) is None:
+                continue
+            self._keys_by_page[page].remove(key)
+            if not self._keys_by_page[page]:
+                del self._keys_by_page[page]
+                if page in self.cached:
+                    del self.cached[page]
+                    self.free.append(page)
 
     def withdraw(self, pages: Iterable[int]) -> None:
         """Take held pages out of the index."""
         for page in pages:
-            if page in self._key_by_page:
-                del self._page_by_key[self._key_by_page.pop(page)]
+            for key in self._keys_by_page.pop(page, ()):
+                del self._page_by_key[key]
 
     def _evict(self) -> int:
         page, _ = self.cached.popitem(last=False)

@@ -1,7 +1,7 @@
 """Continuous batching under one token budget.
 
-Decoding, chunked prefill, prefix hits and recomputation are one thing: a sequence catching up
-on tokens that are not computed yet. Running sequences go first, oldest first, then admission.
+Decoding, chunked prefill, prefix hits, session turns and recomputation are one thing: a sequence
+catching up on tokens not computed yet. Running sequences go first, oldest first, then admission.
 
 The device runs steps in order. So a page counts as written once its step is scheduled, and
 can change hands while an earlier step is still in flight.
@@ -10,9 +10,12 @@ can change hands while an earlier step is still in flight.
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
 
 from jaxmind.scheduling.block_pool import BlockPool
-from jaxmind.scheduling.sequence import Grant, Sequence, Step
+from jaxmind.scheduling.pacing import Pacer
+from jaxmind.scheduling.sequence import Grant, Memo, Sequence, Step
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,17 @@ class Limits:
     burst: Callable[[int], int] = lambda rows: 1  # Tokens per row when all `rows` decode.
 
 
+class _Loan(NamedTuple):
+    """Pages that already hold a sequence's first `length` positions."""
+
+    pages: list[int]
+    length: int
+
+
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, pacer: Pacer | None = None) -> None:
         assert limits.slots <= limits.tokens
-        self.limits = limits
+        self.limits, self._pacer = limits, pacer
         self.preemptions = 0
         self.prefix_hit_tokens = 0
         self.clear()
@@ -39,10 +49,11 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}  # Oldest first.
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._free_slots = list(reversed(range(self.limits.slots)))
-        self._by_prompt: dict[bytes, dict[Sequence, None]] = {}  # The running ones.
+        self._by_prompt: dict[object, dict[Sequence, None]] = {}  # The running ones.
 
     def add(self, seq: Sequence) -> None:
-        assert len(seq.tokens) < seq.max_len <= self.limits.pages * self.limits.page_size
+        # The last token is sampled but never computed, so it needs no room.
+        assert len(seq.tokens) <= seq.max_len - 1 <= self.limits.pages * self.limits.page_size
         seq.computed = seq.pending = seq.published = 0
         seq.pages = []
         self.waiting[seq] = None
@@ -50,13 +61,15 @@ class Scheduler:
     def remove(self, seq: Sequence, *, tainted: bool = False) -> None:
         """End a sequence in any state. The pages of a `tainted` one are not kept for reuse."""
         if seq in self.running:
+            if seq.leaves_memo and not tainted:
+                self._leave_memo(seq)
             self._vacate(seq, tainted)
         self.waiting.pop(seq, None)
 
     def schedule(self) -> Step:
         """Plan the next step. It has no grants if nothing can run until results arrive."""
         step, preemptions = Step(), self.preemptions
-        budget = self.limits.tokens
+        budget = self._budget()
         for seq in list(self.running):
             if not budget or seq not in self.running:
                 break
@@ -67,6 +80,14 @@ class Scheduler:
         if step.grants:
             self._extend_to_burst(step)
         return step
+
+    def _budget(self) -> int:
+        if self._pacer is None:
+            return self.limits.tokens
+        next_up = islice(self.waiting, len(self._free_slots))
+        backlogs = [seq.length - seq.computed for seq in self.running]
+        backlogs += [max(1, seq.length - (seq.memo.length if seq.memo else 0)) for seq in next_up]
+        return min(self._pacer.budget(backlogs), self.limits.tokens)
 
     def _grant(self, step: Step, seq: Sequence, budget: int) -> int:
         backlog = seq.length - seq.computed
@@ -85,9 +106,10 @@ class Scheduler:
             if seq.pending:  # A preempted sequence resumes from tokens that the host knows.
                 return
             if step.grants and (parent := self._parent(seq)):
-                if not self._fork(step, seq, parent):
+                loan = _Loan(parent.pages, seq.prompt_len - 1)
+                if not self._admit(step, seq, loan, step.copies_after):
                     return
-            elif budget and self._admit(step, seq, self._cached_prefix(seq)):
+            elif budget and self._admit(step, seq, self._best_loan(seq), step.copies_before):
                 budget -= self._grant(step, seq, budget)
             else:
                 return
@@ -95,9 +117,7 @@ class Scheduler:
     def _extend_to_burst(self, step: Step) -> None:
         """When every row decodes and pages are to spare, sample several tokens in one dispatch."""
         burst = self.limits.burst(len(step.grants))
-        if burst == 1 or any(
-            g.size > 1 or g.seq.score_from is not None or not g.draws for g in step.grants
-        ):
+        if burst == 1 or not all(grant.only_decodes for grant in step.grants):
             return
         extras = [min(burst - 1, g.seq.max_len - g.seq.length) for g in step.grants]
         missing = [
@@ -128,21 +148,26 @@ class Scheduler:
             seq.pages += self.pool.allocate(missing)
         return True
 
-    def _admit(self, step: Step, seq: Sequence, borrowed: list[int]) -> bool:
-        """Give `seq` a slot and pages for all its known tokens, starting with `borrowed`."""
-        missing = self._missing_pages(seq, len(seq.tokens)) - len(borrowed)
-        revived = sum(page in self.pool.cached for page in borrowed)
+    def _admit(self, step: Step, seq: Sequence, loan: _Loan, copies: list[tuple[int, int]]) -> bool:
+        """Give `seq` a slot and pages for all its known tokens. It shares the loan's whole pages,
+        and copies a partial one, which it is going to write."""
+        whole, rest = divmod(loan.length, self.limits.page_size)
+        shared = loan.pages[:whole]
+        missing = self._missing_pages(seq, len(seq.tokens)) - whole
+        revived = sum(page in self.pool.cached for page in shared)
         if not self._free_slots or missing + revived > self.pool.available:
             return False
         del self.waiting[seq]
-        self.pool.share(borrowed)
-        seq.pages = borrowed + self.pool.allocate(missing)
-        seq.published = len(borrowed)
-        seq.computed = len(borrowed) * self.limits.page_size
+        self.pool.share(shared)
+        # This may evict the partial page, which is harmless: the copy precedes any new write.
+        seq.pages = shared + self.pool.allocate(missing)
+        if rest:
+            copies.append((loan.pages[whole], seq.pages[whole]))
+        seq.published, seq.computed, seq.borrowed = whole, loan.length, loan.length
         seq.slot = self._free_slots.pop()
         self.running[seq] = None
         self._by_prompt.setdefault(seq.prompt_key, {})[seq] = None
-        self.prefix_hit_tokens += seq.computed
+        self.prefix_hit_tokens += loan.length
         step.admitted.append(seq)
         return True
 
@@ -153,28 +178,34 @@ class Scheduler:
         twins = self._by_prompt.get(seq.prompt_key, ())
         return next((twin for twin in twins if twin.computed >= twin.prompt_len), None)
 
-    def _fork(self, step: Step, seq: Sequence, parent: Sequence) -> bool:
-        """Share the parent's whole pages and copy its partial one, leaving one token to redo."""
-        whole, rest = divmod(seq.prompt_len - 1, self.limits.page_size)
-        if not self._admit(step, seq, parent.pages[:whole]):
-            return False
-        if rest:
-            step.copies.append((parent.pages[whole], seq.pages[whole]))
-            seq.computed += rest
-            self.prefix_hit_tokens += rest
-        return True
-
-    def _cached_prefix(self, seq: Sequence) -> list[int]:
+    def _best_loan(self, seq: Sequence) -> _Loan:
+        """What is left of the session's last turn, or a cached prefix if that is longer."""
         size = self.limits.page_size
-        return self.pool.match(seq.page_key(i, size) for i in range(seq.borrowable // size))
+        full = seq.borrowable // size if seq.shareable else 0
+        pages = self.pool.match(seq.page_key(i, size) for i in range(full))
+        loan = _Loan(pages, len(pages) * size)
+        if seq.memo and seq.memo.salt == seq.salt:
+            pages = self.pool.match(seq.memo.keys)
+            if (length := min(len(pages) * size, seq.memo.length, seq.borrowable)) > loan.length:
+                return _Loan(pages, length)
+        return loan
 
     def _publish(self, seq: Sequence) -> None:
         """Index the pages that are full of computed tokens which the host knows."""
         size = self.limits.page_size
-        full = min(seq.computed, len(seq.tokens)) // size if self.limits.prefix_caching else 0
+        full = seq.settled // size if self.limits.prefix_caching and seq.shareable else 0
         while seq.published < full:
             self.pool.publish(seq.pages[seq.published], seq.page_key(seq.published, size))
             seq.published += 1
+
+    def _leave_memo(self, seq: Sequence) -> None:
+        """Index the pages under keys that only the session knows, in place of its earlier ones."""
+        pages = seq.pages[: -(-seq.settled // self.limits.page_size)]
+        keys = tuple(object() for _ in pages)
+        for page, key in zip(pages, keys, strict=True):
+            self.pool.publish(page, key)
+        self.pool.forget(seq.memo.keys if seq.memo else ())
+        seq.memo = Memo(keys, seq.settled, seq.salt)
 
     def _missing_pages(self, seq: Sequence, positions: int) -> int:
         return -(-positions // self.limits.page_size) - len(seq.pages)

@@ -7,33 +7,53 @@ from typing import NamedTuple
 import xxhash
 
 
+class Memo(NamedTuple):
+    """The KV that a session's last turn left behind. It holds no page: it names them in the
+    pool's index, where they last until they are evicted."""
+
+    keys: tuple[object, ...]  # One for each page.
+    length: int  # Leading positions that are still the session's.
+    salt: bytes
+
+
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]  # The prompt, then the samples that have reached the host.
     max_len: int
     salt: bytes = b""  # Whatever shapes the KV besides the tokens.
-    # The first position whose logits are wanted and missing. KV from there on is never borrowed.
-    score_from: int | None = None
+    # The first position whose outputs are wanted and missing. KV from there on is never borrowed.
+    report_from: int | None = None
+    plain_from: int = 0  # Before this position, steps need more from the host than a token.
+    shareable: bool = True  # Whether tokens and salt say all that there is to say about the KV.
+    memo: Memo | None = None
+    leaves_memo: bool = False
 
     computed: int = field(default=0, init=False)  # Positions whose KV is written or scheduled.
     pending: int = field(default=0, init=False)  # Samples still on the device.
     slot: int = field(default=-1, init=False)
     pages: list[int] = field(default_factory=list, init=False)
     published: int = field(default=0, init=False)  # Pages offered to the prefix index.
+    borrowed: int = field(default=0, init=False)  # Positions found computed at admission.
     _page_keys: list[bytes] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
-        self.prompt_key = _digest(self.salt, self.tokens)
+        self.prompt_key = _digest(self.salt, self.tokens) if self.shareable else object()
 
     @property
     def length(self) -> int:
         return len(self.tokens) + self.pending
 
     @property
+    def settled(self) -> int:
+        """Positions computed from tokens that the host knows. Any further may be surplus."""
+        return min(self.computed, len(self.tokens))
+
+    @property
     def borrowable(self) -> int:
-        """Leading positions that need no logits. The last always does: it yields the sample."""
-        return len(self.tokens) - 1 if self.score_from is None else self.score_from
+        """Leading positions that need no outputs. The last always does: it yields the sample."""
+        last = len(self.tokens) - 1
+        return last if self.report_from is None else min(self.report_from, last)
 
     def page_key(self, index: int, page_size: int) -> bytes:
         """Identifies a full page by every token up to its end."""
@@ -54,12 +74,20 @@ class Grant(NamedTuple):
     size: int
     draws: int  # 0 in the middle of a prompt; above 1 in a burst.
 
+    @property
+    def only_decodes(self) -> bool:
+        """Whether a token goes in and a token comes out, and nothing else."""
+        seq, start, size, draws = self
+        return size == 1 and draws > 0 and seq.report_from is None and start >= seq.plain_from
+
 
 @dataclass
 class Step:
     grants: list[Grant] = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)  # These have just taken their slots.
-    copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to) pages, afterwards.
+    # Pages to copy, as (from, to) and in order.
+    copies_before: list[tuple[int, int]] = field(default_factory=list)
+    copies_after: list[tuple[int, int]] = field(default_factory=list)
 
 
 def _digest(prefix: bytes, tokens: list[int]) -> bytes:

@@ -5,17 +5,22 @@ from collections.abc import Sequence
 
 class StopScanner:
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+        self.matched: str | None = None
         self._stops = stops
         self._held = ""
 
     def push(self, piece: str, *, armed: bool = True) -> str:
         """The text that is now safe to show. Only a stop that ends in an `armed` piece counts."""
         text, old = self._held + piece, len(self._held)
-        found = [text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops if armed]
-        if starts := [start for start in found if start >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(starts)]
+        found = [
+            (start, len(stop), stop)
+            for stop in self._stops
+            if armed and (start := text.find(stop, max(0, old - len(stop) + 1))) >= 0
+        ]
+        if found:
+            start, _, self.matched = min(found)
+            self._held = ""
+            return text[:start]
         safe = min((_first_unfinished(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]

@@ -3,10 +3,14 @@
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxmind.validation import brief
+
+if TYPE_CHECKING:
+    from jaxmind.text.sentencepiece import SentencePieceTokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -14,29 +18,37 @@ _FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.j
 
 
 class Tokenizer:
-    def __init__(self, hf: Any) -> None:
+    def __init__(self, hf: Any, *, native: bool = False) -> None:
         self.hf = hf
+        self.sentencepiece: SentencePieceTokenizer | None = hf if native else None
         self.eos_id: int | None = hf.eos_token_id
         vocab = hf.get_vocab()
         self.size: int = max(vocab.values()) + 1
         self.longest_token = max(map(len, vocab))  # In characters.
 
     @classmethod
-    def load(cls, folder: Path, trust_remote_code: bool) -> "Tokenizer | None":
+    def load(
+        cls, folder: Path, trust_remote_code: bool, *, native: bool = False
+    ) -> "Tokenizer | None":
+        """With `native`, a tokenizer.model is read by us, in place of the repository's code."""
         if not any((folder / name).is_file() for name in _FILES):
             return None
         # transformers would otherwise warn that PyTorch, which we do not need, is missing.
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
         from transformers import AutoTokenizer
 
+        from jaxmind.text.sentencepiece import SentencePieceTokenizer
+
+        native = native and (folder / "tokenizer.model").is_file()
+        reader = SentencePieceTokenizer if native else AutoTokenizer
         try:
-            hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            hf = reader.from_pretrained(folder, trust_remote_code=trust_remote_code and not native)
         except Exception as error:  # The tokenizers library raises bare Exceptions.
             raise ValueError(f"cannot load the tokenizer in {folder}: {error}") from error
         # Given only its config, transformers makes up a tokenizer of the special tokens.
         if len(hf) <= len(hf.added_tokens_decoder) + 1:
             raise ValueError(f"the tokenizer in {folder} has no vocabulary: add its tokenizer.json")
-        return cls(hf)
+        return cls(hf, native=native)
 
     def encode(self, texts: list[str], *, add_special_tokens: bool = True) -> list[list[int]]:
         for text in texts:
@@ -59,17 +71,26 @@ class Tokenizer:
             return self._backend.decode(ids, skip_special_tokens=True)
         return self.hf.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
+    def decode_with_special(self, ids: list[int], *, spaced: bool = False) -> str:
+        """As in LMDeploy, `spaced` sets added tokens apart only for tokenizers in Python."""
+        if self._backend is not None:
+            return self._backend.decode(ids, skip_special_tokens=False)
+        runs = [ids]
+        if spaced and not self.sentencepiece:
+            added = set(self.added_ids.values())
+            runs = [list(run) for _, run in groupby(ids, lambda i: i in added and object())]
+        return " ".join(self.hf.decode(run, clean_up_tokenization_spaces=False) for run in runs)
+
+    @cached_property
+    def added_ids(self) -> dict[str, int]:
+        """The special tokens among them, by their text."""
+        return {added.content: token for token, added in self.hf.added_tokens_decoder.items()}
+
     def render_chat(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
         """The prompt for the assistant's next turn. It holds all its own special tokens."""
         if not self.hf.chat_template:
             raise ValueError("this model has no chat template: use generate with a plain prompt")
-        if (
-            isinstance(conversation, str)
-            or not isinstance(conversation, Sequence)
-            or not conversation
-        ):
-            raise ValueError(f"{brief(conversation)} is not a conversation: use a list of messages")
-        messages = [_plain_message(message) for message in conversation]
+        messages = plain_messages(conversation)
         try:
             variables = {"add_generation_prompt": True, **variables}
             return self.hf.apply_chat_template(messages, tokenize=False, **variables)
@@ -80,6 +101,12 @@ class Tokenizer:
     def _backend(self) -> Any:
         # Several times faster than going through transformers, which matters once per token.
         return getattr(self.hf, "backend_tokenizer", None)
+
+
+def plain_messages(conversation: object) -> list[dict[str, Any]]:
+    if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
+        raise ValueError(f"{brief(conversation)} is not a conversation: use a list of messages")
+    return [_plain_message(message) for message in conversation]
 
 
 def _plain_message(message: object) -> dict[str, Any]:

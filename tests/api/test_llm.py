@@ -181,7 +181,7 @@ def test_a_small_pool_caps_the_context(talker, cramped_llm, caplog):
 def test_a_failure_after_donation_costs_only_the_failing_call(llm, expected, monkeypatch, error):
     bystander = llm.stream(PROMPTS[:1], GREEDY)
     tokens = next(bystander).token_ids
-    runner = llm._loop.runner
+    runner = llm._gateway.loops[0].runner
 
     def fail(*_):
         runner.caches[0].delete()
@@ -254,7 +254,7 @@ def test_without_a_tokenizer_only_ids_are_served(tiny):
         ):
             with pytest.raises(ValueError, match="needs a tokenizer"):
                 call()
-        caches = llm._loop.runner.caches
+        caches = llm._gateway.loops[0].runner.caches
     assert all(cache.is_deleted() for cache in caches)
     llm.close()
     with pytest.raises(RuntimeError, match="closed"):

@@ -35,7 +35,7 @@ def test_buckets_cover_every_step(seqs, tokens):
 def test_after_warm_up_nothing_compiles_and_the_pool_is_never_copied(tiny, dtype, tp):
     settings = SMALL | {"num_kvcache_blocks": 4096, "max_num_seqs": 3, "decode_burst": 2}
     llm = LLM(tiny().folder, dtype=dtype, tensor_parallel_size=tp, **settings)
-    runner = llm._loop.runner
+    runner = llm._gateway.loops[0].runner
     runner.warm_up()
     # Warm-up is nothing but padding, which may write to page 0 alone.
     assert not any(np.asarray(cache)[16:].any() for cache in runner.caches)
@@ -123,7 +123,7 @@ def test_whole_steps_lower_for_cuda(tmp_path, monkeypatch, tp):
     llm = LLM(
         tmp_path, load_format="dummy", dtype="bfloat16", tensor_parallel_size=tp, enforce_eager=True
     )
-    runner = llm._loop.runner
+    runner = llm._gateway.loops[0].runner
     assert runner.caches[0].dtype == jnp.bfloat16
     for key in (
         Key("decode", 1),

@@ -51,7 +51,7 @@ def test_twins_share_a_prompt_shorter_than_a_page():
     scheduler, (parent, *twins) = start(*[range(5)] * 3, prefix_caching=False)
     step = scheduler.schedule()
     assert [grant.seq for grant in step.grants] == [parent]
-    assert step.copies == [(parent.pages[0], twin.pages[0]) for twin in twins]
+    assert step.copies_after == [(parent.pages[0], twin.pages[0]) for twin in twins]
     assert [grant[1:] for grant in scheduler.schedule().grants] == [(5, 1, 1), (4, 1, 1), (4, 1, 1)]
 
 

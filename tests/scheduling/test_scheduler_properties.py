@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from jaxmind.scheduling.pacing import Pacer
 from jaxmind.scheduling.scheduler import Limits, Scheduler
 from jaxmind.scheduling.sequence import Sequence
 
@@ -27,11 +28,13 @@ class Engine(RuleBasedStateMachine):
         caching=st.booleans(),
         burst=st.sampled_from([1, 3]),
         depth=st.sampled_from([2, 2, 1]),
+        paced=st.booleans(),
     )
-    def start(self, tokens, slots, pages, caching, burst, depth):
-        self.scheduler = Scheduler(Limits(tokens, slots, pages, PAGE, caching, lambda rows: burst))
+    def start(self, tokens, slots, pages, caching, burst, depth, paced):
+        limits = Limits(tokens, slots, pages, PAGE, caching, lambda rows: burst)
+        self.scheduler = Scheduler(limits, Pacer(1, 3) if paced else None)
         self.depth, self.in_flight = depth, deque()
-        self.live, self.added = {}, []
+        self.live, self.added, self.sessions = {}, [], []
         self.cells, self.history = {}, {}
 
     @rule(
@@ -40,10 +43,12 @@ class Engine(RuleBasedStateMachine):
         salt=st.sampled_from([b"", b"", b"other"]),
         stops_early=st.booleans(),
         steps=st.integers(0, 2),
+        session=st.booleans(),
     )
-    def add(self, prompt, output, salt, stops_early, steps=0):
-        max_len = min(len(prompt) + output, self.scheduler.limits.pages * PAGE)
-        seq = Sequence(list(prompt), max_len, salt)
+    def add(self, prompt, output, salt, stops_early, steps=0, session=False, memo=None):
+        max_len = min(len(prompt) + output, self.scheduler.limits.pages * PAGE + 1)
+        seq = Sequence(list(prompt), max_len, salt, memo=memo, leaves_memo=session)
+        self.sessions += [seq] * session
         self.live[seq] = max(len(prompt) + 1, max_len - 2 * stops_early)
         self.added.append(seq)
         self.scheduler.add(seq)
@@ -55,6 +60,21 @@ class Engine(RuleBasedStateMachine):
         parent = self.added[-1 - back % len(self.added)]
         for output in outputs:
             self.add(parent.tokens[: parent.prompt_len], output, parent.salt, False)
+
+    @precondition(lambda self: self.sessions)
+    @rule(
+        rewind=st.sampled_from([0, 0, 1, 2, 5]),
+        more=st.lists(st.integers(0, 1), min_size=1, max_size=5),
+        output=OUTPUTS,
+        salt=st.sampled_from([b"", b"", b"other"]),
+    )
+    def next_turn(self, rewind, more, output, salt):
+        last = self.sessions.pop(0)
+        while last in self.live:
+            self.step(1)
+        kept = max(0, min(len(last.tokens) - rewind, self.scheduler.pool.size * PAGE - len(more)))
+        memo = last.memo and last.memo._replace(length=min(last.memo.length, kept))
+        self.add(last.tokens[:kept] + more, output, salt, True, session=True, memo=memo)
 
     @precondition(lambda self: self.live)
     @rule(which=st.integers(0, 20), tainted=st.booleans())
@@ -78,7 +98,7 @@ class Engine(RuleBasedStateMachine):
             while len(self.in_flight) < self.depth:
                 step = self.scheduler.schedule()
                 if not step.grants:
-                    assert not step.admitted and not step.copies
+                    assert not (step.admitted or step.copies_before or step.copies_after)
                     break
                 self.in_flight.append(self.execute(step))
             for seq, samples in self.in_flight.popleft() if self.in_flight else ():
@@ -88,6 +108,7 @@ class Engine(RuleBasedStateMachine):
         assert sum(grant.size for grant in step.grants) <= self.scheduler.limits.tokens
         for seq in step.admitted:
             self.history[seq.slot] = list(seq.tokens)
+        self.copy(step.copies_before)
         results = []
         for seq, start, size, draws in step.grants:
             tokens = self.history[seq.slot]
@@ -99,9 +120,12 @@ class Engine(RuleBasedStateMachine):
                 if position == len(tokens) - 1:
                     tokens.append(next_token(tokens, seq))
             results.append((seq, tokens[start + size : start + size + draws]))
-        for source, target in step.copies:
-            self.cells |= {(target, i): self.cells.get((source, i)) for i in range(PAGE)}
+        self.copy(step.copies_after)
         return results
+
+    def copy(self, pages):
+        for source, target in pages:
+            self.cells |= {(target, i): self.cells.get((source, i)) for i in range(PAGE)}
 
     def collect(self, seq, samples):
         if seq not in self.live:
@@ -137,6 +161,9 @@ class Engine(RuleBasedStateMachine):
             self.step(sum(seq.max_len for seq in self.live) * 8 + 2)
             assert not self.live
             assert self.scheduler.pool.available == self.scheduler.pool.size
+            for seq in self.sessions:
+                self.scheduler.pool.forget(seq.memo.keys if seq.memo else ())
+            assert self.scheduler.limits.prefix_caching or not self.scheduler.pool.cached
 
 
 Engine.TestCase.settings = settings(

@@ -22,7 +22,7 @@ def compilations():
 
 def assert_pool_stays_in_place(llm):
     """Every compiled program updates the pool in place, and has no scratch as big as a layer's."""
-    runner = llm._loop.runner
+    runner = llm._gateway.loops[0].runner
     layer = runner.caches[0].addressable_shards[0].data.nbytes
     keys = [
         key for key in runner.programs.compiled if key.kind in ("forward", "decode", "copy_page")

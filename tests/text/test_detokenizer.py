@@ -70,4 +70,4 @@ def test_random_bytes_decode_as_they_do_all_at_once():
 def test_stop_strings(fed, shown, stopped):
     scanner = StopScanner(["END", "\n\n"])
     assert [*map(scanner.push, fed), scanner.flush()] == shown
-    assert scanner.stopped == stopped
+    assert bool(scanner.matched) == stopped

@@ -1,0 +1,39 @@
+"""Runs users' callbacks in order, on a thread of their own, where they cannot stall a loop."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Callable
+from queue import SimpleQueue
+
+logger = logging.getLogger(__name__)
+
+_PATIENCE = 10.0  # Seconds. A callback that never returns must not hang `close`.
+
+
+class Callbacks:
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._thread = threading.Thread(
+            target=_serve, args=[self._queue], name="jaxmind-callbacks", daemon=True
+        )
+        self._thread.start()
+        self._stop = weakref.finalize(self, self._queue.put, None)
+
+    def run(self, callback: Callable[[], object]) -> None:
+        self._queue.put(callback)
+
+    def close(self) -> None:
+        """Waits for those that are queued."""
+        self._stop()
+        if self._thread is not threading.current_thread():
+            self._thread.join(_PATIENCE)
+
+
+def _serve(queue: SimpleQueue[Callable[[], object] | None]) -> None:
+    while (callback := queue.get()) is not None:
+        try:
+            callback()
+        except BaseException:
+            logger.exception("A request's callback raised")
+        del callback  # It may be all that keeps an engine alive.

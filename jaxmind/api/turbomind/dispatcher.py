@@ -1,0 +1,105 @@
+"""Makes a generation of a session's turn, and a new history of its outcome."""
+
+import secrets
+from collections.abc import Callable
+from functools import partial
+
+import xxhash
+
+from jaxmind.api.turbomind.generation_config import GenerationConfig
+from jaxmind.api.turbomind.inputs import check_length
+from jaxmind.engine.gateway import Gateway
+from jaxmind.engine.generation import Generation, News
+from jaxmind.engine.intake import Extras, Intake
+from jaxmind.engine.sessions import History, SessionParam, Sessions
+from jaxmind.runtime.embeddings import Span
+from jaxmind.runtime.recipe import Tap
+from jaxmind.validation import check_ids
+
+
+class Dispatcher:
+    """Open requests refer to it, and so keep the engine alive."""
+
+    def __init__(self, intake: Intake, gateway: Gateway) -> None:
+        self.intake, self.gateway = intake, gateway
+        self.sessions = Sessions(lambda replica, memo: gateway.loops[replica].forget(memo))
+
+    def prepare(
+        self,
+        ids: list[int],
+        spans: tuple[Span, ...],
+        session: SessionParam | None,
+        config: GenerationConfig,
+        listener: Callable[[News], object],
+    ) -> Generation:
+        """Claims the session, so the result must be submitted. Raises Refusal or ValueError."""
+        history = self.sessions.claim(session) if session else History()
+        seeds = config.random_seed, history.next_seed, secrets.randbits(64)
+        seed = next(seed for seed in seeds if seed is not None)
+        try:
+            lasting = session is not None and not session.end_flag
+            generation = self._generation(history, ids, spans, config, seed, lasting)
+        except BaseException:
+            if session:
+                self.sessions.release(session.id)
+            raise
+        generation.replica = history.replica
+        generation.listener = partial(self._hear, session, seed, listener)
+        return generation
+
+    def _generation(
+        self,
+        history: History,
+        ids: list[int],
+        spans: tuple[Span, ...],
+        config: GenerationConfig,
+        seed: int,
+        lasting: bool,
+    ) -> Generation:
+        step, prompt, tokenizer = len(history.tokens), history.tokens + ids, self.intake.tokenizer
+        check_length(len(prompt), self.intake)
+        if not prompt:
+            raise ValueError("the input is empty, and so is the history: give at least one token")
+        wanted: dict[Tap, str | None] = {
+            "logits": config.output_logits,
+            "last_hidden_state": config.output_last_hidden_state,
+        }
+        firsts = {"all": step, "generation": len(prompt) - 1}
+        extras = Extras(
+            banned_ids=check_ids("bad_token_ids", config.bad_token_ids),
+            spans=(*history.spans, *(Span(step + start, rows) for start, rows in spans)),
+            taps={tap: firsts[extent] for tap, extent in wanted.items() if extent},
+            memo=history.memo,
+            leaves_memo=lasting,
+            decode=self.decoder(config),
+        )
+        params = config.sampling_params(seed, tokenizer.added_ids if tokenizer else {})
+        [generation] = self.intake.generations(prompt, params, 0, extras)
+        if generation.error:
+            raise ValueError(generation.error)
+        return generation
+
+    def decoder(self, config: GenerationConfig) -> Callable[[list[int]], str] | None:
+        if (tokenizer := self.intake.tokenizer) is None:
+            return None
+        if config.skip_special_tokens:
+            return tokenizer.decode
+        return partial(tokenizer.decode_with_special, spaced=config.spaces_between_special_tokens)
+
+    def _hear(
+        self,
+        session: SessionParam | None,
+        seed: int,
+        listener: Callable[[News], object],
+        news: News,
+    ) -> None:
+        """The session is free again before anyone learns that its turn is over."""
+        generation, added = news
+        if session and added.finish_reason:
+            seq, history = generation.seq, None
+            if generation.scheduled_at is not None and added.finish_reason != "error":
+                next_seed = xxhash.xxh3_64_intdigest(str(seed).encode())
+                spans = generation.recipe.spans
+                history = History(seq.tokens, spans, seq.memo, generation.replica, next_seed)
+            self.sessions.release(session.id, history, end=session.end_flag)
+        listener(news)

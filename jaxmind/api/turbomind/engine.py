@@ -1,0 +1,77 @@
+"""`Engine`: TurboMind's request-level interface, over loops that run in the background."""
+
+import os
+from dataclasses import asdict, replace
+from typing import Any, Self
+
+import jax
+
+from jaxmind.api.turbomind.callbacks import Callbacks
+from jaxmind.api.turbomind.dispatcher import Dispatcher
+from jaxmind.api.turbomind.engine_config import TurbomindEngineConfig
+from jaxmind.api.turbomind.request import ModelRequest
+from jaxmind.engine.gateway import total
+from jaxmind.engine.startup import find_model, start_engine
+from jaxmind.models.families import default_context
+from jaxmind.outputs import ScheduleMetrics
+from jaxmind.runtime.devices import MAX_FRACTION, start_backend
+from jaxmind.validation import check_instance
+
+
+class Engine:
+    """Loads the model at once, and serves requests from `start` on. Any thread may use it.
+
+    The keywords are `trust_remote_code`, `load_format`, `kernel_backend`, `enforce_eager` and
+    `decode_burst`, as in `LLM`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        config: TurbomindEngineConfig | None = None,
+        **settings: Any,
+    ) -> None:
+        asked = replace(check_instance("config", config, TurbomindEngineConfig))
+        # TurboMind takes only the memory that it needs, so JAX must not reserve more.
+        start_backend(MAX_FRACTION, preallocate=False)
+        shared = asked.engine_config(jax.local_devices()[0].device_kind, settings)
+        source, hf_config = find_model(model, shared)
+        shared = replace(shared, max_model_len=shared.max_model_len or default_context(hf_config))
+        intake, gateway = start_engine(source, hf_config, shared)
+        # As they are in force, with the defaults filled in.
+        self.config = replace(asked, session_len=intake.limit.tokens, max_batch_size=shared.slots)
+        self.dispatcher = Dispatcher(intake, gateway)
+        self._slots, self._callbacks = shared.slots, Callbacks()
+
+    @property
+    def tokenizer(self) -> Any:
+        """The transformers tokenizer, or None if the model has none."""
+        return self.dispatcher.intake.tokenizer and self.dispatcher.intake.tokenizer.hf
+
+    def start(self) -> Self:
+        self.dispatcher.gateway.start()
+        return self
+
+    def close(self) -> None:
+        """Cancel every open request, and free the weights and the KV pool."""
+        self.dispatcher.gateway.close()
+        self._callbacks.close()
+
+    def create_request(self) -> ModelRequest:
+        self.dispatcher.gateway.check_open()
+        return ModelRequest(self.dispatcher, self._callbacks, self.config.enable_metrics)
+
+    def get_schedule_metrics(self) -> ScheduleMetrics:
+        """Summed over the replicas."""
+        replicas = self.dispatcher.gateway.metrics()
+        queued = sum(max(0, replica.total_seqs - self._slots) for replica in replicas)
+        summed = total(replicas)
+        seqs = summed.total_seqs - queued + self.dispatcher.sessions.idle
+        summed = replace(summed, total_seqs=seqs, waiting_seqs=seqs - summed.active_seqs)
+        return ScheduleMetrics(**asdict(summed), queued_requests=queued)
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,139 @@
+"""One call to a pipeline: its prompts go in, and responses come out. However it ends, none of
+its requests stays behind in the engine."""
+
+import logging
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from queue import SimpleQueue
+from threading import Event
+from typing import Any
+
+from jaxmind.api.turbomind.conversation import Turn
+from jaxmind.api.turbomind.dispatcher import Dispatcher
+from jaxmind.api.turbomind.generation_config import GenerationConfig
+from jaxmind.api.turbomind.prompter import Prompter
+from jaxmind.api.turbomind.response import Responder, Response
+from jaxmind.api.turbomind.session import Running, Session
+from jaxmind.engine.generation import Generation, News
+from jaxmind.engine.interrupts import uninterrupted
+from jaxmind.engine.status import Refusal
+
+logger = logging.getLogger(__name__)
+
+# Prompts tokenized between two submissions. The device works on earlier ones meanwhile.
+_INTAKE_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Ask:
+    prompt: Any
+    config: GenerationConfig
+    session: Session | None
+    preprocess: bool
+    variables: Mapping[str, Any]  # For the chat template.
+    continues: bool = False  # Whether the prompt is the session's next turn.
+
+
+class Exchange:
+    def __init__(
+        self, dispatcher: Dispatcher, prompter: Prompter, streaming: bool, max_log_len: int | None
+    ) -> None:
+        self._dispatcher, self._prompter = dispatcher, prompter
+        self._streaming = streaming
+        self._max_log_len = 2**31 - 1 if max_log_len is None else max_log_len
+        self._responses: SimpleQueue[Response] = SimpleQueue()
+        self._open: dict[int, Generation] = {}
+        self._turn: Turn | None = None
+        self._reply = Response("", 0, 0)
+
+    def start(self, asks: list[Ask]) -> Generator[Response, None, None]:
+        """Work begins now, and not once somebody iterates."""
+        responses: Generator[Any, None, None] = self._run(asks)
+        next(responses)
+        return responses
+
+    def _run(self, asks: list[Ask]) -> Generator[Response | None, None, None]:
+        # A session can abort only what has been submitted.
+        size = len(asks) if asks and asks[0].session else _INTAKE_BATCH
+        try:
+            taken, unfinished = self._submit(asks[:size], 0), len(asks)
+            yield None
+            while unfinished:
+                if taken < len(asks) and self._responses.empty():
+                    taken += self._submit(asks[taken : taken + size], taken)
+                    continue
+                response = self._responses.get()
+                if asks[response.index].continues:
+                    self._record(asks[response.index], response)
+                if response.finish_reason:
+                    unfinished -= 1
+                    self._open.pop(response.index, None)
+                yield response
+        finally:
+            self._dispatcher.gateway.cancel(self._open.values())
+
+    def _submit(self, asks: list[Ask], first: int) -> int:
+        self._dispatcher.gateway.check_open()
+        ready = []
+        for index, ask in enumerate(asks, first):
+            logger.info("Prompt %d: %.*s", index, self._max_log_len, ask.prompt)
+            if ask.session:
+                ask.session.interrupt()
+            if running := self._prepare(ask, index):
+                ready.append((ask.session, running))
+        with uninterrupted():
+            self._dispatcher.gateway.submit([running.generation] for _, running in ready)
+            for session, running in ready:
+                self._open[running.generation.index] = running.generation
+                if session:
+                    session.running = running
+        return len(asks)
+
+    def _prepare(self, ask: Ask, index: int) -> Running | None:
+        """None if the response is already settled."""
+        intake, input_len, place = self._dispatcher.intake, 0, None
+        try:
+            if ask.continues and (session := ask.session):
+                session.prompt, session.response = ask.prompt, None
+                turn = session.conversation.plan(session.history, ask.prompt, ask.variables)
+                self._turn, place = turn, session.conversation.locate(turn)
+                ids, input_len = turn.tokens[place.step :], len(turn.tokens) - turn.kept
+            else:
+                ids = self._prompter.encode(ask.prompt, ask.preprocess, ask.variables)
+                input_len = len(ids)
+            length = len(ids) + (place.step if place else 0)
+            if ask.config.max_new_tokens is None and length >= intake.limit.tokens:
+                self._turn = None
+                self._responses.put(Response("", 0, input_len, "length", index=index))
+                return None
+            include_stop, settled = ask.config.include_stop_str_in_output, Event()
+            responder = Responder(index, input_len, intake.tokenizer, include_stop=include_stop)
+            listener = partial(self._hear, responder, settled)
+            generation = self._dispatcher.prepare(ids, (), place, ask.config, listener)
+        except (Refusal, ValueError) as error:
+            self._responses.put(Response(str(error), 0, input_len, "error", index=index))
+            return None
+        generation.index, generation.streaming = index, self._streaming
+        return Running(generation, settled)
+
+    def _hear(self, responder: Responder, settled: Event, news: News) -> None:
+        if response := responder.respond(news):
+            self._responses.put(response)
+            if response.finish_reason:
+                settled.set()
+
+    def _record(self, ask: Ask, response: Response) -> None:
+        """A turn joins the conversation once it has been read to its end, unless another has
+        begun since."""
+        session, turn = ask.session, self._turn
+        failed = response.finish_reason == "error"
+        self._reply = replace(response) if failed else self._reply.extend(response)
+        if not session or not response.finish_reason:
+            return
+        if self._open and (not session.running or session.running.generation is not self._open[0]):
+            return
+        session.response, session.running = self._reply, None
+        if turn and not failed:
+            session.history.append((ask.prompt, self._reply.text))
+            session.conversation.commit(turn, session.history, self._reply.token_ids, ask.config)

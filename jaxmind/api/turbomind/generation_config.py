@@ -1,0 +1,113 @@
+"""LMDeploy's sampling settings, and their translation into SamplingParams."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxmind.api.turbomind.keywords import Keywords
+from jaxmind.response_format import read_response_format
+from jaxmind.sampling_params import MAX_LOGPROBS, SamplingParams
+from jaxmind.validation import (
+    check_choice,
+    check_flag,
+    check_float,
+    check_ids,
+    check_int,
+    check_strings,
+)
+
+logger = logging.getLogger(__name__)
+
+_FLAGS = (
+    "do_sample",
+    "ignore_eos",
+    "skip_special_tokens",
+    "spaces_between_special_tokens",
+    "include_stop_str_in_output",
+)
+_UNSUPPORTED = ("with_cache", "preserve_cache", "migration_request", "return_routed_experts")
+
+
+@dataclass(slots=True)
+class GenerationConfig(Keywords):
+    """Greedy, unless `do_sample` is set."""
+
+    n: int = 1
+    max_new_tokens: int | None = 512
+    do_sample: bool = False
+    top_p: float = 1.0
+    top_k: int = 50
+    min_p: float = 0.0
+    temperature: float = 0.8
+    repetition_penalty: float = 1.0
+    ignore_eos: bool = False
+    random_seed: int | None = None
+    stop_words: list[str] | None = None
+    bad_words: list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    bad_token_ids: list[int] | None = None
+    min_new_tokens: int | None = None
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    logprobs: int | None = None
+    response_format: Mapping[str, Any] | None = None
+    logits_processors: None = None
+    output_logits: Literal["all", "generation"] | None = None
+    output_last_hidden_state: Literal["all", "generation"] | None = None
+    include_stop_str_in_output: bool = False
+    with_cache: bool = False
+    preserve_cache: bool = False
+    migration_request: None = None
+    return_routed_experts: bool = False
+
+    def __post_init__(self) -> None:
+        self._refuse_changes_to(("logits_processors", *_UNSUPPORTED))
+        if check_int("n", self.n, 1) > 1:
+            logger.warning("n=%d reverts to 1, as in LMDeploy; LLM can draw several", self.n)
+            self.n = 1
+        check_int("top_k", self.top_k, 0)
+        check_float("top_p", self.top_p, 0, 1)
+        check_float("min_p", self.min_p, 0, 1)
+        check_float("temperature", self.temperature, 0, 2)
+        check_float("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
+        if self.random_seed is not None:
+            check_int("random_seed", self.random_seed)
+        for name in ("max_new_tokens", "min_new_tokens", "logprobs"):
+            if (count := getattr(self, name)) is not None:
+                check_int(name, count, 0)
+        for name in _FLAGS:
+            check_flag(name, getattr(self, name))
+        for kind in ("stop", "bad"):
+            check_strings(f"{kind}_words", getattr(self, f"{kind}_words"))
+            check_ids(f"{kind}_token_ids", getattr(self, f"{kind}_token_ids"))
+        for name in ("output_logits", "output_last_hidden_state"):
+            check_choice(name, getattr(self, name), (None, "all", "generation"))
+        read_response_format(self.response_format)
+
+    def sampling_params(self, seed: int, added_ids: Mapping[str, int]) -> SamplingParams:
+        """A stop word among the tokenizer's `added_ids` may never show in text, so its id stops."""
+        words = () if self.ignore_eos else check_strings("stop_words", self.stop_words)
+        ids = () if self.ignore_eos else check_ids("stop_token_ids", self.stop_token_ids)
+        most = None if self.max_new_tokens is None else max(1, self.max_new_tokens)
+        least = max(0, (self.min_new_tokens or 0) - 1)  # TurboMind counts the stop token.
+        return SamplingParams(
+            temperature=self.temperature + 1e-6 if self.do_sample and self.top_k != 1 else 0,
+            top_k=self.top_k,
+            # The tokens kept must exceed top_p, and not merely reach it.
+            top_p=np.nextafter(np.float32(max(self.top_p, 1e-9)), np.float32(1)).item(),
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty if self.do_sample else 1,
+            seed=seed,
+            max_tokens=most,
+            min_tokens=min(least, most or least),
+            ignore_eos=self.ignore_eos,
+            stop=[word for word in words if word not in added_ids],
+            stop_token_ids=[*ids, *(added_ids[word] for word in words if word in added_ids)],
+            bad_words=self.bad_words,
+            logprobs=min(self.logprobs, MAX_LOGPROBS) if self.logprobs else None,
+            logprobs_mode="sampled",
+            response_format=self.response_format,
+        )

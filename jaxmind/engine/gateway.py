@@ -1,0 +1,131 @@
+"""Feeds the replicas. New work goes to the least loaded, and a session stays with its KV.
+
+Callers turn a lone replica's loop themselves, until `start` gives every replica a thread.
+"""
+
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import fields
+
+from jaxmind.engine.driver import Driver
+from jaxmind.engine.generation import Generation
+from jaxmind.engine.loop import CLOSED, Loop, Work
+from jaxmind.outputs import Metrics
+
+_POLL_SECONDS = 0.05  # A request can end without a step, as when its replica dies.
+
+
+class Gateway:
+    def __init__(self, loops: list[Loop]) -> None:
+        self.loops = loops
+        self._drivers: list[Driver] = []
+        self._progress = _Progress()
+        self._lock = threading.Lock()
+        self._last_chosen, self._closed = -1, False
+        # A thread that is still inside XLA when Python exits would abort the process.
+        self._stop_drivers = weakref.finalize(self, _stop, self._drivers)
+
+    def start(self) -> None:
+        with self._lock:
+            self.check_open()
+            if not self._drivers:
+                self._drivers += [Driver(loop, self._progress.add) for loop in self.loops]
+
+    def submit(self, requests: Iterable[list[Generation]]) -> None:
+        """The samples of one request stay together, to share its prefill."""
+        with self._lock:
+            self.check_open()
+            shares: list[list[Generation]] = [[] for _ in self.loops]
+            for samples in requests:
+                replica = self._choose(samples[0].replica, shares)
+                for generation in samples:
+                    generation.replica = replica
+                shares[replica] += samples
+            for loop, share in zip(self.loops, shares, strict=True):
+                if share:
+                    loop.submit(share)
+
+    def cancel(self, generations: Iterable[Generation]) -> None:
+        """Takes no lock. Each generation hears of it at its loop's next turn."""
+        shares = defaultdict(list)
+        for generation in generations:
+            if generation.replica is not None and not generation.finish_reason:
+                shares[generation.replica].append(generation)
+        for replica, share in shares.items():
+            self.loops[replica].cancel(share)
+
+    def catch_up(self) -> None:
+        """Let cancellations take effect even though nobody is turning the loops."""
+        if not self._drivers:
+            for loop in self.loops:
+                loop.metrics()
+
+    def step(self) -> Work:
+        """Turn the loop once, or, if threads do that, wait for what they have done."""
+        self.check_open()
+        if not self._drivers:
+            return self.loops[0].step()
+        return self._progress.take(_POLL_SECONDS if any(loop.open for loop in self.loops) else 0)
+
+    def metrics(self) -> list[Metrics]:
+        """One for each replica."""
+        self.check_open()
+        return [loop.metrics() for loop in self.loops]
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._stop_drivers()
+        for loop in self.loops:
+            loop.close()
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError(CLOSED)
+
+    def _choose(self, wish: int | None, shares: list[list[Generation]]) -> int:
+        loops = self.loops
+        if wish is not None and not loops[wish].verdict:
+            return wish
+        # Equals take turns, so that sessions started one by one still spread out.
+        turns = [(self._last_chosen + 1 + i) % len(loops) for i in range(len(loops))]
+        self._last_chosen = min(
+            turns, key=lambda i: (bool(loops[i].verdict), len(loops[i].open) + len(shares[i]))
+        )
+        return self._last_chosen
+
+
+def total(replicas: list[Metrics]) -> Metrics:
+    counts = [field.name for field in fields(Metrics) if field.type is int]
+    sums = {name: sum(metrics[name] for metrics in replicas) for name in counts}
+    return Metrics(**sums, kernel_backend=replicas[0].kernel_backend)
+
+
+class _Progress:
+    """The work that the threads have done since somebody last asked."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._work = Work()
+
+    def add(self, work: Work) -> None:
+        with self._changed:
+            computed, sampled, prefill = self._work
+            self._work = Work(
+                computed + work.computed, sampled + work.sampled, prefill or work.prefill
+            )
+            self._changed.notify_all()
+
+    def take(self, timeout: float) -> Work:
+        with self._changed:
+            if not self._work.computed:
+                self._changed.wait(timeout)
+            work, self._work = self._work, Work()
+            return work
+
+
+def _stop(drivers: list[Driver]) -> None:
+    for driver in drivers:
+        driver.stop()

@@ -1,0 +1,58 @@
+"""Reads a `response_format`. What the schema or grammar inside says is judged later, and fails
+only the request that brought it."""
+
+import json
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from jaxmind.validation import brief, check_choice
+
+MAX_GRAMMAR_CHARS = 1 << 20
+_TYPES = ("json_schema", "json_object", "regex_schema", "choice", "lark", "text")
+
+
+class Grammar(NamedTuple):
+    language: Literal["json_schema", "regex", "lark"]
+    source: str
+
+
+def read_response_format(response_format: object) -> Grammar | None:
+    if response_format is None:
+        return None
+    if not isinstance(response_format, Mapping):
+        raise ValueError(
+            f"response_format={brief(response_format)} is invalid: "
+            "use a dict such as {'type': 'json_object'}"
+        )
+    check_choice("response_format's type", kind := response_format.get("type"), _TYPES)
+    if kind == "text":
+        return None
+    grammar = _grammar(kind, response_format.get(kind))
+    if (size := len(grammar.source)) > MAX_GRAMMAR_CHARS:
+        raise ValueError(f"response_format has {size} characters; the limit is {MAX_GRAMMAR_CHARS}")
+    return grammar
+
+
+def _grammar(kind: object, body: object) -> Grammar:
+    match kind, body:
+        case "json_object", _:
+            return Grammar("json_schema", '{"type": "object"}')
+        case "json_schema", {"schema": schema}:
+            return Grammar("json_schema", schema if isinstance(schema, str) else _as_json(schema))
+        case "regex_schema", str(pattern):
+            return Grammar("regex", pattern)
+        case "lark", str(source):
+            return Grammar("lark", source)
+        case "choice", [*choices] if choices and all(isinstance(c, str) for c in choices):
+            return Grammar("lark", f"start: CHOICE\nCHOICE: {' | '.join(map(_as_json, choices))}")
+    shapes = {"json_schema": "{'schema': ...}", "choice": "a list of strings"}
+    raise ValueError(
+        f"response_format[{kind!r}] is {brief(body)}: use {shapes.get(str(kind), 'a string')}"
+    )
+
+
+def _as_json(value: object) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"response_format's schema is not JSON: {error}") from None

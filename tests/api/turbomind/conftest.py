@@ -1,0 +1,35 @@
+import gc
+
+import pytest
+
+from jaxmind import Engine, pipeline
+from tests.support.turbomind import assert_empty, small
+
+
+@pytest.fixture(scope="session")
+def shared_engine(tiny):
+    with Engine(tiny().folder, small(), decode_burst=3) as engine:
+        yield engine
+
+
+@pytest.fixture
+def engine(shared_engine):
+    """One engine serves all these tests, and each must leave it empty, but for sessions 1 and 2."""
+    yield shared_engine
+    for session_id in (1, 2):
+        shared_engine.create_request().end(session_id)
+    assert_empty(shared_engine)
+
+
+@pytest.fixture(scope="session")
+def shared_pipe(talker):
+    with pipeline(talker, small(), decode_burst=3) as pipe:
+        yield pipe
+
+
+@pytest.fixture
+def pipe(shared_pipe):
+    yield shared_pipe
+    if shared_pipe.engine.get_schedule_metrics().total_seqs:
+        gc.collect()
+    assert_empty(shared_pipe.engine)

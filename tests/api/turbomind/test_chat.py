@@ -1,0 +1,89 @@
+import pytest
+
+from jaxmind import GenerationConfig
+from tests.support.turbomind import held, steps_of
+
+# Printable, so that a reply's text tokenizes back to the tokens that were drawn.
+LETTERS = {"type": "regex_schema", "regex_schema": "[a-c]{6}"}
+SHORT = GenerationConfig(response_format=LETTERS)
+LONG = GenerationConfig(max_new_tokens=60, ignore_eos=True)
+
+
+def assert_same_as_a_fresh_run(pipe, session, opening="\n\n"):
+    """This template opens a reply with two newlines, which it drops from finished ones."""
+    *earlier, (prompt, reply) = session.history
+    text = "".join(f"[user]{said}\n[assistant]{opening}{heard}\n" for said, heard in earlier)
+    fresh = pipe(f"{text}[user]{prompt}\n[assistant]\n\n", SHORT, do_preprocess=False)
+    assert (fresh.text, fresh.input_token_len + 6) == (reply, session.step)
+
+
+def test_each_turn_sends_only_what_is_new(pipe):
+    session = None
+    for prompt in ("one", "two", "three"):
+        before = session.step if session else 0
+        with steps_of(pipe.engine) as steps:
+            session = pipe.chat(prompt, session, SHORT)
+        response = session.response
+        assert session.step == before + response.input_token_len + response.generate_token_len
+        assert steps[0][0][0] in (before, before - 1)
+        assert session.history[-1] == (prompt, response.text)
+        assert_same_as_a_fresh_run(pipe, session)
+    assert "USER:\nthree" in str(session)
+    session.close()
+    assert (session.step, session.history, pipe.engine.get_schedule_metrics().total_seqs) == (
+        0,
+        [],
+        0,
+    )
+
+
+def test_the_stop_token_is_rewound_and_ids_need_no_template(pipe, tiny):
+    ids = [3, 1, 4, 1, 5]
+    reply = pipe(ids, GenerationConfig(max_new_tokens=4, ignore_eos=True)).token_ids
+    session = pipe.chat(ids, gen_config=GenerationConfig(stop_token_ids=reply[-1:]))
+    assert session.step == 8
+    asked = GenerationConfig(max_new_tokens=5, ignore_eos=True)
+    expected = pipe([*ids, *reply[:3], 9], asked).token_ids
+    assert pipe.chat([9], session, asked).response.token_ids == expected
+    assert "cannot mix" in pipe.chat("text", session).response.text
+
+
+def test_an_edited_history_is_recomputed_from_the_change(pipe):
+    session = pipe.chat("two", pipe.chat("one", gen_config=SHORT), SHORT)
+    session.history[1] = ("two", "changed")
+    pipe.chat("three", session, SHORT)
+    assert_same_as_a_fresh_run(pipe, session, opening="")
+    assert session.response.input_token_len == session.step - 6 - len("_[user]one\n[assistant]")
+
+
+def test_text_that_shared_a_token_with_a_stop_word_stays_in_the_chat(pipe):
+    cut = GenerationConfig(response_format={"type": "choice", "choice": ["aEN"]}, stop_words=["N"])
+    session = pipe.chat("one", gen_config=cut)
+    assert (session.response.text, len(session.response.token_ids)) == ("aE", 1)
+    assert_same_as_a_fresh_run(pipe, pipe.chat("two", session, SHORT))
+
+
+def test_a_streamed_turn_counts_once_it_has_been_read(pipe):
+    session = pipe.session()
+    text = "".join(part.text for part in pipe.chat("one", session, SHORT, stream_response=True))
+    assert session.history == [("one", text)]
+
+    unfinished = pipe.chat("never mind", session, LONG, stream_response=True)
+    next(unfinished)
+    assert pipe.chat("x" * 200, session).response.finish_reason == "error"
+    pipe.chat("two", session, SHORT)
+    list(unfinished)
+    assert [prompt for prompt, _ in session.history] == ["one", "two"]
+    assert_same_as_a_fresh_run(pipe, session)
+
+
+@pytest.mark.parametrize("after", [0, 5])
+def test_an_aborted_turn_keeps_what_it_has(pipe, after):
+    session = pipe.session()
+    with held(pipe.engine, after) as reached:
+        stream = pipe.chat("one", session, LONG, stream_response=True)
+        reached()
+        session.abort()
+    assert list(stream)[-1].finish_reason == session.response.finish_reason == "abort"
+    assert session.step == session.response.input_token_len + len(session.response.token_ids) < 60
+    assert pipe.chat("two", session, SHORT).response.finish_reason == "stop"

@@ -1,0 +1,291 @@
+import logging
+import threading
+from functools import reduce
+
+import numpy as np
+import pytest
+
+from jaxmind import ChatTemplateConfig, GenerationConfig, Response, pipeline
+from tests.support.checkpoints import random_prompts
+from tests.support.turbomind import held, small
+
+[PROMPT] = random_prompts(20, seed=5, vocab=256)
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+def config(count=8, **fields):
+    return GenerationConfig(max_new_tokens=count, **fields)
+
+
+def spell(text, **fields):
+    """A config under which the model can write nothing but `text`."""
+    return config(40, response_format={"type": "choice", "choice": [text]}, **fields)
+
+
+@pytest.fixture
+def greedy(tiny):
+    def continuation(prompt, count=8, **options):
+        return tiny().greedy(prompt, count, suppress_tokens=list(range(260, 331)), **options)
+
+    return continuation
+
+
+def test_every_kind_of_prompt_alone_and_in_a_batch(pipe, greedy):
+    hf, plain = pipe.tokenizer, config(ignore_eos=True)
+    chat = hf.apply_chat_template(HELLO, add_generation_prompt=True, return_dict=False)
+    for prompt, ids, preprocess in (
+        ("hello", chat, True),
+        (HELLO, chat, True),
+        ("hello", hf.encode("hello"), False),
+        ("<s>hello", hf.encode("hello"), False),
+        (PROMPT, PROMPT, True),
+        (np.array(PROMPT), PROMPT, True),
+    ):
+        tokens = greedy(ids)
+        text = hf.decode(tokens, skip_special_tokens=True)
+        expected = Response(text, 8, len(ids), "length", tokens)
+        assert pipe(prompt, plain, do_preprocess=preprocess) == expected
+        assert pipe.infer([prompt], gen_config=[plain], do_preprocess=preprocess) == [expected]
+    assert pipe([]) == []
+
+
+def test_a_long_batch_keeps_its_order_and_its_bad_prompts_apart(pipe, greedy):
+    bad = {
+        3: [1] * 129,
+        40: [],
+        41: [999],
+        42: 7.5,
+        43: [{"role": "user"}],
+        44: "x" * 10**6,
+        45: "\ud83d",
+    }
+    prompts = [bad.get(i, [i, 1]) for i in range(70)]
+    responses = pipe(prompts, config(1, ignore_eos=True), use_tqdm=True)
+    assert [response.index for response in responses] == list(range(70))
+    assert {r.index for r in responses if r.finish_reason == "error"} == bad.keys()
+    assert "129 tokens" in responses[3].text and "session_len" in responses[44].text
+    assert all(responses[i].token_ids == greedy([i, 1], 1) for i in (0, 33, 46, 69))
+
+
+def test_without_room_only_an_open_ended_request_is_empty(pipe):
+    assert pipe([1] * 128, config(None)) == Response("", 0, 128, "length")
+    assert pipe([1] * 128, config(ignore_eos=True)).generate_token_len == 1
+    assert pipe([1] * 120, config(None, ignore_eos=True)).generate_token_len == 8
+
+
+def test_the_template_takes_variables_and_continues_an_assistants_message(pipe):
+    def length(*arguments, **keywords):
+        return pipe(*arguments, config(1), **keywords).input_token_len
+
+    assert length(HELLO, chat_template_kwargs={"speaker": "x"}) == length(HELLO) - 8
+    assert length([*HELLO, {"role": "assistant", "content": "abc"}]) == length(HELLO) - 2 + 3
+
+
+def test_the_stop_token_is_left_out_of_everything_unless_it_is_asked_for(pipe, greedy, tiny):
+    tokens = greedy(PROMPT, 5)
+    fields = {
+        "stop_token_ids": tokens[-1:],
+        "logprobs": 1,
+        "output_logits": "all",
+        "output_last_hidden_state": "generation",
+    }
+    for include, count in ((False, 4), (True, 5)):
+        response = pipe(PROMPT, config(include_stop_str_in_output=include, **fields))
+        assert (response.finish_reason, response.generate_token_len) == ("stop", count)
+        assert response.token_ids == tokens[:count]
+        assert response.text == pipe.tokenizer.decode(tokens[:count])
+        assert response.logprobs == [{token: 0.0} for token in tokens[:count]]
+        seen = PROMPT + tokens[: count - 1]
+        np.testing.assert_allclose(response.logits, tiny().logits(seen), atol=2e-4)
+        np.testing.assert_allclose(response.last_hidden_state, tiny().hidden(seen)[19:], atol=2e-4)
+    assert pipe(PROMPT, config(ignore_eos=True, **fields)).generate_token_len == 8
+
+
+def test_the_stop_token_counts_towards_min_new_tokens(pipe, greedy):
+    tokens = greedy(PROMPT, 5)
+    assert (
+        pipe(PROMPT, config(stop_token_ids=tokens[-1:], min_new_tokens=5)).token_ids == tokens[:4]
+    )
+    assert len(pipe(PROMPT, config(stop_token_ids=tokens[-1:], min_new_tokens=6)).token_ids) > 4
+
+
+@pytest.mark.parametrize(
+    ("stops", "text", "kept"),
+    [(["🦜!", "zz"], "a 🦜 b ", 9), (["N"], "a 🦜 b 🦜! E", 15), (["c."], "a 🦜 b 🦜! EN c", 18)],
+)
+def test_stop_words_span_tokens_and_never_leak_into_a_stream(pipe, stops, text, kept):
+    whole = "a 🦜 b 🦜! EN c"
+    ids = pipe.tokenizer.encode(whole, add_special_tokens=False)
+    asked = spell(whole, stop_words=stops, logprobs=1)
+    response = pipe(PROMPT, asked)
+    assert (response.text, response.token_ids) == (text, ids[:kept])
+    assert len(response.logprobs) == response.generate_token_len == kept
+    parts = list(pipe.stream_infer(PROMPT, gen_config=asked))
+    assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + ["stop"]
+    assert [p.generate_token_len for p in parts] == np.cumsum(
+        [len(p.token_ids) for p in parts]
+    ).tolist()
+    assert reduce(Response.extend, parts) == response
+    asked.include_stop_str_in_output = True
+    assert pipe(PROMPT, asked).text == (text + stops[0])[: len(whole)]
+
+
+def test_special_tokens_show_on_request_and_can_be_stop_words(pipe):
+    only_bos = [token for token in range(260) if token != pipe.tokenizer.bos_token_id]
+    assert pipe(PROMPT, config(2, bad_token_ids=only_bos)).text == ""
+    assert (
+        pipe(PROMPT, config(2, bad_token_ids=only_bos, skip_special_tokens=False)).text == "<s><s>"
+    )
+    stopped = config(2, bad_token_ids=only_bos, stop_words=["<s>"], include_stop_str_in_output=True)
+    response = pipe(PROMPT, stopped)
+    assert (response.text, response.finish_reason) == ("<s>", "stop")
+
+
+def test_bad_words_and_ids(pipe, greedy):
+    first = greedy(PROMPT, 1)
+    expected = greedy(PROMPT, bad_words_ids=[first])
+    assert pipe(PROMPT, config(bad_token_ids=first, ignore_eos=True)).token_ids == expected
+    either = {"type": "regex_schema", "regex_schema": "a[bc]"}
+    for word, left in (("ab", "ac"), ("ac", "ab")):
+        assert pipe(PROMPT, config(bad_words=[word], response_format=either)).text == left
+
+
+def test_sampling_fields_count_only_with_do_sample(pipe, greedy):
+    def tokens(**fields):
+        return pipe(PROMPT, config(30, ignore_eos=True, **fields)).token_ids
+
+    assert tokens(temperature=2, repetition_penalty=9) == greedy(PROMPT, 30)
+    penalised = greedy(PROMPT, 30, repetition_penalty=9.0)
+    assert tokens(do_sample=True, top_k=1, repetition_penalty=9) == penalised != greedy(PROMPT, 30)
+    for narrow in ({"top_p": 0}, {"temperature": 0}, {"min_p": 1}):
+        assert tokens(do_sample=True, **narrow) == greedy(PROMPT, 30)
+    seeded = tokens(do_sample=True, random_seed=1)
+    assert tokens(do_sample=True, random_seed=1) == seeded != tokens(do_sample=True, random_seed=2)
+    assert tokens(do_sample=True) != tokens(do_sample=True)
+
+
+def test_streams_interleave_and_join_to_the_unstreamed_responses(pipe):
+    prompts, asked = ["one", "two", PROMPT], config(12, ignore_eos=True)
+    parts = list(pipe.stream_infer(prompts, gen_config=asked))
+    joined = [reduce(Response.extend, [p for p in parts if p.index == i]) for i in range(3)]
+    assert len(parts) > 3 and joined == pipe(prompts, asked)
+    wholes = pipe.stream_infer(prompts, gen_config=asked, stream_response=False)
+    assert sorted(wholes, key=lambda response: response.index) == joined
+
+
+def test_abandoned_streams_give_everything_back(pipe):
+    for i in range(300):
+        stream = pipe.stream_infer([[i % 200, 1]] * 2, gen_config=config(100, ignore_eos=True))
+        if i % 2:
+            next(stream)
+    del stream
+    pipe([1], config(1))
+
+
+def test_threads_get_their_own_responses(pipe, greedy):
+    results = {}
+
+    def ask(i):
+        results[i] = pipe([[i, 1], [i, 2]], config(4, ignore_eos=True))
+
+    threads = [threading.Thread(target=ask, args=[i]) for i in range(6)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for i in range(6):
+        assert [r.token_ids for r in results[i]] == [greedy([i, j], 4) for j in (1, 2)]
+
+
+def test_a_session_aborts_its_stream(pipe):
+    sessions = [pipe.session(), pipe.session()]
+    with held(pipe.engine) as reached:
+        stream = pipe.stream_infer(["a", "b"], sessions, config(20, ignore_eos=True))
+        reached()
+        sessions[1].abort()
+    assert {r.index: r.finish_reason for r in stream} == {0: "length", 1: "abort"}
+
+
+def test_get_ppl_is_transformers_loss(pipe, tiny):
+    import torch
+
+    batch = random_prompts(2, 128, 40)
+    with torch.no_grad():
+        losses = [tiny().model(x := torch.tensor([ids]), labels=x).loss.item() for ids in batch]
+    assert pipe.get_ppl(batch) == pytest.approx(losses, abs=1e-4)
+    assert pipe.get_ppl(batch[2]) == pytest.approx(losses[2:], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda pipe: pipe(["a", "b"], [config()]), "gen_config has 1 items for 2 prompts"),
+        (lambda pipe: pipe.stream_infer(["a", "b"], pipe.session()), "sessions has 1 items"),
+        (lambda pipe: pipe.stream_infer("a", config()), "not this pipeline's session"),
+        (lambda pipe: pipe("a", {"n": 1}), "use jaxmind.GenerationConfig"),
+        (lambda pipe: pipe(None), "not a prompt"),
+        (lambda pipe: pipe("a", adapter_name="x"), "adapter_name is not supported"),
+        (lambda pipe: pipe("a", tool=[]), "did you mean 'tools'"),
+        (lambda pipe: pipe.get_ppl([[1, 2], [3]]), r"input_ids\[1\] has 1 tokens"),
+        (lambda pipe: pipe.get_ppl([1] * 129), "2 to 128"),
+        (lambda pipe: pipe.get_reward_score([1]), "reward model"),
+        (lambda _: pipeline("x", speculative_config={}), "speculative_config is not supported"),
+        (lambda _: pipeline("x", log_level="LOUD"), "'WARNING'"),
+        (lambda _: pipeline("x", model_name="y"), "unknown keyword 'model_name'"),
+        (lambda _: GenerationConfig(max_tokens=1), "did you mean 'max_new_tokens'"),
+        (lambda _: GenerationConfig(temperature=2.5), "from 0 to 2"),
+        (lambda _: GenerationConfig(top_k=-1), "at least 0"),
+        (lambda _: GenerationConfig(n=0), "n=0"),
+        (lambda _: GenerationConfig(output_logits=True), "'generation'"),
+        (lambda _: GenerationConfig(logits_processors=[print]), "logits_processors.*not supported"),
+    ],
+)
+def test_mistakes_raise(pipe, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(pipe)
+
+
+def test_a_config_is_checked_again_when_it_is_used(pipe, caplog):
+    changed = GenerationConfig(n=3)
+    assert changed.n == 1 and "reverts to 1" in caplog.text
+    changed.top_p = 2
+    with pytest.raises(ValueError, match="top_p=2"):
+        pipe("a", changed)
+    with pytest.raises(AttributeError):
+        changed.topp = 1
+
+
+def test_a_custom_template_logging_and_close(talker, greedy, caplog):
+    template = ChatTemplateConfig(
+        "mine", system="S:", meta_instruction="kind", eosys=";", user="U:", eoh=";", assistant="A:",
+        eoa=".", separator="\n", stop_words=["y"],
+    )  # fmt: skip
+    with pipeline(talker, small(), template, "INFO", max_log_len=4) as pipe:
+        talk = [*HELLO, {"role": "assistant", "content": "hi"}, *HELLO]
+        ids = pipe.tokenizer.encode("S:kind;U:hello;A:hi.\nU:hello;A:")
+        assert pipe(talk, config(ignore_eos=True)).token_ids == greedy(ids)
+        assert pipe("abcdefgh", spell("xyz")).text == "x"
+        assert pipe("a", spell("xyz", stop_words=["z"])).text == "xy"
+    logging.getLogger("jaxmind").setLevel(logging.NOTSET)
+    assert "Prompt 0: abcd\n" in caplog.text
+    with pytest.raises(RuntimeError, match="closed"):
+        pipe("a")
+
+
+def test_chat_template_configs_as_json(tmp_path):
+    template = ChatTemplateConfig("mine", user="用户", stop_words=["x"])
+    text = template.to_json(tmp_path / "t.json")
+    assert (
+        ChatTemplateConfig.from_json(text)
+        == ChatTemplateConfig.from_json(tmp_path / "t.json")
+        == template
+    )
+    for bad, message in (
+        ('{"model_name": "vicuna"}', "built-in template 'vicuna'"),
+        ('{"model_name": "hf", "user": "U"}', "user='U' is not supported"),
+        ('{"usr": "U"}', "did you mean 'user'"),
+        ('{"user": 1}', "use a string"),
+        ("{", "not valid JSON"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            ChatTemplateConfig.from_json(bad)

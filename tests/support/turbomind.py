@@ -1,0 +1,102 @@
+"""Short ways to drive an Engine in tests."""
+
+import threading
+from contextlib import contextmanager
+
+from jaxmind import Engine, GenerationConfig, SessionParam, Status, TurbomindEngineConfig
+
+# The shapes of checkpoints.SMALL, so that both front doors share their compiled programs.
+SMALL = {
+    "session_len": 128,
+    "max_batch_size": 4,
+    "max_prefill_token_num": 12,
+    "cache_block_seq_len": 16,
+    "cache_max_entry_count": 32,
+}
+PATIENCE = 120
+
+
+def small(**changes):
+    return TurbomindEngineConfig(**SMALL | changes)
+
+
+def start(folder, **changes):
+    return Engine(folder, small(**changes)).start()
+
+
+def send(engine, ids, count=6, session=None, *, stream=False, callback=None, tensors=(), **config):
+    request = engine.create_request()
+    config = GenerationConfig(max_new_tokens=count, **config)
+    tensors = {"input_ids": ids, **dict(tensors)}
+    return request, request.forward(tensors, session, config, stream, callback=callback)
+
+
+def run(engine, *arguments, **keywords):
+    """A finished request's output, with all its tokens as `tokens`."""
+    _, output = send(engine, *arguments, **keywords)
+    state = output.wait(PATIENCE)
+    assert state.status == Status.FINISH, state
+    output.tokens = output.tensors["output_ids"][: state.seq_len].tolist()
+    return output
+
+
+def status(engine, *arguments, **keywords):
+    return send(engine, *arguments, **keywords)[1].wait(PATIENCE).status
+
+
+def later(session_id, step=-1, end=False):
+    return SessionParam(session_id, step, start_flag=False, end_flag=end)
+
+
+def runner(engine, replica=0):
+    return engine.dispatcher.gateway.loops[replica].runner
+
+
+@contextmanager
+def steps_of(engine, replica=0):
+    """Records each step as a list of (start, size)."""
+    steps, target = [], runner(engine, replica)
+    dispatch = target.dispatch
+
+    def record(step, owners):
+        steps.append([(grant.start, grant.size) for grant in step.grants])
+        return dispatch(step, owners)
+
+    target.dispatch = record
+    try:
+        yield steps
+    finally:
+        del target.dispatch
+
+
+@contextmanager
+def held(engine, after=0, replica=0):
+    """Stalls a loop at a dispatch, so that a test can act while a request surely runs."""
+    target, reached, released, count = (
+        runner(engine, replica),
+        threading.Event(),
+        threading.Event(),
+        [0],
+    )
+    dispatch = target.dispatch
+
+    def stall(step, owners):
+        count[0] += 1
+        if count[0] > after:
+            reached.set()
+            assert released.wait(PATIENCE)
+        return dispatch(step, owners)
+
+    target.dispatch = stall
+    try:
+        yield lambda: reached.wait(PATIENCE)
+    finally:
+        del target.dispatch
+        released.set()
+
+
+def assert_empty(engine):
+    metrics = engine.get_schedule_metrics()
+    assert (metrics.total_seqs, metrics.queued_requests, metrics.active_blocks) == (0, 0, 0)
+    assert metrics.free_blocks + metrics.cached_blocks == metrics.total_blocks
+    assert engine.config.enable_prefix_caching or not metrics.cached_blocks
