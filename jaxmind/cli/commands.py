@@ -78,8 +78,9 @@ def chat(model: str, system: str | None, **given: Any) -> None:
 @jaxmind.command()
 @click.argument("workloads", nargs=-1)
 @click.option("--model", help="Run on this model in place of the random-weight shapes.")
+@click.option("--pipeline", is_flag=True, help="Go through pipeline(), with its defaults, not LLM.")
 @flags(ENGINE_FIELDS)
-def bench(workloads: tuple[str, ...], model: str | None, **given: Any) -> None:
+def bench(workloads: tuple[str, ...], model: str | None, pipeline: bool, **given: Any) -> None:
     """Measure tokens per second against the device's roofline.
 
     WORKLOADS are mixed, single or prefill, each with -0.6b or -8b unless --model is given.
@@ -91,7 +92,8 @@ def bench(workloads: tuple[str, ...], model: str | None, **given: Any) -> None:
         click.echo(
             f"jaxmind: workloads fix their own sampling; not using {', '.join(sampling)}", err=True
         )
-    for result in run_benchmarks(workloads or (KINDS if model else STANDARD), model, settings):
+    names = workloads or (KINDS if model else STANDARD)
+    for result in run_benchmarks(names, model, settings, pipeline=pipeline):
         ceilings = result.ceilings
         print(
             f"{result.workload}: {result.tokens / result.seconds:,.0f} tokens/s, "

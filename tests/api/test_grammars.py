@@ -2,7 +2,6 @@ import json
 import re
 import sys
 
-import jsonschema
 import pytest
 
 from jaxmind import LLM, Engine, GenerationConfig, SamplingParams, Status
@@ -65,6 +64,8 @@ def test_greedy_tokens_are_transformers_best_allowed_ones(llm, cramped_llm, tiny
 
 
 def test_forty_schemas_and_some_bad_ones_among_unconstrained_requests(llm):
+    import jsonschema
+
     schemas = [
         {
             "type": "object",

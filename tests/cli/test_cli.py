@@ -67,18 +67,10 @@ def test_chat_remembers_forgets_and_survives_a_long_turn(talker, llm, monkeypatc
     assert "no room for output" in printed.err
 
 
-def test_bench(tiny, tmp_path, capsys):
+@pytest.mark.parametrize("door", ["--max-num-seqs=1 --max-num-batched-tokens=16", "--pipeline"])
+def test_bench(tiny, tmp_path, capsys, door):
     folder = tiny().copy(tmp_path, vocab_size=10001, max_position_embeddings=1024)
-    main(
-        [
-            "bench",
-            "single",
-            f"--model={folder}",
-            "--load-format=dummy",
-            "--max-num-seqs=1",
-            "--max-num-batched-tokens=16",
-        ]
-    )
+    main(["bench", "single", f"--model={folder}", "--load-format=dummy", *door.split()])
     assert re.match(
         r"single: [\d,]+ tokens/s, \d+% of the roofline's [\d,]+ \(cpu: ", capsys.readouterr().out
     )

@@ -6,22 +6,11 @@ import pytest
 
 from jaxmind import LLM, SamplingParams
 from jaxmind.shipped import CONFIGS
-from tests.support.checkpoints import random_prompts
+from tests.support.checkpoints import GPU_SHAPE, random_prompts
 from tests.support.compiles import assert_pool_stays_in_place, compilations
 
 pytestmark = pytest.mark.gpu
 
-SHAPE = {
-    "hidden_size": 256,
-    "intermediate_size": 512,
-    "num_attention_heads": 8,
-    "head_dim": 128,
-    "max_position_embeddings": 1024,
-    "use_sliding_window": True,
-    "sliding_window": 100,
-    "max_window_layers": 1,
-    "spread": 0.05,
-}
 SETTINGS = {
     "max_num_batched_tokens": 64,
     "max_num_seqs": 4,
@@ -33,7 +22,7 @@ SETTINGS = {
 
 @pytest.fixture(scope="module")
 def checkpoint(tiny):
-    return tiny("qwen3", **SHAPE)
+    return tiny("qwen3", **GPU_SHAPE)
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,6 @@
 
 import json
 
-import jsonschema
 import pytest
 
 from jaxmind import GenerationConfig, TurbomindEngineConfig, pipeline
@@ -41,6 +40,8 @@ def pipe():
 
 
 def test_200_samples_over_10_schemas_validate(pipe):
+    import jsonschema
+
     configs = [
         GenerationConfig(
             max_new_tokens=32,

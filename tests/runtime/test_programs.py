@@ -121,7 +121,12 @@ def test_whole_steps_lower_for_cuda(tmp_path, monkeypatch, tp):
     shape = SHAPE | {"model_type": "qwen3", "head_dim": 128, "num_attention_heads": 14}
     (tmp_path / "config.json").write_text(json.dumps(shape))
     llm = LLM(
-        tmp_path, load_format="dummy", dtype="bfloat16", tensor_parallel_size=tp, enforce_eager=True
+        tmp_path,
+        load_format="dummy",
+        dtype="bfloat16",
+        tensor_parallel_size=tp,
+        enforce_eager=True,
+        use_logn_attn=tp > 1,
     )
     runner = llm._gateway.loops[0].runner
     assert runner.caches[0].dtype == jnp.bfloat16
@@ -130,9 +135,11 @@ def test_whole_steps_lower_for_cuda(tmp_path, monkeypatch, tp):
         Key("decode", 256),
         Key("forward", 16),
         Key("forward", 16384),
+        Key("patched_forward", 16),
         Key("sample", 32),
+        Key("logits", 16),
     ):
         text = runner.programs.lower(key, "cuda").as_text()
         assert f"mhlo.num_partitions = {tp}" in text
         jax.jit(jnp.sin).lower(1.0).compile(runner.programs._options(key))  # XLA knows the names.
-        assert ("mosaic_gpu" in text) == (key.kind != "sample")
+        assert ("mosaic_gpu" in text) == (key.kind not in ("sample", "logits"))

@@ -22,6 +22,18 @@ SHAPE = {
     "eos_token_id": None,
     "pad_token_id": None,
 }
+# Changes to SHAPE that let the Hopper kernels run.
+GPU_SHAPE = {
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_attention_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 1024,
+    "use_sliding_window": True,
+    "sliding_window": 100,
+    "max_window_layers": 1,
+    "spread": 0.05,
+}
 # One bucket of each kind, so that an engine compiles three small programs.
 SMALL = {
     "max_num_batched_tokens": 16,
