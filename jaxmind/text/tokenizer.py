@@ -37,10 +37,11 @@ class Tokenizer:
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
         from transformers import AutoTokenizer
 
-        from jaxmind.text.sentencepiece import SentencePieceTokenizer
+        reader: Any = AutoTokenizer
+        if native := native and (folder / "tokenizer.model").is_file():
+            from jaxmind.text.sentencepiece import SentencePieceTokenizer
 
-        native = native and (folder / "tokenizer.model").is_file()
-        reader = SentencePieceTokenizer if native else AutoTokenizer
+            reader = SentencePieceTokenizer
         try:
             hf = reader.from_pretrained(folder, trust_remote_code=trust_remote_code and not native)
         except Exception as error:  # The tokenizers library raises bare Exceptions.
