@@ -3,6 +3,7 @@ import os
 import jax
 import pytest
 
+from jaxmind.runtime.programs import Programs
 from tests.support import checkpoints, tokenizers
 
 os.environ.setdefault("TQDM_DISABLE", "1")
@@ -30,6 +31,17 @@ def private_compilation_cache(tmp_path_factory):
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation(request, monkeypatch):
+    """A tiny model takes far longer to optimise than to run. Tests of real checkpoints, of
+    compiled programs and on a GPU get the code that users get."""
+    if not any(map(request.node.get_closest_marker, ("optimised", "gpu"))):
+        options = {"xla_backend_optimization_level": 0}
+        if jax.__version_info__ < (0, 11):
+            options["xla_cpu_use_fusion_emitters"] = False
+        monkeypatch.setattr(Programs, "_options", lambda *_: options)
 
 
 @pytest.fixture(scope="session")

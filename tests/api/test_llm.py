@@ -227,6 +227,7 @@ def test_numpy_scalars_do_not_overflow(llm):
     assert len(output.token_ids) == 98
 
 
+@pytest.mark.optimised
 def test_nan_fails_its_own_request_and_no_later_owner_of_its_pages(tiny, tmp_path, caplog):
     folder = tiny().copy(tmp_path)
     weights = load_file(folder / "model.safetensors")

@@ -101,6 +101,7 @@ def test_mistral_with_alternating_windows(tiny, tmp_path):
     assert_matches(LLM(checkpoint.copy(tmp_path, model_type="mistral"), **SMALL), checkpoint)
 
 
+@pytest.mark.optimised
 def test_prefix_hits_and_forks(tiny):
     llm = LLM(tiny().folder, **SMALL)
     [prompt] = random_prompts(32, seed=3)
@@ -126,6 +127,7 @@ def test_dynamic_ntk_fixes_its_base_at_admission(tiny):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.25), ("float16", 0.03)])
+@pytest.mark.optimised
 def test_half_precision_past_position_256(tiny, dtype, tolerance):
     checkpoint = tiny("qwen3", max_position_embeddings=512)
     settings = SMALL | {"max_model_len": 400, "max_num_batched_tokens": 64}

@@ -5,6 +5,8 @@ import pytest
 from jaxmind import LLM, SamplingParams
 from tests.support.checkpoints import SMOLLM, Checkpoint
 
+pytestmark = pytest.mark.optimised
+
 STORY = "Once upon a time, in a village by the sea, there lived an old fisherman who kept a parrot."
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n", STORY, STORY + " Every morning, he"]
 SETTINGS = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "kvcache_block_size": 16}

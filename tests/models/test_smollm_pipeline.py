@@ -7,6 +7,8 @@ import pytest
 from jaxmind import GenerationConfig, TurbomindEngineConfig, pipeline
 from tests.support.checkpoints import SMOLLM, Checkpoint
 
+pytestmark = pytest.mark.optimised
+
 
 def record(**properties):
     closed = {"required": list(properties), "additionalProperties": False}

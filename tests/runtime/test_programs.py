@@ -15,6 +15,8 @@ from jaxmind.runtime.programs import Key
 from tests.support.checkpoints import SHAPE, SMALL, random_prompts
 from tests.support.compiles import assert_pool_stays_in_place, compilations
 
+pytestmark = pytest.mark.optimised
+
 
 @pytest.mark.parametrize(
     ("seqs", "tokens"), [(50, 4096), (1, 1), (512, 16384), (3000, 100), (1000, 70000)]
