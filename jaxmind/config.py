@@ -34,7 +34,7 @@ class EngineConfig:
     num_kvcache_blocks: int | None = setting(None, "Usable KV pages; by default, as many as fit.")
     enable_prefix_caching: bool = setting(True, "Reuse the KV pages of earlier requests.")
     dtype: str = setting("auto", "auto, float32, bfloat16 or float16.")
-    kernel_backend: str = setting("auto", "auto, hopper or xla.")
+    kernel_backend: str = setting("auto", "auto, hopper, portable or xla.")
     load_format: str = setting("auto", "auto, safetensors, or dummy for random weights.")
     async_scheduling: bool = setting(True, "Prepare the next step while this one runs.")
     decode_burst: int | None = setting(None, "Tokens decoded per dispatch; by default, by device.")
@@ -52,7 +52,9 @@ class EngineConfig:
     rope_scaling_factor: float = setting(0.0, "Replace the RoPE scaling with dynamic NTK.")
     use_logn_attn: bool = setting(False, "Scale queries past the trained length by LogN.")
     hf_overrides: Mapping[str, Any] | None = setting(None, "Changes to the model's config.json.")
-    quant_policy: int = setting(0, "KV quantization; only 0, none, is supported.")
+    quant_policy: int = setting(
+        0, "Bits for each value in the KV cache: 8, 4, or 0 for the dtype's."
+    )
 
     # What a front door calls these fields, for messages.
     aliases: ClassVar[Mapping[str, str]] = {}
@@ -88,7 +90,7 @@ class EngineConfig:
         if self.decode_burst is not None:
             check_int("decode_burst", self.decode_burst, 1, 64)
         check_choice("dtype", self.dtype, ("auto", "float32", "bfloat16", "float16"))
-        check_choice("kernel_backend", self.kernel_backend, ("auto", "hopper", "xla"))
+        check_choice("kernel_backend", self.kernel_backend, ("auto", "hopper", "portable", "xla"))
         check_choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
         for name in (
             "enforce_eager",
@@ -104,8 +106,7 @@ class EngineConfig:
                 raise ValueError(f"{name}={value!r} is invalid: use a string")
         if not isinstance(self.hf_overrides, Mapping | None):
             raise ValueError(f"hf_overrides={brief(self.hf_overrides)} is invalid: use a dict")
-        if self.quant_policy != 0:
-            raise ValueError(f"quant_policy={self.quant_policy!r} is not supported: leave it at 0")
+        check_choice("quant_policy", check_int("quant_policy", self.quant_policy), (0, 4, 8))
         if self.devices is not None:
             self._check_devices(self.devices)
 

@@ -12,7 +12,7 @@ from jaxmind.layers.linear import Linear
 from jaxmind.layers.norm import RMSNorm
 from jaxmind.layers.rope import Rotation
 from jaxmind.layers.sharding import HeadLayout, Placement, partition
-from pallas_kernels.paged_attention import Cache, Tiles, paged_attention, storage_dtype, write_cache
+from pallas_kernels.paged_attention import Cache, Tiles, cache_shapes, paged_attention, write_cache
 
 _CACHE_AXES = ("cells", "kv_heads", "head_dim")
 
@@ -79,12 +79,12 @@ class Attention(nnx.Module):
         )(q, kv, cache, context.cells, context.tiles)
         return self.out(attended), cache
 
-    def abstract_cache(self, cells: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(
-            (cells, 2 * self.kv_heads, self.head_dim),
-            storage_dtype(self.on.dtype, self.on.platform),
-            sharding=self.on.sharding(*_CACHE_AXES),
+    def abstract_cache(self, cells: int) -> Cache:
+        on = self.on
+        shapes = cache_shapes(
+            cells, self.kv_heads, self.head_dim, on.dtype, on.platform, on.kv_bits
         )
+        return jax.tree.map(lambda x: x.update(sharding=on.sharding(*_CACHE_AXES)), shapes)
 
     def _attend_locally(
         self, q: Array, kv: Array, cache: Cache, cells: Array, tiles: Tiles

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from pallas_kernels.paged_attention import Backend
+from pallas_kernels.backends import Backend
 
 TP = "tp"
 _MESH_AXES = {"kv_heads": TP, "mlp": TP, "vocab": TP}
@@ -24,6 +24,7 @@ class Placement:
     mesh: Mesh
     dtype: jnp.dtype
     backend: Backend
+    kv_bits: int = 0  # 0 leaves the KV cache unquantized.
 
     @property
     def tp(self) -> int:

@@ -46,7 +46,7 @@ class Decoder(nnx.Module):
         logits = (self.head or self.embedding)(hidden, jnp.float32)
         return jax.lax.with_sharding_constraint(logits, self.on.sharding())[:, : self.spec.vocab]
 
-    def abstract_caches(self, cells: int) -> list[jax.ShapeDtypeStruct]:
+    def abstract_caches(self, cells: int) -> list[Cache]:
         return [block.attention.abstract_cache(cells) for block in self.blocks]
 
 

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import TP, Placement
-from pallas_kernels.paged_attention import Backend, hopper_obstacle
+from pallas_kernels.backends import Backend, obstacle
 
 logger = logging.getLogger(__name__)
 
@@ -55,9 +55,9 @@ def choose_placements(
     start_backend(config.gpu_memory_utilization, preallocate=not config.kvcache_memory_fraction)
     devices = _choose_devices(config)
     dtype = choose_dtype(config.dtype, hf_config, devices[0])
-    backend = _choose_backend(config.kernel_backend, devices[0], dtype, head_dim)
+    backend = _choose_backend(config, devices[0], dtype, head_dim)
     groups = np.array(devices).reshape(config.data_parallel_size, -1)
-    return [Placement(Mesh(group, (TP,)), dtype, backend) for group in groups]
+    return [Placement(Mesh(group, (TP,)), dtype, backend, config.quant_policy) for group in groups]
 
 
 @contextmanager
@@ -93,13 +93,23 @@ def _choose_devices(config: EngineConfig) -> list[jax.Device]:
     return [devices[index] for index in indexes]
 
 
-def _choose_backend(asked: str, device: jax.Device, dtype: jnp.dtype, head_dim: int) -> Backend:
-    obstacle = hopper_obstacle(device, dtype, head_dim)
-    if asked == "hopper" and obstacle:
-        raise ValueError(f"kernel_backend='hopper' cannot run: {obstacle}; use 'auto' or 'xla'")
-    backend: Backend = "xla" if asked == "xla" or obstacle else "hopper"
-    if asked == "auto" and obstacle and device.platform != "cpu":
-        logger.warning("Using the slow xla kernel backend in place of hopper: %s", obstacle)
+def _choose_backend(
+    config: EngineConfig, device: jax.Device, dtype: jnp.dtype, head_dim: int
+) -> Backend:
+    """The fastest that can run, unless the user has named one."""
+    asked = config.kernel_backend
+    obstacles = {
+        backend: obstacle(backend, device, dtype, head_dim, config.quant_policy)
+        for backend in get_args(Backend)
+        if asked in ("auto", backend)
+    }
+    backend = next((backend for backend, reason in obstacles.items() if not reason), None)
+    if backend is None:
+        raise ValueError(f"kernel_backend={asked!r} cannot run: {obstacles[asked]}; use 'auto'")
+    if asked == "auto" and backend == "xla" and device.platform != "cpu":
+        logger.warning(
+            "Using the slow xla kernel backend in place of portable: %s", obstacles["portable"]
+        )
     else:
         logger.info("Using the %s kernel backend, in %s, on %s", backend, dtype, device.device_kind)
     return backend

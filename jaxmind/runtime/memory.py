@@ -59,7 +59,7 @@ def check_weights_fit(model: Decoder, replicas: int) -> None:
 def count_pages(model: Decoder, config: EngineConfig, max_len: int) -> int:
     """Usable pages; the pool holds one more, for padding."""
     page_size, asked = config.kvcache_block_size, config.num_kvcache_blocks
-    page_bytes = sum(map(shard_bytes, model.abstract_caches(page_size)))
+    page_bytes = sum(map(shard_bytes, jax.tree.leaves(model.abstract_caches(page_size))))
     pages_per_seq, share = -(-max_len // page_size), config.kvcache_memory_fraction
     useful = config.slots * pages_per_seq
     if model.on.platform == "cpu":

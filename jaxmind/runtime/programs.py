@@ -105,7 +105,7 @@ class Programs:
         kind, size, top = key
         weights, caches, slots, array = self._weights, self.caches, self.slots, self._array
         rows = array(min(size, self._config.slots), self._shapes.row_width)
-        whole, pool = self._on.sharding(), [cache.sharding for cache in caches]
+        whole, pool = self._on.sharding(), jax.tree.map(lambda x: x.sharding, caches)
         paged: dict[str, Any] = {"page_size": self._config.kvcache_block_size}
         chunk = REPORT_ROWS.sizes[-1]
         match kind:

@@ -18,6 +18,7 @@ from jaxmind.runtime.reports import Reports, Scored, Tapped
 from jaxmind.runtime.steps import Samples
 from jaxmind.sampling.sampler import Logprobs
 from jaxmind.scheduling.sequence import Grant, Sequence, Step
+from pallas_kernels.paged_attention import Cache
 
 
 class Results(NamedTuple):
@@ -69,7 +70,7 @@ class Runner:
         self._packer = Packer(config.slots, -(-self.limit.tokens // page_size))
         shapes = Shapes(self.pages + 1, self.limit.tokens, self._packer.width)
         self.programs = Programs(model, config, shapes)
-        self.caches: list[jax.Array] = []
+        self.caches: list[Cache] = []
         self._no_masks: dict[int, jax.Array] = {}  # Resident, so only grammars pay for an upload.
         # On a CPU, compiling on first use brings the first answer sooner.
         if config.enforce_eager or self.on.platform == "cpu":

@@ -137,10 +137,10 @@ def install(slots: Slots, slot: Int32[Array, ""], row: tuple[Array, Constraints]
 
 def copy_page(caches: list[Cache], pages: Int32[Array, "2"], *, page_size: int) -> list[Cache]:
     source, target = pages * page_size
-    read = [lax.dynamic_slice_in_dim(cache, source, page_size) for cache in caches]
+    read = jax.tree.map(lambda pool: lax.dynamic_slice_in_dim(pool, source, page_size), caches)
     # Without the barrier XLA may fuse the read into the write, and copy the pool to be safe.
-    pairs = zip(caches, lax.optimization_barrier(read), strict=True)
-    return [lax.dynamic_update_slice_in_dim(cache, page, target, 0) for cache, page in pairs]
+    write = partial(lax.dynamic_update_slice_in_dim, start_index=target, axis=0)
+    return jax.tree.map(write, caches, lax.optimization_barrier(read))
 
 
 def _run(

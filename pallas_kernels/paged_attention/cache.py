@@ -4,25 +4,79 @@ Page p is the cells from `p * page_size`. The array has no page axis because XLA
 reshape next to an in-place write by copying the whole pool.
 """
 
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int32, Shaped
+from jaxtyping import Array, Float, Int32, Shaped, UInt8
 
-Cache = Shaped[Array, "cells kv_heads_x2 head_dim"]
+from pallas_kernels.nibbles import pack_nibbles, unpack_nibbles
 
 
-def storage_dtype(dtype: DTypeLike, platform: str) -> jnp.dtype:
-    """A CPU keeps 16-bit floats as raw bits: it would widen the whole cache to scatter floats."""
-    dtype = jnp.dtype(dtype)
-    return jnp.dtype(jnp.uint16) if platform == "cpu" and dtype.itemsize == 2 else dtype
+class QuantizedCache(NamedTuple):
+    """value = code x scale + zero, with a scale and a zero for each vector. Codes are unsigned,
+    and of 8 bits or of 4, packed."""
+
+    codes: UInt8[Array, "cells kv_heads_x2 bytes"]
+    ranges: Shaped[Array, "cells kv_heads_x2 2"]  # Scale, then zero, in the activations' type.
+
+
+Cache = Shaped[Array, "cells kv_heads_x2 head_dim"] | QuantizedCache
+
+
+def cache_shapes(
+    cells: int, kv_heads: int, head_dim: int, dtype: DTypeLike, platform: str, bits: int = 0
+) -> Cache:
+    """A cache of ShapeDtypeStructs. Every array in it has cells first, and KV heads second."""
+    # A CPU keeps 16-bit floats as raw bits: it would widen the whole cache to scatter floats.
+    floats = jnp.uint16 if platform == "cpu" and jnp.dtype(dtype).itemsize == 2 else dtype
+
+    def vectors(width: int, dtype: DTypeLike) -> Array:
+        return jax.ShapeDtypeStruct((cells, 2 * kv_heads, width), dtype)  # type: ignore[return-value]
+
+    if not bits:
+        return vectors(head_dim, floats)
+    return QuantizedCache(vectors(head_dim * bits // 8, jnp.uint8), vectors(2, floats))
 
 
 def write_cache(
     cache: Cache, kv: Float[Array, "tokens kv_heads_x2 head_dim"], cells: Int32[Array, " tokens"]
 ) -> Cache:
     """Store each token at its cell. Only padding may repeat a cell, which leaves it undefined."""
-    kv = kv.view(cache.dtype)
-    if len(cells) == 1:  # XLA would spend a kernel on a bounds check for a scatter of one.
-        return lax.dynamic_update_slice_in_dim(cache, kv, cells[0], 0, allow_negative_indices=False)
-    return cache.at[cells].set(kv, unique_indices=True, mode="promise_in_bounds")
+
+    def write(pool: Array, rows: Array) -> Array:
+        rows = rows.view(pool.dtype)
+        if len(cells) == 1:  # XLA would spend a kernel on a bounds check for a scatter of one.
+            return lax.dynamic_update_slice_in_dim(
+                pool, rows, cells[0], 0, allow_negative_indices=False
+            )
+        return pool.at[cells].set(rows, unique_indices=True, mode="promise_in_bounds")
+
+    if isinstance(cache, QuantizedCache):
+        return jax.tree.map(write, cache, _quantize(kv, 8 * cache.codes.shape[2] // kv.shape[2]))
+    return write(cache, kv)
+
+
+def read_cache(
+    cache: Cache, first: Int32[Array, ""], count: int, head_dim: int, dtype: DTypeLike
+) -> Float[Array, "count kv_heads_x2 head_dim"]:
+    stored = jax.tree.map(lambda pool: lax.dynamic_slice_in_dim(pool, first, count), cache)
+    if not isinstance(stored, QuantizedCache):
+        return stored.view(dtype)
+    codes = stored.codes if stored.codes.shape[2] == head_dim else unpack_nibbles(stored.codes)
+    scale, zero = jnp.split(stored.ranges.view(dtype).astype(jnp.float32), 2, axis=2)
+    return (codes * scale + zero).astype(dtype)
+
+
+def _quantize(kv: Float[Array, "tokens kv_heads_x2 head_dim"], bits: int) -> QuantizedCache:
+    wide, top = kv.astype(jnp.float32), 2**bits - 1
+    zero = wide.min(axis=2, keepdims=True)
+    scale = (wide.max(axis=2, keepdims=True) - zero) / top
+    # Codes must fit the scale as it is stored. XLA would optimise a cast there and back away.
+    limits = jnp.finfo(kv.dtype)
+    scale = lax.reduce_precision(scale, 8, limits.nmant)
+    codes = jnp.round((wide - zero) / jnp.where(scale > 0, scale, 1)).clip(0, top).astype(jnp.uint8)
+    ranges = jnp.concatenate([scale, zero], axis=2).astype(kv.dtype)
+    return QuantizedCache(codes if bits == 8 else pack_nibbles(codes), ranges)

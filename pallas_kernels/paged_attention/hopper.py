@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.paged_attention.cache import Cache
+from pallas_kernels.paged_attention.cache import Cache, QuantizedCache
 from pallas_kernels.paged_attention.tiles import NO_SCORE, TILE_ROWS, Tiles, heads_per_tile
 
 Ref = Any  # Pallas has no public type for the views that `.at` returns.
@@ -73,6 +73,7 @@ class _Stream(NamedTuple):
 def paged_attention(
     q: Float[Array, "tokens heads head_dim"], cache: Cache, tiles: Tiles, *, window: int | None
 ) -> Float[Array, "tokens heads head_dim"]:
+    assert not isinstance(cache, QuantizedCache)
     tokens, all_heads, head_dim = q.shape
     group = all_heads // (cache.shape[1] // 2)
     heads = heads_per_tile(group)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
-from pallas_kernels.paged_attention.cache import Cache
+from pallas_kernels.paged_attention.cache import Cache, read_cache
 from pallas_kernels.paged_attention.tiles import NO_SCORE, Tiles
 
 # Each iteration costs a GPU a round trip to the host, while a CPU wants its data in cache.
@@ -51,8 +51,8 @@ def _attend(
 ) -> Float[Array, "tiles size heads head_dim"]:
     """An online softmax over one block of keys at a time."""
     tiles, size, _, head_dim = q.shape
-    kv_heads, block = cache.shape[1] // 2, math.gcd(page_size, 64)
-    read_blocks = jax.vmap(lambda cell: lax.dynamic_slice_in_dim(cache, cell, block))
+    kv_heads, block = jax.tree.leaves(cache)[0].shape[1] // 2, math.gcd(page_size, 64)
+    read_blocks = jax.vmap(lambda cell: read_cache(cache, cell, block, head_dim, q.dtype))
     grouped = q.reshape(tiles, size, kv_heads, -1, head_dim).transpose(0, 2, 1, 3, 4)
     first = jnp.maximum(position[:, :1] + 1 - window, 0) // block if window else 0 * end
 
@@ -60,7 +60,7 @@ def _attend(
         acc, top, total = carry
         start = (first + index) * block
         page = jnp.take_along_axis(pages, start // page_size, axis=1, mode="clip")
-        kv = read_blocks((page * page_size + start % page_size)[:, 0]).view(q.dtype)
+        kv = read_blocks((page * page_size + start % page_size)[:, 0])
         kv = kv.reshape(tiles, block, kv_heads, 2, head_dim)
         key = start + jnp.arange(block)
         # A recycled page may hold NaN past the sequence's end, and a zero weight would not hide it.

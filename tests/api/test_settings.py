@@ -15,7 +15,7 @@ from jaxmind import LLM, SamplingParams
         ({"max_num_seqs": "4"}, "'4'.*integer"),
         ({"dtype": "int8"}, "'int8'.*'bfloat16'"),
         ({"enforce_eager": "no"}, "'no'.*True, False"),
-        ({"quant_policy": 8}, "quant_policy=8 is not supported"),
+        ({"quant_policy": 2}, "quant_policy=2.*0, 4, 8"),
         ({"data_parallel_size": 3, "tensor_parallel_size": 4}, "needs 12 devices, and JAX sees 8"),
         ({"devices": [0, 0], "data_parallel_size": 2}, "list 2 different indexes"),
         ({"devices": [8]}, "JAX sees 8"),

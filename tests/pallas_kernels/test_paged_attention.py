@@ -1,12 +1,11 @@
 from dataclasses import replace
-from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
-from pallas_kernels.paged_attention import hopper_obstacle, plan_ragged
-from tests.support.attention import CASES, Case
+from pallas_kernels.paged_attention import cache_shapes, plan_ragged, write_cache
+from tests.support.attention import CASES, QUANTIZED_CASES, Case, quantize
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -16,6 +15,27 @@ def test_xla(case):
     replace(case, dtype="float32").check("xla")
 
 
+@pytest.mark.parametrize("case", QUANTIZED_CASES.values(), ids=QUANTIZED_CASES)
+def test_xla_on_a_quantized_cache(case):
+    replace(case, dtype="float32").check("xla")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("bits", [8, 4])
+def test_writing_quantizes_each_vector_by_its_range(bits, dtype):
+    kv = np.random.default_rng(0).normal(1, 3, (5, 4, 32)).astype(jax.numpy.dtype(dtype))
+    kv[0, 0] = 7  # No range at all.
+    cache = jax.tree.map(
+        lambda x: np.zeros(x.shape, x.dtype), cache_shapes(16, 2, 32, dtype, "cpu", bits)
+    )
+    codes, ranges = jax.jit(write_cache)(cache, kv, np.arange(3, 8))
+    expected, _ = quantize(kv, bits)
+    np.testing.assert_array_equal(codes[3:8], expected.codes)
+    np.testing.assert_allclose(
+        *(np.float32(x) for x in (ranges[3:8].view(dtype), expected.ranges)), rtol=2e-7
+    )
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_xla_in_half_precision_with_an_odd_head_size(dtype):
     Case((70, 33, 9, 120, 64, 1), (5, 33, 1, 1, 1, 1), head_dim=96, dtype=dtype).check("xla")
@@ -23,14 +43,8 @@ def test_xla_in_half_precision_with_an_odd_head_size(dtype):
 
 @pytest.mark.mosaic
 @every_case
-def test_hopper_in_the_interpreter(case):
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
-    checks = plgpu.InterpretGPUParams(
-        detect_races=True, on_race="raise", uninitialized_memory="nan"
-    )
-    with plgpu.force_gpu_interpret_mode(checks):
-        case.check("hopper")
+def test_hopper_in_the_interpreter(case, interpreted):
+    case.check("hopper")
 
 
 @pytest.mark.mosaic
@@ -68,15 +82,3 @@ def test_shapes_are_checked_at_the_door():
     q, *rest = case.build()[0]
     with pytest.raises(AssertionError, match="Chex"):
         case.attend("xla")(q[..., :32], *rest)
-
-
-def test_obstacles_name_their_cause(monkeypatch):
-    h100 = SimpleNamespace(compute_capability="9.0", device_kind="H100")
-    a100 = SimpleNamespace(compute_capability="8.0", device_kind="A100")
-    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
-    assert hopper_obstacle(h100, "bfloat16", 128) is None
-    assert "A100" in hopper_obstacle(a100, "bfloat16", 128)
-    assert "float32" in hopper_obstacle(h100, "float32", 128)
-    assert "96" in hopper_obstacle(h100, "float16", 96)
-    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
-    assert "pip install -U" in hopper_obstacle(h100, "bfloat16", 128)

@@ -117,7 +117,7 @@ def test_an_unusable_compilation_cache_is_only_a_warning(tmp_path, monkeypatch, 
 @pytest.mark.mosaic
 @pytest.mark.parametrize("tp", [1, 8])
 def test_whole_steps_lower_for_cuda(tmp_path, monkeypatch, tp):
-    monkeypatch.setattr(devices, "hopper_obstacle", lambda *_: None)
+    monkeypatch.setattr(devices, "obstacle", lambda *_: None)
     monkeypatch.setattr("jaxmind.layers.sharding.Placement.platform", "gpu")
     monkeypatch.setattr("jaxmind.runtime.runner.count_pages", lambda *_: 4)
     shape = SHAPE | {"model_type": "qwen3", "head_dim": 128, "num_attention_heads": 14}

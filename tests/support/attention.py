@@ -1,12 +1,12 @@
 """Awkward ragged batches, and dense NumPy attention that knows nothing of pages or tiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.paged_attention import paged_attention, plan_decode, plan_ragged
+from pallas_kernels.paged_attention import QuantizedCache, paged_attention, plan_decode, plan_ragged
 
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
 
@@ -22,6 +22,7 @@ class Case:
     page_size: int = 16
     window: int | None = None
     dtype: str = "bfloat16"
+    bits: int = 0
 
     def attend(self, backend):
         def call(q, cache, query_lens, kv_lens, table):
@@ -54,13 +55,29 @@ class Case:
             cache[pages[positions // page] * page + positions % page] = kv
             pages[-(-keys // page) :] = 0
             if keys:
+                kv = quantize(kv, self.bits)[1] if self.bits else kv
                 expected[at : at + queries] = dense_attention(q[at : at + queries], kv, self.window)
             at += queries
+        cache = quantize(cache, self.bits)[0] if self.bits else cache
         return (q, cache, np.int32(query_lens), np.int32(self.kv_lens), table), expected
 
     def check(self, backend):
         arguments, expected = self.build()
         assert_close(self.attend(backend)(*arguments), expected, self.dtype)
+
+
+def quantize(kv, bits):
+    """By TurboMind's formulas: what is stored, and the values that it stands for."""
+    wide, top = kv.astype(np.float32), 2**bits - 1
+    zero = wide.min(axis=-1, keepdims=True)
+    scale = (
+        (np.ptp(wide, axis=-1, keepdims=True) / np.float32(top)).astype(kv.dtype).astype(np.float32)
+    )
+    with np.errstate(invalid="ignore"):
+        codes = np.nan_to_num(np.rint((wide - zero) / scale)).clip(0, top).astype(np.uint8)
+    stored = codes if bits == 8 else codes[..., 0::2] + 16 * codes[..., 1::2]
+    ranges = np.concatenate([scale, zero], axis=-1).astype(kv.dtype)
+    return QuantizedCache(stored, ranges), codes * scale + zero
 
 
 def dense_attention(q, kv, window=None):
@@ -93,4 +110,14 @@ CASES = {
     "chunk in a window": Case((150, 100), (40, 1), group=3, head_dim=256, page_size=48, window=50),
     "window of one": Case((20, 9), (20, 2), kv_heads=2, window=1),
     "short chunk, long context": Case((600,), (3,), padding=1, group=8, page_size=256),
+}
+QUANTIZED_CASES = {
+    f"{name}, int{bits}": replace(CASES[name], bits=bits)
+    for name, bits in (
+        ("decode with padding", 8),
+        ("decode in splits", 4),
+        ("decode in half precision", 4),
+        ("mixed, seven heads", 8),
+        ("chunk in a window", 4),
+    )
 }

@@ -70,7 +70,6 @@ def test_bad_values(fields, message):
     ("fields", "message"),
     [
         ({"model_format": "awq"}, "model_format='awq' is not supported"),
-        ({"quant_policy": 8}, "quant_policy=8 is not supported"),
         ({"tp": 4, "dp": 4}, "tp=4 with dp=4 needs 16 devices"),
         ({"cache_max_entry_count": 10**9}, "no room for cache_max_entry_count=1000000000"),
     ],

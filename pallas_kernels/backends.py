@@ -1,0 +1,37 @@
+"""The kernel backends, and what each needs."""
+
+from importlib.util import find_spec
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+Backend = Literal["hopper", "portable", "xla"]
+
+_UPGRADE = "on Python 3.12 or later, run pip install -U 'jax[cuda13]' jax-triton"
+
+
+def obstacle(
+    backend: Backend, device: jax.Device, dtype: DTypeLike, head_dim: int, kv_bits: int = 0
+) -> str | None:
+    """Why `backend` cannot run here, or None if it can."""
+    if backend == "xla":
+        return None
+    capability = getattr(device, "compute_capability", "")
+    if backend == "hopper" and capability != "9.0":
+        return f"it needs a Hopper GPU (H100, H200), and this device is {device.device_kind!r}"
+    major = capability.partition(".")[0]
+    if not major.isdecimal() or int(major) < 8:
+        return f"it needs an NVIDIA GPU from Ampere on, and this device is {device.device_kind!r}"
+    if jax.__version_info__ < (0, 11):
+        return f"it needs JAX 0.11 or later, and this is {jax.__version__}; {_UPGRADE}"
+    if jnp.dtype(dtype).itemsize != 2:
+        return f"it needs bfloat16 or float16, not {jnp.dtype(dtype).name}"
+    if head_dim not in (64, 128, 256):
+        return f"it needs a head size of 64, 128 or 256, not {head_dim}"
+    if backend == "hopper" and kv_bits:
+        return "it cannot read a quantized KV cache"
+    if backend == "portable" and not find_spec("jax_triton"):
+        return f"it needs jax-triton; {_UPGRADE}"
+    return None

@@ -1,0 +1,33 @@
+"""Activations times int4 weights that stay packed: one signature, several backends."""
+
+import importlib
+
+import chex
+from jaxtyping import Array, Float
+
+from pallas_kernels.backends import Backend
+from pallas_kernels.int4_matmul.weights import Int4Weights, codes_dtype, store_codes
+
+__all__ = ["Int4Weights", "codes_dtype", "int4_matmul", "kernels_take", "store_codes"]
+
+# Past this a matmul is bound by arithmetic, and dequantizing once for a plain GEMM costs little.
+_KERNEL_ROWS = 128
+
+
+def int4_matmul(
+    x: Float[Array, "rows inputs"], weights: Int4Weights, *, backend: Backend = "xla"
+) -> Float[Array, "rows outputs"]:
+    outputs, inputs = weights.shape
+    chex.assert_shape(x, (None, inputs))
+    chex.assert_shape([weights.scales, weights.zeros], (None, outputs))
+    chex.assert_is_divisible(inputs, len(weights.scales))
+    chex.assert_type([weights.scales, weights.zeros], x.dtype)
+    chex.assert_type(weights.codes, codes_dtype(backend))
+    if len(x) > _KERNEL_ROWS or not kernels_take(outputs, inputs, weights.block):
+        backend = "xla"
+    return importlib.import_module(f"{__name__}.{backend}").int4_matmul(x, weights)
+
+
+def kernels_take(outputs: int, inputs: int, block: int) -> bool:
+    """Other shapes take the xla path on every backend."""
+    return outputs % 64 == 0 and inputs % 128 == 0 and block in (32, 64, 128)

@@ -1,0 +1,49 @@
+"""Int4 matmuls of awkward sizes, and the same product in NumPy."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.int4_matmul import Int4Weights, codes_dtype, int4_matmul, store_codes
+from tests.support.attention import assert_close
+
+
+@dataclass(frozen=True)
+class Case:
+    rows: int
+    outputs: int
+    inputs: int
+    block: int = 128
+    dtype: str = "bfloat16"
+
+    def multiply(self, backend):
+        return jax.jit(partial(int4_matmul, backend=backend))
+
+    def build(self, backend):
+        rng, dtype = np.random.default_rng(0), jnp.dtype(self.dtype)
+        x = rng.standard_normal((self.rows, self.inputs), np.float32).astype(dtype)
+        codes = rng.integers(0, 16, (self.outputs, self.inputs), np.uint8)
+        zeros = rng.integers(0, 16, (self.inputs // self.block, self.outputs))
+        scales = rng.uniform(0.002, 0.02, zeros.shape).astype(dtype)
+        dense = (codes.T - zeros.repeat(self.block, 0)) * scales.astype(float).repeat(self.block, 0)
+        stored = store_codes(codes, codes_dtype(backend))
+        return (x, Int4Weights(stored, scales, (zeros - 8).astype(dtype))), x.astype(float) @ dense
+
+    def check(self, backend):
+        arguments, expected = self.build(backend)
+        assert_close(self.multiply(backend)(*arguments), expected, self.dtype)
+
+
+CASES = {
+    "one row in splits": Case(1, 64, 1024),
+    "more steps than stages": Case(3, 128, 128 * 11),
+    "blocks of 64": Case(16, 64, 512, block=64),
+    "blocks of 32": Case(40, 64, 384, block=32),
+    "half precision": Case(9, 64, 256, dtype="float16"),
+    "the most rows": Case(128, 64, 256),
+    "past the kernels' rows": Case(129, 64, 256),
+    "a shape that no kernel takes": Case(2, 40, 96, block=16),
+}
