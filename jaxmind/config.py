@@ -36,6 +36,9 @@ class EngineConfig:
     dtype: str = setting("auto", "auto, float32, bfloat16 or float16.")
     kernel_backend: str = setting("auto", "auto, hopper, portable or xla.")
     load_format: str = setting("auto", "auto, safetensors, or dummy for random weights.")
+    model_format: str | None = setting(
+        None, "hf, awq, gptq or compressed-tensors; by default, as declared."
+    )
     async_scheduling: bool = setting(True, "Prepare the next step while this one runs.")
     decode_burst: int | None = setting(None, "Tokens decoded per dispatch; by default, by device.")
     revision: str | None = setting(None, "Branch, tag or commit of a hub model.")
@@ -91,6 +94,9 @@ class EngineConfig:
             check_int("decode_burst", self.decode_burst, 1, 64)
         check_choice("dtype", self.dtype, ("auto", "float32", "bfloat16", "float16"))
         check_choice("kernel_backend", self.kernel_backend, ("auto", "hopper", "portable", "xla"))
+        check_choice(
+            "model_format", self.model_format, (None, "hf", "awq", "gptq", "compressed-tensors")
+        )
         check_choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
         for name in (
             "enforce_eager",

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from jaxmind.checkpoint.source import INDEX, Source
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
+_KINDS = {"floats": ("F64", "F32", "F16", "BF16"), "integers": ("I64", "I32", "U32")}
 
 
 class SafetensorsReader:
@@ -19,6 +19,7 @@ class SafetensorsReader:
 
     def __init__(self, source: Source) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self._dtypes: dict[str, str] = {}
         self._paths: dict[str, Path] = {}
         for path, names in _shards(source).items():
             with _open(path) as shard:
@@ -29,11 +30,12 @@ class SafetensorsReader:
                     if name in self._paths:
                         raise ValueError(f"{name} is in both {self._paths[name]} and {path}")
                     header = shard.get_slice(name)
-                    if header.get_dtype() not in _FLOATS:
-                        raise ValueError(
-                            f"{name} is {header.get_dtype()}; only floats are supported"
-                        )
+                    self._dtypes[name] = header.get_dtype()
                     self.shapes[name], self._paths[name] = tuple(header.get_shape()), path
+
+    def check_kind(self, name: str, kind: str) -> None:
+        if self._dtypes[name] not in _KINDS[kind]:
+            raise ValueError(f"{name} is {self._dtypes[name]}; only {kind} are supported there")
 
     def read(self, name: str) -> np.ndarray:
         with _open(self._paths[name]) as shard:

@@ -9,7 +9,7 @@ from typing import Any
 from jaxmind.validation import brief
 
 INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Source:
             raise ValueError(f"{name} is a file: give the folder that holds config.json")
         if name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise ValueError(f"there is no folder {name}")
-        return cls(_download(name, revision, download_dir, _SMALL_FILES), name, download_dir)
+        return cls(_download(name, revision, download_dir, SMALL_FILES), name, download_dir)
 
     def read_json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
         path = self.folder / name

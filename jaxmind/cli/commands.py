@@ -9,6 +9,7 @@ import click
 
 import jaxmind as package
 from jaxmind.cli.options import ENGINE_FIELDS, SAMPLING_FIELDS, flags, resolve
+from jaxmind.config import EngineConfig
 from jaxmind.jobs.workloads import KINDS, STANDARD
 from jaxmind.sampling_params import SamplingParams
 
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
 _REPORTING = ("logprobs", "prompt_logprobs", "logprobs_mode")
 _CHAT_FIELDS = {k: v for k, v in SAMPLING_FIELDS.items() if k not in (*_REPORTING, "n")}
 _CHAT_MAX_TOKENS = 512
+_SOURCE_FIELDS = {
+    name: ENGINE_FIELDS[name]
+    for name in ("revision", "download_dir", "model_format", "hf_overrides", "trust_remote_code")
+}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -104,6 +109,32 @@ def bench(workloads: tuple[str, ...], model: str | None, pipeline: bool, **given
             f"started in {result.startup_seconds:.0f} s)",
             flush=True,
         )
+
+
+@jaxmind.command()
+@click.argument("model")
+@click.argument("out")
+@click.option("--quantize", type=click.Choice(["int4"]), help="Round the blocks' weights.")
+@click.option(
+    "--group-size",
+    type=int,
+    help="Inputs that share a scale: 32, 64, 128, or -1 for all.  [default: 128]",
+)
+@click.option("--force", is_flag=True, help="Replace OUT if it exists.")
+@flags(_SOURCE_FIELDS)
+def convert(
+    model: str, out: str, quantize: str | None, group_size: int | None, force: bool, **given: Any
+) -> None:
+    """Write a self-contained Orbax checkpoint to the folder OUT."""
+    settings, sampling = resolve(**given)
+    if unused := sorted((settings | sampling).keys() - _SOURCE_FIELDS.keys()):
+        raise ValueError(f"convert has no use for {unused[0]}: take it out of the preset")
+    if group_size is not None and not quantize:
+        raise ValueError("--group-size needs --quantize int4")
+    from jaxmind.jobs.convert import convert
+
+    size = (128 if group_size is None else group_size) if quantize else None
+    convert(model, out, EngineConfig(**settings), group_size=size, force=force)
 
 
 def _print_stream(llm: "LLM", prompt: str | list[int], params: SamplingParams) -> str:

@@ -1,5 +1,6 @@
 """From a model's name to replicas that are ready to run. Cheap checks come before costly work."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -8,14 +9,15 @@ from typing import Any
 
 import jax
 
-from jaxmind.checkpoint.loader import load_decoder, random_decoder
+from jaxmind.checkpoint.converted import check_version, is_converted
+from jaxmind.checkpoint.dummy import declared_decoder, random_decoder
+from jaxmind.checkpoint.loader import load_decoder
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
 from jaxmind.engine.gateway import Gateway
 from jaxmind.engine.intake import Intake
 from jaxmind.engine.loop import Loop
 from jaxmind.layers.sharding import Placement
-from jaxmind.models.decoder import Decoder
 from jaxmind.models.families import read_spec
 from jaxmind.models.spec import ModelSpec
 from jaxmind.runtime.compilation_cache import enable_compilation_cache
@@ -25,13 +27,19 @@ from jaxmind.runtime.runner import Runner
 from jaxmind.text.tokenizer import Tokenizer
 from jaxmind.validation import check_int
 
+logger = logging.getLogger(__name__)
+
 
 def find_model(
     model: str | os.PathLike[str], config: EngineConfig
 ) -> tuple[Source, dict[str, Any]]:
     """The model's folder, and its config.json as the settings change it."""
     source = Source.find(model, config.revision, config.download_dir)
+    if is_converted(source):
+        check_version(source)
     hf_config = _merged(source.read_json("config.json"), config.hf_overrides or {})
+    if quantization := _quantization_config(source, hf_config, config.model_format):
+        hf_config["quantization_config"] = quantization
     if factor := config.rope_scaling_factor:
         key = "rope_scaling" if hf_config.get("rope_scaling") else "rope_parameters"
         hf_config = _merged(hf_config, {key: {"rope_type": "dynamic", "factor": factor}})
@@ -43,7 +51,9 @@ def start_engine(
 ) -> tuple[Intake, Gateway]:
     spec = replace(read_spec(hf_config), logn=config.use_logn_attn)
     placements = choose_placements(config, hf_config, spec.attention.head_dim)
-    check_weights_fit(Decoder(spec, placements[0]), len(placements))
+    check_weights_fit(declared_decoder(spec, placements[0]), len(placements))
+    if config.quant_policy == 4:
+        logger.warning("quant_policy=4 costs some models most of their accuracy: compare with 8")
     enable_compilation_cache()
 
     if config.trust_remote_code:
@@ -80,7 +90,30 @@ def start_engine(
 def _start_runner(source: Source, spec: ModelSpec, on: Placement, config: EngineConfig) -> Runner:
     with own_jax_settings(on):
         dummy = config.load_format == "dummy"
-        return Runner(random_decoder(spec, on) if dummy else load_decoder(source, spec, on), config)
+        model = random_decoder(spec, on) if dummy else load_decoder(source, spec, on)
+        slow = sum(not layer.has_kernel for layer in model.packed_layers())
+        if slow and on.backend != "xla":
+            logger.warning(
+                "%d int4 layers have shapes that no kernel takes, and will be slow", slow
+            )
+        return Runner(model, config)
+
+
+def _quantization_config(source: Source, hf_config: dict[str, Any], named: str | None) -> object:
+    """From config.json, filled in from GPTQ's own file, or else from the format that is named."""
+    declared = hf_config.get("quantization_config") or {}
+    if not isinstance(declared, Mapping):
+        return declared
+    if declared.get("quant_method", "gptq") == "gptq" and (
+        beside := source.read_json("quantize_config.json", optional=True)
+    ):
+        declared = {"quant_method": "gptq", **beside, **declared}
+    if named not in (None, "hf"):
+        declared = {"quant_method": named, **declared}
+    method = declared.get("quant_method") if declared else "hf"
+    if named not in (None, method):
+        raise ValueError(f"model_format={named!r}, but the checkpoint is {method!r}: leave it out")
+    return declared
 
 
 def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ _FEW_ROWS = 128
 class Linear(nnx.Module):
     def __init__(self, on: Placement, *, bias: bool = False, **outputs_then_inputs: int) -> None:
         (axis, outputs), _ = outputs_then_inputs.items()
+        self.axes = tuple(outputs_then_inputs)
         self.on_cpu = on.platform == "cpu"
         self.weight = on.param(**outputs_then_inputs)
         self.bias = on.param(**{axis: outputs}) if bias else None

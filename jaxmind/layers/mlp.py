@@ -6,12 +6,12 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxmind.layers.linear import Linear
-from jaxmind.layers.sharding import Placement, round_up
+from jaxmind.layers.sharding import Placement
 
 
 class GatedMLP(nnx.Module):
     def __init__(self, hidden: int, width: int, on: Placement, *, bias: bool) -> None:
-        self.shards, width = on.tp, round_up(width, on.tp)
+        self.shards = on.tp
         # Each device's rows are its part of the gate, then its part of up.
         self.gate_up = Linear(on, mlp=2 * width, hidden=hidden, bias=bias)
         self.down = Linear(on, hidden=hidden, mlp=width, bias=bias)

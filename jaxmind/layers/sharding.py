@@ -6,11 +6,16 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from pallas_kernels.backends import Backend
 
 TP = "tp"
 _MESH_AXES = {"kv_heads": TP, "mlp": TP, "vocab": TP}
+
+
+def is_sharded(axis: str) -> bool:
+    return axis in _MESH_AXES
 
 
 def partition(*axes: str) -> PartitionSpec:
@@ -37,10 +42,12 @@ class Placement:
     def sharding(self, *axes: str) -> NamedSharding:
         return NamedSharding(self.mesh, partition(*axes))
 
-    def param(self, **sizes: int) -> nnx.Param:
+    def param(self, dtype: DTypeLike | None = None, /, **sizes: int) -> nnx.Param:
         """An abstract parameter. Sharded axes are padded, with zeros, until they divide."""
-        shape = [round_up(n, self.tp) if axis in _MESH_AXES else n for axis, n in sizes.items()]
-        return nnx.Param(jax.ShapeDtypeStruct(shape, self.dtype, sharding=self.sharding(*sizes)))
+        shape = [round_up(n, self.tp) if is_sharded(axis) else n for axis, n in sizes.items()]
+        return nnx.Param(
+            jax.ShapeDtypeStruct(shape, dtype or self.dtype, sharding=self.sharding(*sizes))
+        )
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
 """The decoder-only transformer that every family shares."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
 from jaxmind.layers.attention import Attention, Context
+from jaxmind.layers.int4_linear import Int4Linear
 from jaxmind.layers.linear import Linear
 from jaxmind.layers.mlp import GatedMLP
 from jaxmind.layers.norm import RMSNorm
@@ -46,6 +49,22 @@ class Decoder(nnx.Module):
         logits = (self.head or self.embedding)(hidden, jnp.float32)
         return jax.lax.with_sharding_constraint(logits, self.on.sharding())[:, : self.spec.vocab]
 
+    def module(self, path: str) -> Any:
+        node: Any = self
+        for name in filter(None, path.split(".")):
+            node = node[int(name)] if name.isdecimal() else getattr(node, name)
+        return node
+
+    def pack(self, path: str, block: int, *, reordered: bool) -> Int4Linear:
+        """Put an abstract int4 layer in the place of a dense one."""
+        parent, _, name = path.rpartition(".")
+        layer = Int4Linear(self.module(path), self.on, block, reordered=reordered)
+        setattr(self.module(parent), name, layer)
+        return layer
+
+    def packed_layers(self) -> list[Int4Linear]:
+        return [node for _, node in nnx.iter_graph(self) if isinstance(node, Int4Linear)]
+
     def abstract_caches(self, cells: int) -> list[Cache]:
         return [block.attention.abstract_cache(cells) for block in self.blocks]
 
@@ -55,7 +74,7 @@ class Block(nnx.Module):
         self.attention_norm = RMSNorm(spec.norm_eps, on, hidden=spec.hidden)
         self.attention = Attention(spec.attention, spec.hidden, window, spec.norm_eps, on)
         self.mlp_norm = RMSNorm(spec.norm_eps, on, hidden=spec.hidden)
-        self.mlp = GatedMLP(spec.hidden, spec.mlp, on, bias=spec.mlp_bias)
+        self.mlp = GatedMLP(spec.hidden, spec.padded_mlp(on.tp), on, bias=spec.mlp_bias)
 
     def __call__(
         self, x: Float[Array, "tokens hidden"], cache: Cache, context: Context

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxmind.layers.attention import AttentionSpec
 from jaxmind.models.hf_config import HFConfig, read_rope
+from jaxmind.models.quantization import read_quantization
 from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import check_choice, check_int
 
@@ -21,9 +22,8 @@ def read_spec(config: Mapping[str, Any]) -> ModelSpec:
         raise ValueError(
             f"model_type {family!r} is not supported; jaxmind has {', '.join(FAMILIES)}"
         )
-    if config.get("quantization_config"):
-        raise ValueError("quantized checkpoints are not supported: use the model's 16-bit weights")
-    return FAMILIES[family](HFConfig(config))
+    quantization = read_quantization(config.get("quantization_config"))
+    return replace(FAMILIES[family](HFConfig(config)), quantization=quantization)
 
 
 def default_context(config: Mapping[str, Any]) -> int:

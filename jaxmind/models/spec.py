@@ -1,10 +1,13 @@
 """Everything that the decoder needs to know about a model, and nothing about its name."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 from jaxmind.layers.attention import AttentionSpec
 from jaxmind.layers.rope import Rope
+from jaxmind.layers.sharding import round_up
+from jaxmind.models.quantization import Quantization
 
 
 @dataclass(frozen=True)
@@ -22,3 +25,8 @@ class ModelSpec:
     tied_head: bool
     logn: bool = False  # Whether queries past `trained_len` are scaled up.
     naming: Literal["llama", "internlm2"] = "llama"  # Of the checkpoint's tensors.
+    quantization: Quantization | None = None
+
+    def padded_mlp(self, tp: int) -> int:
+        """A width that gives each device an equal share, of whole int4 blocks if there are any."""
+        return round_up(self.mlp, tp * (math.gcd(self.mlp, 128) if self.quantization else 1))

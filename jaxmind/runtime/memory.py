@@ -107,11 +107,18 @@ def workspace_bytes(model: Decoder, config: EngineConfig, max_len: int) -> int:
     qkv = layout.kv_heads * (layout.group + 2) * spec.attention.head_dim
     per_token = (6 * spec.hidden + (3 * spec.mlp + 4 * qkv) // tp) * model.on.dtype.itemsize
     per_slot = 4 * (6 * spec.vocab + 6 * max_len + 2**14)
-    return config.max_num_batched_tokens * per_token + config.slots * per_slot + _GIB // 2
+    # A large batch dequantizes one layer at a time.
+    packed = max((shard_bytes(x.codes.get_value()) for x in model.packed_layers()), default=0)
+    steady = 8 * packed + _GIB // 2
+    return config.max_num_batched_tokens * per_token + config.slots * per_slot + steady
 
 
 def shard_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:
-    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+    return (
+        math.prod(array.sharding.shard_shape(array.shape))
+        * jax.dtypes.itemsize_bits(array.dtype)
+        // 8
+    )
 
 
 def _weight_bytes(model: Decoder) -> int:

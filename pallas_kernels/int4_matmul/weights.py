@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float, Shaped, UInt8
 
 from pallas_kernels.backends import Backend
-from pallas_kernels.nibbles import pack_nibbles, unpack_nibbles
+from pallas_kernels.nibbles import unpack_nibbles
 
 
 class Int4Weights(NamedTuple):
@@ -43,8 +43,8 @@ def codes_dtype(backend: Backend) -> jnp.dtype:
     return jnp.dtype(jnp.int4 if backend == "hopper" else jnp.uint8)
 
 
-def store_codes(unsigned: UInt8[np.ndarray, "outputs inputs"], dtype: jnp.dtype) -> np.ndarray:
-    """From codes that count from 0 to 15, as checkpoints have them."""
+def store_codes(packed: UInt8[np.ndarray, "outputs inputs/2"], dtype: jnp.dtype) -> np.ndarray:
+    """From nibbles that count from 0 to 15, as checkpoints have them."""
     if dtype == jnp.uint8:
-        return pack_nibbles(unsigned ^ 8)
-    return (unsigned.view(np.int8) - 8).astype(dtype)
+        return packed ^ 0x88
+    return (unpack_nibbles(packed).view(np.int8) - 8).astype(dtype)

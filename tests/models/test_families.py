@@ -74,7 +74,7 @@ def test_windows():
         ({"rope_scaling": {"type": "longrope"}}, "'longrope' is not supported"),
         ({"rope_scaling": {"type": "linear"}}, "has no factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "'fp8' is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"hidden_size": None}, "has no hidden_size"),
         ({"vocab_size": "331"}, "vocab_size='331'"),

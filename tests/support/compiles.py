@@ -23,12 +23,12 @@ def compilations():
 def assert_pool_stays_in_place(llm):
     """Every compiled program updates the pool in place, and has no scratch as big as a layer's."""
     runner = llm._gateway.loops[0].runner
-    layer = runner.caches[0].addressable_shards[0].data.nbytes
+    sizes = [pool.addressable_shards[0].data.nbytes for pool in jax.tree.leaves(runner.caches)]
     keys = [
         key for key in runner.programs.compiled if key.kind in ("forward", "decode", "copy_page")
     ]
     assert {key.kind for key in keys} == {"forward", "decode", "copy_page"}
     for key in keys:
         memory = runner.programs[key].memory_analysis()
-        assert memory.alias_size_in_bytes >= layer * len(runner.caches), key
-        assert memory.temp_size_in_bytes < layer, key
+        assert memory.alias_size_in_bytes >= sum(sizes), key
+        assert memory.temp_size_in_bytes < min(sizes), key

@@ -72,9 +72,6 @@ class TurbomindEngineConfig(Keywords):
 
     def __post_init__(self) -> None:
         self._refuse_changes_to(_UNSUPPORTED)
-        formats = (None, "hf", "awq", "gptq", "compressed-tensors")
-        check_choice("model_format", self.model_format, formats)
-        check_choice("quant_policy", self.quant_policy, (0, 4, 8))
         check_choice("async_", self.async_, (0, 1))
         check_flag("enable_metrics", self.enable_metrics)
         check_float("cache_max_entry_count", self.cache_max_entry_count, 0, 1e9, open_low=True)
@@ -88,19 +85,19 @@ class TurbomindEngineConfig(Keywords):
 
     def engine_config(self, device_kind: str, own: Mapping[str, Any]) -> EngineConfig:
         check_names(own, OWN_SETTINGS, "keyword")
-        if self.model_format not in (None, "hf"):
-            raise ValueError(f"model_format={self.model_format!r} is not supported: use 'hf'")
         if self.max_prefill_iters > 1 and not self.num_tokens_per_iter:
             logger.warning("max_prefill_iters follows session_len until num_tokens_per_iter is set")
         by_device = next((n for name, n in _BATCH_SIZES.items() if name in device_kind), 128)
         shared = self._shared_settings(self.max_batch_size or by_device)
-        return replace(shared, quant_policy=self.quant_policy, **own)
+        return replace(shared, **own)
 
     def _shared_settings(self, batch_size: int) -> EngineConfig:
         count, per_step = self.cache_max_entry_count, self.max_prefill_token_num + batch_size
         try:
             return _Aliased(
                 dtype=self.dtype,
+                model_format=self.model_format,
+                quant_policy=self.quant_policy,
                 tensor_parallel_size=self.tp,
                 data_parallel_size=self.dp,
                 devices=self.devices,

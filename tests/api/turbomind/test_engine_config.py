@@ -1,4 +1,5 @@
-"""Each field's effect. Those of rope_scaling_factor and use_logn_attn are in test_long_context."""
+"""Each field's effect. Those of rope_scaling_factor and use_logn_attn are in test_long_context,
+that of model_format in test_int4, and that of quant_policy in test_quantized_kv."""
 
 import os
 
@@ -69,7 +70,7 @@ def test_bad_values(fields, message):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model_format": "awq"}, "model_format='awq' is not supported"),
+        ({"model_format": "awq"}, "said to be awq, and no layer of it is"),
         ({"tp": 4, "dp": 4}, "tp=4 with dp=4 needs 16 devices"),
         ({"cache_max_entry_count": 10**9}, "no room for cache_max_entry_count=1000000000"),
     ],

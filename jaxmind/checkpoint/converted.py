@@ -1,0 +1,124 @@
+"""jaxmind's own checkpoint format, which loads without renaming, fusing or repacking.
+
+Version 1 is a folder of config.json, the tokenizer's files, the manifest, and under weights/ one
+Orbax checkpoint for each block and each other module. Parameters are laid out as for one device.
+"""
+
+import json
+from collections.abc import Iterable
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from jaxmind.checkpoint.int4 import Int4Matrix, Weight
+from jaxmind.checkpoint.rules import weight_rules
+from jaxmind.checkpoint.source import Source
+from jaxmind.models.spec import ModelSpec
+
+MANIFEST, FORMAT_VERSION = "jaxmind.json", 1
+
+Tree = dict[str, Any]  # An array, or an Int4Matrix's arrays by name, for each parameter's path.
+
+
+def is_converted(source: Source) -> bool:
+    return (source.folder / MANIFEST).is_file() or any(source.folder.glob("weights/*/_METADATA"))
+
+
+def check_version(source: Source) -> None:
+    if not (source.folder / MANIFEST).is_file():
+        raise _damaged(source.folder, f"{MANIFEST} is missing")
+    version = source.read_json(MANIFEST).get("format_version")
+    if type(version) is not int or version < 1:
+        raise ValueError(
+            f"{source.folder / MANIFEST} has no format_version: convert the model again"
+        )
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{source.repo or source.folder} has format version {version}, and this jaxmind reads "
+            f"up to {FORMAT_VERSION}: upgrade it"
+        )
+
+
+def write_weights(folder: Path, weights: Iterable[tuple[str, Weight]]) -> None:
+    """Holds one part in memory at a time. The manifest comes last, and lists every other file."""
+    import orbax.checkpoint as ocp
+
+    digests: dict[str, str] = {}
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        for part, items in groupby(weights, lambda item: _part_of(item[0])):
+            tree = {path: _as_tree(weight) for path, weight in items}
+            checkpointer.save((folder / "weights" / part).absolute(), tree)
+            digests |= {path: _digest(stored) for path, stored in tree.items()}
+    for marker in folder.glob("weights/*/commit_success.txt"):
+        marker.write_text("")  # Orbax puts the writer's own path there.
+    files = sorted(path for path in (folder / "weights").rglob("*") if path.is_file())
+    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+    manifest = {"format_version": FORMAT_VERSION, "files": sizes, "digests": digests}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+
+
+class ConvertedCheckpoint:
+    def __init__(self, source: Source, spec: ModelSpec) -> None:
+        check_version(source)
+        manifest, self._folder, self.spec = source.read_json(MANIFEST), source.folder, spec
+        sizes, digests = manifest.get("files"), manifest.get("digests")
+        if not isinstance(sizes, dict) or not isinstance(digests, dict):
+            raise _damaged(self._folder, f"{MANIFEST} lacks its lists")
+        source.fetch(list(sizes))
+        for name, size in sizes.items():
+            path = source.folder / name
+            if not path.is_file() or path.stat().st_size != size:
+                raise _damaged(self._folder, f"{name} is missing, or is not {size} bytes long")
+        self._digests, self._rules = digests, weight_rules(spec)
+        self.paths = list(self._rules)
+        if odd := sorted(digests.keys() ^ self.paths):
+            raise ValueError(f"{source.folder}'s weights and config.json disagree about {odd[0]}")
+        self._tree: Tree = {}
+
+    def read(self, path: str) -> Weight:
+        if path not in self._tree:
+            self._tree = self._restore(_part_of(path))
+        stored = self._tree.pop(path, None)
+        if stored is None or _digest(stored) != self._digests[path]:
+            raise _damaged(self._folder, f"{path} does not match its checksum")
+        weight = Int4Matrix(**stored) if isinstance(stored, dict) else stored
+        if weight.shape != (expected := self._rules[path].shape):
+            raise ValueError(f"{path} has shape {weight.shape}, but config.json implies {expected}")
+        return weight
+
+    def _restore(self, part: str) -> Tree:
+        import orbax.checkpoint as ocp
+
+        try:
+            with ocp.PyTreeCheckpointer() as checkpointer:
+                return checkpointer.restore((self._folder / "weights" / part).absolute())
+        except Exception as error:  # Orbax and TensorStore raise errors of every kind.
+            raise _damaged(
+                self._folder, f"weights/{part} cannot be read ({str(error)[:200]})"
+            ) from error
+
+
+def _damaged(folder: Path, cause: str) -> ValueError:
+    return ValueError(f"{folder} is damaged or incomplete: {cause}; copy or convert it again")
+
+
+def _part_of(path: str) -> str:
+    return ".".join(path.split(".")[: 2 if path.startswith("blocks.") else 1])
+
+
+def _as_tree(weight: Weight) -> Any:
+    if isinstance(weight, np.ndarray):
+        return weight
+    return {name: array for name, array in vars(weight).items() if array is not None}
+
+
+def _digest(stored: Any) -> str:
+    digest = xxhash.xxh3_64()
+    for array in (
+        [stored[name] for name in sorted(stored)] if isinstance(stored, dict) else [stored]
+    ):
+        digest.update(np.ascontiguousarray(array).view(np.uint8).data)
+    return digest.hexdigest()

@@ -1,0 +1,58 @@
+"""A decoder as its config alone describes it, and random weights for it."""
+
+import math
+import re
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxmind.checkpoint.rules import is_matmul, weight_rules
+from jaxmind.layers.sharding import Placement
+from jaxmind.models.decoder import Decoder
+from jaxmind.models.spec import ModelSpec
+
+
+def declared_decoder(spec: ModelSpec, on: Placement) -> Decoder:
+    """Abstract, and quantized wherever the config says."""
+    model, declared = Decoder(spec, on), spec.quantization
+    for path, rule in weight_rules(spec).items() if declared else ():
+        layers = [name.removesuffix(".weight") for name in rule.sources]
+        if (
+            declared
+            and is_matmul(path)
+            and not any(re.search(p, x) for p in declared.dense for x in layers)
+        ):
+            inputs = next(iter(rule.sources.values()))[1]
+            block = math.gcd(max(declared.group_sizes[0], 0), inputs, 128)
+            if block > 1:
+                model.pack(path.removesuffix(".weight"), block, reordered=declared.reordered)
+    return model
+
+
+def random_decoder(spec: ModelSpec, on: Placement) -> Decoder:
+    """Weights drawn on the devices, the same on every run."""
+    model = declared_decoder(spec, on)
+    params = [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)]
+    for seed, (path, param) in enumerate(params):
+        param.set_value(_generator(path[-1], param.get_value())(seed))
+    return model
+
+
+@cache
+def _generator(name: str, like: jax.ShapeDtypeStruct) -> Any:
+    def draw(seed: int) -> jax.Array:
+        key, shape = jax.random.key(seed), like.shape
+        match name:
+            case "codes":
+                return jax.random.bits(key, shape, jnp.uint8).astype(like.dtype)
+            case "zeros":
+                return jax.random.randint(key, shape, -1, 1).astype(like.dtype)
+            case "order":
+                return jnp.arange(shape[0], dtype=like.dtype)[::-1]
+        low, high = {"scale": (0.965, 1.035), "scales": (0.003, 0.005)}.get(name, (-0.035, 0.035))
+        return jax.random.uniform(key, shape, jnp.float32, low, high).astype(like.dtype)
+
+    return jax.jit(draw, out_shardings=like.sharding)

@@ -1,0 +1,140 @@
+"""Decodes the int4 layouts of AWQ, GPTQ and compressed-tensors.
+
+In all three, eight codes share an int32, the first in its lowest bits. Words are transposed before
+they are unpacked, which moves an eighth of the elements.
+"""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmind.checkpoint.int4 import Int4Matrix
+from jaxmind.checkpoint.rules import Shape
+from jaxmind.models.quantization import Quantization
+from pallas_kernels.nibbles import pack_nibbles, unpack_nibbles
+
+logger = logging.getLogger(__name__)
+
+_AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # Where each of a word's eight outputs lies.
+_LARGEST_BLOCK = 128
+
+
+class _Names(NamedTuple):
+    codes: str
+    scales: str
+    zeros: str
+    groups: str
+
+
+_PLAIN = _Names("qweight", "scales", "qzeros", "g_idx")
+_COMPRESSED = _Names("weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx")
+
+
+class PackedLayer:
+    """One layer's tensors. Their names and shapes are known before any is read."""
+
+    def __init__(
+        self, declared: Quantization, layer: str, shape: Shape, found: Mapping[str, Shape]
+    ) -> None:
+        self._declared, self._layer, (self._outputs, self._inputs) = declared, layer, shape
+        self._names = names = _names(declared, layer)
+        compressed = declared.method == "compressed-tensors"
+        self._group = self._find_group(found.get(names.scales, ()), int(compressed))
+
+        outputs, inputs, groups = self._outputs, self._inputs, -(-self._inputs // self._group)
+        in_words, out_words = -(-inputs // 8), -(-outputs // 8)
+        if compressed:
+            shapes: list[Shape] = [(outputs, in_words), (outputs, groups), (out_words, groups)]
+        else:
+            codes = (inputs, out_words) if declared.method == "awq" else (in_words, outputs)
+            shapes = [codes, (groups, outputs), (groups, out_words)]
+        every = dict(zip(names, [*shapes, (inputs,)], strict=True)) | {
+            f"{layer}.weight_shape": (2,)
+        }
+        needed = {names.codes, names.scales}
+        needed |= {names.zeros} if not compressed or declared.symmetric is False else set()
+        needed |= {names.groups} if declared.reordered else set()
+        self.shapes = {name: every[name] for name in every if name in needed or name in found}
+        self.integers = self.shapes.keys() - {names.scales}
+
+    def decode(self, tensors: Mapping[str, np.ndarray]) -> Int4Matrix:
+        names, method = self._names, self._declared.method
+        words, scales, zeros = (tensors.get(name) for name in names[:3])
+        assert words is not None and scales is not None
+        if words.itemsize != 4 or (zeros is not None and zeros.itemsize != 4):
+            raise ValueError(f"{self._layer}'s codes and zeros must be packed into int32")
+        if method != "compressed-tensors":
+            words, scales, zeros = words.T, scales.T, tensors[names.zeros].T
+        nibbles = _AWQ_NIBBLES if method == "awq" else range(8)
+        if method == "awq":
+            codes = pack_nibbles(_unpack_rows(words, nibbles)[: self._outputs])
+        else:
+            codes = np.ascontiguousarray(words).view(np.uint8)[:, : self._inputs // 2]
+        if zeros is None:
+            zeros = np.full(scales.shape, 8, np.uint8)
+        else:
+            # GPTQ's first format takes one off the whole word, so a zero of 0 has borrowed.
+            zeros = zeros.view(np.uint32) + np.uint32(0x11111111 * self._declared.zeros_less_one)
+            zeros = _unpack_rows(zeros, nibbles)[: self._outputs]
+            self._check_symmetry(zeros)
+
+        order = self._order(tensors.get(names.groups))
+        if order is not None:
+            codes = pack_nibbles(unpack_nibbles(codes)[:, order])
+        # Equal blocks, even if the last group is short or a group spans the row.
+        block = math.gcd(self._group, self._inputs, _LARGEST_BLOCK)
+        group_of_block = np.arange(0, self._inputs, block) // self._group
+        return Int4Matrix(codes, scales[:, group_of_block], zeros[:, group_of_block], order)
+
+    def _find_group(self, scales: Shape, axis: int) -> int:
+        if self._inputs % 2:
+            raise ValueError(
+                f"{self._layer} has an odd number of inputs, which int4 does not support"
+            )
+        sizes = [self._inputs if size < 0 else size for size in self._declared.group_sizes]
+        fitting = (size for size in sizes if scales[axis : axis + 1] == (-(-self._inputs // size),))
+        return next(fitting, sizes[0])
+
+    def _order(self, groups: np.ndarray | None) -> np.ndarray | None:
+        """The inputs sorted by group, unless they already are."""
+        natural = np.arange(self._inputs) // self._group
+        if groups is None or np.array_equal(groups, natural) or (groups == -1).all():
+            return None
+        order = np.argsort(groups, kind="stable").astype(np.int32)
+        if not np.array_equal(groups[order], natural):
+            raise ValueError(f"{self._names.groups} does not make groups of {self._group} inputs")
+        if not self._declared.reordered:
+            logger.warning(
+                "%s reorders inputs, against the config: following it", self._names.groups
+            )
+        return order
+
+    def _check_symmetry(self, zeros: np.ndarray) -> None:
+        if not self._declared.symmetric or (zeros == 8).all():
+            return
+        if self._declared.method == "gptq" and any((zeros == off).all() for off in (7, 9)):
+            other = "gptq_v2" if self._declared.zeros_less_one else "gptq"
+            raise ValueError(
+                f"{self._names.zeros} contradicts quantization_config: symmetric zeros must be 8, "
+                f"and are {zeros.flat[0]}; its checkpoint_format is probably {other!r}"
+            )
+        logger.warning("%s is not symmetric, against the config: following it", self._names.zeros)
+
+
+def is_packed(declared: Quantization, layer: str, found: Mapping[str, Shape]) -> bool:
+    return _names(declared, layer).codes in found
+
+
+def _names(declared: Quantization, layer: str) -> _Names:
+    names = _COMPRESSED if declared.method == "compressed-tensors" else _PLAIN
+    return _Names(*(f"{layer}.{name}" for name in names))
+
+
+def _unpack_rows(words: np.ndarray, nibbles: tuple[int, ...] | range) -> np.ndarray:
+    """Eight rows of codes from each row of words."""
+    words = np.ascontiguousarray(words)
+    rows = [((words >> 4 * nibble) & 15).astype(np.uint8) for nibble in nibbles]
+    return np.stack(rows, axis=1).reshape(-1, words.shape[1])

@@ -1,0 +1,105 @@
+"""Converts a checkpoint to jaxmind's own format. The result appears whole, or not at all."""
+
+import json
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from jaxmind.checkpoint.converted import MANIFEST, write_weights
+from jaxmind.checkpoint.int4 import Weight
+from jaxmind.checkpoint.loader import open_checkpoint
+from jaxmind.checkpoint.quantize import quantize
+from jaxmind.checkpoint.rules import HEAD, is_matmul
+from jaxmind.checkpoint.source import INDEX, SMALL_FILES
+from jaxmind.config import EngineConfig
+from jaxmind.engine.interrupts import uninterrupted
+from jaxmind.engine.startup import find_model
+from jaxmind.models.families import read_spec
+from jaxmind.models.quantization import GROUP_SIZES, OWN_METHOD
+from jaxmind.runtime.devices import MAX_FRACTION, start_backend
+from jaxmind.validation import check_choice
+
+logger = logging.getLogger(__name__)
+
+_SMALLEST_GROUP = 16  # Below this, scales cost most of what the codes save.
+
+
+def convert(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    config: EngineConfig,
+    *,
+    group_size: int | None = None,
+    force: bool = False,
+) -> None:
+    """With a `group_size`, the blocks' matmuls are quantized to int4."""
+    check_choice("group_size", group_size, (*GROUP_SIZES, None))
+    target = Path(out).expanduser().resolve()
+    _check_vacant(target, force)
+    source, hf_config = find_model(model, config)
+    for name, path in (("the model", source.folder), ("the working folder", Path.cwd())):
+        if path.resolve().is_relative_to(target):
+            raise ValueError(f"{out} holds {name}: choose another place")
+    spec = read_spec(hf_config)
+    if group_size and spec.quantization:
+        raise ValueError(f"{model} is quantized already: convert it without --quantize")
+    if config.trust_remote_code:
+        source.fetch(["*.py"])
+    checkpoint = open_checkpoint(source, spec)
+    hf_config["tie_word_embeddings"] = checkpoint.spec.tied_head
+    if group_size:
+        own = {"quant_method": OWN_METHOD, "bits": 4, "group_size": group_size}
+        hf_config["quantization_config"] = own
+    start_backend(MAX_FRACTION, preallocate=False)
+
+    def weights() -> Iterator[tuple[str, Weight]]:
+        for path in tqdm(checkpoint.paths, "Converting", unit="tensor", leave=False):
+            weight = checkpoint.read(path)
+            wanted = group_size and is_matmul(path) and path != HEAD
+            yield path, _quantized(path, weight, group_size) if wanted and group_size else weight
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+        draft = Path(scratch, "new")
+        draft.mkdir()
+        for pattern in [*SMALL_FILES, *["*.py"] * config.trust_remote_code]:
+            for path in source.folder.glob(pattern):
+                if path.is_file() and path.name not in (INDEX, MANIFEST, "quantize_config.json"):
+                    shutil.copyfile(path, draft / path.name)
+        (draft / "config.json").write_text(json.dumps(hf_config, indent=2) + "\n")
+        write_weights(draft, weights())
+        _check_vacant(target, force)
+        _swap_in(draft, target, Path(scratch, "old"))
+
+
+def _check_vacant(target: Path, force: bool) -> None:
+    if target.exists() and not force and (not target.is_dir() or any(target.iterdir())):
+        raise ValueError(f"{target} exists: choose another place, or replace it with --force")
+
+
+def _quantized(path: str, weight: Weight, group_size: int) -> Weight:
+    assert isinstance(weight, np.ndarray)
+    if weight.shape[1] % _SMALLEST_GROUP:
+        logger.warning("Leaving %s dense: its %d inputs make no groups", path, weight.shape[1])
+        return weight
+    if not np.isfinite(weight).all():
+        raise ValueError(f"{path} has values that are not finite, and cannot be quantized")
+    return quantize(weight, group_size)
+
+
+def _swap_in(draft: Path, target: Path, aside: Path) -> None:
+    with uninterrupted():
+        if target.exists():
+            target.rename(aside)
+        try:
+            draft.rename(target)
+        except OSError:
+            if aside.exists():
+                aside.rename(target)
+            raise

@@ -1,0 +1,57 @@
+"""A linear layer whose weights stay packed in four bits."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jaxmind.layers.linear import Linear
+from jaxmind.layers.sharding import TP, Placement, is_sharded, partition, round_up
+from pallas_kernels.int4_matmul import Int4Weights, codes_dtype, int4_matmul, kernels_take
+
+
+class Int4Linear(nnx.Module):
+    """Takes the place of `dense`. Blocks shrink, if they must, so that none spans two devices.
+
+    If the checkpoint has `reordered` its inputs, the columns are sorted by group, and `order`
+    gathers the activations to match.
+    """
+
+    def __init__(self, dense: Linear, on: Placement, block: int, *, reordered: bool) -> None:
+        self.on, self.axes, self.bias = on, dense.axes, dense.bias
+        (out_axis, in_axis), (outputs, inputs) = dense.axes, dense.weight.shape
+        shards = on.tp if is_sharded(in_axis) else 1
+        if reordered:
+            inputs = round_up(inputs, block * shards)
+        self.block = block = math.gcd(block, inputs // shards)
+        local = outputs // (on.tp if is_sharded(out_axis) else 1), inputs // shards
+        self.has_kernel = kernels_take(*local, block)
+        dtype = codes_dtype(on.backend)
+        stored = inputs // 2 if dtype == jnp.uint8 else inputs
+        self.codes = on.param(dtype, **{out_axis: outputs, in_axis: stored})
+        self.scales = on.param(**{in_axis: inputs // block, out_axis: outputs})
+        self.zeros = on.param(**{in_axis: inputs // block, out_axis: outputs})
+        self.order = on.param(jnp.int32, columns=inputs) if reordered else None
+
+    def __call__(
+        self, x: Float[Array, "tokens inputs"], dtype: DTypeLike | None = None
+    ) -> Float[Array, "tokens outputs"]:
+        if self.order is not None:
+            x = x.at[:, self.order[...]].get(mode="promise_in_bounds")
+        outputs, inputs = self.axes
+        by_block = partition(inputs, outputs)
+        y = jax.shard_map(
+            self._multiply_locally,
+            mesh=self.on.mesh,
+            in_specs=(partition("tokens", inputs), partition(outputs, inputs), by_block, by_block),
+            out_specs=partition("tokens", outputs),
+            check_vma=False,
+        )(x, self.codes.get_value(), self.scales[...], self.zeros[...]).astype(dtype or x.dtype)
+        return y if self.bias is None else y + self.bias[...]
+
+    def _multiply_locally(self, x: Array, *weights: Array) -> Array:
+        y = int4_matmul(x, Int4Weights(*weights), backend=self.on.backend)
+        return jax.lax.psum(y, TP) if is_sharded(self.axes[1]) else y
