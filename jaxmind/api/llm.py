@@ -119,6 +119,7 @@ class LLM:
 
     def add_request(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> int:
         """Queue one prompt for `step`, and return the id under which it will finish."""
+        self._gateway.check_open()
         [(_, params)] = _pair([prompt], sampling_params)
         [ids] = self._intake.encode([prompt])
         request_id = next(self._request_ids)

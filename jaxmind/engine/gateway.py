@@ -34,9 +34,9 @@ class Gateway:
                 self._drivers += [Driver(loop, self._progress.add) for loop in self.loops]
 
     def submit(self, requests: Iterable[list[Generation]]) -> None:
-        """The samples of one request stay together, to share its prefill."""
+        """The samples of one request stay together, to share its prefill. Those that come too
+        late for a loop hear so at once."""
         with self._lock:
-            self.check_open()
             shares: list[list[Generation]] = [[] for _ in self.loops]
             for samples in requests:
                 replica = self._choose(samples[0].replica, shares)

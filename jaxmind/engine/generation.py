@@ -14,8 +14,8 @@ from jaxmind.text.grammar import GrammarError, Guide
 from jaxmind.text.transcript import Transcript
 
 _NOT_FINITE = (
-    "no token could be sampled: the logits are not finite, or every token is banned; "
-    "if the dtype is float16, try bfloat16"
+    "no token could be sampled: either bans and the grammar leave none, or the logits are "
+    "not finite, which float16 can cause"
 )
 
 News = tuple["Generation", Completion]

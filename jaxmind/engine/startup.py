@@ -19,6 +19,7 @@ from jaxmind.engine.intake import Intake
 from jaxmind.engine.loop import Loop
 from jaxmind.layers.sharding import Placement
 from jaxmind.models.families import read_spec
+from jaxmind.models.hf_config import overridden
 from jaxmind.models.spec import ModelSpec
 from jaxmind.runtime.compilation_cache import enable_compilation_cache
 from jaxmind.runtime.devices import choose_placements, own_jax_settings
@@ -37,12 +38,11 @@ def find_model(
     source = Source.find(model, config.revision, config.download_dir)
     if is_converted(source):
         check_version(source)
-    hf_config = _merged(source.read_json("config.json"), config.hf_overrides or {})
+    hf_config = overridden(source.read_json("config.json"), config.hf_overrides or {})
     if quantization := _quantization_config(source, hf_config, config.model_format):
         hf_config["quantization_config"] = quantization
     if factor := config.rope_scaling_factor:
-        key = "rope_scaling" if hf_config.get("rope_scaling") else "rope_parameters"
-        hf_config = _merged(hf_config, {key: {"rope_type": "dynamic", "factor": factor}})
+        hf_config = overridden(hf_config, {"rope_scaling": {"type": "dynamic", "factor": factor}})
     return source, hf_config
 
 
@@ -114,14 +114,6 @@ def _quantization_config(source: Source, hf_config: dict[str, Any], named: str |
     if named not in (None, method):
         raise ValueError(f"model_format={named!r}, but the checkpoint is {method!r}: leave it out")
     return declared
-
-
-def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for key, value in changes.items():
-        nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
-        merged[key] = _merged(base[key], value) if nested else value
-    return merged
 
 
 def _eos_ids(config: dict[str, Any]) -> Iterator[int]:

@@ -1,11 +1,16 @@
 """Typed reads from a Hugging Face config, whose errors name the key."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from jaxmind.layers.rope import DynamicRope, LinearRope, Llama3Rope, Rope, YarnRope
 from jaxmind.validation import brief, check_flag, check_float, check_int
+
+logger = logging.getLogger(__name__)
+
+_ROPE_KEYS = ("rope_theta", "rope_parameters", "rope_scaling")
 
 
 class HFConfig(dict[str, Any]):
@@ -28,6 +33,35 @@ class HFConfig(dict[str, Any]):
         if value is None:
             raise ValueError(f"config.json has no {key}")
         return value
+
+
+def overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested dicts are merged. A change to RoPE counts in whichever spelling either side uses."""
+    for key in changes.keys() - config.keys() - {*_ROPE_KEYS, "quantization_config"}:
+        logger.warning("hf_overrides sets %r, which config.json does not have", key)
+    if changes.keys() & _ROPE_KEYS:
+        config, changes = _in_one_spelling(config), _in_one_spelling(changes)
+    return _merged(config, changes)
+
+
+def _in_one_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
+    rope = {"rope_theta": config["rope_theta"]} if config.get("rope_theta") else {}
+    for key in _ROPE_KEYS[1:]:
+        if not isinstance(nested := config.get(key) or {}, Mapping):
+            raise ValueError(f"{key}={brief(nested)} is invalid: use a dict")
+        rope |= {"rope_type": nested["type"]} if "type" in nested else {}
+        rope |= nested
+    if config.get("rope_scaling", True) is None:
+        rope.setdefault("rope_type", "default")
+    return {key: config[key] for key in config if key not in _ROPE_KEYS} | {"rope_parameters": rope}
+
+
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = _merged(base[key], value) if nested else value
+    return merged
 
 
 def read_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int]:

@@ -36,7 +36,7 @@ class Constraints(NamedTuple):
     ) -> "Constraints":
         if len(biases) > MAX_BIASES:
             raise ValueError(
-                f"logit_bias, bad_words and min_tokens' stops name {len(biases)} tokens; "
+                f"biases, bans and stops held back name {len(biases)} tokens; "
                 f"the limit is {MAX_BIASES}"
             )
         if len(phrases) > MAX_PHRASES or any(len(p) > MAX_PHRASE_LEN for p in phrases):

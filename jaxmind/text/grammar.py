@@ -1,18 +1,20 @@
 """Grammar-guided decoding with llguidance. Each sequence has its own matcher, which only the
 tokens that it keeps advance."""
 
-from collections.abc import Collection, Mapping
-from functools import cache, lru_cache
-from types import SimpleNamespace
+import threading
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxmind.response_format import Grammar
 from jaxmind.text.tokenizer import Tokenizer
+from jaxmind.text.vocabulary import describe_vocabulary
 
 if TYPE_CHECKING:
-    from llguidance import LLExecutor, LLMatcher, LLTokenizer
+    from llguidance import LLExecutor, LLMatcher
     from llguidance._lib import JsonCompileOptions
 
 # Given free whitespace, a model can fill its whole output with it.
@@ -21,6 +23,10 @@ _JSON_STYLE: "JsonCompileOptions" = {
     "item_separator": ", ?",
     "key_separator": ": ?",
 }
+# llguidance recurses along chains of definitions, and overflowing the stack kills the process.
+# This holds the longest chain that a grammar of the largest size can spell.
+_STACK_BYTES = 1 << 29
+_starting_thread = threading.Lock()
 
 
 class GrammarError(ValueError):
@@ -48,7 +54,7 @@ class Guide:
 
     def check(self) -> None:
         if self.matcher.is_error():
-            raise GrammarError(f"response_format cannot be followed: {self.matcher.get_error()}")
+            raise GrammarError(f"response_format cannot be followed: {_cause(self.matcher)}")
 
     def settle_eos(self, mask: np.ndarray) -> None:
         """The end waits for the grammar, and for `min_tokens` if there is any other way on."""
@@ -65,30 +71,38 @@ class GrammarCompiler:
             raise ValueError("response_format needs an end-of-sequence token: this model has none")
         self._eos_ids = eos_ids
         eos = tokenizer.eos_id if tokenizer.eos_id in eos_ids else min(eos_ids)
-        self._vocabulary = _vocabulary(tokenizer, max(vocab, tokenizer.size), eos)
-        self._compiled = lru_cache(maxsize=64)(self._compile)
+        size = max(vocab, tokenizer.size)
+        self._words = -(-size // 32)
+        self._vocabulary = cache(partial(describe_vocabulary, tokenizer, size, eos))
+        self._vocabulary(tags_are_text=True)
+        self._compiled = lru_cache(maxsize=64)(partial(_on_a_deep_stack, self._compile))
 
     def guide(self, grammar: Grammar, min_tokens: float) -> Guide:
-        words = -(-self._vocabulary.vocab_size // 32)
-        return Guide(self._compiled(grammar).deep_copy(), words, self._eos_ids, min_tokens)
+        return Guide(self._compiled(grammar).deep_copy(), self._words, self._eos_ids, min_tokens)
 
     def _compile(self, grammar: Grammar) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
+        language, source = grammar
         try:
-            if grammar.language == "json_schema":
-                source = LLMatcher.grammar_from_json_schema(grammar.source, _JSON_STYLE)
-            elif grammar.language == "regex":
-                pattern = regex_to_lark(grammar.source, "d")  # Makes \d mean 0 to 9.
+            if language == "json_schema":
+                source = "{}" if source.strip() == "true" else source
+                source = LLMatcher.grammar_from_json_schema(source, _JSON_STYLE)
+            elif language == "regex":
+                pattern = regex_to_lark(source, "d")  # Makes \d mean 0 to 9.
                 source = LLMatcher.grammar_from_lark(f"start: /{pattern}/")
             else:
-                source = LLMatcher.grammar_from_lark(grammar.source)
-            limits = LLParserLimits(verbose_errors=False)
-            matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
+                source = LLMatcher.grammar_from_lark(source)
         except ValueError as error:
             raise GrammarError(f"response_format is invalid: {error}") from None
+        match = partial(LLMatcher, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = match(self._vocabulary(tags_are_text=True), source)
+        if "unknown special token" in matcher.get_error():  # Lark can name one, as in <think>.
+            matcher = match(self._vocabulary(tags_are_text=False), source)
+        # The first mask is the costliest. Here it delays no other request, and copies share it.
+        matcher.compute_bitmask()
         if matcher.is_error():
-            raise GrammarError(f"response_format is invalid: {matcher.get_error().strip()}")
+            raise GrammarError(f"response_format is invalid: {_cause(matcher)}")
         return matcher
 
 
@@ -115,25 +129,24 @@ def _threads() -> "LLExecutor":
     return LLExecutor()
 
 
-def _vocabulary(tokenizer: Tokenizer, size: int, eos: int | None) -> "LLTokenizer":
-    try:
-        from llguidance import LLTokenizer, TokenizerWrapper, hf
-    except ImportError:
-        raise ValueError("response_format needs llguidance: pip install llguidance") from None
-    if not (pieces := tokenizer.sentencepiece):
-        return hf.from_tokenizer(tokenizer.hf, size, eos)
-    described = _Described(
-        tokens=pieces.token_bytes + [b""] * (size - len(pieces.token_bytes)),
-        special_token_ids=sorted(pieces.special_ids),
-        eos_token_id=eos,
-        bos_token_id=None,
-        encode=pieces.encode_verbatim,
-    )
-    return LLTokenizer(TokenizerWrapper(described))
+def _cause(matcher: "LLMatcher") -> str:
+    cause = matcher.get_error().replace("<non-verbose/>", "").strip()
+    return "no output satisfies it" if "NoExtension" in cause else cause
 
 
-class _Described(SimpleNamespace):
-    """A vocabulary as llguidance takes it: these attributes, and callable."""
+def _on_a_deep_stack(compile: Callable[[Grammar], "LLMatcher"], grammar: Grammar) -> "LLMatcher":
+    result: Future[LLMatcher] = Future()
 
-    def __call__(self, text: bytes) -> list[int]:
-        return self.encode(text)
+    def work() -> None:
+        try:
+            result.set_result(compile(grammar))
+        except BaseException as error:
+            result.set_exception(error)
+
+    with _starting_thread:
+        usual = threading.stack_size(_STACK_BYTES)  # Address space: only what is used is memory.
+        try:
+            threading.Thread(target=work, name="jaxmind-grammar").start()
+        finally:
+            threading.stack_size(usual)
+    return result.result()

@@ -65,7 +65,11 @@ class SentencePieceTokenizer(PreTrainedTokenizer):
 
     def encode_verbatim(self, text: bytes) -> list[int]:
         """With no normalisation and no leading space, as in the middle of an output."""
-        return self._verbatim.encode(text)
+        ids = self._verbatim.encode(text)
+        if b"".join(self.token_bytes[token] for token in ids) == text:
+            return ids
+        # The text has a piece that an added token has taken over, or SentencePiece's own space.
+        return [self._model.piece_to_id(f"<0x{byte:02X}>") for byte in text]
 
     def build_inputs_with_special_tokens(
         self, token_ids_0: list[int], token_ids_1: list[int] | None = None

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from jaxmind import LLM, Engine, GenerationConfig, SamplingParams, Status
+from tests.support import tokenizers
 from tests.support.checkpoints import SMALL, random_prompts
 from tests.support.turbomind import PATIENCE, small
 
@@ -79,12 +80,13 @@ def test_forty_schemas_and_some_bad_ones_among_unconstrained_requests(llm):
         "nonsense": schema({"type": "nonsense"}),
         "unclosed group": regex("("),
         "missing": {"type": "lark", "lark": "start: missing"},
+        "no output satisfies": regex("[a&&b]"),
         "EOF": schema("{"),
         "Unsatisfiable": schema({"type": "integer", "minimum": 2, "maximum": 1}),
     }
     free = SamplingParams(max_tokens=9, seed=1)
     params = [p for each in schemas for p in (guided(schema(each)), free)]
-    outputs = llm.generate([[1, 2]] * 85, params + [guided(each) for each in bad.values()])
+    outputs = llm.generate([[1, 2]] * 86, params + [guided(each) for each in bad.values()])
     for each, output in zip(schemas, outputs[:80:2], strict=True):
         jsonschema.validate(json.loads(output.text), each)
     assert all(o.token_ids == llm.generate([[1, 2]], free)[0].token_ids for o in outputs[1:80:16])
@@ -105,6 +107,38 @@ def test_the_end_waits_for_the_grammar_and_then_for_min_tokens(llm):
     assert text("a{3,}", ignore_eos=True, max_tokens=7) == ("a" * 7, "length")
     assert text("a{3}", max_tokens=2) == ("aa", "length")
     assert text("a{3}", bad_words=["aa"])[1] == "error"
+
+
+def test_long_chains_of_definitions_do_not_overflow_the_stack(llm):
+    arrays = {f"{i}": {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(4000)}
+    formats = [
+        schema({"$ref": "#/$defs/0", "$defs": arrays | {"4000": {"type": "null"}}}),
+        *(
+            {
+                "type": "lark",
+                "lark": f'start: {x}0\n{x}9000: "b"\n'
+                + "".join(f'{x}{i}: "a" {x}{i + 1}\n' for i in range(9000)),
+            }
+            for x in "rT"
+        ),
+    ]
+    outputs = llm.generate([[1]] * 3, [guided(each, max_tokens=2) for each in formats])
+    assert [output.text[0] for output in outputs] == ["[", "a", "a"]
+
+
+def test_grammars_spell_added_tokens_as_text_or_name_them(tiny, tmp_path):
+    tokenizer = tokenizers.byte_level()
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    tokenizer.save_pretrained(tiny().copy(tmp_path))
+    formats = [
+        regex("<think>a"),
+        {"type": "lark", "lark": 'start: <think> "a" <pad>'},
+        schema(True),
+    ]
+    spelled, named, free = LLM(tmp_path, **SMALL).generate([[1]] * 3, list(map(guided, formats)))
+    assert (spelled.text, free.error) == ("<think>a", None)
+    assert named.token_ids == tokenizer.convert_tokens_to_ids(["<think>", "a", "<pad>"])
 
 
 def test_set_grammar_holds_for_one_forward(talker):

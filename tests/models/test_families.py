@@ -3,7 +3,9 @@ import json
 import numpy as np
 import pytest
 
+from jaxmind.layers.rope import DynamicRope, LinearRope, Rope
 from jaxmind.models.families import read_spec
+from jaxmind.models.hf_config import overridden
 from tests.support.checkpoints import SHAPE
 
 LLAMA = SHAPE | {"model_type": "llama"}
@@ -84,3 +86,25 @@ def test_windows():
 def test_refusals(change, message):
     with pytest.raises(ValueError, match=message):
         read_spec(LLAMA | change)
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"rope_theta": 500, "rope_scaling": {"rope_type": "linear", "factor": 4}},
+        {"rope_parameters": {"rope_type": "linear", "factor": 4, "rope_theta": 500}},
+    ],
+)
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"rope_theta": 900}, LinearRope(16, 900, 4)),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, DynamicRope(16, 500, 2, 256)),
+        ({"rope_parameters": {"factor": 3}}, LinearRope(16, 500, 3)),
+        ({"rope_scaling": None}, Rope(16, 500)),
+    ],
+)
+def test_overrides_reach_rope_in_any_spelling(stored, changes, expected, caplog):
+    config = overridden(SHAPE | {"model_type": "llama"} | stored, changes | {"hiden_size": 1})
+    assert read_spec(config).rope == expected
+    assert [record.args for record in caplog.records] == [("hiden_size",)]

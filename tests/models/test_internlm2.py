@@ -120,8 +120,10 @@ def test_a_pipeline_chats_and_follows_grammars_without_the_repositorys_code(tiny
         response = pipe("the fox", GenerationConfig(max_new_tokens=6, output_logits="all"))
         np.testing.assert_allclose(response.logits[: len(prompt)], tiny().logits(prompt), atol=2e-4)
         assert response.input_token_len == len(prompt)
-        choice = {"type": "choice", "choice": ["the lazy 🦜\n"]}
-        assert pipe("a", GenerationConfig(response_format=choice)).text == "the lazy 🦜\n"
+        for text in ("the lazy 🦜\n", "[SPARE_1]▁"):
+            choice = {"type": "choice", "choice": [text]}
+            spelled = pipe("a", GenerationConfig(response_format=choice))
+            assert (spelled.text, spelled.finish_reason) == (text, "stop")
 
 
 def test_other_repositories_code_runs_only_when_trusted(tiny, tmp_path):

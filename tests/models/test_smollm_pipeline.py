@@ -77,3 +77,7 @@ def test_a_chat_equals_transformers_on_the_whole_history(pipe):
         assert (response.token_ids, eos) == (reply, hf.eos_token_id)
         assert (response.text, session.step) == (hf.decode(reply), len(prompt) + len(reply))
         messages.append({"role": "assistant", "content": response.text})
+
+    showing = GenerationConfig(include_stop_str_in_output=True)
+    other = pipe.chat("And of France?", pipe.chat(messages[0]["content"], None, showing), showing)
+    assert other.conversation.tokens == [*prompt, *reply, eos]

@@ -63,7 +63,8 @@ class Conversation:
         self, turn: Turn, history: Pairs, reply: list[int], config: GenerationConfig
     ) -> None:
         self.tokens, self._history = turn.tokens + reply, copy.deepcopy(history)
-        if decode := self._dispatcher.decoder(config):
+        self._unspelled = ""
+        if (decode := self._dispatcher.decoder(config)) and not config.include_stop_str_in_output:
             spelling = Detokenizer(decode, turn.tokens)
             self._unspelled = history[-1][1][len(spelling.push(reply) + spelling.flush()) :]
 
@@ -74,9 +75,13 @@ class Conversation:
         return sequel[1:] if repeats else sequel
 
     def _messages(self, history: Pairs) -> list[dict[str, Any]]:
-        messages = []
+        intake, messages = self._dispatcher.intake, []
+        added_ids = intake.require_tokenizer("a text prompt").added_ids
+        ends = [text for text, token in added_ids.items() if token in intake.eos_ids]
         for prompt, reply in history:
             messages += as_messages(prompt)
+            for end in ends:  # The template writes its own.
+                reply = reply.removesuffix(end)
             if messages[-1]["role"] == "assistant":
                 reply = messages.pop()["content"] + reply
             messages.append({"role": "assistant", "content": reply})

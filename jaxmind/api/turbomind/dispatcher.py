@@ -14,7 +14,6 @@ from jaxmind.engine.intake import Extras, Intake
 from jaxmind.engine.sessions import History, SessionParam, Sessions
 from jaxmind.runtime.embeddings import Span
 from jaxmind.runtime.recipe import Tap
-from jaxmind.validation import check_ids
 
 
 class Dispatcher:
@@ -66,7 +65,7 @@ class Dispatcher:
         }
         firsts = {"all": step, "generation": len(prompt) - 1}
         extras = Extras(
-            banned_ids=check_ids("bad_token_ids", config.bad_token_ids),
+            banned_ids=tuple(config.bad_token_ids or ()),
             spans=(*history.spans, *(Span(step + start, rows) for start, rows in spans)),
             taps={tap: firsts[extent] for tap, extent in wanted.items() if extent},
             memo=history.memo,

@@ -49,6 +49,7 @@ class Exchange:
 
     def start(self, asks: list[Ask]) -> Generator[Response, None, None]:
         """Work begins now, and not once somebody iterates."""
+        self._dispatcher.gateway.check_open()
         responses: Generator[Any, None, None] = self._run(asks)
         next(responses)
         return responses
@@ -74,20 +75,19 @@ class Exchange:
             self._dispatcher.gateway.cancel(self._open.values())
 
     def _submit(self, asks: list[Ask], first: int) -> int:
-        self._dispatcher.gateway.check_open()
-        ready = []
+        gateway = self._dispatcher.gateway
         for index, ask in enumerate(asks, first):
             logger.info("Prompt %d: %.*s", index, self._max_log_len, ask.prompt)
             if ask.session:
                 ask.session.interrupt()
-            if running := self._prepare(ask, index):
-                ready.append((ask.session, running))
-        with uninterrupted():
-            self._dispatcher.gateway.submit([running.generation] for _, running in ready)
+        with uninterrupted():  # Or a session might stay claimed by a turn that never runs.
+            prepared = [(ask, self._prepare(ask, i)) for i, ask in enumerate(asks, first)]
+            ready = [(ask.session, running) for ask, running in prepared if running]
             for session, running in ready:
                 self._open[running.generation.index] = running.generation
                 if session:
                     session.running = running
+            gateway.submit([running.generation] for _, running in ready)
         return len(asks)
 
     def _prepare(self, ask: Ask, index: int) -> Running | None:

@@ -80,17 +80,18 @@ class GenerationConfig(Keywords):
                 check_int(name, count, 0)
         for name in _FLAGS:
             check_flag(name, getattr(self, name))
-        for kind in ("stop", "bad"):
-            check_strings(f"{kind}_words", getattr(self, f"{kind}_words"))
-            check_ids(f"{kind}_token_ids", getattr(self, f"{kind}_token_ids"))
+        for kind, check in (("words", check_strings), ("token_ids", check_ids)):
+            for name in (f"stop_{kind}", f"bad_{kind}"):
+                if (items := getattr(self, name)) is not None:
+                    setattr(self, name, list(check(name, items)))
         for name in ("output_logits", "output_last_hidden_state"):
             check_choice(name, getattr(self, name), (None, "all", "generation"))
         read_response_format(self.response_format)
 
     def sampling_params(self, seed: int, added_ids: Mapping[str, int]) -> SamplingParams:
         """A stop word among the tokenizer's `added_ids` may never show in text, so its id stops."""
-        words = () if self.ignore_eos else check_strings("stop_words", self.stop_words)
-        ids = () if self.ignore_eos else check_ids("stop_token_ids", self.stop_token_ids)
+        words = () if self.ignore_eos else self.stop_words or ()
+        ids = () if self.ignore_eos else self.stop_token_ids or ()
         most = None if self.max_new_tokens is None else max(1, self.max_new_tokens)
         least = max(0, (self.min_new_tokens or 0) - 1)  # TurboMind counts the stop token.
         return SamplingParams(

@@ -185,6 +185,8 @@ class Pipeline:
         for owner in owners if sessions is not None else ():
             if not isinstance(owner, Session) or owner.dispatcher is not self._dispatcher:
                 raise ValueError(f"{brief(owner)} is not this pipeline's session: use session()")
+        if sessions is not None and len(set(owners)) < len(owners):
+            raise ValueError("sessions has one session twice: give each prompt its own")
         return [
             Ask(prompt, config, owner, preprocess, variables)
             for prompt, config, owner in zip(prompts, configs, owners, strict=True)

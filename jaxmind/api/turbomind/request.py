@@ -17,6 +17,7 @@ from jaxmind.api.turbomind.generation_config import GenerationConfig
 from jaxmind.api.turbomind.inputs import read_inputs
 from jaxmind.api.turbomind.tensors import Tensors
 from jaxmind.engine.generation import Generation, News
+from jaxmind.engine.interrupts import uninterrupted
 from jaxmind.engine.sessions import SessionParam
 from jaxmind.engine.status import Refusal, Status
 from jaxmind.validation import check_instance
@@ -66,14 +67,14 @@ class ModelRequest:
             response_format = config.response_format if grammar is None else grammar
             config = replace(config, response_format=response_format)
             ids, spans = read_inputs(tensors, dispatcher.intake)
-            generation = dispatcher.prepare(ids, spans, session, config, output._hear)
+            with uninterrupted():  # Or the session might stay claimed by a turn that never runs.
+                generation = dispatcher.prepare(ids, spans, session, config, output._hear)
+                generation.streaming, self._latest = bool(stream_output), generation
+                output._begin(generation)
+                dispatcher.gateway.submit([[generation]])
         except (Refusal, ValueError) as error:
             status = error.status if isinstance(error, Refusal) else Status.INVALID
             output._post(State(status, 0, str(error)))
-            return output
-        generation.streaming, self._latest = bool(stream_output), generation
-        output._begin(generation)
-        dispatcher.gateway.submit([[generation]])
         return output
 
     def cancel(self) -> None:

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from jaxmind import GenerationConfig
@@ -87,3 +89,19 @@ def test_an_aborted_turn_keeps_what_it_has(pipe, after):
     assert list(stream)[-1].finish_reason == session.response.finish_reason == "abort"
     assert session.step == session.response.input_token_len + len(session.response.token_ids) < 60
     assert pipe.chat("two", session, SHORT).response.finish_reason == "stop"
+
+
+def test_ctrl_c_before_a_turn_is_submitted_leaves_the_session_usable(pipe, monkeypatch):
+    session, dispatcher = pipe.chat("one", gen_config=SHORT), pipe.engine.dispatcher
+    prepare = dispatcher.prepare
+
+    def interrupted(*arguments):
+        generation = prepare(*arguments)
+        signal.raise_signal(signal.SIGINT)
+        return generation
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(dispatcher, "prepare", interrupted)
+        pipe.chat("never mind", session, LONG)
+    assert_same_as_a_fresh_run(pipe, pipe.chat("two", session, SHORT))
+    session.close()

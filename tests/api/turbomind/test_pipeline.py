@@ -266,6 +266,11 @@ def test_a_custom_template_logging_and_close(talker, greedy, caplog):
         assert pipe(talk, config(ignore_eos=True)).token_ids == greedy(ids)
         assert pipe("abcdefgh", spell("xyz")).text == "x"
         assert pipe("a", spell("xyz", stop_words=["z"])).text == "xy"
+        unfinished = pipe.stream_infer(
+            [[1]] * 40, gen_config=config(stop_token_ids=np.array([3, 4]))
+        )
+    reasons = [part.finish_reason for part in unfinished if part.finish_reason]
+    assert len(reasons) == 40 and reasons[-8:] == ["abort"] * 8
     logging.getLogger("jaxmind").setLevel(logging.NOTSET)
     assert "Prompt 0: abcd\n" in caplog.text
     with pytest.raises(RuntimeError, match="closed"):
