@@ -7,7 +7,7 @@ decoding is simply a tile of one token. Row r holds token `r % tile_size` of hea
 
 import math
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,13 +18,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels.paged_attention.cache import Cache, QuantizedCache
+from pallas_kernels.paged_attention.splits import count_splits, merge_splits
 from pallas_kernels.paged_attention.tiles import NO_SCORE, TILE_ROWS, Tiles, heads_per_tile
 
 Ref = Any  # Pallas has no public type for the views that `.at` returns.
 
 _BLOCK = 64  # Keys per loop iteration.
-_FULL_GRID = 256  # Two thread blocks on each multiprocessor saturate the memory bus.
-_MAX_SPLITS = 16  # The merge is unrolled over them.
 
 
 @dataclass(frozen=True)
@@ -78,9 +77,7 @@ def paged_attention(
     group = all_heads // (cache.shape[1] // 2)
     heads = heads_per_tile(group)
     head_tiles = all_heads // heads
-    capacity = tiles.page_table.shape[1] * tiles.page_size
-    most_blocks = pl.cdiv(min(window or capacity, capacity), _BLOCK)
-    splits = max(1, min(_FULL_GRID // (len(tiles.seq) * head_tiles), most_blocks, _MAX_SPLITS))
+    splits = count_splits(tiles, head_tiles, window, _BLOCK)
     shape = _Shape(tiles.size, heads, group, tiles.page_size, window, splits)
     grid = (len(tiles.seq), shape.splits, head_tiles)
 
@@ -304,7 +301,7 @@ def _merge_splits(
     log_weights: Float[Array, "tiles splits head_tiles rows"],
     tiles: Tiles,
 ) -> Float[Array, "tokens heads head_dim"]:
-    """Average the splits' results, each by its share of the softmax's denominator."""
+    """The kernel leaves its weights by tile and row, and the merge wants them by token."""
     splits, tokens, heads, _ = parts.shape
     token = jnp.arange(tokens)
     within = token[:, None] - tiles.start
@@ -312,9 +309,5 @@ def _merge_splits(
     row = token - jnp.minimum(tiles.start, tokens - tiles.size)[tile]
     used_rows = heads // log_weights.shape[2] * tiles.size
     by_token = log_weights[..., :used_rows].reshape(-1, splits, heads, tiles.size)
-    # Unrolled, all this fuses into one kernel; as reductions it would take four.
     logs = [by_token[tile, split, :, row][..., None] for split in range(splits)]
-    top = reduce(jnp.maximum, logs)
-    weights = [jnp.exp2(log - top) for log in logs]
-    total = reduce(jnp.add, [part * weight for part, weight in zip(parts, weights, strict=True)])
-    return (total / reduce(jnp.add, weights)).astype(parts.dtype)
+    return merge_splits(parts, logs)

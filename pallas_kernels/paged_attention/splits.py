@@ -1,0 +1,31 @@
+"""Split-KV: when tiles are too few to fill a GPU, several thread blocks share each one's keys."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from pallas_kernels.paged_attention.tiles import Tiles
+
+_FULL_GRID = 256  # Two thread blocks on each multiprocessor saturate the memory bus.
+_MAX_SPLITS = 16  # The merge is unrolled over them.
+
+
+def count_splits(tiles: Tiles, head_tiles: int, window: int | None, block: int) -> int:
+    """Each split has a thread block for every tile and head tile, and takes `block` keys a step."""
+    capacity = tiles.page_table.shape[1] * tiles.page_size
+    most_blocks = -(-min(window or capacity, capacity) // block)
+    return max(1, min(_FULL_GRID // (len(tiles.seq) * head_tiles), most_blocks, _MAX_SPLITS))
+
+
+def merge_splits(
+    parts: Float[Array, "splits tokens heads head_dim"],
+    logs: Sequence[Float[Array, "tokens heads 1"]],
+) -> Float[Array, "tokens heads head_dim"]:
+    """Average the splits' results, each by its softmax's denominator, given as a base-2 log."""
+    # Unrolled, all this fuses into one kernel; as reductions it would take four.
+    top = reduce(jnp.maximum, logs)
+    weights = [jnp.exp2(log - top) for log in logs]
+    total = reduce(jnp.add, [part * weight for part, weight in zip(parts, weights, strict=True)])
+    return (total / reduce(jnp.add, weights)).astype(parts.dtype)

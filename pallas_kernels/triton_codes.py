@@ -1,0 +1,26 @@
+"""Turns quantized codes into 16-bit floats inside Triton kernels, exactly.
+
+Codes are loaded as 16-bit words, which reach the tensor cores by the same path as floats. A word
+of n codes yields n *planes*: plane p of a vector is its elements `p::n`. Kernels multiply plane by
+plane, because putting the elements back in order would cost more than the matmul.
+"""
+
+import triton
+import triton.language as tl
+
+UNIT = tl.constexpr(2.0**-9)  # What a code of 1 becomes: float16 has no factor that gives more.
+
+
+@triton.jit
+def decode_plane(
+    words: tl.tensor,
+    plane: tl.constexpr,
+    centre: tl.tensor,
+    dtype: tl.constexpr,
+    BITS: tl.constexpr,
+) -> tl.tensor:
+    """(code - centre) x UNIT, for unsigned codes."""
+    codes = words >> (plane * BITS) & (2**BITS - 1)
+    # Converting integers is slow. Read as a float, a code is that many of the smallest subnormal.
+    smallest: tl.constexpr = 2.0 ** (1 - dtype.exponent_bias - dtype.fp_mantissa_width)
+    return codes.to(dtype, bitcast=True) * tl.full((), UNIT / smallest, dtype) - centre * UNIT
