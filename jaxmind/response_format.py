@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from jaxmind.validation import brief, check_choice
 
-MAX_GRAMMAR_CHARS = 1 << 20
+MAX_GRAMMAR_CHARS = 1 << 18  # Some grammars take time and memory by the square of their size.
 _TYPES = ("json_schema", "json_object", "regex_schema", "choice", "lark", "text")
 
 

@@ -88,7 +88,7 @@ def chat(model: str, system: str | None, **given: Any) -> None:
 def bench(workloads: tuple[str, ...], model: str | None, pipeline: bool, **given: Any) -> None:
     """Measure tokens per second against the device's roofline.
 
-    WORKLOADS are mixed, single or prefill, each with -0.6b or -8b unless --model is given.
+    WORKLOADS are mixed, single or prefill, with -0.6b, -8b or -8b-int4 unless --model is given.
     """
     from jaxmind.jobs.bench import run_benchmarks
 

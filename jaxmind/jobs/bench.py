@@ -63,7 +63,9 @@ def run_benchmarks(
                 lazy = config.enforce_eager or on_cpu
                 time_workload(door, workload.rehearsal(whole=lazy))
                 seconds = time_workload(door, workload)
-                floor = roofline_seconds(workload, spec, dtype.itemsize, ceilings)
+                floor = roofline_seconds(
+                    workload, spec, dtype.itemsize, ceilings, config.quant_policy
+                )
                 yield Result(
                     name, workload.tokens, seconds, floor, startup, device.device_kind, ceilings
                 )

@@ -18,6 +18,8 @@ _TURBOMIND_NAMES = {
     "tensor_parallel_size": "tp",
     "data_parallel_size": "dp",
     "max_model_len": "session_len",
+    "quant_policy": "quant_policy",
+    "model_format": "model_format",
     "revision": "revision",
     "download_dir": "download_dir",
 }

@@ -3,6 +3,7 @@
 time = (weight bytes x decode steps + KV bytes read) / read bandwidth + prefill FLOPs / matmul rate
 """
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -33,7 +34,7 @@ def measure_ceilings(device: jax.Device, dtype: jnp.dtype) -> Ceilings:
 
 
 def roofline_seconds(
-    workload: Workload, spec: ModelSpec, itemsize: int, ceilings: Ceilings
+    workload: Workload, spec: ModelSpec, itemsize: int, ceilings: Ceilings, kv_bits: int = 0
 ) -> float:
     attention, layers = spec.attention, len(spec.windows)
     q_width, kv_width = (
@@ -47,12 +48,21 @@ def roofline_seconds(
         reaches = (min(length, window or length) for window in spec.windows)
         return sum(reach * (reach + 1) // 2 + (length - reach) * reach for reach in reaches)
 
-    flops = read = 0
+    # A quantized vector, or group of weights, also has a scale and a zero.
+    head_dim, weight_bytes = attention.head_dim, float(itemsize)
+    kv_bytes = kv_bits / 8 + 2 * itemsize / head_dim if kv_bits else itemsize
+    if spec.quantization:
+        weight_bytes = 0.5 + 2 * itemsize / math.gcd(max(spec.quantization.group_sizes[0], 0), 128)
+
+    flops = kv_values = 0
     for prompt, output_len in zip(workload.prompts, workload.output_lens, strict=True):
         flops += 2 * block_weights * len(prompt) + 4 * q_width * keys_seen(len(prompt))
-        read += 2 * kv_width * (keys_seen(len(prompt) + output_len - 1) - keys_seen(len(prompt)))
-    read += (block_weights + spec.vocab * spec.hidden) * (max(workload.output_lens) - 1)
-    return read * itemsize / ceilings.bytes_per_second + flops / ceilings.flops_per_second
+        kv_values += (
+            2 * kv_width * (keys_seen(len(prompt) + output_len - 1) - keys_seen(len(prompt)))
+        )
+    step_bytes = block_weights * weight_bytes + spec.vocab * spec.hidden * itemsize
+    read = kv_values * kv_bytes + step_bytes * (max(workload.output_lens) - 1)
+    return read / ceilings.bytes_per_second + flops / ceilings.flops_per_second
 
 
 def _seconds(function: Callable[[jax.Array], jax.Array], argument: jax.Array, calls: int) -> float:

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 KINDS = ("mixed", "single", "prefill")
-SHAPES = ("0.6b", "8b")
+SHAPES = ("0.6b", "8b", "8b-int4")
 STANDARD = ("mixed-0.6b", "single-0.6b", "mixed-8b", "single-8b", "prefill-8b")
 HIGHEST_ID = 10000
 

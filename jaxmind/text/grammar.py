@@ -25,7 +25,7 @@ _JSON_STYLE: "JsonCompileOptions" = {
 }
 # llguidance recurses along chains of definitions, and overflowing the stack kills the process.
 # This holds the longest chain that a grammar of the largest size can spell.
-_STACK_BYTES = 1 << 29
+_STACK_BYTES = 1 << 28
 _starting_thread = threading.Lock()
 
 

@@ -51,7 +51,7 @@ def test_bad_engine_settings(tiny, settings, message):
         ({"response_format": {"type": "xml"}}, "'xml'.*'json_schema'"),
         ({"response_format": {"type": "json_schema"}}, "use {'schema'"),
         ({"response_format": {"type": "choice", "choice": []}}, "use a list of strings"),
-        ({"response_format": {"type": "lark", "lark": "a" * 2**21}}, "the limit is 1048576"),
+        ({"response_format": {"type": "lark", "lark": "a" * 2**21}}, "the limit is 262144"),
     ],
 )
 def test_bad_sampling_params(params, message):

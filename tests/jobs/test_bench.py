@@ -32,6 +32,7 @@ def test_no_workload_can_hit_the_pages_of_another_or_of_a_rehearsal():
         ("mixed", "8b", 9740),
         ("single", "0.6b", 2480),
         ("single", "8b", 201),
+        ("single", "8b-int4", 610),
         ("prefill", "8b", 48600),
     ],
 )
