@@ -55,7 +55,7 @@ def int4_matmul(
 
 @triton.jit
 def _int4_matmul(
-    x_ptr: tl.tensor,  # [rows, planes: tl.tensor, words]
+    x_ptr: tl.tensor,  # [rows, planes, words]
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     zeros_ptr: tl.tensor,

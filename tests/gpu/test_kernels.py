@@ -7,7 +7,8 @@ import pytest
 
 from jaxmind.runtime.devices import start_backend
 from pallas_kernels.paged_attention import write_cache
-from tests.support.attention import CASES, Case, assert_close
+from tests.support import int4
+from tests.support.attention import CASES, QUANTIZED_CASES, Case, assert_close
 
 pytestmark = pytest.mark.gpu
 
@@ -21,6 +22,21 @@ LARGE = {
         (700, 900, 333, 1200), (700, 1, 200, 1), padding=122, kv_heads=8, group=4, head_dim=128
     ),
 }
+QUANTIZED = QUANTIZED_CASES | {
+    f"{name}, int{bits}": replace(LARGE[name], bits=bits)
+    for name, bits in (("many decodes", 8), ("large mixed", 4))
+}
+MATMULS = int4.CASES | {
+    "a wide layer": int4.Case(16, 12288, 1024),
+    "a deep layer": int4.Case(64, 1024, 12288, block=64),
+}
+
+
+@pytest.fixture(params=["hopper", "portable"])
+def backend(request):
+    if request.param == "portable":
+        pytest.importorskip("jax_triton")
+    return request.param
 
 
 @pytest.fixture(autouse=True)
@@ -28,21 +44,35 @@ def engine_sized_allocator():
     start_backend(0.9)
 
 
-@pytest.mark.parametrize("case", (CASES | LARGE).values(), ids=CASES | LARGE)
-def test_hopper(case):
-    arguments, expected = case.build()
-    attend, arguments = case.attend("hopper"), jax.device_put(arguments)
-    first = attend(*arguments)
-    assert_close(first, expected, case.dtype)
+def assert_right_and_steady(function, arguments, expected, dtype):
+    arguments = jax.device_put(arguments)
+    first = function(*arguments)
+    assert_close(first, expected, dtype)
     for _ in range(20):  # A race would not give the same bits every time.
-        np.testing.assert_array_equal(attend(*arguments), first)
+        np.testing.assert_array_equal(function(*arguments), first)
+
+
+@pytest.mark.parametrize("case", (CASES | LARGE).values(), ids=CASES | LARGE)
+def test_attention(case, backend):
+    assert_right_and_steady(case.attend(backend), *case.build(), case.dtype)
+
+
+@pytest.mark.parametrize("backend", ["portable"], indirect=True)
+@pytest.mark.parametrize("case", QUANTIZED.values(), ids=QUANTIZED)
+def test_attention_on_a_quantized_cache(case, backend):
+    assert_right_and_steady(case.attend(backend), *case.build(), case.dtype)
+
+
+@pytest.mark.parametrize("case", MATMULS.values(), ids=MATMULS)
+def test_int4_matmul(case, backend):
+    assert_right_and_steady(case.multiply(backend), *case.build(backend), case.dtype)
 
 
 def test_xla_in_float32():
     replace(CASES["mixed, seven heads"], dtype="float32").check("xla")
 
 
-@pytest.mark.parametrize("backend", ["hopper", "xla"])
+@pytest.mark.parametrize("backend", ["hopper", "portable", "xla"], indirect=True)
 def test_the_last_pages_of_a_pool_past_2_to_the_31_elements(backend):
     case = Case((300, 20), (7, 1), kv_heads=8, head_dim=128, page_size=256)
     (q, small, query_lens, kv_lens, table), expected = case.build()

@@ -14,6 +14,7 @@ from jaxmind.runtime.compilation_cache import enable_compilation_cache
 from jaxmind.runtime.programs import Key
 from tests.support.checkpoints import SHAPE, SMALL, random_prompts
 from tests.support.compiles import assert_pool_stays_in_place, compilations
+from tests.support.triton import lowering_for
 
 pytestmark = pytest.mark.optimised
 
@@ -114,23 +115,21 @@ def test_an_unusable_compilation_cache_is_only_a_warning(tmp_path, monkeypatch, 
     assert "every start compiles" in caplog.text
 
 
-@pytest.mark.mosaic
-@pytest.mark.parametrize("tp", [1, 8])
-def test_whole_steps_lower_for_cuda(tmp_path, monkeypatch, tp):
+def as_if_on_a_gpu(folder, monkeypatch, shape, **settings):
     monkeypatch.setattr(devices, "obstacle", lambda *_: None)
     monkeypatch.setattr("jaxmind.layers.sharding.Placement.platform", "gpu")
     monkeypatch.setattr("jaxmind.runtime.runner.count_pages", lambda *_: 4)
-    shape = SHAPE | {"model_type": "qwen3", "head_dim": 128, "num_attention_heads": 14}
-    (tmp_path / "config.json").write_text(json.dumps(shape))
-    llm = LLM(
-        tmp_path,
-        load_format="dummy",
-        dtype="bfloat16",
-        tensor_parallel_size=tp,
-        enforce_eager=True,
-        use_logn_attn=tp > 1,
-    )
-    runner = llm._gateway.loops[0].runner
+    shape = SHAPE | {"model_type": "qwen3", "head_dim": 128} | shape
+    (folder / "config.json").write_text(json.dumps(shape))
+    llm = LLM(folder, load_format="dummy", dtype="bfloat16", enforce_eager=True, **settings)
+    return llm._gateway.loops[0].runner
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("tp", [1, 8])
+def test_whole_steps_lower_for_cuda(tmp_path, monkeypatch, tp):
+    settings = {"tensor_parallel_size": tp, "use_logn_attn": tp > 1}
+    runner = as_if_on_a_gpu(tmp_path, monkeypatch, {"num_attention_heads": 14}, **settings)
     assert runner.caches[0].dtype == jnp.bfloat16
     for key in (
         Key("decode", 1),
@@ -145,3 +144,20 @@ def test_whole_steps_lower_for_cuda(tmp_path, monkeypatch, tp):
         assert f"mhlo.num_partitions = {tp}" in text
         jax.jit(jnp.sin).lower(1.0).compile(runner.programs._options(key))  # XLA knows the names.
         assert ("mosaic_gpu" in text) == (key.kind not in ("sample", "logits"))
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize(("backend", "bits"), [("hopper", 0), ("portable", 4)])
+def test_quantized_steps_lower_for_cuda(tmp_path, monkeypatch, backend, bits):
+    pytest.importorskip("jax_triton")
+    declared = {"quant_method": "gptq", "group_size": 64, "desc_act": True}
+    shape = {"hidden_size": 128, "intermediate_size": 384, "quantization_config": declared}
+    settings = {"tensor_parallel_size": 2, "kernel_backend": backend, "quant_policy": bits}
+    runner = as_if_on_a_gpu(tmp_path, monkeypatch, shape, **settings)
+    with lowering_for("H100"):
+        for key, in_kernel in ((Key("decode", 4), True), (Key("forward", 256), False)):
+            text = runner.programs.lower(key, "cuda").as_text()
+            assert (
+                text.count({"hopper": "@mosaic_gpu", "portable": "@triton"}[backend])
+                == 1 + 4 * in_kernel
+            )

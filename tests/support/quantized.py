@@ -116,7 +116,7 @@ def pack_checkpoint(source, folder, pack, group, *, symmetric=False, shuffled=Fa
         table = outputs, groups.max() + 1
         q, scales = (
             rng.integers(0, 16, (outputs, inputs)),
-            rng.uniform(0.01, 0.02, table).astype(np.float16),
+            rng.uniform(0.004, 0.008, table).astype(np.float16),
         )
         zeros = np.full(table, 8) if symmetric else rng.integers(0, 16, table)
         layer.weight = torch.nn.Parameter(
