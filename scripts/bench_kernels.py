@@ -44,7 +44,7 @@ def random(shape: tuple[int, ...], dtype: Any = jnp.bfloat16) -> jax.Array:
 
 
 def packed(outputs: int, inputs: int, backend: Backend) -> Int4Weights:
-    dtype, table = codes_dtype(backend), (inputs // GROUP, outputs)
+    dtype, table = codes_dtype(backend, outputs, inputs, GROUP), (inputs // GROUP, outputs)
     codes = random((outputs, inputs // 2 if dtype == jnp.uint8 else inputs), dtype)
     return Int4Weights(codes, random(table), random(table))
 

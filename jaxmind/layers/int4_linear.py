@@ -29,7 +29,7 @@ class Int4Linear(nnx.Module):
         self.block = block = math.gcd(block, inputs // shards)
         local = outputs // (on.tp if is_sharded(out_axis) else 1), inputs // shards
         self.has_kernel = kernels_take(*local, block)
-        dtype = codes_dtype(on.backend)
+        dtype = codes_dtype(on.backend, *local, block)
         stored = inputs // 2 if dtype == jnp.uint8 else inputs
         self.codes = on.param(dtype, **{out_axis: outputs, in_axis: stored})
         self.scales = on.param(**{in_axis: inputs // block, out_axis: outputs})

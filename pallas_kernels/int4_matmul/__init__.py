@@ -6,7 +6,7 @@ import chex
 from jaxtyping import Array, Float
 
 from pallas_kernels.backends import Backend
-from pallas_kernels.int4_matmul.weights import Int4Weights, codes_dtype, store_codes
+from pallas_kernels.int4_matmul.weights import Int4Weights, codes_dtype, kernels_take, store_codes
 
 __all__ = ["Int4Weights", "codes_dtype", "int4_matmul", "kernels_take", "store_codes"]
 
@@ -22,12 +22,7 @@ def int4_matmul(
     chex.assert_shape([weights.scales, weights.zeros], (None, outputs))
     chex.assert_is_divisible(inputs, len(weights.scales))
     chex.assert_type([weights.scales, weights.zeros], x.dtype)
-    chex.assert_type(weights.codes, codes_dtype(backend))
+    chex.assert_type(weights.codes, codes_dtype(backend, outputs, inputs, weights.block))
     if len(x) > _KERNEL_ROWS or not kernels_take(outputs, inputs, weights.block):
         backend = "xla"
     return importlib.import_module(f"{__name__}.{backend}").int4_matmul(x, weights)
-
-
-def kernels_take(outputs: int, inputs: int, block: int) -> bool:
-    """Other shapes take the xla path on every backend."""
-    return outputs % 64 == 0 and inputs % 128 == 0 and block in (32, 64, 128)

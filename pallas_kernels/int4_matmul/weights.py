@@ -38,9 +38,16 @@ class Int4Weights(NamedTuple):
         return ((blocks - self.zeros.T[..., None]) * self.scales.T[..., None]).reshape(self.shape)
 
 
-def codes_dtype(backend: Backend) -> jnp.dtype:
-    """Mosaic GPU converts int4 itself. Triton has no pointer to it."""
-    return jnp.dtype(jnp.int4 if backend == "hopper" else jnp.uint8)
+def kernels_take(outputs: int, inputs: int, block: int) -> bool:
+    """Other shapes take the xla path on every backend."""
+    return outputs % 64 == 0 and inputs % 128 == 0 and block in (32, 64, 128)
+
+
+def codes_dtype(backend: Backend, outputs: int, inputs: int, block: int) -> jnp.dtype:
+    """Only Mosaic GPU's kernel gets int4. Triton has no pointer to it, and on a GPU the XLA of
+    JAX 0.11.2 computes a wrong product from it at some of the shapes that no kernel takes."""
+    native = backend == "hopper" and kernels_take(outputs, inputs, block)
+    return jnp.dtype(jnp.int4 if native else jnp.uint8)
 
 
 def store_codes(packed: UInt8[np.ndarray, "outputs inputs/2"], dtype: jnp.dtype) -> np.ndarray:

@@ -13,6 +13,12 @@ def test_xla(case):
     case.check("xla")
 
 
+def test_without_a_kernel_every_backend_runs_the_same_program():
+    case = CASES["a shape that no kernel takes"]
+    lowered = [case.multiply(b).lower(*case.build(b)[0]) for b in ("hopper", "portable", "xla")]
+    assert len({program.as_text() for program in lowered}) == 1
+
+
 @pytest.mark.mosaic
 @every_case
 def test_hopper_in_the_interpreter(case, interpreted):

@@ -29,7 +29,9 @@ class Case:
         zeros = rng.integers(0, 16, (self.inputs // self.block, self.outputs))
         scales = rng.uniform(0.002, 0.02, zeros.shape).astype(dtype)
         dense = (codes.T - zeros.repeat(self.block, 0)) * scales.astype(float).repeat(self.block, 0)
-        stored = store_codes(codes[:, 0::2] + 16 * codes[:, 1::2], codes_dtype(backend))
+        stored = store_codes(
+            codes[:, 0::2] + 16 * codes[:, 1::2], codes_dtype(backend, *codes.shape, self.block)
+        )
         return (x, Int4Weights(stored, scales, (zeros - 8).astype(dtype))), x.astype(float) @ dense
 
     def check(self, backend):
