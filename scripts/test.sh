@@ -3,5 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 [ -d .venv ] || python3 -m venv .venv
-.venv/bin/pip install -q -e '.[test]'
-exec .venv/bin/pytest -q -n 2 --dist loadfile "$@"
+# Compiling only the modules that get imported saves over a minute.
+unset PYTHONDONTWRITEBYTECODE
+.venv/bin/pip install -q --no-compile -e '.[test]'
+exec .venv/bin/pytest -q -n 2 --dist loadfile --no-loadscope-reorder "$@"

@@ -17,6 +17,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    # The slowest files go first, or one worker would finish them while the other idles.
+    items.sort(key=lambda item: "smollm" not in item.path.name)
     for item in items:
         if item.get_closest_marker("gpu") and config.option.markexpr != "gpu":
             item.add_marker(pytest.mark.skip(reason="run pytest -m gpu on a Hopper GPU"))

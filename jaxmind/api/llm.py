@@ -11,11 +11,12 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
+from jaxmind.checkpoint.finding import find_model
 from jaxmind.config import EngineConfig
 from jaxmind.engine.gateway import total
 from jaxmind.engine.generation import Generation, News
 from jaxmind.engine.intake import Prompt
-from jaxmind.engine.startup import find_model, start_engine
+from jaxmind.engine.startup import start_engine
 from jaxmind.outputs import Delta, Metrics, Output
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.text.tokenizer import Conversation

@@ -5,6 +5,7 @@ Orbax checkpoint for each block and each other module. Parameters are laid out a
 """
 
 import json
+import logging
 from collections.abc import Iterable
 from itertools import groupby
 from pathlib import Path
@@ -16,6 +17,7 @@ import xxhash
 from jaxmind.checkpoint.int4 import Int4Matrix, Weight
 from jaxmind.checkpoint.rules import weight_rules
 from jaxmind.checkpoint.source import Source
+from jaxmind.interrupts import uninterrupted
 from jaxmind.models.spec import ModelSpec
 
 MANIFEST, FORMAT_VERSION = "jaxmind.json", 1
@@ -47,10 +49,14 @@ def write_weights(folder: Path, weights: Iterable[tuple[str, Weight]]) -> None:
     import orbax.checkpoint as ocp
 
     digests: dict[str, str] = {}
-    with ocp.PyTreeCheckpointer() as checkpointer:
+    # Orbax's default store loses its data in a folder with brackets in its path. Without that
+    # store, it warns after every part that it has none to merge.
+    logging.getLogger("absl").addFilter(_is_news)
+    with ocp.PyTreeCheckpointer(use_ocdbt=False) as checkpointer:
         for part, items in groupby(weights, lambda item: _part_of(item[0])):
             tree = {path: _as_tree(weight) for path, weight in items}
-            checkpointer.save((folder / "weights" / part).absolute(), tree)
+            with uninterrupted():  # Or Orbax's threads would write on during the clean-up.
+                checkpointer.save((folder / "weights" / part).absolute(), tree)
             digests |= {path: _digest(stored) for path, stored in tree.items()}
     for marker in folder.glob("weights/*/commit_success.txt"):
         marker.write_text("")  # Orbax puts the writer's own path there.
@@ -103,6 +109,10 @@ class ConvertedCheckpoint:
 
 def _damaged(folder: Path, cause: str) -> ValueError:
     return ValueError(f"{folder} is damaged or incomplete: {cause}; copy or convert it again")
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return "Skipping merge of OCDBT" not in str(record.msg)
 
 
 def _part_of(path: str) -> str:

@@ -57,6 +57,10 @@ class HuggingFaceCheckpoint:
     def _find_packed(self, found: dict[str, Shape]) -> dict[str, PackedLayer]:
         """By the name of the dense weight that each stands for."""
         if not (declared := self.spec.quantization):
+            if any(name.endswith((".qweight", ".weight_packed")) for name in found):
+                raise ValueError(
+                    "the checkpoint is quantized, and does not say how: set model_format"
+                )
             return {}
         packed = {
             name: PackedLayer(declared, layer, shape, found)

@@ -113,7 +113,7 @@ class PackedLayer:
         return order
 
     def _check_symmetry(self, zeros: np.ndarray) -> None:
-        if not self._declared.symmetric or (zeros == 8).all():
+        if self._declared.symmetric is False or (zeros == 8).all():
             return
         if self._declared.method == "gptq" and any((zeros == off).all() for off in (7, 9)):
             other = "gptq_v2" if self._declared.zeros_less_one else "gptq"
@@ -121,7 +121,10 @@ class PackedLayer:
                 f"{self._names.zeros} contradicts quantization_config: symmetric zeros must be 8, "
                 f"and are {zeros.flat[0]}; its checkpoint_format is probably {other!r}"
             )
-        logger.warning("%s is not symmetric, against the config: following it", self._names.zeros)
+        if self._declared.symmetric:
+            logger.warning(
+                "%s is not symmetric, against the config: following it", self._names.zeros
+            )
 
 
 def is_packed(declared: Quantization, layer: str, found: Mapping[str, Shape]) -> bool:

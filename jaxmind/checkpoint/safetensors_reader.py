@@ -45,7 +45,9 @@ class SafetensorsReader:
 def _shards(source: Source) -> dict[Path, list[str] | None]:
     """Each file, with the tensors to take from it; None means all."""
     if not (source.folder / INDEX).is_file():
-        source.fetch(["model*.safetensors"])
+        for pattern in ("model*.safetensors", "gptq_model*.safetensors"):  # AutoGPTQ's name.
+            if not any(source.folder.glob("*model*.safetensors")):
+                source.fetch([pattern])
         paths = sorted(source.folder.glob("model.safetensors")) or sorted(
             source.folder.glob("[!.]*.safetensors")
         )

@@ -1,6 +1,7 @@
 """The subcommands. Each imports JAX only once its arguments have been checked."""
 
 import json
+import signal
 import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -134,7 +135,12 @@ def convert(
     from jaxmind.jobs.convert import convert
 
     size = (128 if group_size is None else group_size) if quantize else None
-    convert(model, out, EngineConfig(**settings), group_size=size, force=force)
+    # Like Ctrl-C, a polite kill should take the half-written draft with it.
+    usual = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        convert(model, out, EngineConfig(**settings), group_size=size, force=force)
+    finally:
+        signal.signal(signal.SIGTERM, usual)
 
 
 def _print_stream(llm: "LLM", prompt: str | list[int], params: SamplingParams) -> str:

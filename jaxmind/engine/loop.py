@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from jaxmind.config import EngineConfig
 from jaxmind.engine.generation import Generation, News
-from jaxmind.engine.interrupts import uninterrupted
+from jaxmind.interrupts import uninterrupted
 from jaxmind.outputs import FinishReason, Metrics
 from jaxmind.runtime.runner import InFlight, Results, Runner
 from jaxmind.scheduling.pacing import Pacer

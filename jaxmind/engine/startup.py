@@ -1,15 +1,13 @@
-"""From a model's name to replicas that are ready to run. Cheap checks come before costly work."""
+"""From a model's files to replicas that are ready to run. Cheap checks come before costly work."""
 
 import logging
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 import jax
 
-from jaxmind.checkpoint.converted import check_version, is_converted
 from jaxmind.checkpoint.dummy import declared_decoder, random_decoder
 from jaxmind.checkpoint.loader import load_decoder
 from jaxmind.checkpoint.source import Source
@@ -19,7 +17,6 @@ from jaxmind.engine.intake import Intake
 from jaxmind.engine.loop import Loop
 from jaxmind.layers.sharding import Placement
 from jaxmind.models.families import read_spec
-from jaxmind.models.hf_config import overridden
 from jaxmind.models.spec import ModelSpec
 from jaxmind.runtime.compilation_cache import enable_compilation_cache
 from jaxmind.runtime.devices import choose_placements, own_jax_settings
@@ -29,21 +26,6 @@ from jaxmind.text.tokenizer import Tokenizer
 from jaxmind.validation import check_int
 
 logger = logging.getLogger(__name__)
-
-
-def find_model(
-    model: str | os.PathLike[str], config: EngineConfig
-) -> tuple[Source, dict[str, Any]]:
-    """The model's folder, and its config.json as the settings change it."""
-    source = Source.find(model, config.revision, config.download_dir)
-    if is_converted(source):
-        check_version(source)
-    hf_config = overridden(source.read_json("config.json"), config.hf_overrides or {})
-    if quantization := _quantization_config(source, hf_config, config.model_format):
-        hf_config["quantization_config"] = quantization
-    if factor := config.rope_scaling_factor:
-        hf_config = overridden(hf_config, {"rope_scaling": {"type": "dynamic", "factor": factor}})
-    return source, hf_config
 
 
 def start_engine(
@@ -97,23 +79,6 @@ def _start_runner(source: Source, spec: ModelSpec, on: Placement, config: Engine
                 "%d int4 layers have shapes that no kernel takes, and will be slow", slow
             )
         return Runner(model, config)
-
-
-def _quantization_config(source: Source, hf_config: dict[str, Any], named: str | None) -> object:
-    """From config.json, filled in from GPTQ's own file, or else from the format that is named."""
-    declared = hf_config.get("quantization_config") or {}
-    if not isinstance(declared, Mapping):
-        return declared
-    if declared.get("quant_method", "gptq") == "gptq" and (
-        beside := source.read_json("quantize_config.json", optional=True)
-    ):
-        declared = {"quant_method": "gptq", **beside, **declared}
-    if named not in (None, "hf"):
-        declared = {"quant_method": named, **declared}
-    method = declared.get("quant_method") if declared else "hf"
-    if named not in (None, method):
-        raise ValueError(f"model_format={named!r}, but the checkpoint is {method!r}: leave it out")
-    return declared
 
 
 def _eos_ids(config: dict[str, Any]) -> Iterator[int]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
+from jaxmind.checkpoint.finding import find_model
 from jaxmind.config import EngineConfig
-from jaxmind.engine.startup import find_model
 from jaxmind.jobs.doors import Door, open_llm, open_pipeline
 from jaxmind.jobs.roofline import Ceilings, measure_ceilings, roofline_seconds
 from jaxmind.jobs.workloads import KINDS, SHAPES, Workload, make_workload

@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from jaxmind.checkpoint.converted import MANIFEST, write_weights
+from jaxmind.checkpoint.converted import MANIFEST, is_converted, write_weights
+from jaxmind.checkpoint.finding import find_model
 from jaxmind.checkpoint.int4 import Weight
 from jaxmind.checkpoint.loader import open_checkpoint
 from jaxmind.checkpoint.quantize import quantize
 from jaxmind.checkpoint.rules import HEAD, is_matmul
-from jaxmind.checkpoint.source import INDEX, SMALL_FILES
+from jaxmind.checkpoint.source import INDEX, SMALL_FILES, Source
 from jaxmind.config import EngineConfig
-from jaxmind.engine.interrupts import uninterrupted
-from jaxmind.engine.startup import find_model
+from jaxmind.interrupts import uninterrupted
 from jaxmind.models.families import read_spec
 from jaxmind.models.quantization import GROUP_SIZES, OWN_METHOD
 from jaxmind.runtime.devices import MAX_FRACTION, start_backend
@@ -40,18 +40,18 @@ def convert(
 ) -> None:
     """With a `group_size`, the blocks' matmuls are quantized to int4."""
     check_choice("group_size", group_size, (*GROUP_SIZES, None))
-    target = Path(out).expanduser().resolve()
+    target = Path(os.path.realpath(Path(out).expanduser()))
     _check_vacant(target, force)
     source, hf_config = find_model(model, config)
-    for name, path in (("the model", source.folder), ("the working folder", Path.cwd())):
-        if path.resolve().is_relative_to(target):
-            raise ValueError(f"{out} holds {name}: choose another place")
     spec = read_spec(hf_config)
     if group_size and spec.quantization:
         raise ValueError(f"{model} is quantized already: convert it without --quantize")
     if config.trust_remote_code:
         source.fetch(["*.py"])
     checkpoint = open_checkpoint(source, spec)
+    files = [path for path in source.folder.iterdir() if path.is_file()]  # Any may be a link.
+    _check_spares(target, "the model", [source.folder, *files])
+    _check_spares(target, "the working folder", [Path.cwd()])
     hf_config["tie_word_embeddings"] = checkpoint.spec.tied_head
     if group_size:
         own = {"quant_method": OWN_METHOD, "bits": 4, "group_size": group_size}
@@ -68,19 +68,38 @@ def convert(
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
         draft = Path(scratch, "new")
         draft.mkdir()
-        for pattern in [*SMALL_FILES, *["*.py"] * config.trust_remote_code]:
-            for path in source.folder.glob(pattern):
-                if path.is_file() and path.name not in (INDEX, MANIFEST, "quantize_config.json"):
-                    shutil.copyfile(path, draft / path.name)
+        _copy_small_files(source.folder, draft, code=config.trust_remote_code)
         (draft / "config.json").write_text(json.dumps(hf_config, indent=2) + "\n")
         write_weights(draft, weights())
+        written = open_checkpoint(Source(draft), read_spec(hf_config))
+        for path in tqdm(written.paths, "Checking", unit="tensor", leave=False):
+            written.read(path)
         _check_vacant(target, force)
         _swap_in(draft, target, Path(scratch, "old"))
 
 
 def _check_vacant(target: Path, force: bool) -> None:
-    if target.exists() and not force and (not target.is_dir() or any(target.iterdir())):
+    if target.is_symlink():
+        raise ValueError(f"{target} is a loop of links: choose another place")
+    entries = list(target.iterdir()) if target.is_dir() else [target] * target.exists()
+    if entries and not force:
         raise ValueError(f"{target} exists: choose another place, or replace it with --force")
+    if any(entry.is_dir() for entry in entries) and not is_converted(Source(target)):
+        raise ValueError(f"{target} holds other folders, which even --force does not delete")
+
+
+def _check_spares(target: Path, name: str, paths: list[Path]) -> None:
+    if any(Path(os.path.realpath(path)).is_relative_to(target) for path in paths):
+        raise ValueError(f"{target} holds {name}: choose another place")
+
+
+def _copy_small_files(source: Path, draft: Path, *, code: bool) -> None:
+    extra = ["LICENSE*", "NOTICE*", "additional_chat_templates/*.jinja"] + ["*.py"] * code
+    for path in (path for pattern in SMALL_FILES + extra for path in source.glob(pattern)):
+        if path.is_file() and path.name not in (INDEX, MANIFEST, "quantize_config.json"):
+            copy = draft / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
 
 
 def _quantized(path: str, weight: Weight, group_size: int) -> Weight:
@@ -90,6 +109,10 @@ def _quantized(path: str, weight: Weight, group_size: int) -> Weight:
         return weight
     if not np.isfinite(weight).all():
         raise ValueError(f"{path} has values that are not finite, and cannot be quantized")
+    if group_size > 0 and weight.shape[1] % group_size and path.startswith("blocks.0."):
+        logger.warning(
+            "%s has %d inputs, so it and its like get smaller groups", path, weight.shape[1]
+        )
     return quantize(weight, group_size)
 
 

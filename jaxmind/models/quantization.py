@@ -43,7 +43,7 @@ def read_quantization(config: object) -> Quantization | None:
 def _awq(config: Mapping[str, Any]) -> Quantization:
     _choice(config, "bits", config.get("w_bit", 4), (4,))
     _choice(config, "zero_point", True, (True,))
-    for key in ("version", "format"):
+    for key in ("version", "format", "checkpoint_format"):
         _choice(config, key, "gemm", ("gemm",))
     if config.get("backend") == "llm-awq":
         raise ValueError("quantization_config's backend 'llm-awq' is not supported: use AWQ GEMM")

@@ -1,4 +1,5 @@
 import json
+from fnmatch import fnmatch
 
 import jax
 import numpy as np
@@ -7,10 +8,10 @@ from safetensors.numpy import load_file, save_file
 
 from jaxmind import LLM, Engine
 from jaxmind.checkpoint.dummy import declared_decoder
+from jaxmind.checkpoint.finding import find_model
 from jaxmind.checkpoint.int4_formats import PackedLayer
 from jaxmind.checkpoint.loader import open_checkpoint
 from jaxmind.config import EngineConfig
-from jaxmind.engine.startup import find_model
 from jaxmind.layers.sharding import Placement
 from jaxmind.models.families import read_spec
 from jaxmind.models.quantization import Quantization
@@ -140,7 +141,7 @@ def test_layers_left_dense_a_quantized_head_and_parts_that_differ(dense, tmp_pat
 def test_the_format_from_a_side_file_or_by_name(dense, tmp_path):
     reference = pack_checkpoint(dense, tmp_path, gptq, 64)
     reference.model.config.to_json_file(tmp_path / "config.json")
-    with pytest.raises(ValueError, match=r"lacks .*down_proj\.weight"):
+    with pytest.raises(ValueError, match="does not say how: set model_format"):
         opened(tmp_path)
     assert_same_weights(reference, model_format="gptq")
     (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 64, "sym": false}')
@@ -195,6 +196,7 @@ def test_other_layouts_are_refused_by_name_without_any_weights(
             {"checkpoint_format": "gptq"},
             "are 9; its checkpoint_format is probably 'gptq_v2'",
         ),
+        (gptq_v2, {"checkpoint_format": None, "sym": None}, "are 9"),
         (gptq, {"group_size": 32}, "has shape"),
         (awq, {"quant_method": "gptq"}, "has shape"),
         (awq, {"quant_method": "compressed-tensors"}, "no layer of it is"),
@@ -205,6 +207,22 @@ def test_a_config_that_contradicts_the_tensors(dense, tmp_path, pack, changes, m
     redeclare(tmp_path, **changes)
     with pytest.raises(ValueError, match=message):
         LLM(tmp_path, **SMALL)
+
+
+def test_older_spellings_from_the_hub(dense, tmp_path, monkeypatch):
+    reference = pack_checkpoint(dense, tmp_path, compressed, 64)
+    config = (tmp_path / "config.json").read_text()
+    (tmp_path / "config.json").write_text(config.replace("quantization_", "compression_"))
+    (tmp_path / "model.safetensors").rename(remote := tmp_path / "remote")
+
+    def download(*_, allow_patterns, **__):
+        if any(fnmatch(name := "gptq_model-4bit-64g.safetensors", p) for p in allow_patterns):
+            remote.rename(tmp_path / name)
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    reference.folder = "somebody/model"
+    assert_same_weights(reference)
 
 
 def test_surplus_biases_and_odd_group_indexes(dense, tmp_path, caplog):

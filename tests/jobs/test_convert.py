@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +35,7 @@ def logits(folder, **config):
 
 @pytest.fixture(scope="module")
 def plain(talker, tmp_path_factory):
-    convert(talker, out := tmp_path_factory.mktemp("converted"))
+    convert(talker, out := tmp_path_factory.mktemp("converted") / "models [old]" / "m")
     return out
 
 
@@ -83,15 +84,32 @@ def test_nothing_is_overwritten_without_force_or_by_a_failure(
     assert "needs --quantize" in fails(capsys, talker, out, "--group-size=64")
     assert "group_size=48" in fails(capsys, talker, out, "--quantize=int4", "--group-size=48")
 
+    assert "other folders" in fails(capsys, talker, tmp_path, "--force")
+
     def full_disk(_):
         raise OSError("No space left")
 
     with monkeypatch.context() as patch:
         patch.setattr(converted, "_digest", full_disk)
         assert "No space left" in fails(capsys, talker, out, "--force")
+        patch.setattr(converted, "_digest", lambda _: signal.raise_signal(signal.SIGTERM))
+        assert "interrupted" in fails(capsys, talker, out, "--force")
     assert sorted(tmp_path.rglob("*")) == [out, out / "notes"]
     convert(talker, out, "--force")
     assert list(tmp_path.iterdir()) == [out] and not (out / "notes").exists()
+
+
+def test_force_spares_the_files_that_the_model_links_to(talker, tmp_path, capsys):
+    real, view = shutil.copytree(talker, tmp_path / "real"), tmp_path / "view"
+    view.mkdir()
+    for path in real.iterdir():
+        (view / path.name).symlink_to(path)
+    assert "holds the model" in fails(capsys, view, real, "--force")
+
+
+def test_a_converted_checkpoint_cannot_be_relabelled(plain):
+    with pytest.raises(ValueError, match="is converted"):
+        LLM(plain, model_format="awq")
 
 
 def largest_file(folder):

@@ -124,9 +124,9 @@ def _interpreter(arrays):
 
     def in_bounds(access, mask_at):
         def checked(*args):
-            offsets = (
-                args[0].data[args[mask_at].data != 0] - array.ctypes.data for array in arrays
-            )
+            # The interpreter leaves a comparison of scalars as integers, which 3.9 refuses.
+            args[mask_at].data = args[mask_at].data != 0
+            offsets = (args[0].data[args[mask_at].data] - array.ctypes.data for array in arrays)
             inside = (offset < array.nbytes for offset, array in zip(offsets, arrays, strict=True))
             assert any(map(np.all, inside)), "out of bounds"
             return access(*args)

@@ -10,8 +10,9 @@ from jaxmind.api.turbomind.callbacks import Callbacks
 from jaxmind.api.turbomind.dispatcher import Dispatcher
 from jaxmind.api.turbomind.engine_config import TurbomindEngineConfig
 from jaxmind.api.turbomind.request import ModelRequest
+from jaxmind.checkpoint.finding import find_model
 from jaxmind.engine.gateway import total
-from jaxmind.engine.startup import find_model, start_engine
+from jaxmind.engine.startup import start_engine
 from jaxmind.models.families import default_context
 from jaxmind.outputs import ScheduleMetrics
 from jaxmind.runtime.devices import MAX_FRACTION, start_backend

@@ -16,8 +16,8 @@ from jaxmind.api.turbomind.prompter import Prompter
 from jaxmind.api.turbomind.response import Responder, Response
 from jaxmind.api.turbomind.session import Running, Session
 from jaxmind.engine.generation import Generation, News
-from jaxmind.engine.interrupts import uninterrupted
 from jaxmind.engine.status import Refusal
+from jaxmind.interrupts import uninterrupted
 
 logger = logging.getLogger(__name__)
 

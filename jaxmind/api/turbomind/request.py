@@ -17,9 +17,9 @@ from jaxmind.api.turbomind.generation_config import GenerationConfig
 from jaxmind.api.turbomind.inputs import read_inputs
 from jaxmind.api.turbomind.tensors import Tensors
 from jaxmind.engine.generation import Generation, News
-from jaxmind.engine.interrupts import uninterrupted
 from jaxmind.engine.sessions import SessionParam
 from jaxmind.engine.status import Refusal, Status
+from jaxmind.interrupts import uninterrupted
 from jaxmind.validation import check_instance
 
 _STATUSES = {

@@ -1,0 +1,47 @@
+"""Finds a model, and reads its config.json as the settings and its side files change it."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from jaxmind.checkpoint.converted import check_version, is_converted
+from jaxmind.checkpoint.source import Source
+from jaxmind.config import EngineConfig
+from jaxmind.models.hf_config import overridden
+
+
+def find_model(
+    model: str | os.PathLike[str], config: EngineConfig
+) -> tuple[Source, dict[str, Any]]:
+    source = Source.find(model, config.revision, config.download_dir)
+    if converted := is_converted(source):
+        check_version(source)
+    stored = source.read_json("config.json")
+    hf_config = overridden(stored, config.hf_overrides or {})
+    if quantization := _quantization_config(source, hf_config, config.model_format):
+        hf_config["quantization_config"] = quantization
+    if converted and (quantization or None) != (stored.get("quantization_config") or None):
+        raise ValueError(
+            f"{model} is converted, so model_format and hf_overrides cannot change how its "
+            "weights are read: give them when converting the original"
+        )
+    if factor := config.rope_scaling_factor:
+        hf_config = overridden(hf_config, {"rope_scaling": {"type": "dynamic", "factor": factor}})
+    return source, hf_config
+
+
+def _quantization_config(source: Source, hf_config: dict[str, Any], named: str | None) -> object:
+    """From config.json, filled in from GPTQ's own file, or else from the format that is named."""
+    declared = hf_config.get("quantization_config") or hf_config.get("compression_config") or {}
+    if not isinstance(declared, Mapping):
+        return declared
+    if declared.get("quant_method", "gptq") == "gptq" and (
+        beside := source.read_json("quantize_config.json", optional=True)
+    ):
+        declared = {"quant_method": "gptq", **beside, **declared}
+    if named not in (None, "hf"):
+        declared = {"quant_method": named, **declared}
+    method = declared.get("quant_method") if declared else "hf"
+    if named not in (None, method):
+        raise ValueError(f"model_format={named!r}, but the checkpoint is {method!r}: leave it out")
+    return declared
