@@ -29,7 +29,8 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session", autouse=True)
 def private_compilation_cache(tmp_path_factory):
     """Tests share their programs with each other, but not with the user or an earlier run."""
-    folder = str(tmp_path_factory.mktemp("programs"))
+    run = tmp_path_factory.getbasetemp()
+    folder = str((run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "programs")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
@@ -37,8 +38,8 @@ def private_compilation_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def quick_compilation(request, monkeypatch):
-    """A tiny model takes far longer to optimise than to run. Tests of real checkpoints, of
-    compiled programs and on a GPU get the code that users get."""
+    """Most test programs take far longer to optimise than to run. Tests that are marked, and
+    those on a GPU, get the code that users get."""
     if not any(map(request.node.get_closest_marker, ("optimised", "gpu"))):
         options = {"xla_backend_optimization_level": 0}
         if jax.__version_info__ < (0, 11):

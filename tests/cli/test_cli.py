@@ -22,7 +22,8 @@ def llm(talker):
     return LLM(talker, **SMALL)
 
 
-def test_generate_prints_the_completion_alone(talker, llm):
+def test_generate_prints_the_completion_alone(talker, llm, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
     command = [
         sys.executable,
         "-m",

@@ -101,7 +101,6 @@ def test_mistral_with_alternating_windows(tiny, tmp_path):
     assert_matches(LLM(checkpoint.copy(tmp_path, model_type="mistral"), **SMALL), checkpoint)
 
 
-@pytest.mark.optimised
 def test_prefix_hits_and_forks(tiny):
     llm = LLM(tiny().folder, **SMALL)
     [prompt] = random_prompts(32, seed=3)

@@ -16,8 +16,6 @@ from tests.support.checkpoints import SHAPE, SMALL, random_prompts
 from tests.support.compiles import assert_pool_stays_in_place, compilations
 from tests.support.triton import lowering_for
 
-pytestmark = pytest.mark.optimised
-
 
 @pytest.mark.parametrize(
     ("seqs", "tokens"), [(50, 4096), (1, 1), (512, 16384), (3000, 100), (1000, 70000)]
@@ -34,6 +32,7 @@ def test_buckets_cover_every_step(seqs, tokens):
         assert len(set(ladder.sizes)) == len(ladder.sizes) < 20
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(("dtype", "tp"), [("float32", 2), ("bfloat16", 1)])
 def test_after_warm_up_nothing_compiles_and_the_pool_is_never_copied(tiny, dtype, tp):
     settings = SMALL | {"num_kvcache_blocks": 4096, "max_num_seqs": 3, "decode_burst": 2}
@@ -126,6 +125,7 @@ def as_if_on_a_gpu(folder, monkeypatch, shape, **settings):
 
 
 @pytest.mark.mosaic
+@pytest.mark.optimised
 @pytest.mark.parametrize("tp", [1, 8])
 def test_whole_steps_lower_for_cuda(tmp_path, monkeypatch, tp):
     settings = {"tensor_parallel_size": tp, "use_logn_attn": tp > 1}
