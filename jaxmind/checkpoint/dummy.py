@@ -1,6 +1,5 @@
 """A decoder as its config alone describes it, and random weights for it."""
 
-import math
 import re
 from functools import cache
 from typing import Any
@@ -12,23 +11,21 @@ from flax import nnx
 from jaxmind.checkpoint.rules import is_matmul, weight_rules
 from jaxmind.layers.sharding import Placement
 from jaxmind.models.decoder import Decoder
+from jaxmind.models.quantization import block_size
 from jaxmind.models.spec import ModelSpec
 
 
 def declared_decoder(spec: ModelSpec, on: Placement) -> Decoder:
     """Abstract, and quantized wherever the config says."""
-    model, declared = Decoder(spec, on), spec.quantization
-    for path, rule in weight_rules(spec).items() if declared else ():
+    model = Decoder(spec, on)
+    if not (declared := spec.quantization):
+        return model
+    for path, rule in weight_rules(spec).items():
         layers = [name.removesuffix(".weight") for name in rule.sources]
-        if (
-            declared
-            and is_matmul(path)
-            and not any(re.search(p, x) for p in declared.dense for x in layers)
-        ):
-            inputs = next(iter(rule.sources.values()))[1]
-            block = math.gcd(max(declared.group_sizes[0], 0), inputs, 128)
-            if block > 1:
-                model.pack(path.removesuffix(".weight"), block, reordered=declared.reordered)
+        if not is_matmul(path) or any(re.search(p, x) for p in declared.dense for x in layers):
+            continue
+        if (block := block_size(rule.shape[1], declared.group_sizes[0])) > 1:
+            model.pack(path.removesuffix(".weight"), block, reordered=declared.reordered)
     return model
 
 

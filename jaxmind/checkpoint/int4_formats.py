@@ -5,7 +5,6 @@ they are unpacked, which moves an eighth of the elements.
 """
 
 import logging
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -13,13 +12,12 @@ import numpy as np
 
 from jaxmind.checkpoint.int4 import Int4Matrix
 from jaxmind.checkpoint.rules import Shape
-from jaxmind.models.quantization import Quantization
+from jaxmind.models.quantization import Quantization, block_size
 from pallas_kernels.nibbles import pack_nibbles, unpack_nibbles
 
 logger = logging.getLogger(__name__)
 
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # Where each of a word's eight outputs lies.
-_LARGEST_BLOCK = 128
 
 
 class _Names(NamedTuple):
@@ -85,7 +83,7 @@ class PackedLayer:
         if order is not None:
             codes = pack_nibbles(unpack_nibbles(codes)[:, order])
         # Equal blocks, even if the last group is short or a group spans the row.
-        block = math.gcd(self._group, self._inputs, _LARGEST_BLOCK)
+        block = block_size(self._inputs, self._group)
         group_of_block = np.arange(0, self._inputs, block) // self._group
         return Int4Matrix(codes, scales[:, group_of_block], zeros[:, group_of_block], order)
 

@@ -106,11 +106,9 @@ class Intake:
         settings = self._settings(params, len(prompt))._replace(
             constrained=constraints is not None, guided=grammar is not None
         )
+        error = None
         try:
-            guides, error = (
-                [grammar and self._guide(grammar, params) for _ in range(params.n)],
-                None,
-            )
+            guides = [grammar and self._guide(grammar, params) for _ in range(params.n)]
         except GrammarError as fault:
             guides, error = [None] * params.n, str(fault)
 

@@ -61,8 +61,9 @@ def convert(
     def weights() -> Iterator[tuple[str, Weight]]:
         for path in tqdm(checkpoint.paths, "Converting", unit="tensor", leave=False):
             weight = checkpoint.read(path)
-            wanted = group_size and is_matmul(path) and path != HEAD
-            yield path, _quantized(path, weight, group_size) if wanted and group_size else weight
+            if group_size and is_matmul(path) and path != HEAD:
+                weight = _quantized(path, weight, group_size)
+            yield path, weight
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:

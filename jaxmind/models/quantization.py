@@ -1,5 +1,6 @@
 """Reads a quantization_config. Any layout but the ones below is refused here, by name."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from jaxmind.validation import brief, check_choice, check_strings
 
 GROUP_SIZES = (128, 64, 32, -1)  # -1 is one group for each output.
 OWN_METHOD = "jaxmind"  # What `jaxmind convert --quantize` writes.
+_LARGEST_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,11 @@ class Quantization:
     reordered: bool = False  # Whether each input names its own group.
     zeros_less_one: bool = False
     dense: tuple[str, ...] = ("lm_head",)  # Patterns for layers to leave; random weights obey them.
+
+
+def block_size(inputs: int, group_size: int = -1) -> int:
+    """The run of inputs that shares a stored scale: it divides both a group and a row."""
+    return math.gcd(inputs, max(group_size, 0), _LARGEST_BLOCK)
 
 
 def read_quantization(config: object) -> Quantization | None:

@@ -1,13 +1,12 @@
 """Everything that the decoder needs to know about a model, and nothing about its name."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
 from jaxmind.layers.attention import AttentionSpec
 from jaxmind.layers.rope import Rope
 from jaxmind.layers.sharding import round_up
-from jaxmind.models.quantization import Quantization
+from jaxmind.models.quantization import Quantization, block_size
 
 
 @dataclass(frozen=True)
@@ -29,4 +28,4 @@ class ModelSpec:
 
     def padded_mlp(self, tp: int) -> int:
         """A width that gives each device an equal share, of whole int4 blocks if there are any."""
-        return round_up(self.mlp, tp * (math.gcd(self.mlp, 128) if self.quantization else 1))
+        return round_up(self.mlp, tp * (block_size(self.mlp) if self.quantization else 1))

@@ -53,10 +53,8 @@ class ModelRequest:
         callback: Callable[[], object] | None = None,
     ) -> "RequestOutput":
         """Returns at once. A fault in the tensors, session or grammar shows in the status."""
-        dispatcher, config = (
-            self._dispatcher,
-            check_instance("gen_config", gen_config, GenerationConfig),
-        )
+        config = check_instance("gen_config", gen_config, GenerationConfig)
+        dispatcher = self._dispatcher
         dispatcher.gateway.check_open()
         if session is not None:
             check_instance("session", session, SessionParam)
