@@ -12,9 +12,7 @@ Backend = Literal["hopper", "portable", "xla"]
 _UPGRADE = "on Python 3.12 or later, run pip install -U 'jax[cuda13]' jax-triton"
 
 
-def obstacle(
-    backend: Backend, device: jax.Device, dtype: DTypeLike, head_dim: int, kv_bits: int = 0
-) -> str | None:
+def obstacle(backend: Backend, device: jax.Device, dtype: DTypeLike, head_dim: int) -> str | None:
     """Why `backend` cannot run here, or None if it can."""
     if backend == "xla":
         return None
@@ -30,8 +28,6 @@ def obstacle(
         return f"it needs bfloat16 or float16, not {jnp.dtype(dtype).name}"
     if head_dim not in (64, 128, 256):
         return f"it needs a head size of 64, 128 or 256, not {head_dim}"
-    if backend == "hopper" and kv_bits:
-        return "it cannot read a quantized KV cache"
     if backend == "portable" and not find_spec("jax_triton"):
         return f"it needs jax-triton; {_UPGRADE}"
     return None

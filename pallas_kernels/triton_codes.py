@@ -1,9 +1,4 @@
-"""Turns quantized codes into 16-bit floats inside Triton kernels, exactly.
-
-Codes are loaded as 16-bit words, which reach the tensor cores by the same path as floats. A word
-of n codes yields n *planes*: plane p of a vector is its elements `p::n`. Kernels multiply plane by
-plane, because putting the elements back in order would cost more than the matmul.
-"""
+"""Turns planes of codes into 16-bit floats inside Triton kernels, exactly."""
 
 import triton
 import triton.language as tl

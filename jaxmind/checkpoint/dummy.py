@@ -44,9 +44,9 @@ def _generator(name: str, like: jax.ShapeDtypeStruct) -> Any:
         key, shape = jax.random.key(seed), like.shape
         match name:
             case "codes":
-                return jax.random.bits(key, shape, jnp.uint8).astype(like.dtype)
+                return jax.random.bits(key, shape, like.dtype)
             case "zeros":
-                return jax.random.randint(key, shape, -1, 1).astype(like.dtype)
+                return jax.random.randint(key, shape, 7, 9).astype(like.dtype)
             case "order":
                 return jnp.arange(shape[0], dtype=like.dtype)[::-1]
         low, high = {"scale": (0.965, 1.035), "scales": (0.003, 0.005)}.get(name, (-0.035, 0.035))

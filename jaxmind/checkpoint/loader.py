@@ -42,7 +42,7 @@ def _fill_packed(layer: Int4Linear, weight: Int4Matrix) -> None:
     weight = weight.with_block(layer.block)
     _fill(layer.codes, store_codes(weight.codes, layer.codes.dtype))
     _fill(layer.scales, weight.scales.T)
-    _fill(layer.zeros, weight.zeros.T.astype(np.int8) - 8)
+    _fill(layer.zeros, weight.zeros.T)
     if layer.order is not None and weight.order is not None:
         _fill(layer.order, weight.order)
 

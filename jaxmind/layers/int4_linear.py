@@ -30,7 +30,7 @@ class Int4Linear(nnx.Module):
         local = outputs // (on.tp if is_sharded(out_axis) else 1), inputs // shards
         self.has_kernel = kernels_take(*local, block)
         dtype = codes_dtype(on.backend, *local, block)
-        stored = inputs // 2 if dtype == jnp.uint8 else inputs
+        stored = inputs // (2 * dtype.itemsize)
         self.codes = on.param(dtype, **{out_axis: outputs, in_axis: stored})
         self.scales = on.param(**{in_axis: inputs // block, out_axis: outputs})
         self.zeros = on.param(**{in_axis: inputs // block, out_axis: outputs})
@@ -49,7 +49,7 @@ class Int4Linear(nnx.Module):
             in_specs=(partition("tokens", inputs), partition(outputs, inputs), by_block, by_block),
             out_specs=partition("tokens", outputs),
             check_vma=False,
-        )(x, self.codes.get_value(), self.scales[...], self.zeros[...]).astype(dtype or x.dtype)
+        )(x, self.codes[...], self.scales[...], self.zeros[...]).astype(dtype or x.dtype)
         return y if self.bias is None else y + self.bias[...]
 
     def _multiply_locally(self, x: Array, *weights: Array) -> Array:

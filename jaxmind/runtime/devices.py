@@ -99,7 +99,7 @@ def _choose_backend(
     """The fastest that can run, unless the user has named one."""
     asked = config.kernel_backend
     obstacles = {
-        backend: obstacle(backend, device, dtype, head_dim, config.quant_policy)
+        backend: obstacle(backend, device, dtype, head_dim)
         for backend in get_args(Backend)
         if asked in ("auto", backend)
     }

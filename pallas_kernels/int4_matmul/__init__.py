@@ -3,6 +3,8 @@
 import importlib
 
 import chex
+import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from pallas_kernels.backends import Backend
@@ -11,7 +13,7 @@ from pallas_kernels.int4_matmul.weights import Int4Weights, codes_dtype, kernels
 __all__ = ["Int4Weights", "codes_dtype", "int4_matmul", "kernels_take", "store_codes"]
 
 # Past this a matmul is bound by arithmetic, and dequantizing once for a plain GEMM costs little.
-_KERNEL_ROWS = 128
+_KERNEL_ROWS = 256
 
 
 def int4_matmul(
@@ -23,6 +25,14 @@ def int4_matmul(
     chex.assert_is_divisible(inputs, len(weights.scales))
     chex.assert_type([weights.scales, weights.zeros], x.dtype)
     chex.assert_type(weights.codes, codes_dtype(backend, outputs, inputs, weights.block))
-    if len(x) > _KERNEL_ROWS or not kernels_take(outputs, inputs, weights.block):
-        backend = "xla"
-    return importlib.import_module(f"{__name__}.{backend}").int4_matmul(x, weights)
+    dequantize = Int4Weights.dequantize
+    if backend != "xla" and kernels_take(outputs, inputs, weights.block):
+        kernels = importlib.import_module(f"{__name__}.{backend}")
+        if len(x) <= _KERNEL_ROWS:
+            return kernels.int4_matmul(x, weights)
+        if backend == "hopper":
+            dequantize = kernels.dequantize
+    # Untied from x, XLA might dequantize every layer up front, and hold a whole dense model.
+    x, weights = lax.optimization_barrier((x, weights))
+    precision = "highest" if x.dtype == jnp.float32 else None
+    return jnp.einsum("ti,oi->to", x, dequantize(weights), precision=precision)

@@ -14,15 +14,14 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float
 
-from pallas_kernels.int4_matmul.weights import Int4Weights
+from pallas_kernels.int4_matmul.weights import PANEL, Int4Weights
 from pallas_kernels.triton_call import triton_call
 from pallas_kernels.triton_codes import UNIT, decode_plane
 
-_OUTPUTS, _WIDTH = 64, 128  # The weights that one step multiplies.
+_OUTPUTS = 64
 _FULL_GRID = 512
 _MAX_SPLITS = 8
 _PLANES = tl.constexpr(4)  # Codes in a word.
-_RUN = tl.constexpr(32)  # Inputs that share a scale and a zero, whatever the size of a block.
 
 
 def int4_matmul(
@@ -32,10 +31,10 @@ def int4_matmul(
     rows = 16 if len(x) <= 16 else 32 if len(x) <= 32 else 64
     tiles = triton.cdiv(len(x), rows), outputs // _OUTPUTS
     most_splits = max(1, min(_MAX_SPLITS, _FULL_GRID // (tiles[0] * tiles[1])))
-    splits = max(n for n in range(1, most_splits + 1) if inputs // _WIDTH % n == 0)
+    splits = max(n for n in range(1, most_splits + 1) if inputs // PANEL % n == 0)
 
     sums = triton_call(
-        x.reshape(len(x), -1, _PLANES.value).swapaxes(1, 2),
+        x,
         *weights,
         x.size,  # And not its rows, since a scalar of 1 would get a kernel of its own.
         inputs,
@@ -47,7 +46,7 @@ def int4_matmul(
         num_stages=4 if rows < 64 else 3,
         ROWS=rows,
         OUTPUTS=_OUTPUTS,
-        WIDTH=_WIDTH,
+        WIDTH=PANEL,
         BLOCK=weights.block,
     )
     return sums.sum(axis=0).astype(x.dtype)
@@ -55,7 +54,7 @@ def int4_matmul(
 
 @triton.jit
 def _int4_matmul(
-    x_ptr: tl.tensor,  # [rows, planes, words]
+    x_ptr: tl.tensor,
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     zeros_ptr: tl.tensor,
@@ -77,31 +76,31 @@ def _int4_matmul(
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     word = tl.arange(0, WORDS)
     x_ptr += row * _PLANES * all_words + word[:, None]
-    words_ptr = codes_ptr.to(tl.pointer_type(tl.uint16)) + output * all_words + word[None, :]
-    block = (first_step * WIDTH + tl.arange(0, WIDTH // _RUN)[None, :] * _RUN) // BLOCK
-    entry = block * outputs + output
+    codes_ptr += output * all_words + word[None, :]
 
     # Scales and zeros are too small for Triton to fetch ahead, so the loop does that itself.
-    next_scales, next_zeros = tl.load(scales_ptr + entry), tl.load(zeros_ptr + entry)
+    entry = first_step * (WIDTH // BLOCK) * outputs + output
+    next_ranges = _load_ranges(scales_ptr + entry, zeros_ptr + entry, outputs, WIDTH // BLOCK)
     acc = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for step in range(first_step, last_step):
-        # Flipping its sign bit makes a two's complement nibble count from 0, and so adds 8.
-        words = tl.load(words_ptr + step * WORDS) ^ 0x8888
-        scales, zeros = _spread(next_scales * (1 / UNIT), WORDS), _spread(next_zeros + 8, WORDS)
-        entry += WIDTH // BLOCK * outputs
-        next_scales = tl.load(scales_ptr + entry, mask=step + 1 < last_step)
-        next_zeros = tl.load(zeros_ptr + entry, mask=step + 1 < last_step)
+        words, ranges = tl.load(codes_ptr + step * WORDS), next_ranges
+        entry = tl.minimum(step + 1, last_step - 1) * (WIDTH // BLOCK) * outputs + output
+        next_ranges = _load_ranges(scales_ptr + entry, zeros_ptr + entry, outputs, WIDTH // BLOCK)
         for plane in tl.static_range(_PLANES):
-            x = tl.load(x_ptr + plane * all_words + step * WORDS, mask=row < rows, other=0.0)
-            acc = tl.dot(decode_plane(words, plane, zeros, x.dtype, 4) * scales, x, acc)
+            scale, zero = ranges[plane * WORDS // BLOCK]
+            x = tl.load(x_ptr + step * WIDTH + plane * WORDS, mask=row < rows, other=0.0)
+            centred = decode_plane(words, plane, zero, x.dtype, 4)
+            acc = tl.dot(centred * (scale * (1 / UNIT)), x, acc)
 
     tl.store(sums_ptr + (split * rows + row) * outputs + output, acc, mask=row < rows)
 
 
 @triton.jit
-def _spread(entries: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
-    """Each run's entry, across its words."""
-    OUTPUTS: tl.constexpr = entries.shape[0]
-    RUNS: tl.constexpr = entries.shape[1]
-    repeated = tl.broadcast_to(entries[:, :, None], (OUTPUTS, RUNS, WORDS // RUNS))
-    return tl.reshape(repeated, (OUTPUTS, WORDS))
+def _load_ranges(
+    scales_ptr: tl.tensor, zeros_ptr: tl.tensor, stride: tl.tensor, BLOCKS: tl.constexpr
+) -> tl.tuple:
+    """A column of scales and one of zeros, for each block in a step."""
+    ranges: tl.tuple = ()
+    for block in tl.static_range(BLOCKS):
+        ranges += ((tl.load(scales_ptr + block * stride), tl.load(zeros_ptr + block * stride)),)
+    return ranges

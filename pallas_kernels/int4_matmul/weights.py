@@ -1,57 +1,59 @@
-"""The one layout of int4 weights that every backend reads."""
+"""Int4 weights as they lie on a device."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Shaped, UInt8
+from jaxtyping import Array, Float, UInt8, UInt16
 
 from pallas_kernels.backends import Backend
 from pallas_kernels.nibbles import unpack_nibbles
+from pallas_kernels.planes import pack_planes, unpack_planes
+
+PANEL = 128  # Inputs that are packed together, as four planes. No plane spans two blocks.
 
 
 class Int4Weights(NamedTuple):
     """weight = (code - zero) x scale, with one scale and zero for each run of inputs, a *block*.
 
-    Codes and zeros count from -8 to 7. A zero is a whole number, so the difference is exact.
+    Codes count from 0 to 15. A zero is a whole number, so the difference is exact.
     """
 
-    # Either int4, or uint8 with two's complement nibbles. In memory the two are the same bytes.
-    codes: Shaped[Array, "outputs inputs"] | UInt8[Array, "outputs inputs/2"]
+    # Panels of planes where a kernel reads them, and otherwise nibbles, which suit any shape.
+    codes: UInt16[Array, "outputs inputs/4"] | UInt8[Array, "outputs inputs/2"]
     scales: Float[Array, "blocks outputs"]
     zeros: Float[Array, "blocks outputs"]
 
     @property
     def shape(self) -> tuple[int, int]:
         outputs, stored = self.codes.shape
-        return outputs, stored * (2 if self.codes.dtype == jnp.uint8 else 1)
+        return outputs, stored * 2 * self.codes.dtype.itemsize
 
     @property
     def block(self) -> int:
         return self.shape[1] // len(self.scales)
 
     def dequantize(self) -> Float[Array, "outputs inputs"]:
-        codes, dtype = self.codes, self.scales.dtype
-        if codes.dtype == jnp.uint8:
-            codes = (unpack_nibbles(codes) ^ 8).astype(jnp.int8) - 8
-        blocks = codes.astype(dtype).reshape(len(codes), -1, self.block)
+        if self.codes.dtype == jnp.uint8:
+            codes = unpack_nibbles(self.codes)
+        else:
+            codes = unpack_planes(self.codes.reshape(len(self.codes), -1, PANEL // 4), 4)
+        blocks = codes.astype(self.scales.dtype).reshape(len(codes), -1, self.block)
         return ((blocks - self.zeros.T[..., None]) * self.scales.T[..., None]).reshape(self.shape)
 
 
 def kernels_take(outputs: int, inputs: int, block: int) -> bool:
     """Other shapes take the xla path on every backend."""
-    return outputs % 64 == 0 and inputs % 128 == 0 and block in (32, 64, 128)
+    return outputs % 64 == 0 and inputs % PANEL == 0 and block in (32, 64, 128)
 
 
 def codes_dtype(backend: Backend, outputs: int, inputs: int, block: int) -> jnp.dtype:
-    """Only Mosaic GPU's kernel gets int4. Triton has no pointer to it, and on a GPU the XLA of
-    JAX 0.11.2 computes a wrong product from it at some of the shapes that no kernel takes."""
-    native = backend == "hopper" and kernels_take(outputs, inputs, block)
-    return jnp.dtype(jnp.int4 if native else jnp.uint8)
+    for_kernel = backend != "xla" and kernels_take(outputs, inputs, block)
+    return jnp.dtype(jnp.uint16 if for_kernel else jnp.uint8)
 
 
-def store_codes(packed: UInt8[np.ndarray, "outputs inputs/2"], dtype: jnp.dtype) -> np.ndarray:
-    """From nibbles that count from 0 to 15, as checkpoints have them."""
+def store_codes(nibbles: UInt8[np.ndarray, "outputs inputs/2"], dtype: jnp.dtype) -> np.ndarray:
     if dtype == jnp.uint8:
-        return packed ^ 0x88
-    return (unpack_nibbles(packed).view(np.int8) - 8).astype(dtype)
+        return nibbles
+    panels = unpack_nibbles(nibbles).reshape(len(nibbles), -1, PANEL)
+    return pack_planes(panels, 4).reshape(len(nibbles), -1)

@@ -41,7 +41,7 @@ def paged_attention(
     chex.assert_is_divisible(pool.shape[1], 2)
     chex.assert_is_divisible(q.shape[1], pool.shape[1] // 2)
     if isinstance(cache, QuantizedCache):
-        chex.assert_shape(pool, (None, None, {q.shape[2], q.shape[2] // 2}))
+        chex.assert_shape(pool, (None, None, {q.shape[2] // 2, q.shape[2] // 4}))
         chex.assert_shape(cache.ranges, (*pool.shape[:2], 2))
         chex.assert_equal(cache.ranges.dtype.itemsize, q.dtype.itemsize)
     else:

@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int32, Shaped, UInt8
+from jaxtyping import Array, Float, Int32, Shaped, UInt16
 
-from pallas_kernels.nibbles import pack_nibbles, unpack_nibbles
+from pallas_kernels.planes import pack_planes, unpack_planes
 
 
 class QuantizedCache(NamedTuple):
     """value = code x scale + zero, with a scale and a zero for each vector. Codes are unsigned,
-    and of 8 bits or of 4, packed."""
+    and of 8 bits or of 4, packed in planes."""
 
-    codes: UInt8[Array, "cells kv_heads_x2 bytes"]
+    codes: UInt16[Array, "cells kv_heads_x2 words"]
     ranges: Shaped[Array, "cells kv_heads_x2 2"]  # Scale, then zero, in the activations' type.
 
 
@@ -38,7 +38,7 @@ def cache_shapes(
 
     if not bits:
         return vectors(head_dim, floats)
-    return QuantizedCache(vectors(head_dim * bits // 8, jnp.uint8), vectors(2, floats))
+    return QuantizedCache(vectors(head_dim * bits // 16, jnp.uint16), vectors(2, floats))
 
 
 def write_cache(
@@ -55,7 +55,7 @@ def write_cache(
         return pool.at[cells].set(rows, unique_indices=True, mode="promise_in_bounds")
 
     if isinstance(cache, QuantizedCache):
-        return jax.tree.map(write, cache, _quantize(kv, 8 * cache.codes.shape[2] // kv.shape[2]))
+        return jax.tree.map(write, cache, _quantize(kv, 16 * cache.codes.shape[2] // kv.shape[2]))
     return write(cache, kv)
 
 
@@ -65,7 +65,7 @@ def read_cache(
     stored = jax.tree.map(lambda pool: lax.dynamic_slice_in_dim(pool, first, count), cache)
     if not isinstance(stored, QuantizedCache):
         return stored.view(dtype)
-    codes = stored.codes if stored.codes.shape[2] == head_dim else unpack_nibbles(stored.codes)
+    codes = unpack_planes(stored.codes, 16 * stored.codes.shape[2] // head_dim)
     scale, zero = jnp.split(stored.ranges.view(dtype).astype(jnp.float32), 2, axis=2)
     return (codes * scale + zero).astype(dtype)
 
@@ -77,6 +77,6 @@ def _quantize(kv: Float[Array, "tokens kv_heads_x2 head_dim"], bits: int) -> Qua
     # Codes must fit the scale as it is stored. XLA would optimise a cast there and back away.
     limits = jnp.finfo(kv.dtype)
     scale = lax.reduce_precision(scale, 8, limits.nmant)
-    codes = jnp.round((wide - zero) / jnp.where(scale > 0, scale, 1)).clip(0, top).astype(jnp.uint8)
+    codes = jnp.round((wide - zero) / jnp.where(scale > 0, scale, 1)).clip(0, top)
     ranges = jnp.concatenate([scale, zero], axis=2).astype(kv.dtype)
-    return QuantizedCache(codes if bits == 8 else pack_nibbles(codes), ranges)
+    return QuantizedCache(pack_planes(codes, bits), ranges)

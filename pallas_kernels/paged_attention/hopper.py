@@ -6,6 +6,8 @@ decoding is simply a tile of one token. Row r holds token `r % tile_size` of hea
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,13 +19,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from pallas_kernels import mosaic
+from pallas_kernels.mosaic import COLUMN, MATRIX, Ref, per_row, swizzled
 from pallas_kernels.paged_attention.cache import Cache, QuantizedCache
 from pallas_kernels.paged_attention.splits import count_splits, merge_splits
 from pallas_kernels.paged_attention.tiles import NO_SCORE, TILE_ROWS, Tiles, heads_per_tile
 
-Ref = Any  # Pallas has no public type for the views that `.at` returns.
-
 _BLOCK = 64  # Keys per loop iteration.
+_SHORT = 16
 
 
 @dataclass(frozen=True)
@@ -36,17 +39,19 @@ class _Shape:
     page_size: int
     window: int | None
     splits: int  # Thread blocks that share one tile's keys.
+    quantized: bool
 
     @property
     def stages(self) -> int:
         """Blocks of K, and of V, in flight. With one, three thread blocks fit on a multiprocessor,
         which makes prefill a fifth faster."""
-        return 2 if self.tile_size == 1 else 1
+        return 2 if self.tile_size == 1 and not self.quantized else 1
 
     @property
     def piece(self) -> int:
-        """Keys per copy: a run that never crosses a page or a block."""
-        return math.gcd(self.page_size, _BLOCK)
+        """Keys per copy: a run that never crosses a page or a block. Decoding is bound by
+        memory, and with short runs it reads less past a sequence's end."""
+        return math.gcd(self.page_size, _SHORT if self.tile_size == 1 else _BLOCK)
 
 
 class _Tile(NamedTuple):
@@ -67,24 +72,31 @@ class _Stream(NamedTuple):
 
     buffers: Ref
     ready: Ref
+    ranges: Ref = None  # If quantized. All heads', flat, since one head's are too narrow to copy.
 
 
 def paged_attention(
     q: Float[Array, "tokens heads head_dim"], cache: Cache, tiles: Tiles, *, window: int | None
 ) -> Float[Array, "tokens heads head_dim"]:
-    assert not isinstance(cache, QuantizedCache)
+    quantized = isinstance(cache, QuantizedCache)
+    pool, ranges = (
+        (cache.codes, cache.ranges.ravel()) if isinstance(cache, QuantizedCache) else (cache, None)
+    )
     tokens, all_heads, head_dim = q.shape
-    group = all_heads // (cache.shape[1] // 2)
+    _, vectors, width = pool.shape
+    group = all_heads // (vectors // 2)
     heads = heads_per_tile(group)
     head_tiles = all_heads // heads
     splits = count_splits(tiles, head_tiles, window, _BLOCK)
-    shape = _Shape(tiles.size, heads, group, tiles.page_size, window, splits)
+    shape = _Shape(tiles.size, heads, group, tiles.page_size, window, splits, quantized)
     grid = (len(tiles.seq), shape.splits, head_tiles)
 
-    swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
     stream = _Stream(
-        plgpu.SMEM((shape.stages, _BLOCK, head_dim), q.dtype, transforms=swizzled),
-        plgpu.Barrier(num_arrivals=_BLOCK // shape.piece, num_barriers=shape.stages),
+        swizzled((shape.stages, _BLOCK, width), pool.dtype),
+        plgpu.Barrier(
+            num_arrivals=_BLOCK // shape.piece * (1 + quantized), num_barriers=shape.stages
+        ),
+        plgpu.SMEM((shape.stages, _BLOCK * vectors * 2), q.dtype) if quantized else None,
     )
     out, log_weights = plgpu.kernel(
         partial(_kernel, shape),
@@ -97,17 +109,21 @@ def paged_attention(
         grid_names=("block",),
         scratch_types=[
             plgpu.SMEM((TILE_ROWS, head_dim), q.dtype, transforms=()),
-            plgpu.SMEM((TILE_ROWS, head_dim), q.dtype, transforms=swizzled),
+            swizzled((TILE_ROWS, head_dim), q.dtype),
+            swizzled((_BLOCK, head_dim), q.dtype) if quantized else None,
             plgpu.Barrier(num_arrivals=heads),
             stream,
             stream,
         ],
-        # The default, warpgroup semantics cannot infer a layout for copies of single rows.
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
-        ),
+        compiler_params=mosaic.options(),
         kernel_name="paged_attention",
-    )(q, cache, tiles.page_table, jnp.stack([tiles.seq, tiles.start, tiles.count, tiles.end], 1))
+    )(
+        q,
+        pool,
+        ranges,
+        tiles.page_table,
+        jnp.stack([tiles.seq, tiles.start, tiles.count, tiles.end], 1),
+    )
     if shape.splits == 1:
         return out
     return _merge_splits(out.reshape(shape.splits, *q.shape), log_weights, tiles)
@@ -116,13 +132,15 @@ def paged_attention(
 def _kernel(
     shape: _Shape,
     q_ref: Ref,
-    cache_ref: Ref,
+    pool_ref: Ref,
+    ranges_ref: Ref,
     table_ref: Ref,
     tiles_ref: Ref,
     out_ref: Ref,
     log_weights_ref: Ref,
     rows_smem: Ref,
     q_smem: Ref,
+    floats_smem: Ref,
     q_ready: Ref,
     keys: _Stream,
     values: _Stream,
@@ -132,43 +150,53 @@ def _kernel(
     index, split = _divmod(rest, shape.splits)
     tile = _locate(shape, tiles_ref.at[index], head_tile, split, tokens)
 
+    head = lax.div(tile.first_head, shape.group)
+
     def fetch(stream: _Stream, part: int, step: Array) -> None:
         @pl.when(step < tile.steps)
         def copy_block() -> None:
-            stage, head = lax.rem(step, shape.stages), lax.div(tile.first_head, shape.group)
-            for offset in range(0, _BLOCK, shape.piece):
-                key = tile.first_key + step * _BLOCK + offset
-                page = table_ref[tile.seq, lax.div(jnp.minimum(key, tile.end - 1), shape.page_size)]
-                cell = pl.multiple_of(page * shape.page_size + lax.rem(key, shape.page_size), 16)
-                plgpu.copy_gmem_to_smem(
-                    cache_ref.at[pl.ds(cell, shape.piece), 2 * head + part],
-                    stream.buffers.at[stage, pl.ds(offset, shape.piece)],
-                    stream.ready.at[stage],
-                )
+            stage = lax.rem(step, shape.stages)
+            copy = partial(plgpu.copy_gmem_to_smem, barrier=stream.ready.at[stage])
+            for index, cell in enumerate(_cells(shape, tile, table_ref, step)):
+                cells, rows = pl.ds(cell, shape.piece), pl.ds(index * shape.piece, shape.piece)
+                copy(pool_ref.at[cells, 2 * head + part], stream.buffers.at[stage, rows])
+                if shape.quantized:
+                    width = stream.ranges.shape[1] // _BLOCK
+                    cells, rows = (pl.ds(at.start * width, at.size * width) for at in (cells, rows))
+                    copy(ranges_ref.at[cells], stream.ranges.at[stage, rows])
 
-    fetch_keys, fetch_values = partial(fetch, keys, 0), partial(fetch, values, 1)
+    @contextmanager
+    def take(stream: _Stream, part: int, step: Array) -> Iterator[Ref]:
+        """A block as floats. Its buffer is refilled as soon as it is free."""
+        stage = lax.rem(step, shape.stages)
+        plgpu.barrier_wait(stream.ready.at[stage])
+        if shape.quantized:
+            first = 2 * (2 * head + part)
+            ranges = (mosaic.load_column(stream.ranges.at[stage], first + i) for i in (0, 1))
+            _dequantize(stream.buffers.at[stage], *ranges, floats_smem=floats_smem)
+            fetch(stream, part, step + shape.stages)
+            yield floats_smem
+        else:
+            yield stream.buffers.at[stage]
+            fetch(stream, part, step + shape.stages)
 
     def attend(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         """One block of an online softmax, in base 2."""
         acc, top, total = carry
-        stage, key = lax.rem(step, shape.stages), tile.first_key + step * _BLOCK
-
-        plgpu.barrier_wait(keys.ready.at[stage])
-        scores = _scores(q_smem, keys.buffers.at[stage])
-        fetch_keys(step + shape.stages)
+        key = tile.first_key + step * _BLOCK
+        with take(keys, 0, step) as k_smem:
+            scores = _scores(q_smem, k_smem)
         scores = _mask(shape, tile, scores, key)
 
         scale = q_smem.shape[1] ** -0.5 * math.log2(math.e)
         new_top = jnp.maximum(top, scores.max(axis=1) * scale)
         decay = jnp.exp2(top - new_top)
-        weights = jnp.exp2(scores * scale - _per_row(new_top, scores))
+        weights = jnp.exp2(scores * scale - per_row(new_top, scores))
         total = total * decay + weights.sum(axis=1)
 
-        plgpu.barrier_wait(values.ready.at[stage])
-        v_smem = values.buffers.at[stage]
-        pl.when(key + _BLOCK > tile.end)(lambda: _zero_rows_from(v_smem, tile.end - key))
-        acc = _accumulate(acc * _per_row(decay, acc), weights.astype(v_smem.dtype), v_smem)
-        fetch_values(step + shape.stages)
+        with take(values, 1, step) as v_smem:
+            pl.when(key + _BLOCK > tile.end)(lambda: _zero_rows_from(v_smem, tile.end - key))
+            acc = _accumulate(acc * per_row(decay, acc), weights.astype(v_smem.dtype), v_smem)
         return acc, new_top, total
 
     @pl.when(tile.size > 0)
@@ -177,21 +205,20 @@ def _kernel(
 
         @pl.loop(0, shape.stages)
         def fill_rings(step: Array) -> None:
-            fetch_keys(step)
-            fetch_values(step)
+            fetch(keys, 0, step)
+            fetch(values, 1, step)
 
         plgpu.barrier_wait(q_ready)
         _copy_rows(rows_smem, q_smem)
-        column = plgpu.Layout.WGMMA.reduce(1)
         empty = (
-            plgpu.layout_cast(jnp.zeros(q_smem.shape, jnp.float32), plgpu.Layout.WGMMA),
-            plgpu.layout_cast(jnp.full(TILE_ROWS, NO_SCORE, jnp.float32), column),
-            plgpu.layout_cast(jnp.zeros(TILE_ROWS, jnp.float32), column),
+            plgpu.layout_cast(jnp.zeros(q_smem.shape, jnp.float32), MATRIX),
+            plgpu.layout_cast(jnp.full(TILE_ROWS, NO_SCORE, jnp.float32), COLUMN),
+            plgpu.layout_cast(jnp.zeros(TILE_ROWS, jnp.float32), COLUMN),
         )
         acc, top, total = lax.fori_loop(0, tile.steps, attend, empty)
 
         total = jnp.maximum(total, 1e-30)
-        q_smem[...] = (acc * _per_row(1 / total, acc)).astype(q_smem.dtype)
+        q_smem[...] = (acc * per_row(1 / total, acc)).astype(q_smem.dtype)
         _copy_rows(q_smem, rows_smem)
         _write_out(shape, tile, rows_smem, out_ref, split * tokens + tile.start)
         if shape.splits > 1:
@@ -210,6 +237,31 @@ def _locate(shape: _Shape, tile_ref: Ref, head_tile: Array, split: Array, tokens
     steps = jnp.maximum(jnp.minimum(last - first, share), 0)
     lead = jnp.maximum(start + shape.tile_size - tokens, 0)
     return _Tile(seq, start, size, end, lead, head_tile * shape.heads, first * _BLOCK, steps)
+
+
+def _cells(shape: _Shape, tile: _Tile, table_ref: Ref, step: Array) -> Iterator[Array]:
+    """Where each piece of a block starts. Those past the end repeat the last, which L2 holds."""
+    last = lax.div(tile.end - 1, shape.piece) * shape.piece
+    for offset in range(0, _BLOCK, shape.piece):
+        key = jnp.minimum(tile.first_key + step * _BLOCK + offset, last)
+        if offset == 0 or shape.page_size % _BLOCK:
+            page = table_ref[tile.seq, lax.div(key, shape.page_size)]
+        yield pl.multiple_of(page * shape.page_size + lax.rem(key, shape.page_size), 16)
+
+
+def _dequantize(words_smem: Ref, scale: Array, zero: Array, floats_smem: Ref) -> None:
+    words, dtype = plgpu.load(words_smem, layout=MATRIX), floats_smem.dtype
+    bits = 16 * words.shape[1] // floats_smem.shape[1]
+    # Counted from the middle of their range, codes give small products, which round little.
+    half = plgpu.layout_cast(jnp.full(_BLOCK, 2 ** (bits - 1), dtype), COLUMN)
+    middle = (zero.astype(jnp.float32) + scale.astype(jnp.float32) * 2 ** (bits - 1)).astype(dtype)
+    planes = [
+        mosaic.decode_plane(words, plane, bits, half) * per_row(scale, words)
+        + per_row(middle, words)
+        for plane in range(16 // bits)
+    ]
+    floats_smem[...] = jnp.concatenate(planes, axis=1)
+    plgpu.commit_smem()
 
 
 def _fetch_queries(shape: _Shape, tile: _Tile, q_ref: Ref, rows_smem: Ref, ready: Ref) -> None:
@@ -284,12 +336,8 @@ def _accumulate(acc: Array, weights: Array, v_smem: Ref) -> Array:
     return pl.run_state(lambda ref: plgpu.wgmma(ref, weights, v_smem))(plgpu.ACC.init(acc))
 
 
-def _per_row(column: Array, like: Array) -> Array:
-    return lax.broadcast_in_dim(column, like.shape, [0])
-
-
 def _iota(shape: tuple[int, ...], axis: int) -> Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=MATRIX)
 
 
 def _divmod(x: Array, divisor: int) -> tuple[Array, Array]:

@@ -32,7 +32,7 @@ def paged_attention(
     tokens, all_heads, head_dim = q.shape
     # A plain cache has no ranges, and stands in for them unread.
     pool, ranges = cache if isinstance(cache, QuantizedCache) else (cache, cache)
-    kv_heads, bits = pool.shape[1] // 2, 8 * pool.dtype.itemsize * pool.shape[2] // head_dim
+    kv_heads, bits = pool.shape[1] // 2, 16 * pool.shape[2] // head_dim
     heads = heads_per_tile(all_heads // kv_heads)
     head_tiles = all_heads // heads
     rows = _FEW_ROWS if tiles.size * heads <= _FEW_ROWS else TILE_ROWS
@@ -99,7 +99,6 @@ def _paged_attention(
     PLANES: tl.constexpr = 16 // BITS
     WORDS: tl.constexpr = HEAD_DIM // PLANES
     dtype: tl.constexpr = q_ptr.dtype.element_ty
-    words_ptr = pool_ptr.to(tl.pointer_type(tl.uint16)) if BITS < 16 else pool_ptr
 
     tile = tiles_ptr + 4 * (tl.program_id(0) // (ALL_HEADS // HEADS))
     seq, start, count, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
@@ -111,13 +110,13 @@ def _paged_attention(
     token = row // HEADS
     used, position = token < count, end - count + token
     q_vector = (start + token).to(tl.int64) * ALL_HEADS + first_head + row % HEADS
-    q_ptr += q_vector[:, None] * HEAD_DIM + word * PLANES
+    q_ptr += q_vector[:, None] * HEAD_DIM + word
 
     q: tl.tuple = ()
     acc: tl.tuple = ()
     q_sum = tl.zeros((ROWS,), tl.float32)
     for plane in tl.static_range(PLANES):
-        q += (tl.load(q_ptr + plane, mask=used[:, None], other=0.0),)
+        q += (tl.load(q_ptr + plane * WORDS, mask=used[:, None], other=0.0),)
         acc += (tl.zeros((ROWS, WORDS), tl.float32),)
         q_sum += tl.sum(q[plane].to(tl.float32), 1)
     top = tl.full((ROWS,), _NO_SCORE, tl.float32)
@@ -132,7 +131,7 @@ def _paged_attention(
         live = (key >= oldest) & (key < end) if WINDOW else key < end
         cell = _cells(pages_ptr, step * BLOCK, end, PAGE_SIZE, BLOCK)
         k_vector = 2 * (cell * KV_HEADS + kv_head)
-        k_ptr = words_ptr + k_vector[:, None] * WORDS + word
+        k_ptr = pool_ptr + k_vector[:, None] * WORDS + word
         k = tl.load(k_ptr, mask=live[:, None], other=0)
         v = tl.load(k_ptr + WORDS, mask=live[:, None], other=0)
 
@@ -162,10 +161,10 @@ def _paged_attention(
 
     total = tl.maximum(total, 1e-30)
     out_vector = tl.program_id(1) * vectors_per_split + q_vector
-    out_ptr += out_vector[:, None] * HEAD_DIM + word * PLANES
+    out_ptr += out_vector[:, None] * HEAD_DIM + word
     for plane in tl.static_range(PLANES):
         out = (acc[plane] + middle[:, None]) * (1 / total)[:, None]
-        tl.store(out_ptr + plane, out.to(dtype), mask=used[:, None])
+        tl.store(out_ptr + plane * WORDS, out.to(dtype), mask=used[:, None])
     tl.store(log_totals_ptr + out_vector, top + tl.log2(total), mask=used)
 
 

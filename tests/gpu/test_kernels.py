@@ -57,7 +57,6 @@ def test_attention(case, backend):
     assert_right_and_steady(case.attend(backend), *case.build(), case.dtype)
 
 
-@pytest.mark.parametrize("backend", ["portable"], indirect=True)
 @pytest.mark.parametrize("case", QUANTIZED.values(), ids=QUANTIZED)
 def test_attention_on_a_quantized_cache(case, backend):
     assert_right_and_steady(case.attend(backend), *case.build(), case.dtype)

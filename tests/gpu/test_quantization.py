@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize(
     ("backend", "bits", "pack", "shuffled"),
-    [("hopper", 0, awq, False), ("portable", 8, gptq, True)],
+    [("hopper", 8, awq, False), ("portable", 8, gptq, True)],
 )
 def test_int4_logits_in_bfloat16(tiny, tmp_path, backend, bits, pack, shuffled):
     if backend == "portable":

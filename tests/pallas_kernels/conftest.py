@@ -2,10 +2,19 @@ import pytest
 
 
 @pytest.fixture
-def interpreted():
+def interpreted(monkeypatch):
     """Runs Mosaic GPU kernels on the CPU, watching for races and for reads of unwritten memory."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
+    def decode_plane(words, plane, bits, zero):
+        return (words >> plane * bits & 2**bits - 1).astype(zero.dtype) - zero[:, None]
+
+    def load_column(flat, index):
+        return flat[...].reshape(64, -1)[:, index]
+
+    # The interpreter can neither run PTX nor reshape a ref. The GPU's tests run the real ones.
+    monkeypatch.setattr("pallas_kernels.mosaic.load_column", load_column)
+    monkeypatch.setattr("pallas_kernels.mosaic.decode_plane", decode_plane)
     checks = plgpu.InterpretGPUParams(
         detect_races=True, on_race="raise", uninitialized_memory="nan"
     )

@@ -15,11 +15,10 @@ def test_obstacles_name_their_cause(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
     monkeypatch.setattr(backends, "find_spec", lambda _: True)
     assert obstacle("hopper", h100, "bfloat16", 128) is None
-    assert not any(obstacle("portable", gpu, "float16", 64, 4) for gpu in (h100, a100, b200))
+    assert not any(obstacle("portable", gpu, "float16", 64) for gpu in (h100, a100, b200))
     assert "A100" in obstacle("hopper", a100, "bfloat16", 128)
     assert "float32" in obstacle("hopper", h100, "float32", 128)
     assert "96" in obstacle("hopper", h100, "float16", 96)
-    assert "quantized" in obstacle("hopper", h100, "float16", 128, 8)
     for old in (card("T4", "7.5"), card("MI300", "gfx942"), jax.devices()[0]):
         assert "Ampere" in obstacle("portable", old, "float16", 128)
     monkeypatch.setattr(backends, "find_spec", lambda _: None)

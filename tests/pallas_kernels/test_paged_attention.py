@@ -7,16 +7,12 @@ import pytest
 from pallas_kernels.paged_attention import cache_shapes, plan_ragged, write_cache
 from tests.support.attention import CASES, QUANTIZED_CASES, Case, quantize
 
-every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+EVERY_CASE = CASES | QUANTIZED_CASES
+every_case = pytest.mark.parametrize("case", EVERY_CASE.values(), ids=EVERY_CASE)
 
 
 @every_case
 def test_xla(case):
-    replace(case, dtype="float32").check("xla")
-
-
-@pytest.mark.parametrize("case", QUANTIZED_CASES.values(), ids=QUANTIZED_CASES)
-def test_xla_on_a_quantized_cache(case):
     replace(case, dtype="float32").check("xla")
 
 

@@ -147,7 +147,7 @@ def test_whole_steps_lower_for_cuda(tmp_path, monkeypatch, tp):
 
 
 @pytest.mark.mosaic
-@pytest.mark.parametrize(("backend", "bits"), [("hopper", 0), ("portable", 4)])
+@pytest.mark.parametrize(("backend", "bits"), [("hopper", 8), ("portable", 4)])
 def test_quantized_steps_lower_for_cuda(tmp_path, monkeypatch, backend, bits):
     pytest.importorskip("jax_triton")
     declared = {"quant_method": "gptq", "group_size": 64, "desc_act": True}
@@ -155,7 +155,10 @@ def test_quantized_steps_lower_for_cuda(tmp_path, monkeypatch, backend, bits):
     settings = {"tensor_parallel_size": 2, "kernel_backend": backend, "quant_policy": bits}
     runner = as_if_on_a_gpu(tmp_path, monkeypatch, shape, **settings)
     with lowering_for("H100"):
-        for key, in_kernel in ((Key("decode", 4), True), (Key("forward", 256), False)):
+        for key, in_kernel in (
+            (Key("decode", 4), True),
+            (Key("forward", 512), backend == "hopper"),
+        ):
             text = runner.programs.lower(key, "cuda").as_text()
             assert (
                 text.count({"hopper": "@mosaic_gpu", "portable": "@triton"}[backend])

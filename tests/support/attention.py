@@ -75,7 +75,8 @@ def quantize(kv, bits):
     )
     with np.errstate(invalid="ignore"):
         codes = np.nan_to_num(np.rint((wide - zero) / scale)).clip(0, top).astype(np.uint8)
-    stored = codes if bits == 8 else codes[..., 0::2] + 16 * codes[..., 1::2]
+    planes = np.split(codes.astype(np.uint16), 16 // bits, axis=-1)
+    stored = sum(plane << bits * index for index, plane in enumerate(planes))
     ranges = np.concatenate([scale, zero], axis=-1).astype(kv.dtype)
     return QuantizedCache(stored, ranges), codes * scale + zero
 

@@ -32,7 +32,7 @@ class Case:
         stored = store_codes(
             codes[:, 0::2] + 16 * codes[:, 1::2], codes_dtype(backend, *codes.shape, self.block)
         )
-        return (x, Int4Weights(stored, scales, (zeros - 8).astype(dtype))), x.astype(float) @ dense
+        return (x, Int4Weights(stored, scales, zeros.astype(dtype))), x.astype(float) @ dense
 
     def check(self, backend):
         arguments, expected = self.build(backend)
@@ -45,7 +45,7 @@ CASES = {
     "blocks of 64": Case(16, 64, 512, block=64),
     "blocks of 32": Case(40, 64, 384, block=32),
     "half precision": Case(9, 64, 256, dtype="float16"),
-    "the most rows": Case(128, 64, 256),
-    "past the kernels' rows": Case(129, 64, 256),
+    "the most rows": Case(256, 64, 256),
+    "past the kernels' rows": Case(257, 128, 256, block=64),
     "a shape that no kernel takes": Case(2, 40, 96, block=16),
 }

@@ -1,0 +1,74 @@
+"""What the Mosaic GPU kernels share."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+from jaxtyping import Array, Float, UInt16
+
+Ref = Any  # Pallas has no public type for the views that `.at` returns.
+
+MATRIX = plgpu.Layout.WGMMA
+COLUMN = MATRIX.reduce(1)  # One value for each row of a MATRIX.
+
+
+def options(**others: bool) -> Any:
+    # The default, warpgroup semantics lower slowly, and find no layout for copies of single rows.
+    lanes = plgpu.LoweringSemantics.Lane
+    return plgpu.CompilerParams(approx_math=True, lowering_semantics=lanes, **others)
+
+
+def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Shared memory for 16-bit matrices, laid out as tensor cores read them."""
+    columns = min(64, shape[-1])
+    transforms = plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(2 * columns)
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def per_row(column: Array, like: Array) -> Array:
+    return lax.broadcast_in_dim(column, like.shape, [0])
+
+
+def load_column(flat: Ref, index: Array) -> Array:
+    """Of a table of 64 rows."""
+    return plgpu.load(
+        flat.reshape(64, flat.size // 64).at[:, index], layout=COLUMN, optimized=False
+    )
+
+
+def decode_plane(
+    words: UInt16[Array, "rows words"], plane: int, bits: int, zero: Float[Array, " rows"]
+) -> Float[Array, "rows words"]:
+    """code - zero, exactly, for a whole `zero`. Converting integers is slow, so this does not."""
+    limits, shift, mask = jnp.finfo(zero.dtype), plane * bits, 2**bits - 1
+    if bits <= limits.nmant:
+        # In the mantissa of 2 ** nmant, each bit counts what it does in an integer.
+        base = np.array(2**limits.nmant, zero.dtype)
+        codes = _select_bits(words, shift, mask, int(base.view(np.uint16)))
+        return lax.bitcast_convert_type(codes, zero.dtype) - per_row(zero + base.item(), words)
+    # Read as a bfloat16, a byte is that many times 2 ** -133, which one factor cannot undo.
+    codes = lax.bitcast_convert_type(_select_bits(words, shift, mask, 0), zero.dtype)
+    return codes * 2.0**125 * 256 - per_row(zero, words)
+
+
+def _select_bits(words: Array, shift: int, mask: int, background: int) -> Array:
+    """words >> shift & mask | background, for two words at once. LLVM would take them apart and
+    put them together again, which slows an int4 matmul by a quarter."""
+    operands = f"{mask * 0x10001}, {background * 0x10001}"
+    ptx = f"shr.u32 $0, $1, {shift}; lop3.b32 $0, $0, {operands}, (0xf0 & 0xcc) | 0xaa;"
+    result = plgpu.ShapeDtypeStruct(words.shape, words.dtype, layout=MATRIX)
+
+    @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
+    def select(_: Any, array: Any) -> Any:
+        pair, selected = ir.IntegerType.get_signless(32), array.copy()
+        for index, register in np.ndenumerate(array.registers):
+            bits = llvm.inline_asm(pair, [mgpu.utils.bitcast(register, pair)], ptx, "=r,r")
+            selected.registers[index] = mgpu.utils.bitcast(bits, register.type)
+        return selected
+
+    return select(words)
