@@ -1,5 +1,6 @@
 """The kernel backends, and what each needs."""
 
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Literal
 
@@ -31,3 +32,9 @@ def obstacle(backend: Backend, device: jax.Device, dtype: DTypeLike, head_dim: i
     if backend == "portable" and not find_spec("jax_triton"):
         return f"it needs jax-triton; {_UPGRADE}"
     return None
+
+
+def load_runtime(backend: Backend) -> None:
+    """A program from another process finds its kernels' launcher only after this."""
+    if backend != "xla":
+        import_module("jax.experimental.mosaic.gpu" if backend == "hopper" else "jax_triton")

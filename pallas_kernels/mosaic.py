@@ -1,5 +1,6 @@
 """What the Mosaic GPU kernels share."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -30,14 +31,53 @@ def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
+def divide(x: Array, divisor: int) -> tuple[Array, Array]:
+    """`divmod`, without the work that negative numbers need."""
+    return lax.div(x, divisor), lax.rem(x, divisor)
+
+
 def per_row(column: Array, like: Array) -> Array:
     return lax.broadcast_in_dim(column, like.shape, [0])
 
 
-def load_column(flat: Ref, index: Array) -> Array:
-    """Of a table of 64 rows."""
+def rows_in_warps(rows: int, *, lanes: int, run: int) -> Any:
+    """A layout in which `lanes` threads share a row, and hold runs of neighbours. A row's sum then
+    needs no shared memory. Where rows run out, threads repeat each other's work."""
+    per_warp = math.gcd(rows, 32 // lanes)
+    warps = math.gcd(rows // per_warp, 4)
+    tiled = mgpu.TiledLayout(
+        plgpu.Tiling(((warps * per_warp, lanes * run), (per_warp, lanes * run), (run,))),
+        warp_dims=(-5, plgpu.Replicated(4 // warps)),
+        lane_dims=(plgpu.Replicated(32 // lanes // per_warp), -3, -2),
+        vector_dim=-1,
+        _check_canonical=False,
+    ).canonicalize()
+    return plgpu.Layout.TILED(tiled.tiling, tiled.warp_dims, tiled.lane_dims, tiled.vector_dim)
+
+
+def load_wide(source: Ref, layout: Any) -> Array:
+    """Straight from global memory, as float32."""
+    return plgpu.load(source, layout=layout, optimized=False).astype(jnp.float32)
+
+
+def load_row(source: Ref, shape: tuple[int, ...], layout: Any) -> Array:
+    """Likewise, and repeated in every row of `shape`."""
+    row = load_wide(source, layout.reduce(0))
+    return plgpu.layout_cast(lax.broadcast_in_dim(row, shape, [1]), layout)
+
+
+def store(target: Ref, value: Array) -> None:
+    """Straight to global memory. From JAX 0.12, plain stores must fill whole cache lines."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(target, value.astype(target.dtype), optimized=False)
+    else:
+        target[...] = value.astype(target.dtype)
+
+
+def load_column(table: Ref, index: Array) -> Array:
+    """Reads `table` as if it had 64 rows."""
     return plgpu.load(
-        flat.reshape(64, flat.size // 64).at[:, index], layout=COLUMN, optimized=False
+        table.reshape(64, table.size // 64).at[:, index], layout=COLUMN, optimized=False
     )
 
 

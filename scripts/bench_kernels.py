@@ -1,4 +1,4 @@
-"""Times the quantized kernels on a GPU against their bfloat16 counterparts, at Qwen3-8B's shapes.
+"""Times the kernels on a GPU at Qwen3-8B's shapes, each beside what bounds or rivals it.
 
 Usage: python scripts/bench_kernels.py BACKEND...   (hopper, portable)
 """
@@ -14,13 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.backends import Backend, obstacle
+from jaxmind.jobs.roofline import measure_ceilings
+from pallas_kernels.backends import Backend
 from pallas_kernels.int4_matmul import Int4Weights, codes_dtype, int4_matmul
-from pallas_kernels.paged_attention import cache_shapes, paged_attention, plan_decode
+from pallas_kernels.paged_attention import cache_shapes, paged_attention, plan_decode, plan_ragged
 
 LAYER = ((6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288))
 LAYERS = 8  # In one call, to outlast its launch and overflow the L2 cache.
-GROUP, PAGE, SEQS, CONTEXT = 128, 256, 256, 1024
+HEADS, KV_HEADS, HEAD_DIM, GROUP, PAGE = 32, 8, 128, 128, 256
 
 
 def micros_per_layer(function: Callable[..., Any], *arguments: Any) -> float:
@@ -39,14 +40,14 @@ def micros_per_layer(function: Callable[..., Any], *arguments: Any) -> float:
 @partial(jax.jit, static_argnums=(0, 1))
 def random(shape: tuple[int, ...], dtype: Any = jnp.bfloat16) -> jax.Array:
     """Not zeros, which multiply faster."""
-    bits = jax.random.bits(jax.random.key(0), shape, jnp.uint8)
-    return (bits / 256 - 0.5 if jnp.issubdtype(dtype, jnp.floating) else bits).astype(dtype)
+    if jnp.issubdtype(dtype, jnp.floating):
+        return jax.random.uniform(jax.random.key(0), shape, dtype, -0.5, 0.5)
+    return jax.random.bits(jax.random.key(0), shape, dtype)
 
 
 def packed(outputs: int, inputs: int, backend: Backend) -> Int4Weights:
-    dtype, table = codes_dtype(backend, outputs, inputs, GROUP), (inputs // GROUP, outputs)
-    codes = random((outputs, inputs // 2 if dtype == jnp.uint8 else inputs), dtype)
-    return Int4Weights(codes, random(table), random(table))
+    codes = random((outputs, inputs // 4), codes_dtype(backend, outputs, inputs, GROUP))
+    return Int4Weights(codes, *(random((inputs // GROUP, outputs)) for _ in range(2)))
 
 
 def time_matmuls(rows: int, multiply: Callable[..., Any], weights: list[Any]) -> float:
@@ -55,36 +56,63 @@ def time_matmuls(rows: int, multiply: Callable[..., Any], weights: list[Any]) ->
     return micros_per_layer(lambda xs, ws: list(map(multiply, xs, ws)), xs, weights)
 
 
-def time_decode(backend: Backend, bits: int) -> float:
-    table = np.random.default_rng(0).permutation(SEQS * CONTEXT // PAGE).reshape(SEQS, -1)
-    tiles = plan_decode(jnp.full(SEQS, CONTEXT), jnp.asarray(table), page_size=PAGE)
-    shapes = cache_shapes(SEQS * CONTEXT, 8, 128, jnp.bfloat16, "gpu", bits)
+def time_attention(attend: Callable[..., jax.Array], q: jax.Array, *others: Any) -> float:
+    def layers(q: jax.Array, *others: Any) -> jax.Array:
+        for _ in range(LAYERS):
+            q = once(q, *others)
+        return q
+
+    once = jax.jit(attend)
+    return micros_per_layer(layers, q, *others)
+
+
+def time_paged(backend: Backend, seqs: int, keys: int, *, queries: int = 1, bits: int = 0) -> float:
+    table = np.random.default_rng(0).permutation(seqs * keys // PAGE).reshape(seqs, -1)
+    batch = jnp.full(seqs, keys), jnp.asarray(table)
+    plan = partial(plan_ragged, jnp.full(seqs, queries), tokens=seqs * queries, group=4)
+    tiles = jax.jit(partial(plan if queries > 1 else plan_decode, page_size=PAGE))(*batch)
+    shapes = cache_shapes(seqs * keys, KV_HEADS, HEAD_DIM, jnp.bfloat16, "gpu", bits)
     cache = jax.tree.map(lambda x: random(x.shape, x.dtype), shapes)
-    attend = jax.jit(partial(paged_attention, backend=backend))
-    qs = [random((SEQS, 32, 128)) for _ in range(LAYERS)]
-    return micros_per_layer(lambda qs, *rest: [attend(q, *rest) for q in qs], qs, cache, tiles)
+    q = random((seqs * queries, HEADS, HEAD_DIM))
+    return time_attention(partial(paged_attention, backend=backend), q, cache, tiles)
 
 
-def main(backends: list[Any]) -> None:
+def report_attention(backends: list[Backend]) -> None:
+    ceiling = measure_ceilings(jax.devices()[0], jnp.dtype("bfloat16")).bytes_per_second / 1e9
+    dense = partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
+    cudnn = time_attention(dense, *(random((8, 2048, n, HEAD_DIM)) for n in (HEADS, 8, 8)))
     for backend in backends:
-        for bits in (0, 8, 4):
-            if not obstacle(backend, jax.devices()[0], jnp.bfloat16, 128, bits):
-                took = time_decode(backend, bits)
-                print(
-                    f"Decode attention, {backend}, {bits or 16}-bit KV: {took:.0f} us", flush=True
-                )
+        for seqs, keys in ((1, 32768), (256, 1024)):
+            took = time_paged(backend, seqs, keys)
+            rate = seqs * keys * KV_HEADS * HEAD_DIM * 4 / took / 1e3
+            print(
+                f"Decode attention, {backend}, {seqs} x {keys}: {took:.0f} us, "
+                f"{rate / ceiling:.0%} of {ceiling:,.0f} GB/s"
+            )
+        for bits in (8, 4):
+            narrow = time_paged(backend, seqs, keys, bits=bits)
+            print(f"The same on int{bits} KV: {narrow:.0f} us, {took / narrow:.2f}x")
+        took = time_paged(backend, 8, 2048, queries=2048)
+        print(
+            f"Prefill attention, {backend}, 8 x 2048: {took:.0f} us, "
+            f"{cudnn / took:.0%} of the rate of cuDNN, at {cudnn:.0f} us"
+        )
+
+
+def report_matmuls(backends: list[Backend]) -> None:
     dense = [random(shape) for shape in LAYER * LAYERS]
-    int4 = {name: [packed(*shape, name) for shape in LAYER * LAYERS] for name in backends}
-    for rows in (1, 16, 64, 2048):
+    int4 = [packed(*shape, backends[0]) for shape in LAYER * LAYERS]
+    for rows in (1, 16, 64, 256, 2048):
         baseline = time_matmuls(rows, lambda x, w: x @ w.T, dense)
-        for backend, weights in int4.items():
-            took = time_matmuls(rows, partial(int4_matmul, backend=backend), weights)
+        for backend in backends:
+            took = time_matmuls(rows, partial(int4_matmul, backend=backend), int4)
             print(
                 f"A layer's int4 matmuls, {backend}, {rows} rows: {took:.0f} us, "
-                f"{baseline / took:.2f}x bfloat16's {baseline:.0f}",
-                flush=True,
+                f"{baseline / took:.2f}x bfloat16's {baseline:.0f}"
             )
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    named: Any = sys.argv[1:]
+    report_attention(named)
+    report_matmuls(named)

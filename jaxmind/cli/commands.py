@@ -11,11 +11,13 @@ import click
 import jaxmind as package
 from jaxmind.cli.options import ENGINE_FIELDS, SAMPLING_FIELDS, flags, resolve
 from jaxmind.config import EngineConfig
-from jaxmind.jobs.workloads import KINDS, STANDARD
+from jaxmind.jobs.peers import PEERS
+from jaxmind.jobs.workloads import BASIC_KINDS, STANDARD
 from jaxmind.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
+    from jaxmind.jobs.bench import Result
 
 # These have nowhere to appear in plain text.
 _REPORTING = ("logprobs", "prompt_logprobs", "logprobs_mode")
@@ -85,31 +87,41 @@ def chat(model: str, system: str | None, **given: Any) -> None:
 @click.argument("workloads", nargs=-1)
 @click.option("--model", help="Run on this model in place of the random-weight shapes.")
 @click.option("--pipeline", is_flag=True, help="Go through pipeline(), with its defaults, not LLM.")
+@click.option(
+    "--engine", type=click.Choice(["jaxmind", *PEERS]), default="jaxmind", help="What to time."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print each result as a line of JSON.")
 @flags(ENGINE_FIELDS)
-def bench(workloads: tuple[str, ...], model: str | None, pipeline: bool, **given: Any) -> None:
-    """Measure tokens per second against the device's roofline.
+def bench(
+    workloads: tuple[str, ...],
+    model: str | None,
+    pipeline: bool,
+    engine: str,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Measure tokens per second against the device's roofline, or those of an installed peer.
 
-    WORKLOADS are mixed, single or prefill, with -0.6b, -8b or -8b-int4 unless --model is given.
+    WORKLOADS are mixed, single, prefill, filtered or schema, with -0.6b, -8b or -8b-int4 unless
+    --model is given.
     """
-    from jaxmind.jobs.bench import run_benchmarks
+    from jaxmind.jobs.bench import run_benchmarks, run_peer, suits_peers
 
     settings, sampling = resolve(**given)
     if sampling:
         click.echo(
             f"jaxmind: workloads fix their own sampling; not using {', '.join(sampling)}", err=True
         )
-    names = workloads or (KINDS if model else STANDARD)
-    for result in run_benchmarks(names, model, settings, pipeline=pipeline):
-        ceilings = result.ceilings
-        print(
-            f"{result.workload}: {result.tokens / result.seconds:,.0f} tokens/s, "
-            f"{result.roofline_seconds / result.seconds:.0%} of the roofline's "
-            f"{result.tokens / result.roofline_seconds:,.0f} "
-            f"({result.device}: {ceilings.bytes_per_second / 1e9:,.0f} GB/s, "
-            f"{ceilings.flops_per_second / 1e12:.3g} TFLOP/s; "
-            f"started in {result.startup_seconds:.0f} s)",
-            flush=True,
-        )
+    usual = BASIC_KINDS if model else STANDARD
+    if engine == "jaxmind":
+        results = run_benchmarks(workloads or usual, model, settings, pipeline=pipeline)
+    elif ours := [*settings, *["pipeline"] * pipeline]:
+        raise ValueError(f"{engine} runs with its own defaults: leave out {', '.join(ours)}")
+    else:
+        results = run_peer(engine, workloads or list(filter(suits_peers, usual)), model)
+    for result in results:
+        rate = {"tokens_per_second": result.tokens / result.seconds}
+        print(json.dumps(asdict(result) | rate) if as_json else _describe(result), flush=True)
 
 
 @jaxmind.command()
@@ -141,6 +153,18 @@ def convert(
         convert(model, out, EngineConfig(**settings), group_size=size, force=force)
     finally:
         signal.signal(signal.SIGTERM, usual)
+
+
+def _describe(result: "Result") -> str:
+    line, setting = (
+        f"{result.workload}: {result.tokens / result.seconds:,.0f} tokens/s",
+        result.device,
+    )
+    if (floor := result.roofline_seconds) and (ceilings := result.ceilings):
+        line += f", {floor / result.seconds:.0%} of the roofline's {result.tokens / floor:,.0f}"
+        setting += f": {ceilings.bytes_per_second / 1e9:,.0f} GB/s"
+        setting += f", {ceilings.flops_per_second / 1e12:.3g} TFLOP/s"
+    return f"{line} ({setting}; {result.engine} started in {result.startup_seconds:.0f} s)"
 
 
 def _print_stream(llm: "LLM", prompt: str | list[int], params: SamplingParams) -> str:

@@ -55,6 +55,9 @@ class Generation:
 
         self._logprobs = None if recipe.top is None else LogprobLog(recipe.top)
         self._stops, self._posted = stops, seq.prompt_len
+        # The only tokens that need a look, unless a grammar or a stop string needs them all.
+        watchful = guide or (transcript and transcript.has_stops)
+        self._notable = None if watchful else stops.tokens | {FAILED}
 
     def note_admission(self) -> None:
         if self.scheduled_at is None:
@@ -100,6 +103,14 @@ class Generation:
         seq.report_from = min(self.recipe.taps[t] + len(g.rows) for t, g in self.taps.items())
 
     def _append(self, tokens: list[int]) -> None:
+        if self._notable is not None and self._notable.isdisjoint(tokens):
+            self.seq.tokens += tokens
+        else:
+            self._append_singly(tokens)
+        if len(self.seq.tokens) == self.seq.max_len:
+            self.finish_reason = self.finish_reason or "length"
+
+    def _append_singly(self, tokens: list[int]) -> None:
         seq, transcript = self.seq, self.transcript
         for token in tokens:
             if token == FAILED:
@@ -117,8 +128,6 @@ class Generation:
             if complete or self.stop_token is not None or (transcript and transcript.stop):
                 self.finish_reason = "stop"
                 return
-        if len(seq.tokens) == seq.max_len:
-            self.finish_reason = "length"
 
     def _fail(self, error: Exception) -> None:
         self.finish_reason, self.transcript = "error", None

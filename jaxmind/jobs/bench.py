@@ -1,83 +1,162 @@
-"""Times workloads through the public API, and sets each against its roofline."""
+"""Times workloads through the public API, and sets each against its roofline; or times a peer."""
 
+import multiprocessing
+import os
+import shutil
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxmind.checkpoint.finding import find_model
+from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
+from jaxmind.jobs import peers
 from jaxmind.jobs.doors import Door, open_llm, open_pipeline
 from jaxmind.jobs.roofline import Ceilings, measure_ceilings, roofline_seconds
-from jaxmind.jobs.workloads import KINDS, SHAPES, Workload, make_workload
+from jaxmind.jobs.workloads import BASIC_KINDS, KINDS, SHAPES, Workload, make_workload
 from jaxmind.models.families import read_spec
 from jaxmind.runtime.devices import MAX_FRACTION, choose_dtype, start_backend
 from jaxmind.shipped import CONFIGS
 from jaxmind.validation import check_names
 
+_SCHEMA_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 @dataclass(frozen=True)
 class Result:
+    engine: str
     workload: str
+    device: str
     tokens: int
     seconds: float
-    roofline_seconds: float
     startup_seconds: float
-    device: str
-    ceilings: Ceilings
+    # A peer has neither: measuring the ceilings would start JAX on the peer's GPU.
+    roofline_seconds: float | None = None
+    ceilings: Ceilings | None = None
 
 
 def run_benchmarks(
     names: Sequence[str], model: str | None, settings: Mapping[str, Any], *, pipeline: bool = False
 ) -> Iterator[Result]:
     """Names are like `mixed-8b`, run on random weights; or, with a `model`, like `mixed`."""
-    valid = KINDS if model else [f"{kind}-{shape}" for kind in KINDS for shape in SHAPES]
-    check_names(names, valid, "workload")
+    _check_workloads(names, model)
     settings = dict(settings) if model else {"load_format": "dummy", **settings}
     config = EngineConfig.from_keywords(settings)
+    # As the front door would have.
+    fraction = MAX_FRACTION if pipeline else config.gpu_memory_utilization
+    start_backend(fraction, preallocate=not (pipeline or config.kvcache_memory_fraction))
+    device = jax.local_devices()[0]
+    on_cpu = device.platform == "cpu"
+    # Virtual devices share the cores.
+    shares = 1 if on_cpu else config.tensor_parallel_size * config.data_parallel_size
 
-    for shape, group in groupby(names, lambda name: name.partition("-")[2]):
+    def engine_for(name: str) -> tuple[str, bool]:
+        return _shape(name), not model and _kind(name) == "schema"
+
+    for (shape, needs_tokenizer), group in groupby(names, engine_for):
         path = model or CONFIGS / "models" / shape
         _, hf_config = find_model(path, config)
-        spec = read_spec(hf_config)
-        # As the front door would have.
-        start_backend(
-            MAX_FRACTION if pipeline else config.gpu_memory_utilization, preallocate=not pipeline
-        )
-        device = jax.local_devices()[0]
-        dtype, on_cpu = choose_dtype(config.dtype, hf_config, device), device.platform == "cpu"
+        spec, dtype = read_spec(hf_config), choose_dtype(config.dtype, hf_config, device)
         one = measure_ceilings(device, dtype)
-        # Virtual devices share the cores.
-        shares = 1 if on_cpu else config.tensor_parallel_size * config.data_parallel_size
         ceilings = Ceilings(one.bytes_per_second * shares, one.flops_per_second * shares)
 
-        start = time.perf_counter()
-        with (open_pipeline if pipeline else open_llm)(path, settings) as door:
-            startup = time.perf_counter() - start
-            for name in group:
-                workload = make_workload(name.partition("-")[0])
-                # An engine that compiles on first use must meet every bucket beforehand.
-                lazy = config.enforce_eager or on_cpu
-                time_workload(door, workload.rehearsal(whole=lazy))
-                seconds = time_workload(door, workload)
-                floor = roofline_seconds(
-                    workload, spec, dtype.itemsize, ceilings, config.quant_policy
-                )
-                yield Result(
-                    name, workload.tokens, seconds, floor, startup, device.device_kind, ceilings
-                )
+        with (
+            _with_tokenizer(Path(path), config) if needs_tokenizer else nullcontext(path) as folder
+        ):
+            start = time.perf_counter()
+            with (open_pipeline if pipeline else open_llm)(folder, settings) as door:
+                startup = time.perf_counter() - start
+                for name in group:
+                    workload = make_workload(_kind(name))
+                    # An engine that compiles on first use must meet every bucket beforehand.
+                    seconds = time_workload(door, workload, lazy=config.enforce_eager or on_cpu)
+                    floor = roofline_seconds(
+                        workload, spec, dtype.itemsize, ceilings, config.quant_policy
+                    )
+                    figures = workload.tokens, seconds, startup, floor, ceilings
+                    yield Result("jaxmind", name, device.device_kind, *figures)
 
 
-def time_workload(door: Door, workload: Workload) -> float:
+def run_peer(peer: str, names: Sequence[str], model: str | None) -> Iterator[Result]:
+    _check_workloads(names, model)
+    for name in names:
+        if not suits_peers(name):
+            raise ValueError(
+                f"--engine {peer} cannot run {name}: peers run {', '.join(BASIC_KINDS)}, "
+                "and int4 only from a real checkpoint, given as --model"
+            )
+    peers.check_installed(peer)
+    for shape, group in groupby(names, _shape):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            try:
+                yield from process.submit(_time_peer, peer, list(group), model, shape).result()
+            except Exception as error:  # Theirs are of every kind.
+                raise ValueError(f"{peer} failed: {error!r}") from error
+
+
+def suits_peers(name: str) -> bool:
+    return _kind(name) in BASIC_KINDS and not name.endswith("int4")
+
+
+def time_workload(door: Door, workload: Workload, *, lazy: bool) -> float:
     longest = max(len(p) + n for p, n in zip(workload.prompts, workload.output_lens, strict=True))
     if longest > door.max_len:
         raise ValueError(f"this workload needs max_model_len={longest}, and it is {door.max_len}")
+    door.run(workload.rehearsal(whole=lazy))
     start = time.perf_counter()
-    errors = door.run(workload)
+    lengths = door.run(workload)
     seconds = time.perf_counter() - start
-    if errors:
-        raise ValueError(f"{len(errors)} requests failed: {errors[0]}")
+    if lengths != workload.output_lens:
+        raise ValueError(f"{sum(lengths):,} tokens came out, not {sum(workload.output_lens):,}")
     return seconds
+
+
+def _time_peer(peer: str, names: list[str], model: str | None, shape: str) -> list[Result]:
+    os.dup2(2, 1)  # Standard output is for results.
+    with tempfile.TemporaryDirectory() as folder:
+        if model:
+            source = Source.find(model, None, None)
+            source.fetch(["*.safetensors"])
+            folder = str(source.folder)
+        else:
+            peers.write_random_checkpoint(CONFIGS / "models" / shape, Path(folder))
+        start = time.perf_counter()
+        door = Door(peers.MAX_LEN, peers.PEERS[peer](folder))
+        startup, results = time.perf_counter() - start, []
+        for name in names:
+            workload = make_workload(_kind(name))
+            seconds = time_workload(door, workload, lazy=False)
+            results.append(
+                Result(peer, name, peers.device_name(), workload.tokens, seconds, startup)
+            )
+        return results
+
+
+@contextmanager
+def _with_tokenizer(shape: Path, config: EngineConfig) -> Iterator[Path]:
+    source = Source.find(_SCHEMA_TOKENIZER, None, config.download_dir).folder
+    with tempfile.TemporaryDirectory() as folder:
+        for path in (shape / "config.json", *source.glob("tokenizer*.json")):
+            shutil.copy(path, folder)
+        yield Path(folder)
+
+
+def _check_workloads(names: Sequence[str], model: str | None) -> None:
+    valid = KINDS if model else [f"{kind}-{shape}" for kind in KINDS for shape in SHAPES]
+    check_names(names, valid, "workload")
+
+
+def _kind(name: str) -> str:
+    return name.partition("-")[0]
+
+
+def _shape(name: str) -> str:
+    return name.partition("-")[2]

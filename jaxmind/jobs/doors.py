@@ -9,10 +9,9 @@ from jaxmind.api.llm import LLM
 from jaxmind.api.turbomind.engine_config import TurbomindEngineConfig
 from jaxmind.api.turbomind.generation_config import GenerationConfig
 from jaxmind.api.turbomind.pipeline import pipeline
-from jaxmind.jobs.workloads import Workload
+from jaxmind.jobs.workloads import TEMPERATURE, Workload
 from jaxmind.sampling_params import SamplingParams
 
-_TEMPERATURE = 0.6
 _TURBOMIND_NAMES = {
     "dtype": "dtype",
     "tensor_parallel_size": "tp",
@@ -27,15 +26,16 @@ _TURBOMIND_NAMES = {
 
 class Door(NamedTuple):
     max_len: int
-    run: Callable[[Workload], list[str]]  # Returns the errors.
+    run: Callable[[Workload], list[int]]  # Returns each output's length.
 
 
 @contextmanager
 def open_llm(model: str | os.PathLike[str], settings: Mapping[str, Any]) -> Iterator[Door]:
-    def run(workload: Workload) -> list[str]:
-        params = [SamplingParams(_TEMPERATURE, n, ignore_eos=True) for n in workload.output_lens]
+    def run(workload: Workload) -> list[int]:
+        params = [SamplingParams(TEMPERATURE, n, **workload.sampling) for n in workload.output_lens]
         outputs = llm.generate(workload.prompts, params, use_tqdm=False)
-        return [output.error for output in outputs if output.error]
+        _raise_the_first([output.error for output in outputs if output.error])
+        return [len(output.token_ids) for output in outputs]
 
     with LLM(model, **settings) as llm:
         yield Door(llm.max_model_len, run)
@@ -43,15 +43,20 @@ def open_llm(model: str | os.PathLike[str], settings: Mapping[str, Any]) -> Iter
 
 @contextmanager
 def open_pipeline(model: str | os.PathLike[str], settings: Mapping[str, Any]) -> Iterator[Door]:
-    def run(workload: Workload) -> list[str]:
-        sampling: Any = {"do_sample": True, "temperature": _TEMPERATURE, "top_k": 0}
-        configs = [
-            GenerationConfig(max_new_tokens=n, ignore_eos=True, **sampling)
-            for n in workload.output_lens
-        ]
-        return [r.text for r in pipe(workload.prompts, configs) if r.finish_reason == "error"]
+    def run(workload: Workload) -> list[int]:
+        sampling: Any = {"do_sample": True, "temperature": TEMPERATURE, "top_k": 0}
+        sampling |= workload.sampling
+        configs = [GenerationConfig(max_new_tokens=n, **sampling) for n in workload.output_lens]
+        responses = pipe(workload.prompts, configs)
+        _raise_the_first([r.text for r in responses if r.finish_reason == "error"])
+        return [response.generate_token_len for response in responses]
 
     renamed = {new: settings[old] for old, new in _TURBOMIND_NAMES.items() if old in settings}
     rest = {name: value for name, value in settings.items() if name not in _TURBOMIND_NAMES}
     with pipeline(model, TurbomindEngineConfig(**renamed), **rest) as pipe:
         yield Door(pipe.engine.dispatcher.intake.limit.tokens, run)
+
+
+def _raise_the_first(errors: list[str]) -> None:
+    if errors:
+        raise ValueError(f"{len(errors)} requests failed: {errors[0]}")

@@ -1,12 +1,28 @@
 """The benchmark's workloads. `mixed` draws the very requests of nano-vllm's own benchmark."""
 
 import random
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-KINDS = ("mixed", "single", "prefill")
+KINDS = ("mixed", "single", "prefill", "filtered", "schema")
+BASIC_KINDS = KINDS[:3]  # These need nothing but a temperature, so every engine runs them.
 SHAPES = ("0.6b", "8b", "8b-int4")
-STANDARD = ("mixed-0.6b", "single-0.6b", "mixed-8b", "single-8b", "prefill-8b")
+STANDARD = ("mixed-0.6b", "single-0.6b", "mixed-8b", "single-8b", "prefill-8b", "single-8b-int4")
 HIGHEST_ID = 10000
+TEMPERATURE = 0.6
+
+_PERSON = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
+    "required": ["name", "age"],
+    "additionalProperties": False,
+}
+_ENDLESS = {"type": "array", "items": _PERSON, "minItems": 256}
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "filtered": {"ignore_eos": True, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1},
+    "schema": {"response_format": {"type": "json_schema", "json_schema": {"schema": _ENDLESS}}},
+}
 
 
 @dataclass(frozen=True)
@@ -14,21 +30,29 @@ class Workload:
     prompts: list[list[int]]
     output_lens: list[int]
     counts_input: bool = False
+    sampling: Mapping[str, Any] = field(default_factory=lambda: {"ignore_eos": True})
 
     @property
     def tokens(self) -> int:
         """What the rate is counted in."""
         return sum(map(len, self.prompts)) if self.counts_input else sum(self.output_lens)
 
+    def shifted(self, by: int) -> "Workload":
+        """The same lengths, on prompts that share no prefix with these."""
+        return replace(self, prompts=[[(t + by) % HIGHEST_ID for t in p] for p in self.prompts])
+
     def rehearsal(self, *, whole: bool) -> "Workload":
-        """The same lengths, or a short sample of them, on prompts that share no prefix."""
-        prompts = [[(token + 1) % HIGHEST_ID for token in prompt] for prompt in self.prompts]
+        other = self.shifted(1)
         if whole:
-            return Workload(prompts, self.output_lens)
-        return Workload(prompts[:8], [min(16, length) for length in self.output_lens[:8]])
+            return other
+        # Every prompt, since some engines compile for the shapes that they meet.
+        return replace(other, output_lens=[min(16, length) for length in self.output_lens])
 
 
 def make_workload(kind: str) -> Workload:
+    if kind in _VARIANTS:
+        mixed = make_workload("mixed").shifted(2 * KINDS.index(kind))
+        return replace(mixed, sampling=_VARIANTS[kind])
     rng = random.Random(KINDS.index(kind))  # Distinct, or one would hit another's cached pages.
 
     def prompt(length: int) -> list[int]:

@@ -4,15 +4,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
 from jaxmind.layers.linear import Linear
-from jaxmind.layers.norm import RMSNorm
-from jaxmind.layers.rope import Rotation
+from jaxmind.layers.norm import Normed, RMSNorm
 from jaxmind.layers.sharding import HeadLayout, Placement, partition
-from pallas_kernels.paged_attention import Cache, Tiles, cache_shapes, paged_attention, write_cache
+from pallas_kernels.paged_attention import Cache, Tiles, cache_shapes, paged_attention
+from pallas_kernels.prepare_qkv import HeadNorm, Rotation, prepare_qkv
 
 _CACHE_AXES = ("cells", "kv_heads", "head_dim")
 
@@ -58,26 +57,20 @@ class Attention(nnx.Module):
         )
 
     def __call__(
-        self, x: Float[Array, "tokens hidden"], cache: Cache, context: Context
+        self, x: Normed, cache: Cache, context: Context
     ) -> tuple[Float[Array, "tokens hidden"], Cache]:
-        qkv = self.qkv(x).reshape(len(x), self.kv_heads, -1, self.head_dim)
-        # Turning V as well, and then putting it back, spares a kernel that would slice it off.
-        turned = context.rotation.apply(qkv if self.qk_norm is None else self.qk_norm(qkv))
-        members = qkv.shape[2]
-        qkv = jnp.where(jnp.arange(members)[:, None] < members - 1, turned, qkv)
-        q, kv = qkv[:, :, :-2], qkv[:, :, -2:]
-        if context.query_gain is not None:
-            q = (q * context.query_gain[:, None, None, None]).astype(q.dtype)
-
+        """Adds its result to what was normalised."""
+        qkv = self.qkv(x).reshape(len(context.cells), self.kv_heads, -1, self.head_dim)
+        norm = None if self.qk_norm is None else HeadNorm(self.qk_norm.scale[...], self.qk_norm.eps)
         heads, pool = partition("tokens", "kv_heads"), partition(*_CACHE_AXES)
         attended, cache = jax.shard_map(
             self._attend_locally,
             mesh=self.on.mesh,
-            in_specs=(heads, heads, pool, partition(), partition()),
+            in_specs=(heads, partition(), pool, partition()),
             out_specs=(heads, pool),
             check_vma=False,
-        )(q, kv, cache, context.cells, context.tiles)
-        return self.out(attended), cache
+        )(qkv, norm, cache, context)
+        return self.out(attended, residual=x.x), cache
 
     def abstract_cache(self, cells: int) -> Cache:
         on = self.on
@@ -87,11 +80,11 @@ class Attention(nnx.Module):
         return jax.tree.map(lambda x: x.update(sharding=on.sharding(*_CACHE_AXES)), shapes)
 
     def _attend_locally(
-        self, q: Array, kv: Array, cache: Cache, cells: Array, tiles: Tiles
+        self, qkv: Array, norm: HeadNorm | None, cache: Cache, context: Context
     ) -> tuple[Array, Cache]:
-        flat = (len(q), -1, q.shape[-1])
-        cache = write_cache(cache, kv.reshape(flat), cells)
-        out = paged_attention(
-            q.reshape(flat), cache, tiles, window=self.window, backend=self.on.backend
-        )
+        backend = self.on.backend
+        q, cache = prepare_qkv(qkv, norm, context.rotation, cache, context.cells, backend=backend)
+        if context.query_gain is not None:
+            q = (q * context.query_gain[:, None, None]).astype(q.dtype)
+        out = paged_attention(q, cache, context.tiles, window=self.window, backend=backend)
         return out.reshape(len(q), -1), cache

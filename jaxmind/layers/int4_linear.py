@@ -4,16 +4,16 @@ import math
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jaxmind.layers.linear import Linear
+from jaxmind.layers.projection import Projection
 from jaxmind.layers.sharding import TP, Placement, is_sharded, partition, round_up
 from pallas_kernels.int4_matmul import Int4Weights, codes_dtype, int4_matmul, kernels_take
 
 
-class Int4Linear(nnx.Module):
+class Int4Linear(Projection):
     """Takes the place of `dense`. Blocks shrink, if they must, so that none spans two devices.
 
     If the checkpoint has `reordered` its inputs, the columns are sorted by group, and `order`
@@ -36,21 +36,18 @@ class Int4Linear(nnx.Module):
         self.zeros = on.param(**{in_axis: inputs // block, out_axis: outputs})
         self.order = on.param(jnp.int32, columns=inputs) if reordered else None
 
-    def __call__(
-        self, x: Float[Array, "tokens inputs"], dtype: DTypeLike | None = None
-    ) -> Float[Array, "tokens outputs"]:
+    def multiply(self, x: Array, dtype: DTypeLike | None) -> Array:
         if self.order is not None:
             x = x.at[:, self.order[...]].get(mode="promise_in_bounds")
         outputs, inputs = self.axes
         by_block = partition(inputs, outputs)
-        y = jax.shard_map(
+        return jax.shard_map(
             self._multiply_locally,
             mesh=self.on.mesh,
             in_specs=(partition("tokens", inputs), partition(outputs, inputs), by_block, by_block),
             out_specs=partition("tokens", outputs),
             check_vma=False,
         )(x, self.codes[...], self.scales[...], self.zeros[...]).astype(dtype or x.dtype)
-        return y if self.bias is None else y + self.bias[...]
 
     def _multiply_locally(self, x: Array, *weights: Array) -> Array:
         y = int4_matmul(x, Int4Weights(*weights), backend=self.on.backend)

@@ -6,34 +6,52 @@ The weight stays a plain matrix, since XLA on a CPU would transpose a higher ran
 from functools import partial
 
 import jax.numpy as jnp
-from flax import nnx
 from jax.lax import optimization_barrier as barrier
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
+from jaxmind.layers.norm import Normed
+from jaxmind.layers.projection import Projection
 from jaxmind.layers.sharding import Placement
 
 _FEW_ROWS = 128
 
 
-class Linear(nnx.Module):
+class Linear(Projection):
     def __init__(self, on: Placement, *, bias: bool = False, **outputs_then_inputs: int) -> None:
         (axis, outputs), _ = outputs_then_inputs.items()
-        self.axes = tuple(outputs_then_inputs)
-        self.on_cpu = on.platform == "cpu"
+        self.on, self.axes = on, tuple(outputs_then_inputs)
         self.weight = on.param(**outputs_then_inputs)
         self.bias = on.param(**{axis: outputs}) if bias else None
 
     def __call__(
-        self, x: Float[Array, "tokens inputs"], dtype: DTypeLike | None = None
-    ) -> Float[Array, "tokens outputs"]:
+        self,
+        x: Array | Normed,
+        dtype: DTypeLike | None = None,
+        *,
+        gated: bool = False,
+        residual: Array | None = None,
+    ) -> Array:
+        rows, scale, eps = x if isinstance(x, Normed) else (x, None, 0)
+        outputs, inputs = self.weight.shape
+        fits = len(rows) == self.on.tp == 1 and outputs % 8 == inputs % 64 == 0
+        if self.on.backend != "hopper" or not fits or (gated and self.bias is not None):
+            return super().__call__(x, dtype, gated=gated, residual=residual)
+        from pallas_kernels.matvec import matvec  # Mosaic GPU is slow to import.
+
+        addend = None if residual is None else residual[0]
+        if self.bias is not None:
+            addend = self.bias[...] if addend is None else addend + self.bias[...]
+        parts = self.weight[...].reshape(1 + gated, -1, inputs)
+        dtype = dtype or rows.dtype
+        return matvec(rows[0], parts, dtype, norm_scale=scale, norm_eps=eps, addend=addend)[None]
+
+    def multiply(self, x: Array, dtype: DTypeLike | None) -> Array:
         # Left alone, a GPU would multiply float32 in TF32.
         precision = "highest" if x.dtype == jnp.float32 else None
         product = partial(jnp.einsum, precision=precision, preferred_element_type=dtype)
-        if self.on_cpu and 1 < len(x) <= _FEW_ROWS:
+        if self.on.platform == "cpu" and 1 < len(x) <= _FEW_ROWS:
             # A CPU repacks the right operand on each call, so let that be the small one.
             # The barriers stop XLA from swapping them back.
-            y = barrier(product("oi,it->ot", self.weight[...], barrier(x.T))).T
-        else:
-            y = product("ti,oi->to", x, self.weight[...])
-        return y if self.bias is None else y + self.bias[...]
+            return barrier(product("oi,it->ot", self.weight[...], barrier(x.T))).T
+        return product("ti,oi->to", x, self.weight[...])

@@ -1,5 +1,7 @@
 """RMS normalisation, computed in float32 whatever the model's dtype."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
@@ -8,12 +10,23 @@ from jaxtyping import Array, Float
 from jaxmind.layers.sharding import Placement
 
 
+class Normed(NamedTuple):
+    """A normalisation that is yet to happen, so that a matmul can take it over."""
+
+    x: Float[Array, "tokens width"]
+    scale: Float[Array, " width"]
+    eps: float
+
+    def value(self) -> Float[Array, "tokens width"]:
+        wide = self.x.astype(jnp.float32)
+        wide *= lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+        return (wide * self.scale).astype(self.x.dtype)
+
+
 class RMSNorm(nnx.Module):
     def __init__(self, eps: float, on: Placement, **sizes: int) -> None:
         self.eps = eps
         self.scale = on.param(**sizes)
 
-    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        wide = x.astype(jnp.float32)
-        wide *= lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return (wide * self.scale[...]).astype(x.dtype)
+    def __call__(self, x: Float[Array, "tokens width"]) -> Normed:
+        return Normed(x, self.scale[...], self.eps)

@@ -2,22 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int32
 
-
-class Rotation(NamedTuple):
-    cos: Float[Array, "tokens half"]
-    sin: Float[Array, "tokens half"]
-
-    def apply(self, x: Float[Array, "tokens a b head_dim"]) -> Float[Array, "tokens a b head_dim"]:
-        cos, sin = self.cos[:, None, None], self.sin[:, None, None]
-        low, high = jnp.split(x, 2, axis=-1)
-        turned = jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
-        return turned.astype(x.dtype)
+from pallas_kernels.prepare_qkv import Rotation
 
 
 @dataclass(frozen=True)

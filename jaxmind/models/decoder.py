@@ -42,7 +42,7 @@ class Decoder(nnx.Module):
         for block, cache in zip(self.blocks, caches, strict=True):
             x, cache = _run_block(block, x, cache, context)
             written.append(cache)
-        return self.norm(x), written
+        return self.norm(x).value(), written
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
         """In float32, and whole on every device."""
@@ -79,9 +79,8 @@ class Block(nnx.Module):
     def __call__(
         self, x: Float[Array, "tokens hidden"], cache: Cache, context: Context
     ) -> tuple[Float[Array, "tokens hidden"], Cache]:
-        attended, cache = self.attention(self.attention_norm(x), cache, context)
-        x += attended
-        return x + self.mlp(self.mlp_norm(x)), cache
+        x, cache = self.attention(self.attention_norm(x), cache, context)
+        return self.mlp(self.mlp_norm(x)), cache
 
 
 # Blocks that are alike are traced and lowered once.

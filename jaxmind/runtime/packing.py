@@ -55,14 +55,14 @@ class Packer:
         self._pages_written[slot] = 0
 
     def rows(self, grants: list[Grant], bucket: int) -> np.ndarray:
-        columns = []
+        columns: list[int] = []
         for seq, start, size, draws in grants:
             if len(seq.pages) > self._pages_written[seq.slot]:
                 self._write_pages(seq)
             token = seq.tokens[start] if start < len(seq.tokens) else ON_DEVICE
-            columns.append((seq.slot, start, size, draws, token))
-        columns += [(self._padding, 0, 0, 0, 0)] * (bucket - len(grants))
-        changing = np.array(columns, np.int32)
+            columns += seq.slot, start, size, draws, token
+        columns += [self._padding, 0, 0, 0, 0] * (bucket - len(grants))
+        changing = np.array(columns, np.int32).reshape(bucket, -1)
         rows = self._table[changing[:, 0]]
         rows[:, :_STRETCH] = changing
         return rows

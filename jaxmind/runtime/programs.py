@@ -19,6 +19,7 @@ from jaxmind.models.decoder import Decoder
 from jaxmind.runtime import steps
 from jaxmind.runtime.buckets import REPORT_ROWS, Buckets
 from jaxmind.runtime.devices import own_jax_settings
+from jaxmind.runtime.program_store import ProgramStore
 from jaxmind.sampling.constraints import Constraints
 
 ORDINARY_TOP = 20  # Alternatives that every warm program can report.
@@ -60,10 +61,13 @@ class Programs:
         ]
         self.caches = model.abstract_caches(shapes.pages * config.kvcache_block_size)
         self.slots = self._slots(config.slots)
+        layout = [(path, w.shape, w.dtype) for path, w in jax.tree.leaves_with_path(model)]
+        with own_jax_settings(model.on):
+            self._store = ProgramStore(model.on, model.spec, layout, config, shapes)
 
     def __getitem__(self, key: Key) -> Compiled:
         if key not in self.compiled:
-            self.compiled[key] = self.lower(key).compile(self._options(key))
+            self.compiled[key] = self._load(key) or self._compile(key, self.lower(key))
         return self.compiled[key]
 
     def burst(self, rows: int) -> int:
@@ -83,16 +87,26 @@ class Programs:
         ]
 
     def compile_all(self, keys: list[Key]) -> None:
-        threads, jobs = ThreadPoolExecutor(os.cpu_count()), []
-        with tqdm(total=len(keys), desc="Compiling", unit="program", leave=False) as bar:
-            try:
+        threads, jobs = ThreadPoolExecutor(os.cpu_count()), {}
+        try:
+            stored = zip(keys, threads.map(self._load, keys), strict=True)
+            self.compiled.update({key: program for key, program in stored if program})
+            if not (missing := [key for key in keys if key not in self.compiled]):
+                return
+            with tqdm(total=len(missing), desc="Compiling", unit="program", leave=False) as bar:
                 # Lowering holds the GIL and compiling does not, so the next lowers meanwhile.
-                for key in keys:
-                    jobs.append(threads.submit(self.lower(key).compile, self._options(key)))
-                    jobs[-1].add_done_callback(lambda _: bar.update())
-                self.compiled.update(zip(keys, [job.result() for job in jobs], strict=True))
-            finally:
-                threads.shutdown(cancel_futures=True)
+                for key in missing:
+                    jobs[key] = threads.submit(self._compile, key, self.lower(key))
+                    jobs[key].add_done_callback(lambda _: bar.update())
+                self.compiled.update({key: job.result() for key, job in jobs.items()})
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+    def _load(self, key: Key) -> Compiled | None:
+        return self._store.load(key, self._options(key))
+
+    def _compile(self, key: Key, lowered: Lowered) -> Compiled:
+        return self._store.compile(key, self._options(key), lowered)
 
     def lower(self, key: Key, platform: str | None = None) -> Lowered:
         with own_jax_settings(self._on):
@@ -120,7 +134,12 @@ class Programs:
             case "decode":
                 burst = self.burst(size)
                 step = self._jit(
-                    steps.decode, [1, 2], (pool, whole, whole), burst=burst, top=top, **paged
+                    steps.decode,
+                    [1, 2],
+                    (pool, whole, whole),
+                    burst=burst,
+                    top=top,
+                    **paged,
                 )
                 return step, (weights, caches, slots, rows)
             case "score":

@@ -110,9 +110,10 @@ class Runner:
         self._copy_pages(step.copies_before)
         grants, buckets = step.grants, self.programs.buckets
         drawing = [owners[grant.seq].recipe for grant in grants if grant.draws]
-        flight = InFlight(grants, max((r.top for r in drawing if r.top is not None), default=None))
+        flight = InFlight(grants, max([r.top for r in drawing if r.top is not None], default=None))
 
-        if self._all_decode(grants):
+        # A decode program does exactly one thing, the length of its burst included.
+        if step.only_decodes and self.programs.burst(len(grants)) in [g.draws for g in grants]:
             flight.expect(self._decode(grants, buckets.decode_rows.fit(len(grants)), flight.top))
         else:
             bucket = buckets.tokens.fit(sum(grant.size for grant in grants))
@@ -136,12 +137,6 @@ class Runner:
         """Complete a flight. This must precede the next dispatch, which feeds on its samples."""
         assert flight.unsampled
         flight.expect(self._sample(flight.unsampled, flight.top, masks))
-
-    def _all_decode(self, grants: list[Grant]) -> bool:
-        """Whether the step is exactly what a decode program does, a burst's length included."""
-        if not all(grant.only_decodes for grant in grants):
-            return False
-        return max(g.draws for g in grants) == self.programs.burst(len(grants))
 
     def _admit(self, seq: Sequence, recipe: Recipe) -> None:
         self._packer.assign(seq.slot, recipe.settings, recipe.stretch)

@@ -3,7 +3,7 @@
 The history lives on the device, because the host learns of each token a step late.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -66,29 +66,31 @@ def constrain(
     row, active = jnp.arange(rows)[:, None], settings.constrained[:, None] > 0
     position, prompt_len = position[:, None], settings.prompt_len[:, None]
 
-    def add(
-        table: Array, where: Array, tokens: Array | np.ndarray, values: Array | np.ndarray | float
-    ) -> Array:
+    def aim(where: Array, tokens: Array | np.ndarray) -> Array:
         # -1 would wrap around to the last token, so unused entries point past it.
-        targets = jnp.where(active & where & (tokens >= 0), tokens, vocab)
-        return table.at[row, targets].add(values, mode="drop")
+        return jnp.where(active & where & (tokens >= 0), tokens, vocab)
 
-    logits = add(
-        logits, position < constraints.bias_until, constraints.bias_tokens, constraints.bias_values
-    )
+    def add(logits: Array, targets: Array, values: Array | np.ndarray | float) -> Array:
+        return logits.at[row, targets].add(values, mode="drop")
+
+    def change_once(logits: Array, targets: Array, change: Callable[[Array], Array]) -> Array:
+        """However often a token is named, each time writes the same."""
+        changed = change(logits.at[row, targets].get(mode="clip"))
+        return logits.at[row, targets].set(changed, mode="drop")
+
+    biased = aim(position < constraints.bias_until, constraints.bias_tokens)
+    logits = add(logits, biased, constraints.bias_values)
 
     # A phrase's last token is banned once the output ends with all its others.
     behind = position + jnp.arange(1 - MAX_PHRASE_LEN, 0)
     recent = jnp.where(behind >= prompt_len, history[row, behind], -1)
     lead = constraints.phrases[..., :-1]
     begun = jnp.all((lead == -1) | (lead == recent[:, None]), axis=-1)
-    logits = add(logits, begun, constraints.phrases[..., -1], -jnp.inf)
+    logits = add(logits, aim(begun, constraints.phrases[..., -1]), -jnp.inf)
 
     at = jnp.arange(history.shape[1])
-    zeros = jnp.zeros_like(logits)
-    seen = add(zeros, at < position, history, 1.0) > 0
-    generated = add(zeros, (at >= prompt_len) & (at < position), history, 1.0)
+    seen, generated = (aim((at >= first) & (at < position), history) for first in (0, prompt_len))
     penalty = settings.repetition_penalty[:, None]
-    logits = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
-    logits -= settings.frequency_penalty[:, None] * generated
-    return logits - settings.presence_penalty[:, None] * (generated > 0)
+    logits = change_once(logits, seen, lambda x: jnp.where(x > 0, x / penalty, x * penalty))
+    logits = add(logits, generated, -settings.frequency_penalty[:, None])
+    return change_once(logits, generated, lambda x: x - settings.presence_penalty[:, None])

@@ -1,38 +1,54 @@
-"""Top-k, top-p and min-p without a sort: each is a threshold on the logits, found by search.
+"""Top-k, top-p and min-p without sorting the vocabulary: each is a floor on the logits.
 
-Tokens that tie with the last one kept are kept too, and the likeliest token always survives.
+A shortlist of the likeliest tokens settles most floors, and a search finds the others. Tokens that
+tie with the last one kept are kept too, and the likeliest token always survives.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, UInt32
 
+from jaxmind.sampling.blocks import largest
+
+_SHORTLIST = 64
 _BITS_PER_PASS = 2
 _SIGN = 1 << 31
 
 
-def truncate(
+def find_floor(
     logits: Float[Array, "rows vocab"], top_k: Array, top_p: Array, min_p: Array
+) -> Float[Array, "rows 1"]:
+    """The least logit that the three leave, applied in that order."""
+    top_k, top_p, min_p = top_k[:, None], top_p[:, None], min_p[:, None]
+    best, _ = largest(logits, _SHORTLIST)
+    top, rank = best[:, :1], jnp.arange(_SHORTLIST)
+
+    def search(unsettled: Array, floor: Array, weigh: Callable[[], Array], goal: Array) -> Array:
+        def searched() -> Array:
+            return jnp.where(unsettled, jnp.fmax(_threshold(logits, weigh(), goal), floor), floor)
+
+        return lax.cond(jnp.any(unsettled), searched, lambda: floor)
+
+    floor = jnp.where(rank == top_k - 1, best, -jnp.inf).max(axis=1, keepdims=True)
+    floor = search(top_k > _SHORTLIST, floor, lambda: jnp.ones_like(logits), top_k.astype(float))
+
+    def mass(x: Array, floor: Array = floor) -> Array:
+        return jnp.where(x < floor, 0, jnp.exp(x - top))
+
+    goal = top_p * mass(logits).sum(axis=1, keepdims=True)
+    enough = (top_p < 1) & (jnp.cumsum(mass(best), axis=1) >= goal)
+    unsettled = (top_p < 1) & ~enough[:, -1:] & (best[:, -1:] > floor)
+    floor = jnp.fmax(floor, jnp.where(enough, best, -jnp.inf).max(axis=1, keepdims=True))
+    floor = search(unsettled, floor, lambda: mass(logits), goal)
+    return jnp.fmin(jnp.fmax(floor, top + jnp.log(min_p)), top)
+
+
+def truncate(
+    logits: Float[Array, "rows vocab"], floor: Float[Array, "rows 1"]
 ) -> Float[Array, "rows vocab"]:
-    """Apply the three in that order. A search runs only if some row asks for it."""
-    top = logits.max(axis=1, keepdims=True)
-    nothing = jnp.full_like(top, -jnp.inf)
-
-    def top_k_floor() -> Array:
-        found = _threshold(logits, jnp.ones_like(logits), top_k[:, None].astype(jnp.float32))
-        return jnp.where(top_k[:, None] > 0, found, nothing)
-
-    floor = lax.cond(jnp.any(top_k > 0), top_k_floor, lambda: nothing)
-
-    def top_p_floor() -> Array:
-        mass = jnp.where(logits < floor, 0, jnp.exp(logits - top))
-        found = _threshold(logits, mass, top_p[:, None] * mass.sum(axis=1, keepdims=True))
-        return jnp.where(top_p[:, None] < 1, jnp.fmax(found, floor), floor)
-
-    floor = lax.cond(jnp.any(top_p < 1), top_p_floor, lambda: floor)
-    floor = jnp.fmin(jnp.fmax(floor, top + jnp.log(min_p[:, None])), top)
     # Compared this way round, NaN survives to fail its request.
     return jnp.where(logits < floor, -jnp.inf, logits)
 

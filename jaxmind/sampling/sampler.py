@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxmind.sampling.filters import truncate
+from jaxmind.sampling.blocks import BLOCK, in_blocks, largest
+from jaxmind.sampling.filters import find_floor, truncate
 from jaxmind.sampling.settings import NO_LOGPROBS, SAMPLED_LOGPROBS, Settings
 
 FAILED = -1  # In place of a token, where the logits are not finite.
-_BLOCK = 128
 
 
 class Logprobs(NamedTuple):
@@ -38,6 +38,7 @@ def sample(
     """Logprobs, with `top` alternatives, are computed only if some row asks for them."""
     greedy = settings.temperature == 0
     temperature = jnp.where(greedy, 1, settings.temperature)[:, None]
+    filtered = (settings.top_k > 0) | (settings.top_p < 1) | (settings.min_p > 0)
     unreported = Logprobs.zeros(len(logits), top=top)
 
     def cool(x: Array) -> Array:
@@ -49,17 +50,24 @@ def sample(
         return _draw(cool(logits), settings, position), unreported
 
     def full() -> tuple[Array, Logprobs]:
+        def finish(x: Array) -> Array:
+            if masks is not None:
+                x = jnp.where(_allowed(masks, settings.guided, x.shape[1]), x, -jnp.inf)
+            return cool(x)
+
         final = lax.cond(
-            jnp.any(settings.constrained), lambda: cool(constrain(logits)), lambda: cool(logits)
+            jnp.any(settings.constrained), lambda: finish(constrain(logits)), lambda: finish(logits)
         )
-        if masks is not None:
-            final = jnp.where(_allowed(masks, settings.guided, final.shape[1]), final, -jnp.inf)
-        final = truncate(final, settings.top_k, settings.top_p, settings.min_p)
-        tokens = _draw(final, settings, position)
+        floor = lax.cond(
+            jnp.any(filtered),
+            lambda: find_floor(final, settings.top_k, settings.top_p, settings.min_p),
+            lambda: jnp.full((len(final), 1), -jnp.inf, jnp.float32),
+        )
+        tokens = _draw(truncate(final, floor), settings, position)
 
         def report() -> Logprobs:
             spared = ~greedy[:, None] | (jnp.arange(final.shape[1]) == tokens[:, None])
-            drawn_from = jnp.where(spared, final, -jnp.inf)
+            drawn_from = jnp.where(spared, truncate(final, floor), -jnp.inf)
             wants_sampled = settings.logprobs[:, None] == SAMPLED_LOGPROBS
             return logprobs_of(jnp.where(wants_sampled, drawn_from, logits), tokens, top)
 
@@ -67,7 +75,6 @@ def sample(
             jnp.any(settings.logprobs != NO_LOGPROBS), report, lambda: unreported
         )
 
-    filtered = (settings.top_k > 0) | (settings.top_p < 1) | (settings.min_p > 0)
     special = (
         filtered | (settings.constrained + settings.guided > 0) | (settings.logprobs != NO_LOGPROBS)
     )
@@ -80,7 +87,7 @@ def logprobs_of(
     shifted = logits - logits.max(axis=1, keepdims=True)
     total = jnp.log(jnp.exp(shifted).sum(axis=1, keepdims=True))
     chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1, mode="clip")
-    values, best = _largest(shifted, top)
+    values, best = largest(shifted, top)
     return Logprobs((chosen - total)[:, 0], best, values - total)
 
 
@@ -97,16 +104,16 @@ def _draw(logits: Float[Array, "rows vocab"], settings: Settings[Array], positio
 
     That is the same distribution as one Gumbel-max, for a hundredth of the random numbers.
     """
-    blocks = _in_blocks(logits)
+    blocks = in_blocks(logits)
     rows, count, _ = blocks.shape
     random = settings.temperature[:, None] > 0
 
     def noise(high: Array, low: Array, position: Array) -> Array:
         key = jax.random.wrap_key_data(jnp.stack([high, low]).view(jnp.uint32), impl="threefry2x32")
-        return jax.random.gumbel(jax.random.fold_in(key, position), (count + _BLOCK,), jnp.float32)
+        return jax.random.gumbel(jax.random.fold_in(key, position), (count + BLOCK,), jnp.float32)
 
     noises = jnp.where(random, jax.vmap(noise)(settings.key_high, settings.key_low, position), 0)
-    peaks = blocks.max(axis=2)
+    peaks = lax.optimization_barrier(blocks.max(axis=2))  # Or XLA makes this pass twice.
     top = peaks.max(axis=1, keepdims=True)
     spread = jnp.log(jnp.exp(blocks - peaks[..., None]).sum(axis=2))
     mass = peaks - top + jnp.where(random & (peaks > -jnp.inf), spread, 0)
@@ -116,21 +123,4 @@ def _draw(logits: Float[Array, "rows vocab"], settings: Settings[Array], positio
     sound = jnp.isfinite(top[:, 0]) & ~jnp.isnan(
         jnp.where(peaks == -jnp.inf, 0, spread).sum(axis=1)
     )
-    return jnp.where(sound, block * _BLOCK + within, FAILED).astype(jnp.int32)
-
-
-def _largest(x: Float[Array, "rows vocab"], k: int) -> tuple[Array, Array]:
-    """The k largest values lie in the k blocks with the largest peaks: only those are sorted."""
-    blocks = _in_blocks(x, at_least=k)
-    _, best = lax.top_k(blocks.max(axis=2), min(k, blocks.shape[1]))
-    candidates = jnp.take_along_axis(blocks, best[..., None], axis=1)
-    values, at = lax.top_k(candidates.reshape(len(x), -1), k)
-    return values, jnp.take_along_axis(best, at // _BLOCK, axis=1) * _BLOCK + at % _BLOCK
-
-
-def _in_blocks(
-    x: Float[Array, "rows vocab"], at_least: int = 0
-) -> Float[Array, "rows blocks block"]:
-    count = -(-max(x.shape[1], at_least) // _BLOCK)
-    padded = jnp.pad(x, ((0, 0), (0, count * _BLOCK - x.shape[1])), constant_values=-jnp.inf)
-    return padded.reshape(len(x), count, _BLOCK)
+    return jnp.where(sound, block * BLOCK + within, FAILED).astype(jnp.int32)

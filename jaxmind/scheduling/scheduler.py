@@ -69,16 +69,20 @@ class Scheduler:
     def schedule(self) -> Step:
         """Plan the next step. It has no grants if nothing can run until results arrive."""
         step, preemptions = Step(), self.preemptions
-        budget = self._budget()
+        budget, page_size = self._budget(), self.limits.page_size
         for seq in list(self.running):
-            if not budget or seq not in self.running:
+            if not budget or not seq.pages:  # It has been preempted, as have all later ones.
                 break
-            if seq.length < seq.max_len and self._make_room(seq):
-                budget -= self._grant(step, seq, budget)
+            length = seq.length
+            if length < seq.max_len and (
+                length <= len(seq.pages) * page_size or self._make_room(seq)
+            ):
+                budget -= self._grant(step, seq, length, budget)
         if self.preemptions == preemptions:  # Otherwise there is no room.
             self._admit_waiting(step, budget)
-        if step.grants:
-            self._extend_to_burst(step)
+        step.only_decodes = all(grant.only_decodes for grant in step.grants)
+        if step.grants and step.only_decodes:
+            self._extend_to_burst(step.grants)
         return step
 
     def _budget(self) -> int:
@@ -89,15 +93,15 @@ class Scheduler:
         backlogs += [max(1, seq.length - (seq.memo.length if seq.memo else 0)) for seq in next_up]
         return min(self._pacer.budget(backlogs), self.limits.tokens)
 
-    def _grant(self, step: Step, seq: Sequence, budget: int) -> int:
-        backlog = seq.length - seq.computed
-        size = min(backlog, budget)
-        draws = int(size == backlog)
-        step.grants.append(Grant(seq, seq.computed, size, draws))
-        seq.computed += size
+    def _grant(self, step: Step, seq: Sequence, length: int, budget: int) -> int:
+        start = seq.computed
+        draws = 1 if length - start <= budget else 0
+        seq.computed = end = length if draws else start + budget
         seq.pending += draws
-        self._publish(seq)
-        return size
+        step.grants.append(Grant(seq, start, end - start, draws))
+        if end // self.limits.page_size > seq.published:
+            self._publish(seq)
+        return end - start
 
     def _admit_waiting(self, step: Step, budget: int) -> None:
         """In order of arrival. A fork takes no budget, but needs a step for its copy to follow."""
@@ -110,42 +114,47 @@ class Scheduler:
                 if not self._admit(step, seq, loan, step.copies_after):
                     return
             elif budget and self._admit(step, seq, self._best_loan(seq), step.copies_before):
-                budget -= self._grant(step, seq, budget)
+                budget -= self._grant(step, seq, seq.length, budget)
             else:
                 return
 
-    def _extend_to_burst(self, step: Step) -> None:
+    def _extend_to_burst(self, grants: list[Grant]) -> None:
         """When every row decodes and pages are to spare, sample several tokens in one dispatch."""
-        burst = self.limits.burst(len(step.grants))
-        if burst == 1 or not all(grant.only_decodes for grant in step.grants):
+        burst, page_size = self.limits.burst(len(grants)), self.limits.page_size
+        if burst == 1:
             return
-        extras = [min(burst - 1, g.seq.max_len - g.seq.length) for g in step.grants]
-        missing = [
-            self._missing_pages(grant.seq, grant.seq.computed + extra)
-            for grant, extra in zip(step.grants, extras, strict=True)
-        ]
+        # A sequence's last token is sampled but never computed.
+        ends = {seq: min(start + burst, seq.max_len - 1) for seq, start, _, _ in grants}
+        missing = {
+            seq: self._missing_pages(seq, end)
+            for seq, end in ends.items()
+            if end > len(seq.pages) * page_size
+        }
         # A burst always takes its full time, so some row must have a use for all of it.
-        if max(extras) < burst - 1 or sum(missing) > self.pool.available:
+        if sum(missing.values()) > self.pool.available or all(
+            ends[seq] < start + burst for seq, start, _, _ in grants
+        ):
             return
-        for i, (seq, start, _, _) in enumerate(step.grants):
-            if missing[i]:
-                seq.pages += self.pool.allocate(missing[i])
-            seq.computed += extras[i]
-            seq.pending += extras[i]
-            step.grants[i] = Grant(seq, start, 1, 1 + extras[i])
+        for seq, count in missing.items():
+            seq.pages += self.pool.allocate(count)
+        for i, (seq, end) in enumerate(ends.items()):
+            start = seq.computed - 1
+            seq.pending += end - seq.computed
+            seq.computed = end
+            grants[i] = Grant(seq, start, 1, end - start)
 
     def _make_room(self, seq: Sequence) -> bool:
         """Find pages for `seq`, preempting the newest sequences. False if that took `seq` too."""
-        if missing := self._missing_pages(seq, seq.length):
-            while missing > self.pool.available:
-                victim = next(reversed(self.running))
-                self._vacate(victim)
-                self.waiting[victim] = None
-                self.waiting.move_to_end(victim, last=False)
-                self.preemptions += 1
-                if victim is seq:
-                    return False
-            seq.pages += self.pool.allocate(missing)
+        missing = self._missing_pages(seq, seq.length)
+        while missing > self.pool.available:
+            victim = next(reversed(self.running))
+            self._vacate(victim)
+            self.waiting[victim] = None
+            self.waiting.move_to_end(victim, last=False)
+            self.preemptions += 1
+            if victim is seq:
+                return False
+        seq.pages += self.pool.allocate(missing)
         return True
 
     def _admit(self, step: Step, seq: Sequence, loan: _Loan, copies: list[tuple[int, int]]) -> bool:

@@ -16,7 +16,7 @@ class Memo(NamedTuple):
     salt: bytes
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     tokens: list[int]  # The prompt, then the samples that have reached the host.
     max_len: int
@@ -28,6 +28,8 @@ class Sequence:
     memo: Memo | None = None
     leaves_memo: bool = False
 
+    prompt_len: int = field(init=False)
+    prompt_key: object = field(init=False)
     computed: int = field(default=0, init=False)  # Positions whose KV is written or scheduled.
     pending: int = field(default=0, init=False)  # Samples still on the device.
     slot: int = field(default=-1, init=False)
@@ -84,6 +86,7 @@ class Grant(NamedTuple):
 @dataclass
 class Step:
     grants: list[Grant] = field(default_factory=list)
+    only_decodes: bool = False  # As every grant does.
     admitted: list[Sequence] = field(default_factory=list)  # These have just taken their slots.
     # Pages to copy, as (from, to) and in order.
     copies_before: list[tuple[int, int]] = field(default_factory=list)

@@ -7,6 +7,7 @@ one split of the inputs. Whatever reads the product adds up the splits, in the s
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,16 +22,17 @@ from pallas_kernels.mosaic import COLUMN, MATRIX, Ref, per_row, swizzled
 
 _OUTPUTS = 64
 _FULL_GRID = 512
+_MAX_PANELS = 32  # In a split. Its scales and zeros are fetched at once, which saves a tenth.
 _PLANE = PANEL // 4
 
 
 def _plan(rows: int, outputs: int, inputs: int) -> tuple[int, int, int]:
-    """The inputs in a step, the steps in flight, and the splits."""
+    """The inputs in a step, the steps in flight, and the steps in a split."""
     width = 2 * PANEL if inputs % (2 * PANEL) == 0 and rows <= 32 else PANEL
     # Each split writes sums of its own, which cost more the more rows there are.
-    most_splits = max(1, min(8 if rows == 8 else 4, _FULL_GRID * _OUTPUTS // outputs))
-    splits = max(n for n in range(1, most_splits + 1) if inputs // width % n == 0)
-    return width, 4 if rows <= 16 else 3 if rows <= 64 else 2, splits
+    splits = max(1, min(8 if rows == 8 else 4, _FULL_GRID * _OUTPUTS // outputs))
+    steps = min(pl.cdiv(inputs // width, splits), _MAX_PANELS * PANEL // width)
+    return width, min(steps, 3 if rows <= 64 else 2), steps
 
 
 def int4_matmul(
@@ -38,18 +40,20 @@ def int4_matmul(
 ) -> Float[Array, "rows outputs"]:
     outputs, inputs = weights.shape
     rows = pl.cdiv(len(x), 8) * 8
-    width, stages, splits = _plan(rows, outputs, inputs)
-    steps = inputs // width // splits
-    stages = min(stages, steps)
+    width, stages, steps = _plan(rows, outputs, inputs)
+    splits = pl.cdiv(inputs, steps * width)
     sums = plgpu.kernel(
         partial(_multiply, steps),
-        out_type=jax.ShapeDtypeStruct((splits, rows, outputs), jnp.float32),
+        out_type=jax.ShapeDtypeStruct(
+            (splits, rows, outputs), x.dtype if splits == 1 else jnp.float32
+        ),
         grid=(outputs // _OUTPUTS, splits),
         grid_names=("outputs", "split"),
         scratch_types=[
             swizzled((stages, rows, width), x.dtype),
-            _staging(weights, stages, width),
-            plgpu.Barrier(num_arrivals=4, num_barriers=stages),
+            _staging(weights, stages, width, steps * width),
+            plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+            plgpu.Barrier(num_arrivals=2),
         ],
         compiler_params=mosaic.options(unsafe_no_auto_barriers=True),
         kernel_name="int4_matmul",
@@ -62,12 +66,12 @@ def dequantize(weights: Int4Weights) -> Float[Array, "outputs inputs"]:
     return plgpu.kernel(
         _dequantize,
         out_type=jax.ShapeDtypeStruct(weights.shape, weights.scales.dtype),
-        grid=(outputs // _OUTPUTS, inputs // PANEL),
-        grid_names=("outputs", "panel"),
+        grid=(outputs // _OUTPUTS * inputs // PANEL,),
+        grid_names=("tile",),
         scratch_types=[
             swizzled((_OUTPUTS, PANEL), weights.scales.dtype),
-            _staging(weights, 1, PANEL),
-            plgpu.Barrier(num_arrivals=3, num_barriers=1),
+            _staging(weights, 1, PANEL, PANEL),
+            plgpu.Barrier(num_arrivals=3),
         ],
         compiler_params=mosaic.options(),
         kernel_name="int4_dequantize",
@@ -75,74 +79,90 @@ def dequantize(weights: Int4Weights) -> Float[Array, "outputs inputs"]:
 
 
 def _multiply(
-    steps: int, x_ref: Ref, weights: Ref, out_ref: Ref, x_smem: Ref, staged: Ref, ready: Ref
+    share: int,
+    x_ref: Ref,
+    weights: Ref,
+    out_ref: Ref,
+    x_smem: Ref,
+    staged: Ref,
+    ready: Ref,
+    tables_ready: Ref,
 ) -> None:
     (stages, rows, width), split = x_smem.shape, lax.axis_index("split")
+    outputs = pl.ds(lax.axis_index("outputs") * _OUTPUTS, _OUTPUTS)
+    blocks = staged.scales.shape[0] // share  # In a step.
+    # The last split may be short. Its tables then start early, as copies have one size.
+    steps = jnp.minimum(share, x_ref.shape[1] // width - split * share)
+    _fetch_tables(weights, outputs, ((split - 1) * share + steps) * blocks, staged, tables_ready)
 
     def fetch(step: Array | int, stage: Array | int) -> None:
-        _fetch_weights(weights, split * steps + step, staged, stage, ready)
-        inputs = pl.ds((split * steps + step) * width, width)
-        plgpu.copy_gmem_to_smem(x_ref.at[:, inputs], x_smem.at[stage], ready.at[stage])
+        @pl.when(step < steps)
+        def copy() -> None:
+            inputs, words = (pl.ds((split * share + step) * n, n) for n in (width, width // 4))
+            for source, ring in (
+                (weights.codes.at[outputs, words], staged.codes),
+                (x_ref.at[:, inputs], x_smem),
+            ):
+                plgpu.copy_gmem_to_smem(source, ring.at[stage], ready.at[stage])
 
     def accumulate(acc: Ref) -> Array:
         @pl.loop(0, steps)
         def multiply(step: Array) -> None:
             stage = lax.rem(step, stages)
             plgpu.barrier_wait(ready.at[stage])
-            for index, panel in enumerate(_panels(staged, stage)):
+            panels = _panels(staged, stage, (step + share - steps) * blocks, width // blocks)
+            for index, panel in enumerate(panels):
                 x = x_smem.at[stage, :, pl.ds(index * PANEL, PANEL)]
                 plgpu.wgmma(acc, panel, x.transpose((1, 0)))
             plgpu.wgmma_wait(0)
             plgpu.commit_smem()  # Orders every warp's reads of this stage before the next copies.
-            pl.when(step + stages < steps)(lambda: fetch(step + stages, stage))
+            fetch(step + stages, stage)
 
         return acc[...]
 
     for stage in range(stages):
         fetch(stage, stage)
+    plgpu.barrier_wait(tables_ready)
     sums = pl.run_scoped(accumulate, plgpu.ACC((_OUTPUTS, rows), jnp.float32))
-    by_output = out_ref.at[split, :, _own_outputs()].transpose((1, 0))
-    by_output[...] = plgpu.layout_cast(sums, plgpu.Layout.WGMMA_TRANSPOSED)
+    by_output = plgpu.layout_cast(sums.astype(out_ref.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+    mosaic.store(out_ref.at[split, :, outputs].transpose((1, 0)), by_output)
 
 
 def _dequantize(weights: Ref, out_ref: Ref, out_smem: Ref, staged: Ref, ready: Ref) -> None:
-    index = lax.axis_index("panel")
-    _fetch_weights(weights, index, staged, 0, ready)
-    plgpu.barrier_wait(ready.at[0])
-    [out_smem[...]] = _panels(staged, 0)
+    tile, panel = mosaic.divide(lax.axis_index("tile"), out_ref.shape[1] // PANEL)
+    outputs, blocks = pl.ds(tile * _OUTPUTS, _OUTPUTS), staged.scales.shape[0]
+    words = weights.codes.at[outputs, pl.ds(panel * _PLANE, _PLANE)]
+    plgpu.copy_gmem_to_smem(words, staged.codes.at[0], ready)
+    _fetch_tables(weights, outputs, panel * blocks, staged, ready)
+    plgpu.barrier_wait(ready)
+    [out_smem[...]] = _panels(staged, 0, 0, PANEL // blocks)
     plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(out_smem, out_ref.at[_own_outputs(), pl.ds(index * PANEL, PANEL)])
+    plgpu.copy_smem_to_gmem(out_smem, out_ref.at[outputs, pl.ds(panel * PANEL, PANEL)])
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def _staging(weights: Int4Weights, stages: int, width: int) -> Int4Weights:
-    table = plgpu.SMEM((stages, width // weights.block, _OUTPUTS), weights.scales.dtype)
+def _staging(weights: Int4Weights, stages: int, width: int, all_inputs: int) -> Int4Weights:
+    table = plgpu.SMEM((all_inputs // weights.block, _OUTPUTS), weights.scales.dtype)
     return Int4Weights(swizzled((stages, _OUTPUTS, width // 4), jnp.uint16), table, table)
 
 
-def _own_outputs() -> pl.Slice:
-    return pl.ds(lax.axis_index("outputs") * _OUTPUTS, _OUTPUTS)
+def _fetch_tables(weights: Ref, outputs: Any, first: Array, staged: Ref, ready: Ref) -> None:
+    for source, target in ((weights.scales, staged.scales), (weights.zeros, staged.zeros)):
+        plgpu.copy_gmem_to_smem(source.at[pl.ds(first, target.shape[0]), outputs], target, ready)
 
 
-def _fetch_weights(weights: Ref, step: Array, staged: Ref, stage: Array | int, ready: Ref) -> None:
-    words, blocks = (pl.ds(step * n, n) for n in (staged.codes.shape[2], staged.scales.shape[1]))
-    for source, target in (
-        (weights.codes.at[_own_outputs(), words], staged.codes),
-        (weights.scales.at[blocks, _own_outputs()], staged.scales),
-        (weights.zeros.at[blocks, _own_outputs()], staged.zeros),
-    ):
-        plgpu.copy_gmem_to_smem(source, target.at[stage], ready.at[stage])
-
-
-def _panels(staged: Ref, stage: Array | int) -> Iterator[Array]:
+def _panels(
+    staged: Ref, stage: Array | int, first_block: Array | int, block: int
+) -> Iterator[Array]:
     """A stage's weights, as floats."""
     words = plgpu.load(staged.codes.at[stage], layout=MATRIX)
-    planes_per_block = 4 * words.shape[1] // _PLANE // staged.scales.shape[1]
     for panel in range(words.shape[1] // _PLANE):
         own, planes = words[:, panel * _PLANE : (panel + 1) * _PLANE], []
         for plane in range(4):
-            block, within = divmod(4 * panel + plane, planes_per_block)
+            index, within = divmod(panel * PANEL + plane * _PLANE, block)
             if within == 0:
-                scale, zero = (plgpu.load(t.at[stage, block], layout=COLUMN) for t in staged[1:])
+                scale, zero = (
+                    plgpu.load(t.at[first_block + index], layout=COLUMN) for t in staged[1:]
+                )
             planes.append(mosaic.decode_plane(own, plane, 4, zero) * per_row(scale, own))
         yield jnp.concatenate(planes, axis=1)

@@ -72,7 +72,7 @@ class _Stream(NamedTuple):
 
     buffers: Ref
     ready: Ref
-    ranges: Ref = None  # If quantized. All heads', flat, since one head's are too narrow to copy.
+    ranges: Ref = None  # If quantized. All heads', by 16 cells: one head's are too narrow to copy.
 
 
 def paged_attention(
@@ -80,7 +80,9 @@ def paged_attention(
 ) -> Float[Array, "tokens heads head_dim"]:
     quantized = isinstance(cache, QuantizedCache)
     pool, ranges = (
-        (cache.codes, cache.ranges.ravel()) if isinstance(cache, QuantizedCache) else (cache, None)
+        (cache.codes, cache.ranges.reshape(len(cache.codes) // 16, -1, 64))
+        if isinstance(cache, QuantizedCache)
+        else (cache, None)
     )
     tokens, all_heads, head_dim = q.shape
     _, vectors, width = pool.shape
@@ -96,7 +98,9 @@ def paged_attention(
         plgpu.Barrier(
             num_arrivals=_BLOCK // shape.piece * (1 + quantized), num_barriers=shape.stages
         ),
-        plgpu.SMEM((shape.stages, _BLOCK * vectors * 2), q.dtype) if quantized else None,
+        None
+        if ranges is None
+        else plgpu.SMEM((shape.stages, _BLOCK // 16, *ranges.shape[1:]), q.dtype),
     )
     out, log_weights = plgpu.kernel(
         partial(_kernel, shape),
@@ -146,8 +150,8 @@ def _kernel(
     values: _Stream,
 ) -> None:
     tokens, head_tiles = q_ref.shape[0], log_weights_ref.shape[2]
-    rest, head_tile = _divmod(lax.axis_index("block"), head_tiles)
-    index, split = _divmod(rest, shape.splits)
+    rest, head_tile = mosaic.divide(lax.axis_index("block"), head_tiles)
+    index, split = mosaic.divide(rest, shape.splits)
     tile = _locate(shape, tiles_ref.at[index], head_tile, split, tokens)
 
     head = lax.div(tile.first_head, shape.group)
@@ -161,8 +165,8 @@ def _kernel(
                 cells, rows = pl.ds(cell, shape.piece), pl.ds(index * shape.piece, shape.piece)
                 copy(pool_ref.at[cells, 2 * head + part], stream.buffers.at[stage, rows])
                 if shape.quantized:
-                    width = stream.ranges.shape[1] // _BLOCK
-                    cells, rows = (pl.ds(at.start * width, at.size * width) for at in (cells, rows))
+                    cells = pl.ds(lax.div(cell, 16), shape.piece // 16)
+                    rows = pl.ds(index * shape.piece // 16, shape.piece // 16)
                     copy(ranges_ref.at[cells], stream.ranges.at[stage, rows])
 
     @contextmanager
@@ -172,8 +176,8 @@ def _kernel(
         plgpu.barrier_wait(stream.ready.at[stage])
         if shape.quantized:
             first = 2 * (2 * head + part)
-            ranges = (mosaic.load_column(stream.ranges.at[stage], first + i) for i in (0, 1))
-            _dequantize(stream.buffers.at[stage], *ranges, floats_smem=floats_smem)
+            scale, zero = (mosaic.load_column(stream.ranges.at[stage], first + i) for i in (0, 1))
+            _dequantize(stream.buffers.at[stage], scale, zero, floats_smem)
             fetch(stream, part, step + shape.stages)
             yield floats_smem
         else:
@@ -338,10 +342,6 @@ def _accumulate(acc: Array, weights: Array, v_smem: Ref) -> Array:
 
 def _iota(shape: tuple[int, ...], axis: int) -> Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=MATRIX)
-
-
-def _divmod(x: Array, divisor: int) -> tuple[Array, Array]:
-    return lax.div(x, divisor), lax.rem(x, divisor)
 
 
 def _merge_splits(

@@ -9,14 +9,18 @@ from jaxtyping import Array, Float
 from pallas_kernels.paged_attention.tiles import Tiles
 
 _FULL_GRID = 256  # Two thread blocks on each multiprocessor saturate the memory bus.
-_MAX_SPLITS = 16  # The merge is unrolled over them.
+# The merge is unrolled over the splits. Past the first figure it takes a second kernel, which
+# only long sequences repay.
+_FEW_SPLITS, _MAX_SPLITS = 8, 16
+_LONG = 4096
 
 
 def count_splits(tiles: Tiles, head_tiles: int, window: int | None, block: int) -> int:
     """Each split has a thread block for every tile and head tile, and takes `block` keys a step."""
     capacity = tiles.page_table.shape[1] * tiles.page_size
-    most_blocks = -(-min(window or capacity, capacity) // block)
-    return max(1, min(_FULL_GRID // (len(tiles.seq) * head_tiles), most_blocks, _MAX_SPLITS))
+    keys = min(window or capacity, capacity)
+    most = min(-(-keys // block), _MAX_SPLITS if keys > _LONG else _FEW_SPLITS)
+    return max(1, min(_FULL_GRID // (len(tiles.seq) * head_tiles), most))
 
 
 def merge_splits(

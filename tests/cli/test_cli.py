@@ -77,6 +77,19 @@ def test_bench(tiny, tmp_path, capsys, door):
     )
 
 
+def test_bench_times_a_peer_as_json(tiny, capfd):
+    folder = tiny(vocab_size=10001, max_position_embeddings=1024).folder
+    capfd.readouterr()
+    main(["bench", "single", f"--model={folder}", "--engine=transformers", "--json"])
+    result = json.loads(capfd.readouterr().out)
+    assert (result["engine"], result["workload"], result["tokens"]) == (
+        "transformers",
+        "single",
+        512,
+    )
+    assert result["tokens_per_second"] == 512 / result["seconds"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -89,6 +102,9 @@ def test_bench(tiny, tmp_path, capsys, door):
         ("generate MODEL --prompt a --logprobs 1", "--json"),
         ("generate MODEL --prompt a --config absent", "interactive, reproducible"),
         ("bench mixed-9b", "did you mean 'mixed-8b'"),
+        ("bench --engine vllm", "needs the package vllm"),
+        ("bench --engine transformers --dtype float16", "leave out dtype"),
+        ("bench schema-8b --engine transformers", "cannot run schema-8b"),
         ("serve", "No such command"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 
 from jaxmind.runtime.devices import start_backend
 from pallas_kernels.paged_attention import write_cache
-from tests.support import int4
+from tests.support import int4, matvec, qkv
 from tests.support.attention import CASES, QUANTIZED_CASES, Case, assert_close
 
 pytestmark = pytest.mark.gpu
@@ -47,9 +47,9 @@ def engine_sized_allocator():
 def assert_right_and_steady(function, arguments, expected, dtype):
     arguments = jax.device_put(arguments)
     first = function(*arguments)
-    assert_close(first, expected, dtype)
+    jax.tree.map(lambda ours, right: assert_close(ours, right, dtype), first, expected)
     for _ in range(20):  # A race would not give the same bits every time.
-        np.testing.assert_array_equal(function(*arguments), first)
+        jax.tree.map(np.testing.assert_array_equal, function(*arguments), first)
 
 
 @pytest.mark.parametrize("case", (CASES | LARGE).values(), ids=CASES | LARGE)
@@ -65,6 +65,25 @@ def test_attention_on_a_quantized_cache(case, backend):
 @pytest.mark.parametrize("case", MATMULS.values(), ids=MATMULS)
 def test_int4_matmul(case, backend):
     assert_right_and_steady(case.multiply(backend), *case.build(backend), case.dtype)
+
+
+@pytest.mark.parametrize("case", matvec.CASES.values(), ids=matvec.CASES)
+def test_matvec(case):
+    assert_right_and_steady(case.multiply(), *case.build(), case.dtype)
+
+
+@pytest.mark.parametrize("case", qkv.CASES.values(), ids=qkv.CASES)
+def test_prepare_qkv(case):
+    assert_right_and_steady(case.prepare("hopper"), *case.build(), case.dtype)
+
+
+def test_prepare_qkv_writes_past_2_to_the_31_elements():
+    case = qkv.Case(3, 8, 2, 128)
+    (*operands, small, cells), (_, expected) = case.build()
+    skipped = 2**31 // small[0].size + 5
+    pool = jnp.zeros((skipped + len(small), *small.shape[1:]), small.dtype)
+    _, pool = case.prepare("hopper")(*operands, pool, skipped + cells)
+    assert_close(np.asarray(pool[skipped:])[cells], expected[cells], case.dtype)
 
 
 def test_xla_in_float32():

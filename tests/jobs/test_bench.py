@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from jaxmind.jobs.bench import time_workload
+from jaxmind.jobs.doors import Door
 from jaxmind.jobs.roofline import Ceilings, roofline_seconds
 from jaxmind.jobs.workloads import KINDS, make_workload
 from jaxmind.models.families import read_spec
@@ -23,6 +25,18 @@ def test_no_workload_can_hit_the_pages_of_another_or_of_a_rehearsal():
     workloads += [workload.rehearsal(whole=True) for workload in workloads]
     openings = [tuple(prompt[:16]) for workload in workloads for prompt in workload.prompts]
     assert len(set(openings)) == len(openings)
+
+
+@pytest.mark.parametrize("kind", ["filtered", "schema"])
+def test_variants_keep_the_lengths_of_mixed(kind):
+    variant, mixed = make_workload(kind), make_workload("mixed")
+    assert variant.output_lens == mixed.output_lens
+    assert list(map(len, variant.prompts)) == list(map(len, mixed.prompts))
+
+
+def test_an_engine_that_stops_early_gets_no_figure():
+    with pytest.raises(ValueError, match="511 tokens came out, not 512"):
+        time_workload(Door(4096, lambda _: [511]), make_workload("single"), lazy=False)
 
 
 @pytest.mark.parametrize(

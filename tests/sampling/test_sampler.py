@@ -3,9 +3,11 @@
 import jax
 import numpy as np
 import pytest
+from jax.extend.core import subjaxprs
 
+from jaxmind.sampling.blocks import largest
 from jaxmind.sampling.constraints import Bias, Constraints, constrain
-from jaxmind.sampling.filters import truncate
+from jaxmind.sampling.filters import find_floor, truncate
 from jaxmind.sampling.sampler import FAILED, sample
 from jaxmind.sampling.settings import GREEDY, RAW_LOGPROBS, SAMPLED_LOGPROBS, Settings
 
@@ -29,17 +31,21 @@ def random_logits(rows, vocab=VOCAB):
     return np.random.default_rng(0).normal(0, 3, (rows, vocab)).astype(np.float32)
 
 
-def test_filters_keep_what_transformers_keeps():
+@pytest.mark.parametrize("vocab", [VOCAB, 20001])
+def test_filters_keep_what_transformers_keeps(vocab):
     import torch
     from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-    grid = [(k, p, m) for k in (0, 1, 7, 299) for p in (1e-9, 0.3, 0.9, 1) for m in (0, 0.05, 1)]
+    grid = [
+        (k, p, m) for k in (0, 1, 7, 64, 65, 299) for p in (1e-9, 0.3, 0.9, 1) for m in (0, 0.05, 1)
+    ]
     logits = (
-        random_logits(len(grid)) + np.resize(np.float32([0, -50, 50, 0, -3]), len(grid))[:, None]
+        random_logits(len(grid), vocab)
+        + np.resize(np.float32([0, -50, 50, 0, -3]), len(grid))[:, None]
     )
     logits[::2, 100:200] = -np.inf
     k, p, m = np.float32(grid).T
-    ours = jax.jit(truncate)(logits, k.astype(np.int32), p, m)
+    ours = truncate(logits, jax.jit(find_floor)(logits, k.astype(np.int32), p, m))
     for row, (k, p, m) in enumerate(grid):
         theirs = torch.tensor(logits[row : row + 1])
         for wanted, warper in (
@@ -99,10 +105,29 @@ def test_raw_and_sampled_logprobs():
 
 def test_nothing_sorts_the_vocabulary():
     vocab = 151936
-    jaxpr = str(jax.make_jaxpr(draw)(random_logits(2, vocab), settings(2), np.arange(2)))
-    assert " sort[" not in jaxpr
-    assert jaxpr.count("top_k[") == 2  # Of the blocks' peaks, and of 20 blocks.
-    assert "f32[2,2560]" in jaxpr
+    jaxpr = jax.make_jaxpr(draw)(random_logits(2, vocab), settings(2), np.arange(2))
+    sorts = [e for e in equations(jaxpr.jaxpr) if e.primitive.name in ("sort", "top_k")]
+    assert 0 < max(e.invars[0].aval.shape[1] for e in sorts) <= 2048
+
+
+def equations(jaxpr):
+    yield from jaxpr.eqns
+    for inner in subjaxprs(jaxpr):
+        yield from equations(inner)
+
+
+def test_a_tie_that_outlasts_the_shortlist_is_kept_whole():
+    logits = np.zeros((2, VOCAB), np.float32)
+    logits[:, :100], logits[:, 7] = 1, 2
+    floor = find_floor(logits, np.int32([5, 0]), np.float32([0.9, 0.5]), np.zeros(2, np.float32))
+    assert floor.tolist() == [[1], [1]]
+
+
+def test_largest_agrees_with_sorting():
+    logits = random_logits(3, 20001)
+    values, tokens = jax.jit(largest, static_argnums=1)(logits, 64)
+    np.testing.assert_array_equal(tokens, np.argsort(-logits, axis=1)[:, :64])
+    np.testing.assert_array_equal(values, -np.sort(-logits, axis=1)[:, :64])
 
 
 def test_constraints():

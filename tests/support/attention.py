@@ -121,4 +121,4 @@ QUANTIZED_CASES = {
         ("mixed, seven heads", 8),
         ("chunk in a window", 4),
     )
-}
+} | {"a prompt on many heads, int8": Case((70,), (70,), kv_heads=5, group=1, page_size=64, bits=8)}

@@ -41,7 +41,7 @@ class Case:
 
 CASES = {
     "one row in splits": Case(1, 64, 1024),
-    "more steps than stages": Case(3, 128, 128 * 11),
+    "more steps than stages, and a short split": Case(12, 128, 128 * 19, block=64),
     "blocks of 64": Case(16, 64, 512, block=64),
     "blocks of 32": Case(40, 64, 384, block=32),
     "half precision": Case(9, 64, 256, dtype="float16"),

@@ -1,0 +1,79 @@
+"""One row times a dense matrix, for sm_90, in Pallas (Mosaic GPU).
+
+One row has no use for tensor cores, and the launches of the small operations around a product take
+as long as the product does. So this kernel takes them over. A warp makes one output.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from pallas_kernels import mosaic
+from pallas_kernels.mosaic import Ref
+
+_OUTPUTS = 4
+_IN_FLIGHT = 2048  # Weights that a warp loads at once.
+
+
+def matvec(
+    x: Float[Array, " inputs"],
+    weights: Float[Array, "parts outputs inputs"],
+    dtype: DTypeLike,
+    *,
+    norm_scale: Float[Array, " inputs"] | None = None,
+    norm_eps: float = 0,
+    addend: Float[Array, " outputs"] | None = None,
+) -> Float[Array, " outputs"]:
+    """With a `norm_scale`, x is RMS-normalised first. Two parts are a gate and what it gates."""
+    _, outputs, inputs = weights.shape
+    assert outputs % _OUTPUTS == 0 and inputs % 64 == 0
+    return plgpu.kernel(
+        partial(_kernel, norm_eps),
+        out_type=jax.ShapeDtypeStruct((outputs,), dtype),
+        grid=(outputs // _OUTPUTS,),
+        grid_names=("outputs",),
+        compiler_params=mosaic.options(unsafe_no_auto_barriers=True),
+        kernel_name="matvec",
+    )(x, weights, norm_scale, addend)
+
+
+def _kernel(
+    eps: float, x_ref: Ref, weights_ref: Ref, scale_ref: Ref, addend_ref: Ref, out_ref: Ref
+) -> None:
+    parts, _, inputs = weights_ref.shape
+    outputs = pl.ds(lax.axis_index("outputs") * _OUTPUTS, _OUTPUTS)
+    layout = mosaic.rows_in_warps(_OUTPUTS, lanes=32, run=math.gcd(8, inputs // 32))
+    load = partial(mosaic.load_wide, layout=layout)
+
+    def add(sums: list[Any], first: Array | int, width: int) -> list[Array]:
+        """To the sum of each part's products, and to that of x's squares."""
+        columns, shape = pl.ds(first, width), (_OUTPUTS, width)
+        matrices = [load(weights_ref.at[part, outputs, columns]) for part in range(parts)]
+        x = mosaic.load_row(x_ref.at[columns], shape, layout)
+        scaled = (
+            x if scale_ref is None else x * mosaic.load_row(scale_ref.at[columns], shape, layout)
+        )
+        terms = [*(matrix * scaled for matrix in matrices), x * x]
+        return [total + term.sum(axis=1) for total, term in zip(sums, terms, strict=True)]
+
+    zeros = plgpu.layout_cast(jnp.zeros(_OUTPUTS, jnp.float32), layout.reduce(1))
+    addend = zeros if addend_ref is None else load(addend_ref.at[outputs], layout=layout.reduce(1))
+    width, sums = _IN_FLIGHT // parts, [zeros] * (parts + 1)
+    if steps := inputs // width:
+        sums = lax.fori_loop(0, steps, lambda step, sums: add(sums, step * width, width), sums)
+    if rest := inputs % width:
+        sums = add(sums, inputs - rest, rest)
+
+    *products, squares = sums
+    if scale_ref is not None:
+        products = [product * lax.rsqrt(squares / inputs + eps) for product in products]
+    y = products[0] if parts == 1 else products[0] / (1 + jnp.exp(-products[0])) * products[1]
+    mosaic.store(out_ref.at[outputs], y + addend)

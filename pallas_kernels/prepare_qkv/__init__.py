@@ -1,0 +1,34 @@
+"""All that lies between the QKV matmul and attention: QK-norm, RoPE and the cache write."""
+
+import importlib
+
+import chex
+from jaxtyping import Array, Float, Int32
+
+from pallas_kernels.backends import Backend
+from pallas_kernels.paged_attention import Cache, QuantizedCache
+from pallas_kernels.prepare_qkv.operands import HeadNorm, Rotation
+
+__all__ = ["HeadNorm", "Rotation", "prepare_qkv"]
+
+
+def prepare_qkv(
+    qkv: Float[Array, "tokens kv_heads members head_dim"],
+    norm: HeadNorm | None,
+    rotation: Rotation,
+    cache: Cache,
+    cells: Int32[Array, " tokens"],
+    *,
+    backend: Backend = "xla",
+) -> tuple[Float[Array, "tokens heads head_dim"], Cache]:
+    """A KV head's members are its query heads, then K, then V. Returns the queries, and the cache
+    with each token's keys and values at its cell."""
+    tokens, _, members, head_dim = qkv.shape
+    chex.assert_shape(list(rotation), (tokens, head_dim // 2))
+    chex.assert_shape(cells, (tokens,))
+    if norm is not None:
+        chex.assert_shape(norm.scales, (members, head_dim))
+    fused = backend == "hopper" and not isinstance(cache, QuantizedCache)
+    module = importlib.import_module(f"{__name__}.{backend if fused else 'xla'}")
+    q, cache = module.prepare_qkv(qkv, norm, rotation, cache, cells)
+    return q.reshape(tokens, -1, head_dim), cache

@@ -1,0 +1,62 @@
+"""One kernel for sm_90, in Pallas (Mosaic GPU), where XLA needs three passes over the batch.
+
+A warpgroup takes one member of one token, in all KV heads. Nothing goes through shared memory.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from pallas_kernels import mosaic
+from pallas_kernels.mosaic import Ref
+from pallas_kernels.prepare_qkv.operands import HeadNorm, Rotation
+
+
+def prepare_qkv(
+    qkv: Array, norm: HeadNorm | None, rotation: Rotation, cache: Array, cells: Array
+) -> tuple[Array, Array]:
+    tokens, kv_heads, members, head_dim = qkv.shape
+    pool = jax.new_ref(cache.reshape(-1, kv_heads, 2, head_dim))
+    q = plgpu.kernel(
+        partial(_kernel, pool),
+        out_type=jax.ShapeDtypeStruct((tokens, kv_heads, members - 2, head_dim), qkv.dtype),
+        grid=(tokens * members,),
+        grid_names=("block",),
+        compiler_params=mosaic.options(unsafe_no_auto_barriers=True),
+        kernel_name="prepare_qkv",
+    )(qkv, norm, rotation, cells)
+    return q, jax.freeze(pool).reshape(cache.shape)
+
+
+def _kernel(
+    pool_ref: Ref, qkv_ref: Ref, norm: Any, rotation: Any, cells_ref: Ref, q_ref: Ref
+) -> None:
+    _, kv_heads, members, head_dim = qkv_ref.shape
+    token, member = mosaic.divide(lax.axis_index("block"), members)
+    shape = kv_heads, head_dim // 2
+    halves = [pl.ds(0, head_dim // 2), pl.ds(head_dim // 2, head_dim // 2)]
+    layout = mosaic.rows_in_warps(kv_heads, lanes=head_dim // 8, run=4)
+
+    cell = cells_ref[token]
+    low, high = plain = [mosaic.load_wide(qkv_ref.at[token, :, member, h], layout) for h in halves]
+    rotation = Rotation(*(mosaic.load_row(table.at[token], shape, layout) for table in rotation))
+    if norm is not None:
+        scales = [mosaic.load_row(norm.scales.at[member, half], shape, layout) for half in halves]
+        factor = lax.rsqrt((low * low + high * high).sum(axis=1) / head_dim + norm.eps)
+        factor = plgpu.layout_cast(mosaic.per_row(factor, low), layout)
+        low, high = low * factor * scales[0], high * factor * scales[1]
+    turned = rotation.turn(low, high)
+
+    def store(target: Ref, parts: Sequence[Array]) -> None:
+        for half, part in zip(halves, parts, strict=True):
+            mosaic.store(target.at[:, half], part)
+
+    pl.when(member < members - 2)(lambda: store(q_ref.at[token, :, member], turned))
+    pl.when(member == members - 2)(lambda: store(pool_ref.at[cell, :, 0], turned))
+    pl.when(member == members - 1)(lambda: store(pool_ref.at[cell, :, 1], plain))
