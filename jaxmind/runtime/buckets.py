@@ -37,6 +37,6 @@ class Buckets:
         slots, budget = config.slots, config.max_num_batched_tokens
         return cls(
             tokens=Ladder.up_to(budget, (16, 64, 128, 256, 512, 1024, 2048, 4096)),
-            sample_rows=Ladder.up_to(slots, (1, 32, 128, 512)),
+            sample_rows=Ladder.up_to(slots, (1, 32, 128, 256, 512)),
             decode_rows=Ladder.up_to(slots, (1, 4, 8, 16, 32, 64)),
         )
