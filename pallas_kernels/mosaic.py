@@ -36,6 +36,10 @@ def divide(x: Array, divisor: int) -> tuple[Array, Array]:
     return lax.div(x, divisor), lax.rem(x, divisor)
 
 
+def iota(shape: tuple[int, ...], axis: int) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=MATRIX)
+
+
 def per_row(column: Array, like: Array) -> Array:
     return lax.broadcast_in_dim(column, like.shape, [0])
 
@@ -74,11 +78,10 @@ def store(target: Ref, value: Array) -> None:
         target[...] = value.astype(target.dtype)
 
 
-def load_column(table: Ref, index: Array) -> Array:
-    """Reads `table` as if it had 64 rows."""
-    return plgpu.load(
-        table.reshape(64, table.size // 64).at[:, index], layout=COLUMN, optimized=False
-    )
+def load_column(table: Ref, rows: int, index: Array) -> Array:
+    """Of `table`, reshaped to so many rows."""
+    column = table.reshape(rows, table.size // rows).at[:, index]
+    return plgpu.load(column, layout=COLUMN, optimized=False)
 
 
 def decode_plane(

@@ -9,8 +9,8 @@ def interpreted(monkeypatch):
     def decode_plane(words, plane, bits, zero):
         return (words >> plane * bits & 2**bits - 1).astype(zero.dtype) - zero[:, None]
 
-    def load_column(table, index):
-        return table[...].reshape(64, -1)[:, index]
+    def load_column(table, rows, index):
+        return table[...].reshape(rows, -1)[:, index]
 
     # The interpreter can neither run PTX nor reshape a ref. The GPU's tests run the real ones.
     monkeypatch.setattr("pallas_kernels.mosaic.load_column", load_column)
