@@ -202,7 +202,7 @@ class Loop:
             for row, grant in enumerate(flight.grants)
             if grant.draws and (generation := self._live.get(grant.seq)) and generation.guide
         }
-        masks = self.runner.blank_masks(flight)
+        masks = self.runner.room_for_masks(flight)
         fill_masks(guides, masks)
         self.runner.sample(flight, masks)
 

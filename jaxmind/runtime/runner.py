@@ -72,6 +72,8 @@ class Runner:
         self.programs = Programs(model, config, shapes)
         self.caches: list[Cache] = []
         self._no_masks: dict[int, jax.Array] = {}  # Resident, so only grammars pay for an upload.
+        # Reused, since touching fresh megabytes takes longer than filling them.
+        self._masks = np.zeros((config.slots, self.programs.mask_words), np.int32)
         # On a CPU, compiling on first use brings the first answer sooner.
         if config.enforce_eager or self.on.platform == "cpu":
             self.reset()
@@ -94,11 +96,11 @@ class Runner:
         """Compile while the pool's memory is free for tuning, then run each bucket on padding."""
         self.programs.compile_all(self.programs.ordinary())
         self.reset()
-        buckets = self.programs.buckets
+        buckets, padding = self.programs.buckets, self._packer.rows([], self._slot_count)
         for size in reversed(buckets.tokens.sizes):
-            _, last_hidden = self._forward([], size, {})
+            _, last_hidden = self._forward([], padding[:size], size, {})
         for size in buckets.sample_rows.sizes:
-            self._sample(Unsampled(self._packer.rows([], size), last_hidden), None)
+            self._sample(Unsampled(padding[:size], last_hidden), None)
         for size in buckets.decode_rows.sizes:
             self._decode([], size, None)
         jax.block_until_ready(self.caches)
@@ -117,10 +119,11 @@ class Runner:
             flight.expect(self._decode(grants, buckets.decode_rows.fit(len(grants)), flight.top))
         else:
             bucket = buckets.tokens.fit(sum(grant.size for grant in grants))
-            hidden, last_hidden = self._forward(grants, bucket, owners)
+            sample_bucket = buckets.sample_rows.fit(len(grants))
+            rows = self._packer.rows(grants, max(min(bucket, self._slot_count), sample_bucket))
+            hidden, last_hidden = self._forward(grants, rows[:bucket], bucket, owners)
             if drawing:
-                rows = self._packer.rows(grants, buckets.sample_rows.fit(len(grants)))
-                flight.unsampled = Unsampled(rows, last_hidden)
+                flight.unsampled = Unsampled(rows[:sample_bucket], last_hidden)
                 if not any(recipe.settings.guided for recipe in drawing):
                     self.sample(flight)
             if any(grant.seq.report_from is not None for grant in grants):
@@ -128,10 +131,10 @@ class Runner:
         self._copy_pages(step.copies_after)
         return flight
 
-    def blank_masks(self, flight: InFlight) -> np.ndarray:
-        """A row for each of the flight's grants, and then padding."""
+    def room_for_masks(self, flight: InFlight) -> np.ndarray:
+        """A row for each grant, and then padding. Every earlier flight must have been read."""
         assert flight.unsampled
-        return np.zeros((len(flight.unsampled.rows), self.programs.mask_words), np.int32)
+        return self._masks[: len(flight.unsampled.rows)]
 
     def sample(self, flight: InFlight, masks: np.ndarray | None = None) -> None:
         """Complete a flight. This must precede the next dispatch, which feeds on its samples."""
@@ -151,9 +154,8 @@ class Runner:
             self.caches = self.programs[Key("copy_page")](self.caches, np.array(pair, np.int32))
 
     def _forward(
-        self, grants: list[Grant], bucket: int, owners: Owners
+        self, grants: list[Grant], rows: np.ndarray, bucket: int, owners: Owners
     ) -> tuple[jax.Array, jax.Array]:
-        rows = self._packer.rows(grants, min(bucket, self._slot_count))
         key, inputs = Key("forward", bucket), [pack_tokens(grants, bucket)]
         if (patches := pack_patches(grants, owners, inputs[0])) is not None:
             key, inputs = Key("patched_forward", bucket), [*inputs, patches]

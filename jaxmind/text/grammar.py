@@ -40,29 +40,23 @@ class Guide:
         self, matcher: "LLMatcher", words: int, eos_ids: Collection[int], min_tokens: float
     ) -> None:
         self.matcher, self.words = matcher, words
-        self._eos_ids, self._owed = eos_ids, min_tokens
+        self.eos_ids, self._owed = eos_ids, min_tokens
 
     def advance(self, token: int) -> bool:
         """Take a sample. True if nothing may follow it."""
         self._owed -= 1
-        self.check()
-        if token in self._eos_ids:
-            return True
-        self.matcher.consume_token(token)
-        self.check()
-        return self.matcher.is_stopped()
+        is_end = token in self.eos_ids
+        if is_end or not self.matcher.consume_token(token):
+            self.check()
+        return is_end or self.matcher.is_stopped()
 
     def check(self) -> None:
         if self.matcher.is_error():
             raise GrammarError(f"response_format cannot be followed: {_cause(self.matcher)}")
 
-    def settle_eos(self, mask: np.ndarray) -> None:
+    def may_end(self, mask: np.ndarray) -> bool:
         """The end waits for the grammar, and for `min_tokens` if there is any other way on."""
-        for token in self._eos_ids:
-            mask[token >> 5] &= ~np.uint32(1 << (token & 31))
-        if self.matcher.is_accepting() and (self._owed <= 0 or not mask.any()):
-            for token in self._eos_ids:
-                mask[token >> 5] |= np.uint32(1 << (token & 31))
+        return self.matcher.is_accepting() and (self._owed <= 0 or not mask.any())
 
 
 class GrammarCompiler:
@@ -113,13 +107,20 @@ def fill_masks(guides: Mapping[int, Guide], masks: np.ndarray) -> None:
     from llguidance.numpy import fill_next_token_bitmask_par
 
     # A tokenizer may have more tokens than the model has logits.
-    words = next(iter(guides.values())).words
-    wide = masks if words == masks.shape[1] else np.zeros((len(masks), words), np.int32)
+    first = next(iter(guides.values()))
+    fits = first.words == masks.shape[1]
+    wide = masks if fits else np.zeros((len(masks), first.words), np.int32)
     fill_next_token_bitmask_par(_threads(), [(g.matcher, row) for row, g in guides.items()], wide)
-    if wide is not masks:
+    if not fits:
         masks[:] = wide[:, : masks.shape[1]]
-    for row, guide in guides.items():
-        guide.settle_eos(masks[row].view(np.uint32))
+
+    bits = masks.view(np.uint32)
+    ends = [(token >> 5, np.uint32(1 << (token & 31))) for token in first.eos_ids]
+    for word, bit in ends:
+        bits[:, word] &= ~bit
+    ending = [row for row, guide in guides.items() if guide.may_end(bits[row])]
+    for word, bit in ends:
+        bits[ending, word] |= bit
 
 
 @cache
