@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from jaxmind import shipped as shipped  # First, since it notes the time.
 from jaxmind.api.turbomind.chat_template import ChatTemplateConfig
 from jaxmind.api.turbomind.engine_config import TurbomindEngineConfig
 from jaxmind.api.turbomind.generation_config import GenerationConfig

@@ -16,7 +16,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import flax
 import jax
+import jaxlib
 import xxhash
 from jax._src.config import persistent_cache_min_compile_time_secs  # Has no public twin.
 from jax.experimental import serialize_executable
@@ -24,11 +26,11 @@ from jax.stages import Compiled, Lowered
 
 import pallas_kernels
 from jaxmind.layers.sharding import Placement
+from jaxmind.shipped import IMPORTED_AT
 from pallas_kernels.backends import load_runtime
 
 logger = logging.getLogger(__name__)
 
-_LIBRARIES = ("jax", "jaxlib", "flax", "jax-triton", "triton")
 _PLATFORMS = {"gpu"}  # A CPU lowers few programs, and quickly.
 _KEPT_ENGINES = 32
 _DIGEST_BYTES = 16
@@ -44,15 +46,20 @@ class ProgramStore:
         options = jax.config.values
         root = options["jax_compilation_cache_dir"]
         local = root and "://" not in root and options["jax_enable_compilation_cache"]
+        self._readable = self._writable = _source_is_as_imported()
         if local and own[0].platform in _PLATFORMS:
             devices = [(d.id, d.device_kind, d.client.platform_version) for d in own]
-            machine = devices, sorted(options.items()), os.environ.get("XLA_FLAGS")
-            name = _digest(_software(), machine, on.dtype, on.backend, on.kv_bits, ingredients)
+            name = _digest(_software(), devices, on.dtype, on.backend, on.kv_bits, ingredients)
             self._folder = Path(root, "jaxmind-engines", name)
             load_runtime(on.backend)
 
-    def load(self, key: object, options: dict[str, Any]) -> Compiled | None:
-        if self._folder is None or not (path := self._folder / _digest(key, options)).exists():
+    def name(self, *ingredients: object) -> str:
+        """Of a program that is lowered now, on this thread, whose settings count too."""
+        settings = sorted(jax.config.values.items()), os.environ.get("XLA_FLAGS")
+        return _digest(settings, ingredients)
+
+    def load(self, name: str) -> Compiled | None:
+        if not (self._folder and self._readable and os.path.exists(path := self._folder / name)):
             return None
         try:
             content = path.read_bytes()
@@ -69,39 +76,58 @@ class ProgramStore:
             os.utime(path.parent)
         return program
 
-    def compile(self, key: object, options: dict[str, Any], lowered: Lowered) -> Compiled:
-        if (folder := self._folder) is None:
+    def compile(self, name: str, lowered: Lowered, options: dict[str, Any]) -> Compiled:
+        if self._folder is None:
             return lowered.compile(options)
         # Kept out of JAX's cache: a program that has been loaded may not serialize whole again.
         with persistent_cache_min_compile_time_secs(math.inf):
             program = lowered.compile(options)
-        try:
-            stored = pickle.dumps(serialize_executable.serialize(program))
-            if not folder.exists():
-                folder.mkdir(parents=True, exist_ok=True)
-                _forget_the_oldest(folder.parent)
-            with tempfile.TemporaryDirectory(dir=folder) as drafts:
-                draft = Path(drafts, "draft")
-                draft.write_bytes(xxhash.xxh3_128_digest(stored) + stored)
-                draft.replace(folder / _digest(key, options))
-        except Exception as error:
-            logger.warning("Cannot keep compiled programs in %s: %s", folder, error)
-            self._folder = None
+        if self._writable and _source_is_as_imported():
+            try:
+                _write(self._folder / name, pickle.dumps(serialize_executable.serialize(program)))
+            except Exception as error:
+                logger.warning("Cannot keep compiled programs in %s: %s", self._folder, error)
+                self._writable = False
         return program
+
+
+def _write(path: Path, stored: bytes) -> None:
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _forget_the_oldest(path.parents[1])
+    with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
+        draft = Path(drafts, "draft")
+        draft.write_bytes(xxhash.xxh3_128_digest(stored) + stored)
+        draft.replace(path)
 
 
 def _forget_the_oldest(engines: Path) -> None:
     with suppress(OSError):  # Another process may be at it too.
         for folder in sorted(engines.iterdir(), key=os.path.getmtime)[:-_KEPT_ENGINES]:
-            shutil.rmtree(folder)
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@cache
+def _source_files() -> list[Path]:
+    packages = Path(__file__).parents[1], Path(pallas_kernels.__file__).parent
+    return [path for package in packages for path in sorted(package.rglob("*.py"))]
+
+
+def _source_is_as_imported() -> bool:
+    """After an upgrade under a running process, the files no longer say what its programs do."""
+    try:
+        return all(path.stat().st_ctime < IMPORTED_AT for path in _source_files())
+    except OSError:
+        return False
 
 
 @cache
 def _software() -> str:
-    packages = Path(__file__).parents[1], Path(pallas_kernels.__file__).parent
-    source = [path.read_bytes() for package in packages for path in sorted(package.rglob("*.py"))]
-    versions = [[found.version for found in metadata.distributions(name=n)] for n in _LIBRARIES]
-    return _digest(source, versions)
+    versions = [jax.__version__, jaxlib.__version__, flax.__version__]
+    versions += [
+        d.version for n in ("jax-triton", "triton") for d in metadata.distributions(name=n)
+    ]
+    return _digest([path.read_bytes() for path in _source_files()], versions)
 
 
 def _digest(*parts: object) -> str:

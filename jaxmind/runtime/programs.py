@@ -25,6 +25,17 @@ from jaxmind.sampling.constraints import Constraints
 ORDINARY_TOP = 20  # Alternatives that every warm program can report.
 # Up to here XLA's tuned matmuls beat cuBLAS, by 5% on an 8B model. At 128 rows they lose.
 _TUNED_ROWS = 8
+# These shape no program, so engines that differ only in them share stored ones.
+_HOST_SETTINGS = {
+    "async_scheduling",
+    "download_dir",
+    "enable_prefix_caching",
+    "load_format",
+    "max_prefill_iters",
+    "num_tokens_per_iter",
+    "revision",
+    "trust_remote_code",
+}
 
 
 class Key(NamedTuple):
@@ -62,12 +73,12 @@ class Programs:
         self.caches = model.abstract_caches(shapes.pages * config.kvcache_block_size)
         self.slots = self._slots(config.slots)
         layout = [(path, w.shape, w.dtype) for path, w in jax.tree.leaves_with_path(model)]
-        with own_jax_settings(model.on):
-            self._store = ProgramStore(model.on, model.spec, layout, config, shapes)
+        settings = [item for item in vars(config).items() if item[0] not in _HOST_SETTINGS]
+        self._store = ProgramStore(model.on, model.spec, layout, settings, shapes)
 
     def __getitem__(self, key: Key) -> Compiled:
         if key not in self.compiled:
-            self.compiled[key] = self._load(key) or self._compile(key, self.lower(key))
+            self.compiled[key] = self._store.load(self._name(key)) or self._compilation(key)()
         return self.compiled[key]
 
     def burst(self, rows: int) -> int:
@@ -78,10 +89,10 @@ class Programs:
 
     def ordinary(self) -> list[Key]:
         """All that generation needs, short of embeddings, reports and many alternatives."""
-        return [
+        return [  # The slowest to compile go first.
             *(Key("decode", size) for size in self.buckets.decode_rows.sizes),
-            *(Key("forward", size) for size in self.buckets.tokens.sizes),
             *(Key("sample", size) for size in self.buckets.sample_rows.sizes),
+            *(Key("forward", size) for size in self.buckets.tokens.sizes),
             Key("install"),
             Key("copy_page"),
         ]
@@ -89,24 +100,26 @@ class Programs:
     def compile_all(self, keys: list[Key]) -> None:
         threads, jobs = ThreadPoolExecutor(os.cpu_count()), {}
         try:
-            stored = zip(keys, threads.map(self._load, keys), strict=True)
+            stored = zip(keys, threads.map(self._store.load, map(self._name, keys)), strict=True)
             self.compiled.update({key: program for key, program in stored if program})
             if not (missing := [key for key in keys if key not in self.compiled]):
                 return
             with tqdm(total=len(missing), desc="Compiling", unit="program", leave=False) as bar:
                 # Lowering holds the GIL and compiling does not, so the next lowers meanwhile.
                 for key in missing:
-                    jobs[key] = threads.submit(self._compile, key, self.lower(key))
+                    jobs[key] = threads.submit(self._compilation(key))
                     jobs[key].add_done_callback(lambda _: bar.update())
                 self.compiled.update({key: job.result() for key, job in jobs.items()})
         finally:
             threads.shutdown(cancel_futures=True)
 
-    def _load(self, key: Key) -> Compiled | None:
-        return self._store.load(key, self._options(key))
+    def _name(self, key: Key) -> str:
+        with own_jax_settings(self._on):
+            return self._store.name(key, self._options(key))
 
-    def _compile(self, key: Key, lowered: Lowered) -> Compiled:
-        return self._store.compile(key, self._options(key), lowered)
+    def _compilation(self, key: Key) -> Callable[[], Compiled]:
+        """Lowers at once. Any thread may do the rest."""
+        return partial(self._store.compile, self._name(key), self.lower(key), self._options(key))
 
     def lower(self, key: Key, platform: str | None = None) -> Lowered:
         with own_jax_settings(self._on):

@@ -1,4 +1,5 @@
 import os
+import time
 
 import jax
 import pytest
@@ -48,7 +49,27 @@ def test_a_second_start_lowers_nothing_unless_an_ingredient_has_changed(
         assert start() == 2
     monkeypatch.setattr(program_store, "_software", lambda: "a later release")
     assert start() == 2
-    assert len(list(engines.iterdir())) == 4
+    assert len(list(engines.iterdir())) == 3
+
+
+def test_settings_that_only_the_host_reads_share_programs(engines, start):
+    assert [start(), start(enable_prefix_caching=False, async_scheduling=False)] == [2, 0]
+
+
+def test_source_that_has_changed_since_its_import_neither_stores_nor_loads(
+    engines, start, monkeypatch
+):
+    counts = []
+    for imported_at in (0, time.time(), 0):
+        monkeypatch.setattr(program_store, "IMPORTED_AT", imported_at)
+        counts.append(start())
+    assert counts == [2, 2, 2]
+
+
+def test_a_program_is_filed_under_the_settings_that_it_was_lowered_with(engines, start, tiny):
+    with LLM(tiny().folder, **UNSHARED) as llm, jax.default_matmul_precision("highest"):
+        llm.generate(random_prompts(9), SamplingParams(0, 1))
+    assert start() == 2
 
 
 def test_a_damaged_program_is_compiled_again(engines, start, caplog):
@@ -72,3 +93,5 @@ def test_a_store_that_cannot_be_written_is_one_warning(engines, start, caplog):
     engines.touch()
     assert start() == 2
     assert caplog.text.count("Cannot keep compiled programs") == 1
+    engines.unlink()
+    assert [start(), start()] == [2, 0]
