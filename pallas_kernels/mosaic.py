@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
@@ -16,6 +17,7 @@ Ref = Any  # Pallas has no public type for the views that `.at` returns.
 
 MATRIX = plgpu.Layout.WGMMA
 COLUMN = MATRIX.reduce(1)  # One value for each row of a MATRIX.
+ROW = MATRIX.reduce(0)
 
 
 def options(**others: bool) -> Any:
@@ -42,6 +44,22 @@ def iota(shape: tuple[int, ...], axis: int) -> Array:
 
 def per_row(column: Array, like: Array) -> Array:
     return lax.broadcast_in_dim(column, like.shape, [0])
+
+
+def per_column(row: Array, like: Array) -> Array:
+    return plgpu.layout_cast(lax.broadcast_in_dim(row, like.shape, [1]), MATRIX)
+
+
+def product(left: Ref, right: Ref) -> Array:
+    def multiply(acc: Ref) -> Array:
+        plgpu.wgmma(acc, left, right)
+        return acc[...]
+
+    return pl.run_scoped(multiply, plgpu.ACC((left.shape[0], right.shape[1]), jnp.float32))
+
+
+def add_product(acc: Array, left: Array | Ref, right: Ref) -> Array:
+    return pl.run_state(lambda ref: plgpu.wgmma(ref, left, right))(plgpu.ACC.init(acc))
 
 
 def rows_in_warps(rows: int, *, lanes: int, run: int) -> Any:
@@ -76,6 +94,11 @@ def store(target: Ref, value: Array) -> None:
         plgpu.store(target, value.astype(target.dtype), optimized=False)
     else:
         target[...] = value.astype(target.dtype)
+
+
+def store_transposed(target: Ref, value: Array) -> None:
+    turned = plgpu.layout_cast(value.astype(target.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+    store(target.transpose((1, 0)), turned)
 
 
 def load_column(table: Ref, rows: int, index: Array) -> Array:

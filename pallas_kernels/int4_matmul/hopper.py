@@ -124,8 +124,7 @@ def _multiply(
         fetch(stage, stage)
     plgpu.barrier_wait(tables_ready)
     sums = pl.run_scoped(accumulate, plgpu.ACC((_OUTPUTS, rows), jnp.float32))
-    by_output = plgpu.layout_cast(sums.astype(out_ref.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
-    mosaic.store(out_ref.at[split, :, outputs].transpose((1, 0)), by_output)
+    mosaic.store_transposed(out_ref.at[split, :, outputs], sums)
 
 
 def _dequantize(weights: Ref, out_ref: Ref, out_smem: Ref, staged: Ref, ready: Ref) -> None:

@@ -105,6 +105,8 @@ CASES = {
     "decode in splits": Case((700,), kv_heads=2, group=4, page_size=64),
     "decode in a window": Case((200, 7), group=4, page_size=32, window=70),
     "decode in half precision": Case((65, 1), group=1, page_size=128, dtype="float16"),
+    "decode, twenty heads": Case((70, 3), kv_heads=2, group=20, head_dim=256, page_size=48),
+    "prompt, a token to a tile": Case((20, 5), (3, 2), padding=1, group=40),
     "group wider than a tile": Case((200, 7), group=66, page_size=32, window=70),
     "whole prompt": Case((70,), (70,), padding=58, group=1, head_dim=128, page_size=64),
     "mixed, seven heads": Case((70, 90, 3, 0), (1, 20, 3, 0), padding=8, group=7),

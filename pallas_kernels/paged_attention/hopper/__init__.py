@@ -1,26 +1,27 @@
 """Ragged paged attention for sm_90, in Pallas (Mosaic GPU).
 
-One warpgroup takes one tile, one KV head and one split of the keys. The tile's tokens times the
-head's query heads form the rows of a wgmma, so K and V are read once for the whole group, and
-decoding is simply a tile of one token. Row r holds token `r % tile_size` of head `r // tile_size`.
+One warpgroup takes one tile, one KV head and one split of the keys. It attends with all of that
+head's query heads at once, so K and V are read once for the whole group.
 """
 
-import math
 from functools import partial
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels import mosaic
-from pallas_kernels.mosaic import swizzled
+from pallas_kernels.mosaic import Ref, swizzled
 from pallas_kernels.paged_attention.cache import Cache, QuantizedCache
-from pallas_kernels.paged_attention.hopper.kernel import attend
-from pallas_kernels.paged_attention.hopper.streams import Buffers
-from pallas_kernels.paged_attention.hopper.work import BLOCK, RUN, Shape
+from pallas_kernels.paged_attention.hopper import decode, prefill
+from pallas_kernels.paged_attention.hopper.streams import Buffers, Stream
+from pallas_kernels.paged_attention.hopper.work import BLOCK, RUN, Shape, locate
 from pallas_kernels.paged_attention.splits import count_splits, merge_splits
-from pallas_kernels.paged_attention.tiles import TILE_ROWS, Tiles, heads_per_tile
+from pallas_kernels.paged_attention.tiles import Tiles, heads_per_tile
 
 
 def paged_attention(
@@ -36,52 +37,57 @@ def paged_attention(
     head_tiles = all_heads // heads
     splits = count_splits(tiles, head_tiles, window, BLOCK)
     shape = Shape(tiles.size, heads, group, tiles.page_size, window, splits, ranges is not None)
-    grid = (len(tiles.seq), shape.splits, head_tiles)
+    method = decode if tiles.size == 1 else prefill
 
-    buffers = Buffers.declare(shape, pool, ranges)
-    out, log_weights = plgpu.kernel(
-        partial(attend, shape),
+    parts, log_totals = plgpu.kernel(
+        partial(_kernel, shape, method),
         out_type=(
-            jax.ShapeDtypeStruct((shape.splits * tokens, all_heads, head_dim), q.dtype),
-            jax.ShapeDtypeStruct((*grid, TILE_ROWS), jnp.float32),
+            jax.ShapeDtypeStruct((splits, *q.shape), q.dtype),
+            jax.ShapeDtypeStruct(
+                (splits, head_tiles, len(tiles.seq), method.lanes(shape)), jnp.float32
+            ),
         ),
         # Only CUDA's first grid dimension can exceed 65,535.
-        grid=(math.prod(grid),),
+        grid=(len(tiles.seq) * splits * head_tiles,),
         grid_names=("block",),
         scratch_types=[
-            plgpu.SMEM((TILE_ROWS, head_dim), q.dtype, transforms=()),
-            swizzled((TILE_ROWS, head_dim), q.dtype),
             swizzled((BLOCK, head_dim), q.dtype) if shape.quantized else None,
-            plgpu.Barrier(num_arrivals=heads),
-            buffers,
-            buffers,
+            [Buffers.declare(shape, pool, ranges)] * 2,
+            method.scratch(shape, q),
         ],
         compiler_params=mosaic.options(),
         kernel_name="paged_attention",
     )(
         q,
-        pool,
-        ranges,
-        tiles.page_table,
+        (pool, ranges, tiles.page_table),
         jnp.stack([tiles.seq, tiles.start, tiles.count, tiles.end], 1),
     )
-    if shape.splits == 1:
-        return out
-    return _merge_splits(out.reshape(shape.splits, *q.shape), log_weights, tiles)
+    if splits == 1:
+        return parts[0]
+    logs = (method.by_token(shape, split, tiles, tokens).swapaxes(0, 1) for split in log_totals)
+    return merge_splits(parts, [log.reshape(tokens, all_heads, 1) for log in logs])
 
 
-def _merge_splits(
-    parts: Float[Array, "splits tokens heads head_dim"],
-    log_weights: Float[Array, "tiles splits head_tiles rows"],
-    tiles: Tiles,
-) -> Float[Array, "tokens heads head_dim"]:
-    """The kernel leaves its weights by tile and row, and the merge wants them by token."""
-    splits, tokens, heads, _ = parts.shape
-    token = jnp.arange(tokens)
-    within = token[:, None] - tiles.start
-    tile = jnp.argmax((within >= 0) & (within < tiles.count), axis=1)
-    row = token - jnp.minimum(tiles.start, tokens - tiles.size)[tile]
-    used_rows = heads // log_weights.shape[2] * tiles.size
-    by_token = log_weights[..., :used_rows].reshape(-1, splits, heads, tiles.size)
-    logs = [by_token[tile, split, :, row][..., None] for split in range(splits)]
-    return merge_splits(parts, logs)
+def _kernel(
+    shape: Shape,
+    method: ModuleType,
+    q_ref: Ref,
+    cache_refs: tuple[Ref, Ref, Ref],
+    tiles_ref: Ref,
+    parts_ref: Ref,
+    log_totals_ref: Ref,
+    floats_smem: Ref,
+    rings: list[Buffers],
+    scratch: list[Ref],
+) -> None:
+    rest, head_tile = mosaic.divide(lax.axis_index("block"), log_totals_ref.shape[1])
+    index, split = mosaic.divide(rest, shape.splits)
+    tile = locate(shape, tiles_ref, index, head_tile, split, q_ref.shape[0])
+    stream = partial(Stream, shape, tile, *cache_refs, floats_smem)
+    streams = stream(rings[0], is_values=False), stream(rings[1], is_values=True)
+    outputs = parts_ref.at[split], log_totals_ref.at[split, head_tile]
+
+    @pl.when(tile.size > 0)
+    def run() -> None:
+        method.attend(shape, tile, *streams, q_ref, *outputs, *scratch)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)

@@ -53,6 +53,14 @@ class Stream:
     def _vector(self) -> Array:
         return 2 * lax.div(self.tile.first_head, self.shape.group) + int(self.is_values)
 
+    def start(self, twin: "Stream") -> None:
+        """Fill both rings, in the order in which they are read."""
+
+        @pl.loop(0, self.shape.stages)
+        def fill(step: Array) -> None:
+            self.fetch(step)
+            twin.fetch(step)
+
     def fetch(self, step: Array) -> None:
         shape, (blocks, ready, ranges) = self.shape, self.buffers
 

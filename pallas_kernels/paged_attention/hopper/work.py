@@ -42,6 +42,10 @@ class Shape:
         sequence's end, and long ones take fewer instructions."""
         return math.gcd(self.page_size, RUN if self.bound_by_memory else BLOCK)
 
+    def sees(self, distance: Array) -> Array:
+        """Whether a token attends to the key that lies this far behind it."""
+        return (distance >= 0) & (distance < self.window) if self.window else distance >= 0
+
 
 class Tile(NamedTuple):
     """One thread block's share of the work. The first four are as in Tiles."""
@@ -50,14 +54,17 @@ class Tile(NamedTuple):
     start: Array
     size: Array
     end: Array
+    number: Array  # Among the tiles.
     lead: Array  # Tokens copied ahead of `start`: copies have one size, and must not overrun.
     first_head: Array
     first_key: Array
     steps: Array
 
 
-def locate(shape: Shape, tile_ref: Ref, head_tile: Array, split: Array, tokens: int) -> Tile:
-    seq, start, size, end = (tile_ref[i] for i in range(4))
+def locate(
+    shape: Shape, tiles_ref: Ref, index: Array, head_tile: Array, split: Array, tokens: int
+) -> Tile:
+    seq, start, size, end = (tiles_ref[index, i] for i in range(4))
     first: Any = 0
     if shape.window:
         first = lax.div(jnp.maximum(end - size + 1 - shape.window, 0), BLOCK)
@@ -66,4 +73,4 @@ def locate(shape: Shape, tile_ref: Ref, head_tile: Array, split: Array, tokens: 
     first += split * share
     steps = jnp.maximum(jnp.minimum(last - first, share), 0)
     lead = jnp.maximum(start + shape.tile_size - tokens, 0)
-    return Tile(seq, start, size, end, lead, head_tile * shape.heads, first * BLOCK, steps)
+    return Tile(seq, start, size, end, index, lead, head_tile * shape.heads, first * BLOCK, steps)

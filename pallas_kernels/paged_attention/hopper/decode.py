@@ -1,0 +1,98 @@
+"""A tile of one token. Its few query heads would leave most of a wgmma's 64 rows empty, so the
+products are transposed: keys form the rows, and heads the columns, which come in eights."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from pallas_kernels import mosaic
+from pallas_kernels.mosaic import MATRIX, ROW, Ref, per_column, swizzled
+from pallas_kernels.paged_attention.hopper.streams import Stream
+from pallas_kernels.paged_attention.hopper.work import BLOCK, Shape, Tile
+from pallas_kernels.paged_attention.tiles import NO_SCORE, Tiles
+
+
+def lanes(shape: Shape) -> int:
+    """Softmaxes that run side by side. Those past the last head hold rubbish, which stays there."""
+    return pl.cdiv(shape.heads, 8) * 8
+
+
+def scratch(shape: Shape, q: Array) -> list[Any]:
+    size = lanes(shape), q.shape[2]
+    return [
+        plgpu.SMEM(size, q.dtype, transforms=()),
+        swizzled(size, q.dtype),
+        swizzled((lanes(shape), BLOCK), q.dtype),
+        plgpu.Barrier(),
+    ]
+
+
+def attend(
+    shape: Shape,
+    tile: Tile,
+    keys: Stream,
+    values: Stream,
+    q_ref: Ref,
+    out_ref: Ref,
+    log_totals_ref: Ref,
+    rows_smem: Ref,
+    q_smem: Ref,
+    weights_smem: Ref,
+    q_ready: Ref,
+) -> None:
+    columns, head_dim = q_smem.shape
+    own_heads = tile.start, pl.ds(tile.first_head, shape.heads)
+    own_rows = rows_smem.at[pl.ds(0, shape.heads)]
+
+    def take_block(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        """One block of an online softmax, in base 2."""
+        acc, top, totals = carry
+        with keys.take(step) as k_smem:
+            scores = mosaic.product(k_smem, q_smem.transpose((1, 0)))
+        key = tile.first_key + step * BLOCK + mosaic.iota(scores.shape, 0)
+        visible = shape.sees(tile.end - 1 - key)
+        scores = jnp.where(visible, scores * (head_dim**-0.5 * math.log2(math.e)), -jnp.inf)
+
+        new_top = jnp.maximum(top, scores.max(axis=0))
+        decay = jnp.exp2(top - new_top)
+        weights = jnp.exp2(scores - per_column(new_top, scores))
+        totals = totals * per_column(decay, totals) + weights
+        mosaic.store_transposed(weights_smem, weights)
+        plgpu.commit_smem()
+
+        with values.take(step) as v_smem:
+            operands = v_smem.transpose((1, 0)), weights_smem.transpose((1, 0))
+            acc = mosaic.add_product(acc * per_column(decay, acc), *operands)
+        return acc, new_top, totals
+
+    plgpu.copy_gmem_to_smem(q_ref.at[own_heads], own_rows, q_ready)
+    keys.start(values)
+    plgpu.barrier_wait(q_ready)
+    layout = mosaic.rows_in_warps(columns, lanes=8, run=8)
+    mosaic.store(q_smem, plgpu.load(rows_smem, layout=layout, optimized=False))
+    plgpu.commit_smem()
+    empty = (
+        plgpu.layout_cast(jnp.zeros((head_dim, columns), jnp.float32), MATRIX),
+        plgpu.layout_cast(jnp.full(columns, NO_SCORE, jnp.float32), ROW),
+        # Summed over the rows only at the end, since that takes all four warps.
+        plgpu.layout_cast(jnp.zeros((BLOCK, columns), jnp.float32), MATRIX),
+    )
+    acc, top, totals = lax.fori_loop(0, tile.steps, take_block, empty)
+
+    total = jnp.maximum(totals.sum(axis=0), 1e-30)
+    mosaic.store_transposed(rows_smem, acc * per_column(1 / total, acc))
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(own_rows, out_ref.at[own_heads])
+    if shape.splits > 1:
+        mosaic.store(log_totals_ref.at[tile.start], top + jnp.log2(total))
+
+
+def by_token(
+    shape: Shape, log_totals: Float[Array, "head_tiles tiles lanes"], tiles: Tiles, tokens: int
+) -> Float[Array, "head_tiles tokens heads"]:
+    return log_totals[:, :tokens, : shape.heads]
