@@ -5,7 +5,7 @@ Usage: python scripts/bench_kernels.py BACKEND...   (hopper, portable)
 
 import statistics
 import sys
-import time
+import timeit
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxmind.jobs.roofline import measure_ceilings
 from pallas_kernels.backends import Backend
@@ -20,21 +21,28 @@ from pallas_kernels.int4_matmul import Int4Weights, codes_dtype, int4_matmul
 from pallas_kernels.paged_attention import cache_shapes, paged_attention, plan_decode, plan_ragged
 
 LAYER = ((6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288))
-LAYERS = 8  # In one call, to outlast its launch and overflow the L2 cache.
+LAYERS = 8  # Together they overflow the L2 cache.
 HEADS, KV_HEADS, HEAD_DIM, GROUP, PAGE = 32, 8, 128, 128, 256
 
 
-def micros_per_layer(function: Callable[..., Any], *arguments: Any) -> float:
+def compile_repeats(count: int, function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+    """Repeated on the device: a call from the host can take longer than these kernels do."""
+
+    def repeat(first: Any, *rest: Any) -> Any:
+        def again(_: int, state: tuple[Any, Any]) -> tuple[Any, Any]:
+            first, _ = lax.optimization_barrier(state)  # Or XLA would hoist the work.
+            return first, function(first, *rest)
+
+        shapes = jax.eval_shape(function, first, *rest)
+        return lax.fori_loop(0, count, again, (first, jax.tree.map(jnp.zeros_like, shapes)))
+
     options: Any = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
-    compiled = jax.jit(function).lower(*arguments).compile(options)
-    rounds = []
-    for _ in range(6):
-        start = time.perf_counter()
-        for _ in range(10):
-            result = compiled(*arguments)
-        jax.block_until_ready(result)
-        rounds.append((time.perf_counter() - start) / 10)
-    return statistics.median(rounds[1:]) / LAYERS * 1e6
+    return partial(jax.jit(repeat).lower(*arguments).compile(options), *arguments)
+
+
+def micros_per_layer(count: int, run: Callable[[], Any]) -> float:
+    rounds = timeit.repeat(lambda: jax.block_until_ready(run()), number=1, repeat=6)
+    return statistics.median(rounds[1:]) / count / LAYERS * 1e6
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -53,7 +61,9 @@ def packed(outputs: int, inputs: int, backend: Backend) -> Int4Weights:
 def time_matmuls(rows: int, multiply: Callable[..., Any], weights: list[Any]) -> float:
     multiply = jax.jit(multiply)  # Traced once for each shape.
     xs = [random((rows, inputs)) for _, inputs in LAYER * LAYERS]
-    return micros_per_layer(lambda xs, ws: list(map(multiply, xs, ws)), xs, weights)
+    count = 200 if rows <= 64 else 20
+    run = compile_repeats(count, lambda *both: list(map(multiply, *both)), xs, weights)
+    return micros_per_layer(count, run)
 
 
 def time_attention(attend: Callable[..., jax.Array], q: jax.Array, *others: Any) -> float:
@@ -63,7 +73,7 @@ def time_attention(attend: Callable[..., jax.Array], q: jax.Array, *others: Any)
         return q
 
     once = jax.jit(attend)
-    return micros_per_layer(layers, q, *others)
+    return micros_per_layer(40, compile_repeats(40, layers, q, *others))
 
 
 def time_paged(backend: Backend, seqs: int, keys: int, *, queries: int = 1, bits: int = 0) -> float:

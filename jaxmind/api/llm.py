@@ -26,8 +26,8 @@ logger = logging.getLogger(__name__)
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
-# Prompts tokenized between two steps. The device works on earlier ones meanwhile.
-_INTAKE_BATCH = 256
+# Prompts tokenized between two steps. The device waits for the first batch alone.
+_FIRST_BATCH, _INTAKE_BATCH = 64, 256
 
 
 class LLM:
@@ -170,7 +170,7 @@ class LLM:
         taken = 0
         try:
             while unfinished or taken < len(requests):
-                if batch := requests[taken : taken + _INTAKE_BATCH]:
+                if batch := requests[taken : taken + (_INTAKE_BATCH if taken else _FIRST_BATCH)]:
                     groups = self._take_in(batch, taken)
                     for generation in chain.from_iterable(groups):
                         generation.listener, generation.streaming = mailbox.append, streaming

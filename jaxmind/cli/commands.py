@@ -103,9 +103,10 @@ def bench(
     """Measure tokens per second against the device's roofline, or those of an installed peer.
 
     WORKLOADS are mixed, single, prefill, filtered or schema, with -0.6b, -8b or -8b-int4 unless
-    --model is given.
+    --model is given. Without it, schema downloads SmolLM2's tokenizer.
     """
-    from jaxmind.jobs.bench import run_benchmarks, run_peer, suits_peers
+    from jaxmind.jobs.bench import run_benchmarks
+    from jaxmind.jobs.bench_peer import run_peer, suits_peers
 
     settings, sampling = resolve(**given)
     if sampling:

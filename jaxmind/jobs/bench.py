@@ -1,12 +1,9 @@
-"""Times workloads through the public API, and sets each against its roofline; or times a peer."""
+"""Times workloads through the public API, and sets each against its roofline."""
 
-import multiprocessing
-import os
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import groupby
@@ -18,14 +15,19 @@ import jax
 from jaxmind.checkpoint.finding import find_model
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
-from jaxmind.jobs import peers
 from jaxmind.jobs.doors import Door, open_llm, open_pipeline
 from jaxmind.jobs.roofline import Ceilings, measure_ceilings, roofline_seconds
-from jaxmind.jobs.workloads import BASIC_KINDS, KINDS, SHAPES, Workload, make_workload
+from jaxmind.jobs.workloads import (
+    HIGHEST_ID,
+    Workload,
+    check_workloads,
+    kind_of,
+    make_workload,
+    shape_of,
+)
 from jaxmind.models.families import read_spec
 from jaxmind.runtime.devices import MAX_FRACTION, choose_dtype, start_backend
 from jaxmind.shipped import CONFIGS
-from jaxmind.validation import check_names
 
 _SCHEMA_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -47,7 +49,7 @@ def run_benchmarks(
     names: Sequence[str], model: str | None, settings: Mapping[str, Any], *, pipeline: bool = False
 ) -> Iterator[Result]:
     """Names are like `mixed-8b`, run on random weights; or, with a `model`, like `mixed`."""
-    _check_workloads(names, model)
+    check_workloads(names, shaped=not model)
     settings = dict(settings) if model else {"load_format": "dummy", **settings}
     config = EngineConfig.from_keywords(settings)
     # As the front door would have.
@@ -59,12 +61,16 @@ def run_benchmarks(
     shares = 1 if on_cpu else config.tensor_parallel_size * config.data_parallel_size
 
     def engine_for(name: str) -> tuple[str, bool]:
-        return _shape(name), not model and _kind(name) == "schema"
+        return shape_of(name), not model and kind_of(name) == "schema"
 
     for (shape, needs_tokenizer), group in groupby(names, engine_for):
         path = model or CONFIGS / "models" / shape
         _, hf_config = find_model(path, config)
         spec, dtype = read_spec(hf_config), choose_dtype(config.dtype, hf_config, device)
+        if spec.vocab <= HIGHEST_ID:
+            raise ValueError(
+                f"the workloads use token ids up to {HIGHEST_ID}, and this model has {spec.vocab}"
+            )
         one = measure_ceilings(device, dtype)
         ceilings = Ceilings(one.bytes_per_second * shares, one.flops_per_second * shares)
 
@@ -75,7 +81,7 @@ def run_benchmarks(
             with (open_pipeline if pipeline else open_llm)(folder, settings) as door:
                 startup = time.perf_counter() - start
                 for name in group:
-                    workload = make_workload(_kind(name))
+                    workload = make_workload(kind_of(name))
                     # An engine that compiles on first use must meet every bucket beforehand.
                     seconds = time_workload(door, workload, lazy=config.enforce_eager or on_cpu)
                     floor = roofline_seconds(
@@ -83,27 +89,6 @@ def run_benchmarks(
                     )
                     figures = workload.tokens, seconds, startup, floor, ceilings
                     yield Result("jaxmind", name, device.device_kind, *figures)
-
-
-def run_peer(peer: str, names: Sequence[str], model: str | None) -> Iterator[Result]:
-    _check_workloads(names, model)
-    for name in names:
-        if not suits_peers(name):
-            raise ValueError(
-                f"--engine {peer} cannot run {name}: peers run {', '.join(BASIC_KINDS)}, "
-                "and int4 only from a real checkpoint, given as --model"
-            )
-    peers.check_installed(peer)
-    for shape, group in groupby(names, _shape):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            try:
-                yield from process.submit(_time_peer, peer, list(group), model, shape).result()
-            except Exception as error:  # Theirs are of every kind.
-                raise ValueError(f"{peer} failed: {error!r}") from error
-
-
-def suits_peers(name: str) -> bool:
-    return _kind(name) in BASIC_KINDS and not name.endswith("int4")
 
 
 def time_workload(door: Door, workload: Workload, *, lazy: bool) -> float:
@@ -119,27 +104,6 @@ def time_workload(door: Door, workload: Workload, *, lazy: bool) -> float:
     return seconds
 
 
-def _time_peer(peer: str, names: list[str], model: str | None, shape: str) -> list[Result]:
-    os.dup2(2, 1)  # Standard output is for results.
-    with tempfile.TemporaryDirectory() as folder:
-        if model:
-            source = Source.find(model, None, None)
-            source.fetch(["*.safetensors"])
-            folder = str(source.folder)
-        else:
-            peers.write_random_checkpoint(CONFIGS / "models" / shape, Path(folder))
-        start = time.perf_counter()
-        door = Door(peers.MAX_LEN, peers.PEERS[peer](folder))
-        startup, results = time.perf_counter() - start, []
-        for name in names:
-            workload = make_workload(_kind(name))
-            seconds = time_workload(door, workload, lazy=False)
-            results.append(
-                Result(peer, name, peers.device_name(), workload.tokens, seconds, startup)
-            )
-        return results
-
-
 @contextmanager
 def _with_tokenizer(shape: Path, config: EngineConfig) -> Iterator[Path]:
     source = Source.find(_SCHEMA_TOKENIZER, None, config.download_dir).folder
@@ -147,16 +111,3 @@ def _with_tokenizer(shape: Path, config: EngineConfig) -> Iterator[Path]:
         for path in (shape / "config.json", *source.glob("tokenizer*.json")):
             shutil.copy(path, folder)
         yield Path(folder)
-
-
-def _check_workloads(names: Sequence[str], model: str | None) -> None:
-    valid = KINDS if model else [f"{kind}-{shape}" for kind in KINDS for shape in SHAPES]
-    check_names(names, valid, "workload")
-
-
-def _kind(name: str) -> str:
-    return name.partition("-")[0]
-
-
-def _shape(name: str) -> str:
-    return name.partition("-")[2]

@@ -1,7 +1,7 @@
 """Runs a workload through either front door, with the same sampling."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from jaxmind.api.llm import LLM
 from jaxmind.api.turbomind.engine_config import TurbomindEngineConfig
 from jaxmind.api.turbomind.generation_config import GenerationConfig
 from jaxmind.api.turbomind.pipeline import pipeline
-from jaxmind.jobs.workloads import TEMPERATURE, Workload
+from jaxmind.jobs.workloads import TEMPERATURE, Run, Workload
 from jaxmind.sampling_params import SamplingParams
 
 _TURBOMIND_NAMES = {
@@ -26,7 +26,7 @@ _TURBOMIND_NAMES = {
 
 class Door(NamedTuple):
     max_len: int
-    run: Callable[[Workload], list[int]]  # Returns each output's length.
+    run: Run
 
 
 @contextmanager

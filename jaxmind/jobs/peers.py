@@ -1,6 +1,6 @@
 """Runs a workload on another engine, with its default settings and the same sampling.
 
-None is a dependency. Each is opened in a process of its own, which gives the GPU back as it ends.
+None is a dependency.
 """
 
 import asyncio
@@ -10,11 +10,10 @@ from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 
-from jaxmind.jobs.workloads import TEMPERATURE, Workload
+from jaxmind.jobs.workloads import TEMPERATURE, Run, Workload
 
 MAX_LEN = 4096
 _STATIC_BATCH = 32
-Run = Callable[[Workload], list[int]]  # Returns each output's length.
 
 
 def check_installed(peer: str) -> None:

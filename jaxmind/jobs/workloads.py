@@ -1,9 +1,11 @@
 """The benchmark's workloads. `mixed` draws the very requests of nano-vllm's own benchmark."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+from jaxmind.validation import check_names
 
 KINDS = ("mixed", "single", "prefill", "filtered", "schema")
 BASIC_KINDS = KINDS[:3]  # These need nothing but a temperature, so every engine runs them.
@@ -47,6 +49,24 @@ class Workload:
             return other
         # Every prompt, since some engines compile for the shapes that they meet.
         return replace(other, output_lens=[min(16, length) for length in self.output_lens])
+
+
+Run = Callable[[Workload], list[int]]  # Returns each output's length.
+
+
+def check_workloads(names: Sequence[str], *, shaped: bool) -> None:
+    valid = [f"{kind}-{shape}" for kind in KINDS for shape in SHAPES] if shaped else KINDS
+    check_names(names, valid, "workload")
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"{twice[0]} would find its prompts cached the second time: name it once")
+
+
+def kind_of(name: str) -> str:
+    return name.partition("-")[0]
+
+
+def shape_of(name: str) -> str:
+    return name.partition("-")[2]
 
 
 def make_workload(kind: str) -> Workload:

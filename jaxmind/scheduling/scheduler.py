@@ -71,7 +71,7 @@ class Scheduler:
         step, preemptions = Step(), self.preemptions
         budget, page_size = self._budget(), self.limits.page_size
         for seq in list(self.running):
-            if not budget or not seq.pages:  # It has been preempted, as have all later ones.
+            if not budget or seq not in self.running:  # Preempted, as are all later ones.
                 break
             length = seq.length
             if length < seq.max_len and (

@@ -102,6 +102,8 @@ def test_bench_times_a_peer_as_json(tiny, capfd):
         ("generate MODEL --prompt a --logprobs 1", "--json"),
         ("generate MODEL --prompt a --config absent", "interactive, reproducible"),
         ("bench mixed-9b", "did you mean 'mixed-8b'"),
+        ("bench single-8b single-8b", "name it once"),
+        ("bench single --model MODEL", "token ids up to 10000"),
         ("bench --engine vllm", "needs the package vllm"),
         ("bench --engine transformers --dtype float16", "leave out dtype"),
         ("bench schema-8b --engine transformers", "cannot run schema-8b"),

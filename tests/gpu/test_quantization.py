@@ -17,14 +17,14 @@ def test_int4_logits_in_bfloat16(tiny, tmp_path, backend, bits, pack, shuffled):
     if backend == "portable":
         pytest.importorskip("jax_triton")
     reference = pack_checkpoint(tiny("qwen3", **GPU_SHAPE), tmp_path, pack, 128, shuffled=shuffled)
-    sizes = {"max_batch_size": 1, "max_prefill_token_num": 199, "cache_max_entry_count": 16}
+    sizes = {"max_batch_size": 1, "max_prefill_token_num": 263, "cache_max_entry_count": 16}
     config = TurbomindEngineConfig(quant_policy=bits, **sizes)
     with Engine(tmp_path, config, kernel_backend=backend, enforce_eager=True) as engine:
-        [prompt] = random_prompts(210)  # A chunk for the GEMM, and then one for the kernel.
+        [prompt] = random_prompts(274)  # A chunk for the GEMM, and then one for the kernel.
         output = run(engine, prompt, 3, output_logits="all")
         decoded = run(engine, prompt, 9).tokens
     expected = reference.logits(output.tokens[:-1])
     error = np.linalg.norm(output.tensors["logits"].astype(float) - expected, axis=1)
     assert (error < 0.05 * np.linalg.norm(expected, axis=1)).all()
-    logits = reference.logits(decoded[:-1])[209:]
-    assert (logits.max(axis=1) - logits[range(9), decoded[210:]]).max() < 0.15
+    logits = reference.logits(decoded[:-1])[273:]
+    assert (logits.max(axis=1) - logits[range(9), decoded[274:]]).max() < 0.15

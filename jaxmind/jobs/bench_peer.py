@@ -1,0 +1,59 @@
+"""Times workloads on a peer, in a process of its own, which gives the GPU back as it ends."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from itertools import groupby
+from pathlib import Path
+
+from jaxmind.checkpoint.source import Source
+from jaxmind.jobs import peers
+from jaxmind.jobs.bench import Result, time_workload
+from jaxmind.jobs.doors import Door
+from jaxmind.jobs.workloads import BASIC_KINDS, check_workloads, kind_of, make_workload, shape_of
+from jaxmind.shipped import CONFIGS
+
+
+def run_peer(peer: str, names: Sequence[str], model: str | None) -> Iterator[Result]:
+    check_workloads(names, shaped=not model)
+    for name in names:
+        if not suits_peers(name):
+            raise ValueError(
+                f"--engine {peer} cannot run {name}: peers run {', '.join(BASIC_KINDS)}, "
+                "and int4 only from a real checkpoint, given as --model"
+            )
+    peers.check_installed(peer)
+    for shape, group in groupby(names, shape_of):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            try:
+                yield from process.submit(_time_peer, peer, list(group), model, shape).result()
+            except Exception as error:  # Theirs are of every kind.
+                raise ValueError(f"{peer} failed: {error!r}") from error
+
+
+def suits_peers(name: str) -> bool:
+    return kind_of(name) in BASIC_KINDS and not name.endswith("int4")
+
+
+def _time_peer(peer: str, names: list[str], model: str | None, shape: str) -> list[Result]:
+    os.dup2(2, 1)  # Standard output is for results.
+    with tempfile.TemporaryDirectory() as folder:
+        if model:
+            source = Source.find(model, None, None)
+            source.fetch(["*.safetensors"])
+            folder = str(source.folder)
+        else:
+            peers.write_random_checkpoint(CONFIGS / "models" / shape, Path(folder))
+        start = time.perf_counter()
+        door = Door(peers.MAX_LEN, peers.PEERS[peer](folder))
+        startup, results = time.perf_counter() - start, []
+        for name in names:
+            workload = make_workload(kind_of(name))
+            seconds = time_workload(door, workload, lazy=False)
+            results.append(
+                Result(peer, name, peers.device_name(), workload.tokens, seconds, startup)
+            )
+        return results
