@@ -21,7 +21,7 @@ from jaxmind.runtime.runner import InFlight, Results, Runner
 from jaxmind.scheduling.pacing import Pacer
 from jaxmind.scheduling.scheduler import Limits, Scheduler
 from jaxmind.scheduling.sequence import Grant, Memo, Sequence
-from jaxmind.text.grammar import fill_masks
+from jaxmind.text.masks import fill_masks
 
 CLOSED = "the engine is closed: create a new one"
 _METRICS_PATIENCE = 0.1  # Seconds. A step that compiles takes far longer.

@@ -2,7 +2,7 @@
 tokens that it keeps advance."""
 
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING
@@ -14,7 +14,7 @@ from jaxmind.text.tokenizer import Tokenizer
 from jaxmind.text.vocabulary import describe_vocabulary
 
 if TYPE_CHECKING:
-    from llguidance import LLExecutor, LLMatcher
+    from llguidance import LLMatcher
     from llguidance._lib import JsonCompileOptions
 
 # Given free whitespace, a model can fill its whole output with it.
@@ -98,36 +98,6 @@ class GrammarCompiler:
         if matcher.is_error():
             raise GrammarError(f"response_format is invalid: {_cause(matcher)}")
         return matcher
-
-
-def fill_masks(guides: Mapping[int, Guide], masks: np.ndarray) -> None:
-    """Set, in each guide's row, a bit for every token that may come next."""
-    if not guides:
-        return
-    from llguidance.numpy import fill_next_token_bitmask_par
-
-    # A tokenizer may have more tokens than the model has logits.
-    first = next(iter(guides.values()))
-    fits = first.words == masks.shape[1]
-    wide = masks if fits else np.zeros((len(masks), first.words), np.int32)
-    fill_next_token_bitmask_par(_threads(), [(g.matcher, row) for row, g in guides.items()], wide)
-    if not fits:
-        masks[:] = wide[:, : masks.shape[1]]
-
-    bits = masks.view(np.uint32)
-    ends = [(token >> 5, np.uint32(1 << (token & 31))) for token in first.eos_ids]
-    for word, bit in ends:
-        bits[:, word] &= ~bit
-    ending = [row for row, guide in guides.items() if guide.may_end(bits[row])]
-    for word, bit in ends:
-        bits[ending, word] |= bit
-
-
-@cache
-def _threads() -> "LLExecutor":
-    from llguidance import LLExecutor
-
-    return LLExecutor()
 
 
 def _cause(matcher: "LLMatcher") -> str:

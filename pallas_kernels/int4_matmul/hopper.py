@@ -5,7 +5,6 @@ can be its narrow one: they are padded to 8 rows and not to 64. A warpgroup take
 one split of the inputs. Whatever reads the product adds up the splits, in the same XLA fusion.
 """
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -27,14 +26,9 @@ _MAX_PANELS = 32  # In a split. Its scales and zeros are fetched at once, which 
 _PLANE = PANEL // 4
 
 
-def _wide_step(inputs: int) -> int:
-    """Two panels, if they divide: a row's codes then fill a cache line."""
-    return math.gcd(inputs, 2 * PANEL)
-
-
 def _plan(rows: int, outputs: int, inputs: int) -> tuple[int, int, int]:
     """The inputs in a step, the steps in flight, and the steps in a split."""
-    width = _wide_step(inputs) if rows <= 32 else PANEL
+    width = 2 * PANEL if inputs % (2 * PANEL) == 0 and rows <= 32 else PANEL
     # Each split writes sums of its own, which cost more the more rows there are.
     splits = max(1, min(8 if rows == 8 else 4, _FULL_GRID * _OUTPUTS // outputs))
     steps = min(pl.cdiv(inputs // width, splits), _MAX_PANELS * PANEL // width)
@@ -69,15 +63,14 @@ def int4_matmul(
 
 def dequantize(weights: Int4Weights) -> Float[Array, "outputs inputs"]:
     outputs, inputs = weights.shape
-    width = _wide_step(inputs)
     return plgpu.kernel(
         _dequantize,
         out_type=jax.ShapeDtypeStruct(weights.shape, weights.scales.dtype),
-        grid=(outputs // _OUTPUTS * inputs // width,),
+        grid=(outputs // _OUTPUTS * inputs // PANEL,),
         grid_names=("tile",),
         scratch_types=[
-            swizzled((_OUTPUTS, width), weights.scales.dtype),
-            _staging(weights, 1, width, width),
+            swizzled((_OUTPUTS, PANEL), weights.scales.dtype),
+            _staging(weights, 1, PANEL, PANEL),
             plgpu.Barrier(num_arrivals=3),
         ],
         compiler_params=mosaic.options(),
@@ -135,16 +128,15 @@ def _multiply(
 
 
 def _dequantize(weights: Ref, out_ref: Ref, out_smem: Ref, staged: Ref, ready: Ref) -> None:
-    width, blocks = out_smem.shape[1], staged.scales.shape[0]
-    tile, step = mosaic.divide(lax.axis_index("tile"), out_ref.shape[1] // width)
-    outputs = pl.ds(tile * _OUTPUTS, _OUTPUTS)
-    inputs, words = (pl.ds(step * n, n) for n in (width, width // 4))
-    plgpu.copy_gmem_to_smem(weights.codes.at[outputs, words], staged.codes.at[0], ready)
-    _fetch_tables(weights, outputs, step * blocks, staged, ready)
+    tile, panel = mosaic.divide(lax.axis_index("tile"), out_ref.shape[1] // PANEL)
+    outputs, blocks = pl.ds(tile * _OUTPUTS, _OUTPUTS), staged.scales.shape[0]
+    words = weights.codes.at[outputs, pl.ds(panel * _PLANE, _PLANE)]
+    plgpu.copy_gmem_to_smem(words, staged.codes.at[0], ready)
+    _fetch_tables(weights, outputs, panel * blocks, staged, ready)
     plgpu.barrier_wait(ready)
-    out_smem[...] = jnp.concatenate(list(_panels(staged, 0, 0, width // blocks)), axis=1)
+    [out_smem[...]] = _panels(staged, 0, 0, PANEL // blocks)
     plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(out_smem, out_ref.at[outputs, inputs])
+    plgpu.copy_smem_to_gmem(out_smem, out_ref.at[outputs, pl.ds(panel * PANEL, PANEL)])
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 

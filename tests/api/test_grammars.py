@@ -51,7 +51,11 @@ def test_any_json_object(llm):
     assert any(finished) and all(isinstance(value, dict) for value in finished)
 
 
-def test_greedy_tokens_are_transformers_best_allowed_ones(llm, cramped_llm, tiny):
+@pytest.mark.parametrize("patience", [-1, 1e9], ids=["masks on other threads", "masks on this one"])
+def test_greedy_tokens_are_transformers_best_allowed_ones(
+    llm, cramped_llm, tiny, monkeypatch, patience
+):
+    monkeypatch.setattr("jaxmind.text.masks._WAKING_SECONDS", patience)
     digits = llm.tokenizer.convert_tokens_to_ids(list("0123456789"))
     prompts = random_prompts(20, 30, 17)
     expected = [tiny().greedy(p, 20, prefix_allowed_tokens_fn=lambda *_: digits) for p in prompts]

@@ -1,0 +1,59 @@
+"""The tokens that a batch's grammars allow, as a bit for each token in a row for each sequence."""
+
+import time
+from collections.abc import Mapping
+from functools import cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxmind.text.grammar import Guide
+
+if TYPE_CHECKING:
+    from llguidance import LLExecutor
+
+_WAKING_SECONDS, _CHEAP_MASK_SECONDS = 1e-3, 2e-5
+
+
+def fill_masks(guides: Mapping[int, Guide], masks: np.ndarray) -> None:
+    """Set, in each guide's row, a bit for every token that may come next."""
+    if not guides:
+        return
+    # A tokenizer may have more tokens than the model has logits.
+    first = next(iter(guides.values()))
+    fits = first.words == masks.shape[1]
+    wide = masks if fits else np.zeros((len(masks), first.words), np.int32)
+    _compute_masks(guides, wide)
+    if not fits:
+        masks[:] = wide[:, : masks.shape[1]]
+
+    bits = masks.view(np.uint32)
+    ends = [(token >> 5, np.uint32(1 << (token & 31))) for token in first.eos_ids]
+    for word, bit in ends:
+        bits[:, word] &= ~bit
+    ending = [row for row, guide in guides.items() if guide.may_end(bits[row])]
+    for word, bit in ends:
+        bits[ending, word] |= bit
+
+
+def _compute_masks(guides: Mapping[int, Guide], masks: np.ndarray) -> None:
+    """On this thread for as long as they prove cheap, since waking others would take longer."""
+    from llguidance.numpy import fill_next_token_bitmask_par
+
+    assert masks.flags.c_contiguous and max(guides) < len(masks)
+    address, row_bytes = masks.ctypes.data, masks[0].nbytes
+    left, deadline = iter(guides.items()), time.perf_counter() + _WAKING_SECONDS
+    for row, guide in left:
+        guide.matcher.unsafe_compute_mask_ptr(address + row * row_bytes, row_bytes)
+        deadline += _CHEAP_MASK_SECONDS
+        if time.perf_counter() > deadline:
+            break
+    if costly := [(guide.matcher, row) for row, guide in left]:
+        fill_next_token_bitmask_par(_threads(), costly, masks)
+
+
+@cache
+def _threads() -> "LLExecutor":
+    from llguidance import LLExecutor
+
+    return LLExecutor()
