@@ -22,6 +22,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and config.option.markexpr != "gpu":
             item.add_marker(pytest.mark.skip(reason="run pytest -m gpu on a Hopper GPU"))
+        if item.get_closest_marker("integration") and config.option.markexpr != "integration":
+            item.add_marker(pytest.mark.skip(reason="run pytest -m integration"))
         if item.get_closest_marker("mosaic") and jax.__version_info__ < (0, 12):
             item.add_marker(pytest.mark.skip(reason="needs JAX 0.12, and so Python 3.12"))
 

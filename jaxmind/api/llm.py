@@ -3,8 +3,9 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import chain, count
 from numbers import Integral
 from typing import Any, Self
@@ -17,7 +18,7 @@ from jaxmind.engine.gateway import total
 from jaxmind.engine.generation import Generation, News
 from jaxmind.engine.intake import Prompt
 from jaxmind.engine.startup import start_engine
-from jaxmind.outputs import Delta, Metrics, Output
+from jaxmind.outputs import Completion, Delta, Metrics, Output
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.text.tokenizer import Conversation
 from jaxmind.validation import brief
@@ -104,27 +105,37 @@ class LLM:
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
     ) -> Generator[Delta, None, None]:
         """Yield completions as they grow, interleaved. Dropping the iterator cancels the rest."""
-        started: set[int] = set()
+        scored: set[int] = set()
         with closing(self._run(_pair(prompts, sampling_params), streaming=True)) as updates:
             for generation, news in updates:
-                scores = None if generation.index in started else generation.prompt_logprobs
-                if scores:
-                    started.add(generation.index)
-                yield Delta(
-                    **vars(news),
-                    index=generation.index,
-                    sample=generation.sample,
-                    prompt_logprobs=scores.chosen if scores else None,
-                    prompt_top_logprobs=scores.alternatives if scores else None,
-                )
+                yield _delta(generation, news, scored)
+
+    def submit(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None,
+        listener: Callable[[Delta], object],
+        *,
+        stream: bool = False,
+    ) -> Callable[[], None]:
+        """Run one prompt in the background. Returns a function that cancels it.
+
+        `listener` hears each sample whole, or with `stream` as it grows, and last of all its
+        `finish_reason`. It runs inside the engine's loop, so it must be brief and must not raise.
+        """
+        self._gateway.start()
+        generations, scored = self._take_one(prompt, sampling_params, 0), set[int]()
+        for generation in generations:
+            generation.listener = lambda news: listener(_delta(*news, scored))
+            generation.streaming = stream
+        self._gateway.submit([generations])
+        return partial(self._gateway.cancel, generations)
 
     def add_request(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> int:
         """Queue one prompt for `step`, and return the id under which it will finish."""
         self._gateway.check_open()
-        [(_, params)] = _pair([prompt], sampling_params)
-        [ids] = self._intake.encode([prompt])
         request_id = next(self._request_ids)
-        generations = self._intake.generations(ids, params, request_id)
+        generations = self._take_one(prompt, sampling_params, request_id)
         for generation in generations:
             generation.listener = self._stepped_mailbox.append
         self._stepped.update(generations)
@@ -189,6 +200,13 @@ class LLM:
         finally:
             self._gateway.cancel(unfinished)
 
+    def _take_one(
+        self, prompt: Prompt, sampling_params: SamplingParams | None, index: int
+    ) -> list[Generation]:
+        [(_, params)] = _pair([prompt], sampling_params)
+        [ids] = self._intake.encode([prompt])
+        return self._intake.generations(ids, params, index)
+
     def _take_in(
         self, batch: list[tuple[Prompt, SamplingParams]], first: int
     ) -> list[list[Generation]]:
@@ -217,6 +235,20 @@ def _pair(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingParams]]:
                 f"sampling_params={brief(item)} is invalid: use jaxmind.SamplingParams"
             )
     return list(zip(batch, each, strict=True))
+
+
+def _delta(generation: Generation, news: Completion, scored: set[int]) -> Delta:
+    """`scored` holds the prompts whose logprobs have gone out."""
+    scores = None if generation.index in scored else generation.prompt_logprobs
+    if scores:
+        scored.add(generation.index)
+    return Delta(
+        **vars(news),
+        index=generation.index,
+        sample=generation.sample,
+        prompt_logprobs=scores.chosen if scores else None,
+        prompt_top_logprobs=scores.alternatives if scores else None,
+    )
 
 
 def _output(samples: dict[int, News]) -> Output:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import click
 
+from jaxmind.cli import batch, evaluate, serve  # noqa: F401  Each adds its subcommand.
 from jaxmind.cli.commands import jaxmind
 
 
