@@ -8,7 +8,7 @@ from jaxmind.api.turbomind.chat_template import ChatTemplateConfig
 from jaxmind.api.turbomind.engine_config import TurbomindEngineConfig
 from jaxmind.api.turbomind.generation_config import GenerationConfig
 from jaxmind.engine.status import Status
-from jaxmind.outputs import Completion, Delta, Metrics, Output, ScheduleMetrics
+from jaxmind.outputs import Completion, Delta, Metrics, Output, ScheduleMetrics, Score
 from jaxmind.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ __all__ = [
     "Response",
     "SamplingParams",
     "ScheduleMetrics",
+    "Score",
     "Session",
     "SessionParam",
     "State",

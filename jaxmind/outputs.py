@@ -51,6 +51,15 @@ class Delta(Completion):
 
 
 @dataclass(frozen=True)
+class Score(_Record):
+    """How likely a continuation is, given its context."""
+
+    logprob: float
+    token_logprobs: list[float]
+    is_greedy: bool  # Whether each of its tokens is the likeliest.
+
+
+@dataclass(frozen=True)
 class Metrics(_Record):
     total_seqs: int
     active_seqs: int

@@ -8,23 +8,25 @@ from contextlib import closing
 from functools import partial
 from itertools import chain, count
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from tqdm import tqdm
 
+from jaxmind.api import scoring
 from jaxmind.checkpoint.finding import find_model
 from jaxmind.config import EngineConfig
 from jaxmind.engine.gateway import total
 from jaxmind.engine.generation import Generation, News
 from jaxmind.engine.intake import Prompt
 from jaxmind.engine.startup import start_engine
-from jaxmind.outputs import Completion, Delta, Metrics, Output
+from jaxmind.outputs import Completion, Delta, Metrics, Output, Score
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.text.tokenizer import Conversation
 from jaxmind.validation import brief
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 # Prompts tokenized between two steps. The device waits for the first batch alone.
@@ -67,7 +69,7 @@ class LLM:
         results: list[dict[int, News]] = [{} for _ in requests]
         expected = sum(params.n for _, params in requests)
         with (
-            closing(self._run(requests, streaming=False)) as finished,
+            closing(self._run(requests, self._take_in)) as finished,
             tqdm(finished, "Generating", expected, unit="seq", disable=not use_tqdm) as bar,
         ):
             for generation, completion in bar:
@@ -105,8 +107,8 @@ class LLM:
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
     ) -> Generator[Delta, None, None]:
         """Yield completions as they grow, interleaved. Dropping the iterator cancels the rest."""
-        scored: set[int] = set()
-        with closing(self._run(_pair(prompts, sampling_params), streaming=True)) as updates:
+        requests, scored = _pair(prompts, sampling_params), set[int]()
+        with closing(self._run(requests, self._take_in, streaming=True)) as updates:
             for generation, news in updates:
                 yield _delta(generation, news, scored)
 
@@ -130,6 +132,28 @@ class LLM:
             generation.streaming = stream
         self._gateway.submit([generations])
         return partial(self._gateway.cancel, generations)
+
+    def score(
+        self,
+        contexts: Prompt | Iterable[Prompt],
+        continuations: Prompt | Iterable[Prompt],
+        use_tqdm: bool = True,
+    ) -> list[Score]:
+        """How likely each continuation is after its context. Either may be one for all."""
+
+        def take_in(groups: list[list[scoring.Pair]], _: int) -> list[list[Generation]]:
+            return [[scoring.generation_for(self._intake, p) for p in group] for group in groups]
+
+        self._gateway.check_open()
+        pairs = scoring.encode_pairs(self._intake, contexts, continuations)
+        groups, scores = list(scoring.in_groups(pairs)), [Score(0.0, [], True) for _ in pairs]
+        with (
+            closing(self._run(groups, take_in)) as finished,
+            tqdm(finished, "Scoring", sum(map(len, groups)), disable=not use_tqdm) as bar,
+        ):
+            for generation, _ in bar:
+                scores[generation.index] = scoring.score_of(generation)
+        return scores
 
     def add_request(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> int:
         """Queue one prompt for `step`, and return the id under which it will finish."""
@@ -173,7 +197,11 @@ class LLM:
         self.close()
 
     def _run(
-        self, requests: list[tuple[Prompt, SamplingParams]], *, streaming: bool
+        self,
+        requests: list[T],
+        take_in: Callable[[list[T], int], list[list[Generation]]],
+        *,
+        streaming: bool = False,
     ) -> Generator[News, None, None]:
         """However this ends, none of its requests stays behind in the engine."""
         mailbox: deque[News] = deque()
@@ -182,7 +210,7 @@ class LLM:
         try:
             while unfinished or taken < len(requests):
                 if batch := requests[taken : taken + (_INTAKE_BATCH if taken else _FIRST_BATCH)]:
-                    groups = self._take_in(batch, taken)
+                    groups = take_in(batch, taken)
                     for generation in chain.from_iterable(groups):
                         generation.listener, generation.streaming = mailbox.append, streaming
                         unfinished.add(generation)

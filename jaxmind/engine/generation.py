@@ -91,9 +91,9 @@ class Generation:
         seq, end = self.seq, scored.start + scored.size
         if self.prompt_logprobs is None or seq.report_from is None or end <= seq.report_from:
             return
-        tokens = seq.tokens[seq.report_from + 1 : end + 1]
+        tokens = self.recipe.scored_tokens(seq, seq.report_from, end)
         self.prompt_logprobs.extend(tokens, scored.logprobs, seq.report_from - scored.start)
-        seq.report_from = end if end < seq.prompt_len - 1 else None
+        seq.report_from = end if self.recipe.scored_tokens(seq, end, end + 1) else None
 
     def accept_rows(self, tapped: Tapped) -> None:
         """Likewise for logits and hidden states."""

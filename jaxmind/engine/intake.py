@@ -46,6 +46,8 @@ class Extras:
     taps: abc.Mapping[Tap, int] = field(default_factory=dict)
     memo: Memo | None = None
     leaves_memo: bool = False
+    context_len: int | None = None  # Leading tokens of the prompt that are not scored.
+    coda: tuple[int, ...] = ()
     decode: abc.Callable[[list[int]], str] | None = None  # In place of the tokenizer's.
 
 
@@ -123,6 +125,7 @@ class Intake:
                 params.prompt_logprobs if sample == 0 else None,
                 extras.spans,
                 extras.taps,
+                extras.coda,
             )
             generation = Generation(
                 self._sequence(prompt, params, recipe, extras),
@@ -169,15 +172,17 @@ class Intake:
         self, prompt: list[int], params: SamplingParams, recipe: Recipe, extras: Extras
     ) -> Sequence:
         room = max(1, self.limit.tokens - len(prompt))
-        scores = recipe.prompt_top is not None and len(prompt) > 1
+        scores = recipe.prompt_top is not None and len(prompt) + len(extras.coda) > 1
+        scored_from = (extras.context_len or 1) - 1
         patched_until = extras.spans[-1].end if extras.spans else 0
         return Sequence(
             list(prompt),
             max_len=len(prompt) + min(room, params.max_tokens or room),
             salt=str(recipe.stretch).encode(),
-            report_from=0 if scores else min(extras.taps.values(), default=None),
+            report_from=scored_from if scores else min(extras.taps.values(), default=None),
             plain_from=FOREVER if recipe.settings.guided else patched_until,
             shareable=not extras.spans,
+            context_len=extras.context_len,
             memo=extras.memo,
             leaves_memo=extras.leaves_memo,
         )

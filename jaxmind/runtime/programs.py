@@ -157,7 +157,7 @@ class Programs:
                 return step, (weights, caches, slots, rows)
             case "score":
                 step = self._jit(steps.score, [], whole, top=top)
-                return step, (weights, self._hidden(size), array(chunk), array(chunk))
+                return step, (weights, self._hidden(chunk), array(size))
             case "gather":
                 step = jax.jit(steps.gather, out_shardings=whole)
                 return step, (self._hidden(size), array(chunk))

@@ -21,6 +21,12 @@ class Recipe:
     prompt_top: int | None
     spans: tuple[Span, ...] = ()
     taps: Mapping[Tap, int] = field(default_factory=dict)  # The first position to report.
+    coda: tuple[int, ...] = ()  # At most one token after the prompt, scored but never computed.
+
+    def scored_tokens(self, seq: Sequence, start: int, end: int) -> list[int]:
+        """Those that follow these positions, as far as they are scored."""
+        tokens = seq.tokens[start + 1 : min(end + 1, seq.prompt_len)]
+        return [*tokens, *self.coda] if start < seq.prompt_len <= end else tokens
 
 
 class HasRecipe(Protocol):

@@ -57,7 +57,7 @@ class Reports:
         owners: Owners,
     ) -> None:
         self._programs, self._weights = programs, weights
-        self._scored: list[Scored] = []
+        scored: list[_Run] = []
         tapped: dict[Tap, list[_Run]] = {}
         for (seq, start, size, _), end in zip(
             grants, accumulate(grant.size for grant in grants), strict=True
@@ -67,14 +67,15 @@ class Reports:
             recipe, run = owners[seq].recipe, _Run(seq, start, range(end - size, end))
             run = _part(run, seq.report_from, start + size)
             if recipe.prompt_top is not None:
-                self._score(_part(run, start, seq.prompt_len - 1), hidden, recipe.prompt_top)
+                scored.append(_part(run, start, seq.prompt_len - 1 + len(recipe.coda)))
             for tap, first in recipe.taps.items():
                 tapped.setdefault(tap, []).append(_part(run, first, start + size))
 
+        self._scores = [(chunk, self._score(chunk, hidden, owners)) for chunk in _in_chunks(scored)]
         self._chunks: list[tuple[Tap, list[_Run], jax.Array, bool]] = []
         for tap, runs in tapped.items():
             for i, chunk in enumerate(_in_chunks(runs)):
-                rows = programs[Key("gather", len(hidden))](hidden, _places(chunk))
+                rows = self._gather(hidden, chunk)
                 # A long prompt's logits would not fit at once, so later chunks wait for `read`.
                 postponed = tap == "logits" and i > 0
                 if not postponed:
@@ -83,23 +84,34 @@ class Reports:
                 self._chunks.append((tap, chunk, rows, postponed))
 
     def read(self) -> tuple[list[Scored], list[Tapped]]:
-        tapped = []
+        scored, tapped = [], []
+        for chunk, pending in self._scores:
+            logprobs = jax.device_get(pending)
+            for seq, start, at in chunk:
+                scored.append(Scored(seq, start, len(at), logprobs))
+                logprobs = Logprobs(*(x[len(at) :] for x in logprobs))
         for tap, chunk, on_device, postponed in self._chunks:
             # A copy, since a view would keep the device's buffer alive.
             rows = np.array(self._logits(on_device, chunk) if postponed else on_device)
             for seq, start, at in chunk:
                 tapped.append(Tapped(seq, start, tap, rows[: len(at)]))
                 rows = rows[len(at) :]
-        return [s._replace(logprobs=jax.device_get(s.logprobs)) for s in self._scored], tapped
+        return scored, tapped
 
-    def _score(self, whole: _Run, hidden: jax.Array, top: int) -> None:
-        for [run] in _in_chunks([whole]):
-            seq, start, size = run.seq, run.start, len(run.at)
-            targets = np.zeros(_CHUNK, np.int32)
-            targets[:size] = seq.tokens[start + 1 : start + 1 + size]
-            score = self._programs[Key("score", len(hidden), top_width(top))]
-            logprobs = score(self._weights, hidden, _places([run]), targets)
-            self._scored.append(Scored(seq, start, size, logprobs))
+    def _gather(self, hidden: jax.Array, chunk: list[_Run]) -> jax.Array:
+        places = [place for run in chunk for place in run.at]
+        return self._programs[Key("gather", len(hidden))](hidden, _padded(places, _CHUNK))
+
+    def _score(self, chunk: list[_Run], hidden: jax.Array, owners: Owners) -> Logprobs:
+        targets, top = [], 0
+        for seq, start, at in chunk:
+            recipe = owners[seq].recipe
+            targets += recipe.scored_tokens(seq, start, start + len(at))
+            top = max(top, recipe.prompt_top or 0)
+        bucket = REPORT_ROWS.fit(len(targets))
+        score = self._programs[Key("score", bucket, top_width(top))]
+        logprobs = score(self._weights, self._gather(hidden, chunk), _padded(targets, bucket))
+        return jax.copy_to_host_async(logprobs)
 
     def _logits(self, gathered: jax.Array, chunk: list[_Run]) -> jax.Array:
         bucket = REPORT_ROWS.fit(sum(len(run.at) for run in chunk))
@@ -124,6 +136,5 @@ def _in_chunks(runs: list[_Run]) -> Iterator[list[_Run]]:
         yield chunk
 
 
-def _places(chunk: list[_Run]) -> np.ndarray:
-    places = [place for run in chunk for place in run.at]
-    return np.array(places + [0] * (_CHUNK - len(places)), np.int32)
+def _padded(values: list[int], size: int) -> np.ndarray:
+    return np.array(values + [0] * (size - len(values)), np.int32)

@@ -109,14 +109,13 @@ def decode(
 
 def score(
     model: Decoder,
-    hidden: Float[Array, "tokens hidden"],
-    at: Int32[Array, " chunk"],
-    targets: Int32[Array, " chunk"],
+    hidden: Float[Array, "chunk hidden"],
+    targets: Int32[Array, " rows"],
     *,
     top: int,
 ) -> Logprobs:
-    """The log-probability of each target, as the token after the one at `at`."""
-    return sampler.logprobs_of(model.logits(hidden[at]), targets, top)
+    """The log-probability of each target, as the token after its row."""
+    return sampler.logprobs_of(model.logits(hidden[: len(targets)]), targets, top)
 
 
 def gather(

@@ -49,7 +49,7 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}  # Oldest first.
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._free_slots = list(reversed(range(self.limits.slots)))
-        self._by_prompt: dict[object, dict[Sequence, None]] = {}  # The running ones.
+        self._by_stem: dict[object, dict[Sequence, None]] = {}  # The running ones.
 
     def add(self, seq: Sequence) -> None:
         # The last token is sampled but never computed, so it needs no room.
@@ -110,7 +110,7 @@ class Scheduler:
             if seq.pending:  # A preempted sequence resumes from tokens that the host knows.
                 return
             if step.grants and (parent := self._parent(seq)):
-                loan = _Loan(parent.pages, seq.prompt_len - 1)
+                loan = _Loan(parent.pages, seq.stem_len - 1)
                 if not self._admit(step, seq, loan, step.copies_after):
                     return
             elif budget and self._admit(step, seq, self._best_loan(seq), step.copies_before):
@@ -175,17 +175,17 @@ class Scheduler:
         seq.published, seq.computed, seq.borrowed = whole, loan.length, loan.length
         seq.slot = self._free_slots.pop()
         self.running[seq] = None
-        self._by_prompt.setdefault(seq.prompt_key, {})[seq] = None
+        self._by_stem.setdefault(seq.stem_key, {})[seq] = None
         self.prefix_hit_tokens += loan.length
         step.admitted.append(seq)
         return True
 
     def _parent(self, seq: Sequence) -> Sequence | None:
-        """A running sequence that has computed the same prompt, if `seq` may borrow all of it."""
-        if not 0 < seq.borrowable == seq.prompt_len - 1:
+        """A running sequence that has computed the same stem, if `seq` may borrow all of it."""
+        if not 0 < seq.borrowable == seq.stem_len - 1:
             return None
-        twins = self._by_prompt.get(seq.prompt_key, ())
-        return next((twin for twin in twins if twin.computed >= twin.prompt_len), None)
+        twins = self._by_stem.get(seq.stem_key, ())
+        return next((twin for twin in twins if twin.computed >= twin.stem_len), None)
 
     def _best_loan(self, seq: Sequence) -> _Loan:
         """What is left of the session's last turn, or a cached prefix if that is longer."""
@@ -193,6 +193,9 @@ class Scheduler:
         full = seq.borrowable // size if seq.shareable else 0
         pages = self.pool.match(seq.page_key(i, size) for i in range(full))
         loan = _Loan(pages, len(pages) * size)
+        partial = self.pool.match([seq.stem_key])
+        if partial and len(pages) == full and seq.borrowable == seq.stem_len - 1:
+            loan = _Loan(pages + partial, seq.borrowable)
         if seq.memo and seq.memo.salt == seq.salt:
             pages = self.pool.match(seq.memo.keys)
             if (length := min(len(pages) * size, seq.memo.length, seq.borrowable)) > loan.length:
@@ -206,6 +209,12 @@ class Scheduler:
         while seq.published < full:
             self.pool.publish(seq.pages[seq.published], seq.page_key(seq.published, size))
             seq.published += 1
+
+    def _publish_context(self, seq: Sequence) -> None:
+        """Index the partial page that a context ends in, for continuations that come later."""
+        index, rest = divmod(seq.stem_len - 1, self.limits.page_size)
+        if seq.context_len and self.limits.prefix_caching and rest and seq.settled >= seq.stem_len:
+            self.pool.publish(seq.pages[index], seq.stem_key)
 
     def _leave_memo(self, seq: Sequence) -> None:
         """Index the pages under keys that only the session knows, in place of its earlier ones."""
@@ -224,9 +233,10 @@ class Scheduler:
             self.pool.withdraw(seq.pages)
         else:
             self._publish(seq)
+            self._publish_context(seq)
         self.pool.release(seq.pages)
         self._free_slots.append(seq.slot)
-        del self.running[seq], self._by_prompt[seq.prompt_key][seq]
-        if not self._by_prompt[seq.prompt_key]:
-            del self._by_prompt[seq.prompt_key]
+        del self.running[seq], self._by_stem[seq.stem_key][seq]
+        if not self._by_stem[seq.stem_key]:
+            del self._by_stem[seq.stem_key]
         seq.pages, seq.computed = [], 0

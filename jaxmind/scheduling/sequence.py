@@ -25,11 +25,13 @@ class Sequence:
     report_from: int | None = None
     plain_from: int = 0  # Before this position, steps need more from the host than a token.
     shareable: bool = True  # Whether tokens and salt say all that there is to say about the KV.
+    context_len: int | None = None  # If a continuation is scored, the tokens before it.
     memo: Memo | None = None
     leaves_memo: bool = False
 
     prompt_len: int = field(init=False)
-    prompt_key: object = field(init=False)
+    stem_len: int = field(init=False)  # The context, or else the prompt: what twins have in common.
+    stem_key: object = field(init=False)
     computed: int = field(default=0, init=False)  # Positions whose KV is written or scheduled.
     pending: int = field(default=0, init=False)  # Samples still on the device.
     slot: int = field(default=-1, init=False)
@@ -40,7 +42,9 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
-        self.prompt_key = _digest(self.salt, self.tokens) if self.shareable else object()
+        self.stem_len = self.context_len or self.prompt_len
+        stem = self.tokens[: self.stem_len]
+        self.stem_key = ("stem", _digest(self.salt, stem)) if self.shareable else object()
 
     @property
     def length(self) -> int:

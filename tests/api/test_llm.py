@@ -3,7 +3,8 @@ import logging
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
 
 import jax.numpy as jnp
 import numpy as np
@@ -260,3 +261,22 @@ def test_without_a_tokenizer_only_ids_are_served(tiny):
     llm.close()
     with pytest.raises(RuntimeError, match="closed"):
         llm.generate([[1]])
+
+
+def test_submitted_prompts_run_in_the_background_until_cancelled(tiny):
+    heard, prompts = SimpleQueue(), random_prompts(9, 5)
+    with LLM(tiny().folder, **SMALL) as llm:
+        llm.submit(prompts[0], SamplingParams(0, 4), heard.put)
+        whole = heard.get(timeout=120)
+        assert (whole.token_ids, whole.finish_reason) == (tiny().greedy(prompts[0], 4), "length")
+
+        submitted = Future()
+
+        def cancel_at_once(delta):
+            submitted.result(120)()
+            heard.put(delta.finish_reason)
+
+        params = SamplingParams(0, 100)
+        submitted.set_result(llm.submit(prompts[1], params, cancel_at_once, stream=True))
+        assert [heard.get(timeout=120) for _ in range(2)] == [None, "abort"]
+        assert llm.metrics().active_blocks == 0

@@ -70,6 +70,14 @@ def test_bfloat16_logits_are_as_close_to_float32_as_transformers_own(llm, checkp
         assert np.abs(ours - exact[at]).mean() < 1.5 * np.abs(theirs[at] - exact[at]).mean()
 
 
+def test_scores_of_forked_contexts(llm, checkpoint):
+    context, *choices = random_prompts(300, 1, 9, 140, seed=3)
+    for some in (choices, choices[1:2]):
+        for choice, score in zip(some, llm.score(context, some), strict=True):
+            expected = checkpoint.logprobs(context + choice)[range(299, 299 + len(choice)), choice]
+            assert np.abs(score.token_logprobs - expected).max() < 0.15
+
+
 def test_filters_and_penalties_inside_a_burst(llm):
     [prompt] = random_prompts(20, seed=2)
     params = SamplingParams(

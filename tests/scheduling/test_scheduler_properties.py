@@ -45,9 +45,9 @@ class Engine(RuleBasedStateMachine):
         steps=st.integers(0, 2),
         session=st.booleans(),
     )
-    def add(self, prompt, output, salt, stops_early, steps=0, session=False, memo=None):
+    def add(self, prompt, output, salt, stops_early, steps=0, session=False, **fields):
         max_len = min(len(prompt) + output, self.scheduler.limits.pages * PAGE + 1)
-        seq = Sequence(list(prompt), max_len, salt, memo=memo, leaves_memo=session)
+        seq = Sequence(list(prompt), max_len, salt, leaves_memo=session, **fields)
         self.sessions += [seq] * session
         self.live[seq] = max(len(prompt) + 1, max_len - 2 * stops_early)
         self.added.append(seq)
@@ -60,6 +60,17 @@ class Engine(RuleBasedStateMachine):
         parent = self.added[-1 - back % len(self.added)]
         for output in outputs:
             self.add(parent.tokens[: parent.prompt_len], output, parent.salt, False)
+
+    @rule(
+        context=st.sampled_from([[0], [0, 1, 1], [0, 1, 1, 0, 1], [0, 1, 1, 0, 1, 1, 1]]),
+        choices=st.lists(st.lists(st.integers(0, 1), max_size=5), min_size=1, max_size=3),
+        steps=st.integers(0, 4),
+    )
+    def score(self, context, choices, steps):
+        for choice in choices:
+            fields = {"context_len": len(context), "report_from": len(context) - 1}
+            self.add(context + choice, 1, b"", False, **fields)
+        self.step(steps)
 
     @precondition(lambda self: self.sessions)
     @rule(

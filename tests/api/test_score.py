@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+
+from jaxmind import LLM, SamplingParams
+from jaxmind.runtime.buckets import REPORT_ROWS
+from tests.support.checkpoints import SMALL, VOCAB, random_prompts
+
+
+def assert_scores(scores, pairs, checkpoint):
+    for score, (context, continuation) in zip(scores, pairs, strict=True):
+        table = checkpoint.logprobs(context + continuation)[len(context) - 1 : -1]
+        expected = table[range(len(continuation)), continuation]
+        np.testing.assert_allclose(score.token_logprobs, expected, atol=1e-4)
+        assert score.logprob == pytest.approx(expected.sum(), abs=1e-3)
+        assert score.is_greedy == (table.argmax(axis=1).tolist() == continuation)
+
+
+def test_scores_equal_transformers_on_any_schedule(llm, cramped_llm, tiny):
+    contexts = random_prompts(1, 16, 17, 37, seed=11)
+    pairs = [(c, tail) for c in contexts for tail in random_prompts(1, 1, 2, 20, 0, seed=len(c))]
+    pairs += [(c, tiny().greedy(c, 3)) for c in contexts]
+    for engine in (llm, cramped_llm, llm):
+        scores = engine.score(*zip(*pairs, strict=True))
+        assert_scores(scores, pairs, tiny())
+        assert all(score.is_greedy for score in scores[-4:])
+
+
+def test_a_context_is_computed_once_within_a_call_and_across_calls(llm, tiny):
+    [context], choices = random_prompts(27, seed=12), random_prompts(3, 1, 5, 2, 4, 1, seed=13)
+    hits = [llm.metrics().prefix_hit_tokens]
+    for some in (choices[:5], choices[5:]):  # More than the slots.
+        assert_scores(llm.score(context, some), [(context, c) for c in some], tiny())
+        hits.append(llm.metrics().prefix_hit_tokens)
+    # Each computes the last token again, since its logits score the continuation's first.
+    assert np.diff(hits).tolist() == [4 * 26, 26]
+
+
+def test_a_prompt_that_was_a_context_generates_the_same(llm, tiny):
+    [context] = random_prompts(22, seed=14)
+    llm.score(context, [1, 2, 3])
+    [output] = llm.generate([context], SamplingParams(0, 5))
+    unspelt = list(range(len(llm.tokenizer), VOCAB))
+    assert output.token_ids == tiny().greedy(context, 5, suppress_tokens=unspelt)
+
+
+def test_text_is_tokenized_as_a_whole(llm, tiny):
+    def ids(text):
+        return llm.tokenizer.encode(text)
+
+    scores = llm.score("Sky: ", ["blue", "é🦜", ""])
+    whole = [ids("Sky: blue"), ids("Sky: é🦜"), ids("Sky: ")]
+    cut = len(ids("Sky: "))
+    assert_scores(scores, [(w[:cut], w[cut:]) for w in whole], tiny())
+    assert llm.score(ids("Sky: "), "blue")[0].logprob == pytest.approx(scores[0].logprob, abs=1e-4)
+    assert llm.score([], []) == []
+
+
+def test_the_last_token_may_lie_past_the_limit(llm, tiny):
+    pair = random_prompts(100, 29, seed=15)
+    assert_scores(llm.score(*pair), [pair], tiny())
+    with pytest.raises(ValueError, match=r"pair 0 has 130 tokens.*128"):
+        llm.score(pair[0], [*pair[1], 1])
+
+
+def test_no_program_spans_tokens_and_vocabulary(tiny):
+    settings = SMALL | {"max_num_batched_tokens": 256, "max_model_len": 256}
+    pair = random_prompts(3, 250, seed=16)
+    with LLM(tiny().folder, **settings, data_parallel_size=2) as llm:
+        assert_scores(llm.score(*pair), [pair], tiny())
+        programs = [
+            p for loop in llm._gateway.loops for p in loop.runner.programs.compiled.values()
+        ]
+    texts = "".join(program.as_text() for program in programs)
+    assert f"[{REPORT_ROWS.sizes[-1]},{VOCAB}]" in texts and f"[256,{VOCAB}]" not in texts
+
+
+@pytest.mark.parametrize(
+    ("contexts", "continuations", "message"),
+    [
+        (["a", "b"], ["c"] * 3, "2 contexts for 3 continuations"),
+        ([[1], []], [[2], [3]], "context 1 is empty"),
+        ([1], [[2], [VOCAB]], f"continuation 1 has token id {VOCAB}"),
+        (None, "a", "contexts=None"),
+        ("a", [1.5], "continuation 0 must be"),
+        ("a", "b" * 10**6, "1000001 characters"),
+        ("a", "\ud800", "not valid Unicode"),
+    ],
+    ids=range(7),
+)
+def test_bad_pairs(llm, contexts, continuations, message):
+    with pytest.raises(ValueError, match=message):
+        llm.score(contexts, continuations)
