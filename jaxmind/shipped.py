@@ -1,9 +1,13 @@
 """Facts about the installed package."""
 
+import os
 import time
 from pathlib import Path
 
-_PACKAGE = Path(__file__).parent
+PACKAGE = Path(__file__).parent
 # A wheel holds configs/ inside the package, and a checkout beside it.
-CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-IMPORTED_AT = time.time()  # Source that has changed since then may not be what is running.
+CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
+
+# If these no longer fit, then the files or the environment may not describe what is running.
+IMPORTED_AT, IMPORTED_FROM = time.time(), PACKAGE.stat().st_ino
+XLA_FLAGS_AT_IMPORT = os.environ.get("XLA_FLAGS")

@@ -89,7 +89,7 @@ def load_row(source: Ref, shape: tuple[int, ...], layout: Any) -> Array:
 
 
 def store(target: Ref, value: Array) -> None:
-    """Straight to global memory. From JAX 0.12, plain stores must fill whole cache lines."""
+    """In any layout. From JAX 0.12, plain stores must fill cache lines and spare banks."""
     if hasattr(plgpu, "store"):
         plgpu.store(target, value.astype(target.dtype), optimized=False)
     else:

@@ -26,7 +26,7 @@ from jax.stages import Compiled, Lowered
 
 import pallas_kernels
 from jaxmind.layers.sharding import Placement
-from jaxmind.shipped import IMPORTED_AT
+from jaxmind.shipped import IMPORTED_AT, IMPORTED_FROM, PACKAGE, XLA_FLAGS_AT_IMPORT
 from pallas_kernels.backends import load_runtime
 
 logger = logging.getLogger(__name__)
@@ -43,23 +43,26 @@ class ProgramStore:
         own = list(on.mesh.devices.flat)
         self._place = {"backend": own[0].client, "execution_devices": own}
         self._folder: Path | None = None
+        self._writable = True
         options = jax.config.values
         root = options["jax_compilation_cache_dir"]
         local = root and "://" not in root and options["jax_enable_compilation_cache"]
-        self._readable = self._writable = _source_is_as_imported()
-        if local and own[0].platform in _PLATFORMS:
-            devices = [(d.id, d.device_kind, d.client.platform_version) for d in own]
-            name = _digest(_software(), devices, on.dtype, on.backend, on.kv_bits, ingredients)
-            self._folder = Path(root, "jaxmind-engines", name)
-            load_runtime(on.backend)
+        if not local or own[0].platform not in _PLATFORMS:
+            return
+        if not _all_is_as_imported():
+            logger.warning("The source or XLA_FLAGS changed after the import, so starts are slower")
+            return
+        devices = [(d.id, d.device_kind, d.client.platform_version) for d in own]
+        name = _digest(_software(), devices, on.dtype, on.backend, on.kv_bits, ingredients)
+        self._folder = Path(root, "jaxmind-engines", name)
+        load_runtime(on.backend)
 
     def name(self, *ingredients: object) -> str:
         """Of a program that is lowered now, on this thread, whose settings count too."""
-        settings = sorted(jax.config.values.items()), os.environ.get("XLA_FLAGS")
-        return _digest(settings, ingredients)
+        return _digest(sorted(jax.config.values.items()), XLA_FLAGS_AT_IMPORT, ingredients)
 
     def load(self, name: str) -> Compiled | None:
-        if not (self._folder and self._readable and os.path.exists(path := self._folder / name)):
+        if self._folder is None or not os.path.exists(path := self._folder / name):
             return None
         try:
             content = path.read_bytes()
@@ -82,7 +85,7 @@ class ProgramStore:
         # Kept out of JAX's cache: a program that has been loaded may not serialize whole again.
         with persistent_cache_min_compile_time_secs(math.inf):
             program = lowered.compile(options)
-        if self._writable and _source_is_as_imported():
+        if self._writable and _all_is_as_imported():
             try:
                 _write(self._folder / name, pickle.dumps(serialize_executable.serialize(program)))
             except Exception as error:
@@ -109,14 +112,18 @@ def _forget_the_oldest(engines: Path) -> None:
 
 @cache
 def _source_files() -> list[Path]:
-    packages = Path(__file__).parents[1], Path(pallas_kernels.__file__).parent
+    packages = PACKAGE, Path(pallas_kernels.__file__).parent
     return [path for package in packages for path in sorted(package.rglob("*.py"))]
 
 
-def _source_is_as_imported() -> bool:
+def _all_is_as_imported() -> bool:
     """After an upgrade under a running process, the files no longer say what its programs do."""
     try:
-        return all(path.stat().st_ctime < IMPORTED_AT for path in _source_files())
+        return (
+            os.environ.get("XLA_FLAGS") == XLA_FLAGS_AT_IMPORT
+            and PACKAGE.stat().st_ino == IMPORTED_FROM
+            and all(path.stat().st_ctime < IMPORTED_AT for path in _source_files())
+        )
     except OSError:
         return False
 

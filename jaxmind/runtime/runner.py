@@ -132,7 +132,10 @@ class Runner:
         return flight
 
     def room_for_masks(self, flight: InFlight) -> np.ndarray:
-        """A row for each grant, and then padding. Every earlier flight must have been read."""
+        """A row for each grant, and then padding. Every earlier flight must have been read.
+
+        Rows hold leftovers, which the sampler ignores unless a row is guided.
+        """
         assert flight.unsampled
         return self._masks[: len(flight.unsampled.rows)]
 

@@ -12,11 +12,13 @@ from jaxmind.text.grammar import Guide
 if TYPE_CHECKING:
     from llguidance import LLExecutor
 
-_WAKING_SECONDS, _CHEAP_MASK_SECONDS = 1e-3, 2e-5
+# Masks stay on the calling thread while they take less than the first, plus the second for each.
+_WAKING_SECONDS = 1e-3
+_CHEAP_MASK_SECONDS = 2e-5
 
 
 def fill_masks(guides: Mapping[int, Guide], masks: np.ndarray) -> None:
-    """Set, in each guide's row, a bit for every token that may come next."""
+    """Set, in each guide's row, a bit for every token that may come next. Others are spoilt."""
     if not guides:
         return
     # A tokenizer may have more tokens than the model has logits.
@@ -37,7 +39,7 @@ def fill_masks(guides: Mapping[int, Guide], masks: np.ndarray) -> None:
 
 
 def _compute_masks(guides: Mapping[int, Guide], masks: np.ndarray) -> None:
-    """On this thread for as long as they prove cheap, since waking others would take longer."""
+    """Most masks take less time than waking a pool of threads does."""
     from llguidance.numpy import fill_next_token_bitmask_par
 
     assert masks.flags.c_contiguous and max(guides) < len(masks)

@@ -16,6 +16,9 @@ LARGE = {
     "many decodes": Case(tuple(range(1, 900, 11)), kv_heads=8, head_dim=128, page_size=256),
     "many small decodes": Case(tuple(range(5, 400, 10)), kv_heads=8, page_size=32),
     "one unsplit head each": Case((200, 7), group=71, page_size=32, window=70),
+    "decode, eight heads": Case((130, 5), kv_heads=2, group=8, head_dim=128),
+    "decode, sixteen heads": Case((130, 0, 5), group=16, head_dim=128),
+    "decode, a full tile of heads": Case((70,), group=64, head_dim=256),
     "one long decode": Case((9000,), kv_heads=8, group=4, head_dim=128, page_size=256),
     "long wide decode": Case((1500, 900), kv_heads=2, head_dim=256, window=1000, dtype="float16"),
     "large mixed": Case(

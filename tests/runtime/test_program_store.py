@@ -1,5 +1,4 @@
 import os
-import time
 
 import jax
 import pytest
@@ -56,14 +55,13 @@ def test_settings_that_only_the_host_reads_share_programs(engines, start):
     assert [start(), start(enable_prefix_caching=False, async_scheduling=False)] == [2, 0]
 
 
-def test_source_that_has_changed_since_its_import_neither_stores_nor_loads(
-    engines, start, monkeypatch
+@pytest.mark.parametrize("fact", ["IMPORTED_AT", "IMPORTED_FROM", "XLA_FLAGS_AT_IMPORT"])
+def test_after_a_change_under_a_running_process_the_store_is_left_alone(
+    engines, start, monkeypatch, caplog, fact
 ):
-    counts = []
-    for imported_at in (0, time.time(), 0):
-        monkeypatch.setattr(program_store, "IMPORTED_AT", imported_at)
-        counts.append(start())
-    assert counts == [2, 2, 2]
+    monkeypatch.setattr(program_store, fact, 0)
+    assert start(max_num_seqs=4, num_kvcache_blocks=32) == 2
+    assert not engines.exists() and "changed after the import" in caplog.text
 
 
 def test_a_program_is_filed_under_the_settings_that_it_was_lowered_with(engines, start, tiny):

@@ -87,7 +87,7 @@ def _kernel(
     streams = stream(rings[0], is_values=False), stream(rings[1], is_values=True)
     outputs = parts_ref.at[split], log_totals_ref.at[split, head_tile]
 
-    @pl.when(tile.size > 0)
+    @pl.when(tile.tokens > 0)
     def run() -> None:
         method.attend(shape, tile, *streams, q_ref, *outputs, *scratch)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)

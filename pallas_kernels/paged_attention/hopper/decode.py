@@ -95,4 +95,5 @@ def attend(
 def by_token(
     shape: Shape, log_totals: Float[Array, "head_tiles tiles lanes"], tiles: Tiles, tokens: int
 ) -> Float[Array, "head_tiles tokens heads"]:
+    """There is a tile for each token, and the kernel has put each at its token's place."""
     return log_totals[:, :tokens, : shape.heads]

@@ -114,13 +114,13 @@ def _write_out(shape: Shape, tile: Tile, rows_smem: Ref, out_ref: Ref) -> None:
             )
 
     # The rest of a partial tile is a neighbour's, so its tokens leave one by one.
-    pl.when(tile.size == shape.tile_size)(lambda: write(0, shape.tile_size))
-    pl.loop(0, lax.rem(tile.size, shape.tile_size))(lambda token: write(token, 1))
+    pl.when(tile.tokens == shape.tile_size)(lambda: write(0, shape.tile_size))
+    pl.loop(0, lax.rem(tile.tokens, shape.tile_size))(lambda token: write(token, 1))
 
 
 def _mask(shape: Shape, tile: Tile, scores: Array, key: Array) -> Array:
     """Hide later keys and those behind the window. Most blocks hold neither, and skip the work."""
-    position = tile.end - tile.size  # Of the first token.
+    position = tile.end - tile.tokens  # Of the first token.
 
     def masked() -> Array:
         row, column = (mosaic.iota(scores.shape, axis) for axis in (0, 1))

@@ -48,12 +48,12 @@ class Shape:
 
 
 class Tile(NamedTuple):
-    """One thread block's share of the work. The first four are as in Tiles."""
+    """One thread block's share of the work."""
 
     seq: Array
-    start: Array
-    size: Array
-    end: Array
+    start: Array  # Index of the first token in the batch.
+    tokens: Array
+    end: Array  # Keys that the last token sees.
     number: Array  # Among the tiles.
     lead: Array  # Tokens copied ahead of `start`: copies have one size, and must not overrun.
     first_head: Array
