@@ -19,6 +19,7 @@ _TURBOMIND_NAMES = {
     "max_model_len": "session_len",
     "quant_policy": "quant_policy",
     "model_format": "model_format",
+    "hf_overrides": "hf_overrides",
     "revision": "revision",
     "download_dir": "download_dir",
 }
