@@ -1,1 +1,42 @@
 """The `eval` subcommand."""
+
+import json
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from jaxmind.cli.commands import jaxmind
+from jaxmind.cli.options import ENGINE_FIELDS, flags, resolve
+from jaxmind.config import EngineConfig
+from jaxmind.extras import require_extra
+
+
+@jaxmind.command("eval", context_settings={"ignore_unknown_options": True})
+@click.argument("model")
+@click.argument("harness_arguments", nargs=-1, type=click.UNPROCESSED)
+@flags(ENGINE_FIELDS)
+def evaluate(model: str, harness_arguments: tuple[str, ...], **given: Any) -> None:
+    """Run lm-evaluation-harness on MODEL.
+
+    Flags that are not listed here go to `lm-eval run`, as in --tasks gsm8k --num_fewshot 5.
+    """
+    if model.startswith("-"):
+        raise ValueError("name the model first, as in: jaxmind eval MODEL --tasks gsm8k")
+    settings, sampling = resolve(**given)
+    if sampling:
+        raise ValueError(
+            f"tasks set their own sampling: move {', '.join(sampling)} to --gen_kwargs"
+        )
+    EngineConfig(**settings)
+    require_extra("eval", "jaxmind eval", "lm_eval")
+    from lm_eval.__main__ import cli_evaluate
+
+    import_module("jaxmind.integrations.lm_eval")  # lm-eval 0.4.13 reads no entry points.
+    ours = ["--model", "jaxmind", "--model_args", json.dumps({"pretrained": model, **settings})]
+    usual, sys.argv = sys.argv, ["jaxmind eval", "run", *ours, *harness_arguments]
+    try:
+        cli_evaluate()
+    finally:
+        sys.argv = usual

@@ -1,0 +1,218 @@
+"""A backend for lm-evaluation-harness. It tokenizes and truncates as the `hf` backend does."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from itertools import count, islice
+from typing import Any, TypeVar
+
+import jax
+import lm_eval.models  # noqa: F401  The built-in backends load only into an empty registry.
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from tqdm import tqdm
+
+from jaxmind.api.llm import LLM
+from jaxmind.sampling_params import SamplingParams
+from jaxmind.validation import check_int, check_names
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Tokenized = tuple[tuple[str, str] | None, list[int], list[int]]
+
+_SLAB = 8192  # Requests whose results reach the harness's cache together.
+_SAMPLING = [f.name for f in fields(SamplingParams) if f.name not in ("n", "stop", "max_tokens")]
+
+
+@register_model("jaxmind")
+class JaxmindLM(TemplateLM):
+    """`pretrained` is a model, or an LLM that is running. Other keywords are LLM's."""
+
+    def __init__(
+        self,
+        pretrained: str | LLM,
+        *,
+        max_length: int | None = None,
+        max_gen_toks: int = 256,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        think_end_token: str | int | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: dict[str, Any] | None = None,
+        seed: int = 1234,
+        batch_size: int | str = "auto",
+        max_batch_size: int | None = None,
+        device: str | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        if str(batch_size) not in ("1", "auto"):  # The harness always gives one.
+            logger.warning("jaxmind batches by itself: set max_batch_size in place of batch_size")
+        if not isinstance(pretrained, LLM):
+            settings = {"max_model_len": max_length, **_on_device(device), **settings}
+            if max_batch_size:
+                settings["max_num_seqs"] = max_batch_size
+            pretrained = LLM(pretrained, **settings)
+        elif settings:
+            raise ValueError(f"this LLM is already running: leave out {', '.join(settings)}")
+        self.llm, self.tokenizer = pretrained, pretrained.tokenizer
+        if self.tokenizer is None:
+            raise ValueError("lm-eval needs a tokenizer, and this model has none")
+        self.max_length = min(max_length or self.llm.max_model_len, self.llm.max_model_len)
+        self.max_gen_toks = check_int("max_gen_toks", max_gen_toks, 1)
+        self._add_bos, self._prefix, self._think_end = (
+            add_bos_token,
+            prefix_token_id,
+            think_end_token,
+        )
+        self._seeds = count(seed)
+        self._template_args = dict(chat_template_args or {})
+        if enable_thinking is not None:
+            self._template_args["enable_thinking"] = enable_thinking
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        choices = self._prefix, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+        return next(token for token in choices if token is not None)
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer.name_or_path.replace("/", "__")
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        if add_special_tokens is None:
+            has_bos = string.startswith(self.tokenizer.decode(self.prefix_token_id))
+            add_special_tokens = not has_bos and self._add_bos is not False
+        ids = self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+        bos = self.tokenizer.bos_token_id
+        if add_special_tokens and self._add_bos and bos is not None and ids[:1] != [bos]:
+            return [bos, *ids]
+        return ids
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        return self.tokenizer.apply_chat_template(
+            chat_history,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+            **self._template_args,
+        )
+
+    def loglikelihood_rolling(
+        self, requests: list[Instance], disable_tqdm: bool = False
+    ) -> list[float]:
+        def totals(slab: list[Instance]) -> Iterator[float]:
+            windows = [self._windows(*request.args) for request in slab]
+            every: list[Tokenized] = [(None, *window) for own in windows for window in own]
+            scores = iter(self._loglikelihood_tokens(every, disable_tqdm=True))
+            for request, own in zip(slab, windows, strict=True):
+                total = sum(logprob for logprob, _ in islice(scores, len(own)))
+                self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
+                yield total
+
+        return _in_slabs(totals, requests, _SLAB // 32, disable_tqdm)
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        def texts(slab: list[Instance]) -> Iterator[str]:
+            prompts, params, stops = zip(*(self._plan(*r.args) for r in slab), strict=True)
+            outputs = self.llm.generate(prompts, params, use_tqdm=not disable_tqdm)
+            for request, output, until in zip(slab, outputs, stops, strict=True):
+                if output.error:
+                    raise RuntimeError(output.error)
+                text = self._answer(output.token_ids, until)
+                self.cache_hook.add_partial("generate_until", request.args, text)
+                yield text
+
+        return _in_slabs(texts, requests, _SLAB, disable_tqdm)
+
+    def _loglikelihood_tokens(
+        self, requests: list[Tokenized], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        def answers(slab: list[Tokenized]) -> Iterator[tuple[float, bool]]:
+            keys, contexts, continuations = zip(*slab, strict=True)
+            if (longest := max(map(len, continuations))) > self.max_length:
+                raise ValueError(f"a continuation has {longest} tokens: raise max_length")
+            kept = [
+                context[len(continuation) - self.max_length - 1 :]
+                for context, continuation in zip(contexts, continuations, strict=True)
+            ]
+            scores = self.llm.score(kept, continuations, use_tqdm=not disable_tqdm)
+            for key, score in zip(keys, scores, strict=True):
+                answer = score.logprob, score.is_greedy
+                if key is not None:
+                    self.cache_hook.add_partial("loglikelihood", key, answer)
+                yield answer
+
+        return _in_slabs(answers, requests, _SLAB, disable_tqdm)
+
+    def _windows(self, text: str) -> list[tuple[list[int], list[int]]]:
+        ids = self.tok_encode(text)
+        windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)
+        return list(map(make_disjoint_window, windows))
+
+    def _plan(
+        self, context: str, gen_kwargs: dict[str, Any]
+    ) -> tuple[list[int], SamplingParams, list[str]]:
+        """The prompt, its parameters, and the strings that end its answer."""
+        given = dict(normalize_gen_kwargs(gen_kwargs, self.max_gen_toks))
+        until, length = list(filter(None, given.pop("until"))), given.pop("max_gen_toks")
+        given.setdefault("temperature", float(given["do_sample"]))
+        del given["do_sample"]
+        if given.pop("num_beams", 1) != 1:
+            raise ValueError("num_beams is not supported: leave it out")
+        check_names(given, _SAMPLING, "generation argument")
+        if length >= self.max_length:
+            raise ValueError(
+                f"max_gen_toks={length} leaves no room within {self.max_length} tokens"
+            )
+        # Special tokens leave no text to match, and a stop in the thinking must not end it.
+        stops = until if self._think_end is None else []
+        special = {
+            t.content: i for i, t in self.tokenizer.added_tokens_decoder.items() if t.special
+        }
+        ids = [*given.pop("stop_token_ids", ()), *(special[s] for s in stops if s in special)]
+        given.setdefault("seed", next(self._seeds))
+        params = SamplingParams(max_tokens=length, stop=stops, stop_token_ids=ids, **given)
+        prompt = self.tok_encode(context)[length - self.max_length :] or [self.prefix_token_id]
+        return prompt, params, until
+
+    def _answer(self, ids: list[int], until: list[str]) -> str:
+        end = self._think_end
+        if isinstance(end, int):
+            ids = ids[len(ids) - ids[::-1].index(end) :] if end in ids else ids
+        text = self.tokenizer.decode(ids, skip_special_tokens=True)
+        if isinstance(end, int):
+            text, end = text.lstrip(), None
+        return postprocess_generated_text(text, until, end)
+
+
+def _on_device(device: str | None) -> dict[str, Any]:
+    """The harness says cuda:0 unless told otherwise, even where there is no GPU."""
+    kind, _, index = (device or "cuda").partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
+        raise ValueError(f"device={device!r} is invalid: use cpu, cuda or cuda:N")
+    if kind == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+        if jax.default_backend() != "cpu":
+            raise ValueError(
+                "device='cpu' comes too late, as JAX is running: set JAX_PLATFORMS=cpu"
+            )
+    return {"devices": [int(index)]} if int(index or 0) else {}
+
+
+def _in_slabs(
+    work: Callable[[list[Any]], Iterator[T]], requests: list[Any], size: int, quiet: bool
+) -> list[T]:
+    starts = range(0, len(requests), size)
+    bar = tqdm(starts, "Slabs of requests", disable=quiet or len(starts) < 2)
+    return [result for start in bar for result in work(requests[start : start + size])]

@@ -1,0 +1,122 @@
+import json
+from importlib import metadata
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from jaxmind import LLM
+from jaxmind.cli import main
+from tests.support.checkpoints import SMALL, SMOLLM
+from tests.support.eval_tasks import TASKS, write_tasks
+
+pytestmark = pytest.mark.integration
+
+
+@pytest.fixture(autouse=True)
+def local_datasets(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+
+
+@pytest.fixture(scope="module")
+def backends(talker):
+    """Ours, on two replicas of two shards, and the harness's own."""
+    from lm_eval.models.huggingface import HFLM
+
+    from jaxmind.integrations.lm_eval import JaxmindLM
+
+    with LLM(talker, tensor_parallel_size=2, data_parallel_size=2, **SMALL) as llm:
+        yield lambda **both: (
+            JaxmindLM(llm, max_length=40, **both),
+            HFLM(str(talker), device="cpu", dtype="float32", max_length=40, **both),
+        )
+
+
+def requests(*arguments):
+    return [SimpleNamespace(args=args) for args in arguments]
+
+
+@pytest.mark.parametrize("chat", [False, True], ids=["plain", "chat"])
+def test_smollm_gets_the_results_of_the_hf_backend(tmp_path, monkeypatch, chat):
+    from lm_eval.__main__ import cli_evaluate
+
+    write_tasks(tmp_path, documents=2 if chat else 4)
+    tasks = ["choices", "writing"] if chat else list(TASKS)
+    common = ["--tasks", ",".join(tasks), "--include_path", str(tmp_path), "--num_fewshot", "2"]
+    common += ["--log_samples", "--device", "cpu", *["--apply_chat_template"] * chat]
+    limit = f"max_length={256 if chat else 100}"  # Short enough to truncate, and to roll.
+    sizes = ["--max-num-batched-tokens", "64", "--max-num-seqs", "8", "--kvcache-block-size", "64"]
+    main(["eval", SMOLLM, *sizes, *common, "-a", limit, "--output_path", str(tmp_path / "ours")])
+    hf = ["--model", "hf", "-a", f"pretrained={SMOLLM},dtype=float32,{limit}"]
+    if "rolling" in tasks:  # PyTorch's float32 softmax is itself off by 1e-3 in 120 tokens.
+        hf.append("softmax_dtype=float64")
+    monkeypatch.setattr("sys.argv", ["lm-eval", *hf, *common, "-o", str(tmp_path / "theirs")])
+    cli_evaluate()
+
+    def read(side, pattern):
+        [path] = (tmp_path / side).rglob(pattern)
+        return path.read_text()
+
+    for task in tasks:
+        ours, theirs = (
+            [json.loads(line) for line in read(side, f"samples_{task}_*").splitlines()]
+            for side in ("ours", "theirs")
+        )
+        assert len(ours) == (2 if chat else 4)
+        for our, their in zip(ours, theirs, strict=True):
+            mine, expected = (np.array(x["filtered_resps"], object) for x in (our, their))
+            if task == "choices":
+                assert mine[:, 1].tolist() == expected[:, 1].tolist()
+                assert (our["acc"], our["acc_norm"]) == (their["acc"], their["acc_norm"])
+                mine, expected = mine[:, 0], expected[:, 0]
+            if task == "writing":
+                assert mine == expected
+            else:
+                np.testing.assert_allclose(mine.astype(float), expected.astype(float), 0, 1e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"prefix_token_id": 65}])
+def test_awkward_pairs_and_windows(backends, options):
+    pairs = requests(("", "abc"), ("ab  ", "c"), ("x" * 90, " tail"), ("q", "y" * 40), ("é", "🦜"))
+    texts = requests(("z" * 40,), ("the quick brown fox " * 5,), ("a",))
+    ours, theirs = (
+        (lm.loglikelihood(pairs), lm.loglikelihood_rolling(texts)) for lm in backends(**options)
+    )
+    for mine, expected in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(mine, expected, 0, 1e-3)
+
+
+def test_the_thinking_is_cut_off_and_only_then_the_stops_apply(backends):
+    lm, _ = backends()
+    [whole] = lm.generate_until(requests(("Hello", {"max_gen_toks": 30})))
+    letters = [c for c in whole if c.isascii() and c.isalnum() and whole.count(c) == 1]
+    early, end, late = letters[:3]
+    expected = whole.partition(end)[2].partition(late)[0].lstrip()
+    for token in (end, lm.tokenizer.convert_tokens_to_ids(end)):
+        thinker, _ = backends(think_end_token=token)
+        asked = requests(("Hello", {"max_gen_toks": 30, "until": [early, late]}))
+        assert thinker.generate_until(asked) == [expected]
+
+
+def test_repeats_differ_and_reruns_agree(backends):
+    asked = requests(*[("Hello", {"do_sample": True, "top_k": 50, "max_gen_toks": 8})] * 3)
+    first, second = (backends()[0].generate_until(asked) for _ in range(2))
+    assert first == second and len(set(first)) == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"num_beams": 2}, "num_beams"), ({"top_q": 1}, "top_"), ({"max_gen_toks": 40}, "no room")],
+)
+def test_bad_generation_arguments(backends, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        backends()[0].generate_until(requests(("a", {"max_gen_toks": 4} | arguments)))
+
+
+def test_the_entry_point_names_the_backend():
+    from lm_eval.api.registry import get_model
+
+    [point] = metadata.entry_points(group="lm_eval.models", name="jaxmind")
+    assert point.load() is get_model("jaxmind")
+    assert get_model("dummy")
