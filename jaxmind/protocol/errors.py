@@ -1,0 +1,33 @@
+"""Why a request gets no answer, as an HTTP status and OpenAI's error object."""
+
+from typing import Any
+
+from jaxmind.outputs import Completion
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class RequestError(ValueError):
+    def __init__(
+        self, message: str, status: int = 400, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    def body(self) -> dict[str, Any]:
+        usual = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = _TYPES.get(self.status, usual)
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }
+
+
+def check_outcome(completion: Completion) -> None:
+    """OpenAI has no finish reason for a failure, so one failed sample fails its request."""
+    if completion.finish_reason == "abort":
+        raise RequestError(completion.error or "the request was cancelled", 503)
+    if completion.finish_reason == "error":
+        cause = str(completion.error)
+        if cause.startswith("response_format"):
+            raise RequestError(cause, param="response_format")
+        raise RequestError(cause, 500)

@@ -1,0 +1,49 @@
+"""Reads a JSON object field by field. Whatever nobody has read is refused, never ignored."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxmind.protocol.errors import RequestError
+from jaxmind.validation import brief, check_names
+
+_KINDS = {bool: "true or false", int: "an integer", str: "a string", list: "a list"}
+
+
+class Fields:
+    """As in OpenAI's API, a null is the same as leaving the field out."""
+
+    def __init__(self, body: object, name: str) -> None:
+        if not isinstance(body, Mapping):
+            raise RequestError(f"{name} must be a JSON object, not {brief(body)}")
+        self._unread = {key: value for key, value in body.items() if value is not None}
+        self._known: list[str] = []
+
+    def take(self, name: str, *kinds: type, default: Any = None) -> Any:
+        self._known.append(name)
+        if name not in self._unread:
+            return default
+        value = self._unread.pop(name)
+        if kinds and type(value) not in kinds:
+            wanted = " or ".join(_KINDS.get(kind, "an object") for kind in kinds)
+            raise RequestError(f"{name}={brief(value)} is invalid: use {wanted}", param=name)
+        return value
+
+    def require(self, name: str, *kinds: type) -> Any:
+        if (value := self.take(name, *kinds)) is None:
+            raise RequestError(f"{name} is required", param=name)
+        return value
+
+    def finish(self, neutral: Mapping[str, tuple[Any, ...]]) -> None:
+        """`neutral` has the unsupported fields, each with the values that ask for nothing."""
+        for name, value in self._unread.items():
+            if name not in neutral:
+                try:
+                    check_names([name[:60]], self._known, "field")
+                except ValueError as error:
+                    raise RequestError(str(error), param=name, code="unknown_parameter") from None
+            elif value not in neutral[name]:
+                raise RequestError(
+                    f"{name}={brief(value)} is not supported: leave it out",
+                    param=name,
+                    code="unsupported_parameter",
+                )

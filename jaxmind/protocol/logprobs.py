@@ -1,0 +1,79 @@
+"""Log-probabilities in the three shapes that clients expect."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any, NamedTuple
+
+from jaxmind.protocol.spelling import Speller
+
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
+
+
+class Scored(NamedTuple):
+    token: int
+    logprob: float | None  # None for a prompt's first token, which nothing predicts.
+    top: dict[int, float]  # Likeliest first.
+
+
+def scored(
+    tokens: list[int], logprobs: list[float] | None, tops: list[dict[int, float]] | None
+) -> list[Scored]:
+    return [
+        Scored(token, _finite(logprob), {other: _finite(value) for other, value in top.items()})
+        for token, logprob, top in zip(
+            tokens, logprobs or [], tops or [{}] * len(tokens), strict=True
+        )
+    ]
+
+
+def chat_logprobs(tokens: list[Scored], speller: Speller) -> dict[str, Any]:
+    def entry(token: int, logprob: float | None) -> dict[str, Any]:
+        spelled = list(speller.utf8(token)) or None
+        return {"token": speller.text(token), "logprob": logprob, "bytes": spelled}
+
+    content = [
+        entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top.items()]}
+        for token, logprob, top in tokens
+    ]
+    return {"content": content, "refusal": None}
+
+
+def completion_logprobs(
+    tokens: list[Scored], offsets: list[int], count: int, speller: Speller
+) -> dict[str, Any]:
+    def by_text(pairs: Iterable[tuple[int, float]]) -> dict[str, float]:
+        named: dict[str, float] = {}
+        for token, logprob in pairs:
+            named.setdefault(speller.text(token), logprob)  # Of two alike, the likelier stays.
+        return named
+
+    return {
+        "tokens": [speller.text(each.token) for each in tokens],
+        "token_logprobs": [each.logprob for each in tokens],
+        "top_logprobs": [
+            None if logprob is None else by_text([*islice(top.items(), count), (token, logprob)])
+            for token, logprob, top in tokens
+        ],
+        "text_offset": offsets,
+    }
+
+
+def vllm_prompt_logprobs(tokens: list[Scored], speller: Speller) -> list[dict[str, Any] | None]:
+    def by_id(top: dict[int, float], ranked: int) -> dict[str, Any]:
+        return {
+            str(token): {
+                "logprob": logprob,
+                "rank": rank if rank <= ranked else None,
+                "decoded_token": speller.text(token),
+            }
+            for rank, (token, logprob) in enumerate(top.items(), 1)
+        }
+
+    return [
+        None if logprob is None else by_id(top | {token: logprob}, len(top))
+        for token, logprob, top in tokens
+    ]
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE

@@ -1,0 +1,94 @@
+"""A request's response, whole or as a stream of chunks. The same code writes both."""
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+from jaxmind.outputs import Delta
+from jaxmind.protocol.choices import ChoiceWriter
+from jaxmind.protocol.errors import check_outcome
+from jaxmind.protocol.logprobs import Scored, scored
+from jaxmind.protocol.requests import Request
+from jaxmind.protocol.spelling import speller_for
+
+if TYPE_CHECKING:
+    from jaxmind.api.llm import LLM
+
+
+def build_response(request: Request, completions: list[list[Delta]], llm: "LLM") -> dict[str, Any]:
+    """From each prompt's finished samples, in any order. Raises RequestError if one failed."""
+    response = _Response(request, llm, whole=True)
+    choices = [
+        choice
+        for index, samples in enumerate(completions)
+        for delta in samples
+        for choice in response.choices(index, delta)
+    ]
+    choices.sort(key=lambda choice: choice["index"])
+    return response.wrap(choices, usage=response.usage())
+
+
+class ResponseStream:
+    def __init__(self, request: Request, llm: "LLM") -> None:
+        self._response = _Response(request, llm, whole=False)
+        self._include_usage = request.include_usage
+
+    def chunks(self, index: int, delta: Delta) -> list[dict[str, Any]]:
+        """What a delta of the prompt at `index` adds. Raises RequestError if it failed."""
+        usage = {"usage": None} if self._include_usage else {}
+        return [self._response.wrap([c], **usage) for c in self._response.choices(index, delta)]
+
+    def closing_chunks(self) -> list[dict[str, Any]]:
+        response = self._response
+        return [response.wrap([], usage=response.usage())] if self._include_usage else []
+
+
+class _Response:
+    def __init__(self, request: Request, llm: "LLM", *, whole: bool) -> None:
+        self._request, self._whole = request, whole
+        self._speller = speller_for(llm._intake.tokenizer)
+        self._writers: dict[tuple[int, int], ChoiceWriter] = {}
+        self._prompt_scores: dict[int, list[Scored]] = {}
+        self._held: dict[int, list[Delta]] = defaultdict(list)
+        self._generated = 0
+
+    def choices(self, index: int, delta: Delta) -> list[dict[str, Any]]:
+        check_outcome(delta)
+        self._generated += 0 if self._request.echo_only else len(delta.token_ids)
+        if delta.prompt_logprobs is not None:
+            first, *rest = self._request.prompts[index]
+            scores = scored(rest, delta.prompt_logprobs, delta.prompt_top_logprobs)
+            self._prompt_scores[index] = [Scored(first, None, {}), *scores]
+        # One sample brings the prompt's scores for all, and the others can overtake it.
+        self._held[index].append(delta)
+        if self._request.params.prompt_logprobs is not None and index not in self._prompt_scores:
+            return []
+        return [
+            self._writer(index, held.sample).write(held, whole=self._whole)
+            for held in self._held.pop(index)
+        ]
+
+    def usage(self) -> dict[str, int]:
+        read = sum(map(len, self._request.prompts))
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": self._generated,
+            "total_tokens": read + self._generated,
+        }
+
+    def wrap(self, choices: list[dict[str, Any]], **extra: Any) -> dict[str, Any]:
+        request = self._request
+        chat_kind = "chat.completion" if self._whole else "chat.completion.chunk"
+        return {
+            "id": request.id,
+            "object": chat_kind if request.chat else "text_completion",
+            "created": request.created,
+            "model": request.model or "jaxmind",
+            "choices": choices,
+            **extra,
+        }
+
+    def _writer(self, index: int, sample: int) -> ChoiceWriter:
+        if (index, sample) not in self._writers:
+            scores = self._prompt_scores.get(index, [])
+            self._writers[index, sample] = ChoiceWriter(self._request, index, scores, self._speller)
+        return self._writers[index, sample]

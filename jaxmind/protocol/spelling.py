@@ -1,0 +1,72 @@
+"""What a single token says, and where in a text it says it."""
+
+import re
+from functools import lru_cache
+
+from jaxmind.text.detokenizer import Detokenizer
+from jaxmind.text.tokenizer import Tokenizer
+
+_BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
+# Byte-level BPE writes a visible byte as itself, and numbers the others from U+0100.
+_HIDDEN = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_UNHIDE = {0x100 + i: byte for i, byte in enumerate(_HIDDEN)}
+
+
+class Speller:
+    """Decoding a token alone would lose its leading space, and any part of a character."""
+
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self.tokenizer = tokenizer
+        backend = tokenizer and getattr(tokenizer.hf, "backend_tokenizer", None)
+        self._byte_level = "ByteLevel" in repr(backend and backend.decoder)
+        added = tokenizer.added_ids if tokenizer else {}
+        self._known = {token: text.encode() for text, token in added.items()}
+
+    def utf8(self, token: int) -> bytes:
+        """Empty for an id that the tokenizer lacks."""
+        if token not in self._known:
+            self._known[token] = self._look_up(token)
+        return self._known[token]
+
+    def text(self, token: int) -> str:
+        """With OpenAI's notation for a part of a character, and vLLM's for a bare id."""
+        spelled = self.utf8(token)
+        try:
+            return spelled.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)
+
+    def _look_up(self, token: int) -> bytes:
+        if not self.tokenizer or token >= self.tokenizer.size:
+            return b""
+        piece = self.tokenizer.hf.convert_ids_to_tokens(token) or ""
+        if self._byte_level:
+            try:
+                return piece.translate(_UNHIDE).encode("latin-1")
+            except UnicodeEncodeError:  # As in the decoder, such a piece stands for itself.
+                return piece.encode()
+        if byte := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("▁", " ").encode()
+
+
+speller_for = lru_cache(maxsize=4)(Speller)
+
+
+class Cursor:
+    """Follows tokens through their text, which begins at `start` and comes after `context`."""
+
+    def __init__(self, speller: Speller, context: list[int], start: int = 0) -> None:
+        self._speller, self._end = speller, start
+        self._detokenizer = speller.tokenizer and Detokenizer(speller.tokenizer.decode, context)
+
+    def offsets(self, tokens: list[int], written: str = "") -> list[int]:
+        """Where each token begins. A special one takes room only if the text has it `written`."""
+        offsets = []
+        for token in tokens:
+            own, start = self._speller.utf8(token).decode(errors="replace"), self._end
+            piece = self._detokenizer.push([token]) if self._detokenizer else ""
+            self._end += len(piece or (own if written.startswith(own, start) else ""))
+            # A piece may open with earlier tokens' bytes that never made a character.
+            offsets.append(max(start, self._end - len(own)))
+        return offsets
