@@ -42,15 +42,18 @@ class ChoiceWriter:
             if self._first:
                 choice["prompt_token_ids"] = self._prompt
         if request.show_prompt_logprobs and self._first:
-            choice["prompt_logprobs"] = vllm_prompt_logprobs(self._prompt_scores, self._speller)
+            count = request.params.prompt_logprobs or 0
+            choice["prompt_logprobs"] = vllm_prompt_logprobs(
+                self._prompt_scores, count, self._speller
+            )
         self._first = False
         return choice
 
     def _chat(self, delta: Delta, whole: bool) -> dict[str, Any]:
         opening = {"role": "assistant", "refusal": None} if self._first else {}
         logprobs = None
-        if self._request.params.logprobs is not None:
-            logprobs = chat_logprobs(_scores(delta), self._speller)
+        if (count := self._request.params.logprobs) is not None:
+            logprobs = chat_logprobs(_scores(delta), count, self._speller)
         message = {**opening, "content": delta.text}
         return {"message" if whole else "delta": message, "logprobs": logprobs}
 

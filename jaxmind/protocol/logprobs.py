@@ -12,7 +12,7 @@ _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 class Scored(NamedTuple):
     token: int
     logprob: float | None  # None for a prompt's first token, which nothing predicts.
-    top: dict[int, float]  # Likeliest first.
+    top: dict[int, float]  # Likeliest first, and then the token itself if it is not among them.
 
 
 def scored(
@@ -20,19 +20,18 @@ def scored(
 ) -> list[Scored]:
     return [
         Scored(token, _finite(logprob), {other: _finite(value) for other, value in top.items()})
-        for token, logprob, top in zip(
-            tokens, logprobs or [], tops or [{}] * len(tokens), strict=True
-        )
+        for token, logprob, top in zip(tokens, logprobs or [], tops or [], strict=True)
     ]
 
 
-def chat_logprobs(tokens: list[Scored], speller: Speller) -> dict[str, Any]:
+def chat_logprobs(tokens: list[Scored], count: int, speller: Speller) -> dict[str, Any]:
     def entry(token: int, logprob: float | None) -> dict[str, Any]:
         spelled = list(speller.utf8(token)) or None
         return {"token": speller.text(token), "logprob": logprob, "bytes": spelled}
 
     content = [
-        entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top.items()]}
+        entry(token, logprob)
+        | {"top_logprobs": [entry(*other) for other in islice(top.items(), count)]}
         for token, logprob, top in tokens
     ]
     return {"content": content, "refusal": None}
@@ -58,21 +57,20 @@ def completion_logprobs(
     }
 
 
-def vllm_prompt_logprobs(tokens: list[Scored], speller: Speller) -> list[dict[str, Any] | None]:
-    def by_id(top: dict[int, float], ranked: int) -> dict[str, Any]:
+def vllm_prompt_logprobs(
+    tokens: list[Scored], count: int, speller: Speller
+) -> list[dict[str, Any] | None]:
+    def by_id(top: dict[int, float]) -> dict[str, Any]:
         return {
             str(token): {
                 "logprob": logprob,
-                "rank": rank if rank <= ranked else None,
+                "rank": rank if rank <= count else None,
                 "decoded_token": speller.text(token),
             }
             for rank, (token, logprob) in enumerate(top.items(), 1)
         }
 
-    return [
-        None if logprob is None else by_id(top | {token: logprob}, len(top))
-        for token, logprob, top in tokens
-    ]
+    return [None if logprob is None else by_id(top) for _, logprob, top in tokens]
 
 
 def _finite(logprob: float) -> float:

@@ -13,6 +13,8 @@ from jaxmind.protocol.spelling import speller_for
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
 
+_OF_THE_PROMPT = ("prompt_logprobs", "prompt_token_ids")
+
 
 def build_response(request: Request, completions: list[list[Delta]], llm: "LLM") -> dict[str, Any]:
     """From each prompt's finished samples, in any order. Raises RequestError if one failed."""
@@ -77,6 +79,9 @@ class _Response:
 
     def wrap(self, choices: list[dict[str, Any]], **extra: Any) -> dict[str, Any]:
         request = self._request
+        if request.chat:  # A chat has one prompt, and vLLM describes it beside the choices.
+            for choice in choices:
+                extra |= {name: choice.pop(name) for name in _OF_THE_PROMPT if name in choice}
         chat_kind = "chat.completion" if self._whole else "chat.completion.chunk"
         return {
             "id": request.id,
