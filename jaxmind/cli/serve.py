@@ -1,1 +1,61 @@
 """The `serve` subcommand."""
+
+import os
+from typing import Any
+
+import click
+
+import jaxmind as package
+from jaxmind.cli.commands import jaxmind
+from jaxmind.cli.options import ENGINE_FIELDS, SAMPLING_FIELDS, Command, flags, resolve
+from jaxmind.extras import require_extra
+from jaxmind.server.listening import listen
+from jaxmind.server.settings import API_KEY_VARIABLE, ServerSettings
+
+# These change the shape of a response, which only the client may do.
+_SHAPING = ("n", "logprobs", "prompt_logprobs")
+_DEFAULT_FIELDS = {name: field for name, field in SAMPLING_FIELDS.items() if name not in _SHAPING}
+_SERVER_FLAGS = {
+    "host": "The address to listen on.",
+    "port": "0 takes any free one.",
+    "max_body_bytes": "A larger request gets a 413.",
+    "max_queue": "Sequences that may wait beyond those that can run. Then requests get a 429.",
+    "shutdown_timeout": "Seconds that open requests get to finish after SIGTERM or Ctrl-C.",
+}
+
+
+def _server_flags(command: Command) -> Command:
+    for name, described in reversed(_SERVER_FLAGS.items()):
+        flag, default = f"--{name.replace('_', '-')}", getattr(ServerSettings, name)
+        command = click.option(flag, default=default, show_default=True, help=described)(command)
+    return command
+
+
+@jaxmind.command()
+@click.argument("model")
+@click.option("--served-model-name", help="The name that clients ask for.  [default: MODEL]")
+@click.option("--api-key", help=f"Require this bearer token.  [default: ${API_KEY_VARIABLE}]")
+@_server_flags
+@flags(_DEFAULT_FIELDS, ENGINE_FIELDS)
+def serve(model: str, served_model_name: str | None, api_key: str | None, **given: Any) -> None:
+    """Answer OpenAI's completions and chat completions over HTTP.
+
+    Sampling flags are defaults, which a request overrides. Here --max-tokens defaults to 16 for
+    a completion, and to the rest of the context for a chat.
+    """
+    chosen = {name: given.pop(name) for name in _SERVER_FLAGS}
+    engine, sampling = resolve(**given)
+    if unused := [name for name in _SHAPING if name in sampling]:
+        raise ValueError(f"{unused[0]} is for each request to set: take it out of the preset")
+    settings = ServerSettings(
+        served_model_name=served_model_name or model,
+        # Not click's `envvar`, which takes an empty key for none.
+        api_key=os.environ.get(API_KEY_VARIABLE) if api_key is None else api_key,
+        defaults=sampling,
+        **chosen,
+    )
+    require_extra("serve", "jaxmind serve", "fastapi", "uvicorn", "prometheus_client")
+    with listen(settings) as listener, package.LLM(model, **engine) as llm:
+        from jaxmind.server.running import serve_until_signal
+
+        serve_until_signal(llm, settings, listener)

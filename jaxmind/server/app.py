@@ -1,0 +1,63 @@
+"""The routes. Whatever goes wrong in them leaves in OpenAI's shape."""
+
+import asyncio
+import time
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from jaxmind.protocol import CHAT_URL, COMPLETIONS_URL, RequestError
+from jaxmind.server.auth import RequireKey
+from jaxmind.server.completions import CompletionsEndpoint
+from jaxmind.server.metrics import CONTENT_TYPE
+from jaxmind.server.service import Service
+from jaxmind.server.wire import error_response, json_response
+from jaxmind.validation import brief
+
+
+def create_app(service: Service) -> FastAPI:
+    handlers: dict[Any, Any] = dict.fromkeys((RequestError, HTTPException, Exception), _explain)
+    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers=handlers)
+    if key := service.settings.api_key:
+        app.add_middleware(RequireKey, key=key, exempt="/health")
+    for url in (COMPLETIONS_URL, CHAT_URL):
+        endpoint: Any = CompletionsEndpoint(service, url)
+        app.add_route(url, endpoint, methods=["POST"])
+    card = {
+        "id": service.settings.served_model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "jaxmind",
+        "max_model_len": service.llm.max_model_len,
+    }
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        service.check_model(name)
+        return json_response(card)
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        service.check_health()
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        # The engine's figures can wait for a step to end.
+        return Response(await asyncio.to_thread(service.metrics.render), media_type=CONTENT_TYPE)
+
+    return app
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestError):
+        return error_response(error)
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {brief(request.scope['path'])}"
+        return error_response(RequestError(message, error.status_code), error.headers)
+    return error_response(RequestError("the server has failed: its log has the cause", 500))

@@ -1,0 +1,104 @@
+"""Answers one completion or chat request, for as long as its client is there."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as Http
+from starlette.types import Receive, Scope, Send
+
+from jaxmind.outputs import Delta
+from jaxmind.protocol import Request, RequestError, ResponseStream, build_response
+from jaxmind.server.job import Job, News
+from jaxmind.server.service import Service
+from jaxmind.server.wire import EVENT_HEADERS, LAST_EVENT, events, json_response, read_body
+from jaxmind.validation import brief
+
+logger = logging.getLogger(__name__)
+
+_CLIENT_LEFT = 499  # As nginx logs it.
+
+
+class CompletionsEndpoint:
+    """Plain ASGI, because a FastAPI handler runs on after its client has left."""
+
+    def __init__(self, service: Service, url: str) -> None:
+        self._service, self._url = service, url
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        http, status = Http(scope, receive), 500
+        with self._service.job() as job:
+            try:
+                body = await read_body(http, self._service.settings.max_body_bytes)
+                status = await _while_connected(self._answer(job, body, http, send), receive)
+            except ClientDisconnect:
+                status = _CLIENT_LEFT
+            except RequestError as error:
+                status = error.status
+                raise
+            finally:
+                self._record(job, status)
+
+    async def _answer(self, job: Job, body: bytearray, http: Http, send: Send) -> int:
+        request = await self._service.start(job, self._url, body)
+        body.clear()
+        if request.stream:
+            return await self._stream(job, request, send)
+        completions: list[list[Delta]] = [[] for _ in request.prompts]
+        async for news in job.follow():
+            for index, delta in news:
+                completions[index].append(delta)
+        response = await asyncio.to_thread(
+            lambda: json_response(build_response(request, completions, self._service.llm))
+        )
+        await response(http.scope, http.receive, send)
+        return 200
+
+    async def _stream(self, job: Job, request: Request, send: Send) -> int:
+        stream, updates = ResponseStream(request, self._service.llm), job.follow()
+        scored = request.params.logprobs is not None or request.show_prompt_logprobs
+
+        def render(news: News) -> bytes:
+            return events(chunk for item in news for chunk in stream.chunks(*item))
+
+        async def write(news: News) -> None:
+            # Plain text is quicker to render than to hand to a thread. Logprobs can be megabytes.
+            body = await asyncio.to_thread(render, news) if scored else render(news)
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+
+        first = await anext(updates)  # Until now a failure, such as a bad grammar, has a status.
+        await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
+        try:
+            await write(first)
+            async for news in updates:
+                await write(news)
+            status, closing = 200, stream.closing_chunks()
+        except RequestError as error:
+            status, closing = error.status, [error.body()]
+        await send({"type": "http.response.body", "body": events(closing) + LAST_EVENT})
+        return status
+
+    def _record(self, job: Job, status: int) -> None:
+        seconds, metrics = time.monotonic() - job.arrived, self._service.metrics
+        metrics.requests.labels(self._url, status).inc()
+        line = f"{self._url} {status} in {seconds:.2f} s"
+        if request := job.request:
+            line += f", {request.id}" + (f" for {brief(request.user)}" if request.user else "")
+        if status == 200 and request:
+            metrics.request_seconds.observe(seconds)
+            line += f", {sum(map(len, request.prompts))} + {job.generated} tokens"
+        logger.info("%s", line)
+
+
+async def _while_connected(answer: Coroutine[Any, Any, int], receive: Receive) -> int:
+    """With the body read, all that is left to receive is that the exchange is over."""
+    answering, leaving = asyncio.ensure_future(answer), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
+        return answering.result() if answering.done() else _CLIENT_LEFT
+    finally:
+        answering.cancel()
+        leaving.cancel()

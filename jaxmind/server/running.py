@@ -1,0 +1,61 @@
+"""Runs the app under uvicorn until a signal, and then gives open requests time to finish."""
+
+import asyncio
+import logging
+import signal
+import socket
+from typing import TYPE_CHECKING
+
+import uvicorn
+
+from jaxmind.server.app import create_app
+from jaxmind.server.listening import url_of
+from jaxmind.server.service import Service
+from jaxmind.server.settings import ServerSettings
+
+if TYPE_CHECKING:
+    from jaxmind.api.llm import LLM
+
+logger = logging.getLogger(__name__)
+
+_FAREWELL_SECONDS = 2  # For a request that has been cut off to tell its client so.
+# Longer than clients and proxies keep an idle connection, or they would reuse one as it closes.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def serve_until_signal(llm: "LLM", settings: ServerSettings, listener: socket.socket) -> None:
+    server = Server(llm, settings)
+    # Once it has drained, uvicorn raises the signal again, which would kill us before we close.
+    usual = signal.signal(signal.SIGTERM, server.handle_exit)
+    try:
+        server.run([listener])
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+
+
+class Server(uvicorn.Server):
+    def __init__(self, llm: "LLM", settings: ServerSettings) -> None:
+        self._service = Service(llm, settings)
+        config = uvicorn.Config(
+            create_app(self._service),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=int(settings.shutdown_timeout) + 1 + _FAREWELL_SECONDS,
+        )
+        super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            name = self._service.settings.served_model_name
+            logger.info("Serving %s at %s/v1", name, url_of(listener))
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        service, patience = self._service, self._service.settings.shutdown_timeout
+        logger.info("Stopping: open requests have %g s to finish", patience)
+        asyncio.get_running_loop().call_later(patience, service.cut_off)
+        await super().shutdown(sockets)
+        await asyncio.to_thread(service.close)

@@ -1,0 +1,91 @@
+"""The engine as the server shares it out: admits requests while there is room, and starts them.
+
+Its records belong to the event loop. Only parsing and submitting run in other threads.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from jaxmind.protocol import Request, RequestError, parse_request
+from jaxmind.server.job import Job
+from jaxmind.server.metrics import ServerMetrics
+from jaxmind.server.relay import Relay
+from jaxmind.server.settings import ServerSettings
+from jaxmind.server.wire import parse_json
+from jaxmind.validation import brief
+
+if TYPE_CHECKING:
+    from jaxmind.api.llm import LLM
+
+
+class Service:
+    def __init__(self, llm: "LLM", settings: ServerSettings) -> None:
+        self.llm, self.settings = llm, settings
+        self._capacity = llm.config.slots * llm.config.data_parallel_size + settings.max_queue
+        self._jobs: dict[Job, int] = {}  # With the sequences that each counts for.
+        self._admitted = 0
+        self.metrics = ServerMetrics(llm, lambda: self._admitted)
+        # A pool of its own, so that long prompts and grammars cannot hold up responses.
+        self._intake = ThreadPoolExecutor(thread_name_prefix="jaxmind-intake")
+
+    @contextmanager
+    def job(self) -> Iterator[Job]:
+        """It keeps its room until its response has gone out, which bounds what piles up."""
+        job = Job(self._relay, self.metrics)
+        self._jobs[job] = 0
+        try:
+            yield job
+        finally:
+            job.close()
+            self._admitted -= self._jobs.pop(job)
+
+    async def start(self, job: Job, url: str, body: bytearray) -> Request:
+        in_thread = asyncio.get_running_loop().run_in_executor
+        self._admit(job, 1)  # A full server need not even tokenize.
+        job.request = request = await in_thread(self._intake, self._parse, url, body)
+        self._admit(job, request.sequences)
+        await in_thread(self._intake, job.submit, request, self.llm)
+        return request
+
+    def check_model(self, name: str) -> None:
+        if name != (served := self.settings.served_model_name):
+            message = f"model={brief(name)} is not served here: use {served!r}"
+            raise RequestError(message, 404, param="model", code="model_not_found")
+
+    def check_health(self) -> None:
+        # The cause stays in the log, since /health needs no key.
+        if any(loop.verdict for loop in self.llm._gateway.loops):
+            raise RequestError("the engine's loop has died: restart the server", 503)
+
+    def cut_off(self) -> None:
+        for job in self._jobs:
+            job.fail(RequestError("the server is shutting down", 503))
+
+    def close(self) -> None:
+        self._intake.shutdown(cancel_futures=True)
+
+    @cached_property
+    def _relay(self) -> Relay:
+        return Relay()  # Not before the event loop runs.
+
+    def _parse(self, url: str, body: bytearray) -> Request:
+        request = parse_request(url, parse_json(body), self.llm, self.settings.defaults)
+        if request.model:
+            self.check_model(request.model)
+        return replace(request, model=self.settings.served_model_name)
+
+    def _admit(self, job: Job, sequences: int) -> None:
+        if sequences > self._capacity:  # No 429, since trying again could never help.
+            raise RequestError(
+                f"the request asks for {sequences} completions, and the server holds "
+                f"{self._capacity} at once (--max-queue): split it"
+            )
+        admitted = self._admitted - self._jobs[job] + sequences
+        if admitted > self._capacity:
+            raise RequestError("the queue is full: try again later", 429, code="queue_full")
+        self._admitted, self._jobs[job] = admitted, sequences
