@@ -35,9 +35,9 @@ def serve_until_signal(llm: "LLM", settings: ServerSettings, listener: socket.so
 
 class Server(uvicorn.Server):
     def __init__(self, llm: "LLM", settings: ServerSettings) -> None:
-        self._service = Service(llm, settings)
+        self.service = Service(llm, settings)
         config = uvicorn.Config(
-            create_app(self._service),
+            create_app(self.service),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -50,11 +50,11 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for listener in sockets or ():
-            name = self._service.settings.served_model_name
+            name = self.service.settings.served_model_name
             logger.info("Serving %s at %s/v1", name, url_of(listener))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        service, patience = self._service, self._service.settings.shutdown_timeout
+        service, patience = self.service, self.service.settings.shutdown_timeout
         logger.info("Stopping: open requests have %g s to finish", patience)
         asyncio.get_running_loop().call_later(patience, service.cut_off)
         await super().shutdown(sockets)

@@ -1,0 +1,138 @@
+import subprocess
+import sys
+
+import pytest
+
+from jaxmind import SamplingParams
+from jaxmind.protocol import CHAT_URL, COMPLETIONS_URL, RequestError, parse_request
+from tests.support.tokenizers import byte_level
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def completion(llm, defaults=None, **fields):
+    return parse_request(COMPLETIONS_URL, {"prompt": "Hi", **fields}, llm, defaults or {})
+
+
+def chat(llm, defaults=None, **fields):
+    return parse_request(CHAT_URL, {"messages": HELLO, **fields}, llm, defaults or {})
+
+
+def test_every_form_of_prompt_becomes_ids(llm):
+    ids = byte_level()(["Hi", "é"])["input_ids"]
+    assert completion(llm, prompt="Hi").prompts == completion(llm, prompt=ids[0]).prompts == ids[:1]
+    assert completion(llm, prompt=["Hi", "é"]).prompts == completion(llm, prompt=ids).prompts == ids
+    assert completion(llm, add_special_tokens=False).prompts == [ids[0][1:]]
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({}, "<s>[user]Hello\n[assistant]\n\n"),
+        ({"add_generation_prompt": False}, "<s>[user]Hello\n"),
+        ({"continue_final_message": True}, "<s>[user]Hello"),
+        ({"chat_template_kwargs": {"speaker": "cat"}}, "<s>[user]Hello\n[cat]\n\n"),
+        (
+            {"messages": [{"role": "developer", "content": [{"type": "text", "text": "{{ 1 }}"}]}]},
+            "<s>[system]{{ 1 }}\n[assistant]\n\n",
+        ),
+    ],
+)
+def test_a_chat_goes_through_the_template(llm, fields, text):
+    assert byte_level().decode(chat(llm, **fields).prompts[0]) == text
+
+
+def test_the_body_overrides_our_defaults_which_override_openais(llm):
+    assert completion(llm).params == SamplingParams(temperature=1, max_tokens=16)
+    assert chat(llm).params == SamplingParams(temperature=1, max_tokens=None)
+    defaults = {"max_tokens": 5, "seed": 1, "top_k": 3, "logprobs": 2}
+    for parse in (completion, chat):
+        params = parse(llm, defaults, seed=2, top_k=None).params
+        assert params == SamplingParams(max_tokens=5, seed=2, top_k=3, logprobs=2)
+    params = chat(llm, defaults, max_completion_tokens=7, logprobs=False).params
+    assert (params.max_tokens, params.logprobs) == (7, None)
+
+
+def test_vllms_fields_reach_the_engine(llm):
+    fields = {"top_k": -1, "min_p": 0.1, "min_tokens": 2, "max_tokens": 3, "ignore_eos": True}
+    fields |= {"stop_token_ids": [4], "bad_words": ["no"], "repetition_penalty": 1.1}
+    params = chat(llm, logit_bias={"9": 1}, **fields).params
+    assert params == SamplingParams(logit_bias={9: 1.0}, **fields)
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "expected"),
+    [
+        ("json", {}, {"type": "json_schema", "json_schema": {"schema": {}}}),
+        ("regex", "a+", {"type": "regex_schema", "regex_schema": "a+"}),
+        ("choice", ["a"], {"type": "choice", "choice": ["a"]}),
+        ("grammar", 'start: "a"', {"type": "lark", "lark": 'start: "a"'}),
+    ],
+)
+def test_vllms_grammars_become_a_response_format(llm, name, source, expected):
+    for fields in ({f"guided_{name}": source}, {"structured_outputs": {name: source}}):
+        assert chat(llm, **fields).params.response_format == expected
+
+
+def test_unsupported_fields_pass_with_their_neutral_values(llm):
+    neutral = {"best_of": 2, "suffix": "", "tools": [], "store": False, "novelty": None}
+    for parse in (completion, chat):
+        assert parse(llm, n=2, **neutral).params == parse(llm, n=2).params
+
+
+@pytest.mark.parametrize(
+    ("parse", "fields", "message"),
+    [
+        (completion, {"prompt": None}, "prompt is required"),
+        (completion, {"prompt": []}, "prompt 0 is empty"),
+        (completion, {"prompt": 7}, "use a string or a list"),
+        (completion, {"prompt": [1, True]}, "token ids"),
+        (completion, {"prompt": [1, "a"]}, "token ids"),
+        (completion, {"prompt": [[1], [331]]}, "prompt 1 has token id 331"),
+        (completion, {"prompt": [10**30]}, "integer token ids"),
+        (completion, {"prompt": "a" * 128}, "no room for output"),
+        (completion, {"prompt": "\ud800"}, "not valid Unicode"),
+        (completion, {"prompt": ["a"] * 9000, "n": 2}, "above 16384"),
+        (completion, {"max_tokens": 0}, "max_tokens=0"),
+        (completion, {"logprobs": True}, "use an integer"),
+        (completion, {"temprature": 1}, "did you mean 'temperature'"),
+        (completion, {"suffix": "end"}, "suffix='end' is not supported"),
+        (completion, {"best_of": 2}, "best_of=2 is not supported"),
+        (completion, {"stream": "yes"}, "true or false"),
+        (completion, {"stream_options": {"include_usage": True}}, "needs stream=true"),
+        (completion, {"stream_options": {"usage": True}}, "unknown field 'usage'"),
+        (completion, {"stop": {"a": 1}}, "a string or a list"),
+        (completion, {"stop": ["a"] * 65}, "64 strings"),
+        (completion, {"logit_bias": {"1": 10**400}}, "too large"),
+        (completion, {"guided_regex": "a", "response_format": {"type": "text"}}, "only one"),
+        (chat, {"messages": []}, "not a conversation"),
+        (chat, {"messages": [{"role": "usr", "content": ""}]}, "role='usr'"),
+        (chat, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text parts"),
+        (chat, {"tools": [{"type": "function"}]}, "not supported"),
+        (chat, {"echo": True}, "not supported"),
+        (chat, {"logprobs": 1}, "true or false"),
+        (chat, {"top_logprobs": 1}, "needs logprobs=true"),
+        (chat, {"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
+        (chat, {"chat_template_kwargs": {"chat_template": "a"}}, "may not set chat_template"),
+        (chat, {"chat_template_kwargs": {"add_generation_prompt": False}}, "may not set"),
+    ],
+)
+def test_a_bad_request_is_told_what_is_wrong(llm, parse, fields, message):
+    with pytest.raises(RequestError, match=message) as caught:
+        parse(llm, **fields)
+    assert caught.value.status == 400
+    assert caught.value.body()["error"]["type"] == "invalid_request_error"
+
+
+@pytest.mark.parametrize(("url", "status"), [(CHAT_URL, 400), ("/v1/embeddings", 404)])
+def test_a_body_must_be_an_object_for_a_known_url(llm, url, status):
+    with pytest.raises(RequestError) as caught:
+        parse_request(url, [], llm)
+    assert caught.value.status == status
+
+
+@pytest.mark.integration
+def test_neither_the_protocol_nor_the_command_line_needs_the_extra():
+    code = "import sys, jaxmind.protocol, jaxmind.cli; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"pydantic", "fastapi", "starlette", "uvicorn", "jax"} & set(modules)

@@ -1,0 +1,32 @@
+import pytest
+
+from jaxmind.protocol.spelling import Cursor, Speller
+from jaxmind.text.tokenizer import Tokenizer
+from tests.support.tokenizers import byte_level, sentencepiece_like
+
+TEXT = "if END! é\n€ \U0001f600\x7f\xad a"
+
+
+@pytest.mark.parametrize(("make", "opening"), [(byte_level, "<s>"), (sentencepiece_like, "<s> ")])
+def test_the_bytes_of_tokens_join_to_their_text(make, opening):
+    hf = make()
+    speller = Speller(Tokenizer(hf))
+    assert b"".join(map(speller.utf8, hf.encode(TEXT))) == (opening + TEXT).encode()
+
+
+@pytest.mark.parametrize(
+    ("make", "text"), [(byte_level, TEXT), (byte_level, "a</s>b"), (sentencepiece_like, TEXT)]
+)
+def test_offsets_are_those_of_the_tokenizer(make, text):
+    hf = make()
+    encoded = hf(text, return_offsets_mapping=True)
+    offsets = Cursor(Speller(Tokenizer(hf)), []).offsets(encoded["input_ids"], text)
+    assert offsets == [start for start, _ in encoded["offset_mapping"]]
+
+
+def test_tokens_without_a_text_have_names_of_their_own():
+    hf = byte_level()
+    speller = Speller(Tokenizer(hf))
+    names = [speller.text(token) for token in [*hf.encode("é"), 300]]
+    assert names == ["<s>", r"bytes:\xc3", r"bytes:\xa9", "token_id:300"]
+    assert Speller(None).text(5) == "token_id:5"
