@@ -20,6 +20,7 @@ from jaxmind.validation import brief
 logger = logging.getLogger(__name__)
 
 _CLIENT_LEFT = 499  # As nginx logs it.
+_FEW_DELTAS = 64
 
 
 class CompletionsEndpoint:
@@ -65,8 +66,9 @@ class CompletionsEndpoint:
             return events(chunk for item in news for chunk in stream.chunks(*item))
 
         async def write(news: News) -> None:
-            # Plain text is quicker to render than to hand to a thread. Logprobs can be megabytes.
-            body = await asyncio.to_thread(render, news) if scored else render(news)
+            # A little text is quicker to render than to hand to a thread.
+            bulky = scored or len(news) > _FEW_DELTAS
+            body = await asyncio.to_thread(render, news) if bulky else render(news)
             await send({"type": "http.response.body", "body": body, "more_body": True})
 
         first = await anext(updates)  # Until now a failure, such as a bad grammar, has a status.

@@ -43,7 +43,6 @@ class Server(uvicorn.Server):
             lifespan="off",
             ws="none",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=int(settings.shutdown_timeout) + 1 + _FAREWELL_SECONDS,
         )
         super().__init__(config)
 
@@ -56,6 +55,15 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         service, patience = self.service, self.service.settings.shutdown_timeout
         logger.info("Stopping: open requests have %g s to finish", patience)
-        asyncio.get_running_loop().call_later(patience, service.cut_off)
+        later = asyncio.get_running_loop().call_later
+        later(patience, service.cut_off)
+        later(patience + _FAREWELL_SECONDS, self._hang_up)
         await super().shutdown(sockets)
+        self._hang_up()  # A second Ctrl-C ends the wait early.
+        await asyncio.gather(*self.server_state.tasks)
         await asyncio.to_thread(service.close)
+
+    def _hang_up(self) -> None:
+        """On clients that neither send nor read. uvicorn's own timeout logs a traceback each."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

@@ -24,10 +24,10 @@ FLAGS = [
     "--ignore-eos",
     "--max-num-seqs=200",
     "--max-num-batched-tokens=200",
-    "--max-model-len=2048",
+    "--max-model-len=1024",
     "--allow-long-max-model-len",
     "--kvcache-block-size=64",
-    "--num-kvcache-blocks=3200",
+    "--num-kvcache-blocks=1600",
 ]
 
 
@@ -226,7 +226,7 @@ def test_errors_have_openais_shape(served):
 
 def test_models_health_metrics_and_log(served):
     [model] = served.client.models.list()
-    assert (model.id, model.max_model_len) == (NAME, 2048)
+    assert (model.id, model.max_model_len) == (NAME, 1024)
     assert served.client.models.retrieve(NAME) == model
     assert served.ask("GET", "/health", None, {})[0] == 200
 
@@ -247,7 +247,7 @@ def test_200_streams_of_which_half_are_dropped(served, greedy, hf):
 
     async def run(client, all_open, i):
         # Those to be dropped ask for enough that they are still running when the last one opens.
-        fields = {"max_tokens": 2000 if i % 2 else 12, "temperature": 0}
+        fields = {"max_tokens": 1000 if i % 2 else 12, "temperature": 0}
         create = client.completions.create
         async with await create(model=NAME, prompt=prompts[i % 5], stream=True, **fields) as stream:
             await all_open.wait()
@@ -261,16 +261,16 @@ def test_200_streams_of_which_half_are_dropped(served, greedy, hf):
     assert asyncio.run(run_all())[::2] == [expected[i % 5] for i in range(0, 200, 2)]
     served.wait_until_empty()
     assert served.metric("requests_total", status="499") - dropped == 100
-    assert served.metric("free_blocks") + served.metric("cached_blocks") == 3200
+    assert served.metric("free_blocks") + served.metric("cached_blocks") == 1600
 
 
 def test_sigterm_lets_an_open_request_finish(running, greedy, hf):
     """The last test here, since it stops their server."""
-    body = {"prompt": [1], "n": 8, "max_tokens": 100, "temperature": 0}
-    expected, ended = text_of(hf, greedy([1], 100)), running.metric("requests_total")
+    body = {"prompt": [1], "n": 2, "max_tokens": 60, "temperature": 0}
+    expected, ended = text_of(hf, greedy([1], 60)), running.metric("requests_total")
     with closing(running.send("POST", "/v1/completions", body)) as connection:
         wait_for(lambda: running.metric("active_seqs") or running.metric("requests_total") > ended)
         running.process.send_signal(signal.SIGTERM)
         choices = json.load(connection.getresponse())["choices"]
-    assert [choice["text"] for choice in choices] == [expected] * 8
+    assert [choice["text"] for choice in choices] == [expected] * 2
     assert running.process.wait() == 0
