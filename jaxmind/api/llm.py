@@ -21,7 +21,7 @@ from jaxmind.engine.intake import Prompt
 from jaxmind.engine.startup import start_engine
 from jaxmind.outputs import Completion, Delta, Metrics, Output, Score
 from jaxmind.sampling_params import SamplingParams
-from jaxmind.text.tokenizer import Conversation
+from jaxmind.text.tokenizer import Conversation, Tokenizer
 from jaxmind.validation import brief
 
 logger = logging.getLogger(__name__)
@@ -54,9 +54,19 @@ class LLM:
         return self._intake.tokenizer and self._intake.tokenizer.hf
 
     @property
+    def codec(self) -> Tokenizer | None:
+        """The tokenizer as the engine applies it, for code that must spell tokens the same way."""
+        return self._intake.tokenizer
+
+    @property
     def max_model_len(self) -> int:
         """The limit in force on prompt plus output, after any capping."""
         return self._intake.limit.tokens
+
+    @property
+    def healthy(self) -> bool:
+        """Whether every replica can still take requests."""
+        return not any(loop.verdict for loop in self._gateway.loops)
 
     def generate(
         self,
@@ -92,6 +102,12 @@ class LLM:
         return self.generate(
             self.encode_chats(conversations, chat_template_kwargs), sampling_params, use_tqdm
         )
+
+    def encode(
+        self, prompts: Prompt | Iterable[Prompt], *, add_special_tokens: bool = True
+    ) -> list[list[int]]:
+        """The checked token ids that `generate` would run."""
+        return self._intake.encode(_listed(prompts), add_special_tokens=add_special_tokens)
 
     def encode_chats(
         self,
@@ -245,12 +261,15 @@ class LLM:
         ]
 
 
-def _pair(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingParams]]:
+def _listed(prompts: Any) -> list[Any]:
     if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable):
         raise ValueError(f"prompts={brief(prompts)} is invalid: use strings or lists of token ids")
     batch = [prompts] if isinstance(prompts, str) else list(prompts)
-    if batch and all(isinstance(item, Integral) for item in batch):
-        batch = [batch]
+    return [batch] if batch and all(isinstance(item, Integral) for item in batch) else batch
+
+
+def _pair(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingParams]]:
+    batch = _listed(prompts)
     params = SamplingParams() if params is None else params
     each: Any = params if isinstance(params, list | tuple) else [params] * len(batch)
     if len(each) != len(batch):

@@ -105,9 +105,9 @@ def _completion(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> Reques
     if echo and params.logprobs is not None:
         params = replace(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
 
-    ids, echoes = llm._intake.encode(prompts, add_special_tokens=add_special_tokens), None
+    ids, echoes = llm.encode(prompts, add_special_tokens=add_special_tokens), None
     if echo:
-        decode = llm._intake.tokenizer.decode if llm._intake.tokenizer else lambda _: ""
+        decode = llm.codec.decode if llm.codec else lambda _: ""
         echoes = [prompt if isinstance(prompt, str) else decode(prompt) for prompt in prompts]
     return replace(request, prompts=ids, params=params, echoes=echoes, echo_only=echo_only)
 

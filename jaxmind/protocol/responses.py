@@ -47,7 +47,7 @@ class ResponseStream:
 class _Response:
     def __init__(self, request: Request, llm: "LLM", *, whole: bool) -> None:
         self._request, self._whole = request, whole
-        self._speller = speller_for(llm._intake.tokenizer)
+        self._speller = speller_for(llm.codec)
         self._writers: dict[tuple[int, int], ChoiceWriter] = {}
         self._prompt_scores: dict[int, list[Scored]] = {}
         self._held: dict[int, list[Delta]] = defaultdict(list)

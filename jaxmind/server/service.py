@@ -59,7 +59,7 @@ class Service:
 
     def check_health(self) -> None:
         # The cause stays in the log, since /health needs no key.
-        if any(loop.verdict for loop in self.llm._gateway.loops):
+        if not self.llm.healthy:
             raise RequestError("the engine's loop has died: restart the server", 503)
 
     def cut_off(self) -> None:
