@@ -1,6 +1,7 @@
 """`LLM`: offline generation, as nano-vllm and vLLM offer it."""
 
 import logging
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -163,8 +164,10 @@ class LLM:
         self._gateway.check_open()
         pairs = scoring.encode_pairs(self._intake, contexts, continuations)
         groups, scores = list(scoring.in_groups(pairs)), [Score(0.0, [], True) for _ in pairs]
+        # A pair in the engine has a copy of its context, so the rest wait here.
+        backlog = 4 * self.config.slots * self.config.data_parallel_size
         with (
-            closing(self._run(groups, take_in)) as finished,
+            closing(self._run(groups, take_in, backlog=backlog)) as finished,
             tqdm(finished, "Scoring", sum(map(len, groups)), disable=not use_tqdm) as bar,
         ):
             for generation, _ in bar:
@@ -218,6 +221,7 @@ class LLM:
         take_in: Callable[[list[T], int], list[list[Generation]]],
         *,
         streaming: bool = False,
+        backlog: float = math.inf,
     ) -> Generator[News, None, None]:
         """However this ends, none of its requests stays behind in the engine."""
         mailbox: deque[News] = deque()
@@ -225,7 +229,8 @@ class LLM:
         taken = 0
         try:
             while unfinished or taken < len(requests):
-                if batch := requests[taken : taken + (_INTAKE_BATCH if taken else _FIRST_BATCH)]:
+                size = _INTAKE_BATCH if taken else _FIRST_BATCH
+                if len(unfinished) < backlog and (batch := requests[taken : taken + size]):
                     groups = take_in(batch, taken)
                     for generation in chain.from_iterable(groups):
                         generation.listener, generation.streaming = mailbox.append, streaming

@@ -10,11 +10,13 @@ from jaxmind.engine.generation import Generation
 from jaxmind.engine.intake import Extras, Intake, Prompt
 from jaxmind.outputs import Score
 from jaxmind.sampling_params import SamplingParams
-from jaxmind.validation import brief
+from jaxmind.validation import as_array, brief
 
 # One alternative tells whether a token is the likeliest. The sample only ends the generation.
 _PARAMS = SamplingParams(temperature=0, max_tokens=1, ignore_eos=True, prompt_logprobs=1)
 _GROUP = 32  # So that several replicas can share the continuations of one context.
+_ENCODED_AT_ONCE = 64  # A tokenizer needs hundreds of bytes for each token of a batch.
+_RUN_UP = 8  # Tokens of a context that can change how the text after it is cut.
 
 
 class Pair(NamedTuple):
@@ -32,10 +34,12 @@ def encode_pairs(intake: Intake, contexts: object, continuations: object) -> lis
         raise ValueError(
             f"{len(lefts)} contexts for {len(rights)} continuations: give one each, or one for all"
         )
-    texts = list(zip(lefts, rights, strict=True))
-    whole = (a + b for a, b in texts if isinstance(a, str) and isinstance(b, str))
-    known = _encode_texts(intake, {*(a for a in lefts if isinstance(a, str)), *whole})
-    return [_pair(intake, known, a, b, place) for place, (a, b) in enumerate(texts)]
+    encoder = _Encoder(intake)
+    pairs: list[Pair] = []
+    for first in range(0, len(lefts), _ENCODED_AT_ONCE):
+        some = slice(first, first + _ENCODED_AT_ONCE)
+        pairs += encoder.encode(list(zip(lefts[some], rights[some], strict=True)), first)
+    return pairs
 
 
 def in_groups(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
@@ -65,44 +69,73 @@ def _listed(name: str, given: Any) -> tuple[list[Any], bool]:
     """And whether it was a single text or list of ids."""
     if isinstance(given, Mapping | bytes) or not isinstance(given, Iterable):
         raise ValueError(f"{name}={brief(given)} is invalid: use strings or lists of token ids")
-    items = [] if isinstance(given, str) else list(given)
-    if isinstance(given, str) or (items and all(isinstance(item, Integral) for item in items)):
-        return [items or given], True
-    return items, False
+    if isinstance(given, str) or (
+        hasattr(given, "ndim") and as_array(given).dtype.kind in "iu" and given.ndim == 1
+    ):
+        return [given], True
+    items = list(given)
+    lone = bool(items) and all(isinstance(item, Integral) for item in items)
+    return [items] if lone else items, lone
 
 
-def _encode_texts(intake: Intake, distinct: set[str]) -> dict[str, list[int]]:
-    """Those that might fit."""
-    texts = [text for text in distinct if intake.might_fit(text)]
-    ids = intake.require_tokenizer("text").encode(texts) if texts else []
-    return dict(zip(texts, ids, strict=True))
+class _Encoder:
+    """Pairs with one context share one list for it."""
 
+    def __init__(self, intake: Intake) -> None:
+        self._intake = intake
+        self._contexts: dict[object, list[int]] = {}
 
-def _pair(
-    intake: Intake, known: dict[str, list[int]], left: Prompt, right: Prompt, place: int
-) -> Pair:
-    def refuse(size: str) -> ValueError:
+    def encode(self, pairs: list[tuple[Prompt, Prompt]], first: int) -> Iterator[Pair]:
+        intake, wanted = self._intake, set()
+        for place, (left, right) in enumerate(pairs, first):
+            text = "".join(part for part in (left, right) if isinstance(part, str))
+            if text and not intake.might_fit(text):
+                raise self._too_long(place, f"{len(text)} characters")
+            if isinstance(left, str):
+                wanted |= {left, text}
+        texts = list(wanted)
+        ids = intake.require_tokenizer("text").encode_openings(texts) if texts else []
+        known = dict(zip(texts, ids, strict=True))
+        for place, (left, right) in enumerate(pairs, first):
+            context, continuation = self._split(left, right, known, place)
+            if not context:
+                raise ValueError(f"context {place} is empty: give at least one token, such as BOS")
+            if (length := len(context) + len(continuation)) > intake.limit.tokens + 1:
+                raise self._too_long(place, f"{length} tokens")
+            yield Pair(context, continuation, place)
+
+    def _split(
+        self, left: Prompt, right: Prompt, known: dict[str, list[int]], place: int
+    ) -> tuple[list[int], list[int]]:
+        if isinstance(left, str):
+            length, rest = len(known[left]), None
+            # Together, as the model would have seen them. A token that spans both is scored.
+            if isinstance(right, str) and (n := _shared_length(known[left], known[left + right])):
+                length, rest = n, known[left + right][n:]
+            context = self._contexts.setdefault((left, length), known[left][:length])
+            if rest is not None:
+                return context, rest
+        else:
+            if id(left) not in self._contexts:
+                self._contexts[id(left)] = self._intake.token_ids(left, f"context {place}")
+            context = self._contexts[id(left)]
+        if isinstance(right, str):
+            return context, self._following(context, right)
+        return context, self._intake.token_ids(right, f"continuation {place}")
+
+    def _following(self, context: list[int], text: str) -> list[int]:
+        """Alone, the text would get the space that some tokenizers put first."""
+        tokenizer = self._intake.require_tokenizer("text")
+        end = tokenizer.decode_with_special(context[-_RUN_UP:])
+        before, both, alone = tokenizer.encode([end, end + text, text], add_special_tokens=False)
+        return both[len(before) :] if both[: len(before)] == before else alone
+
+    def _too_long(self, place: int, size: str) -> ValueError:
+        limit = self._intake.limit
         return ValueError(
             f"pair {place} has {size}, and all but its last token must fit in "
-            f"{intake.limit.tokens} ({intake.limit.reason}): shorten it, or raise that limit"
+            f"{limit.tokens} ({limit.reason}): shorten it, or raise that limit"
         )
-
-    text = "".join(part for part in (left, right) if isinstance(part, str))
-    if text and not intake.might_fit(text):
-        raise refuse(f"{len(text)} characters")
-    context = known[left] if isinstance(left, str) else intake.token_ids(left, f"context {place}")
-    if not isinstance(right, str):
-        continuation = intake.token_ids(right, f"continuation {place}")
-    elif isinstance(left, str) and (shared := _shared_length(context, known[text])):
-        # Together, as the model would have seen them. A token that spans both is scored.
-        context, continuation = context[:shared], known[text][shared:]
-    else:
-        [continuation] = intake.require_tokenizer("text").encode([right], add_special_tokens=False)
-    if not context:
-        raise ValueError(f"context {place} is empty: give at least one token, such as BOS")
-    if (length := len(context) + len(continuation)) > intake.limit.tokens + 1:
-        raise refuse(f"{length} tokens")
-    return Pair(context, continuation, place)
 
 
 def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:

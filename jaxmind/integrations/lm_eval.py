@@ -3,11 +3,14 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import fields
+from functools import partial
 from itertools import count, islice
 from typing import Any, TypeVar
 
 import jax
 import lm_eval.models  # noqa: F401  The built-in backends load only into an empty registry.
+import numpy as np
+from jinja2 import TemplateError
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
@@ -43,7 +46,7 @@ class JaxmindLM(TemplateLM):
         think_end_token: str | int | None = None,
         enable_thinking: bool | None = None,
         chat_template_args: dict[str, Any] | None = None,
-        seed: int = 1234,
+        seed: int | None = None,
         batch_size: int | str = "auto",
         max_batch_size: int | None = None,
         device: str | None = None,
@@ -69,7 +72,8 @@ class JaxmindLM(TemplateLM):
             prefix_token_id,
             think_end_token,
         )
-        self._seeds = count(seed)
+        # The harness's own --seed has seeded NumPy.
+        self._seeds = count(np.random.randint(2**31) if seed is None else seed)
         self._template_args = dict(chat_template_args or {})
         if enable_thinking is not None:
             self._template_args["enable_thinking"] = enable_thinking
@@ -100,13 +104,18 @@ class JaxmindLM(TemplateLM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        return self.tokenizer.apply_chat_template(
-            chat_history,
+        render = partial(
+            self.tokenizer.apply_chat_template,
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
             **self._template_args,
         )
+        try:
+            return render(chat_history)
+        except TemplateError as error:
+            logger.warning("Leaving out the system message, as the template says: %s", error)
+            return render([message for message in chat_history if message["role"] != "system"])
 
     def loglikelihood_rolling(
         self, requests: list[Instance], disable_tqdm: bool = False
@@ -164,7 +173,10 @@ class JaxmindLM(TemplateLM):
         self, context: str, gen_kwargs: dict[str, Any]
     ) -> tuple[list[int], SamplingParams, list[str]]:
         """The prompt, its parameters, and the strings that end its answer."""
-        given = dict(normalize_gen_kwargs(gen_kwargs, self.max_gen_toks))
+        stated = {name: value for name, value in gen_kwargs.items() if value is not None}
+        given = dict(normalize_gen_kwargs(stated, self.max_gen_toks))
+        if "min_new_tokens" in given:
+            given["min_tokens"] = given.pop("min_new_tokens")
         until, length = list(filter(None, given.pop("until"))), given.pop("max_gen_toks")
         given.setdefault("temperature", float(given["do_sample"]))
         del given["do_sample"]
@@ -183,8 +195,9 @@ class JaxmindLM(TemplateLM):
         ids = [*given.pop("stop_token_ids", ()), *(special[s] for s in stops if s in special)]
         given.setdefault("seed", next(self._seeds))
         params = SamplingParams(max_tokens=length, stop=stops, stop_token_ids=ids, **given)
-        prompt = self.tok_encode(context)[length - self.max_length :] or [self.prefix_token_id]
-        return prompt, params, until
+        has_bos = self.tokenizer.bos_token and context.startswith(self.tokenizer.bos_token)
+        prompt = self.tok_encode(context, not has_bos and self._add_bos is not False)
+        return prompt[length - self.max_length :] or [self.prefix_token_id], params, until
 
     def _answer(self, ids: list[int], until: list[str]) -> str:
         end = self._think_end

@@ -66,6 +66,10 @@ class Tokenizer:
         )
         return encoded["input_ids"]
 
+    def encode_openings(self, texts: list[str]) -> list[list[int]]:
+        """Without the EOS that some tokenizers append, since more is to follow."""
+        return [ids[: len(ids) - self._closing_tokens] for ids in self.encode(texts)]
+
     def decode(self, ids: list[int]) -> str:
         """Without special tokens, and with whitespace exactly as it was generated."""
         if self._backend is not None:
@@ -97,6 +101,11 @@ class Tokenizer:
             return self.hf.apply_chat_template(messages, tokenize=False, **variables)
         except Exception as error:  # A template is a program, and can raise anything.
             raise ValueError(f"the chat template refused the conversation: {error}") from error
+
+    @cached_property
+    def _closing_tokens(self) -> int:
+        [whole], [plain] = (self.encode(["a"], add_special_tokens=add) for add in (True, False))
+        return whole[::-1].index(plain[-1]) if plain else 0
 
     @cached_property
     def _backend(self) -> Any:

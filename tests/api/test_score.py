@@ -1,8 +1,10 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxmind import LLM, SamplingParams
 from jaxmind.runtime.buckets import REPORT_ROWS
+from tests.support import tokenizers
 from tests.support.checkpoints import SMALL, VOCAB, random_prompts
 
 
@@ -53,6 +55,28 @@ def test_text_is_tokenized_as_a_whole(llm, tiny):
     assert_scores(scores, [(w[:cut], w[cut:]) for w in whole], tiny())
     assert llm.score(ids("Sky: "), "blue")[0].logprob == pytest.approx(scores[0].logprob, abs=1e-4)
     assert llm.score([], []) == []
+
+
+def test_a_tokenizer_that_adds_a_space_and_an_eos_adds_neither_to_a_continuation(tiny, tmp_path):
+    from tokenizers.processors import TemplateProcessing
+
+    tokenizer = tokenizers.sentencepiece_like()
+    ends = [(token, tokenizer.convert_tokens_to_ids(token)) for token in ("<s>", "</s>")]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A </s>", None, ends)
+    tokenizer.save_pretrained(tiny().copy(tmp_path))
+    with LLM(tmp_path, **SMALL) as llm:
+        *context, eos = llm.tokenizer.encode("a")
+        *whole, _ = llm.tokenizer.encode("a if")
+        assert eos == ends[1][1]
+        tail = whole[len(context) :]
+        scores = llm.score(["a", context, "a", jnp.array(context)], [" if", " if", tail, tail])
+        assert_scores(scores, [(context, tail)] * 4, tiny())
+        assert llm.score(jnp.array(context), np.array([], int))[0].logprob == 0
+
+
+def test_more_pairs_than_the_backlog(llm, tiny):
+    pairs = [([5, i], [i % 7]) for i in range(100)]
+    assert_scores(llm.score(*zip(*pairs, strict=True)), pairs, tiny())
 
 
 def test_the_last_token_may_lie_past_the_limit(llm, tiny):

@@ -101,8 +101,21 @@ def test_the_thinking_is_cut_off_and_only_then_the_stops_apply(backends):
 
 def test_repeats_differ_and_reruns_agree(backends):
     asked = requests(*[("Hello", {"do_sample": True, "top_k": 50, "max_gen_toks": 8})] * 3)
-    first, second = (backends()[0].generate_until(asked) for _ in range(2))
-    assert first == second and len(set(first)) == 3
+    runs = []
+    for seed in (1, 1, 2):
+        np.random.seed(seed)  # As the harness's --seed does.
+        runs.append(backends()[0].generate_until(asked))
+    assert runs[0] == runs[1] and len({*runs[0], *runs[2]}) == 6
+
+
+def test_a_template_that_refuses_a_system_message_goes_without(backends, monkeypatch):
+    template = (
+        "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' else m.content }}"
+    )
+    chat = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
+    for lm in backends():
+        monkeypatch.setattr(lm.tokenizer, "chat_template", template + "{% endfor %}")
+        assert lm.apply_chat_template(chat) == "b"
 
 
 @pytest.mark.parametrize(
