@@ -1,0 +1,99 @@
+"""Keeps the engine's queue full from a stream of rows, and hands back each row as it finishes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
+
+from jaxmind.jobs.batch.formats import Format, Record, Task, Work
+from jaxmind.outputs import Delta
+
+if TYPE_CHECKING:
+    from jaxmind.api.llm import LLM
+
+# What a row's own contents can raise. Anything else is our fault, and stops the job.
+_ROW_FAULTS = (ValueError, OverflowError, RecursionError)
+_ENGINE_DIED = "the engine's loop has died"
+_MIN_WAITING = 64
+
+
+@dataclass
+class _Flight:
+    task: Task
+    work: Work
+    samples: dict[tuple[int, int], Delta] = field(default_factory=dict)  # By prompt and sample.
+    abandoned: bool = False
+
+
+class Feeder:
+    def __init__(self, llm: "LLM", form: Format, tasks: Iterator[Task]) -> None:
+        self._llm, self._form, self._tasks = llm, form, tasks
+        self._heard: SimpleQueue[tuple[_Flight, int, Delta]] = SimpleQueue()
+        # Should every running sequence end in one step, as many again are already waiting.
+        running = llm.config.slots * llm.config.data_parallel_size
+        self._room = running + max(running, _MIN_WAITING)
+        self._open, self._exhausted = 0, False
+        self.tokens = 0
+        self.engine_failure: str | None = None  # The rows that it struck get no record.
+
+    @property
+    def finished(self) -> bool:
+        return self._exhausted and not self._open
+
+    def turn(self, patience: float) -> Iterator[Record]:
+        """Take in one row or, if there is no room, wait for news. Yields what has finished."""
+        if self._exhausted or self._open >= self._room:
+            yield from self.collect(patience)
+            return
+        if task := next(self._tasks, None):
+            try:
+                self._submit(task)
+            except _ROW_FAULTS as error:
+                yield self._form.failure(task, error)
+        self._exhausted = task is None
+        yield from self.collect()
+
+    def collect(self, patience: float = 0) -> Iterator[Record]:
+        # Only what is there now, so that the caller soon gets its turn to sync or stop.
+        for _ in range(self._heard.qsize() or bool(patience)):
+            try:
+                flight, prompt, delta = self._heard.get(timeout=patience)
+            except Empty:
+                return
+            self._open -= 1
+            if record := None if flight.abandoned else self._hear(flight, prompt, delta):
+                yield record
+
+    def _submit(self, task: Task) -> None:
+        if task.row.error:
+            raise ValueError(task.row.error)
+        flight = _Flight(task, work := self._form.work(task, self._llm))
+        cancels = []
+        try:
+            for index, prompt in enumerate(work.prompts):
+                listener = partial(self._listen, flight, index)
+                cancels.append(self._llm.submit(prompt, work.params, listener))
+                self._open += work.params.n
+        except _ROW_FAULTS:
+            flight.abandoned = True
+            for cancel in cancels:
+                cancel()
+            raise
+
+    def _listen(self, flight: _Flight, prompt: int, delta: Delta) -> None:
+        self._heard.put((flight, prompt, delta))
+
+    def _hear(self, flight: _Flight, prompt: int, delta: Delta) -> Record | None:
+        if delta.finish_reason == "abort" or str(delta.error).startswith(_ENGINE_DIED):
+            self.engine_failure = delta.error or "the engine dropped a request"
+            return None
+        self.tokens += len(delta.token_ids)
+        flight.samples[prompt, delta.sample] = delta
+        prompts, samples = range(len(flight.work.prompts)), range(flight.work.params.n)
+        if len(flight.samples) < len(prompts) * len(samples):
+            return None
+        try:
+            return flight.work.answer([[flight.samples[p, s] for s in samples] for p in prompts])
+        except _ROW_FAULTS as error:
+            return self._form.failure(flight.task, error)

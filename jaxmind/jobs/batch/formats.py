@@ -1,0 +1,70 @@
+"""What a row format must do. There are two: plain rows, and OpenAI's batch format."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import xxhash
+
+from jaxmind.jobs.batch.rows import Row
+from jaxmind.outputs import Delta
+from jaxmind.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from jaxmind.api.llm import LLM
+
+Id = str | int | float
+Record = dict[str, Any]  # One line of the output.
+
+
+@dataclass(frozen=True)
+class Task:
+    number: int  # Among the rows of the whole input, from 1.
+    id: Id | None  # None only if the row has an error.
+    row: Row
+
+    def seeded(self, sampling: Mapping[str, Any]) -> dict[str, Any]:
+        """The job's sampling fields, with this row's seed. Stored jobs rely on the formula."""
+        if (seed := sampling.get("seed")) is None:
+            return dict(sampling)
+        key = f"{seed} {self.id}".encode(errors="surrogatepass")
+        return {**sampling, "seed": xxhash.xxh3_64_intdigest(key)}
+
+
+@dataclass(frozen=True)
+class Work:
+    prompts: list[list[int]]
+    params: SamplingParams
+    answer: Callable[[list[list[Delta]]], Record]  # From each prompt's samples, in order.
+
+
+class Receipt(NamedTuple):
+    """What a record tells a later run."""
+
+    number: int
+    id: Id | None
+    failed: bool
+
+
+class Format(Protocol):
+    def own_id(self, row: Row) -> object:
+        """The cell that holds the row's id, or None."""
+
+    def work(self, task: Task, llm: "LLM") -> Work:
+        """This and its `answer` raise ValueError for a fault of the row's."""
+
+    def failure(self, task: Task, error: Exception) -> Record: ...
+
+    def receipt(self, record: Record) -> Receipt:
+        """Raises ValueError, TypeError or KeyError for a record that is not of this format."""
+
+
+def carried(cells: Mapping[str, Any], reserved: frozenset[str]) -> Record:
+    """The cells, with `input_` before each name that the output uses for itself."""
+    record: Record = {}
+    for name, value in cells.items():
+        if name in reserved:
+            while name in reserved or name in cells:
+                name = f"input_{name}"
+        record[name] = value
+    return record

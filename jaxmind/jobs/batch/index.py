@@ -1,0 +1,73 @@
+"""A first pass over the input, which keeps each row's id and nothing else.
+
+It finds all that could refuse the file before the model loads. Every shard indexes the whole
+input, so that all agree on row numbers and on which of two rows with one id is the duplicate.
+"""
+
+from array import array
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tqdm import tqdm
+
+from jaxmind.jobs.batch.formats import Format, Id, Task
+from jaxmind.jobs.batch.input_file import InputFile
+from jaxmind.jobs.batch.rows import is_blank
+from jaxmind.validation import brief
+
+MAX_ID_CHARS = 1024
+
+
+class Index:
+    def __init__(self, source: InputFile, form: Format) -> None:
+        self._source, self._form, self._stamp = source, form, source.stamp()
+        self._own_ids: list[Id | None] = []
+        self._lines = array("Q")
+        self._owners: dict[str, int] = {}  # By text: a table cannot tell the id 7 from "7".
+        for row in tqdm(source.rows(), "Reading the input", unit="row", leave=False, delay=1):
+            own = _usable(form.own_id(row))
+            self._own_ids.append(own)
+            self._lines.append(row.line)
+            if own is not None:
+                self._owners.setdefault(str(own), len(self))
+
+    def __len__(self) -> int:
+        return len(self._own_ids)
+
+    def id_of(self, number: int) -> Id | None:
+        """The row's own, or else its number, unless that is another row's id."""
+        if (own := self._own_ids[number - 1]) is not None:
+            return own
+        return None if str(number) in self._owners else number
+
+    def tasks(self, wanted: bytearray) -> Iterator[Task]:
+        """The rows whose numbers are set in `wanted`, read afresh."""
+        for number, row in enumerate(self._source.rows(), 1):
+            if number > len(self) or wanted[number]:
+                self.check_unchanged()
+                fault = row.error or self._id_fault(number, self._form.own_id(row))
+                yield Task(number, self.id_of(number), replace(row, error=fault))
+        self.check_unchanged()
+
+    def check_unchanged(self) -> None:
+        if self._source.stamp() != self._stamp:
+            raise ValueError(f"{self._source.path} was changed while the job was reading it")
+
+    def _id_fault(self, number: int, cell: object) -> str | None:
+        own = _usable(cell)
+        if own is None and not is_blank(cell):
+            remedy = f"use a number, or text of up to {MAX_ID_CHARS} characters"
+            return f"the id {brief(cell)} is invalid: {remedy}"
+        owner = self._owners.get(str(number if own is None else own), number)
+        if owner == number:
+            return None
+        other = f"row {owner}, on line {self._lines[owner - 1]}"
+        if own is None:
+            return f"the row has no id, and its number is the id of {other}: give it an id"
+        return f"duplicate id: {brief(own)} is also the id of {other}"
+
+
+def _usable(cell: object) -> Id | None:
+    if isinstance(cell, bool) or not isinstance(cell, Id) or is_blank(cell):
+        return None
+    return cell if len(str(cell)) <= MAX_ID_CHARS else None

@@ -1,0 +1,77 @@
+"""The input: picks its reader by its name, and can be read as often as needed."""
+
+import gzip
+import io
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxmind.jobs.batch.read_csv import read_csv
+from jaxmind.jobs.batch.read_json import read_json, read_json_lines
+from jaxmind.jobs.batch.read_parquet import read_parquet
+from jaxmind.jobs.batch.rows import PROMPT_COLUMNS, Row
+
+KINDS = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+
+
+@dataclass(frozen=True)
+class InputFile:
+    path: Path
+    prompt_column: str | None = None
+    encoding: str | None = None  # By default UTF-8, with or without a BOM.
+
+    def __post_init__(self) -> None:
+        if not self.path.is_file():
+            raise ValueError(f"{self.path} is not a file; a pipe would not do, as it is read twice")
+        if self.encoding and self.kind == ".parquet":
+            raise ValueError("Parquet is always UTF-8: leave out --encoding")
+
+    @property
+    def kind(self) -> str:
+        suffixes = reversed(Path(self.path.name.lower()).suffixes)
+        return next((suffix for suffix in suffixes if suffix in KINDS), ".jsonl")
+
+    @property
+    def prompt_columns(self) -> tuple[str, ...]:
+        return (self.prompt_column,) if self.prompt_column else PROMPT_COLUMNS
+
+    def stamp(self) -> tuple[int, int]:
+        """Cheap, and changes when the file is written to."""
+        status = self.path.stat()
+        return status.st_size, status.st_mtime_ns
+
+    def rows(self) -> Iterator[Row]:
+        """A bad row carries its error. ValueError means that the rows cannot be told apart."""
+        zipped = self.path.suffix.lower() == ".gz"
+        try:
+            with gzip.open(self.path) if zipped else self.path.open("rb") as file:
+                yield from (
+                    self._parquet(file, zipped) if self.kind == ".parquet" else self._text(file)
+                )
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ValueError(f"{self.path} is not a whole gzip file: {error}") from None
+        except (ValueError, LookupError) as error:
+            raise ValueError(f"{self.path}: {error}") from None
+
+    def _text(self, file: Any) -> Iterator[Row]:
+        is_table = self.kind in (".csv", ".tsv")
+        newline = "" if is_table else None  # Line breaks within a cell are the user's text.
+        with io.TextIOWrapper(
+            file, self.encoding or "utf-8-sig", "surrogateescape", newline
+        ) as text:
+            if is_table:
+                yield from read_csv(text, "," if self.kind == ".csv" else "\t", self.prompt_columns)
+            else:
+                yield from read_json(text) if self.kind == ".json" else read_json_lines(text)
+
+    def _parquet(self, file: Any, zipped: bool) -> Iterator[Row]:
+        if not zipped:
+            yield from read_parquet(file)
+            return
+        with tempfile.TemporaryFile() as plain:  # Parquet seeks, and each seek would unzip again.
+            shutil.copyfileobj(file, plain)
+            yield from read_parquet(plain)

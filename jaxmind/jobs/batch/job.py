@@ -1,0 +1,210 @@
+"""Runs a batch job from wherever it stopped. It refuses what it must before the model loads."""
+
+import json
+import signal
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tqdm import tqdm
+
+import jaxmind
+from jaxmind.checkpoint.finding import find_model
+from jaxmind.config import EngineConfig
+from jaxmind.jobs.batch.choosing import choose_format
+from jaxmind.jobs.batch.feeder import Feeder
+from jaxmind.jobs.batch.fingerprint import (
+    Fingerprint,
+    describe_model,
+    describe_settings,
+    differences,
+    digest_file,
+)
+from jaxmind.jobs.batch.formats import Format, Record
+from jaxmind.jobs.batch.index import Index
+from jaxmind.jobs.batch.input_file import KINDS, InputFile
+from jaxmind.jobs.batch.journal import Journal, as_line
+from jaxmind.jobs.batch.openai_format import OpenAIFormat
+from jaxmind.jobs.batch.state import State, read_state, state_path, write_state
+from jaxmind.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from jaxmind.api.llm import LLM
+
+_POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    input: InputFile
+    output: Path
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    chat: bool = False
+    shard: int = 0
+    shards: int = 1
+
+    def __post_init__(self) -> None:
+        if (suffix := self.output.suffix.lower()) in (*KINDS[2:], ".gz"):
+            raise ValueError(f"the output is JSON Lines, never {suffix}: name it .jsonl")
+
+
+@dataclass
+class Summary:
+    rows: int  # Of this shard.
+    done: int = 0  # By any run, the failed included.
+    failed: int = 0
+    resumed: int = 0  # Done by earlier runs.
+    tokens: int = 0
+    seconds: float = 0.0
+    stopped_by: signal.Signals | None = None
+
+
+class EngineFailure(RuntimeError):
+    """Says nothing about any row, so a rerun takes up those that were under way."""
+
+
+def run_job(job: Job) -> Summary:
+    config = EngineConfig.from_keywords(dict(job.settings))
+    form = choose_format(job.input, job.sampling, job.chat)
+    index = Index(job.input, form)
+    fingerprint = _fingerprint(job, config, form)
+    index.check_unchanged()
+    with closing(Journal(job.output)) as journal:
+        earlier = _earlier_state(journal, fingerprint)
+        wanted, summary = _take_stock(job, journal, index, form)
+        journal.drop_torn_line()
+        if summary.done == summary.rows:
+            return summary
+        with jaxmind.LLM(job.model, **job.settings) as llm:
+            _rehearse(llm, job)
+            if earlier and summary.done:
+                _check_context(llm, earlier)
+            else:
+                write_state(job.output, State(fingerprint, llm.max_model_len))
+            _generate(Feeder(llm, form, index.tasks(wanted)), journal, form, summary)
+    return summary
+
+
+def _fingerprint(job: Job, config: EngineConfig, form: Format) -> Fingerprint:
+    settings = describe_settings(config, job.sampling)
+    reading = {
+        "content": digest_file(job.input.path),
+        "prompt_column": job.input.prompt_column,
+        "encoding": job.input.encoding,
+        "chat": job.chat,
+        "shard": f"{job.shard}/{job.shards}",
+    }
+    if isinstance(form, OpenAIFormat):  # Its defaults differ, so giving ours is a change.
+        settings["max_tokens"] = job.sampling.get("max_tokens", "unset")
+    source, _ = find_model(job.model, config)
+    return {"model": describe_model(source, config), "input": reading, "settings": settings}
+
+
+def _earlier_state(journal: Journal, fingerprint: Fingerprint) -> State | None:
+    """An empty output has nothing to lose, and is anyone's."""
+    state = read_state(journal.path)
+    if journal.is_empty():
+        return None
+    if state is None:
+        raise ValueError(
+            f"{journal.path} exists, and has no {state_path(journal.path).name} to show that it "
+            "is this job's: choose another output"
+        )
+    if changes := [*differences(state.fingerprint, fingerprint)]:
+        raise ValueError(
+            f"{journal.path} holds the results of a different job ({'; '.join(changes)}): "
+            "undo that, or choose another output"
+        )
+    return state
+
+
+def _take_stock(
+    job: Job, journal: Journal, index: Index, form: Format
+) -> tuple[bytearray, Summary]:
+    """A flag for each row number that is still to do, and the count so far."""
+    ours = range(job.shard + 1, len(index) + 1, job.shards)
+    wanted, summary = (
+        bytearray(number in ours for number in range(len(index) + 1)),
+        Summary(len(ours)),
+    )
+    for place, line in journal.lines():
+        try:
+            number, row_id, failed = form.receipt(json.loads(line))
+            is_ours = number in ours and wanted[number] and row_id == index.id_of(number)
+        except (ValueError, TypeError, KeyError):
+            is_ours = False
+        if not is_ours or not line.endswith(b"\n"):
+            raise ValueError(
+                f"line {place} of {journal.path} is damaged, repeated or not this job's: "
+                "delete that line, or choose another output"
+            )
+        wanted[number] = False
+        summary.done += 1
+        summary.failed += failed
+    summary.resumed = summary.done
+    return wanted, summary
+
+
+def _rehearse(llm: "LLM", job: Job) -> None:
+    """A flag that this model cannot take would otherwise be recorded as every row's error."""
+    if job.chat:
+        llm.encode_chats([[{"role": "user", "content": "Hello"}]])
+    params = replace(SamplingParams(**job.sampling), n=1, min_tokens=0, max_tokens=1)
+    [output] = llm.generate([[0]], params, use_tqdm=False)
+    if output.error:
+        raise ValueError(output.error)
+
+
+def _check_context(llm: "LLM", earlier: State) -> None:
+    if llm.max_model_len != earlier.context_tokens:
+        raise ValueError(
+            f"the KV pool now limits a row to {llm.max_model_len} tokens, where the earlier "
+            f"results had {earlier.context_tokens}: size it as before, or choose another output"
+        )
+
+
+def _generate(feeder: Feeder, journal: Journal, form: Format, summary: Summary) -> None:
+    def write(records: Iterable[Record]) -> None:
+        for record in records:
+            journal.append(as_line(record))
+            summary.done += 1
+            if form.receipt(record).failed:
+                summary.failed += 1
+                bar.set_postfix_str(f"{summary.failed} failed", refresh=False)
+            bar.update()
+
+    started = time.monotonic()
+    bar = tqdm(desc="Generating", total=summary.rows, initial=summary.done, unit="row", smoothing=0)
+    with _catching_signals() as caught, bar:
+        while not (feeder.finished or feeder.engine_failure or caught):
+            write(feeder.turn(_POLL_SECONDS))
+            journal.sync()
+        write(feeder.collect())
+        journal.sync(patience=0)  # Now, since closing the engine waits for its step.
+    summary.tokens, summary.seconds = feeder.tokens, time.monotonic() - started
+    if feeder.engine_failure:
+        raise EngineFailure(
+            f"stopped after {summary.done:,} of {summary.rows:,} rows, since "
+            f"{feeder.engine_failure}; the same command resumes"
+        )
+    if summary.done < summary.rows:
+        summary.stopped_by = caught[0]
+
+
+@contextmanager
+def _catching_signals() -> Iterator[list[signal.Signals]]:
+    caught: list[signal.Signals] = []
+    usual = {
+        stop: signal.signal(stop, lambda number, _: caught.append(signal.Signals(number)))
+        for stop in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield caught
+    finally:
+        for stop, handler in usual.items():
+            signal.signal(stop, handler)

@@ -1,0 +1,105 @@
+"""The output file. It only ever grows by whole lines, and is itself the record of what is done."""
+
+import base64
+import fcntl
+import json
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from jaxmind.jobs.batch.formats import Record
+
+SYNC_SECONDS = 1.0
+_OPENING = b'{"id": '  # Of every record.
+# JSON allows these in a string, but many readers take them for the end of a line.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+class Journal:
+    """Holds a lock, which the system lifts however the process ends."""
+
+    def __init__(self, path: Path) -> None:
+        if path.exists() and not path.is_file():
+            raise ValueError(f"{path} is not a regular file, so a job could not resume from it")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.path, self._file = path, path.open("a+b", buffering=0)
+        self._torn_at: int | None = None
+        self._unsynced_since: float | None = None
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._file.close()
+            raise ValueError(
+                f"another process is writing {path}: wait for it, or choose another output"
+            ) from None
+
+    def is_empty(self) -> bool:
+        return not os.fstat(self._file.fileno()).st_size
+
+    def lines(self) -> Iterator[tuple[int, bytes]]:
+        """Each whole line, with its number. Read them all before the first `append`."""
+        with open(self._file.fileno(), "rb", closefd=False) as file:
+            file.seek(0)
+            for number, line in enumerate(file, 1):
+                # After a power cut, what was not yet synced can read as zeros.
+                opening = line[: len(_OPENING)].rstrip(b"\0")
+                if not line.endswith(b"\n") and _OPENING.startswith(opening):
+                    self._torn_at = file.tell() - len(line)
+                elif line.strip():
+                    yield number, line
+
+    def drop_torn_line(self) -> None:
+        if self._torn_at is not None:
+            self._file.truncate(self._torn_at)
+            self._torn_at = None
+
+    def append(self, line: bytes) -> None:
+        """Once this returns, the line outlives the process; after `sync`, the machine too."""
+        with self._writing():
+            while line:
+                line = line[self._file.write(line) :]
+        self._unsynced_since = self._unsynced_since or time.monotonic()
+
+    def sync(self, patience: float = SYNC_SECONDS) -> None:
+        if self._unsynced_since and time.monotonic() - self._unsynced_since >= patience:
+            self._unsynced_since = None
+            with self._writing():
+                os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        with self._file:
+            self.sync(patience=0)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = f"cannot write {self.path}: {error.strerror}"
+            raise OSError(f"{cause}; once that is mended, the same command resumes") from error
+
+
+def as_line(record: Record) -> bytes:
+    text = json.dumps(_as_json(record), ensure_ascii=False)
+    # Half a surrogate pair has no UTF-8, and Python's escape for it is JSON's too.
+    return f"{text.translate(_LINE_BREAKS)}\n".encode(errors="backslashreplace")
+
+
+def _as_json(value: Any) -> Any:
+    """JSON lacks NaN and the infinities, and many of Parquet's types."""
+    match value:
+        case str() | int() | None:
+            return value
+        case float():
+            return value if math.isfinite(value) else None
+        case dict():
+            return {key: _as_json(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_as_json(item) for item in value]
+        case bytes():
+            return base64.b64encode(value).decode()
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)

@@ -1,0 +1,100 @@
+"""Reads CSV and TSV. The header is the first line that names a prompt column; cells stay text."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Self, TextIO
+
+from jaxmind.jobs.batch.rows import MAX_ROW_SIZE, TOO_LARGE, Row, encoding_fault, find_columns
+from jaxmind.validation import brief
+
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 20  # Lines, which leaves room for a title and notes above it.
+
+
+def read_csv(text: TextIO, usual_delimiter: str, prompt_columns: tuple[str, ...]) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    lines = _Lines(text)
+    heading, delimiter = _find_header(lines, usual_delimiter + _DELIMITERS, prompt_columns)
+    # Spaces can be part of a prompt, unless the header shows that they pad every cell.
+    padded = heading.count(f"{delimiter} ") == heading.count(delimiter) > 0
+    records = csv.reader(
+        chain([heading], lines), delimiter=delimiter, skipinitialspace=padded, strict=True
+    )
+    header = next(records)
+    names = _column_names(header)
+    while True:
+        line = lines.start_row()
+        try:
+            cells = next(records)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            fault = f"a quote is out of place ({error}): quote the cell, and double those inside"
+            if lines.number > line:  # It has swallowed lines that may be rows of their own.
+                raise ValueError(f"line {line}: {fault}") from None
+            yield Row(line, error=fault)
+        else:
+            repeats_header = len(header) > 1 and cells == header  # As in files that were joined.
+            if any(map(str.strip, cells)) and not repeats_header:
+                yield _row(line, names, cells)
+
+
+class _Lines:
+    """Stops at the limit on a row, which quoted line breaks can spread over many lines."""
+
+    def __init__(self, text: TextIO) -> None:
+        self._text, self.number = text, 0
+        self.start_row()
+
+    def start_row(self) -> int:
+        self._first, self._room = self.number + 1, MAX_ROW_SIZE
+        return self._first
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        if not (line := self._text.readline(max(self._room, 0) + len("\r\n"))):
+            raise StopIteration
+        if len(line.rstrip("\r\n")) > self._room:
+            raise ValueError(f"line {self._first}: {TOO_LARGE}, or a quote is never closed")
+        self.number, self._room = self.number + 1, self._room - len(line)
+        return line.lstrip("\ufeff") if self.number == self._first else line
+
+
+def _find_header(lines: _Lines, delimiters: str, wanted: tuple[str, ...]) -> tuple[str, str]:
+    """The header's line, and its delimiter."""
+    first = ""
+    for line in islice(lines, _HEADER_WITHIN):
+        splits = {
+            d: next(csv.reader([line], delimiter=d, skipinitialspace=True)) for d in delimiters
+        }
+        if fitting := [d for d, cells in splits.items() if find_columns(cells, wanted)]:
+            if fault := encoding_fault(line):
+                raise ValueError(f"line {lines.number}: {fault}")
+            return line, max(fitting, key=lambda delimiter: len(splits[delimiter]))
+        first = first or line.strip()
+    raise ValueError(
+        encoding_fault(first)
+        or f"no header names a column {' or '.join(wanted)}, and the file starts with "
+        f"{brief(first)}: name the prompts' column with --prompt-column"
+    )
+
+
+def _column_names(header: list[str]) -> list[str | None]:
+    [(name, count)] = Counter(filter(str.strip, header)).most_common(1)
+    if count > 1:
+        raise ValueError(f"{count} columns are named {name!r}: rename all but one")
+    return [name.strip() or None for name in header]
+
+
+def _row(line: int, names: list[str | None], cells: list[str]) -> Row:
+    if fault := encoding_fault("".join(cells)):
+        return Row(line, error=fault)
+    if (len(cells) < len(names) and any(names[len(cells) :])) or any(cells[len(names) :]):
+        fault = f"the row has {len(cells)} cells, and the header {len(names)}"
+        return Row(line, error=f"{fault}: quote any cell that holds a delimiter or a line break")
+    columns = enumerate(zip(names, cells, strict=False), 1)
+    return Row(line, {name or f"column_{i}": cell for i, (name, cell) in columns if name or cell})

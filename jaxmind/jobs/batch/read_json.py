@@ -1,0 +1,122 @@
+"""Reads JSON Lines and JSON arrays, never holding more than twice the limit on a row."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from jaxmind.jobs.batch.rows import MAX_ROW_SIZE, TOO_LARGE, Row, encoding_fault
+from jaxmind.validation import brief
+
+_SPACE = re.compile(r"\s*")
+
+
+def read_json(text: TextIO) -> Iterator[Row]:
+    """Files named .json hold lines as often as they hold an array."""
+    is_array = _Window(text).peek() == "["
+    text.seek(0)
+    return _read_array(_Window(text)) if is_array else read_json_lines(text)
+
+
+def read_json_lines(text: TextIO) -> Iterator[Row]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_SIZE + 1), ""), 1):
+        if len(line.removesuffix("\n")) > MAX_ROW_SIZE:
+            while line and not line.endswith("\n"):
+                line = text.readline(MAX_ROW_SIZE)
+            yield Row(number, error=TOO_LARGE)
+        elif line := line.lstrip("\ufeff").strip():  # Joining files leaves their BOMs inside.
+            try:
+                yield _row(number, _DECODER.decode(line), line)
+            except (ValueError, RecursionError) as error:
+                yield Row(number, error=encoding_fault(line) or _not_json(error))
+
+
+def _read_array(window: "_Window") -> Iterator[Row]:
+    """Past a mistake in an array nothing can be told apart, so that refuses the whole file."""
+    window.take("[")
+    while window.peek() not in ("]", ""):
+        yield window.row()
+        if not window.take(","):
+            break
+    if not window.take("]"):
+        found = repr(window.peek()) if window.peek() else "the end of the file"
+        raise ValueError(f"line {window.line}: the array needs ',' or ']', and has {found}")
+    if window.peek():
+        raise ValueError(f"line {window.line}: there is more after the end of the array")
+
+
+class _Window:
+    """A stretch of the text that reaches at least one whole row past the place being read."""
+
+    def __init__(self, text: TextIO) -> None:
+        self._text, self._held, self._at, self._ended = text, "", 0, False
+        self.line = 1
+
+    def peek(self) -> str:
+        """The next character that is not white space."""
+        while True:
+            if not self._ended and len(self._held) - self._at <= MAX_ROW_SIZE:
+                more = self._text.read(MAX_ROW_SIZE)
+                self._held, self._at, self._ended = self._held[self._at :] + more, 0, not more
+            elif (space := _SPACE.match(self._held, self._at)) and space[0]:
+                self._move(space.end())
+            else:
+                return self._held[self._at : self._at + 1]
+
+    def take(self, mark: str) -> bool:
+        found = self.peek() == mark
+        self._at += found
+        return found
+
+    def row(self) -> Row:
+        line, start = self.line, self._at
+        try:
+            value, end = _DECODER.raw_decode(self._held, start)
+        except (ValueError, RecursionError) as error:
+            stuck = getattr(error, "pos", start)
+            reach = len(self._held) if "Unterminated string" in str(error) else stuck
+            if reach - start > MAX_ROW_SIZE:
+                raise ValueError(f"line {line}: {TOO_LARGE}") from None
+            self._move(stuck)
+            cause = encoding_fault(self._held[start : stuck + 1]) or _not_json(error)
+            raise ValueError(f"line {self.line}: {cause}") from None
+        if end - start > MAX_ROW_SIZE:
+            raise ValueError(f"line {line}: {TOO_LARGE}")
+        self._move(end)
+        return _row(line, value, self._held[start:end])
+
+    def _move(self, to: int) -> None:
+        self.line += self._held.count("\n", self._at, to)
+        self._at = to
+
+
+def _row(line: int, value: object, source: str) -> Row:
+    if fault := encoding_fault(source):
+        return Row(line, error=fault)
+    if isinstance(value, _Ambiguous):
+        return Row(line, value, f"the row has the key {value.repeated!r} twice")
+    if not isinstance(value, dict):
+        return Row(line, error=f'the row is {brief(value)}: use an object, as {{"prompt": ...}}')
+    return Row(line, value)
+
+
+def _not_json(error: Exception) -> str:
+    return f"the row is not valid JSON: {getattr(error, 'msg', str(error)).removesuffix(' at')}"
+
+
+class _Ambiguous(dict[str, Any]):
+    """An object of which `json` would silently drop a value."""
+
+    repeated: str
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(plain := dict(pairs)) == len(pairs):
+        return plain
+    ambiguous = _Ambiguous(plain)
+    [(ambiguous.repeated, _)] = Counter(key for key, _ in pairs).most_common(1)
+    return ambiguous
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
