@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxmind.jobs.batch.formats import Format
-from jaxmind.jobs.batch.input_file import KINDS, InputFile
+from jaxmind.jobs.batch.input_file import TABLES, InputFile
 from jaxmind.jobs.batch.openai_format import OpenAIFormat
 from jaxmind.jobs.batch.plain_format import SETTING_COLUMNS, PlainFormat
 from jaxmind.jobs.batch.rows import Row, find_columns
@@ -35,14 +35,14 @@ def _report(row: Row, source: InputFile) -> None:
     """A column of data can be named like a setting, and a setting can be misspelt."""
     roles = find_columns(row.cells, ("id", *source.prompt_columns, *SETTING_COLUMNS)).values()
     others = [name for name in row.cells if name not in roles]
-    copied = f", and only copying {', '.join(others)[:200]}" if others else ""
-    logger.info("From line %d on, using %s%s", row.line, ", ".join(roles), copied)
+    copied = f"; only copying {', '.join(others)[:200]}" if others else ""
+    logger.info("The first row, on line %d, gives %s%s", row.line, ", ".join(roles), copied)
 
 
 def _diagnosis(row: Row, source: InputFile) -> str:
     if not row.error:
         return f"the first has {brief([*row.cells])}: name its column with --prompt-column"
     found = f"on line {row.line}, {row.error}"
-    if source.kind != ".jsonl":
+    if source.kind in TABLES:
         return found
-    return f"{found} (it was read as JSON Lines; other files must end in {', '.join(KINDS[1:])})"
+    return f"{found} (it was read as JSON, as its name has none of {', '.join(TABLES)})"

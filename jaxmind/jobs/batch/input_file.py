@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from jaxmind.jobs.batch.read_csv import read_csv
-from jaxmind.jobs.batch.read_json import read_json, read_json_lines
+from jaxmind.jobs.batch.read_json import read_json
 from jaxmind.jobs.batch.read_parquet import read_parquet
 from jaxmind.jobs.batch.rows import PROMPT_COLUMNS, Row
 
-KINDS = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+TABLES = (".csv", ".tsv", ".parquet")  # Any other file is JSON.
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class InputFile:
     @property
     def kind(self) -> str:
         suffixes = reversed(Path(self.path.name.lower()).suffixes)
-        return next((suffix for suffix in suffixes if suffix in KINDS), ".jsonl")
+        return next((suffix for suffix in suffixes if suffix in TABLES), ".json")
 
     @property
     def prompt_columns(self) -> tuple[str, ...]:
@@ -66,7 +66,7 @@ class InputFile:
             if is_table:
                 yield from read_csv(text, "," if self.kind == ".csv" else "\t", self.prompt_columns)
             else:
-                yield from read_json(text) if self.kind == ".json" else read_json_lines(text)
+                yield from read_json(text)
 
     def _parquet(self, file: Any, zipped: bool) -> Iterator[Row]:
         if not zipped:

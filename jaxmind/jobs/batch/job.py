@@ -25,7 +25,7 @@ from jaxmind.jobs.batch.fingerprint import (
 )
 from jaxmind.jobs.batch.formats import Format, Record
 from jaxmind.jobs.batch.index import Index
-from jaxmind.jobs.batch.input_file import KINDS, InputFile
+from jaxmind.jobs.batch.input_file import TABLES, InputFile
 from jaxmind.jobs.batch.journal import Journal, as_line
 from jaxmind.jobs.batch.openai_format import OpenAIFormat
 from jaxmind.jobs.batch.state import State, read_state, state_path, write_state
@@ -49,7 +49,7 @@ class Job:
     shards: int = 1
 
     def __post_init__(self) -> None:
-        if (suffix := self.output.suffix.lower()) in (*KINDS[2:], ".gz"):
+        if (suffix := self.output.suffix.lower()) in (*TABLES, ".gz"):
             raise ValueError(f"the output is JSON Lines, never {suffix}: name it .jsonl")
 
 

@@ -5,10 +5,10 @@ import fcntl
 import json
 import math
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from jaxmind.jobs.batch.formats import Record
@@ -62,10 +62,10 @@ class Journal:
         with self._writing():
             while line:
                 line = line[self._file.write(line) :]
-        self._unsynced_since = self._unsynced_since or time.monotonic()
+        self._unsynced_since = self._unsynced_since or monotonic()
 
     def sync(self, patience: float = SYNC_SECONDS) -> None:
-        if self._unsynced_since and time.monotonic() - self._unsynced_since >= patience:
+        if self._unsynced_since and monotonic() - self._unsynced_since >= patience:
             self._unsynced_since = None
             with self._writing():
                 os.fsync(self._file.fileno())

@@ -35,6 +35,7 @@ class PlainFormat:
     def work(self, task: Task, llm: "LLM") -> Work:
         given = _filled(task.row, SETTING_COLUMNS)
         settings = {name: _setting(name, value) for name, value in given.items()}
+        settings = {name: value for name, value in settings.items() if not is_blank(value)}
         variables = settings.pop("chat_template_kwargs", None)
         params = SamplingParams(**task.seeded(self.sampling) | settings)
         if not isinstance(variables, dict | None):

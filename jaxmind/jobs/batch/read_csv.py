@@ -76,6 +76,8 @@ def _find_header(lines: _Lines, delimiters: str, wanted: tuple[str, ...]) -> tup
                 raise ValueError(f"line {lines.number}: {fault}")
             return line, max(fitting, key=lambda delimiter: len(splits[delimiter]))
         first = first or line.strip()
+    if not first:
+        raise ValueError("it is empty, or starts with many blank lines")
     raise ValueError(
         encoding_fault(first)
         or f"no header names a column {' or '.join(wanted)}, and the file starts with "
@@ -94,7 +96,7 @@ def _row(line: int, names: list[str | None], cells: list[str]) -> Row:
     if fault := encoding_fault("".join(cells)):
         return Row(line, error=fault)
     if (len(cells) < len(names) and any(names[len(cells) :])) or any(cells[len(names) :]):
-        fault = f"the row has {len(cells)} cells, and the header {len(names)}"
+        fault = f"the header has {len(names)} cells, and the row {len(cells)}"
         return Row(line, error=f"{fault}: quote any cell that holds a delimiter or a line break")
     columns = enumerate(zip(names, cells, strict=False), 1)
     return Row(line, {name or f"column_{i}": cell for i, (name, cell) in columns if name or cell})

@@ -9,17 +9,17 @@ from typing import Any, TextIO
 from jaxmind.jobs.batch.rows import MAX_ROW_SIZE, TOO_LARGE, Row, encoding_fault
 from jaxmind.validation import brief
 
-_SPACE = re.compile(r"\s*")
+_SPACE, _ARRAY_OPENING = re.compile(r"\s*"), re.compile(r'\s*\[\s*[{"\]]')
 
 
 def read_json(text: TextIO) -> Iterator[Row]:
-    """Files named .json hold lines as often as they hold an array."""
-    is_array = _Window(text).peek() == "["
+    """People save lines as .json and arrays as .jsonl, so the opening decides."""
+    is_array = _ARRAY_OPENING.match(text.read(4096))
     text.seek(0)
-    return _read_array(_Window(text)) if is_array else read_json_lines(text)
+    return _read_array(_Window(text)) if is_array else _read_lines(text)
 
 
-def read_json_lines(text: TextIO) -> Iterator[Row]:
+def _read_lines(text: TextIO) -> Iterator[Row]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_SIZE + 1), ""), 1):
         if len(line.removesuffix("\n")) > MAX_ROW_SIZE:
             while line and not line.endswith("\n"):
@@ -29,7 +29,7 @@ def read_json_lines(text: TextIO) -> Iterator[Row]:
             try:
                 yield _row(number, _DECODER.decode(line), line)
             except (ValueError, RecursionError) as error:
-                yield Row(number, error=encoding_fault(line) or _not_json(error))
+                yield Row(number, error=_not_json(line, error))
 
 
 def _read_array(window: "_Window") -> Iterator[Row]:
@@ -79,7 +79,7 @@ class _Window:
             if reach - start > MAX_ROW_SIZE:
                 raise ValueError(f"line {line}: {TOO_LARGE}") from None
             self._move(stuck)
-            cause = encoding_fault(self._held[start : stuck + 1]) or _not_json(error)
+            cause = _not_json(self._held[start : stuck + 1], error)
             raise ValueError(f"line {self.line}: {cause}") from None
         if end - start > MAX_ROW_SIZE:
             raise ValueError(f"line {line}: {TOO_LARGE}")
@@ -101,8 +101,9 @@ def _row(line: int, value: object, source: str) -> Row:
     return Row(line, value)
 
 
-def _not_json(error: Exception) -> str:
-    return f"the row is not valid JSON: {getattr(error, 'msg', str(error)).removesuffix(' at')}"
+def _not_json(source: str, error: Exception) -> str:
+    cause = getattr(error, "msg", str(error)).removesuffix(" at").removesuffix(" starting")
+    return encoding_fault(source) or f"the row {brief(source)} is not valid JSON: {cause}"
 
 
 class _Ambiguous(dict[str, Any]):

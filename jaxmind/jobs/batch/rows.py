@@ -24,7 +24,7 @@ class Row:
 def encoding_fault(text: str) -> str | None:
     if not _NOT_TEXT.search(text):
         return None
-    return "the text is in another encoding: save it as UTF-8, or give --encoding (utf-16, cp1252)"
+    return "the text has a NUL or another encoding: save it as UTF-8, or give --encoding"
 
 
 def find_columns(names: Iterable[str], wanted: tuple[str, ...]) -> dict[str, str]:
