@@ -1,0 +1,211 @@
+import gzip
+import json
+import tracemalloc
+from datetime import date
+from decimal import Decimal
+
+import pytest
+
+from jaxmind.jobs.batch import read_csv, read_json
+from jaxmind.jobs.batch.choosing import choose_format
+from jaxmind.jobs.batch.index import Index
+from jaxmind.jobs.batch.input_file import InputFile
+from jaxmind.jobs.batch.journal import as_line
+from jaxmind.jobs.batch.rows import MAX_ROW_SIZE
+
+ROWS = [{"id": "007", "prompt": 'Café, "noir"\u2028?'}, {"id": "1e3", "prompt": " a;b\nc "}]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+ARRAY = json.dumps(ROWS, ensure_ascii=False, indent=1)
+
+
+def table(delimiter=",", end="\n"):
+    lines = [("id", "prompt"), ("007", '"Café, ""noir""\u2028?"'), ("1e3", '" a;b\nc "')]
+    return "".join(delimiter.join(cells) + end for cells in lines)
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(name, content, **options):
+        data = content.encode() if isinstance(content, str) else content
+        (tmp_path / name).write_bytes(gzip.compress(data, 1) if name.endswith(".gz") else data)
+        return InputFile(tmp_path / name, **options)
+
+    return save
+
+
+def tasks(source):
+    index = Index(source, choose_format(source, {}, chat=False))
+    return list(index.tasks(bytearray([1] * (len(index) + 1))))
+
+
+CLEAN = {
+    "plain.jsonl": LINES,
+    "bom-crlf-blank.jsonl": "\ufeff\r\n" + LINES.replace("\n", "\r\n \r\n"),
+    "joined.jsonl": "\ufeff" + LINES.replace("\n", "\n\ufeff"),
+    "unended.JSONL.gz": LINES.rstrip(),
+    "lines.json": LINES,
+    "part-0001": LINES,
+    "array.json": ARRAY,
+    "array.jsonl": json.dumps(ROWS),
+    "array.json.gz": "\ufeff" + ARRAY,
+    "plain.csv": table(),
+    "excel.csv": "\ufeffsep=;\r\n" + table(";", "\r\n") + ";\r\n",
+    "titled.csv.gz": "Prompts, second draft\n,\n" + table(),
+    "padded.csv": table(", "),
+    "spare-column.csv": table(end=",\n"),
+    "joined.csv": table().replace("1e3", "\ufeffid,prompt\n1e3"),
+    "tabs.tsv": table("\t"),
+}
+
+
+@pytest.mark.parametrize("name", CLEAN)
+def test_files_as_people_save_them_give_the_same_rows(save, name):
+    assert [(row.cells, row.error) for row in save(name, CLEAN[name]).rows()] == [
+        (cells, None) for cells in ROWS
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+@pytest.mark.parametrize("name", ["plain.jsonl", "array.json", "plain.csv"])
+def test_another_encoding_is_named_as_the_cause_and_can_be_given(save, name, encoding):
+    data = CLEAN[name].encode(encoding)
+    with pytest.raises(ValueError, match="--encoding"):
+        tasks(save(name, data))
+    assert [task.row.cells for task in tasks(save(name, data, encoding=encoding))] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "cause"),
+    [
+        ("a.jsonl", b'{"prompt": "cut', "not valid JSON: Unterminated string"),
+        ("a.jsonl", b'"text"', "use an object"),
+        ("a.jsonl", b'{"prompt": "caf\xe9"}', "--encoding"),
+        ("a.jsonl", b'{"prompt": "a", "prompt": "b"}', "'prompt' twice"),
+        ("a.jsonl", b"[" * 5000, "not valid JSON"),
+        ("a.jsonl", b'{"prompt": "a", "id": [1]}', "the id [1] is invalid"),
+        ("a.csv", b"b,one, two", "header has 2 cells, and the row 3"),
+        ("a.csv", b"b", "header has 2 cells, and the row 1"),
+        ("a.csv", b'b,"Hi" he said', "quote is out of place"),
+        ("a.csv", b"b,caf\xe9", "--encoding"),
+        ("a.csv", b"a,again", "duplicate id: 'a' is also the id of row 1, on line 2"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_row_spoils_itself_alone(save, name, bad, cause):
+    around = (
+        b"id,prompt\na,x\n%s\nc,z" if name == "a.csv" else b'\n{"prompt":"x"}\n%s\n{"prompt":"z"}'
+    )
+    first, second, third = (task.row for task in tasks(save(name, around % bad)))
+    assert (first.error, third.error, third.cells["prompt"]) == (None, None, "z")
+    assert second.line == 3 and cause in second.error
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", "\n", "holds no rows"),
+        ("a.json", "[]", "holds no rows"),
+        ("a.csv", "", "is empty"),
+        ("a.jsonl", '{"question": "a"}', r"has \['question'\].*--prompt-column"),
+        ("a.csv", "question\na", "starts with 'question'.*--prompt-column"),
+        ("a.txt", "id,prompt\n1,a", "read as JSON"),
+        ("a.csv", "prompt,x,x\na,1,2", "2 columns are named 'x'"),
+        ("a.csv", 'prompt\na\n"open\nb\nc\n', "line 3: a quote is out of place"),
+        ("a.json", '[{"prompt": "a"},\n{"prompt": b}]', "line 2: .* not valid JSON"),
+        ("a.json", '[{"prompt": "a"},\n{"prompt": "b"}', "line 2: .* the end of the file"),
+        ("a.json", '[{"prompt": "a"}]\n[{"prompt": "b"}]', "line 2: there is more"),
+    ],
+)
+def test_a_file_whose_rows_cannot_be_told_apart_is_refused(save, name, content, cause):
+    with pytest.raises(ValueError, match=cause):
+        tasks(save(name, content))
+
+
+def test_a_cut_gzip_is_refused(save):
+    source = save("a.jsonl.gz", LINES)
+    source.path.write_bytes(source.path.read_bytes()[:-9])
+    with pytest.raises(ValueError, match="not a whole gzip file"):
+        tasks(source)
+
+
+def test_ids_default_to_row_numbers_that_no_row_has_claimed(save):
+    lines = ['{"prompt":"a"}', "", '{"prompt":"a"}', '{"Prompt":"a","ID":2}', "?", '{"id":"2"}']
+    found = tasks(save("a.jsonl", "\n".join(lines)))
+    assert [task.id for task in found] == [1, None, 2, 4, "2"]
+    assert [bool(task.row.error) for task in found] == [False, True, False, True, True]
+    assert "its number is the id of row 3, on line 4" in found[1].row.error
+
+
+def test_an_input_that_changes_under_the_job_stops_it(save):
+    source = save("a.jsonl", LINES)
+    pending = Index(source, choose_format(source, {}, chat=False)).tasks(bytearray([1] * 3))
+    next(pending)
+    save("a.jsonl", LINES * 2)
+    with pytest.raises(ValueError, match="was changed"):
+        next(pending)
+
+
+@pytest.fixture
+def small_limit(monkeypatch):
+    for reader in (read_csv, read_json):
+        monkeypatch.setattr(reader, "MAX_ROW_SIZE", 100)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("a.jsonl.gz", '{"prompt": "a"}\n{"prompt": "%s"}\n{"prompt": "c"}\n'),
+        ("a.json.gz", '[{"prompt": "a"},\n{"prompt": "%s"}]'),
+        ("a.csv.gz", 'prompt\n"%s"\nc\n'),
+    ],
+)
+def test_a_huge_row_is_refused_without_being_held(save, small_limit, name, shape):
+    source = save(name, shape % ("x" * 2_000_000))
+    tracemalloc.start()
+    try:
+        outcome = [(row.line, row.error) for row in source.rows()]
+    except ValueError as error:
+        assert "line 2: the row is over the limit" in str(error) and "jsonl" not in name
+    else:
+        assert outcome == [
+            (1, None),
+            (2, "the row is over the limit of 4,000,000 characters"),
+            (3, None),
+        ]
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 500_000
+
+
+def test_the_limit_counts_every_line_of_a_csv_row(save, small_limit):
+    assert len(tasks(save("a.csv", "prompt\r\n" + f"{'x' * 100}\r\n" * 3))) == 3
+    with pytest.raises(ValueError, match="line 2: the row is over the limit"):
+        tasks(save("a.csv", 'prompt\n"' + "x\n" * 60 + '"'))
+
+
+def test_an_array_is_read_through_a_window_smaller_than_itself(save, small_limit):
+    rows = [{"prompt": "]," * (size % 30), "size": size} for size in range(200)]
+    found = list(save("a.json", json.dumps(rows, indent=1)).rows())
+    assert [(row.line, row.cells) for row in found] == [(2 + 4 * i, r) for i, r in enumerate(rows)]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("name", ["a.parquet", "a.parquet.gz"])
+def test_parquet_keeps_its_types_and_the_limit(save, tmp_path, name):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    own = {"day": date(2024, 2, 1), "price": Decimal("1.10"), "raw": b"\xff", "gap": float("nan")}
+    rows = [{"q": text, **own} for text in ("a", "x" * (MAX_ROW_SIZE + 1), "c")]
+
+    def saved(rows):
+        parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "draft")
+        return save(name, (tmp_path / "draft").read_bytes(), prompt_column="q")
+
+    first, second, third = (task.row for task in tasks(saved(rows)))
+    written = {"q": "a", "day": "2024-02-01", "price": "1.10", "raw": "/w==", "gap": None}
+    assert json.loads(as_line(first.cells)) == written
+    assert (second.line, third.cells["q"]) == (2, "c") and "over the limit" in second.error
+    with pytest.raises(ValueError, match="row group 0 are on average over the limit"):
+        tasks(saved(rows[1:2]))
+    with pytest.raises(ValueError, match="cannot be read as Parquet"):
+        tasks(save(name, LINES))
