@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 _ROW_FAULTS = (ValueError, OverflowError, RecursionError)
 _ENGINE_DIED = "the engine's loop has died"
 _MIN_WAITING = 64
+# Each write gives up the GIL, which the engine's thread is slow to return, so rows share one.
+_ROWS_PER_TURN = 32
 
 
 @dataclass
@@ -42,16 +44,16 @@ class Feeder:
         return self._exhausted and not self._open
 
     def turn(self, patience: float) -> Iterator[Record]:
-        """Take in one row or, if there is no room, wait for news. Yields what has finished."""
-        if self._exhausted or self._open >= self._room:
-            yield from self.collect(patience)
-            return
-        if task := next(self._tasks, None):
+        """Take in a few rows and, if that leaves no room, wait. Yields what has finished."""
+        for _ in range(_ROWS_PER_TURN):
+            if self._open >= self._room or not (task := next(self._tasks, None)):
+                self._exhausted = self._exhausted or self._open < self._room
+                yield from self.collect(patience if self._open else 0)
+                return
             try:
                 self._submit(task)
             except _ROW_FAULTS as error:
                 yield self._form.failure(task, error)
-        self._exhausted = task is None
         yield from self.collect()
 
     def collect(self, patience: float = 0) -> Iterator[Record]:

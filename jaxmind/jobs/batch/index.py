@@ -7,6 +7,7 @@ input, so that all agree on row numbers and on which of two rows with one id is 
 from array import array
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import compress, islice
 
 from tqdm import tqdm
 
@@ -16,6 +17,7 @@ from jaxmind.jobs.batch.rows import is_blank
 from jaxmind.validation import brief
 
 MAX_ID_CHARS = 1024
+_CHECK_EVERY = 32  # Rows.
 
 
 class Index:
@@ -42,9 +44,10 @@ class Index:
 
     def tasks(self, wanted: bytearray) -> Iterator[Task]:
         """The rows whose numbers are set in `wanted`, read afresh."""
-        for number, row in enumerate(self._source.rows(), 1):
-            if number > len(self) or wanted[number]:
-                self.check_unchanged()
+        numbered = compress(enumerate(self._source.rows(), 1), wanted[1:])
+        while chunk := [*islice(numbered, _CHECK_EVERY)]:
+            self.check_unchanged()
+            for number, row in chunk:
                 fault = row.error or self._id_fault(number, self._form.own_id(row))
                 yield Task(number, self.id_of(number), replace(row, error=fault))
         self.check_unchanged()

@@ -3,7 +3,7 @@
 import json
 import signal
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -169,22 +169,21 @@ def _check_context(llm: "LLM", earlier: State) -> None:
 
 
 def _generate(feeder: Feeder, journal: Journal, form: Format, summary: Summary) -> None:
-    def write(records: Iterable[Record]) -> None:
-        for record in records:
-            journal.append(as_line(record))
-            summary.done += 1
-            if form.receipt(record).failed:
-                summary.failed += 1
-                bar.set_postfix_str(f"{summary.failed} failed", refresh=False)
-            bar.update()
+    def write(records: list[Record]) -> None:
+        if records:
+            journal.append(b"".join(map(as_line, records)))
+            summary.done += len(records)
+            summary.failed += sum(form.receipt(record).failed for record in records)
+            bar.set_postfix_str(f"{summary.failed} failed", refresh=False)
+            bar.update(len(records))
 
     started = time.monotonic()
     bar = tqdm(desc="Generating", total=summary.rows, initial=summary.done, unit="row", smoothing=0)
     with _catching_signals() as caught, bar:
         while not (feeder.finished or feeder.engine_failure or caught):
-            write(feeder.turn(_POLL_SECONDS))
+            write([*feeder.turn(_POLL_SECONDS)])
             journal.sync()
-        write(feeder.collect())
+        write([*feeder.collect()])
         journal.sync(patience=0)  # Now, since closing the engine waits for its step.
     summary.tokens, summary.seconds = feeder.tokens, time.monotonic() - started
     if feeder.engine_failure:

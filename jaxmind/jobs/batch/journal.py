@@ -57,11 +57,11 @@ class Journal:
             self._file.truncate(self._torn_at)
             self._torn_at = None
 
-    def append(self, line: bytes) -> None:
-        """Once this returns, the line outlives the process; after `sync`, the machine too."""
+    def append(self, lines: bytes) -> None:
+        """Once this returns, the lines outlive the process; after `sync`, the machine too."""
         with self._writing():
-            while line:
-                line = line[self._file.write(line) :]
+            while lines:
+                lines = lines[self._file.write(lines) :]
         self._unsynced_since = self._unsynced_since or monotonic()
 
     def sync(self, patience: float = SYNC_SECONDS) -> None:

@@ -139,7 +139,6 @@ def test_ids_default_to_row_numbers_that_no_row_has_claimed(save):
 def test_an_input_that_changes_under_the_job_stops_it(save):
     source = save("a.jsonl", LINES)
     pending = Index(source, choose_format(source, {}, chat=False)).tasks(bytearray([1] * 3))
-    next(pending)
     save("a.jsonl", LINES * 2)
     with pytest.raises(ValueError, match="was changed"):
         next(pending)
