@@ -1,0 +1,157 @@
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from jaxmind import SamplingParams
+from jaxmind.cli import main
+from jaxmind.integrations.ray import GenerateStage
+from jaxmind.runtime.runner import Runner
+from tests.support.checkpoints import SMALL
+from tests.support.tokenizers import byte_level
+
+pytestmark = pytest.mark.integration
+
+SEEDED = SamplingParams(seed=1, max_tokens=6)
+
+
+@pytest.fixture(scope="module")
+def ray():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        # Ray reads this on import. With it off, it keeps to loopback and seeks no outward route.
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        ray = pytest.importorskip("ray")
+        assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER
+        # Even without the dashboard and usage reports, this process asks clouds for metadata.
+        patch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
+        yield ray
+
+
+@pytest.fixture
+def cluster(ray, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    small = {
+        "num_cpus": 3,
+        "num_gpus": 0,
+        "resources": {"TPU": 0},
+        "object_store_memory": 100 << 20,
+    }
+    ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", **small)
+    try:
+        assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def test_two_actors_of_which_one_is_killed_agree_with_the_batch_command(cluster, talker, tmp_path):
+    rows = [{"id": f"r{i}", "prompt": f"Story {i % 3}", "text": i} for i in range(64)]
+    rows[5]["prompt"] = "x" * 200
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
+    files = ["-i", str(tmp_path / "in.jsonl"), "-o", str(tmp_path / "out.jsonl")]
+    with pytest.raises(SystemExit, match="3"):
+        main(["batch", str(talker), *files, "--seed=1", "--max-tokens=6", *flags])
+    expected = [*map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())]
+
+    class Doomed(GenerateStage):
+        """Once both actors are at work, the first to finish a batch dies holding it."""
+
+        def __call__(self, batch):
+            (tmp_path / f"actor-{os.getpid()}").touch()
+            for _ in range(1200):
+                if len([*tmp_path.glob("actor-*")]) >= 2:
+                    break
+                time.sleep(0.05)
+            results = super().__call__(batch)
+            try:
+                (tmp_path / "killed").mkdir()
+            except FileExistsError:
+                return results
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    done = (
+        cluster.data.from_items(rows, override_num_blocks=16)
+        .map_batches(
+            Doomed,
+            fn_constructor_kwargs={"model": talker, "sampling_params": SEEDED, **SMALL},
+            batch_size=4,
+            compute=cluster.data.ActorPoolStrategy(size=2),
+        )
+        .take_all()
+    )
+    assert (tmp_path / "killed").exists() and len([*tmp_path.glob("actor-*")]) >= 2
+    shared = ("id", "text", "finish_reason", "prompt_tokens", "completion_tokens", "error")
+    found, wanted = (
+        sorted([row.get(name) for name in shared] for row in r) for r in (done, expected)
+    )
+    assert found == wanted and sum(row["error"] is not None for row in done) == 1
+    assert all(row["id"] == f"r{row['input_text']}" for row in done)
+
+
+def test_rows_of_each_kind_give_transformers_tokens(ray, talker, tiny):
+    import pyarrow
+
+    tokenizer, hello = byte_level(), [{"role": "user", "content": "Hi"}]
+    greedy = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
+    stage = GenerateStage(talker, greedy, **SMALL)
+
+    def expected(ids, count=3):
+        return tiny().greedy(ids, count, suppress_tokens=list(range(len(tokenizer), 331)))
+
+    table = stage(
+        pyarrow.table(
+            {
+                "messages": [hello, None, None, None],
+                "prompt_token_ids": [None, [5, 6], [999], None],
+                "n": [None, 2.0, None, None],
+                "logprobs": [None, 1, None, None],
+            }
+        )
+    )
+    chat, ids, bad, empty = table.to_pylist()
+    rendered = tokenizer.apply_chat_template(hello, add_generation_prompt=True)["input_ids"]
+    assert chat["token_ids"] == expected(rendered) and chat["prompt_tokens"] == len(rendered)
+    assert [sample["token_ids"] for sample in ids["samples"]] == [expected([5, 6])] * 2
+    scores = tiny().logprobs([5, 6])[1]
+    assert ids["logprobs"][0] == pytest.approx(scores[ids["token_ids"][0]], abs=1e-4)
+    assert ids["top_logprobs"][0][0]["token_id"] == scores.argmax() and ids["input_logprobs"] == 1
+    assert "token id 999" in bad["error"] and "exactly one of" in empty["error"]
+
+    # Ray's default format holds lists of one length as a matrix, and others as objects.
+    ragged = np.array([np.array([5, 6]), np.array([7])], object)
+    for prompts in (np.array([[5, 6], [7, 8]]), ragged):
+        tokens = stage({"prompt_token_ids": prompts})["token_ids"].to_pylist()
+        assert tokens == [expected(prompt.tolist()) for prompt in prompts]
+    batch = ray.data.block.BlockAccessor.for_block(pyarrow.table({"messages": [hello]})).to_numpy()
+    assert stage(batch)["token_ids"].to_pylist() == [chat["token_ids"]]
+
+
+def test_faults_that_are_no_rows_own_raise(ray, talker, monkeypatch):
+    with pytest.raises(ValueError, match="token id 999"):
+        GenerateStage(talker, SamplingParams(stop_token_ids=[999]), **SMALL)
+    stage = GenerateStage(talker, SEEDED, prompt_column="q", id_column="key", chat=True, **SMALL)
+    with pytest.raises(ValueError, match="set prompt_column"):
+        stage({"prompt": np.array(["a"])})
+    with pytest.raises(ValueError, match="no column 'key'"):
+        stage({"q": np.array(["a"])})
+    batch = {"q": np.array(["a"]), "key": np.array([1])}
+    assert stage(batch)["prompt_tokens"].to_pylist() == [1 + len("[user]a\n[assistant]\n\n")]
+    monkeypatch.setattr(Runner, "dispatch", lambda *_: 1 / 0)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        stage(batch)
+
+
+def test_the_driver_needs_no_jax():
+    check = "import pickle, sys; pickle.load(sys.stdin.buffer); print('jax' in sys.modules)"
+    sent = pickle.dumps((GenerateStage, SEEDED))
+    done = subprocess.run([sys.executable, "-c", check], input=sent, capture_output=True)
+    assert done.stdout == b"False\n"
