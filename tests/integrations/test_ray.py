@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,12 +13,15 @@ import pytest
 from jaxmind import SamplingParams
 from jaxmind.cli import main
 from jaxmind.integrations.ray import GenerateStage
+from jaxmind.runtime.programs import Programs
 from jaxmind.runtime.runner import Runner
 from tests.support.checkpoints import SMALL
 from tests.support.tokenizers import byte_level
 
 pytestmark = pytest.mark.integration
 
+# With no tokenizer, an actor starts without the seconds that importing transformers takes.
+MODEL = Path(__file__).parents[1] / "data/batch-v1/model"
 SEEDED = SamplingParams(seed=1, max_tokens=6)
 
 
@@ -37,7 +41,7 @@ def ray():
 @pytest.fixture
 def cluster(ray, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "8")
     small = {
         "num_cpus": 3,
         "num_gpus": 0,
@@ -52,18 +56,23 @@ def cluster(ray, monkeypatch):
         ray.shutdown()
 
 
-def test_two_actors_of_which_one_is_killed_agree_with_the_batch_command(cluster, talker, tmp_path):
-    rows = [{"id": f"r{i}", "prompt": f"Story {i % 3}", "text": i} for i in range(64)]
-    rows[5]["prompt"] = "x" * 200
+def test_two_actors_of_which_one_is_killed_agree_with_the_batch_command(cluster, tmp_path):
+    rows = [{"id": f"r{i}", "prompt_token_ids": [i % 3], "text": i} for i in range(64)]
+    rows[5]["prompt_token_ids"] = [999]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
     files = ["-i", str(tmp_path / "in.jsonl"), "-o", str(tmp_path / "out.jsonl")]
     with pytest.raises(SystemExit, match="3"):
-        main(["batch", str(talker), *files, "--seed=1", "--max-tokens=6", *flags])
+        main(["batch", str(MODEL), *files, "--seed=1", "--max-tokens=6", *flags])
     expected = [*map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())]
+    options = Programs._options()
 
     class Doomed(GenerateStage):
         """Once both actors are at work, the first to finish a batch dies holding it."""
+
+        def __init__(self, **keywords):
+            Programs._options = lambda *_: options  # As in this process, to share its programs.
+            super().__init__(**keywords)
 
         def __call__(self, batch):
             (tmp_path / f"actor-{os.getpid()}").touch()
@@ -76,20 +85,21 @@ def test_two_actors_of_which_one_is_killed_agree_with_the_batch_command(cluster,
                 (tmp_path / "killed").mkdir()
             except FileExistsError:
                 return results
+            (tmp_path / "killed/actors").write_text(str(len([*tmp_path.glob("actor-*")])))
             os.kill(os.getpid(), signal.SIGKILL)
 
     done = (
         cluster.data.from_items(rows, override_num_blocks=16)
         .map_batches(
             Doomed,
-            fn_constructor_kwargs={"model": talker, "sampling_params": SEEDED, **SMALL},
+            fn_constructor_kwargs={"model": MODEL, "sampling_params": SEEDED, **SMALL},
             batch_size=4,
             compute=cluster.data.ActorPoolStrategy(size=2),
         )
         .take_all()
     )
-    assert (tmp_path / "killed").exists() and len([*tmp_path.glob("actor-*")]) >= 2
-    shared = ("id", "text", "finish_reason", "prompt_tokens", "completion_tokens", "error")
+    assert (tmp_path / "killed/actors").read_text() == "2"
+    shared = ("id", "token_ids", "finish_reason", "prompt_tokens", "completion_tokens", "error")
     found, wanted = (
         sorted([row.get(name) for name in shared] for row in r) for r in (done, expected)
     )

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from jaxmind.cli.commands import jaxmind
+from jaxmind.runtime.programs import Programs
 
 pytestmark = pytest.mark.integration
 
@@ -17,11 +18,14 @@ ROWS = [{"id": f"r{i}", "prompt_token_ids": [i % 7]} for i in range(400)]
 # With no tokenizer, it starts without the seconds that importing transformers takes.
 MODEL = Path(__file__).parents[2] / "data/batch-v1/model"
 FLAGS = ["--seed=1", "--max-tokens=24"]
-# Past this limit a write is cut short and then fails, as on a full disk.
-CRAMPED = (
-    "import resource, jaxmind.cli; resource.setrlimit(resource.RLIMIT_FSIZE, ({0}, {0})); "
-    "jaxmind.cli.main()"
-)
+# It compiles as the tests do, to share their programs. Past `limit` a write is cut short and then
+# fails, as on a full disk.
+LAUNCHER = """
+import resource, jaxmind.cli, jaxmind.runtime.programs
+jaxmind.runtime.programs.Programs._options = lambda *_: {options}
+resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))
+jaxmind.cli.main()
+"""
 
 
 def test_every_row_appears_once_with_the_tokens_of_an_uninterrupted_run(
@@ -30,14 +34,18 @@ def test_every_row_appears_once_with_the_tokens_of_an_uninterrupted_run(
     whole = batch(ROWS, *FLAGS, model=MODEL, out="whole.jsonl").records
     out = tmp_path / "out.jsonl"
     arguments = ["batch", MODEL, "-i", tmp_path / "in.jsonl", "-o", out, *FLAGS, *small_flags]
-    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "8")
+
+    def command(limit=1 << 30):
+        launcher = LAUNCHER.format(options=Programs._options(), limit=limit)
+        return [sys.executable, "-c", launcher, *arguments]
 
     def written():
         return out.read_bytes().count(b"\n") if out.exists() else 0
 
     for stop in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT):
-        before, command = written(), [sys.executable, "-m", "jaxmind", *arguments]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        before = written()
+        with subprocess.Popen(command(), stderr=subprocess.PIPE, text=True) as process:
             try:
                 while written() < before + 10:
                     assert process.poll() is None, process.stderr.read()
@@ -56,8 +64,7 @@ def test_every_row_appears_once_with_the_tokens_of_an_uninterrupted_run(
             assert re.search(f"{written()} of 400 rows .* stopped by {stop.name}", log)
 
     limit = out.stat().st_size + 1000
-    command = [sys.executable, "-c", CRAMPED.format(limit), *arguments]
-    full = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    full = subprocess.run(command(limit), capture_output=True, text=True, timeout=120)
     assert (full.returncode, out.stat().st_size) == (1, limit)
     assert "cannot write" in full.stderr and "Traceback" not in full.stderr
 
