@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from lm_eval.models.huggingface import HFLM
 
 from jaxmind import LLM
@@ -46,10 +47,12 @@ def questions(count: int) -> list[Any]:
 if __name__ == "__main__":
     model = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
     with LLM(model, dtype="float32") as llm:
-        rounds = [(time_choices(llm, 1), time_choices(llm, 4)) for _ in range(6)][1:]
+        rounds = [(time_choices(llm, 1), time_choices(llm, 4)) for _ in range(4)][1:]
         one, four = map(statistics.median, zip(*rounds, strict=True))
         print(f"After 1,000 tokens: one choice {one:.2f} s, four {four:.2f} s, {four / one:.2f}x")
     requests = questions(50)
-    ours, theirs = JaxmindLM(model, dtype="float32"), HFLM(model, dtype="float32", batch_size=8)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    ours = JaxmindLM(model, dtype="float32")
+    theirs = HFLM(model, dtype="float32", batch_size=8, device=device)
     for name, backend in (("jaxmind, compiling included", ours), ("hf", theirs)):
         print(f"{len(requests)} requests, {name}: {seconds(backend.loglikelihood, requests):.1f} s")

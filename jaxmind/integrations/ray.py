@@ -12,12 +12,12 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import xxhash
 
 import jaxmind
 from jaxmind.extras import require_extra
 from jaxmind.outputs import Delta
 from jaxmind.sampling_params import SamplingParams
+from jaxmind.seeds import row_seed
 from jaxmind.validation import brief, check_instance
 
 if TYPE_CHECKING:
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 _PROMPT_COLUMNS = ("prompt", "messages", "prompt_token_ids")
 _SAMPLING_COLUMNS = frozenset(field.name for field in fields(SamplingParams))
-_ENGINE_DIED = "the engine's loop has died"
 
 
 class GenerateStage:
@@ -94,6 +93,8 @@ class GenerateStage:
         for result, prompt_tokens, count, heard in under_way:
             samples = sorted((heard.get() for _ in range(count)), key=lambda delta: delta.sample)
             result |= _result(samples, prompt_tokens)
+            if result["error"] and not self._llm.healthy:
+                raise RuntimeError(result["error"])
         return results
 
     def _prompt(self, row: dict[str, Any]) -> list[int]:
@@ -105,14 +106,14 @@ class GenerateStage:
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, list) and any(isinstance(item, dict) for item in prompt):
             return self._llm.encode_chats([prompt])[0]
-        return self._llm._intake.encode([prompt])[0]
+        return self._llm.encode([prompt])[0]
 
     def _row_params(self, row: dict[str, Any]) -> SamplingParams:
         sampling = dict(vars(self._params))
         if self._params.seed is not None:
             if (row_id := row.get(self._id_column)) is None:
                 raise ValueError(f"the row has no {self._id_column} to take its seed from")
-            sampling["seed"] = xxhash.xxh3_64_intdigest(f"{self._params.seed} {row_id}".encode())
+            sampling["seed"] = row_seed(self._params.seed, row_id)
         for name, value in row.items():
             if name in _SAMPLING_COLUMNS and name != self._id_column and value == value:
                 sampling[name] = _setting(name, value)
@@ -153,9 +154,6 @@ def _plain(value: Any) -> Any:
 
 
 def _result(samples: list[Delta], prompt_tokens: int) -> dict[str, Any]:
-    for sample in samples:
-        if sample.finish_reason == "abort" or str(sample.error).startswith(_ENGINE_DIED):
-            raise RuntimeError(sample.error)
     if errors := [sample.error for sample in samples if sample.error]:
         return {"error": errors[0]}
     completions = [{**vars(each), "top_logprobs": _ranked(each.top_logprobs)} for each in samples]

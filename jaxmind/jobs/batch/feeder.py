@@ -7,6 +7,7 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from jaxmind.jobs.batch.formats import Format, Record, Task, Work
+from jaxmind.jobs.batch.journal import as_line
 from jaxmind.outputs import Delta
 
 if TYPE_CHECKING:
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
 
 # What a row's own contents can raise. Anything else is our fault, and stops the job.
 _ROW_FAULTS = (ValueError, OverflowError, RecursionError)
-_ENGINE_DIED = "the engine's loop has died"
 _MIN_WAITING = 64
 # Each write gives up the GIL, which the engine's thread is slow to return, so rows share one.
 _ROWS_PER_TURN = 32
@@ -87,7 +87,7 @@ class Feeder:
         self._heard.put((flight, prompt, delta))
 
     def _hear(self, flight: _Flight, prompt: int, delta: Delta) -> Record | None:
-        if delta.finish_reason == "abort" or str(delta.error).startswith(_ENGINE_DIED):
+        if delta.finish_reason == "abort" or (delta.error and not self._llm.healthy):
             self.engine_failure = delta.error or "the engine dropped a request"
             return None
         self.tokens += len(delta.token_ids)
@@ -96,6 +96,8 @@ class Feeder:
         if len(flight.samples) < len(prompts) * len(samples):
             return None
         try:
-            return flight.work.answer([[flight.samples[p, s] for s in samples] for p in prompts])
+            record = flight.work.answer([[flight.samples[p, s] for s in samples] for p in prompts])
+            as_line(record)  # A column can be nested too deeply to write.
+            return record
         except _ROW_FAULTS as error:
             return self._form.failure(flight.task, error)

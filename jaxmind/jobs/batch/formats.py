@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-import xxhash
-
 from jaxmind.jobs.batch.rows import Row
 from jaxmind.outputs import Delta
 from jaxmind.sampling_params import SamplingParams
+from jaxmind.seeds import row_seed
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
@@ -24,11 +23,10 @@ class Task:
     row: Row
 
     def seeded(self, sampling: Mapping[str, Any]) -> dict[str, Any]:
-        """The job's sampling fields, with this row's seed. Stored jobs rely on the formula."""
+        """The job's sampling fields, with this row's seed."""
         if (seed := sampling.get("seed")) is None:
             return dict(sampling)
-        key = f"{seed} {self.id}".encode(errors="surrogatepass")
-        return {**sampling, "seed": xxhash.xxh3_64_intdigest(key)}
+        return {**sampling, "seed": row_seed(seed, self.id)}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,10 @@ input, so that all agree on row numbers and on which of two rows with one id is 
 from array import array
 from collections.abc import Iterator
 from dataclasses import replace
+from decimal import Decimal
 from itertools import compress, islice
+from math import inf
+from uuid import UUID
 
 from tqdm import tqdm
 
@@ -71,6 +74,7 @@ class Index:
 
 
 def _usable(cell: object) -> Id | None:
-    if isinstance(cell, bool) or not isinstance(cell, Id) or is_blank(cell):
+    cell = str(cell) if isinstance(cell, Decimal | UUID) else cell
+    if isinstance(cell, bool) or not isinstance(cell, Id) or is_blank(cell) or cell in (inf, -inf):
         return None
     return cell if len(str(cell)) <= MAX_ID_CHARS else None

@@ -1,5 +1,6 @@
 """The input: picks its reader by its name, and can be read as often as needed."""
 
+import codecs
 import gzip
 import io
 import shutil
@@ -32,8 +33,8 @@ class InputFile:
 
     @property
     def kind(self) -> str:
-        suffixes = reversed(Path(self.path.name.lower()).suffixes)
-        return next((suffix for suffix in suffixes if suffix in TABLES), ".json")
+        suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
+        return suffix if suffix in TABLES else ".json"
 
     @property
     def prompt_columns(self) -> tuple[str, ...]:
@@ -60,9 +61,9 @@ class InputFile:
     def _text(self, file: Any) -> Iterator[Row]:
         is_table = self.kind in (".csv", ".tsv")
         newline = "" if is_table else None  # Line breaks within a cell are the user's text.
-        with io.TextIOWrapper(
-            file, self.encoding or "utf-8-sig", "surrogateescape", newline
-        ) as text:
+        encoding = codecs.lookup(self.encoding or "utf-8").name
+        encoding = "utf-8-sig" if encoding == "utf-8" else encoding
+        with io.TextIOWrapper(file, encoding, "surrogateescape", newline) as text:
             if is_table:
                 yield from read_csv(text, "," if self.kind == ".csv" else "\t", self.prompt_columns)
             else:

@@ -1,6 +1,7 @@
 """The output file. It only ever grows by whole lines, and is itself the record of what is done."""
 
 import base64
+import errno
 import fcntl
 import json
 import math
@@ -69,6 +70,9 @@ class Journal:
             self._unsynced_since = None
             with self._writing():
                 os.fsync(self._file.fileno())
+                # Editors save by replacing a file, and our lines would go on into the old one.
+                if not os.path.samestat(os.fstat(self._file.fileno()), self.path.stat()):
+                    raise OSError(errno.ESTALE, "it was replaced while the job ran")
 
     def close(self) -> None:
         with self._file:

@@ -44,7 +44,7 @@ class PlainFormat:
         is_chat = isinstance(prompt, list) and any(isinstance(each, dict) for each in prompt)
         if variables and not is_chat:
             raise ValueError("chat_template_kwargs needs messages, or --chat")
-        [ids] = llm.encode_chats([prompt], variables) if is_chat else llm._intake.encode([prompt])
+        [ids] = llm.encode_chats([prompt], variables) if is_chat else llm.encode([prompt])
         show_ids = params.logprobs is not None or not (is_chat or isinstance(prompt, str))
         return Work([ids], params, partial(self._answer, task, len(ids), show_ids))
 

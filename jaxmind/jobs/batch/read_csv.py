@@ -1,6 +1,7 @@
 """Reads CSV and TSV. The header is the first line that names a prompt column; cells stay text."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -37,7 +38,18 @@ def read_csv(text: TextIO, usual_delimiter: str, prompt_columns: tuple[str, ...]
             yield Row(line, error=fault)
         else:
             repeats_header = len(header) > 1 and cells == header  # As in files that were joined.
-            if any(map(str.strip, cells)) and not repeats_header:
+            if line <= _HEADER_WITHIN and _is_a_better_header(cells, header, prompt_columns):
+                raise ValueError(
+                    f"line {line} looks like the header, and so does an earlier one: "
+                    "delete the lines above the real header"
+                )
+            if delimiter == "\t" and _has_swallowed_rows(cells):
+                raise ValueError(
+                    f"line {line}: a quote joins lines that look like rows of their own: "
+                    "quote the cells that hold quotes, and double those inside"
+                )
+            # A lone empty cell is a missing prompt. Spreadsheets end in rows of many.
+            if (any(map(str.strip, cells)) or cells == [""]) and not repeats_header:
                 yield _row(line, names, cells)
 
 
@@ -83,6 +95,20 @@ def _find_header(lines: _Lines, delimiters: str, wanted: tuple[str, ...]) -> tup
         or f"no header names a column {' or '.join(wanted)}, and the file starts with "
         f"{brief(first)}: name the prompts' column with --prompt-column"
     )
+
+
+def _is_a_better_header(cells: list[str], header: list[str], wanted: tuple[str, ...]) -> bool:
+    """A title may happen to name a prompt column too."""
+    if len(header) == len(cells) == 1:  # Such a title has not shown the delimiter.
+        cells = re.split("[;\t|]", cells[0])
+    named, rival = ([*filter(str.strip, line)] for line in (header, cells))
+    return len(rival) > len(named) and bool(find_columns(rival, wanted))
+
+
+def _has_swallowed_rows(cells: list[str]) -> bool:
+    """Many tools write TSV without quoting, and then a prompt's own quotes can span rows."""
+    text = "".join(cells)
+    return 0 < text.count("\t") == text.count("\n") * (len(cells) - 1) and "\n\t" not in text
 
 
 def _column_names(header: list[str]) -> list[str | None]:

@@ -22,14 +22,23 @@ def read_parquet(file: IO[bytes]) -> Iterator[Row]:
         _check(table)
         numbers = count(1)
         for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
-            small = batch.nbytes <= MAX_ROW_SIZE
-            for part in [batch] if small else [batch.slice(i, 1) for i in range(len(batch))]:
-                if part.nbytes > MAX_ROW_SIZE:
-                    yield Row(next(numbers), error=f"the row is {_TOO_LARGE}")
-                else:
-                    yield from (Row(next(numbers), cells) for cells in part.to_pylist())
+            for cells, number in zip(_convert(batch), numbers, strict=False):
+                yield Row(number, error=cells) if isinstance(cells, str) else Row(number, cells)
     except pyarrow.ArrowException as error:
         raise ValueError(f"it cannot be read as Parquet: {error}") from None
+
+
+def _convert(batch: Any) -> list[dict[str, Any] | str]:
+    """Each row's cells, or what is wrong with it."""
+    fault = f"the row is {_TOO_LARGE}"
+    if batch.nbytes <= MAX_ROW_SIZE:
+        try:
+            return batch.to_pylist()
+        except (OverflowError, ValueError) as error:
+            fault = f"a cell has a value that Python lacks: {error}"
+    if len(batch) <= 1:
+        return [fault] * len(batch)
+    return [row for index in range(len(batch)) for row in _convert(batch.slice(index, 1))]
 
 
 def _check(table: Any) -> None:

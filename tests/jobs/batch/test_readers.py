@@ -10,7 +10,7 @@ from jaxmind.jobs.batch import read_csv, read_json
 from jaxmind.jobs.batch.choosing import choose_format
 from jaxmind.jobs.batch.index import Index
 from jaxmind.jobs.batch.input_file import InputFile
-from jaxmind.jobs.batch.journal import as_line
+from jaxmind.jobs.batch.journal import Journal, as_line
 from jaxmind.jobs.batch.rows import MAX_ROW_SIZE
 
 ROWS = [{"id": "007", "prompt": 'Café, "noir"\u2028?'}, {"id": "1e3", "prompt": " a;b\nc "}]
@@ -44,6 +44,7 @@ CLEAN = {
     "joined.jsonl": "\ufeff" + LINES.replace("\n", "\n\ufeff"),
     "unended.JSONL.gz": LINES.rstrip(),
     "lines.json": LINES,
+    "was.csv.jsonl": LINES,
     "part-0001": LINES,
     "array.json": ARRAY,
     "array.jsonl": json.dumps(ROWS),
@@ -208,3 +209,47 @@ def test_parquet_keeps_its_types_and_the_limit(save, tmp_path, name):
         tasks(saved(rows[1:2]))
     with pytest.raises(ValueError, match="cannot be read as Parquet"):
         tasks(save(name, LINES))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "Prompt,second draft,\nid,prompt,topic\n1,a,b\n", "line 2 looks like the header"),
+        ("a.csv", "Prompt\nid;prompt\n1;a\n", "line 2 looks like the header"),
+        ("a.tsv", 'id\tprompt\n1\t"To be\n2\tb\n3\t12"\n', "line 2: a quote joins lines"),
+    ],
+)
+def test_a_table_that_could_be_read_two_ways_is_refused(save, name, content, message):
+    with pytest.raises(ValueError, match=message):
+        tasks(save(name, content))
+
+
+def test_awkward_rows_keep_their_places(save):
+    code = "def f():\n\treturn"
+    assert tasks(save("a.tsv", f'id\tprompt\n1\t"{code}"\n'))[0].row.cells["prompt"] == code
+    rows = tasks(save("a.csv", 'prompt\nfirst\n""\n\nthird\n'))
+    assert [(t.id, t.row.cells["prompt"]) for t in rows] == [(1, "first"), (2, ""), (3, "third")]
+    rows = tasks(save("a.json", "\ufeff" + ARRAY, encoding="UTF8"))
+    assert [task.row.cells for task in rows] == ROWS
+    [task] = tasks(save("a.jsonl", '{"id": 1e999, "prompt": "a"}'))
+    assert task.id == 1 and "invalid" in task.row.error
+
+
+@pytest.mark.integration
+def test_parquet_from_a_database(tmp_path):
+    import pyarrow.parquet
+
+    days = pyarrow.array([0, 2**31 - 1, 1], pyarrow.date32())
+    columns = {"id": [*map(Decimal, "789")], "prompt": [*"abc"], "day": days}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
+    rows = tasks(InputFile(tmp_path / "a.parquet"))
+    assert [(t.id, bool(t.row.error)) for t in rows] == [("7", False), (2, True), ("9", False)]
+
+
+def test_an_output_that_is_replaced_meanwhile_stops_the_job(tmp_path):
+    journal = Journal(tmp_path / "out.jsonl")
+    (tmp_path / "saved").touch()
+    (tmp_path / "saved").replace(journal.path)
+    journal.append(b"{}\n")
+    with pytest.raises(OSError, match="replaced while the job ran"):
+        journal.close()
