@@ -107,7 +107,7 @@ def test_bench_times_a_peer_as_json(tiny, capfd):
         ("bench --engine vllm", "needs the package vllm"),
         ("bench --engine transformers --dtype float16", "leave out dtype"),
         ("bench schema-8b --engine transformers", "cannot run schema-8b"),
-        ("serve", "No such command"),
+        ("train", "No such command"),
     ],
 )
 def test_a_mistake_gets_one_line(talker, capsys, arguments, message):

@@ -15,18 +15,31 @@ from tests.support.turbomind import later, run, small
 
 
 def reference_logits(checkpoint, tokens, bits):
+    """First as NumPy rounds. A value on the edge between two codes rounds either way, depending
+    on the processor, so then with each of those in turn rounded the other way."""
     import torch
     from transformers.models.llama import modeling_llama
 
-    attend = modeling_llama.eager_attention_forward
+    attend, edges = modeling_llama.eager_attention_forward, []
 
-    def rounding(module, queries, keys, values, *arguments, **keywords):
-        rounded = (torch.tensor(quantize(x.numpy(), bits)[1]) for x in (keys, values))
-        return attend(module, queries, *rounded, *arguments, **keywords)
+    def logits(flipped=None):
+        def rounding(module, queries, keys, values, *arguments, **keywords):
+            exact = np.stack([keys.numpy(), values.numpy()])
+            stored, rounded = quantize(exact, bits)
+            to_the_edge = 2 * (exact - rounded)
+            if flipped is None:
+                on_edge = np.abs(to_the_edge) > 0.999 * stored.ranges[..., :1]
+                edges.extend((module, tuple(at)) for at in np.argwhere(on_edge))
+            elif flipped[0] is module:
+                rounded[flipped[1]] += to_the_edge[flipped[1]]
+            return attend(module, queries, *torch.tensor(rounded), *arguments, **keywords)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(modeling_llama, "eager_attention_forward", rounding)
-        return checkpoint.logits(tokens)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(modeling_llama, "eager_attention_forward", rounding)
+            return checkpoint.logits(tokens)
+
+    yield logits()
+    yield from map(logits, edges)
 
 
 @pytest.mark.parametrize(("bits", "tp"), [(8, 1), (4, 4)])
@@ -42,8 +55,8 @@ def test_with_prefix_hits_sessions_and_tp(tiny, bits, tp, caplog):
             output = run(engine, ids, 4, session, output_logits="generation")
             assert output.metrics.cached_tokens == cached
             ours, seen = output.tensors["logits"], output.tokens[:-1]
-            # A value on the edge between two codes may round either way, so this is relative.
-            error = np.linalg.norm(ours - reference_logits(tiny(), seen, bits)[-4:])
+            references = reference_logits(tiny(), seen, bits)
+            error = min(np.linalg.norm(ours - reference[-4:]) for reference in references)
             assert error < 0.1 * np.linalg.norm(ours - tiny().logits(seen)[-4:])
     assert ("compare with 8" in caplog.text) == (bits == 4)
 

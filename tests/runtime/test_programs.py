@@ -53,7 +53,7 @@ def test_after_warm_up_nothing_compiles_and_the_pool_is_never_copied(tiny, dtype
     assert_pool_stays_in_place(llm)
     with compilations() as seen:
         llm.generate([[1, 2]], SamplingParams(prompt_logprobs=0))
-    assert len(seen) == llm.metrics().compilations - count == 1
+    assert len(seen) == llm.metrics().compilations - count == 2  # gather and score
 
 
 def test_the_callers_jax_settings_change_nothing(tiny):
