@@ -206,7 +206,8 @@ def test_ctrl_c_while_results_are_recorded_loses_nothing(llm, expected, monkeypa
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Generation, "_append", interrupted)
-        llm.step()
+        while not llm.is_finished():
+            llm.step()
     finished = []
     while not llm.is_finished():
         finished += llm.step()[0]
