@@ -105,10 +105,11 @@ class LLM:
         )
 
     def encode(
-        self, prompts: Prompt | Iterable[Prompt], *, add_special_tokens: bool = True
+        self, prompts: Sequence[Prompt], *, add_special_tokens: bool = True
     ) -> list[list[int]]:
         """The checked token ids that `generate` would run."""
-        return self._intake.encode(_listed(prompts), add_special_tokens=add_special_tokens)
+        batch = [prompts] if isinstance(prompts, str) else prompts
+        return self._intake.encode(batch, add_special_tokens=add_special_tokens)
 
     def encode_chats(
         self,
@@ -266,15 +267,12 @@ class LLM:
         ]
 
 
-def _listed(prompts: Any) -> list[Any]:
+def _pair(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingParams]]:
     if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable):
         raise ValueError(f"prompts={brief(prompts)} is invalid: use strings or lists of token ids")
     batch = [prompts] if isinstance(prompts, str) else list(prompts)
-    return [batch] if batch and all(isinstance(item, Integral) for item in batch) else batch
-
-
-def _pair(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingParams]]:
-    batch = _listed(prompts)
+    if batch and all(isinstance(item, Integral) for item in batch):
+        batch = [batch]
     params = SamplingParams() if params is None else params
     each: Any = params if isinstance(params, list | tuple) else [params] * len(batch)
     if len(each) != len(batch):
