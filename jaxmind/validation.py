@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -61,6 +61,17 @@ def check_strings(name: str, values: object) -> tuple[str, ...]:
 
 def check_ids(name: str, values: object) -> tuple[int, ...]:
     return tuple(check_int(name, token, 0) for token in _items(name, values))
+
+
+def list_prompts(name: str, given: Any) -> tuple[list[Any], bool]:
+    """And whether it was a single text or list of ids."""
+    if isinstance(given, Mapping | bytes) or not isinstance(given, Iterable):
+        raise ValueError(f"{name}={brief(given)} is invalid: use strings or lists of token ids")
+    if isinstance(given, str):
+        return [given], True
+    items = list(given)
+    lone = bool(items) and all(isinstance(item, Integral) for item in items)
+    return [items] if lone else items, lone
 
 
 def as_array(value: Any) -> np.ndarray:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import chain, count
-from numbers import Integral
 from typing import Any, Self, TypeVar
 
 from tqdm import tqdm
@@ -23,7 +22,7 @@ from jaxmind.engine.startup import start_engine
 from jaxmind.outputs import Completion, Delta, Metrics, Output, Score
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.text.tokenizer import Conversation, Tokenizer
-from jaxmind.validation import brief
+from jaxmind.validation import brief, list_prompts
 
 logger = logging.getLogger(__name__)
 
@@ -268,11 +267,7 @@ class LLM:
 
 
 def _pair(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingParams]]:
-    if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable):
-        raise ValueError(f"prompts={brief(prompts)} is invalid: use strings or lists of token ids")
-    batch = [prompts] if isinstance(prompts, str) else list(prompts)
-    if batch and all(isinstance(item, Integral) for item in batch):
-        batch = [batch]
+    batch, _ = list_prompts("prompts", prompts)
     params = SamplingParams() if params is None else params
     each: Any = params if isinstance(params, list | tuple) else [params] * len(batch)
     if len(each) != len(batch):

@@ -1,16 +1,15 @@
 """Turns contexts and continuations into generations that only score their prompts."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
-from numbers import Integral
 from typing import Any, NamedTuple
 
 from jaxmind.engine.generation import Generation
 from jaxmind.engine.intake import Extras, Intake, Prompt
 from jaxmind.outputs import Score
 from jaxmind.sampling_params import SamplingParams
-from jaxmind.validation import as_array, brief
+from jaxmind.validation import as_array, list_prompts
 
 # One alternative tells whether a token is the likeliest. The sample only ends the generation.
 _PARAMS = SamplingParams(temperature=0, max_tokens=1, ignore_eos=True, prompt_logprobs=1)
@@ -66,16 +65,10 @@ def score_of(generation: Generation) -> Score:
 
 
 def _listed(name: str, given: Any) -> tuple[list[Any], bool]:
-    """And whether it was a single text or list of ids."""
-    if isinstance(given, Mapping | bytes) or not isinstance(given, Iterable):
-        raise ValueError(f"{name}={brief(given)} is invalid: use strings or lists of token ids")
-    if isinstance(given, str) or (
-        hasattr(given, "ndim") and as_array(given).dtype.kind in "iu" and given.ndim == 1
-    ):
+    """A row of integers is one prompt, even if it is empty, or JAX's or PyTorch's."""
+    if getattr(given, "ndim", 0) == 1 and as_array(given).dtype.kind in "iu":
         return [given], True
-    items = list(given)
-    lone = bool(items) and all(isinstance(item, Integral) for item in items)
-    return [items] if lone else items, lone
+    return list_prompts(name, given)
 
 
 class _Encoder:
@@ -107,18 +100,15 @@ class _Encoder:
     def _split(
         self, left: Prompt, right: Prompt, known: dict[str, list[int]], place: int
     ) -> tuple[list[int], list[int]]:
-        if isinstance(left, str):
-            length, rest = len(known[left]), None
-            # Together, as the model would have seen them. A token that spans both is scored.
-            if isinstance(right, str) and (n := _shared_length(known[left], known[left + right])):
-                length, rest = n, known[left + right][n:]
-            context = self._contexts.setdefault((left, length), known[left][:length])
-            if rest is not None:
-                return context, rest
-        else:
+        if not isinstance(left, str):
             if id(left) not in self._contexts:
                 self._contexts[id(left)] = self._intake.token_ids(left, f"context {place}")
             context = self._contexts[id(left)]
+        elif isinstance(right, str) and (n := _shared_length(known[left], known[left + right])):
+            # Together, as the model would have seen them. A token that spans both is scored.
+            return self._contexts.setdefault((left, n), known[left][:n]), known[left + right][n:]
+        else:
+            context = self._contexts.setdefault((left, len(known[left])), known[left])
         if isinstance(right, str):
             return context, self._following(context, right)
         return context, self._intake.token_ids(right, f"continuation {place}")
