@@ -43,8 +43,13 @@ class Sequence:
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
         self.stem_len = self.context_len or self.prompt_len
+        self.resalt(self.salt)
+
+    def resalt(self, salt: bytes) -> None:
+        """Ask for KV of another kind. Not while a scheduler has the sequence."""
+        self.salt, self._page_keys = salt, []
         stem = self.tokens[: self.stem_len]
-        self.stem_key = ("stem", _digest(self.salt, stem)) if self.shareable else object()
+        self.stem_key = ("stem", _digest(salt, stem)) if self.shareable else object()
 
     @property
     def length(self) -> int:
