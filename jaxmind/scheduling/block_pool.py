@@ -44,14 +44,9 @@ class BlockPool:
                 else:
                     self.free.append(page)
 
-    def match(self, keys: Iterable[Hashable]) -> list[int]:
-        """The pages of the longest indexed run at the start of `keys`."""
-        pages = []
-        for key in keys:
-            if key not in self._page_by_key:
-                break
-            pages.append(self._page_by_key[key])
-        return pages
+    def find(self, key: Hashable) -> int:
+        """The page indexed under `key`, or else 0."""
+        return self._page_by_key.get(key, 0)
 
     def publish(self, page: int, key: Hashable) -> None:
         if self._page_by_key.setdefault(key, page) == page:

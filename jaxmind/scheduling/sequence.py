@@ -11,7 +11,7 @@ class Memo(NamedTuple):
     """The KV that a session's last turn left behind. It holds no page: it names them in the
     pool's index, where they last until they are evicted."""
 
-    keys: tuple[object, ...]  # One for each page.
+    keys: tuple[object, ...]  # One for each page: by position, then by group.
     length: int  # Leading positions that are still the session's.
     salt: bytes
 
@@ -35,8 +35,11 @@ class Sequence:
     computed: int = field(default=0, init=False)  # Positions whose KV is written or scheduled.
     pending: int = field(default=0, init=False)  # Samples still on the device.
     slot: int = field(default=-1, init=False)
-    pages: list[int] = field(default_factory=list, init=False)
-    published: int = field(default=0, init=False)  # Pages offered to the prefix index.
+    # For each group of layers, the page of each column, which is a run of `page_size` positions.
+    tables: list[list[int]] = field(default_factory=list, init=False)
+    behind: int = field(default=0, init=False)  # Columns that have left the sliding window.
+    published: int = field(default=0, init=False)  # Columns offered to the prefix index.
+    tenure: object = field(default=None, init=False)  # New at each admission; in its memo's keys.
     borrowed: int = field(default=0, init=False)  # Positions found computed at admission.
     _page_keys: list[bytes] = field(default_factory=list, init=False)
 

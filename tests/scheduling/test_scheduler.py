@@ -1,5 +1,6 @@
 from jaxmind.scheduling.block_pool import BlockPool
-from jaxmind.scheduling.scheduler import Limits, Scheduler
+from jaxmind.scheduling.limits import Limits
+from jaxmind.scheduling.scheduler import Scheduler
 from jaxmind.scheduling.sequence import Sequence
 
 
@@ -51,7 +52,7 @@ def test_twins_share_a_prompt_shorter_than_a_page():
     scheduler, (parent, *twins) = start(*[range(5)] * 3, prefix_caching=False)
     step = scheduler.schedule()
     assert [grant.seq for grant in step.grants] == [parent]
-    assert step.copies_after == [(parent.pages[0], twin.pages[0]) for twin in twins]
+    assert step.copies_after == [(parent.tables[0][0], twin.tables[0][0]) for twin in twins]
     assert [grant[1:] for grant in scheduler.schedule().grants] == [(5, 1, 1), (4, 1, 1), (4, 1, 1)]
 
 
@@ -74,7 +75,7 @@ def test_a_burst_stops_at_each_limit():
     short.max_len = 18
     advance(scheduler)
     assert advance(scheduler) == [(15, 1, 2), (3, 1, 4)]
-    assert len(short.pages) == 2
+    assert len(short.tables[0]) == 2
     assert advance(scheduler) == [(7, 1, 1)]
 
 
@@ -86,7 +87,17 @@ def test_eviction_takes_free_pages_then_the_oldest_tails():
     pool.release([a, b])
     pool.release([c])
     assert pool.allocate(2) == [4, b]
-    assert pool.match([bytes([a]), bytes([b]), bytes([c])]) == [a]
+    assert [pool.find(bytes([page])) for page in (a, b, c)] == [a, 0, c]
     pool.share([a])
     pool.release([a])
     assert pool.allocate(1) == [c]
+
+
+def test_a_new_salt_matches_nothing_from_before():
+    scheduler, [seq] = start(range(40))
+    advance(scheduler)
+    scheduler.remove(seq)
+    seq.resalt(b"long")
+    assert seq.stem_key == Sequence(list(range(40)), 48, b"long").stem_key
+    scheduler.add(seq)
+    assert advance(scheduler) == [(0, 41, 1)]
