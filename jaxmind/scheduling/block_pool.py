@@ -22,11 +22,14 @@ class BlockPool:
         return len(self.free) + len(self.cached)
 
     def allocate(self, count: int) -> list[int]:
-        """Take free pages, and only then evict cached ones."""
         assert count <= self.available
-        pages = [self.free.pop() if self.free else self._evict() for _ in range(count)]
-        self.holders.update(pages)
-        return pages
+        return [self.take() for _ in range(count)]
+
+    def take(self) -> int:
+        """A free page, or failing that a cached one."""
+        page = self.free.pop() if self.free else self._evict()
+        self.holders[page] = 1
+        return page
 
     def share(self, pages: list[int]) -> None:
         self.holders.update(pages)

@@ -4,7 +4,7 @@ A sequence has a table for each group of layers, all of one length. It holds eve
 name. In a sliding group, the columns before `seq.behind` have left the window, and name page 0.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 from jaxmind.scheduling.block_pool import BlockPool
@@ -97,19 +97,20 @@ class PageTables:
         self.pool.share(_held(seq))
         copies = self._copy_column(seq, [table[whole] for table in loan.tables]) if rest else []
         if not self.limits.window:  # No page will come back, so there is no gain in waiting.
-            self.grow(seq, seq.length)
+            self.grow(seq, self.missing_columns(seq, seq.length))
         return copies
 
-    def missing(self, seq: Sequence, positions: int) -> int:
-        """The pages that would extend the tables to `positions`."""
-        return max(0, self.limits.columns(positions) - len(seq.tables[0])) * len(self._groups)
+    @property
+    def spare_columns(self) -> int:
+        return self.pool.available // len(self._groups)
 
-    def grow(self, seq: Sequence, positions: int) -> int:
-        """Extend the tables to `positions`, or as far as the pool allows. Returns how far."""
-        if columns := min(self.missing(seq, positions), self.pool.available) // len(self._groups):
+    def missing_columns(self, seq: Sequence, positions: int) -> int:
+        return self.limits.columns(positions) - len(seq.tables[0])
+
+    def grow(self, seq: Sequence, columns: int) -> None:
+        for _ in range(columns):
             for table in seq.tables:
-                table += self.pool.allocate(columns)
-        return min(positions, len(seq.tables[0]) * self.limits.page_size)
+                table.append(self.pool.take())
 
     def _shared(self, loan: Loan) -> list[list[int]]:
         whole, behind = loan.length // self.limits.page_size, self.limits.first_visible(loan.length)
@@ -130,11 +131,16 @@ class PageTables:
 
     # Giving pages back.
 
-    def slide(self, seq: Sequence) -> None:
-        """Release what no later query sees. The sequence's last step must have been dispatched."""
-        behind = self.limits.first_visible(seq.computed)
-        if behind == seq.behind:
-            return
+    def slide(self, seqs: Iterable[Sequence]) -> None:
+        """Release what no later query sees. Every step so far must have been dispatched."""
+        if window := self.limits.window:
+            size = self.limits.page_size
+            for seq in seqs:
+                # Spelled out, since this runs for every row of every step.
+                if (behind := (seq.computed - window + 1) // size) > seq.behind:
+                    self._leave_behind(seq, behind)
+
+    def _leave_behind(self, seq: Sequence, behind: int) -> None:
         self.publish(seq)
         for column in range(seq.behind, behind):  # So the oldest are evicted first.
             if column == (seq.stem_len - 1) // self.limits.page_size:

@@ -52,9 +52,7 @@ class Scheduler:
     def schedule(self) -> Step:
         """Plan the next step, once the last has been dispatched. It has no grants if nothing can
         run until results arrive."""
-        if self.limits.window:
-            for seq in self.running:
-                self._tables.slide(seq)
+        self._tables.slide(self.running)
         step, preemptions = Step(), self.preemptions
         budget, page_size = self._budget(), self.limits.page_size
         for seq in list(self.running):
@@ -95,11 +93,12 @@ class Scheduler:
     def _grow_and_grant(self, step: Step, seq: Sequence, budget: int) -> int:
         """Grant what the pool has pages for. A chunk that is cut short spends the whole budget,
         so that nothing newer overtakes it."""
-        length = seq.length
+        length, tables = seq.length, self._tables
         end = min(length, seq.computed + budget)
         if seq.computed < seq.stem_len <= end and self._crowds_out_forks(seq, end):
             end = seq.stem_len - 1
-        end = self._tables.grow(seq, end)
+        tables.grow(seq, min(tables.missing_columns(seq, end), tables.spare_columns))
+        end = min(end, len(seq.tables[0]) * self.limits.page_size)
         size = self._grant(step, seq, length, end - seq.computed)
         return size if end == length else budget
 
@@ -107,12 +106,12 @@ class Scheduler:
         """Twins must fork in the step that completes the stem, before the window moves on. If pages
         are scarce, that step had better not also hold a long chunk's."""
         limits, next_up = self.limits, next(iter(self.waiting), None)
-        spare = self.pool.available - self._tables.missing(seq, end)
+        spare = self._tables.spare_columns - self._tables.missing_columns(seq, end)
         return (
             next_up is not None
             and next_up.stem_key == seq.stem_key
             and limits.first_visible(seq.stem_len - 1) > seq.behind
-            and spare < limits.slots * len(limits.windows)
+            and spare < limits.slots  # Each sequence may want one more column.
         )
 
     def _admit_waiting(self, step: Step, budget: int) -> None:
@@ -147,17 +146,17 @@ class Scheduler:
         # A sequence's last token is sampled but never computed.
         ends = {seq: min(start + burst, seq.max_len - 1) for seq, start, _, _ in grants}
         missing = {
-            seq: self._tables.missing(seq, end)
+            seq: self._tables.missing_columns(seq, end)
             for seq, end in ends.items()
             if end > len(seq.tables[0]) * page_size
         }
         # A burst always takes its full time, so some row must have a use for all of it.
-        if sum(missing.values()) > self.pool.available or all(
+        if sum(missing.values()) > self._tables.spare_columns or all(
             ends[seq] < start + burst for seq, start, _, _ in grants
         ):
             return
-        for seq in missing:
-            self._tables.grow(seq, ends[seq])
+        for seq, columns in missing.items():
+            self._tables.grow(seq, columns)
         for i, (seq, end) in enumerate(ends.items()):
             start = seq.computed - 1
             seq.pending += end - seq.computed
@@ -167,8 +166,8 @@ class Scheduler:
     def _make_room(self, step: Step, seq: Sequence) -> bool:
         """Find pages for one more token, preempting the newest sequences. False if `seq` has to
         sit this step out."""
-        missing = self._tables.missing(seq, seq.computed + 1)
-        while missing > self.pool.available:
+        missing = self._tables.missing_columns(seq, seq.computed + 1)
+        while missing > self._tables.spare_columns:
             if self.limits.window and any(grant.size > 1 for grant in step.grants):
                 return False  # That chunk is about to give pages back.
             victim = next(reversed(self.running))
