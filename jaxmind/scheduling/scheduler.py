@@ -56,12 +56,15 @@ class Scheduler:
         step, preemptions = Step(), self.preemptions
         budget, page_size = self._budget(), self.limits.page_size
         for seq in list(self.running):
-            if not budget or seq not in self.running:  # Preempted, as are all later ones.
+            if not (budget and seq.tables):  # Preempted, as are all later ones.
                 break
             length = seq.length
             if length >= seq.max_len:
                 continue
             if length <= len(seq.tables[0]) * page_size:
+                budget -= self._grant(step, seq, length, budget)
+            elif length == seq.computed + 1 and self._tables.spare_columns:  # Common, so direct.
+                self._tables.grow(seq, 1)
                 budget -= self._grant(step, seq, length, budget)
             elif self._make_room(step, seq):
                 budget -= self._grow_and_grant(step, seq, budget)
@@ -144,7 +147,10 @@ class Scheduler:
         if burst == 1:
             return
         # A sequence's last token is sampled but never computed.
-        ends = {seq: min(start + burst, seq.max_len - 1) for seq, start, _, _ in grants}
+        ends = {
+            seq: start + burst if start + burst < seq.max_len else seq.max_len - 1  # Beats min().
+            for seq, start, _, _ in grants
+        }
         missing = {
             seq: self._tables.missing_columns(seq, end)
             for seq, end in ends.items()

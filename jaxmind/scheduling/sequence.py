@@ -91,8 +91,9 @@ class Grant(NamedTuple):
     @property
     def only_decodes(self) -> bool:
         """Whether a token goes in and a token comes out, and nothing else."""
-        seq, start, size, draws = self
-        return size == 1 and draws > 0 and seq.report_from is None and start >= seq.plain_from
+        seq = self.seq  # By name: unpacking a named tuple is slower.
+        one_for_one = self.size == 1 and self.draws > 0
+        return one_for_one and seq.report_from is None and self.start >= seq.plain_from
 
 
 @dataclass
