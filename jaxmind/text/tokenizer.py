@@ -1,5 +1,6 @@
 """The model's tokenizer and chat template, as transformers applies them."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -21,6 +22,12 @@ class Tokenizer:
     def __init__(self, hf: Any, *, native: bool = False) -> None:
         self.hf = hf
         self.sentencepiece: SentencePieceTokenizer | None = hf if native else None
+        # Going through it is several times faster than through transformers.
+        self.backend: Any = getattr(hf, "backend_tokenizer", None)
+        if self.backend is not None:
+            # Or the first call would, while other threads may be inside the tokenizer.
+            self.backend.no_padding()
+            self.backend.no_truncation()
         self.eos_id: int | None = hf.eos_token_id
         vocab = hf.get_vocab()
         self.size: int = max(vocab.values()) + 1
@@ -33,8 +40,7 @@ class Tokenizer:
         """With `native`, a tokenizer.model is read by us, in place of the repository's code."""
         if not any((folder / name).is_file() for name in _FILES):
             return None
-        # transformers would otherwise warn that PyTorch, which we do not need, is missing.
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        _hush_transformers()
         from transformers import AutoTokenizer
 
         reader: Any = AutoTokenizer
@@ -46,10 +52,32 @@ class Tokenizer:
             hf = reader.from_pretrained(folder, trust_remote_code=trust_remote_code and not native)
         except Exception as error:  # The tokenizers library raises bare Exceptions.
             raise ValueError(f"cannot load the tokenizer in {folder}: {error}") from error
-        # Given only its config, transformers makes up a tokenizer of the special tokens.
-        if len(hf) <= len(hf.added_tokens_decoder) + 1:
+        if _lacks_vocabulary(hf):
             raise ValueError(f"the tokenizer in {folder} has no vocabulary: add its tokenizer.json")
         return cls(hf, native=native)
+
+    @classmethod
+    def wrap(cls, hf_tokenizer: object) -> "Tokenizer":
+        """Around a copy, so that the caller may go on using its own, from any thread. Each call
+        to a transformers tokenizer rewrites the padding and truncation that all calls share."""
+        _hush_transformers()
+        from transformers import PreTrainedTokenizerBase
+
+        from jaxmind.text.sentencepiece import SentencePieceTokenizer
+
+        if not isinstance(hf_tokenizer, PreTrainedTokenizerBase):
+            raise ValueError(
+                f"tokenizer={brief(hf_tokenizer)} is invalid: use a transformers tokenizer, "
+                "such as AutoTokenizer.from_pretrained returns"
+            )
+        name = type(hf_tokenizer).__name__
+        if _lacks_vocabulary(hf_tokenizer):
+            raise ValueError(f"this {name} has no vocabulary: load it with from_pretrained")
+        try:
+            hf = copy.deepcopy(hf_tokenizer)
+        except Exception as error:  # A step written in Python cannot be serialised.
+            raise ValueError(f"cannot copy this {name}: {error}") from error
+        return cls(hf, native=isinstance(hf, SentencePieceTokenizer))
 
     def encode(self, texts: list[str], *, add_special_tokens: bool = True) -> list[list[int]]:
         for text in texts:
@@ -72,14 +100,14 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         """Without special tokens, and with whitespace exactly as it was generated."""
-        if self._backend is not None:
-            return self._backend.decode(ids, skip_special_tokens=True)
+        if self.backend is not None:
+            return self.backend.decode(ids, skip_special_tokens=True)
         return self.hf.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def decode_with_special(self, ids: list[int], *, spaced: bool = False) -> str:
         """As in LMDeploy, `spaced` sets added tokens apart only for tokenizers in Python."""
-        if self._backend is not None:
-            return self._backend.decode(ids, skip_special_tokens=False)
+        if self.backend is not None:
+            return self.backend.decode(ids, skip_special_tokens=False)
         runs = [ids]
         if spaced and not self.sentencepiece:
             added = set(self.added_ids.values())
@@ -107,10 +135,15 @@ class Tokenizer:
         [whole], [plain] = (self.encode(["a"], add_special_tokens=add) for add in (True, False))
         return whole[::-1].index(plain[-1]) if plain else 0
 
-    @cached_property
-    def _backend(self) -> Any:
-        # Several times faster than going through transformers, which matters once per token.
-        return getattr(self.hf, "backend_tokenizer", None)
+
+def _hush_transformers() -> None:
+    """It would warn that PyTorch, which we do not need, is missing."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+def _lacks_vocabulary(hf: Any) -> bool:
+    """Given only its config, transformers makes up a tokenizer of the special tokens."""
+    return len(hf) <= len(hf.added_tokens_decoder) + 1
 
 
 def plain_messages(conversation: object) -> list[dict[str, Any]]:
