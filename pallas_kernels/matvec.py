@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels import mosaic
+from pallas_kernels.gates import Gate, apply_gate
 from pallas_kernels.mosaic import Ref
 
 _OUTPUTS = 4
@@ -30,13 +31,14 @@ def matvec(
     *,
     norm_scale: Float[Array, " inputs"] | None = None,
     norm_eps: float = 0,
+    gate: Gate | None = None,
     addend: Float[Array, " outputs"] | None = None,
 ) -> Float[Array, " outputs"]:
-    """With a `norm_scale`, x is RMS-normalised first. Two parts are a gate and what it gates."""
+    """With a `norm_scale`, x is RMS-normalised first. With a `gate` there are two parts."""
     _, outputs, inputs = weights.shape
     assert outputs % _OUTPUTS == 0 and inputs % 64 == 0
     return plgpu.kernel(
-        partial(_kernel, norm_eps),
+        partial(_kernel, norm_eps, gate),
         out_type=jax.ShapeDtypeStruct((outputs,), dtype),
         grid=(outputs // _OUTPUTS,),
         grid_names=("outputs",),
@@ -46,7 +48,13 @@ def matvec(
 
 
 def _kernel(
-    eps: float, x_ref: Ref, weights_ref: Ref, scale_ref: Ref, addend_ref: Ref, out_ref: Ref
+    eps: float,
+    gate: Gate | None,
+    x_ref: Ref,
+    weights_ref: Ref,
+    scale_ref: Ref,
+    addend_ref: Ref,
+    out_ref: Ref,
 ) -> None:
     parts, _, inputs = weights_ref.shape
     outputs = pl.ds(lax.axis_index("outputs") * _OUTPUTS, _OUTPUTS)
@@ -75,5 +83,5 @@ def _kernel(
     *products, squares = sums
     if scale_ref is not None:
         products = [product * lax.rsqrt(squares / inputs + eps) for product in products]
-    y = products[0] if parts == 1 else products[0] / (1 + jnp.exp(-products[0])) * products[1]
+    y = apply_gate(gate, *products) if gate else products[0]
     mosaic.store(out_ref.at[outputs], y + addend)

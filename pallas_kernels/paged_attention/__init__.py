@@ -28,11 +28,13 @@ def paged_attention(
     tiles: Tiles,
     *,
     window: int | None = None,
+    scale: float | None = None,
     backend: Backend = "xla",
 ) -> Float[Array, "tokens heads head_dim"]:
     """Attend each token to its sequence's keys up to its own, or to the last `window` of them.
 
     The cache already holds the batch's own keys and values. Padding tokens come out as zeros.
+    Pages behind the window may hold anything. Scores are scaled by head_dim ** -0.5 by default.
     """
     pool = cache.codes if isinstance(cache, QuantizedCache) else cache
     chex.assert_rank([q, pool, tiles.page_table], [3, 3, 2])
@@ -50,4 +52,4 @@ def paged_attention(
     chex.assert_equal_shape([tiles.seq, tiles.start, tiles.count, tiles.end])
     # Imported on use: Mosaic GPU is slow to load, and differs on the oldest JAX that we support.
     module = importlib.import_module(f"{__name__}.{backend}")
-    return module.paged_attention(q, cache, tiles, window=window)
+    return module.paged_attention(q, cache, tiles, window=window, scale=scale or q.shape[2] ** -0.5)

@@ -27,7 +27,12 @@ _NO_SCORE = tl.constexpr(NO_SCORE)
 
 
 def paged_attention(
-    q: Float[Array, "tokens heads head_dim"], cache: Cache, tiles: Tiles, *, window: int | None
+    q: Float[Array, "tokens heads head_dim"],
+    cache: Cache,
+    tiles: Tiles,
+    *,
+    window: int | None,
+    scale: float,
 ) -> Float[Array, "tokens heads head_dim"]:
     tokens, all_heads, head_dim = q.shape
     # A plain cache has no ranges, and stands in for them unread.
@@ -67,7 +72,7 @@ def paged_attention(
         PAGE_SIZE=tiles.page_size,
         BLOCK=block,
         WINDOW=window or 0,
-        SCALE=head_dim**-0.5 * math.log2(math.e),
+        SCALE=scale * math.log2(math.e),
     )
     return parts[0] if splits == 1 else merge_splits(parts, list(log_totals))
 

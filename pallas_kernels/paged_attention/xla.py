@@ -19,7 +19,12 @@ _CPU_GROUP, _GPU_GROUP = 4, 256
 
 
 def paged_attention(
-    q: Float[Array, "tokens heads head_dim"], cache: Cache, tiles: Tiles, *, window: int | None
+    q: Float[Array, "tokens heads head_dim"],
+    cache: Cache,
+    tiles: Tiles,
+    *,
+    window: int | None,
+    scale: float,
 ) -> Float[Array, "tokens heads head_dim"]:
     group = min(len(tiles.seq), _CPU_GROUP if jax.default_backend() == "cpu" else _GPU_GROUP)
     within = jnp.arange(tiles.size)
@@ -33,7 +38,7 @@ def paged_attention(
         position = end - count + within
         queries = q.at[token].get(mode="clip")
         pages = tiles.page_table[seq[:, 0]]
-        result = _attend(queries, position, end, pages, cache, tiles.page_size, window)
+        result = _attend(queries, position, end, pages, cache, tiles.page_size, window, scale)
         return out.at[token].set(result, mode="drop")
 
     live = jnp.sum(tiles.end > 0)
@@ -48,13 +53,15 @@ def _attend(
     cache: Cache,
     page_size: int,
     window: int | None,
+    scale: float,
 ) -> Float[Array, "tiles size heads head_dim"]:
     """An online softmax over one block of keys at a time."""
     tiles, size, _, head_dim = q.shape
     kv_heads, block = jax.tree.leaves(cache)[0].shape[1] // 2, math.gcd(page_size, 64)
     read_blocks = jax.vmap(lambda cell: read_cache(cache, cell, block, head_dim, q.dtype))
     grouped = q.reshape(tiles, size, kv_heads, -1, head_dim).transpose(0, 2, 1, 3, 4)
-    first = jnp.maximum(position[:, :1] + 1 - window, 0) // block if window else 0 * end
+    oldest = jnp.maximum(position[:, :1] + 1 - window, 0) if window else 0 * end
+    first = oldest // block
 
     def step(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         acc, top, total = carry
@@ -63,13 +70,14 @@ def _attend(
         kv = read_blocks((page * page_size + start % page_size)[:, 0])
         kv = kv.reshape(tiles, block, kv_heads, 2, head_dim)
         key = start + jnp.arange(block)
-        # A recycled page may hold NaN past the sequence's end, and a zero weight would not hide it.
-        k, v = jnp.where((key < end)[..., None, None, None], kv, 0).transpose(3, 0, 2, 1, 4)
+        # Other cells may hold NaN, and a zero weight would not hide it.
+        live = (key >= oldest) & (key < end)
+        k, v = jnp.where(live[..., None, None, None], kv, 0).transpose(3, 0, 2, 1, 4)
 
         distance = position[:, None, :, None, None] - key[:, None, None, None, :]
         visible = (distance >= 0) & (distance < window) if window else distance >= 0
         scores = jnp.where(visible, _product("thsgd,thkd->thsgk", grouped, k), -jnp.inf)
-        scores *= head_dim**-0.5
+        scores *= scale
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
         decay, weights = jnp.exp(top - new_top), jnp.exp(scores - new_top)
         acc = acc * decay + _product("thsgk,thkd->thsgd", weights.astype(q.dtype), v)

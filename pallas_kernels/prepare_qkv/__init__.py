@@ -8,8 +8,9 @@ from jaxtyping import Array, Float, Int32
 from pallas_kernels.backends import Backend
 from pallas_kernels.paged_attention import Cache, QuantizedCache
 from pallas_kernels.prepare_qkv.operands import HeadNorm, Rotation
+from pallas_kernels.prepare_qkv.xla import norm_and_rotate
 
-__all__ = ["HeadNorm", "Rotation", "prepare_qkv"]
+__all__ = ["HeadNorm", "Rotation", "norm_and_rotate", "prepare_qkv"]
 
 
 def prepare_qkv(

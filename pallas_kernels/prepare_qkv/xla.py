@@ -11,13 +11,17 @@ from pallas_kernels.prepare_qkv.operands import HeadNorm, Rotation
 def prepare_qkv(
     qkv: Array, norm: HeadNorm | None, rotation: Rotation, cache: Cache, cells: Array
 ) -> tuple[Array, Cache]:
-    tokens, _, members, head_dim = qkv.shape
-    wide = qkv.astype(jnp.float32)
+    qkv = norm_and_rotate(qkv, norm, rotation)
+    kv = qkv[:, :, -2:].reshape(len(qkv), -1, qkv.shape[3])
+    return qkv[:, :, :-2], write_cache(cache, kv, cells)
+
+
+def norm_and_rotate(qkv: Array, norm: HeadNorm | None, rotation: Rotation) -> Array:
+    members, wide = qkv.shape[2], qkv.astype(jnp.float32)
     if norm is not None:
         wide *= lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + norm.eps)
         wide *= norm.scales
     rotation = Rotation(*(table[:, None, None] for table in rotation))
     turned = jnp.concatenate(rotation.turn(*jnp.split(wide, 2, axis=-1)), axis=-1)
     # Turning V as well, and then putting it back, spares a kernel that would slice it off.
-    qkv = jnp.where(jnp.arange(members)[:, None] < members - 1, turned.astype(qkv.dtype), qkv)
-    return qkv[:, :, :-2], write_cache(cache, qkv[:, :, -2:].reshape(tokens, -1, head_dim), cells)
+    return jnp.where(jnp.arange(members)[:, None] < members - 1, turned.astype(qkv.dtype), qkv)

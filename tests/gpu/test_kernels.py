@@ -7,7 +7,7 @@ import pytest
 
 from jaxmind.runtime.devices import start_backend
 from pallas_kernels.paged_attention import write_cache
-from tests.support import int4, matvec, qkv
+from tests.support import grouped, int4, matvec, qkv
 from tests.support.attention import CASES, QUANTIZED_CASES, Case, assert_close
 
 pytestmark = pytest.mark.gpu
@@ -32,6 +32,10 @@ QUANTIZED = QUANTIZED_CASES | {
 MATMULS = int4.CASES | {
     "a wide layer": int4.Case(16, 12288, 1024),
     "a deep layer": int4.Case(64, 1024, 12288, block=64),
+}
+GROUPED = grouped.CASES | {
+    "a real layer": grouped.Case(600, 16, 4, outputs=768, inputs=2048, gated=True),
+    "64 rows to a tile": grouped.Case(100, 16, 4, outputs=2048, inputs=768),
 }
 
 
@@ -68,6 +72,11 @@ def test_attention_on_a_quantized_cache(case, backend):
 @pytest.mark.parametrize("case", MATMULS.values(), ids=MATMULS)
 def test_int4_matmul(case, backend):
     assert_right_and_steady(case.multiply(backend), *case.build(backend), case.dtype)
+
+
+@pytest.mark.parametrize("case", GROUPED.values(), ids=GROUPED)
+def test_grouped_matmul(case, backend):
+    assert_right_and_steady(case.multiply(backend), *case.build(), case.dtype)
 
 
 @pytest.mark.parametrize("case", matvec.CASES.values(), ids=matvec.CASES)

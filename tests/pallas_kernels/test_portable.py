@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from pallas_kernels.paged_attention import paged_attention, plan_decode
-from tests.support import attention, int4
+from tests.support import attention, grouped, int4
 from tests.support.triton import CARDS, interpreting, lowering_for
 
 pytestmark = [
@@ -37,12 +37,16 @@ COMPILED = {
     "matmul": int4.Case(1, 64, 1024),
     "matmul, most stages": int4.Case(32, 64, 256, block=64, dtype="float16"),
     "matmul, most rows": int4.Case(128, 64, 256, block=32),
+    "experts, fewest rows": grouped.Case(1, 4, 2, inputs=512),
+    "experts, most rows": grouped.Case(200, 2, 1, inputs=512, gated=True),
 }
 
 
 def lower(case, wrap=lambda function: function):
     if isinstance(case, int4.Case):
         function, (arguments, _) = case.multiply("portable"), case.build("portable")
+    elif isinstance(case, grouped.Case):
+        function, (arguments, _) = case.multiply("portable"), case.build()
     else:
         function, (arguments, _) = case.attend("portable"), case.build()
     return jax.jit(wrap(function)).trace(*arguments).lower(lowering_platforms=("cuda",))
@@ -60,12 +64,10 @@ def test_int4_matmul_in_the_interpreter(case):
         case.check("portable")
 
 
-def test_pages_behind_the_window_may_be_given_away():
-    case = attention.Case((120,), window=20)
-    (*arguments, table), expected = case.build()
-    table[0, : 100 // case.page_size] = 0  # A page of NaN.
+@pytest.mark.parametrize("case", grouped.CASES.values(), ids=grouped.CASES)
+def test_grouped_matmul_in_the_interpreter(case):
     with interpreting():
-        attention.assert_close(case.attend("portable")(*arguments, table), expected, case.dtype)
+        case.check("portable")
 
 
 @pytest.mark.parametrize("page_size", [16, 64])

@@ -23,6 +23,7 @@ class Case:
     window: int | None = None
     dtype: str = "bfloat16"
     bits: int = 0
+    scale: float | None = None
 
     def attend(self, backend):
         def call(q, cache, query_lens, kv_lens, table):
@@ -31,7 +32,9 @@ class Case:
             else:
                 shape = {"page_size": self.page_size, "tokens": len(q), "group": self.group}
                 tiles = plan_ragged(query_lens, kv_lens, table, **shape)
-            return paged_attention(q, cache, tiles, window=self.window, backend=backend)
+            return paged_attention(
+                q, cache, tiles, window=self.window, scale=self.scale, backend=backend
+            )
 
         return jax.jit(call)
 
@@ -54,9 +57,13 @@ class Case:
             kv, positions = normal(keys, *cache.shape[1:]), np.arange(keys)
             cache[pages[positions // page] * page + positions % page] = kv
             pages[-(-keys // page) :] = 0
+            if self.window:
+                pages[: max(keys - queries + 1 - self.window, 0) // page] = 0
             if keys:
                 kv = quantize(kv, self.bits)[1] if self.bits else kv
-                expected[at : at + queries] = dense_attention(q[at : at + queries], kv, self.window)
+                expected[at : at + queries] = dense_attention(
+                    q[at : at + queries], kv, self.window, self.scale
+                )
             at += queries
         cache = quantize(cache, self.bits)[0] if self.bits else cache
         return (q, cache, np.int32(query_lens), np.int32(self.kv_lens), table), expected
@@ -81,14 +88,14 @@ def quantize(kv, bits):
     return QuantizedCache(stored, ranges), codes * scale + zero
 
 
-def dense_attention(q, kv, window=None):
+def dense_attention(q, kv, window=None, scale=None):
     """`q` holds the last tokens of the sequence whose keys and values are `kv`."""
     q, kv = q.astype(np.float64).swapaxes(0, 1), kv.astype(np.float64).swapaxes(0, 1)
     k, v = (kv[part::2].repeat(2 * len(q) // len(kv), axis=0) for part in (0, 1))
     keys = np.arange(k.shape[1])
     distance = keys[-q.shape[1] :, None] - keys
     visible = (distance >= 0) & (distance < (window or np.inf))
-    weights = np.where(visible, np.exp(q @ k.swapaxes(1, 2) / np.sqrt(q.shape[2])), 0)
+    weights = np.where(visible, np.exp(q @ k.swapaxes(1, 2) * (scale or q.shape[2] ** -0.5)), 0)
     return (weights @ v / weights.sum(axis=2, keepdims=True)).swapaxes(0, 1)
 
 
@@ -104,13 +111,16 @@ CASES = {
     "decode with padding": Case((130, 0, 5, 64), head_dim=128, page_size=256),
     "decode in splits": Case((700,), kv_heads=2, group=4, page_size=64),
     "decode in a window": Case((200, 7), group=4, page_size=32, window=70),
+    "decode behind freed pages": Case((120, 250), window=20, scale=0.2),
     "decode in half precision": Case((65, 1), group=1, page_size=128, dtype="float16"),
     "decode, twenty heads": Case((70, 3), kv_heads=2, group=20, head_dim=256, page_size=48),
     "prompt, a token to a tile": Case((20, 5), (3, 2), padding=1, group=40),
     "group wider than a tile": Case((200, 7), group=66, page_size=32, window=70),
     "whole prompt": Case((70,), (70,), padding=58, group=1, head_dim=128, page_size=64),
     "mixed, seven heads": Case((70, 90, 3, 0), (1, 20, 3, 0), padding=8, group=7),
-    "chunk in a window": Case((150, 100), (40, 1), group=3, head_dim=256, page_size=48, window=50),
+    "chunk in a window": Case(
+        (150, 100), (40, 1), group=3, head_dim=256, page_size=48, window=50, scale=0.05
+    ),
     "window of one": Case((20, 9), (20, 2), kv_heads=2, window=1),
     "short chunk, long context": Case((600,), (3,), padding=1, group=8, page_size=256),
 }
@@ -119,6 +129,7 @@ QUANTIZED_CASES = {
     for name, bits in (
         ("decode with padding", 8),
         ("decode in splits", 4),
+        ("decode behind freed pages", 8),
         ("decode in half precision", 4),
         ("mixed, seven heads", 8),
         ("chunk in a window", 4),

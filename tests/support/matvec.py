@@ -8,13 +8,18 @@ import numpy as np
 
 from tests.support.attention import assert_close
 
+GATES = {
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+}
+
 
 @dataclass(frozen=True)
 class Case:
     outputs: int
     inputs: int
     normed: bool = False
-    gated: bool = False
+    gate: str | None = None
     added: bool = False
     dtype: str = "bfloat16"
 
@@ -22,20 +27,23 @@ class Case:
         from pallas_kernels.matvec import matvec
 
         def call(x, weights, scale, addend):
-            return matvec(x, weights, self.dtype, norm_scale=scale, norm_eps=0.5, addend=addend)
+            fused = {"norm_scale": scale, "norm_eps": 0.5, "gate": self.gate, "addend": addend}
+            return matvec(x, weights, self.dtype, **fused)
 
         return jax.jit(call)
 
     def build(self):
         rng, dtype = np.random.default_rng(0), jnp.dtype(self.dtype)
         x, scale = rng.normal(0, 2, (2, self.inputs)).astype(dtype)
-        weights = rng.normal(0, 0.02, (1 + self.gated, self.outputs, self.inputs)).astype(dtype)
+        weights = rng.normal(0, 0.02, (2 if self.gate else 1, self.outputs, self.inputs)).astype(
+            dtype
+        )
         addend = rng.normal(size=self.outputs).astype(dtype)
         wide = x.astype(float)
         if self.normed:
             wide *= scale.astype(float) / np.sqrt((wide**2).mean() + 0.5)
         y = weights.astype(float) @ wide
-        y = y[0] / (1 + np.exp(-y[0])) * y[1] if self.gated else y[0]
+        y = GATES[self.gate](y[0]) * y[1] if self.gate else y[0]
         arguments = x, weights, scale if self.normed else None, addend if self.added else None
         return arguments, y + self.added * addend.astype(float)
 
@@ -47,6 +55,7 @@ class Case:
 CASES = {
     "bare": Case(8, 64),
     "normed, with a bias": Case(12, 896, normed=True, added=True, dtype="float16"),
-    "normed and gated, with a remainder": Case(8, 4096 + 192, normed=True, gated=True),
+    "normed and gated, with a remainder": Case(8, 4096 + 192, normed=True, gate="silu"),
+    "gated by GELU": Case(16, 1024, gate="gelu"),
     "deep, with a residual": Case(4, 12288, added=True),
 }

@@ -4,6 +4,7 @@ One warpgroup takes one tile, one KV head and one split of the keys. It attends 
 head's query heads at once, so K and V are read once for the whole group.
 """
 
+import math
 from functools import partial
 from types import ModuleType
 
@@ -25,7 +26,12 @@ from pallas_kernels.paged_attention.tiles import Tiles, heads_per_tile
 
 
 def paged_attention(
-    q: Float[Array, "tokens heads head_dim"], cache: Cache, tiles: Tiles, *, window: int | None
+    q: Float[Array, "tokens heads head_dim"],
+    cache: Cache,
+    tiles: Tiles,
+    *,
+    window: int | None,
+    scale: float,
 ) -> Float[Array, "tokens heads head_dim"]:
     if isinstance(cache, QuantizedCache):
         pool, ranges = cache.codes, cache.ranges.reshape(len(cache.codes) // RUN, -1, 4 * RUN)
@@ -36,7 +42,8 @@ def paged_attention(
     heads = heads_per_tile(group)
     head_tiles = all_heads // heads
     splits = count_splits(tiles, head_tiles, window, BLOCK)
-    shape = Shape(tiles.size, heads, group, tiles.page_size, window, splits, ranges is not None)
+    quantized, scale = ranges is not None, scale * math.log2(math.e)
+    shape = Shape(tiles.size, heads, group, tiles.page_size, window, scale, splits, quantized)
     method = decode if tiles.size == 1 else prefill
 
     parts, log_totals = plgpu.kernel(

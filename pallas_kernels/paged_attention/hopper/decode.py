@@ -1,7 +1,6 @@
 """A tile of one token. Its few query heads would leave most of a wgmma's 64 rows empty, so the
 products are transposed: keys form the rows, and heads the columns, which come in eights."""
 
-import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -56,7 +55,7 @@ def attend(
             scores = mosaic.product(k_smem, q_smem.transpose((1, 0)))
         key = tile.first_key + step * BLOCK + mosaic.iota(scores.shape, 0)
         visible = shape.sees(tile.end - 1 - key)
-        scores = jnp.where(visible, scores * (head_dim**-0.5 * math.log2(math.e)), -jnp.inf)
+        scores = jnp.where(visible, scores * shape.scale, -jnp.inf)
 
         new_top = jnp.maximum(top, scores.max(axis=0))
         decay = jnp.exp2(top - new_top)

@@ -1,7 +1,6 @@
 """A tile of several tokens. These times their query heads form the rows of a wgmma: row r holds
 token `r % tile_size` of head `r // tile_size`."""
 
-import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -53,10 +52,9 @@ def attend(
             scores = mosaic.product(q_smem, k_smem.transpose((1, 0)))
         scores = _mask(shape, tile, scores, key)
 
-        scale = q_smem.shape[1] ** -0.5 * math.log2(math.e)
-        new_top = jnp.maximum(top, scores.max(axis=1) * scale)
+        new_top = jnp.maximum(top, scores.max(axis=1) * shape.scale)
         decay = jnp.exp2(top - new_top)
-        weights = jnp.exp2(scores * scale - per_row(new_top, scores))
+        weights = jnp.exp2(scores * shape.scale - per_row(new_top, scores))
         total = total * decay + weights.sum(axis=1)
 
         with values.take(step) as v_smem:

@@ -1,6 +1,6 @@
 """Brings K and V from their pages into shared memory, a block at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -79,12 +79,17 @@ class Stream:
     def take(self, step: Array) -> Iterator[Ref]:
         """A block as floats. Its buffer is refilled as soon as it is free.
 
-        A recycled page may hold NaN past the sequence's end, and a zero weight would not hide it.
-        So values are zero there.
+        Cells past the sequence's end or behind its window may hold NaN, and a zero weight would
+        not hide it. So values are zero there.
         """
         blocks, ready, ranges = self.buffers
         stage = lax.rem(step, self.shape.stages)
-        live = self.tile.end - self.tile.first_key - step * BLOCK
+        end = self.tile.end - self.tile.first_key - step * BLOCK
+        oldest = end - self.tile.tokens + 1 - self.shape.window if self.shape.window else None
+
+        def live(row: Array | int) -> Array:
+            return end > row if oldest is None else (end > row) & (oldest <= row)
+
         plgpu.barrier_wait(ready.at[stage])
         if self.shape.quantized:
             pair = [
@@ -92,13 +97,14 @@ class Stream:
             ]
             if self.is_values:
                 row = plgpu.broadcasted_iota(jnp.int32, (BLOCK,), 0, layout=COLUMN)
-                pair = [jnp.where(row < live, column, 0) for column in pair]
+                pair = [jnp.where(live(row), column, 0) for column in pair]
             _dequantize(blocks.at[stage], pair[0], pair[1], self.floats_smem)
             self.fetch(step + self.shape.stages)
             yield self.floats_smem
         else:
             if self.is_values:
-                pl.when(live < BLOCK)(lambda: _zero_rows_from(blocks.at[stage], live))
+                whole = live(0) & live(BLOCK - 1)
+                pl.when(~whole)(lambda: _keep_rows(blocks.at[stage], live))
             yield blocks.at[stage]
             self.fetch(step + self.shape.stages)
 
@@ -128,8 +134,8 @@ def _dequantize(words_smem: Ref, scale: Array, zero: Array, floats_smem: Ref) ->
     plgpu.commit_smem()
 
 
-def _zero_rows_from(v_smem: Ref, first: Array) -> None:
+def _keep_rows(v_smem: Ref, live: Callable[[Array], Array]) -> None:
     for column in range(0, v_smem.shape[1], 64):  # In panels, to spare registers.
         panel = v_smem.at[:, pl.ds(column, 64)]
-        panel[...] = jnp.where(mosaic.iota(panel.shape, 0) < first, panel[...], 0)
+        panel[...] = jnp.where(live(mosaic.iota(panel.shape, 0)), panel[...], 0)
     plgpu.commit_smem()

@@ -23,6 +23,7 @@ class Shape:
     group: int  # Query heads per KV head; more than `heads` only if they exceed a tile.
     page_size: int
     window: int | None
+    scale: float  # Of the scores, for a softmax in base 2.
     splits: int  # Thread blocks that share one tile's keys.
     quantized: bool
 
