@@ -12,6 +12,7 @@ from jaxmind.outputs import Completion, Delta, Metrics, Output, ScheduleMetrics,
 from jaxmind.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
+    from jaxmind.api.differentiable import token_logprobs
     from jaxmind.api.llm import LLM
     from jaxmind.api.turbomind.engine import Engine, ModelRequest
     from jaxmind.api.turbomind.pipeline import Pipeline, pipeline
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from jaxmind.api.turbomind.response import Response
     from jaxmind.api.turbomind.session import Session
     from jaxmind.engine.sessions import SessionParam
+    from jaxmind.sampling.processor import SequenceState
 
 __all__ = [
     "LLM",
@@ -36,12 +38,14 @@ __all__ = [
     "SamplingParams",
     "ScheduleMetrics",
     "Score",
+    "SequenceState",
     "Session",
     "SessionParam",
     "State",
     "Status",
     "TurbomindEngineConfig",
     "pipeline",
+    "token_logprobs",
 ]
 __version__ = "0.1.0"
 
@@ -57,6 +61,8 @@ _LAZY = {
     "Response": "api.turbomind.response",
     "Session": "api.turbomind.session",
     "SessionParam": "engine.sessions",
+    "SequenceState": "sampling.processor",
+    "token_logprobs": "api.differentiable",
 }
 
 

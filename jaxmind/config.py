@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
 
@@ -49,6 +49,7 @@ class EngineConfig:
     kvcache_memory_fraction: float | None = setting(
         None, "Size the KV pool as this share of the memory that the weights leave."
     )
+    kv_cache_memory_bytes: int | None = setting(None, "Size the KV pool in bytes, on each device.")
     num_tokens_per_iter: int = setting(0, "Spread prompts over steps of this many tokens.")
     max_prefill_iters: int | None = setting(None, "Most steps to spread a backlog of prompts over.")
     allow_long_max_model_len: bool = setting(False, "Let max_model_len pass the model's context.")
@@ -58,6 +59,9 @@ class EngineConfig:
     quant_policy: int = setting(
         0, "Bits for each value in the KV cache: 8, 4, or 0 for the dtype's."
     )
+    # Hooks, traced into the compiled steps. They are for Python callers, and have no flags.
+    logits_processor: Callable[..., Any] | None = None
+    hidden_layers: Sequence[int] = ()
 
     # What a front door calls these fields, for messages.
     aliases: ClassVar[Mapping[str, str]] = {}
@@ -88,8 +92,10 @@ class EngineConfig:
             check_float(
                 "kvcache_memory_fraction", self.kvcache_memory_fraction, 0, 1, open_low=True
             )
-            if self.num_kvcache_blocks:
-                raise ValueError("kvcache_memory_fraction and num_kvcache_blocks clash: give one")
+        if self.kv_cache_memory_bytes is not None:
+            check_int("kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1)
+        if len(sizes := self.pool_settings) > 1:
+            raise ValueError(f"{' and '.join(sizes)} clash: give one")
         if self.decode_burst is not None:
             check_int("decode_burst", self.decode_burst, 1, 64)
         check_choice("dtype", self.dtype, ("auto", "float32", "bfloat16", "float16"))
@@ -115,6 +121,17 @@ class EngineConfig:
         check_choice("quant_policy", check_int("quant_policy", self.quant_policy), (0, 4, 8))
         if self.devices is not None:
             self._check_devices(self.devices)
+        self._check_hooks()
+
+    def _check_hooks(self) -> None:
+        if not (self.logits_processor is None or callable(self.logits_processor)):
+            raise ValueError(
+                f"logits_processor={brief(self.logits_processor)} is invalid: use one JAX function"
+            )
+        if not isinstance(self.hidden_layers, list | tuple | range):
+            raise ValueError(f"hidden_layers={brief(self.hidden_layers)} is invalid: use a list")
+        layers = dict.fromkeys(check_int("hidden_layers", layer) for layer in self.hidden_layers)
+        object.__setattr__(self, "hidden_layers", tuple(layers))
 
     def _check_devices(self, devices: object) -> None:
         count = self.tensor_parallel_size * self.data_parallel_size
@@ -128,6 +145,12 @@ class EngineConfig:
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
         check_names(keywords, [field.name for field in fields(cls)], "engine setting")
         return cls(**keywords)
+
+    @property
+    def pool_settings(self) -> list[str]:
+        """Those that have been given to size the KV pool."""
+        names = "kvcache_memory_fraction", "kv_cache_memory_bytes", "num_kvcache_blocks"
+        return [name for name in names if getattr(self, name)]
 
     @property
     def slots(self) -> int:

@@ -1,9 +1,12 @@
 """What the engine gives back. Fields read as attributes, or by name as in nano-vllm."""
 
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Literal
 
+import numpy as np
+
 FinishReason = Literal["stop", "length", "abort", "error"]
+HiddenStates = dict[int, np.ndarray]  # For each of the engine's hidden_layers, a row to a token.
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,10 @@ class Completion(_Record):
     logprobs: list[float] | None
     top_logprobs: list[dict[int, float]] | None
     error: str | None  # Why `finish_reason` is "error".
+    _: KW_ONLY
+    weight_version: int = 0  # Updates that the weights had had when the last token was drawn.
+    token_versions: list[int] | None = None  # The same for each token.
+    hidden_states: HiddenStates | None = None  # Those that each token was drawn from.
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,7 @@ class Output(Completion):
     prompt_logprobs: list[float] | None  # For each prompt token after the first.
     prompt_top_logprobs: list[dict[int, float]] | None
     samples: list[Completion]
+    prompt_hidden_states: HiddenStates | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,7 @@ class Delta(Completion):
     sample: int
     prompt_logprobs: list[float] | None  # In the first delta of a prompt's first sample.
     prompt_top_logprobs: list[dict[int, float]] | None
+    prompt_hidden_states: HiddenStates | None = None
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,14 @@ from jaxmind.validation import (
     check_ids,
     check_int,
     check_names,
+    check_numbers,
     check_strings,
     store_plain_numbers,
 )
 
 MAX_LOGPROBS = 1024
 MAX_SAMPLES = 16384
+MAX_PROCESSOR_ARGS = 8
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class SamplingParams:
     prompt_logprobs: int | None = setting(None, "The same for the prompt's tokens.")
     logprobs_mode: str = setting("raw", "raw: the model's; sampled: the distribution drawn from.")
     response_format: Mapping[str, Any] | None = setting(None, "A schema or grammar to follow.")
+    # For the engine's hooks, and so without flags.
+    processor_args: Sequence[float] | None = ()
+    hidden_states: bool = False
+    prompt_hidden_states: bool = False
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
         check_names(keywords, [field.name for field in fields(cls)], "sampling parameter")
@@ -63,7 +69,8 @@ class SamplingParams:
         check_int("n", self.n, 1, MAX_SAMPLES)
         check_int("top_k", self.top_k, -1)
         check_int("min_tokens", self.min_tokens, 0)
-        check_flag("ignore_eos", self.ignore_eos)
+        for name in ("ignore_eos", "hidden_states", "prompt_hidden_states"):
+            check_flag(name, getattr(self, name))
         check_choice("logprobs_mode", self.logprobs_mode, ("raw", "sampled"))
         read_response_format(self.response_format)
         if self.max_tokens is not None:
@@ -80,6 +87,9 @@ class SamplingParams:
             "stop": check_strings("stop", self.stop),
             "bad_words": check_strings("bad_words", self.bad_words),
             "stop_token_ids": check_ids("stop_token_ids", self.stop_token_ids),
+            "processor_args": check_numbers(
+                "processor_args", self.processor_args, MAX_PROCESSOR_ARGS
+            ),
             "logit_bias": _biases(self.logit_bias),
             "response_format": copy.deepcopy(self.response_format),
         }

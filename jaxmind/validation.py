@@ -100,6 +100,19 @@ def brief(value: object) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
+def some(names: Iterable[str]) -> str:
+    """The first few, for a one-line message."""
+    ordered = sorted(names)
+    return ", ".join(ordered[:3]) + (f" and {len(ordered) - 3} more" if len(ordered) > 3 else "")
+
+
+def check_numbers(name: str, values: object, most: int) -> tuple[float, ...]:
+    numbers = _items(name, values.tolist() if hasattr(values, "tolist") else values)
+    if len(numbers) > most:
+        raise ValueError(f"{name} has {len(numbers)} numbers: the limit is {most}")
+    return tuple(check_float(name, number, -math.inf, math.inf) for number in numbers)
+
+
 def _items(name: str, values: object) -> tuple[Any, ...]:
     if values is None:
         return ()

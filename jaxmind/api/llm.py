@@ -3,23 +3,29 @@
 import logging
 import math
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import chain, count
 from typing import Any, Self, TypeVar
 
+from jax.sharding import Mesh
 from tqdm import tqdm
 
 from jaxmind.api import scoring
-from jaxmind.checkpoint.finding import find_model
+from jaxmind.checkpoint.finding import configured, find_model
+from jaxmind.checkpoint.params import Params as Weights
+from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
 from jaxmind.engine.gateway import total
 from jaxmind.engine.generation import Generation, News
-from jaxmind.engine.intake import Prompt
+from jaxmind.engine.intake import Extras, Prompt
+from jaxmind.engine.origins import Arrays, Origin
 from jaxmind.engine.startup import start_engine
+from jaxmind.models.hf_config import as_dict
 from jaxmind.outputs import Completion, Delta, Metrics, Output, Score
+from jaxmind.runtime.devices import on_mesh
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.text.tokenizer import Conversation, Tokenizer
 from jaxmind.validation import brief, list_prompts
@@ -40,8 +46,36 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self.config = EngineConfig.from_keywords(settings)
-        self._intake, self._gateway = start_engine(*find_model(model, self.config), self.config)
+        config = EngineConfig.from_keywords(settings)
+        self._start(*find_model(model, config), config)
+
+    @classmethod
+    def from_params(
+        cls,
+        hf_config: Any,
+        params: Weights,
+        tokenizer: Any = None,
+        mesh: Mesh | None = None,
+        **settings: Any,
+    ) -> Self:
+        """An engine with its own copy of `params`, which have Hugging Face's names.
+
+        `hf_config` is a dict or a transformers config. `params` is a flat or nested mapping, pairs,
+        or the folder of an Orbax checkpoint. `tokenizer` is one of transformers', a folder or a hub
+        id. `mesh` gives the devices to run on.
+        """
+        config = EngineConfig.from_keywords(settings if mesh is None else on_mesh(mesh, settings))
+        llm = cls.__new__(cls)
+        llm._start(
+            Arrays(params, tokenizer, config), configured(as_dict(hf_config), config), config
+        )
+        return llm
+
+    def _start(
+        self, origin: Source | Origin, hf_config: dict[str, Any], config: EngineConfig
+    ) -> None:
+        self.config = config
+        self._intake, self._gateway = start_engine(origin, hf_config, config)
         if self.config.data_parallel_size > 1:
             self._gateway.start()
         self._request_ids = count()
@@ -64,6 +98,11 @@ class LLM:
         return self._intake.limit.tokens
 
     @property
+    def weight_version(self) -> int:
+        """How many times the weights have been updated."""
+        return self._gateway.loops[0].weight_version
+
+    @property
     def healthy(self) -> bool:
         """Whether every replica can still take requests."""
         return not any(loop.verdict for loop in self._gateway.loops)
@@ -79,7 +118,7 @@ class LLM:
         results: list[dict[int, News]] = [{} for _ in requests]
         expected = sum(params.n for _, params in requests)
         with (
-            closing(self._run(requests, self._take_in)) as finished,
+            closing(self._run(requests, partial(self._take_in, Counter()))) as finished,
             tqdm(finished, "Generating", expected, unit="seq", disable=not use_tqdm) as bar,
         ):
             for generation, completion in bar:
@@ -124,10 +163,11 @@ class LLM:
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
     ) -> Generator[Delta, None, None]:
         """Yield completions as they grow, interleaved. Dropping the iterator cancels the rest."""
-        requests, scored = _pair(prompts, sampling_params), set[int]()
-        with closing(self._run(requests, self._take_in, streaming=True)) as updates:
+        requests, reported = _pair(prompts, sampling_params), set[int]()
+        take_in = partial(self._take_in, Counter())
+        with closing(self._run(requests, take_in, streaming=True)) as updates:
             for generation, news in updates:
-                yield _delta(generation, news, scored)
+                yield _delta(generation, news, reported)
 
     def submit(
         self,
@@ -143,9 +183,9 @@ class LLM:
         `finish_reason`. It runs inside the engine's loop, so it must be brief and must not raise.
         """
         self._gateway.start()
-        generations, scored = self._take_one(prompt, sampling_params, 0), set[int]()
+        generations, reported = self._take_one(prompt, sampling_params, 0), set[int]()
         for generation in generations:
-            generation.listener = lambda news: listener(_delta(*news, scored))
+            generation.listener = lambda news: listener(_delta(*news, reported))
             generation.streaming = stream
         self._gateway.submit([generations])
         return partial(self._gateway.cancel, generations)
@@ -202,6 +242,20 @@ class LLM:
         """Whether `step` has reported everything that `add_request` queued."""
         return not self._stepped
 
+    def update_weights(self, params: Weights) -> int:
+        """Copy in some or all of the weights, given as to `from_params`. Returns the new version.
+
+        Cached prefixes are dropped. Open requests go on from their tokens, with the new weights.
+        """
+        return self._gateway.update_weights(params)
+
+    def sleep(self) -> None:
+        """Free the KV pool until `wake`. Open requests wait, and the weights can be updated."""
+        self._gateway.sleep()
+
+    def wake(self) -> None:
+        self._gateway.wake()
+
     def metrics(self) -> Metrics:
         return total(self._gateway.metrics())
 
@@ -257,13 +311,19 @@ class LLM:
         return self._intake.generations(ids, params, index)
 
     def _take_in(
-        self, batch: list[tuple[Prompt, SamplingParams]], first: int
+        self, streams: Counter[object], batch: list[tuple[Prompt, SamplingParams]], first: int
     ) -> list[list[Generation]]:
+        """Equal prompts go together, to share a prefill. If their seeds are equal too, they draw as
+        further samples would: `streams` counts those that the call has used."""
         prompts = self._intake.encode([prompt for prompt, _ in batch], first=first)
-        return [
-            self._intake.generations(prompt, params, first + i)
-            for i, (prompt, (_, params)) in enumerate(zip(prompts, batch, strict=True))
-        ]
+        groups: dict[tuple[int, ...], list[Generation]] = {}
+        for i, (prompt, (_, params)) in enumerate(zip(prompts, batch, strict=True)):
+            key = tuple(prompt)
+            extras = Extras(first_stream=streams[key, params.seed])
+            streams[key, params.seed] += params.n
+            samples = self._intake.generations(prompt, params, first + i, extras)
+            groups.setdefault(key, []).extend(samples)
+        return list(groups.values())
 
 
 def _pair(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingParams]]:
@@ -282,27 +342,33 @@ def _pair(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingParams]]:
     return list(zip(batch, each, strict=True))
 
 
-def _delta(generation: Generation, news: Completion, scored: set[int]) -> Delta:
-    """`scored` holds the prompts whose logprobs have gone out."""
-    scores = None if generation.index in scored else generation.prompt_logprobs
-    if scores:
-        scored.add(generation.index)
+def _delta(generation: Generation, news: Completion, reported: set[int]) -> Delta:
+    """`reported` holds the prompts whose own outputs have gone out."""
+    first = generation.sample == 0 and generation.index not in reported
+    if first:
+        reported.add(generation.index)
     return Delta(
         **vars(news),
+        **_about_prompt(generation if first else None),
         index=generation.index,
         sample=generation.sample,
-        prompt_logprobs=scores.chosen if scores else None,
-        prompt_top_logprobs=scores.alternatives if scores else None,
     )
 
 
 def _output(samples: dict[int, News]) -> Output:
     generation, first = samples[0]
-    scores = generation.prompt_logprobs
     return Output(
         **vars(first),
+        **_about_prompt(generation),
         prompt_token_ids=generation.seq.tokens[: generation.seq.prompt_len],
-        prompt_logprobs=scores.chosen if scores else None,
-        prompt_top_logprobs=scores.alternatives if scores else None,
         samples=[samples[sample][1] for sample in range(len(samples))],
     )
+
+
+def _about_prompt(generation: Generation | None) -> dict[str, Any]:
+    scores = generation and generation.prompt_logprobs
+    return {
+        "prompt_logprobs": scores and scores.chosen,
+        "prompt_top_logprobs": scores and scores.alternatives,
+        "prompt_hidden_states": generation and generation.prompt_hidden_states(),
+    }

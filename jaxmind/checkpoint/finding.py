@@ -17,7 +17,7 @@ def find_model(
     if converted := is_converted(source):
         check_version(source)
     stored = source.read_json("config.json")
-    hf_config = overridden(stored, config.hf_overrides or {})
+    hf_config = configured(stored, config)
     if quantization := _quantization_config(source, hf_config, config.model_format):
         hf_config["quantization_config"] = quantization
     if converted and (quantization or None) != (stored.get("quantization_config") or None):
@@ -25,9 +25,14 @@ def find_model(
             f"{model} is converted, so model_format and hf_overrides cannot change how its "
             "weights are read: give them when converting the original"
         )
-    if factor := config.rope_scaling_factor:
-        hf_config = overridden(hf_config, {"rope_scaling": {"type": "dynamic", "factor": factor}})
     return source, hf_config
+
+
+def configured(hf_config: Mapping[str, Any], config: EngineConfig) -> dict[str, Any]:
+    changed = overridden(hf_config, config.hf_overrides or {})
+    if factor := config.rope_scaling_factor:
+        return overridden(changed, {"rope_scaling": {"type": "dynamic", "factor": factor}})
+    return changed
 
 
 def _quantization_config(source: Source, hf_config: dict[str, Any], named: str | None) -> object:

@@ -2,17 +2,24 @@
 
 import logging
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from jaxmind.checkpoint.int4 import Int4Matrix, Weight
 from jaxmind.checkpoint.int4_formats import PackedLayer, is_packed
-from jaxmind.checkpoint.rules import EMBEDDING, HEAD, Shape, is_matmul, weight_rules
+from jaxmind.checkpoint.rules import (
+    EMBEDDING,
+    HEAD,
+    Shape,
+    has_stacked_experts,
+    is_matmul,
+    weight_rules,
+)
 from jaxmind.checkpoint.safetensors_reader import SafetensorsReader
 from jaxmind.checkpoint.source import Source
 from jaxmind.models.spec import ModelSpec
+from jaxmind.validation import some
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +32,8 @@ class HuggingFaceCheckpoint:
         found = {
             name: x for name, x in self._reader.shapes.items() if not name.endswith("inv_freq")
         }
-        self._rules = weight_rules(replace(spec, tied_head=False))
+        stacked = has_stacked_experts(found)
+        self._rules = weight_rules(replace(spec, tied_head=False), stacked=stacked)
         self._packed = self._find_packed(found)
         if spec.tied_head:
             self._tie_head(found)
@@ -42,7 +50,7 @@ class HuggingFaceCheckpoint:
             return first.map_rows(rule.combine, *others)
         if packed:
             logger.warning(
-                "%s are not quantized alike, and run as one dense layer", _some(rule.sources)
+                "%s are not quantized alike, and run as one dense layer", some(rule.sources)
             )
         dense = [part.dequantize() if isinstance(part, Int4Matrix) else part for part in parts]
         if len({part.dtype for part in dense}) > 1:
@@ -93,10 +101,10 @@ class HuggingFaceCheckpoint:
         for name, shape in (item for rule in self._rules.values() for item in rule.sources.items()):
             expected |= self._packed[name].shapes if name in self._packed else {name: shape}
         if missing := expected.keys() - found.keys():
-            raise ValueError(f"the checkpoint lacks {_some(missing)}, which config.json calls for")
+            raise ValueError(f"the checkpoint lacks {some(missing)}, which config.json calls for")
         if surplus := [name for name in found.keys() - expected.keys() if not self._is_idle(name)]:
             raise ValueError(
-                f"the checkpoint has {_some(surplus)}, which config.json does not explain"
+                f"the checkpoint has {some(surplus)}, which config.json does not explain"
             )
         integers = {name for layer in self._packed.values() for name in layer.integers}
         for name, shape in expected.items():
@@ -120,8 +128,3 @@ def _same_order(a: Int4Matrix, b: Int4Matrix) -> bool:
         if a.order is None or b.order is None
         else np.array_equal(a.order, b.order)
     )
-
-
-def _some(names: Iterable[str]) -> str:
-    ordered = sorted(names)
-    return ", ".join(ordered[:3]) + (f" and {len(ordered) - 3} more" if len(ordered) > 3 else "")

@@ -11,7 +11,7 @@ from jaxmind.checkpoint.hugging_face import HuggingFaceCheckpoint
 from jaxmind.checkpoint.int4 import Int4Matrix
 from jaxmind.checkpoint.rules import Shape
 from jaxmind.checkpoint.source import Source
-from jaxmind.checkpoint.spreading import Spread, block_spreads
+from jaxmind.checkpoint.spreading import Spreads
 from jaxmind.layers.int4_linear import Int4Linear
 from jaxmind.layers.sharding import Placement
 from jaxmind.models.decoder import Decoder
@@ -25,11 +25,10 @@ def open_checkpoint(source: Source, spec: ModelSpec) -> ConvertedCheckpoint | Hu
 
 def load_decoder(source: Source, spec: ModelSpec, on: Placement) -> Decoder:
     checkpoint = open_checkpoint(source, spec)
-    model, spreads = Decoder(checkpoint.spec, on), block_spreads(spec, on.tp)
+    model, spreads = Decoder(checkpoint.spec, on), Spreads(spec, on)
     for path in tqdm(checkpoint.paths, "Loading weights", unit="tensor", leave=False, delay=0.3):
         module, _, name = path.rpartition(".")
-        spread = spreads.get(module.split(".", 2)[-1], Spread())
-        weight = spread.apply(checkpoint.read(path))
+        weight = spreads[path].apply(checkpoint.read(path))
         if isinstance(weight, Int4Matrix):
             layer = model.pack(module, weight.block, reordered=weight.order is not None)
             _fill_packed(layer, weight)

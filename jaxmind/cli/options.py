@@ -17,8 +17,8 @@ from jaxmind.validation import check_names
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-ENGINE_FIELDS = {field.name: field for field in fields(EngineConfig)}
-SAMPLING_FIELDS = {field.name: field for field in fields(SamplingParams)}
+ENGINE_FIELDS = {field.name: field for field in fields(EngineConfig) if field.metadata}
+SAMPLING_FIELDS = {field.name: field for field in fields(SamplingParams) if field.metadata}
 
 _MAX_PRESET_BYTES = 1 << 20
 _SPECIAL_FLAGS: dict[str, dict[str, Any]] = {

@@ -4,15 +4,22 @@ Callers turn a lone replica's loop themselves, until `start` gives every replica
 """
 
 import threading
+import time
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields
+from functools import cached_property
 
+from jaxmind.checkpoint.params import Catalogue, Params, Tensors
 from jaxmind.engine.driver import Driver
 from jaxmind.engine.generation import Generation
 from jaxmind.engine.loop import CLOSED, Loop, Work
+from jaxmind.interrupts import uninterrupted
 from jaxmind.outputs import Metrics
+from jaxmind.runtime.live_weights import WeightWriter
+from jaxmind.runtime.memory import explain_exhaustion
 
 _POLL_SECONDS = 0.05  # A request can end without a step, as when its replica dies.
 
@@ -24,6 +31,7 @@ class Gateway:
         self._progress = _Progress()
         self._lock = threading.Lock()
         self._last_chosen, self._closed = -1, False
+        self._sleeper: threading.Thread | None = None  # Who has put the loops to sleep.
         # A thread that is still inside XLA when Python exits would abort the process.
         self._stop_drivers = weakref.finalize(self, _stop, self._drivers)
 
@@ -65,6 +73,10 @@ class Gateway:
     def step(self) -> Work:
         """Turn the loop once, or, if threads do that, wait for what they have done."""
         self.check_open()
+        if sleeper := self._sleeper:
+            if sleeper is threading.current_thread() or not sleeper.is_alive():
+                raise RuntimeError("the engine is asleep: call wake() first")
+            time.sleep(_POLL_SECONDS)
         if not self._drivers:
             return self.loops[0].step()
         return self._progress.take(_POLL_SECONDS if any(loop.open for loop in self.loops) else 0)
@@ -73,6 +85,45 @@ class Gateway:
         """One for each replica."""
         self.check_open()
         return [loop.metrics() for loop in self.loops]
+
+    def update_weights(self, params: Params) -> int:
+        self.check_open()
+        writer = self._writer
+        tensors = Tensors(params, writer.catalogue)
+        for name in tensors.headers or ():
+            writer.check_writable(name)
+        with self._paused():
+            before = writer.writes
+            try:
+                if not writer.write(tensors):
+                    raise ValueError("params is empty: give at least one tensor")
+            except BaseException as error:
+                if writer.writes > before:
+                    error.add_note("The tensors before it have been written: send the rest.")
+                raise
+            finally:
+                with uninterrupted():
+                    for loop in self.loops if writer.writes > before else ():
+                        loop.take_weights()
+            return self.loops[0].weight_version
+
+    def sleep(self) -> None:
+        with self._paused(), uninterrupted():
+            self._sleeper = threading.current_thread()
+            for loop in self.loops:
+                loop.sleep()
+
+    def wake(self) -> None:
+        with self._paused(), uninterrupted():
+            try:
+                with explain_exhaustion("the KV pool", "free some, and call wake() again"):
+                    for loop in self.loops:
+                        loop.wake()
+            except MemoryError:
+                for loop in self.loops:
+                    loop.sleep()
+                raise
+            self._sleeper = None
 
     def close(self) -> None:
         with self._lock:
@@ -84,6 +135,18 @@ class Gateway:
     def check_open(self) -> None:
         if self._closed:
             raise RuntimeError(CLOSED)
+
+    @cached_property
+    def _writer(self) -> WeightWriter:
+        models = [loop.runner.model for loop in self.loops]
+        return WeightWriter(models, Catalogue(models[0].spec))
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        with ExitStack() as pauses:
+            for loop in self.loops:
+                pauses.enter_context(loop.paused())
+            yield
 
     def _choose(self, wish: int | None, shares: list[list[Generation]]) -> int:
         loops = self.loops

@@ -2,10 +2,13 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
 
 from jaxmind.engine.logs import LogprobLog, RowLog
-from jaxmind.outputs import Completion, FinishReason
+from jaxmind.outputs import Completion, FinishReason, HiddenStates
 from jaxmind.runtime.recipe import Recipe, Tap
 from jaxmind.runtime.reports import Scored, Tapped
 from jaxmind.sampling.sampler import FAILED, Logprobs
@@ -27,6 +30,13 @@ class Stops:
     min_tokens: int
 
 
+class Sequel(NamedTuple):
+    """How a sequence goes on once it has outgrown its RoPE."""
+
+    stretch: float
+    max_len: int
+
+
 class Generation:
     # Hears what each step has added, or, unless `streaming`, only the whole. It runs inside the
     # loop, so it must be brief. Exactly one call, the last, brings a finish reason.
@@ -34,6 +44,9 @@ class Generation:
     streaming = False
     index = sample = 0
     replica: int | None = None  # Until the gateway has chosen one, a wish.
+    sequel: Sequel | None = None
+    hidden_layers: tuple[int, ...] = ()  # Side by side in the tap of hidden states.
+    reports_hidden = reports_prompt_hidden = False
 
     def __init__(
         self,
@@ -55,6 +68,9 @@ class Generation:
 
         self._logprobs = None if recipe.top is None else LogprobLog(recipe.top)
         self._stops, self._posted = stops, seq.prompt_len
+        self._version, self._versions = 0, list[int]()  # The latter for tokens not yet posted.
+        self._next_score = (seq.context_len or 1) - 1
+        self._note_reports()
         # The only tokens that need a look, unless a grammar or a stop string needs them all.
         watchful = guide or (transcript and transcript.has_stops)
         self._notable = None if watchful else stops.tokens | {FAILED}
@@ -62,6 +78,20 @@ class Generation:
     def note_admission(self) -> None:
         if self.scheduled_at is None:
             self.scheduled_at, self.cached_tokens = time.time(), self.seq.borrowed
+
+    def note_weights(self, version: int) -> None:
+        """Tokens from here on are drawn with these."""
+        self._versions, self._version = self._token_versions(), version
+
+    def switch_rope(self) -> None:
+        """Only outside the scheduler, since all KV is of no further use."""
+        assert self.sequel
+        (stretch, self.seq.max_len), self.sequel = self.sequel, None
+        self.recipe = replace(self.recipe, stretch=stretch)
+        self.seq.resalt(self.recipe.salt)
+
+    def prompt_hidden_states(self) -> HiddenStates | None:
+        return self._hidden_states(0, self.seq.prompt_len) if self.reports_prompt_hidden else None
 
     def accept(self, tokens: list[int], logprobs: Logprobs | None, row: int) -> Completion | None:
         """Take a step's samples, up to the first that ends the completion; drop the surplus.
@@ -88,26 +118,43 @@ class Generation:
 
     def accept_scores(self, scored: Scored) -> None:
         """Take prompt logprobs, except those that a recomputation has repeated."""
-        seq, end = self.seq, scored.start + scored.size
-        if self.prompt_logprobs is None or seq.report_from is None or end <= seq.report_from:
-            return
-        tokens = self.recipe.scored_tokens(seq, seq.report_from, end)
-        self.prompt_logprobs.extend(tokens, scored.logprobs, seq.report_from - scored.start)
-        seq.report_from = end if self.recipe.scored_tokens(seq, end, end + 1) else None
+        start, end = self._next_score, scored.start + scored.size
+        if self.prompt_logprobs is not None and start < end:
+            tokens = self.recipe.scored_tokens(self.seq, start, end)
+            self.prompt_logprobs.extend(tokens, scored.logprobs, start - scored.start)
+            self._next_score = end
+            self._note_reports()
 
     def accept_rows(self, tapped: Tapped) -> None:
         """Likewise for logits and hidden states."""
-        seq, start, tap, rows = tapped
+        _, start, tap, rows = tapped
         log = self.taps[tap]
         log.extend(rows[self.recipe.taps[tap] + len(log.rows) - start :])
-        seq.report_from = min(self.recipe.taps[t] + len(g.rows) for t, g in self.taps.items())
+        self._note_reports()
+
+    def _note_reports(self) -> None:
+        """Tell the scheduler the first position whose outputs are still missing."""
+        seq, recipe, score = self.seq, self.recipe, self._next_score
+        wanted = [recipe.taps[tap] + len(log.rows) for tap, log in self.taps.items()]
+        if self.prompt_logprobs is not None and recipe.scored_tokens(seq, score, score + 1):
+            wanted.append(score)
+        seq.report_from = min(wanted, default=None)
+
+    def _token_versions(self) -> list[int]:
+        fresh = len(self.seq.tokens) - self._posted - len(self._versions)
+        return self._versions + [self._version] * fresh
+
+    def _hidden_states(self, start: int, end: int) -> HiddenStates:
+        first = self.recipe.taps["hidden_states"]
+        rows = self.taps["hidden_states"].rows[start - first : end - first]
+        return dict(zip(self.hidden_layers, np.hsplit(rows, len(self.hidden_layers)), strict=True))
 
     def _append(self, tokens: list[int]) -> None:
         if self._notable is not None and self._notable.isdisjoint(tokens):
             self.seq.tokens += tokens
         else:
             self._append_singly(tokens)
-        if len(self.seq.tokens) == self.seq.max_len:
+        if len(self.seq.tokens) == self.seq.max_len and not self.sequel:
             self.finish_reason = self.finish_reason or "length"
 
     def _append_singly(self, tokens: list[int]) -> None:
@@ -150,7 +197,8 @@ class Generation:
             text = ""
             self._fail(error)
         log, tokens = self._logprobs, self.seq.tokens[self._posted :]
-        self._posted += len(tokens)
+        versions, drawn_at = self._token_versions(), (self._posted - 1, len(self.seq.tokens) - 1)
+        self._posted, self._versions = self._posted + len(tokens), []
         self._logprobs = LogprobLog(log.top) if log else None
         return Completion(
             text=text,
@@ -159,4 +207,7 @@ class Generation:
             logprobs=log.chosen if log else None,
             top_logprobs=log.alternatives if log else None,
             error=self.error,
+            weight_version=versions[-1] if versions else self._version,
+            token_versions=versions,
+            hidden_states=self._hidden_states(*drawn_at) if self.reports_hidden else None,
         )

@@ -14,7 +14,8 @@ from functools import lru_cache
 import numpy as np
 import xxhash
 
-from jaxmind.engine.generation import Generation, Stops
+from jaxmind.config import EngineConfig
+from jaxmind.engine.generation import Generation, Sequel, Stops
 from jaxmind.engine.logs import RowLog
 from jaxmind.models.spec import ModelSpec
 from jaxmind.response_format import Grammar, read_response_format
@@ -49,6 +50,7 @@ class Extras:
     context_len: int | None = None  # Leading tokens of the prompt that are not scored.
     coda: tuple[int, ...] = ()
     decode: abc.Callable[[list[int]], str] | None = None  # In place of the tokenizer's.
+    first_stream: int = 0  # Of the seed's random streams, one of which goes to each sample.
 
 
 _NO_EXTRAS = Extras()
@@ -62,9 +64,10 @@ class Intake:
         tokenizer: Tokenizer | None,
         eos_ids: frozenset[int],
         limit: Limit,
+        config: EngineConfig,
     ) -> None:
         self.spec, self.dtype, self.tokenizer = spec, dtype, tokenizer
-        self.eos_ids, self.limit = eos_ids, limit
+        self.eos_ids, self.limit, self._config = eos_ids, limit, config
         self._grammars: GrammarCompiler | None = None  # Takes a second to make.
         self._making_grammars = threading.Lock()
 
@@ -100,7 +103,8 @@ class Intake:
     def generations(
         self, prompt: list[int], params: SamplingParams, index: int, extras: Extras = _NO_EXTRAS
     ) -> list[Generation]:
-        """One for each of the `n` samples. The first alone scores the prompt."""
+        """One for each of the `n` samples. The first alone reports on the prompt."""
+        self._check_hooks(params)
         stops, grammar = self._stops(params), read_response_format(params.response_format)
         constraints = self._constraints(params, stops, len(prompt), extras, bool(grammar))
         stretch = self.spec.rope.stretch(len(prompt))
@@ -116,7 +120,11 @@ class Intake:
 
         generations = []
         for sample, guide in enumerate(guides):
-            high, low = np.frombuffer(xxhash.xxh3_64_digest(f"{seed} {sample}".encode()), "<i4")
+            key = xxhash.xxh3_64_digest(f"{seed} {extras.first_stream + sample}".encode())
+            high, low = np.frombuffer(key, "<i4")
+            taps, whole = dict(extras.taps), params.prompt_hidden_states and sample == 0
+            if whole or params.hidden_states:
+                taps["hidden_states"] = 0 if whole else len(prompt) - 1
             recipe = Recipe(
                 settings._replace(key_high=int(high), key_low=int(low)),
                 stretch,
@@ -124,7 +132,7 @@ class Intake:
                 params.logprobs,
                 params.prompt_logprobs if sample == 0 else None,
                 extras.spans,
-                extras.taps,
+                taps,
                 extras.coda,
             )
             generation = Generation(
@@ -133,9 +141,13 @@ class Intake:
                 stops,
                 self._transcript(prompt, params, extras),
                 guide,
-                {tap: self._row_log(tap) for tap in extras.taps},
+                {tap: self._row_log(tap) for tap in taps},
             )
             generation.index, generation.sample, generation.error = index, sample, error
+            generation.hidden_layers = tuple(self._config.hidden_layers)
+            generation.reports_hidden = params.hidden_states
+            generation.reports_prompt_hidden = whole
+            self._plan_sequel(generation)
             generations.append(generation)
         return generations
 
@@ -143,6 +155,20 @@ class Intake:
         if self.tokenizer is None:
             raise ValueError(f"{purpose} needs a tokenizer, and this model has none: use token ids")
         return self.tokenizer
+
+    def _check_hooks(self, params: SamplingParams) -> None:
+        for asked, hook in (
+            ("processor_args", "logits_processor"),
+            ("hidden_states", "hidden_layers"),
+            ("prompt_hidden_states", "hidden_layers"),
+        ):
+            if getattr(params, asked) and not getattr(self._config, hook):
+                raise ValueError(f"{asked} needs an engine that was created with {hook}")
+
+    def _plan_sequel(self, generation: Generation) -> None:
+        seq, rope = generation.seq, self.spec.rope
+        if (last := rope.switch_len) and seq.prompt_len <= last < seq.max_len - 1:
+            generation.sequel, seq.max_len = Sequel(rope.stretch(last + 1), seq.max_len), last + 1
 
     def _checked(self, prompt: object, index: int) -> list[int]:
         is_list = isinstance(prompt, list | tuple | range) or getattr(prompt, "ndim", 0) == 1
@@ -172,14 +198,11 @@ class Intake:
         self, prompt: list[int], params: SamplingParams, recipe: Recipe, extras: Extras
     ) -> Sequence:
         room = max(1, self.limit.tokens - len(prompt))
-        scores = recipe.prompt_top is not None and len(prompt) + len(extras.coda) > 1
-        scored_from = (extras.context_len or 1) - 1
         patched_until = extras.spans[-1].end if extras.spans else 0
         return Sequence(
             list(prompt),
             max_len=len(prompt) + min(room, params.max_tokens or room),
-            salt=str(recipe.stretch).encode(),
-            report_from=scored_from if scores else min(extras.taps.values(), default=None),
+            salt=recipe.salt,
             plain_from=FOREVER if recipe.settings.guided else patched_until,
             shareable=not extras.spans,
             context_len=extras.context_len,
@@ -202,7 +225,8 @@ class Intake:
         return self._grammars.guide(grammar, math.inf if params.ignore_eos else params.min_tokens)
 
     def _row_log(self, tap: Tap) -> RowLog:
-        width = self.spec.vocab if tap == "logits" else self.spec.hidden
+        layers = len(self._config.hidden_layers) if tap == "hidden_states" else 1
+        width = self.spec.vocab if tap == "logits" else layers * self.spec.hidden
         return RowLog(np.empty((0, width), self.dtype))
 
     def _stops(self, params: SamplingParams) -> Stops:
@@ -233,7 +257,9 @@ class Intake:
         penalised = (
             params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
         )
-        return _tables(tuple(biases), phrases) if biases or phrases or penalised else None
+        if not (biases or phrases or penalised or self._config.logits_processor):
+            return None
+        return _tables(tuple(biases), phrases, tuple(params.processor_args or ()))
 
     def _settings(self, params: SamplingParams, prompt_len: int) -> Settings[float]:
         greedy = params.temperature < _GREEDY_BELOW

@@ -7,8 +7,8 @@ loop with nothing left in flight. Any thread may turn the loop, one at a time.
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from jaxmind.interrupts import uninterrupted
 from jaxmind.outputs import FinishReason, Metrics
 from jaxmind.runtime.runner import InFlight, Results, Runner
 from jaxmind.scheduling.pacing import Pacer
-from jaxmind.scheduling.scheduler import Limits, Scheduler
+from jaxmind.scheduling.scheduler import Scheduler
 from jaxmind.scheduling.sequence import Grant, Memo, Sequence
 from jaxmind.text.masks import fill_masks
 
@@ -38,20 +38,13 @@ class Work(NamedTuple):
 class Loop:
     def __init__(self, runner: Runner, config: EngineConfig) -> None:
         self.runner = runner
-        limits = Limits(
-            tokens=config.max_num_batched_tokens,
-            slots=config.slots,
-            pages=runner.pages,
-            page_size=config.kvcache_block_size,
-            prefix_caching=config.enable_prefix_caching,
-            burst=runner.programs.burst,
-        )
         pacer = None
         if floor := config.num_tokens_per_iter:
             pacer = Pacer(floor, config.max_prefill_iters or -(-runner.limit.tokens // floor))
-        self.scheduler = Scheduler(limits, pacer)
+        self.scheduler = Scheduler(runner.limits, pacer)
         self.open: set[Generation] = set()  # Submitted, and not yet told that they have finished.
         self.verdict: tuple[FinishReason, str] | None = None  # Why the loop has ended for good.
+        self.weight_version, self.asleep = 0, False
         # Changes wait here without a lock: a dropped stream cancels from wherever the garbage
         # collector happens to run, the middle of a step included.
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -66,7 +59,7 @@ class Loop:
 
     @property
     def idle(self) -> bool:
-        return not self._live
+        return self.asleep or not self._live
 
     def submit(self, generations: list[Generation]) -> None:
         self.open.update(generations)
@@ -86,6 +79,8 @@ class Loop:
             if self._closed:
                 raise RuntimeError(CLOSED)
             self._catch_up()
+            if self.asleep:
+                return Work()
             self._interrupted = True
             self._fill_pipeline()
             work = Work()
@@ -108,6 +103,39 @@ class Loop:
             finally:
                 self._lock.release()
         return self._metrics
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """No step runs meanwhile."""
+        with self._turn():
+            if self.verdict:
+                raise RuntimeError(self.verdict[1])
+            self._catch_up()
+            try:
+                yield
+            finally:
+                self._measure()
+                self.on_change()
+
+    def take_weights(self) -> None:
+        """While paused, after an update. Open requests go on, from KV that is computed anew."""
+        self.runner.take_weights()
+        self.weight_version += 1
+        self._requeue()
+        for generation in self._live.values():
+            generation.note_weights(self.weight_version)
+
+    def sleep(self) -> None:
+        """While paused."""
+        self.asleep = True
+        self._requeue()
+        self.runner.free_pool()
+
+    def wake(self) -> None:
+        """While paused."""
+        if self.asleep:
+            self.runner.reset()
+            self.asleep = False
 
     def abandon(self, reason: FinishReason, cause: str) -> None:
         """End every request, now and in future."""
@@ -155,6 +183,7 @@ class Loop:
             else:
                 self.scheduler.add(generation.seq)
                 self._live[generation.seq] = generation
+                generation.note_weights(self.weight_version)
 
     def _abort(self, generations: list[Generation]) -> None:
         live = [generation for generation in generations if generation.seq in self._live]
@@ -167,12 +196,16 @@ class Loop:
 
     def _rebuild(self) -> None:
         """After Ctrl-C or a failed step nothing on the device can be trusted: recompute it all."""
-        self._in_flight.clear()
         self.runner.reset()
+        self._requeue()
+        self._interrupted = False
+
+    def _requeue(self) -> None:
+        """Forget all KV, and the samples that have not been read."""
+        self._in_flight.clear()
         self.scheduler.clear()
         for seq in self._live:
             self.scheduler.add(seq)
-        self._interrupted = False
 
     def _drop(self, seq: Sequence, *, tainted: bool = False) -> None:
         del self._live[seq]
@@ -224,6 +257,10 @@ class Loop:
                 sampled += len(seq.tokens) - before
                 if generation.finish_reason:
                     self._drop(seq, tainted=generation.finish_reason == "error")
+                elif len(seq.tokens) == seq.max_len:
+                    self.scheduler.remove(seq)
+                    generation.switch_rope()
+                    self.scheduler.add(seq)
         self._tell(news)
         prefill = any(size > 1 or start < seq.prompt_len for seq, start, size, _ in grants)
         return Work(computed, sampled, prefill)
@@ -243,14 +280,18 @@ class Loop:
 
     def _measure(self) -> None:
         scheduler, pool = self.scheduler, self.scheduler.pool
+        # In pages across all layers, as num_kvcache_blocks counts.
+        groups = len(scheduler.limits.windows)
+        total, active = pool.size // groups, -(-len(pool.holders) // groups)
+        free = len(pool.free) // groups
         self._metrics = Metrics(
             total_seqs=len(self._live),
             active_seqs=len(scheduler.running),
             waiting_seqs=len(scheduler.waiting),
-            total_blocks=pool.size,
-            active_blocks=len(pool.holders),
-            cached_blocks=len(pool.cached),
-            free_blocks=len(pool.free),
+            total_blocks=total,
+            active_blocks=active,
+            cached_blocks=total - active - free,
+            free_blocks=free,
             preemptions=scheduler.preemptions,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
             compilations=len(self.runner.programs.compiled),

@@ -46,6 +46,8 @@ def convert(
     spec = read_spec(hf_config)
     if group_size and spec.quantization:
         raise ValueError(f"{model} is quantized already: convert it without --quantize")
+    if group_size and spec.experts:
+        raise ValueError("int4 experts are not supported: convert the model without --quantize")
     if config.trust_remote_code:
         source.fetch(["*.py"])
     checkpoint = open_checkpoint(source, spec)

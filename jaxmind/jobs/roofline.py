@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -36,12 +37,20 @@ def measure_ceilings(device: jax.Device, dtype: jnp.dtype) -> Ceilings:
 def roofline_seconds(
     workload: Workload, spec: ModelSpec, itemsize: int, ceilings: Ceilings, kv_bits: int = 0
 ) -> float:
-    attention, layers = spec.attention, len(spec.windows)
-    q_width, kv_width = (
-        attention.heads * attention.head_dim,
-        attention.kv_heads * attention.head_dim,
-    )
-    block_weights = layers * spec.hidden * (2 * q_width + 2 * kv_width + 3 * spec.mlp)
+    attention = spec.attention
+    q_width, kv_width = (n * attention.head_dim for n in (attention.heads, attention.kv_heads))
+
+    @cache
+    def block_weights(tokens: int) -> float:
+        """Those that a step of so many tokens reads, if they choose their experts at random."""
+        rows = float(spec.layers * (2 * q_width + 2 * kv_width))
+        for experts in map(spec.experts_in, range(spec.layers)):
+            if experts:
+                read = experts.count * (1 - (1 - experts.chosen / experts.count) ** tokens)
+                rows += experts.count + 3 * (read * experts.width + experts.shared_width)
+            else:
+                rows += 3 * spec.mlp
+        return rows * spec.hidden
 
     def keys_seen(length: int) -> int:
         """By the first `length` tokens together, over all layers."""
@@ -54,14 +63,16 @@ def roofline_seconds(
     if spec.quantization:
         weight_bytes = 0.5 + 2 * itemsize / math.gcd(max(spec.quantization.group_sizes[0], 0), 128)
 
-    flops = kv_values = 0
+    flops = kv_values = 0.0
     for prompt, output_len in zip(workload.prompts, workload.output_lens, strict=True):
-        flops += 2 * block_weights * len(prompt) + 4 * q_width * keys_seen(len(prompt))
+        flops += 2 * block_weights(1) * len(prompt) + 4 * q_width * keys_seen(len(prompt))
         kv_values += (
             2 * kv_width * (keys_seen(len(prompt) + output_len - 1) - keys_seen(len(prompt)))
         )
-    step_bytes = block_weights * weight_bytes + spec.vocab * spec.hidden * itemsize
-    read = kv_values * kv_bytes + step_bytes * (max(workload.output_lens) - 1)
+    read = kv_values * kv_bytes
+    for step in range(1, max(workload.output_lens)):
+        rows = sum(length > step for length in workload.output_lens)
+        read += block_weights(rows) * weight_bytes + spec.vocab * spec.hidden * itemsize
     return read / ceilings.bytes_per_second + flops / ceilings.flops_per_second
 
 

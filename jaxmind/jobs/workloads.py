@@ -9,7 +9,7 @@ from jaxmind.validation import check_names
 
 KINDS = ("mixed", "single", "prefill", "filtered", "schema")
 BASIC_KINDS = KINDS[:3]  # These need nothing but a temperature, so every engine runs them.
-SHAPES = ("0.6b", "8b", "8b-int4")
+SHAPES = ("0.6b", "8b", "8b-int4", "30b-a3b")
 STANDARD = ("mixed-0.6b", "single-0.6b", "mixed-8b", "single-8b", "prefill-8b", "single-8b-int4")
 HIGHEST_ID = 10000
 TEMPERATURE = 0.6

@@ -1,4 +1,4 @@
-"""Self-attention over the paged cache. Each device attends with its own KV heads alone."""
+"""Self-attention. Each device attends with its own KV heads alone."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,11 +7,12 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
+from jaxmind.layers.causal import causal_attention
 from jaxmind.layers.linear import Linear
-from jaxmind.layers.norm import Normed, RMSNorm
+from jaxmind.layers.norm import Normed, NormSpec, RMSNorm
 from jaxmind.layers.sharding import HeadLayout, Placement, partition
 from pallas_kernels.paged_attention import Cache, Tiles, cache_shapes, paged_attention
-from pallas_kernels.prepare_qkv import HeadNorm, Rotation, prepare_qkv
+from pallas_kernels.prepare_qkv import HeadNorm, Rotation, norm_and_rotate, prepare_qkv
 
 _CACHE_AXES = ("cells", "kv_heads", "head_dim")
 
@@ -24,28 +25,49 @@ class AttentionSpec:
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
+    scale: float | None = None  # Of the scores, in place of head_dim ** -0.5.
 
     def layout(self, tp: int) -> HeadLayout:
         return HeadLayout.fit(self.heads, self.kv_heads, tp)
 
+    @property
+    def padded_dim(self) -> int:
+        """Zeros bring a head such as Phi-3's, of 96, to a size that the kernels take. They would
+        change a norm."""
+        return 128 if 64 < self.head_dim < 128 and not self.qk_norm else self.head_dim
 
-class Context(NamedTuple):
-    """What all layers of one forward pass know about its tokens."""
 
-    rotation: Rotation
+class Paged(NamedTuple):
+    """A ragged batch, whose earlier keys are in the cache."""
+
     cells: Int32[Array, " tokens"]  # Where each token's KV goes.
     tiles: Tiles
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Whole:
+    """Whole sequences of one length, one after another. They need no cache."""
+
+    length: int
+
+
+class Context(NamedTuple):
+    """What a layer knows about the tokens of one forward pass."""
+
+    rotation: Rotation
     query_gain: Float[Array, " tokens"] | None
+    batch: Paged | Whole
 
 
 class Attention(nnx.Module):
     def __init__(
-        self, spec: AttentionSpec, hidden: int, window: int | None, eps: float, on: Placement
+        self, spec: AttentionSpec, hidden: int, window: int | None, norm: NormSpec, on: Placement
     ) -> None:
-        self.on, self.window = on, window
+        self.on, self.window, self.scale = on, window, spec.scale or spec.head_dim**-0.5
         layout = spec.layout(on.tp)
-        self.kv_heads, self.head_dim = layout.kv_heads, spec.head_dim
-        width = layout.kv_heads * spec.head_dim
+        self.kv_heads, self.head_dim = layout.kv_heads, spec.padded_dim
+        width = layout.kv_heads * self.head_dim
         # Each KV head's rows are its query heads, then K, then V.
         self.qkv = Linear(
             on, kv_heads=width * (layout.group + 2), hidden=hidden, bias=spec.qkv_bias
@@ -53,24 +75,24 @@ class Attention(nnx.Module):
         self.out = Linear(on, hidden=hidden, kv_heads=width * layout.group, bias=spec.out_bias)
         # A row of scales for each member; that of V is padding.
         self.qk_norm = (
-            RMSNorm(eps, on, members=layout.group + 2, dim=spec.head_dim) if spec.qk_norm else None
+            RMSNorm(norm, on, members=layout.group + 2, dim=self.head_dim) if spec.qk_norm else None
         )
 
     def __call__(
-        self, x: Normed, cache: Cache, context: Context
-    ) -> tuple[Float[Array, "tokens hidden"], Cache]:
-        """Adds its result to what was normalised."""
-        qkv = self.qkv(x).reshape(len(context.cells), self.kv_heads, -1, self.head_dim)
-        norm = None if self.qk_norm is None else HeadNorm(self.qk_norm.scale[...], self.qk_norm.eps)
-        heads, pool = partition("tokens", "kv_heads"), partition(*_CACHE_AXES)
-        attended, cache = jax.shard_map(
-            self._attend_locally,
-            mesh=self.on.mesh,
-            in_specs=(heads, partition(), pool, partition()),
-            out_specs=(heads, pool),
-            check_vma=False,
-        )(qkv, norm, cache, context)
-        return self.out(attended, residual=x.x), cache
+        self, x: Normed, cache: Cache | None, context: Context, residual: Array | None
+    ) -> tuple[Float[Array, "tokens hidden"], Cache | None]:
+        qkv = self.qkv(x).reshape(len(x.x), self.kv_heads, -1, self.head_dim)
+        norm = None if self.qk_norm is None else HeadNorm(self.qk_norm.factors, self.qk_norm.eps)
+        if isinstance(context.batch, Whole):
+            qkv = norm_and_rotate(qkv, norm, context.rotation)
+            seqs = qkv.reshape(-1, context.batch.length, *qkv.shape[1:])
+            attended = causal_attention(seqs, self.window, self.scale).reshape(len(qkv), -1)
+        else:
+            heads, pool = partition("tokens", "kv_heads"), partition(*_CACHE_AXES)
+            attended, cache = self.on.on_each_device(
+                self._attend_locally, (heads, partition(), pool, partition()), (heads, pool)
+            )(qkv, norm, cache, context)
+        return self.out(attended, residual=residual), cache
 
     def abstract_cache(self, cells: int) -> Cache:
         on = self.on
@@ -82,9 +104,12 @@ class Attention(nnx.Module):
     def _attend_locally(
         self, qkv: Array, norm: HeadNorm | None, cache: Cache, context: Context
     ) -> tuple[Array, Cache]:
-        backend = self.on.backend
-        q, cache = prepare_qkv(qkv, norm, context.rotation, cache, context.cells, backend=backend)
+        assert isinstance(context.batch, Paged)
+        backend, (cells, tiles) = self.on.backend, context.batch
+        q, cache = prepare_qkv(qkv, norm, context.rotation, cache, cells, backend=backend)
         if context.query_gain is not None:
             q = (q * context.query_gain[:, None, None]).astype(q.dtype)
-        out = paged_attention(q, cache, context.tiles, window=self.window, backend=backend)
+        out = paged_attention(
+            q, cache, tiles, window=self.window, scale=self.scale, backend=backend
+        )
         return out.reshape(len(q), -1), cache

@@ -41,12 +41,10 @@ class Int4Linear(Projection):
             x = x.at[:, self.order[...]].get(mode="promise_in_bounds")
         outputs, inputs = self.axes
         by_block = partition(inputs, outputs)
-        return jax.shard_map(
+        return self.on.on_each_device(
             self._multiply_locally,
-            mesh=self.on.mesh,
-            in_specs=(partition("tokens", inputs), partition(outputs, inputs), by_block, by_block),
-            out_specs=partition("tokens", outputs),
-            check_vma=False,
+            (partition("tokens", inputs), partition(outputs, inputs), by_block, by_block),
+            partition("tokens", outputs),
         )(x, self.codes[...], self.scales[...], self.zeros[...]).astype(dtype or x.dtype)
 
     def _multiply_locally(self, x: Array, *weights: Array) -> Array:

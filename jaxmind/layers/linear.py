@@ -13,6 +13,7 @@ from jaxtyping import Array
 from jaxmind.layers.norm import Normed
 from jaxmind.layers.projection import Projection
 from jaxmind.layers.sharding import Placement
+from pallas_kernels.gates import Gate
 
 _FEW_ROWS = 128
 
@@ -29,22 +30,23 @@ class Linear(Projection):
         x: Array | Normed,
         dtype: DTypeLike | None = None,
         *,
-        gated: bool = False,
+        gate: Gate | None = None,
         residual: Array | None = None,
     ) -> Array:
         rows, scale, eps = x if isinstance(x, Normed) else (x, None, 0)
         outputs, inputs = self.weight.shape
         fits = len(rows) == self.on.tp == 1 and outputs % 8 == inputs % 64 == 0
-        if self.on.backend != "hopper" or not fits or (gated and self.bias is not None):
-            return super().__call__(x, dtype, gated=gated, residual=residual)
+        if self.on.backend != "hopper" or not fits or (gate and self.bias is not None):
+            return super().__call__(x, dtype, gate=gate, residual=residual)
         from pallas_kernels.matvec import matvec  # Mosaic GPU is slow to import.
 
         addend = None if residual is None else residual[0]
         if self.bias is not None:
             addend = self.bias[...] if addend is None else addend + self.bias[...]
-        parts = self.weight[...].reshape(1 + gated, -1, inputs)
+        parts = self.weight[...].reshape(2 if gate else 1, -1, inputs)
         dtype = dtype or rows.dtype
-        return matvec(rows[0], parts, dtype, norm_scale=scale, norm_eps=eps, addend=addend)[None]
+        y = matvec(rows[0], parts, dtype, norm_scale=scale, norm_eps=eps, gate=gate, addend=addend)
+        return y[None]
 
     def multiply(self, x: Array, dtype: DTypeLike | None) -> Array:
         # Left alone, a GPU would multiply float32 in TF32.

@@ -10,6 +10,11 @@ from jaxtyping import Array, Float
 from jaxmind.layers.sharding import Placement
 
 
+class NormSpec(NamedTuple):
+    eps: float
+    offset: float = 0  # Added to the stored scales. Gemma stores theirs less one.
+
+
 class Normed(NamedTuple):
     """A normalisation that is yet to happen, so that a matmul can take it over."""
 
@@ -24,9 +29,14 @@ class Normed(NamedTuple):
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, eps: float, on: Placement, **sizes: int) -> None:
-        self.eps = eps
+    def __init__(self, spec: NormSpec, on: Placement, **sizes: int) -> None:
+        self.eps, self.offset = spec
         self.scale = on.param(**sizes)
 
     def __call__(self, x: Float[Array, "tokens width"]) -> Normed:
-        return Normed(x, self.scale[...], self.eps)
+        return Normed(x, self.factors, self.eps)
+
+    @property
+    def factors(self) -> Array:
+        stored = self.scale[...]
+        return stored.astype(jnp.float32) + self.offset if self.offset else stored

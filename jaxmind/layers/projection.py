@@ -1,6 +1,5 @@
 """A matmul together with the small operations around it, so that a kernel can fuse them."""
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
@@ -8,6 +7,7 @@ from jaxtyping import Array, Float
 
 from jaxmind.layers.norm import Normed
 from jaxmind.layers.sharding import Placement
+from pallas_kernels.gates import Gate, apply_gate
 
 
 class Projection(nnx.Module):
@@ -21,16 +21,16 @@ class Projection(nnx.Module):
         x: Float[Array, "tokens inputs"] | Normed,
         dtype: DTypeLike | None = None,
         *,
-        gated: bool = False,
+        gate: Gate | None = None,
         residual: Float[Array, "tokens outputs"] | None = None,
     ) -> Float[Array, "tokens outputs"]:
-        """If `gated`, each device's outputs are its part of a gate, then of what that gates."""
+        """With a `gate`, each device's outputs are its part of it, then of what it gates."""
         y = self.multiply(x.value() if isinstance(x, Normed) else x, dtype)
         if self.bias is not None:
             y += self.bias[...]
-        if gated:
-            gate, up = jnp.split(y.reshape(len(y), self.on.tp, -1), 2, axis=2)
-            y = (jax.nn.silu(gate) * up).reshape(len(y), -1)
+        if gate:
+            parts = jnp.split(y.reshape(len(y), self.on.tp, -1), 2, axis=2)
+            y = apply_gate(gate, *parts).reshape(len(y), -1)
         return y if residual is None else residual + y
 
     def multiply(self, x: Array, dtype: DTypeLike | None) -> Array:

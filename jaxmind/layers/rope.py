@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,24 +15,32 @@ from pallas_kernels.prepare_qkv import Rotation
 class Rope:
     """Unscaled RoPE. A scaling overrides what it changes."""
 
-    head_dim: int
+    dim: int  # The leading elements of a head that turn.
     theta: float
 
     def rotation(
-        self, positions: Int32[Array, " tokens"], stretch: Float[Array, " tokens"]
+        self, positions: Int32[Array, " tokens"], stretch: Float[Array, " tokens"], head_dim: int
     ) -> Rotation:
         angles = positions[:, None] * self.token_frequencies(stretch)
-        return Rotation(jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain)
+        still = (0, 0), (0, (head_dim - self.dim) // 2)
+        cos, sin = jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain
+        return Rotation(jnp.pad(cos, still, constant_values=1), jnp.pad(sin, still))
 
     def frequencies(self) -> np.ndarray:
-        return self.theta ** -(np.arange(0, self.head_dim, 2) / self.head_dim)
+        return self.theta ** -(np.arange(0, self.dim, 2) / self.dim)
 
     def token_frequencies(self, stretch: Float[Array, " tokens"]) -> Float[Array, "... half"]:
         return jnp.asarray(self.frequencies(), jnp.float32)
 
-    def stretch(self, prompt_len: int) -> float:
-        """The one number, fixed at admission, by which a request's RoPE may differ from others'."""
+    def stretch(self, length: Any) -> Any:
+        """The one number, fixed at admission, by which a request's RoPE may differ from others'.
+        `length` is an integer, or an array of them."""
         return 1.0
+
+    @property
+    def switch_len(self) -> int | None:
+        """A sequence that grows past this is computed again, under the stretch that it has then."""
+        return None
 
     @property
     def gain(self) -> float:
@@ -53,13 +62,12 @@ class DynamicRope(Rope):
     factor: float
     trained_len: int
 
-    def stretch(self, prompt_len: int) -> float:
-        if self.factor <= 1:
-            return 1.0
-        return max(1.0, self.factor * prompt_len / self.trained_len - (self.factor - 1))
+    def stretch(self, length: Any) -> Any:
+        grows = (length > self.trained_len) * (self.factor > 1)
+        return 1.0 + grows * self.factor * (length / self.trained_len - 1)
 
     def token_frequencies(self, stretch: Float[Array, " tokens"]) -> Float[Array, "... half"]:
-        exponents = jnp.arange(0, self.head_dim, 2) / (self.head_dim - 2)
+        exponents = jnp.arange(0, self.dim, 2) / (self.dim - 2)
         return super().token_frequencies(stretch) * stretch[:, None] ** -exponents
 
 
@@ -92,14 +100,42 @@ class YarnRope(Rope):
 
     def frequencies(self) -> np.ndarray:
         first, last = (
-            self.head_dim / 2 * math.log(self.trained_len / (2 * math.pi * turns), self.theta)
+            self.dim / 2 * math.log(self.trained_len / (2 * math.pi * turns), self.theta)
             for turns in (self.high_turns, self.low_turns)
         )
         if self.whole_dims:
             first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, self.head_dim - 1)
-        slowed = np.clip((np.arange(self.head_dim // 2) - first) / (last - first or 1e-3), 0, 1)
+        first, last = max(first, 0), min(last, self.dim - 1)
+        slowed = np.clip((np.arange(self.dim // 2) - first) / (last - first or 1e-3), 0, 1)
         return super().frequencies() * (1 - slowed + slowed / self.factor)
+
+    @property
+    def gain(self) -> float:
+        return self.attention_factor
+
+
+@dataclass(frozen=True)
+class LongRope(Rope):
+    """Slows each wave by a factor of its own, from one of two lists, by the sequence's length."""
+
+    trained_len: int
+    short_factors: tuple[float, ...]
+    long_factors: tuple[float, ...]
+    attention_factor: float
+
+    def stretch(self, length: Any) -> Any:
+        return 1.0 + (length > self.trained_len)
+
+    def token_frequencies(self, stretch: Float[Array, " tokens"]) -> Float[Array, "... half"]:
+        short, long = (
+            jnp.asarray(self.frequencies() / factors, jnp.float32)
+            for factors in (self.short_factors, self.long_factors)
+        )
+        return jnp.where(stretch[:, None] > 1, long, short)
+
+    @property
+    def switch_len(self) -> int:
+        return self.trained_len
 
     @property
     def gain(self) -> float:

@@ -1,9 +1,13 @@
 """Where arrays live. Parameters name logical axes, and one table maps those onto the mesh."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
@@ -42,12 +46,33 @@ class Placement:
     def sharding(self, *axes: str) -> NamedSharding:
         return NamedSharding(self.mesh, partition(*axes))
 
+    def on_each_device(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
+        """`function`, run on each device's shards of arguments that are partitioned as `inputs`."""
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+        )
+
     def param(self, dtype: DTypeLike | None = None, /, **sizes: int) -> nnx.Param:
         """An abstract parameter. Sharded axes are padded, with zeros, until they divide."""
         shape = [round_up(n, self.tp) if is_sharded(axis) else n for axis, n in sizes.items()]
         return nnx.Param(
             jax.ShapeDtypeStruct(shape, dtype or self.dtype, sharding=self.sharding(*sizes))
         )
+
+
+class Unplaced(Placement):
+    """For code that is traced into a caller's program, whose shardings XLA then follows."""
+
+    tp, platform = 1, "any"
+
+    def __init__(self, dtype: jnp.dtype) -> None:
+        super().__init__(Mesh(np.empty((), object), ()), dtype, "xla")
+
+    def sharding(self, *axes: str) -> Any:
+        return None
+
+    def on_each_device(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
+        return function
 
 
 @dataclass(frozen=True)
@@ -66,6 +91,16 @@ class HeadLayout:
     def fit(cls, heads: int, kv_heads: int, tp: int) -> "HeadLayout":
         repeats = max(1, tp // kv_heads)
         return cls(round_up(kv_heads * repeats, tp), -(-heads // kv_heads // repeats), repeats)
+
+
+def zeros_like(abstract: Any) -> Any:
+    """A tree of ShapeDtypeStructs, filled. `jnp.zeros` would make all shards on one device."""
+    return jax.tree.map(lambda like: _zeros(like)(), abstract)
+
+
+@lru_cache(maxsize=256)
+def _zeros(like: jax.ShapeDtypeStruct) -> Any:
+    return jax.jit(lambda: jnp.zeros(like.shape, like.dtype), out_shardings=like.sharding)
 
 
 def round_up(n: int, multiple: int) -> int:

@@ -1,5 +1,7 @@
 """The decoder-only transformer that every family shares."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,11 +9,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
-from jaxmind.layers.attention import Attention, Context
+from jaxmind.layers.attention import Attention, Context, Paged, Whole
+from jaxmind.layers.experts import Experts
 from jaxmind.layers.int4_linear import Int4Linear
 from jaxmind.layers.linear import Linear
 from jaxmind.layers.mlp import GatedMLP
 from jaxmind.layers.norm import RMSNorm
+from jaxmind.layers.rope import logn_gain
 from jaxmind.layers.sharding import Placement
 from jaxmind.models.spec import ModelSpec
 from pallas_kernels.paged_attention import Cache
@@ -23,31 +27,53 @@ class Decoder(nnx.Module):
     def __init__(self, spec: ModelSpec, on: Placement) -> None:
         self.spec, self.on = spec, on
         self.embedding = Linear(on, vocab=spec.vocab, hidden=spec.hidden)
-        self.blocks = nnx.List([Block(spec, window, on) for window in spec.windows])
-        self.norm = RMSNorm(spec.norm_eps, on, hidden=spec.hidden)
+        self.blocks = nnx.List([Block(spec, layer, on) for layer in range(spec.layers)])
+        self.norm = RMSNorm(spec.norm, on, hidden=spec.hidden)
         self.head = None if spec.tied_head else Linear(on, vocab=spec.vocab, hidden=spec.hidden)
 
     def __call__(
         self,
         tokens: Int32[Array, " tokens"],
-        caches: list[Cache],
-        context: Context,
+        caches: list[Any],
+        contexts: list[Context],
         patches: Float[Array, "tokens hidden"] | None = None,
-    ) -> tuple[Float[Array, "tokens hidden"], list[Cache]]:
+    ) -> tuple[list[Float[Array, "tokens hidden"]], list[Cache]]:
+        """The hidden states are transformers': each block's input, then the normalised output."""
         x = self.embedding.weight[...].at[tokens].get(mode="clip")
+        if self.spec.embedding_gain != 1:
+            x *= jnp.asarray(self.spec.embedding_gain, x.dtype)
         if patches is not None:
             x = jnp.where(tokens[:, None] == PATCHED, patches, x)
-        written = []
+        hidden, caches = [], list(caches)
         # Unrolled, because scanning over the caches would copy them.
-        for block, cache in zip(self.blocks, caches, strict=True):
-            x, cache = _run_block(block, x, cache, context)
-            written.append(cache)
-        return self.norm(x).value(), written
+        for block, (group, array) in zip(self.blocks, self.spec.cache_groups.seats, strict=True):
+            hidden.append(x)
+            x, caches[array] = _run_block(block, x, caches[array], contexts[group])
+        return [*hidden, self.norm(x).value()], caches
+
+    def contexts(
+        self,
+        position: Int32[Array, " tokens"],
+        stretch: Float[Array, " tokens"],
+        batches: Sequence[Paged | Whole],
+    ) -> list[Context]:
+        """One for each cache group, as are the `batches`."""
+        spec, dim = self.spec, self.spec.attention.padded_dim
+        full = spec.rope.rotation(position, stretch, dim)
+        sliding = spec.sliding_rope.rotation(position, stretch, dim) if spec.sliding_rope else full
+        gain = logn_gain(position, spec.trained_len) if spec.logn else None
+        return [
+            Context(sliding if window else full, gain, batch)
+            for window, batch in zip(spec.cache_groups.windows, batches, strict=True)
+        ]
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
         """In float32, and whole on every device."""
         logits = (self.head or self.embedding)(hidden, jnp.float32)
-        return jax.lax.with_sharding_constraint(logits, self.on.sharding())[:, : self.spec.vocab]
+        if whole := self.on.sharding():
+            logits = jax.lax.with_sharding_constraint(logits, whole)
+        logits, cap = logits[:, : self.spec.vocab], self.spec.logit_cap
+        return jnp.tanh(logits / cap) * cap if cap else logits
 
     def module(self, path: str) -> Any:
         node: Any = self
@@ -65,25 +91,43 @@ class Decoder(nnx.Module):
     def packed_layers(self) -> list[Int4Linear]:
         return [node for _, node in nnx.iter_graph(self) if isinstance(node, Int4Linear)]
 
+    def layers_without_kernels(self) -> int:
+        nodes = (node for _, node in nnx.iter_graph(self))
+        return sum(isinstance(x, Int4Linear | Experts) and not x.has_kernel for x in nodes)
+
     def abstract_caches(self, cells: int) -> list[Cache]:
-        return [block.attention.abstract_cache(cells) for block in self.blocks]
+        return [self.blocks[0].attention.abstract_cache(cells)] * self.spec.cache_groups.arrays
 
 
 class Block(nnx.Module):
-    def __init__(self, spec: ModelSpec, window: int | None, on: Placement) -> None:
-        self.attention_norm = RMSNorm(spec.norm_eps, on, hidden=spec.hidden)
-        self.attention = Attention(spec.attention, spec.hidden, window, spec.norm_eps, on)
-        self.mlp_norm = RMSNorm(spec.norm_eps, on, hidden=spec.hidden)
-        self.mlp = GatedMLP(spec.hidden, spec.padded_mlp(on.tp), on, bias=spec.mlp_bias)
+    def __init__(self, spec: ModelSpec, layer: int, on: Placement) -> None:
+        norm = partial(RMSNorm, spec.norm, on, hidden=spec.hidden)
+        self.attention_norm, self.mlp_norm = norm(), norm()
+        self.attention = Attention(spec.attention, spec.hidden, spec.windows[layer], spec.norm, on)
+        if experts := spec.experts_in(layer):
+            self.experts = Experts(experts, spec.hidden, on)
+        else:
+            width = spec.padded_mlp(on.tp)
+            self.mlp = GatedMLP(spec.hidden, width, on, bias=spec.mlp_bias, gate=spec.gate)
+        self.is_sparse, self.has_post_norms = bool(experts), spec.post_norms
+        if spec.post_norms:
+            self.attention_post_norm, self.mlp_post_norm = norm(), norm()
 
     def __call__(
-        self, x: Float[Array, "tokens hidden"], cache: Cache, context: Context
-    ) -> tuple[Float[Array, "tokens hidden"], Cache]:
-        x, cache = self.attention(self.attention_norm(x), cache, context)
-        return self.mlp(self.mlp_norm(x)), cache
+        self, x: Float[Array, "tokens hidden"], cache: Cache | None, context: Context
+    ) -> tuple[Float[Array, "tokens hidden"], Cache | None]:
+        mlp = self.experts if self.is_sparse else self.mlp
+        if not self.has_post_norms:  # Each layer's last matmul can then take in the addition.
+            x, cache = self.attention(self.attention_norm(x), cache, context, residual=x)
+            return mlp(self.mlp_norm(x), residual=x), cache
+        y, cache = self.attention(self.attention_norm(x), cache, context, residual=None)
+        x += self.attention_post_norm(y).value()
+        return x + self.mlp_post_norm(mlp(self.mlp_norm(x), residual=None)).value(), cache
 
 
 # Blocks that are alike are traced and lowered once.
 @jax.jit
-def _run_block(block: Block, x: Array, cache: Cache, context: Context) -> tuple[Array, Cache]:
-    return block(x, cache, context)
+def _run_block(block: Block, x: Array, cache: Any, context: Context) -> tuple[Array, Any]:
+    # For a gradient, only each block's input is kept.
+    run = jax.checkpoint(Block.__call__) if isinstance(context.batch, Whole) else Block.__call__
+    return run(block, x, cache, context)

@@ -1,19 +1,34 @@
 """Reads a config.json into a ModelSpec. Keys that are absent take transformers' defaults."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from jaxmind.layers.attention import AttentionSpec
+from jaxmind.layers.experts import ExpertSpec
+from jaxmind.layers.norm import NormSpec
+from jaxmind.layers.rope import DynamicRope, LongRope
 from jaxmind.models.hf_config import HFConfig, read_rope
 from jaxmind.models.quantization import read_quantization
 from jaxmind.models.spec import ModelSpec
-from jaxmind.validation import check_choice, check_int
+from jaxmind.validation import check_choice, check_ids, check_int
 
 _LENGTH_KEYS = (
     *("max_position_embeddings", "n_positions", "model_max_length"),
     *("seq_length", "seq_len", "max_seq_len", "max_seq_length", "max_sequence_length"),
 )
+_GEMMA3_DEFAULTS = {
+    "vocab_size": 262208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131072,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}
+_PHI3_DEFAULTS = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "sliding_window": None}
 
 
 def read_spec(config: Mapping[str, Any]) -> ModelSpec:
@@ -23,7 +38,10 @@ def read_spec(config: Mapping[str, Any]) -> ModelSpec:
             f"model_type {family!r} is not supported; jaxmind has {', '.join(FAMILIES)}"
         )
     quantization = read_quantization(config.get("quantization_config"))
-    return replace(FAMILIES[family](HFConfig(config)), quantization=quantization)
+    spec = FAMILIES[family](HFConfig(config))
+    if quantization and spec.experts:
+        raise ValueError(f"int4 experts are not supported: use a {family} model in 16 or 32 bits")
+    return replace(spec, quantization=quantization)
 
 
 def default_context(config: Mapping[str, Any]) -> int:
@@ -55,7 +73,7 @@ def llama(hf: HFConfig) -> ModelSpec:
         rope=rope,
         trained_len=trained_len,
         max_len=max_len,
-        norm_eps=hf.number("rms_norm_eps", 1e-6),
+        norm=NormSpec(hf.number("rms_norm_eps", 1e-6)),
         mlp_bias=hf.flag("mlp_bias"),
         tied_head=hf.flag("tie_word_embeddings"),
     )
@@ -64,7 +82,7 @@ def llama(hf: HFConfig) -> ModelSpec:
 def mistral(hf: HFConfig) -> ModelSpec:
     """Llama with an optional sliding window."""
     spec = llama(HFConfig({"max_position_embeddings": 131072, "num_key_value_heads": 8, **hf}))
-    return _with_windows(spec, hf, first=0)
+    return _with_windows(spec, hf)
 
 
 def qwen2(hf: HFConfig) -> ModelSpec:
@@ -84,20 +102,117 @@ def internlm2(hf: HFConfig) -> ModelSpec:
     return replace(llama(HFConfig(hf, attention_bias=hf.flag("bias", True))), naming="internlm2")
 
 
-def _qwen(hf: HFConfig) -> ModelSpec:
-    """A Qwen's window applies only if it is switched on."""
+def mixtral(hf: HFConfig) -> ModelSpec:
+    """Mistral with experts."""
+    defaults = {"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+    spec = mistral(HFConfig(defaults | hf))
+    experts = ExpertSpec(*_expert_counts(hf, 8, 2), spec.mlp, normalised=True)
+    return replace(spec, experts=experts, naming="mixtral")
+
+
+def qwen2_moe(hf: HFConfig) -> ModelSpec:
+    """Qwen2 with experts, and one more that every token uses."""
+    spec = _qwen(HFConfig({"num_key_value_heads": 16} | hf), lambda i, end: i < end and i % 2 == 0)
+    attention = replace(spec.attention, qkv_bias=hf.flag("qkv_bias", True), out_bias=False)
+    shared = hf.size("shared_expert_intermediate_size", 5632)
+    return _with_qwen_experts(replace(spec, attention=attention), hf, (60, 4, 1408), shared)
+
+
+def qwen3_moe(hf: HFConfig) -> ModelSpec:
+    """Qwen3 with experts."""
+    spec = _qwen(HFConfig({"num_key_value_heads": 4} | hf), lambda *_: True)
+    attention = replace(spec.attention, qk_norm=True)
+    return _with_qwen_experts(replace(spec, attention=attention), hf, (128, 8, 768))
+
+
+def gemma3_text(hf: HFConfig) -> ModelSpec:
+    """Llama with GELU, more norms, and sliding layers that have a RoPE of their own."""
+    hf, tanh_gelu = HFConfig(_GEMMA3_DEFAULTS | hf), ("gelu_pytorch_tanh", "gelu_new")
+    check_choice("config.json's hidden_activation", hf["hidden_activation"], tanh_gelu)
+    for key in ("attn_logit_softcapping", "use_bidirectional_attention"):
+        if hf.get(key):
+            raise ValueError(f"config.json's {key} is not supported")
+    full, sliding = _gemma3_ropes(hf)
+    spec = llama(HFConfig(hf | full, hidden_act="silu"))
+    sliding_rope, _ = read_rope(sliding, spec.attention.head_dim, spec.trained_len)
+    if isinstance(sliding_rope, DynamicRope | LongRope):
+        raise ValueError("a RoPE that depends on the length is not supported in sliding layers")
+    period, scalar = hf.size("sliding_window_pattern", 6), hf.number("query_pre_attn_scalar", 256)
+    return replace(
+        _with_windows(spec, hf, lambda layer: (layer + 1) % period > 0),
+        attention=replace(spec.attention, qk_norm=True, scale=scalar**-0.5),
+        sliding_rope=sliding_rope,
+        norm=spec.norm._replace(offset=1),
+        post_norms=True,
+        gate="gelu",
+        embedding_gain=spec.hidden**0.5,
+        logit_cap=hf.get("final_logit_softcapping") and hf.number("final_logit_softcapping"),
+    )
+
+
+def phi3(hf: HFConfig) -> ModelSpec:
+    """Llama with fused tensors, an optional window, and LongRoPE on all or part of each head."""
+    hf = HFConfig(_PHI3_DEFAULTS | hf)
+    rope = HFConfig(hf.table("rope_parameters") | hf.table("rope_scaling"))
+    if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # Its former names.
+        rope["rope_type"] = "longrope"
+    rope["original_max_position_embeddings"] = hf.size("original_max_position_embeddings", 4096)
+    share = rope.number("partial_rotary_factor", hf.number("partial_rotary_factor", 1))
+    spec = llama(HFConfig(hf, rope_scaling={"type": "default", "partial_rotary_factor": 1}))
+    turning = int(spec.attention.head_dim * share)
+    if not 0 < turning <= spec.attention.head_dim or turning % 2:
+        raise ValueError(f"config.json's partial_rotary_factor={share} turns no whole pairs")
+    scaled = HFConfig(hf, rope_scaling=rope | {"partial_rotary_factor": 1})
+    own_rope, max_len = read_rope(scaled, turning, spec.trained_len)
+    return replace(_with_windows(spec, hf), rope=own_rope, max_len=max_len, naming="phi3")
+
+
+def _gemma3_ropes(hf: HFConfig) -> tuple[HFConfig, HFConfig]:
+    """The full layers' keys and the sliding layers'. What names neither is the full layers'."""
+    given = HFConfig(hf.table("rope_parameters"))
+    full, sliding = given.table("full_attention"), given.table("sliding_attention")
+    full |= {key: value for key, value in given.items() if not key.endswith("_attention")}
+    return (
+        HFConfig(rope_parameters=full, rope_scaling=full | hf.table("rope_scaling")),
+        HFConfig(rope_parameters=sliding, rope_theta=hf.number("rope_local_base_freq", 1e4)),
+    )
+
+
+def _expert_counts(hf: HFConfig, count: int, chosen: int) -> tuple[int, int]:
+    count = hf.size("num_experts", hf.size("num_local_experts", count))
+    chosen = hf.size("num_experts_per_tok", chosen)
+    return count, check_int("config.json's num_experts_per_tok", chosen, 1, count)
+
+
+def _with_qwen_experts(
+    spec: ModelSpec, hf: HFConfig, defaults: tuple[int, int, int], shared_width: int = 0
+) -> ModelSpec:
+    width, normalised = hf.size("moe_intermediate_size", defaults[2]), hf.flag("norm_topk_prob")
+    experts = ExpertSpec(*_expert_counts(hf, *defaults[:2]), width, normalised, shared_width)
+    named = check_ids("config.json's mlp_only_layers", hf.get("mlp_only_layers"))
+    step = hf.size("decoder_sparse_step", 1)
+    dense = tuple(i for i in range(spec.layers) if i in named or (i + 1) % step)
+    return replace(spec, experts=experts, dense_layers=dense)
+
+
+def _qwen(hf: HFConfig, slides: Callable[[int, int], bool] = operator.ge) -> ModelSpec:
+    """A Qwen's window applies only if it is switched on. `slides` takes a layer and
+    max_window_layers."""
     spec = llama(HFConfig({"max_position_embeddings": 32768, **hf}))
     if not hf.flag("use_sliding_window"):
         return spec
-    return _with_windows(spec, hf, check_int("max_window_layers", hf.get("max_window_layers", 28)))
+    first = check_int("max_window_layers", hf.get("max_window_layers", 28))
+    return _with_windows(spec, hf, lambda layer: slides(layer, first))
 
 
-def _with_windows(spec: ModelSpec, hf: HFConfig, first: int) -> ModelSpec:
-    """Layers slide as layer_types says, or else from `first` on."""
+def _with_windows(
+    spec: ModelSpec, hf: HFConfig, slides: Callable[[int], bool] = lambda _: True
+) -> ModelSpec:
+    """Layers slide as layer_types says, or else as `slides` does."""
     # Here a null does not mean absent: it turns the window off.
     window = None if hf.get("sliding_window", 4096) is None else hf.size("sliding_window", 4096)
-    layers, kinds = len(spec.windows), ("full_attention", "sliding_attention")
-    types = hf.get("layer_types") or [kinds[i >= first] for i in range(layers)]
+    layers, kinds = spec.layers, ("full_attention", "sliding_attention")
+    types = hf.get("layer_types") or [kinds[slides(i)] for i in range(layers)]
     if not isinstance(types, list) or len(types) != layers or any(t not in kinds for t in types):
         raise ValueError(f"config.json's layer_types must name one of {kinds} for {layers} layers")
     return replace(spec, windows=tuple(window if t == kinds[1] else None for t in types))
@@ -109,4 +224,9 @@ FAMILIES = {
     "qwen2": qwen2,
     "qwen3": qwen3,
     "internlm2": internlm2,
+    "mixtral": mixtral,
+    "qwen2_moe": qwen2_moe,
+    "qwen3_moe": qwen3_moe,
+    "gemma3_text": gemma3_text,
+    "phi3": phi3,
 }

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from jaxmind.layers.rope import DynamicRope, LinearRope, Llama3Rope, Rope, YarnRope
+from jaxmind.layers.rope import DynamicRope, LinearRope, Llama3Rope, LongRope, Rope, YarnRope
 from jaxmind.validation import brief, check_flag, check_float, check_int
 
 logger = logging.getLogger(__name__)
@@ -28,11 +28,32 @@ class HFConfig(dict[str, Any]):
         check_flag(f"config.json's {key}", value := self._value(key, default))
         return bool(value)
 
+    def numbers(self, key: str, count: int) -> tuple[float, ...]:
+        if not isinstance(values := self._value(key, None), list | tuple) or len(values) != count:
+            raise ValueError(f"config.json's {key} must list {count} numbers")
+        return tuple(HFConfig({key: value}).number(key) for value in values)
+
+    def table(self, key: str) -> dict[str, Any]:
+        if not isinstance(value := self._value(key, {}), Mapping):
+            raise ValueError(f"config.json's {key}={brief(value)} is invalid: use a dict")
+        return dict(value)
+
     def _value(self, key: str, default: object) -> Any:
         value = default if self.get(key) is None else self[key]
         if value is None:
             raise ValueError(f"config.json has no {key}")
         return value
+
+
+def as_dict(hf_config: object) -> dict[str, Any]:
+    """What config.json would hold, from a mapping or from one of transformers' configs."""
+    if isinstance(hf_config, Mapping):
+        return dict(hf_config)
+    if not callable(to_dict := getattr(hf_config, "to_dict", None)):
+        raise ValueError(
+            f"hf_config={brief(hf_config)} is invalid: use a dict, or a transformers config"
+        )
+    return to_dict()
 
 
 def overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,10 +117,15 @@ def read_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int]:
                 head_dim, theta, factor, trained, *turns, rope.flag("truncate", True), gain
             )
             return yarn, max(max_len, int(trained * factor))
+        case "longrope":
+            growth = math.log(max(rope.number("factor", max_len / trained), 1), max(trained, 2))
+            gain = rope.number("attention_factor", math.sqrt(1 + growth))
+            short, long = (rope.numbers(f"{x}_factor", head_dim // 2) for x in ("short", "long"))
+            return LongRope(head_dim, theta, trained, short, long, gain), max_len
         case other:
             raise ValueError(
                 f"RoPE scaling {other!r} is not supported; "
-                "jaxmind has default, linear, dynamic, llama3 and yarn"
+                "jaxmind has default, linear, dynamic, llama3, yarn and longrope"
             )
 
 

@@ -14,12 +14,14 @@ from jax.sharding import Mesh
 
 from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import TP, Placement
+from jaxmind.validation import brief, check_int
 from pallas_kernels.backends import Backend, obstacle
 
 logger = logging.getLogger(__name__)
 
 _FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_TENSOR_AXES = ("tp", "tensor", "model")
 # The CUDA context, compiled kernels and graphs live outside JAX's allocator.
 MAX_FRACTION = 0.95
 _started_with: float | None = None
@@ -58,6 +60,27 @@ def choose_placements(
     backend = _choose_backend(config, devices[0], dtype, head_dim)
     groups = np.array(devices).reshape(config.data_parallel_size, -1)
     return [Placement(Mesh(group, (TP,)), dtype, backend, config.quant_policy) for group in groups]
+
+
+def on_mesh(mesh: object, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings`, with the mesh's devices. Unless they say otherwise, the model is sharded over the
+    mesh's tensor axis and replicated over the others; without such an axis, over all devices."""
+    if not isinstance(mesh, Mesh) or not set(mesh.devices.flat) <= set(jax.local_devices()):
+        raise ValueError(f"mesh={brief(mesh)} is invalid: use a Mesh of this process's devices")
+    if settings.get("devices") is not None:
+        raise ValueError("mesh and devices clash: give one")
+    axis = next((i for i, name in enumerate(mesh.axis_names) if name in _TENSOR_AXES), None)
+    devices = mesh.devices.ravel() if axis is None else np.moveaxis(mesh.devices, axis, -1)
+    dp = check_int("data_parallel_size", settings.get("data_parallel_size", 1), 1)
+    default = max(1, mesh.size // dp) if "data_parallel_size" in settings else devices.shape[-1]
+    tp = check_int("tensor_parallel_size", settings.get("tensor_parallel_size", default), 1, 8)
+    if tp * (dp := settings.get("data_parallel_size", mesh.size // tp)) != mesh.size:
+        raise ValueError(
+            f"the mesh has {mesh.size} devices, which tensor_parallel_size x data_parallel_size "
+            "must equal"
+        )
+    indexes = [jax.local_devices().index(device) for device in devices.flat]
+    return {**settings, "tensor_parallel_size": tp, "data_parallel_size": dp, "devices": indexes}
 
 
 @contextmanager

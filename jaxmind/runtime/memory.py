@@ -3,6 +3,8 @@
 import logging
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import jax
@@ -11,6 +13,7 @@ from jaxmind.config import EngineConfig
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.spec import ModelSpec
 from jaxmind.runtime.devices import MAX_FRACTION, allocator_fraction
+from jaxmind.validation import check_int
 
 logger = logging.getLogger(__name__)
 
@@ -56,10 +59,25 @@ def check_weights_fit(model: Decoder, replicas: int) -> None:
         )
 
 
+@contextmanager
+def explain_exhaustion(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # An eager call raises the latter.
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        cause = str(error).splitlines()[0]
+        raise MemoryError(f"{what} does not fit in device memory: {remedy} ({cause})") from error
+
+
 def count_pages(model: Decoder, config: EngineConfig, max_len: int) -> int:
-    """Usable pages; the pool holds one more, for padding."""
+    """Usable pages, counted across all layers. The pool holds one more, for padding."""
     page_size, asked = config.kvcache_block_size, config.num_kvcache_blocks
-    page_bytes = sum(map(shard_bytes, jax.tree.leaves(model.abstract_caches(page_size))))
+    caches = model.abstract_caches(page_size * len(model.spec.cache_groups.windows))
+    page_bytes = sum(map(shard_bytes, jax.tree.leaves(caches)))
+    if budget := config.kv_cache_memory_bytes:
+        check_int("kv_cache_memory_bytes", budget, 2 * page_bytes)
+        asked = budget // page_bytes - 1
     pages_per_seq, share = -(-max_len // page_size), config.kvcache_memory_fraction
     useful = config.slots * pages_per_seq
     if model.on.platform == "cpu":
@@ -87,7 +105,8 @@ def count_pages(model: Decoder, config: EngineConfig, max_len: int) -> int:
 
     fitting = room // page_bytes - 1
     if fitting < (asked or 1):
-        wanted = f"num_kvcache_blocks={asked}" if asked else "even one KV page"
+        named = config.pool_settings[0] if asked else None
+        wanted = f"{named}={getattr(config, named)}" if named else "even one KV page"
         knob = "kvcache_memory_fraction" if share else "gpu_memory_utilization"
         raise ValueError(
             config.spell(
@@ -104,12 +123,20 @@ def workspace_bytes(model: Decoder, config: EngineConfig, max_len: int) -> int:
     """An upper bound on what one device needs besides weights and pool."""
     spec, tp = model.spec, model.on.tp
     layout = spec.attention.layout(tp)
-    qkv = layout.kv_heads * (layout.group + 2) * spec.attention.head_dim
-    per_token = (6 * spec.hidden + (3 * spec.mlp + 4 * qkv) // tp) * model.on.dtype.itemsize
+    qkv = layout.kv_heads * (layout.group + 2) * spec.attention.padded_dim
+    states = 6 + 3 * len(config.hidden_layers)
+    per_token, copies = states * spec.hidden + (3 * spec.mlp + 4 * qkv) // tp, 0
+    if experts := spec.experts:
+        width = experts.padded_width(model.on) // tp
+        per_token += experts.chosen * 3 * (spec.hidden + width) + 8 * experts.count
+        per_token += 3 * experts.shared_width // tp
+        if model.on.backend == "xla" or model.layers_without_kernels():
+            copies = 2 * experts.count * 3 * width * spec.hidden  # One for each tile.
+    per_token, copies = (n * model.on.dtype.itemsize for n in (per_token, copies))
     per_slot = 4 * (6 * spec.vocab + 6 * max_len + 2**14)
     # A large batch dequantizes one layer at a time.
     packed = max((shard_bytes(x.codes.get_value()) for x in model.packed_layers()), default=0)
-    steady = 8 * packed + _GIB // 2
+    steady = 8 * packed + copies + _GIB // 2
     return config.max_num_batched_tokens * per_token + config.slots * per_slot + steady
 
 
@@ -132,7 +159,7 @@ def _host_bytes() -> int:
 def _gpu_bytes(model: Decoder, config: EngineConfig) -> tuple[int, int]:
     """What we may still take on the fullest device, and what our arrays leave of all of it."""
     wanted, granted = min(config.gpu_memory_utilization, MAX_FRACTION), allocator_fraction()
-    if granted < wanted and not (config.num_kvcache_blocks or config.kvcache_memory_fraction):
+    if granted < wanted and not config.pool_settings:
         logger.warning(
             "JAX was started with %.0f%% of GPU memory, which caps gpu_memory_utilization=%g; "
             "create the engine before using JAX, or set XLA_PYTHON_CLIENT_MEM_FRACTION",

@@ -27,7 +27,7 @@ class Rows(NamedTuple):
     first_token: Int32[Array, " rows"]
     stretch: Float[Array, " rows"]
     settings: Settings[Array]
-    page_table: Int32[Array, "rows max_pages"]
+    page_tables: list[Int32[Array, "rows max_pages"]]  # One for each cache group.
 
 
 _STRETCH = Rows._fields.index("stretch")
@@ -38,8 +38,8 @@ _IS_FLOAT = [isinstance(value, float) for value in GREEDY]
 class Packer:
     """Keeps a row for each slot, so that a step rewrites only what has changed."""
 
-    def __init__(self, slots: int, max_pages: int) -> None:
-        self.width = _SETTINGS.stop + max_pages
+    def __init__(self, slots: int, groups: int, max_pages: int) -> None:
+        self.width = _SETTINGS.stop + groups * max_pages
         self._table = np.zeros((slots + 1, self.width), np.int32)
         self._pages_written = [0] * (slots + 1)
         self._padding = slots
@@ -57,7 +57,7 @@ class Packer:
     def rows(self, grants: list[Grant], bucket: int) -> np.ndarray:
         columns: list[int] = []
         for seq, start, size, draws in grants:
-            if len(seq.pages) > self._pages_written[seq.slot]:
+            if len(seq.tables[0]) > self._pages_written[seq.slot]:
                 self._write_pages(seq)
             token = seq.tokens[start] if start < len(seq.tokens) else ON_DEVICE
             columns += seq.slot, start, size, draws, token
@@ -69,8 +69,10 @@ class Packer:
 
     def _write_pages(self, seq: Sequence) -> None:
         written = self._pages_written[seq.slot]
-        self._table[seq.slot, _SETTINGS.stop :][written : len(seq.pages)] = seq.pages[written:]
-        self._pages_written[seq.slot] = len(seq.pages)
+        tables = self._table[seq.slot, _SETTINGS.stop :].reshape(len(seq.tables), -1)
+        for table, pages in zip(tables, seq.tables, strict=True):
+            table[written : len(pages)] = pages[written:]
+        self._pages_written[seq.slot] = len(seq.tables[0])
 
 
 def pack_tokens(grants: list[Grant], bucket: int) -> np.ndarray:
@@ -95,11 +97,10 @@ def pack_patches(grants: list[Grant], owners: Owners, tokens: np.ndarray) -> np.
     return patches
 
 
-def unpack(packed: Int32[Array, "rows width"]) -> Rows:
+def unpack(packed: Int32[Array, "rows width"], groups: int) -> Rows:
     slot, start, size, draws, first_token = packed[:, :_STRETCH].T
     columns = zip(packed[:, _SETTINGS].T, _IS_FLOAT, strict=True)
     settings = Settings(*(x.view(jnp.float32) if is_float else x for x, is_float in columns))
     stretch = packed[:, _STRETCH].view(jnp.float32)
-    return Rows(
-        slot, start, size, draws, first_token, stretch, settings, packed[:, _SETTINGS.stop :]
-    )
+    tables = jnp.split(packed[:, _SETTINGS.stop :], groups, axis=1)
+    return Rows(slot, start, size, draws, first_token, stretch, settings, tables)

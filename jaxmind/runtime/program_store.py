@@ -61,8 +61,8 @@ class ProgramStore:
         """Of a program that is lowered now, on this thread, whose settings count too."""
         return _digest(sorted(jax.config.values.items()), XLA_FLAGS_AT_IMPORT, ingredients)
 
-    def load(self, name: str) -> Compiled | None:
-        if self._folder is None or not os.path.exists(path := self._folder / name):
+    def load(self, name: str | None) -> Compiled | None:
+        if not name or self._folder is None or not os.path.exists(path := self._folder / name):
             return None
         try:
             content = path.read_bytes()
@@ -79,8 +79,9 @@ class ProgramStore:
             os.utime(path.parent)
         return program
 
-    def compile(self, name: str, lowered: Lowered, options: dict[str, Any]) -> Compiled:
-        if self._folder is None:
+    def compile(self, name: str | None, lowered: Lowered, options: dict[str, Any]) -> Compiled:
+        """A program without a name is left to JAX's own cache."""
+        if not name or self._folder is None:
             return lowered.compile(options)
         # Kept out of JAX's cache: a program that has been loaded may not serialize whole again.
         with persistent_cache_min_compile_time_secs(math.inf):

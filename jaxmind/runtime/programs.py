@@ -25,12 +25,13 @@ from jaxmind.sampling.constraints import Constraints
 ORDINARY_TOP = 20  # Alternatives that every warm program can report.
 # Up to here XLA's tuned matmuls beat cuBLAS, by 5% on an 8B model. At 128 rows they lose.
 _TUNED_ROWS = 8
-# These shape no program, so engines that differ only in them share stored ones.
+# These shape no stored program, so engines that differ only in them share those.
 _HOST_SETTINGS = {
     "async_scheduling",
     "download_dir",
     "enable_prefix_caching",
     "load_format",
+    "logits_processor",
     "max_prefill_iters",
     "num_tokens_per_iter",
     "revision",
@@ -65,7 +66,7 @@ class Programs:
         self.buckets = Buckets.covering(config)
         self.compiled: dict[Key, Compiled] = {}
         self._config, self._shapes, self._on = config, shapes, model.on
-        self._width, self.mask_words = model.spec.hidden, -(-model.spec.vocab // 32)
+        self.hidden, self.mask_words = model.spec.hidden, -(-model.spec.vocab // 32)
         weights, self._structure = jax.tree.flatten(model)
         self._weights = [
             jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=w.sharding) for w in weights
@@ -113,7 +114,9 @@ class Programs:
         finally:
             threads.shutdown(cancel_futures=True)
 
-    def _name(self, key: Key) -> str:
+    def _name(self, key: Key) -> str | None:
+        if self._config.logits_processor and key.kind in ("sample", "decode"):
+            return None  # Only tracing tells what a user's function does.
         with own_jax_settings(self._on):
             return self._store.name(key, self._options(key))
 
@@ -134,36 +137,31 @@ class Programs:
         rows = array(min(size, self._config.slots), self._shapes.row_width)
         whole, pool = self._on.sharding(), jax.tree.map(lambda x: x.sharding, caches)
         paged: dict[str, Any] = {"page_size": self._config.kvcache_block_size}
-        chunk = REPORT_ROWS.sizes[-1]
+        chunk, layers = REPORT_ROWS.sizes[-1], self._config.hidden_layers
+        drawing: dict[str, Any] = {"top": top, "processor": self._config.logits_processor}
+        states = partial(self._hidden, layers=1 + len(layers))
         match kind:
             case "forward" | "patched_forward":
-                step = self._jit(steps.forward, [1], (pool, whole, whole), **paged)
+                step = self._jit(steps.forward, [1], (pool, whole, whole), layers=layers, **paged)
                 patches = () if kind == "forward" else (self._hidden(size),)
                 return step, (weights, caches, slots, rows, array(size), *patches)
             case "sample":
-                step = self._jit(steps.sample, [1], whole, top=top)
+                step = self._jit(steps.sample, [1], whole, **drawing)
                 hidden, masks = self._hidden(self._config.slots), array(size, self.mask_words)
                 return step, (weights, slots, rows, hidden, masks)
             case "decode":
-                burst = self.burst(size)
-                step = self._jit(
-                    steps.decode,
-                    [1, 2],
-                    (pool, whole, whole),
-                    burst=burst,
-                    top=top,
-                    **paged,
-                )
+                static = {"burst": self.burst(size), **drawing, **paged}
+                step = self._jit(steps.decode, [1, 2], (pool, whole, whole), **static)
                 return step, (weights, caches, slots, rows)
             case "score":
                 step = self._jit(steps.score, [], whole, top=top)
-                return step, (weights, self._hidden(chunk), array(size))
+                return step, (weights, states(chunk), array(size))
             case "gather":
                 step = jax.jit(steps.gather, out_shardings=whole)
-                return step, (self._hidden(size), array(chunk))
+                return step, (states(size), array(chunk))
             case "logits":
                 step = self._jit(steps.project, [], whole, rows=size)
-                return step, (weights, self._hidden(chunk))
+                return step, (weights, states(chunk))
             case "install":
                 step = jax.jit(steps.install, donate_argnums=0, out_shardings=whole)
                 return step, (slots, array(), tuple(self._slots()))
@@ -174,7 +172,7 @@ class Programs:
                 return step, (caches, array(2))
 
     def _jit(
-        self, step: Callable[..., Any], donated: list[int], outputs: Any, **static: int
+        self, step: Callable[..., Any], donated: list[int], outputs: Any, **static: Any
     ) -> Wrapped:
         """`step`, taking the flat weights in place of its model."""
         structure = self._structure
@@ -199,8 +197,8 @@ class Programs:
     def _array(self, *shape: int, dtype: Any = jnp.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self._on.sharding())
 
-    def _hidden(self, rows: int) -> Any:
-        return self._array(rows, self._width, dtype=self._on.dtype)
+    def _hidden(self, rows: int, layers: int = 1) -> Any:
+        return self._array(rows, layers * self.hidden, dtype=self._on.dtype)
 
     def _slots(self, *leading: int) -> steps.Slots:
         row = Constraints.build()

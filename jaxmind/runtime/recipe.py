@@ -9,7 +9,7 @@ from jaxmind.sampling.constraints import Constraints
 from jaxmind.sampling.settings import Settings
 from jaxmind.scheduling.sequence import Sequence
 
-Tap = Literal["logits", "last_hidden_state"]
+Tap = Literal["logits", "last_hidden_state", "hidden_states"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,11 @@ class Recipe:
     spans: tuple[Span, ...] = ()
     taps: Mapping[Tap, int] = field(default_factory=dict)  # The first position to report.
     coda: tuple[int, ...] = ()  # At most one token after the prompt, scored but never computed.
+
+    @property
+    def salt(self) -> bytes:
+        """Whatever shapes the KV besides the tokens."""
+        return str(self.stretch).encode()
 
     def scored_tokens(self, seq: Sequence, start: int, end: int) -> list[int]:
         """Those that follow these positions, as far as they are scored."""

@@ -57,6 +57,11 @@ class Reports:
         owners: Owners,
     ) -> None:
         self._programs, self._weights = programs, weights
+        self._columns: dict[Tap, slice] = {
+            "logits": slice(None),
+            "last_hidden_state": slice(programs.hidden),
+            "hidden_states": slice(programs.hidden, None),
+        }
         scored: list[_Run] = []
         tapped: dict[Tap, list[_Run]] = {}
         for (seq, start, size, _), end in zip(
@@ -93,6 +98,7 @@ class Reports:
         for tap, chunk, on_device, postponed in self._chunks:
             # A copy, since a view would keep the device's buffer alive.
             rows = np.array(self._logits(on_device, chunk) if postponed else on_device)
+            rows = rows[:, self._columns[tap]]
             for seq, start, at in chunk:
                 tapped.append(Tapped(seq, start, tap, rows[: len(at)]))
                 rows = rows[len(at) :]

@@ -1,13 +1,14 @@
 """Owns the weights and the device state. `dispatch` starts a step; only `InFlight.read` waits."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmind.config import EngineConfig
+from jaxmind.layers.sharding import zeros_like
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime.devices import own_jax_settings
 from jaxmind.runtime.memory import count_pages, length_limit
@@ -17,6 +18,7 @@ from jaxmind.runtime.recipe import Owners, Recipe
 from jaxmind.runtime.reports import Reports, Scored, Tapped
 from jaxmind.runtime.steps import Samples
 from jaxmind.sampling.sampler import Logprobs
+from jaxmind.scheduling.limits import Limits, capacity
 from jaxmind.scheduling.sequence import Grant, Sequence, Step
 from pallas_kernels.paged_attention import Cache
 
@@ -61,15 +63,24 @@ class InFlight:
 
 class Runner:
     def __init__(self, model: Decoder, config: EngineConfig) -> None:
-        self.on, self._slot_count = model.on, config.slots
+        self.model, self.on, self._slot_count = model, model.on, config.slots
         page_size, limit = config.kvcache_block_size, length_limit(model.spec, config)
-        self.pages = count_pages(model, config, limit.tokens)
-        self.limit = limit.capped(self.pages * page_size, "what the KV pool holds")
+        windows = model.spec.cache_groups.windows
+        limits = Limits(
+            tokens=config.max_num_batched_tokens,
+            slots=config.slots,
+            pages=count_pages(model, config, limit.tokens) * len(windows),
+            page_size=page_size,
+            prefix_caching=config.enable_prefix_caching,
+            windows=windows,
+        )
+        self.limit = limit.capped(capacity(limits), "what the KV pool holds")
 
-        self._weights = jax.tree.leaves(model)
-        self._packer = Packer(config.slots, -(-self.limit.tokens // page_size))
-        shapes = Shapes(self.pages + 1, self.limit.tokens, self._packer.width)
+        self.take_weights()
+        self._packer = Packer(config.slots, len(windows), -(-self.limit.tokens // page_size))
+        shapes = Shapes(limits.pages + 1, self.limit.tokens, self._packer.width)
         self.programs = Programs(model, config, shapes)
+        self.limits = replace(limits, burst=self.programs.burst)
         self.caches: list[Cache] = []
         self._no_masks: dict[int, jax.Array] = {}  # Resident, so only grammars pay for an upload.
         # Reused, since touching fresh megabytes takes longer than filling them.
@@ -80,14 +91,21 @@ class Runner:
         else:
             self.warm_up()
 
+    def take_weights(self) -> None:
+        """Follow the model's parameters, which an update replaces."""
+        self._weights = jax.tree.leaves(self.model)
+
     def reset(self) -> None:
         """Start afresh. A call that fails half-way takes its donated arrays with it."""
         _delete(self.caches)
         with own_jax_settings(self.on):
-            self.caches, self._slots = jax.tree.map(
-                lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding),
-                (self.programs.caches, self.programs.slots),
-            )
+            self.caches, self._slots = zeros_like((self.programs.caches, self.programs.slots))
+
+    def free_pool(self) -> None:
+        """Until `reset`. The steps under way are awaited, since they hold on to it."""
+        with suppress(RuntimeError, ValueError):  # One that failed has lost its arrays already.
+            jax.block_until_ready(self.caches)
+        _delete([self.caches, self._slots])
 
     def close(self) -> None:
         _delete([self.caches, self._slots, self._weights, self._no_masks])

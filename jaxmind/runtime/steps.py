@@ -1,5 +1,7 @@
 """What runs on the device: pure functions that take the state and return it."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -8,12 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxmind.layers.attention import Context
-from jaxmind.layers.rope import logn_gain
+from jaxmind.layers.attention import Paged
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime.packing import ON_DEVICE, Rows, unpack
 from jaxmind.sampling import sampler
 from jaxmind.sampling.constraints import Constraints, constrain
+from jaxmind.sampling.processor import Processor, SequenceState, process
 from jaxmind.sampling.sampler import Logprobs
 from pallas_kernels.paged_attention import Cache, Tiles, plan_decode, plan_ragged, unravel
 
@@ -42,15 +44,17 @@ def forward(
     patches: Float[Array, "tokens hidden"] | None = None,
     *,
     page_size: int,
-) -> tuple[list[Cache], Float[Array, "tokens hidden"], Float[Array, "slots hidden"]]:
-    """Run a ragged batch. Returns every token's hidden state, and each row's last."""
-    rows, index = unpack(packed), jnp.arange(len(tokens))
+    layers: Sequence[int],
+) -> tuple[list[Cache], Float[Array, "tokens states"], Float[Array, "slots hidden"]]:
+    """Run a ragged batch. Returns every token's final hidden state with those of `layers` beside
+    it, and each row's last."""
+    rows, index = _unpack(model, packed), jnp.arange(len(tokens))
     row, offset = unravel(rows.size, index)
     group = model.spec.attention.layout(model.on.tp).group
     tiles = plan_ragged(
         rows.size,
         rows.start + rows.size,
-        rows.page_table,
+        rows.page_tables[0],
         page_size=page_size,
         tokens=len(tokens),
         group=group,
@@ -59,7 +63,7 @@ def forward(
     position = rows.start[row] + offset
     hidden, caches = _run(model, caches, slots, rows, row, position, live, tokens, tiles, patches)
     last = jnp.pad(jnp.cumsum(rows.size) - 1, (0, len(slots.history) - len(packed)))
-    return caches, hidden, hidden[last]
+    return caches, jnp.hstack([hidden[layer] for layer in (-1, *layers)]), hidden[-1][last]
 
 
 def sample(
@@ -70,11 +74,13 @@ def sample(
     masks: Int32[Array, "rows words"],
     *,
     top: int,
+    processor: Processor | None,
 ) -> tuple[Slots, Samples]:
     """Draw a token for the rows of a ragged batch that have caught up."""
-    rows = unpack(packed)
+    rows = _unpack(model, packed)
     logits = model.logits(last_hidden[: len(packed)])
-    slots, drawn = _draw(slots, rows, logits, rows.start + rows.size, rows.draws > 0, top, masks)
+    position = rows.start + rows.size
+    slots, drawn = _draw(slots, rows, logits, position, rows.draws > 0, top, processor, masks)
     return slots, jax.tree.map(lambda x: x[:, None], drawn)
 
 
@@ -87,17 +93,20 @@ def decode(
     page_size: int,
     burst: int,
     top: int,
+    processor: Processor | None,
 ) -> Decoded:
     """Decode `burst` tokens for every row. A row becomes padding once it has had its draws."""
-    rows, row = unpack(packed), jnp.arange(len(packed))
+    rows, row = _unpack(model, packed), jnp.arange(len(packed))
 
     def one_token(i: Array, state: Decoded) -> Decoded:
         caches, slots, samples = state
         live, position = i < rows.draws, rows.start + i
-        tiles = plan_decode(jnp.where(live, position + 1, 0), rows.page_table, page_size=page_size)
+        lengths = jnp.where(live, position + 1, 0)
+        tiles = plan_decode(lengths, rows.page_tables[0], page_size=page_size)
         tokens = jnp.where(i == 0, rows.first_token, ON_DEVICE)
         hidden, caches = _run(model, caches, slots, rows, row, position, live, tokens, tiles)
-        slots, drawn = _draw(slots, rows, model.logits(hidden), position + 1, live, top)
+        logits = model.logits(hidden[-1])
+        slots, drawn = _draw(slots, rows, logits, position + 1, live, top, processor)
         # A write at offset i would make XLA patch its CUDA graph on every turn; a select does not.
         return caches, slots, jax.tree.map(partial(_put_column, i), drawn, samples)
 
@@ -109,25 +118,27 @@ def decode(
 
 def score(
     model: Decoder,
-    hidden: Float[Array, "chunk hidden"],
+    hidden: Float[Array, "chunk states"],
     targets: Int32[Array, " rows"],
     *,
     top: int,
 ) -> Logprobs:
     """The log-probability of each target, as the token after its row."""
-    return sampler.logprobs_of(model.logits(hidden[: len(targets)]), targets, top)
+    return sampler.logprobs_of(
+        model.logits(hidden[: len(targets), : model.spec.hidden]), targets, top
+    )
 
 
 def gather(
-    hidden: Float[Array, "tokens hidden"], at: Int32[Array, " chunk"]
-) -> Float[Array, "chunk hidden"]:
+    hidden: Float[Array, "tokens states"], at: Int32[Array, " chunk"]
+) -> Float[Array, "chunk states"]:
     return hidden[at]
 
 
 def project(
-    model: Decoder, hidden: Float[Array, "chunk hidden"], *, rows: int
+    model: Decoder, hidden: Float[Array, "chunk states"], *, rows: int
 ) -> Float[Array, "rows vocab"]:
-    return model.logits(hidden[:rows]).astype(model.on.dtype)
+    return model.logits(hidden[:rows, : model.spec.hidden]).astype(model.on.dtype)
 
 
 def install(slots: Slots, slot: Int32[Array, ""], row: tuple[Array, Constraints]) -> Slots:
@@ -142,6 +153,10 @@ def copy_page(caches: list[Cache], pages: Int32[Array, "2"], *, page_size: int) 
     return jax.tree.map(write, caches, lax.optimization_barrier(read))
 
 
+def _unpack(model: Decoder, packed: Int32[Array, "rows width"]) -> Rows:
+    return unpack(packed, len(model.spec.cache_groups.windows))
+
+
 def _run(
     model: Decoder,
     caches: list[Cache],
@@ -153,17 +168,17 @@ def _run(
     tokens: Int32[Array, " tokens"],
     tiles: Tiles,
     patches: Float[Array, "tokens hidden"] | None = None,
-) -> tuple[Float[Array, "tokens hidden"], list[Cache]]:
+) -> tuple[list[Float[Array, "tokens hidden"]], list[Cache]]:
     page_size = tiles.page_size
     tokens = jnp.where(tokens == ON_DEVICE, slots.history[rows.slot[row], position], tokens)
-    page = jnp.where(live, rows.page_table[row, position // page_size], 0)
-    rotation = model.spec.rope.rotation(position, rows.stretch[row])
-    gain = logn_gain(position, model.spec.trained_len) if model.spec.logn else None
+    batches = []
+    for table in rows.page_tables:
+        page = jnp.where(live, table[row, position // page_size], 0)
+        cells = page * page_size + position % page_size
+        batches.append(Paged(cells, replace(tiles, page_table=table)))
     # Left free, XLA would recompute the sines and cosines inside every layer.
-    context = lax.optimization_barrier(
-        Context(rotation, page * page_size + position % page_size, tiles, gain)
-    )
-    return model(tokens, caches, context, patches)
+    contexts = lax.optimization_barrier(model.contexts(position, rows.stretch[row], batches))
+    return model(tokens, caches, contexts, patches)
 
 
 def _draw(
@@ -173,10 +188,15 @@ def _draw(
     position: Array,
     live: Array,
     top: int,
+    processor: Processor | None,
     masks: Array | None = None,
 ) -> tuple[Slots, Samples]:
     def constrained(logits: Array) -> Array:
         own = jax.tree.map(lambda table: table[rows.slot], slots)
+        if processor:  # First, so that it cannot lift a ban.
+            args = own.constraints.processor_args
+            state = SequenceState(own.history, position, rows.settings.prompt_len, args)
+            logits = process(processor, logits, state)
         return constrain(logits, rows.settings, own.constraints, own.history, position)
 
     tokens, logprobs = sampler.sample(logits, rows.settings, position, constrained, masks, top=top)

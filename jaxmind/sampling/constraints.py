@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int32
 
 from jaxmind.sampling.settings import Settings
+from jaxmind.sampling_params import MAX_PROCESSOR_ARGS
 
 MAX_BIASES, MAX_PHRASES, MAX_PHRASE_LEN = 1024, 256, 16
 FOREVER = 2**31 - 1
@@ -29,10 +30,14 @@ class Constraints(NamedTuple):
     bias_values: Float[Array | np.ndarray, "*rows biases"]
     bias_until: Int32[Array | np.ndarray, "*rows biases"]
     phrases: Int32[Array | np.ndarray, "*rows phrases phrase_len"]  # Banned; right-aligned.
+    processor_args: Float[Array | np.ndarray, "*rows args"]
 
     @classmethod
     def build(
-        cls, biases: Sequence[Bias] = (), phrases: Sequence[Sequence[int]] = ()
+        cls,
+        biases: Sequence[Bias] = (),
+        phrases: Sequence[Sequence[int]] = (),
+        processor_args: Sequence[float] = (),
     ) -> "Constraints":
         if len(biases) > MAX_BIASES:
             raise ValueError(
@@ -51,7 +56,8 @@ class Constraints(NamedTuple):
         table = np.full((MAX_PHRASES, MAX_PHRASE_LEN), -1, np.int32)
         for i, phrase in enumerate(phrases):
             table[i, -len(phrase) :] = phrase
-        return cls(tokens, values, until, table)
+        args = np.pad(np.array(processor_args, np.float32), (0, MAX_PROCESSOR_ARGS))
+        return cls(tokens, values, until, table, args[:MAX_PROCESSOR_ARGS])
 
 
 def constrain(

@@ -55,6 +55,50 @@ def test_yarn_options_equal_transformers(extra):
     assert ours.gain == pytest.approx(gain)
 
 
+FACTORS = {"short_factor": [1.5] * 4, "long_factor": [3.0] * 4}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        *({"model_type": name} for name in ("mixtral", "qwen2_moe", "qwen3_moe", "phi3")),
+        {"model_type": "qwen2_moe", "use_sliding_window": True, "max_window_layers": 5},
+        {"model_type": "qwen3_moe", "use_sliding_window": True, "decoder_sparse_step": 2},
+        {"model_type": "gemma3_text"},
+        {
+            "model_type": "gemma3_text",
+            "sliding_window_pattern": 3,
+            "rope_theta": 5e5,
+            "rope_local_base_freq": 50.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+        {
+            "model_type": "phi3",
+            "max_position_embeddings": 131072,
+            "partial_rotary_factor": 0.5,
+            "rope_scaling": {"type": "longrope", **FACTORS},
+        },
+    ],
+    ids=str,
+)
+def test_defaults_and_former_spellings_mean_what_they_do_to_transformers(config):
+    from transformers import AutoConfig
+
+    sizes = {"vocab_size": 99, "hidden_size": 256, "intermediate_size": 8}
+    config = sizes | {"num_attention_heads": 16, "num_hidden_layers": 7} | config
+    spelt_out = AutoConfig.for_model(**json.loads(json.dumps(config))).to_dict()
+    assert read_spec(config) == read_spec(spelt_out)
+
+
+@pytest.mark.parametrize(("layers", "empty"), [(18, 0), (26, 2), (34, 1), (48, 0), (62, 4)])
+def test_gemmas_layers_share_arrays_with_few_empty_seats(layers, empty):
+    spec = read_spec(LLAMA | {"model_type": "gemma3_text", "num_hidden_layers": layers})
+    shared = spec.cache_groups
+    assert len(shared.windows) * shared.arrays == layers + empty
+    assert len(set(shared.seats)) == layers
+    assert tuple(shared.windows[seat.group] for seat in shared.seats) == spec.windows
+
+
 def test_windows():
     assert read_spec(LLAMA | {"model_type": "mistral"}).windows == (4096, 4096)
     assert read_spec(LLAMA | {"model_type": "mistral", "sliding_window": None}).windows == (
@@ -73,7 +117,14 @@ def test_windows():
             {"model_type": "gpt2"},
             "'gpt2' is not supported; jaxmind has llama, mistral, qwen2, qwen3",
         ),
-        ({"rope_scaling": {"type": "longrope"}}, "'longrope' is not supported"),
+        ({"rope_scaling": {"type": "mrope"}}, "'mrope' is not supported"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "must list 8 numbers"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "from 1 to 8"),
+        ({"model_type": "mixtral", "quantization_config": {"quant_method": "awq"}}, "int4 experts"),
+        ({"model_type": "gemma3"}, "'gemma3' is not supported; .* gemma3_text, phi3"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        ({"model_type": "gemma3_text", "hidden_activation": "relu"}, "hidden_activation='relu'"),
+        ({"model_type": "phi3", "partial_rotary_factor": 0.2}, "turns no whole pairs"),
         ({"rope_scaling": {"type": "linear"}}, "has no factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "fp8"}}, "'fp8' is not supported"),

@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 
 from jaxmind import LLM, SamplingParams
-from tests.support.checkpoints import SMALL, random_prompts
+from tests.support.checkpoints import (
+    GEMMA3,
+    MIXTRAL,
+    PHI3,
+    QWEN2_MOE,
+    QWEN3_MOE,
+    SMALL,
+    random_prompts,
+)
 
 PROMPTS = random_prompts(37, 1, 16, 50, 9)
 SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -33,6 +41,11 @@ MODELS = {
         },
     ),
     "yarn": ("qwen3", {"rope_parameters": {"rope_type": "yarn", **SCALED}}),
+    "qwen3_moe": QWEN3_MOE,
+    "qwen2_moe": QWEN2_MOE,
+    "mixtral": MIXTRAL,
+    "gemma3": GEMMA3,
+    "phi3": PHI3,
 }
 
 
@@ -40,8 +53,13 @@ def assert_matches(llm, checkpoint, prompts=PROMPTS, count=14):
     outputs = llm.generate(prompts, SamplingParams(0, count, logprobs=0))
     for prompt, output in zip(prompts, outputs, strict=True):
         assert output.token_ids == checkpoint.greedy(prompt, count)
-        exact = checkpoint.logprobs(prompt + output.token_ids)[len(prompt) - 1 : -1]
-        np.testing.assert_allclose(output.logprobs, exact.max(axis=1), atol=1e-4)
+        tokens = prompt + output.token_ids[:-1]
+        exact = checkpoint.logprobs(tokens)
+        # LongRoPE gives early positions other results once the sequence is long.
+        switch = getattr(checkpoint.model.config, "original_max_position_embeddings", 0)
+        if len(prompt) <= switch:
+            exact[:switch] = checkpoint.logprobs(tokens[:switch])
+        np.testing.assert_allclose(output.logprobs, exact[len(prompt) - 1 :].max(axis=1), atol=1e-4)
 
 
 @pytest.mark.parametrize(("family", "config"), MODELS.values(), ids=MODELS)
@@ -54,6 +72,7 @@ def test_families(tiny, family, config):
     ("tp", "family", "config"),
     [
         (2, *MODELS["qwen3"]),
+        *((2, *model) for model in (QWEN3_MOE, QWEN2_MOE, MIXTRAL, GEMMA3, PHI3)),
         (4, *MODELS["qwen2"]),
         (8, *MODELS["llama with biases, tied"]),
         (2, "mistral", {"num_attention_heads": 9, "num_key_value_heads": 3, "sliding_window": 21}),
@@ -99,6 +118,20 @@ def test_mistral_with_alternating_windows(tiny, tmp_path):
     kinds = ["sliding_attention", "full_attention"]
     checkpoint = tiny("ministral", sliding_window=5, layer_types=kinds)
     assert_matches(LLM(checkpoint.copy(tmp_path, model_type="mistral"), **SMALL), checkpoint)
+
+
+def test_pages_that_leave_the_window_make_room(tiny):
+    """The pool has 5 pages across all layers, and the long request spans 8."""
+    checkpoint = tiny(GEMMA3[0], **GEMMA3[1])
+    llm = LLM(checkpoint.folder, **SMALL | {"num_kvcache_blocks": 5, "decode_burst": 3})
+    assert llm.max_model_len == 128
+    long, short = random_prompts(90, 20)
+    assert_matches(llm, checkpoint, [long, short, long], count=30)
+    metrics = llm.metrics()
+    assert (metrics.total_blocks, metrics.active_blocks) == (5, 0)
+    hits = metrics.prefix_hit_tokens
+    assert_matches(llm, checkpoint, [long[:50]] * 2, count=3)
+    assert llm.metrics().prefix_hit_tokens >= hits + 49
 
 
 def test_prefix_hits_and_forks(tiny):

@@ -12,7 +12,7 @@ from jaxmind.runtime import devices
 from jaxmind.runtime.buckets import Buckets
 from jaxmind.runtime.compilation_cache import enable_compilation_cache
 from jaxmind.runtime.programs import Key
-from tests.support.checkpoints import SHAPE, SMALL, random_prompts
+from tests.support.checkpoints import GEMMA3, PHI3, QWEN2_MOE, SHAPE, SMALL, random_prompts
 from tests.support.compiles import assert_pool_stays_in_place, compilations
 from tests.support.triton import lowering_for
 
@@ -83,6 +83,12 @@ def test_a_cpu_pool_is_modest(tiny):
     assert llm.metrics()["kernel_backend"] == "xla"
 
 
+def test_weights_and_pool_go_straight_into_their_shards(tiny):
+    with jax.transfer_guard_device_to_device("disallow"):
+        llm = LLM(tiny().folder, tensor_parallel_size=4, **SMALL)
+    assert len(llm._gateway.loops[0].runner.caches[0].devices()) == 4
+
+
 def test_too_few_devices(tiny, monkeypatch):
     monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:2])
     with pytest.raises(ValueError, match="needs 4 devices, and JAX sees 2"):
@@ -144,6 +150,23 @@ def test_whole_steps_lower_for_cuda(tmp_path, monkeypatch, tp):
         assert f"mhlo.num_partitions = {tp}" in text
         jax.jit(jnp.sin).lower(1.0).compile(runner.programs._options(key))  # XLA knows the names.
         assert ("mosaic_gpu" in text) == (key.kind not in ("sample", "logits"))
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("family", [QWEN2_MOE, GEMMA3, PHI3], ids=lambda family: family[0])
+def test_other_families_lower_for_cuda(tmp_path, monkeypatch, family):
+    shape = {"model_type": family[0], "hidden_size": 128} | family[1]
+    for tp, key in ((1, Key("decode", 1)), (2, Key("forward", 512))):
+        runner = as_if_on_a_gpu(tmp_path, monkeypatch, shape, tensor_parallel_size=tp)
+        assert not runner.model.layers_without_kernels()
+        assert "mosaic_gpu" in runner.programs.lower(key, "cuda").as_text()
+
+
+@pytest.mark.optimised
+def test_a_pool_that_layers_share_is_never_copied(tiny):
+    llm = LLM(tiny(GEMMA3[0], **GEMMA3[1]).folder, **SMALL | {"num_kvcache_blocks": 4096})
+    llm.generate([[1, 2]], SamplingParams(max_tokens=3, n=2))
+    assert_pool_stays_in_place(llm)
 
 
 @pytest.mark.mosaic

@@ -34,6 +34,53 @@ GPU_SHAPE = {
     "max_window_layers": 1,
     "spread": 0.05,
 }
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 21}
+# Families that have more than Llama's parts: their names, and changes to SHAPE.
+QWEN3_MOE = "qwen3_moe", EXPERTS | {"norm_topk_prob": True}
+QWEN2_MOE = (
+    "qwen2_moe",
+    EXPERTS
+    | {
+        "shared_expert_intermediate_size": 35,
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "use_sliding_window": True,
+        "sliding_window": 20,
+    },
+)
+MIXTRAL = "mixtral", {"num_local_experts": 4, "sliding_window": 30}
+GEMMA3 = (
+    "gemma3_text",
+    {
+        "num_hidden_layers": 5,
+        "layer_types": ["sliding_attention", "full_attention"] * 2 + ["sliding_attention"],
+        "sliding_window": 11,
+        "query_pre_attn_scalar": 24,
+        "final_logit_softcapping": 9.0,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        },
+    },
+)
+PHI3 = (
+    "phi3",
+    {
+        "hidden_size": 192,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 96,
+        "original_max_position_embeddings": 44,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 1e4,
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1 + i / 30 for i in range(36)],
+            "long_factor": [2 + i / 3 for i in range(36)],
+        },
+        "spread": 0.1,
+    },
+)
 # One bucket of each kind, so that an engine compiles three small programs.
 SMALL = {
     "max_num_batched_tokens": 16,
@@ -88,6 +135,16 @@ class Checkpoint:
         )
         return out[0, len(prompt) :].tolist()
 
+    @property
+    def config(self):
+        return json.loads((self.folder / "config.json").read_text())
+
+    def params(self):
+        """As transformers holds them in memory, with a tied head once."""
+        import jax.numpy as jnp
+
+        return {name: jnp.array(x.detach().numpy()) for name, x in self.model.named_parameters()}
+
     def copy(self, folder, *, drop=(), **changes):
         """The same weights in another folder, under an edited config.json."""
         shutil.copytree(self.folder, folder, dirs_exist_ok=True)
@@ -104,12 +161,12 @@ def save_random(folder, family, spread=0.2, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(SHAPE | changes)))
     model = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation="eager"
+        config, attn_implementation="eager", experts_implementation="eager"
     ).eval()
     # The default initialisation leaves biases at 0 and norms at 1, which would hide mistakes.
     for name, weight in model.named_parameters():
         norm = "norm" in name
-        weight.data.normal_(1 if norm else 0, 0.2 if norm else spread)
+        weight.data.normal_(norm and family != "gemma3_text", 0.2 if norm else spread)
     model.save_pretrained(folder)
     return Checkpoint(folder, model)
 

@@ -1,0 +1,95 @@
+"""Where an engine's weights and tokenizer come from: a model's files, or a caller's arrays."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from jaxmind.checkpoint.converted import is_converted
+from jaxmind.checkpoint.dummy import random_decoder
+from jaxmind.checkpoint.loader import load_decoder
+from jaxmind.checkpoint.orbax_reader import find_orbax
+from jaxmind.checkpoint.params import Catalogue, Params, Tensors
+from jaxmind.checkpoint.source import Source
+from jaxmind.config import EngineConfig
+from jaxmind.layers.sharding import Placement
+from jaxmind.models.decoder import Decoder
+from jaxmind.models.spec import ModelSpec
+from jaxmind.runtime.devices import own_jax_settings
+from jaxmind.runtime.live_weights import WeightWriter, blank_decoder
+from jaxmind.text.tokenizer import Tokenizer
+
+
+class Origin(Protocol):
+    def models(self, spec: ModelSpec, placements: list[Placement]) -> list[Decoder]: ...
+
+    def tokenizer(self, spec: ModelSpec) -> Tokenizer | None: ...
+
+    def generation_config(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class Files:
+    source: Source
+    config: EngineConfig
+
+    def models(self, spec: ModelSpec, placements: list[Placement]) -> list[Decoder]:
+        folder = self.source.folder
+        own_format = is_converted(self.source) or any(folder.glob("*.safetensors*"))
+        if self.config.load_format == "auto" and not own_format and find_orbax(folder):
+            return _from_params(folder, spec, placements)
+        return [self._model(spec, on) for on in placements]
+
+    def tokenizer(self, spec: ModelSpec) -> Tokenizer | None:
+        if trusted := self.config.trust_remote_code:
+            self.source.fetch(["*.py"])
+        return Tokenizer.load(self.source.folder, trusted, native=spec.naming == "internlm2")
+
+    def generation_config(self) -> dict[str, Any]:
+        return self.source.read_json("generation_config.json", optional=True)
+
+    def _model(self, spec: ModelSpec, on: Placement) -> Decoder:
+        with own_jax_settings(on):
+            dummy = self.config.load_format == "dummy"
+            return random_decoder(spec, on) if dummy else load_decoder(self.source, spec, on)
+
+
+class Arrays:
+    def __init__(self, params: Params, tokenizer: Any, config: EngineConfig) -> None:
+        named = isinstance(tokenizer, str | os.PathLike)
+        unused = ["load_format", "model_format"]
+        unused += [] if named else ["revision", "download_dir", "trust_remote_code"]
+        for name in unused:
+            if getattr(config, name) != getattr(EngineConfig, name):
+                raise ValueError(f"{name} is for files, and from_params reads none: leave it out")
+        self._params, self._files, self._tokenizer = params, None, None
+        if named:
+            self._files = Files(
+                Source.find(tokenizer, config.revision, config.download_dir), config
+            )
+        elif tokenizer is not None:
+            self._tokenizer = Tokenizer.wrap(tokenizer)
+
+    def models(self, spec: ModelSpec, placements: list[Placement]) -> list[Decoder]:
+        return _from_params(self._params, spec, placements)
+
+    def tokenizer(self, spec: ModelSpec) -> Tokenizer | None:
+        if self._files is None:
+            return self._tokenizer
+        if (loaded := self._files.tokenizer(spec)) is None:
+            raise ValueError(f"{self._files.source.folder} has no tokenizer")
+        return loaded
+
+    def generation_config(self) -> dict[str, Any]:
+        return self._files.generation_config() if self._files else {}
+
+
+def _from_params(params: Params, spec: ModelSpec, placements: list[Placement]) -> list[Decoder]:
+    if spec.quantization:
+        raise ValueError("arrays and Orbax checkpoints must be dense: drop the quantization_config")
+    catalogue = Catalogue(spec)
+    tensors = Tensors(params, catalogue)
+    if tensors.headers is not None:
+        catalogue.choose_rules(tensors.headers)
+    models = [blank_decoder(Decoder(spec, on)) for on in placements]
+    catalogue.choose_rules(WeightWriter(models, catalogue).write(tensors))
+    return models

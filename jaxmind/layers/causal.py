@@ -1,0 +1,43 @@
+"""Attention within whole sequences, with no cache: what a gradient can pass through."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+_CHUNK = 256
+
+
+def causal_attention(
+    qkv: Float[Array, "seqs length kv_heads members head_dim"], window: int | None, scale: float
+) -> Float[Array, "seqs length kv_heads group head_dim"]:
+    """A KV head's members are its query heads, then K, then V."""
+    keys, values, key = qkv[..., -2, :], qkv[..., -1, :], jnp.arange(qkv.shape[1])
+    precision = "highest" if qkv.dtype == jnp.float32 else None
+
+    def attend(q: Array, position: Array) -> Array:
+        scores = jnp.einsum(
+            "sqhgd,skhd->shgqk", q, keys, precision=precision, preferred_element_type=jnp.float32
+        )
+        distance = position[0, :, None] - key
+        visible = (distance >= 0) & (distance < window) if window else distance >= 0
+        weights = jax.nn.softmax(jnp.where(visible, scores * scale, -jnp.inf)).astype(q.dtype)
+        return jnp.einsum("shgqk,skhd->sqhgd", weights, values, precision=precision)
+
+    return in_chunks(attend, qkv[..., :-2, :], key[None])
+
+
+def in_chunks(function: Callable[..., Array], *arrays: Array) -> Array:
+    """Apply `function` to a run of positions (axis 1) at a time. The backward pass computes each
+    run again, so nothing that spans all positions and all keys, or the vocabulary, is kept."""
+    length = arrays[0].shape[1]
+    count = -(-length // _CHUNK)
+    size = -(-length // count)
+
+    def cut(x: Array) -> Array:
+        x = jnp.pad(x, [(0, 0), (0, count * size - length)] + [(0, 0)] * (x.ndim - 2))
+        return x.reshape(len(x), count, size, *x.shape[2:]).swapaxes(0, 1)
+
+    chunks = jax.lax.map(jax.checkpoint(lambda parts: function(*parts)), list(map(cut, arrays)))
+    return jax.lax.collapse(chunks.swapaxes(0, 1), 1, 3)[:, :length]

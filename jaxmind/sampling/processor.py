@@ -1,0 +1,43 @@
+"""A user's own change to the logits, traced into the sampler."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int32
+
+from jaxmind.sampling_params import MAX_PROCESSOR_ARGS
+
+
+class SequenceState(NamedTuple):
+    """What a logits processor knows about the sequence whose next token is being drawn."""
+
+    tokens: Int32[Array, " max_len"]  # The prompt, the tokens drawn so far, and then -1.
+    length: Int32[Array, ""]
+    prompt_len: Int32[Array, ""]
+    args: Float[Array, " args"]  # The request's `processor_args`, and then zeros.
+
+
+Processor = Callable[[Float[Array, " vocab"], SequenceState], Float[Array, " vocab"]]
+
+
+def process(processor: Processor, logits: Float[Array, "rows vocab"], rows: SequenceState) -> Array:
+    """`rows` has a leading axis, and may have leftovers past each length."""
+    known = jnp.arange(rows.tokens.shape[1]) < rows.length[:, None]
+    rows = rows._replace(tokens=jnp.where(known, rows.tokens, -1))
+    return jax.vmap(processor)(logits, rows).astype(jnp.float32)
+
+
+def check_processor(processor: Processor, vocab: int, max_len: int) -> None:
+    """Trace it once, so that a mistake shows before the weights are loaded."""
+    number, array = jax.ShapeDtypeStruct((), jnp.int32), jax.ShapeDtypeStruct
+    args = array((MAX_PROCESSOR_ARGS,), jnp.float32)
+    state = SequenceState(*(array((max_len,), jnp.int32), number, number, args))  # type: ignore[arg-type]
+    try:
+        result = jax.eval_shape(processor, array((vocab,), jnp.float32), state)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise ValueError(f"logits_processor(logits, state) cannot be traced: {cause}") from error
+    if (shape := getattr(result, "shape", result)) != (vocab,):
+        raise ValueError(f"logits_processor must return logits of shape ({vocab},), not {shape}")

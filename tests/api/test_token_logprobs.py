@@ -1,0 +1,109 @@
+"""The differentiable scorer, against transformers and against the engine's own sampler."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from jaxmind import LLM, SamplingParams, token_logprobs
+from tests.support.checkpoints import GEMMA3, PHI3, QWEN2_MOE, SMALL, random_prompts
+
+TOKENS = np.array(random_prompts(50, 50))
+WEIGHTS = np.random.default_rng(0).normal(size=(2, 49)).astype(np.float32)
+jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+
+
+def reference(checkpoint, temperature=1.0):
+    import torch
+
+    ids, named = torch.tensor(TOKENS), dict(checkpoint.model.named_parameters())
+    logits = checkpoint.model(ids).logits[:, :-1] / temperature
+    scores = logits.log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
+    grads = torch.autograd.grad((scores * torch.tensor(WEIGHTS)).sum(), list(named.values()))
+    return scores.detach().numpy(), {name: x.numpy() for name, x in zip(named, grads, strict=True)}
+
+
+def assert_equals_transformers(checkpoint, params, tokens=TOKENS, temperature=1.0):
+    def loss(params, tokens):
+        scores = token_logprobs(checkpoint.config, params, tokens, temperature=temperature)
+        return (scores * WEIGHTS).sum(), scores
+
+    grads, scores = jit(jax.grad(loss, has_aux=True))(params, tokens)
+    expected_scores, expected = reference(checkpoint, temperature)
+    np.testing.assert_allclose(scores, expected_scores, atol=1e-4)
+    for name, grad in expected.items():
+        assert np.abs(np.asarray(grads[name]) - grad).max() < 1e-4 * max(np.abs(grad).max(), 1), (
+            name
+        )
+    return grads
+
+
+@pytest.mark.parametrize("model", [QWEN2_MOE, GEMMA3, PHI3], ids=lambda model: model[0])
+def test_values_and_gradients(tiny, model, monkeypatch):
+    monkeypatch.setattr("jaxmind.layers.causal._CHUNK", 20)
+    checkpoint = tiny(model[0], **model[1])
+    assert_equals_transformers(checkpoint, checkpoint.params(), temperature=0.8)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_on_a_trainers_mesh(tiny, kind):
+    mesh = jax.make_mesh((2, 2), ("data", "fsdp"), (kind, kind))
+
+    def place(x, *axes):
+        return jax.device_put(x, NamedSharding(mesh, PartitionSpec(*axes)))
+
+    params = {
+        name: place(x, *[None] * (x.ndim - 1), "fsdp" if x.shape[-1] % 2 == 0 else None)
+        for name, x in tiny().params().items()
+    }
+    with jax.set_mesh(mesh):
+        assert_equals_transformers(tiny(), params, place(TOKENS, "data"))
+
+
+def test_agrees_with_the_sampler_wherever_the_padding_is(tiny):
+    config, params, prompts = tiny().config, tiny().params(), random_prompts(20, 3, 9)
+    llm = LLM.from_params(config, params, **SMALL)
+    sampling = SamplingParams(0.7, 10, seed=0, logprobs=0, logprobs_mode="sampled")
+    outputs = llm.generate(prompts, sampling)
+    tokens = np.full((3, 34), -100)
+    for row, start, output in zip(tokens, (0, 17, 4), outputs, strict=True):
+        row[start : start + len(output.prompt_token_ids)] = output.prompt_token_ids
+        row[20:30] = output.token_ids
+    scores = token_logprobs(config, params, tokens, attention_mask=tokens >= 0, temperature=0.7)
+    np.testing.assert_allclose(scores[:, 19:29], [out.logprobs for out in outputs], atol=1e-4)
+    assert not scores[tokens[:, 1:] < 0].any()
+    assert scores[1, 16] == 0  # A first token has nothing before it.
+
+    # A compiled program cannot raise.
+    traced = jnp.asarray(tokens).at[0].set(1)
+    unmasked = token_logprobs(config, params, traced, temperature=0.7)
+    assert np.isnan(unmasked).all(axis=1).tolist() == [False, True, True]
+
+
+def test_one_sequence_in_bfloat16(tiny):
+    scores = token_logprobs(
+        tiny().model.config, tiny().params(), TOKENS[0].tolist(), dtype="bfloat16"
+    )
+    assert (scores.shape, scores.dtype) == ((49,), jnp.float32)
+    assert 1e-3 < np.abs(scores - reference(tiny())[0][0]).max() < 0.25
+    assert token_logprobs(tiny().config, tiny().params(), [5]).shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"tokens": [1, 331]}, "token id 331: use 0 to 330"),
+        ({"tokens": [1.0, 2.0]}, "use integers"),
+        ({"attention_mask": [1]}, r"attention_mask has shape \(1,\)"),
+        ({"temperature": 0}, "temperature=0 is invalid"),
+        ({"dtype": "int8"}, "dtype='int8' is invalid"),
+        ({"params": {}}, "params lacks"),
+    ],
+)
+def test_refusals(tiny, change, message):
+    given = {"hf_config": tiny().config, "params": tiny().params(), "tokens": [1, 2]}
+    with pytest.raises(ValueError, match=message):
+        token_logprobs(**given | change)

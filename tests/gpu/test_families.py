@@ -1,0 +1,55 @@
+"""The families that have kernels or cache layouts of their own, in bfloat16, from live weights."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from jaxmind import LLM, SamplingParams
+from jaxmind.runtime.devices import start_backend
+from tests.support.checkpoints import GEMMA3, PHI3, QWEN2_MOE, random_prompts
+from tests.support.compiles import assert_pool_stays_in_place, compilations
+
+pytestmark = pytest.mark.gpu
+
+SHAPE = {"hidden_size": 256, "head_dim": 128, "max_position_embeddings": 1024, "spread": 0.05}
+SETTINGS = {"max_num_batched_tokens": 64, "max_num_seqs": 2, "kvcache_block_size": 16}
+MODELS = {
+    "experts": (QWEN2_MOE[0], QWEN2_MOE[1] | SHAPE | {"num_hidden_layers": 1}),
+    "gemma3": (GEMMA3[0], GEMMA3[1] | SHAPE | {"head_dim": 256, "num_attention_heads": 4}),
+    "phi3": (PHI3[0], PHI3[1] | {"spread": 0.05}),
+}
+
+
+@pytest.mark.parametrize(("family", "shape"), MODELS.values(), ids=MODELS)
+def test_as_close_to_float32_as_transformers_own_bfloat16(tiny, family, shape):
+    import torch
+
+    start_backend(0.9)
+    checkpoint = tiny(family, **shape)
+    narrow = copy.deepcopy(checkpoint)
+    narrow.model.to(torch.bfloat16)
+    params, prompts = checkpoint.params(), random_prompts(150, 47)
+    halved = {name: array / 2 for name, array in params.items()}
+    with LLM.from_params(
+        checkpoint.config,
+        halved,
+        logits_processor=lambda logits, state: logits.at[state.tokens[state.length - 1]].add(-1e9),
+        num_kvcache_blocks=32768,
+        **SETTINGS,
+    ) as llm:
+        assert llm.metrics().kernel_backend == "hopper"
+        with compilations() as seen:
+            llm.sleep()
+            llm.update_weights(params)
+            llm.wake()
+            lengths = [SamplingParams(1, count, logprobs=0, seed=0) for count in (60, 25)]
+            outputs = llm.generate(prompts, lengths)
+        assert not seen
+        assert_pool_stays_in_place(llm)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        tokens = prompt + output.token_ids
+        assert np.diff(tokens[len(prompt) - 1 :]).all()
+        at = range(len(prompt) - 1, len(tokens) - 1), output.token_ids
+        exact, theirs = (model.logprobs(tokens)[at] for model in (checkpoint, narrow))
+        assert np.abs(output.logprobs - exact).mean() < 1.5 * np.abs(theirs - exact).mean()
