@@ -17,6 +17,7 @@ from jax import lax
 
 from jaxmind.jobs.roofline import measure_ceilings
 from pallas_kernels.backends import Backend
+from pallas_kernels.grouped_matmul import grouped_matmul, plan_groups
 from pallas_kernels.int4_matmul import Int4Weights, codes_dtype, int4_matmul
 from pallas_kernels.paged_attention import cache_shapes, paged_attention, plan_decode, plan_ragged
 
@@ -122,7 +123,39 @@ def report_matmuls(backends: list[Backend]) -> None:
             )
 
 
+def report_experts(backends: list[Backend]) -> None:
+    """At Qwen3-30B-A3B's shapes, with the sorting and gathering around the two matmuls."""
+    experts, chosen, hidden, width = 128, 8, 2048, 768
+    weights = [random((experts, 2, width, hidden)), random((experts, 1, hidden, width))]
+
+    def layers(backend: Backend, x: jax.Array, choices: jax.Array, weights: Any) -> jax.Array:
+        for layer in range(LAYERS):
+            x = once(backend, x, (choices + chosen * layer) % experts, weights)
+        return x
+
+    @partial(jax.jit, static_argnums=0)
+    def once(backend: Backend, x: jax.Array, choices: jax.Array, weights: Any) -> jax.Array:
+        groups = plan_groups(choices, experts, backend)
+        y = x[groups.token]
+        for stack in weights:
+            y = grouped_matmul(y, stack, groups.expert, backend=backend)
+        return x + y.reshape(-1, hidden)[groups.row].sum(axis=1) / 2**16
+
+    for rows in (1, 256, 8192):
+        choices = np.random.default_rng(0).random((rows, experts)).argsort()[:, :chosen]
+        read, size = len(np.unique(choices)), 3 * width * hidden
+        for backend in backends:
+            operands = random((rows, hidden)), jnp.asarray(choices), weights
+            took = micros_per_layer(5, compile_repeats(5, partial(layers, backend), *operands))
+            print(
+                f"A layer's experts, {backend}, {rows} rows: {took:.0f} us, "
+                f"{2 * read * size / took / 1e3:,.0f} GB/s, "
+                f"{2 * choices.size * size / took / 1e6:.0f} TFLOP/s"
+            )
+
+
 if __name__ == "__main__":
     named: Any = sys.argv[1:]
     report_attention(named)
     report_matmuls(named)
+    report_experts(named)

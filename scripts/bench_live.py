@@ -1,0 +1,97 @@
+"""Measures what a trainer meets: weight updates, sleep, and how far the sampler's log-probabilities
+lie from `token_logprobs`' in bfloat16.
+
+Usage: python scripts/bench_live.py update SHAPE   (0.6b, 8b or 30b-a3b, on random weights)
+       python scripts/bench_live.py gap SHAPE      (or a hub id, for its own weights)
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmind import LLM, SamplingParams, token_logprobs
+from jaxmind.checkpoint.rules import weight_rules
+from jaxmind.checkpoint.safetensors_reader import SafetensorsReader
+from jaxmind.checkpoint.source import Source
+from jaxmind.models.families import read_spec
+from jaxmind.shipped import CONFIGS
+
+LOGIT_SPREAD = 2.5  # Of random weights' logits. Rounding errors grow with it.
+SEQS, PROMPT, OUTPUT = 16, 64, 192
+
+
+def load(model: str) -> tuple[dict[str, Any], dict[str, jax.Array]]:
+    if "/" in model:
+        reader = SafetensorsReader(source := Source.find(model, None, None))
+        params = {name: jnp.asarray(reader.read(name), jnp.bfloat16) for name in reader.shapes}
+        return source.read_json("config.json"), params
+
+    @cache
+    def drawer(shape: tuple[int, ...]) -> Callable[[int], jax.Array]:
+        mean = float(len(shape) == 1)
+        return jax.jit(
+            lambda i: mean + 0.02 * jax.random.normal(jax.random.key(i), shape, "bfloat16")
+        )
+
+    config = json.loads((CONFIGS / "models" / model / "config.json").read_text())
+    rules = weight_rules(read_spec(config), stacked=True).values()
+    shapes = [item for rule in rules for item in rule.sources.items()]
+    params = {name: drawer(shape)(i) for i, (name, shape) in enumerate(shapes)}
+    params["model.norm.weight"] *= LOGIT_SPREAD / (0.02 * config["hidden_size"] ** 0.5)
+    return config, params
+
+
+def seconds(function: Callable[..., Any], *arguments: Any) -> str:
+    start = time.perf_counter()
+    function(*arguments)
+    return f"{time.perf_counter() - start:.3f} s"
+
+
+def memory(kind: str) -> float:
+    return (jax.devices()[0].memory_stats() or {}).get(kind, float("nan")) / 2**20
+
+
+def update(model: str) -> None:
+    config, params = jax.block_until_ready(load(model))
+    # Without warm-up the pool is the last thing allocated, so any new peak is the update's.
+    llm = LLM.from_params(config, params, enforce_eager=True, kv_cache_memory_bytes=16 << 30)
+    before = memory("bytes_in_use")
+    print("update_weights:", *(seconds(llm.update_weights, params) for _ in range(3)))
+    layer = sum(x.nbytes for name, x in params.items() if ".layers.0." in name) / 2**20
+    print(
+        f"Peak extra memory: {memory('peak_bytes_in_use') - before:.0f} MiB; a layer, {layer:.0f}"
+    )
+    print(f"sleep: {seconds(llm.sleep)}, frees {before - memory('bytes_in_use'):.0f} MiB")
+    print("wake:", seconds(llm.wake))
+
+
+def gap(model: str) -> None:
+    config, params = load(model)
+    prompts = np.random.default_rng(0).integers(100, 10000, (SEQS, PROMPT))
+    settings: Any = {"max_num_seqs": SEQS, "num_kvcache_blocks": SEQS, "dtype": "bfloat16"}
+    with LLM.from_params(config, params, enforce_eager=True, **settings) as llm:
+        outputs = llm.generate(prompts, SamplingParams(1, OUTPUT, True, seed=0, logprobs=0))
+    tokens = np.array([output.prompt_token_ids + output.token_ids for output in outputs])
+    sampler = np.array([output.logprobs for output in outputs])
+    narrow, wide = (
+        np.asarray(token_logprobs(config, params, tokens, dtype=dtype))[:, -OUTPUT:]
+        for dtype in ("bfloat16", "float32")
+    )
+    for name, gaps in (
+        ("Sampler and scorer", sampler - narrow),
+        ("Sampler and float32", sampler - wide),
+        ("Scorer and float32", narrow - wide),
+    ):
+        usual, rare, worst = np.abs(gaps).mean(), *np.quantile(np.abs(gaps), [0.99, 1])
+        print(f"{name}: mean {usual:.4f}, 99th percentile {rare:.3f}, largest {worst:.3f}")
+
+
+if __name__ == "__main__":
+    {"update": update, "gap": gap}[sys.argv[1]](sys.argv[2])
