@@ -17,8 +17,9 @@ class Grammar(NamedTuple):
 
 
 def read_response_format(response_format: object) -> Grammar | None:
-    if response_format is None:
-        return None
+    """What has been read passes as it is, so that a large schema is serialised only once."""
+    if response_format is None or isinstance(response_format, Grammar):
+        return response_format
     if not isinstance(response_format, Mapping):
         raise ValueError(
             f"response_format={brief(response_format)} is invalid: "

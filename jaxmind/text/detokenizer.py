@@ -55,3 +55,6 @@ class Detokenizer:
             if text and not text.endswith(_BROKEN):
                 self._context, self._given = tokens[-size:], text
                 return
+        # What decodes to nothing may yet be the one leading space that SentencePiece drops.
+        if not self._decode(tail := tokens[-_MAX_CONTEXT:]):
+            self._context = tail

@@ -36,11 +36,8 @@ class GrammarError(ValueError):
 class Guide:
     """One sequence's way through its grammar."""
 
-    def __init__(
-        self, matcher: "LLMatcher", words: int, eos_ids: Collection[int], min_tokens: float
-    ) -> None:
-        self.matcher, self.words = matcher, words
-        self.eos_ids, self._owed = eos_ids, min_tokens
+    def __init__(self, matcher: "LLMatcher", eos_ids: Collection[int], min_tokens: float) -> None:
+        self.matcher, self.eos_ids, self._owed = matcher, eos_ids, min_tokens
 
     def advance(self, token: int) -> bool:
         """Take a sample. True if nothing may follow it."""
@@ -64,15 +61,13 @@ class GrammarCompiler:
         if not eos_ids:
             raise ValueError("response_format needs an end-of-sequence token: this model has none")
         self._eos_ids = eos_ids
-        eos = tokenizer.eos_id if tokenizer.eos_id in eos_ids else min(eos_ids)
-        size = max(vocab, tokenizer.size)
-        self._words = -(-size // 32)
-        self._vocabulary = cache(partial(describe_vocabulary, tokenizer, size, eos))
-        self._vocabulary(tags_are_text=True)
+        eos = next((token for token in eos_ids if token == tokenizer.eos_id), min(eos_ids))
+        self._vocabulary = cache(partial(describe_vocabulary, tokenizer, vocab, eos))
+        self._vocabulary(named=False)
         self._compiled = lru_cache(maxsize=64)(partial(_on_a_deep_stack, self._compile))
 
     def guide(self, grammar: Grammar, min_tokens: float) -> Guide:
-        return Guide(self._compiled(grammar).deep_copy(), self._words, self._eos_ids, min_tokens)
+        return Guide(self._compiled(grammar).deep_copy(), self._eos_ids, min_tokens)
 
     def _compile(self, grammar: Grammar) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits, regex_to_lark
@@ -90,9 +85,9 @@ class GrammarCompiler:
         except ValueError as error:
             raise GrammarError(f"response_format is invalid: {error}") from None
         match = partial(LLMatcher, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher = match(self._vocabulary(tags_are_text=True), source)
+        matcher = match(self._vocabulary(named=False), source)
         if "unknown special token" in matcher.get_error():  # Lark can name one, as in <think>.
-            matcher = match(self._vocabulary(tags_are_text=False), source)
+            matcher = match(self._vocabulary(named=True), source)
         # The first mask is the costliest. Here it delays no other request, and copies share it.
         matcher.compute_bitmask()
         if matcher.is_error():
@@ -101,8 +96,11 @@ class GrammarCompiler:
 
 
 def _cause(matcher: "LLMatcher") -> str:
-    cause = matcher.get_error().replace("<non-verbose/>", "").strip()
-    return "no output satisfies it" if "NoExtension" in cause else cause
+    error = matcher.get_error().replace("<non-verbose/>", "").strip()
+    if "NoExtension" in error:
+        return "no output satisfies it"
+    # The indented lines only quote the grammar, and point into it.
+    return " ".join(line for line in error.splitlines() if line[:1].strip())
 
 
 def _on_a_deep_stack(compile: Callable[[Grammar], "LLMatcher"], grammar: Grammar) -> "LLMatcher":

@@ -21,15 +21,8 @@ def fill_masks(guides: Mapping[int, Guide], masks: np.ndarray) -> None:
     """Set, in each guide's row, a bit for every token that may come next. Others are spoilt."""
     if not guides:
         return
-    # A tokenizer may have more tokens than the model has logits.
-    first = next(iter(guides.values()))
-    fits = first.words == masks.shape[1]
-    wide = masks if fits else np.zeros((len(masks), first.words), np.int32)
-    _compute_masks(guides, wide)
-    if not fits:
-        masks[:] = wide[:, : masks.shape[1]]
-
-    bits = masks.view(np.uint32)
+    _compute_masks(guides, masks)
+    bits, first = masks.view(np.uint32), next(iter(guides.values()))
     ends = [(token >> 5, np.uint32(1 << (token & 31))) for token in first.eos_ids]
     for word, bit in ends:
         bits[:, word] &= ~bit

@@ -1,9 +1,10 @@
 """The model's tokenizer and chat template, as transformers applies them."""
 
 import copy
+import logging
 import os
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,8 @@ from jaxmind.validation import brief
 
 if TYPE_CHECKING:
     from jaxmind.text.sentencepiece import SentencePieceTokenizer
+
+logger = logging.getLogger(__name__)
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -32,6 +35,11 @@ class Tokenizer:
         vocab = hf.get_vocab()
         self.size: int = max(vocab.values()) + 1
         self.longest_token = max(map(len, vocab))  # In characters.
+        if getattr(hf, "sanitize_control_tokens", False):
+            logger.warning(
+                "This tokenizer's sanitize_control_tokens is not applied: special tokens that a "
+                "message spells out are read as those tokens"
+            )
 
     @classmethod
     def load(
@@ -43,13 +51,16 @@ class Tokenizer:
         _hush_transformers()
         from transformers import AutoTokenizer
 
-        reader: Any = AutoTokenizer
+        # With mistral-common installed, transformers would choose a tokenizer without a template.
+        read = partial(
+            AutoTokenizer.from_pretrained, trust_remote_code=trust_remote_code, mistral_format=False
+        )
         if native := native and (folder / "tokenizer.model").is_file():
             from jaxmind.text.sentencepiece import SentencePieceTokenizer
 
-            reader = SentencePieceTokenizer
+            read = partial(SentencePieceTokenizer.from_pretrained, trust_remote_code=False)
         try:
-            hf = reader.from_pretrained(folder, trust_remote_code=trust_remote_code and not native)
+            hf = read(folder)
         except Exception as error:  # The tokenizers library raises bare Exceptions.
             raise ValueError(f"cannot load the tokenizer in {folder}: {error}") from error
         if _lacks_vocabulary(hf):
@@ -71,6 +82,8 @@ class Tokenizer:
                 "such as AutoTokenizer.from_pretrained returns"
             )
         name = type(hf_tokenizer).__name__
+        if name == "MistralCommonBackend":
+            raise ValueError(f"a {name} is not supported: load it with mistral_format=False")
         if _lacks_vocabulary(hf_tokenizer):
             raise ValueError(f"this {name} has no vocabulary: load it with from_pretrained")
         try:
@@ -102,7 +115,7 @@ class Tokenizer:
         """Without special tokens, and with whitespace exactly as it was generated."""
         if self.backend is not None:
             return self.backend.decode(ids, skip_special_tokens=True)
-        return self.hf.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self._decode_in_python(ids, skip_special_tokens=True)
 
     def decode_with_special(self, ids: list[int], *, spaced: bool = False) -> str:
         """As in LMDeploy, `spaced` sets added tokens apart only for tokenizers in Python."""
@@ -112,12 +125,17 @@ class Tokenizer:
         if spaced and not self.sentencepiece:
             added = set(self.added_ids.values())
             runs = [list(run) for _, run in groupby(ids, lambda i: i in added and object())]
-        return " ".join(self.hf.decode(run, clean_up_tokenization_spaces=False) for run in runs)
+        return " ".join(self._decode_in_python(run, skip_special_tokens=False) for run in runs)
 
     @cached_property
     def added_ids(self) -> dict[str, int]:
-        """The special tokens among them, by their text."""
+        """The added tokens, special or not, by their text."""
         return {added.content: token for token, added in self.hf.added_tokens_decoder.items()}
+
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        """Those of them that `decode` leaves out."""
+        return {t.content: token for token, t in self.hf.added_tokens_decoder.items() if t.special}
 
     def render_chat(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
         """The prompt for the assistant's next turn. It holds all its own special tokens."""
@@ -129,6 +147,14 @@ class Tokenizer:
             return self.hf.apply_chat_template(messages, tokenize=False, **variables)
         except Exception as error:  # A template is a program, and can raise anything.
             raise ValueError(f"the chat template refused the conversation: {error}") from error
+
+    def _decode_in_python(self, ids: list[int], *, skip_special_tokens: bool) -> str:
+        # A prompt may have ids that only the model knows. The backend skips those too.
+        return self.hf.decode(
+            [token for token in ids if token < self.size],
+            skip_special_tokens=skip_special_tokens,
+            clean_up_tokenization_spaces=False,
+        )
 
     @cached_property
     def _closing_tokens(self) -> int:

@@ -1,48 +1,104 @@
-"""Describes a tokenizer to llguidance."""
+"""Describes a tokenizer to llguidance, with one entry for each of the model's logits.
+
+Where a grammar leaves no choice of text, llguidance tokenizes that text and allows only the
+result. So the tokenizer that it gets must spell any text exactly, in tokens that can be sampled.
+"""
 
 import json
 import re
+from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jaxmind.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-_TAG = re.compile("<[!-~]*>")
+Spec = dict[str, Any]  # A tokenizer.json, or a part of one.
+
+_PLAIN_TAG = re.compile("<[!-~]*>")  # Reads the same as text and as a byte-level piece.
 
 
-def describe_vocabulary(
-    tokenizer: Tokenizer, size: int, eos: int | None, *, tags_are_text: bool
-) -> "LLTokenizer":
-    """llguidance takes any added token like <think> for a special one, which no grammar's text
-    can then spell. `tags_are_text` makes ordinary tokens of those that show in the output."""
+def describe_vocabulary(tokenizer: Tokenizer, size: int, eos: int, *, named: bool) -> "LLTokenizer":
+    """llguidance takes every added token like <think> for a special one. A grammar can either
+    call these by name, if they are `named`, or have them in its text."""
     try:
         from llguidance import LLTokenizer, TokenizerWrapper
     except ImportError:
         raise ValueError("response_format needs llguidance: pip install llguidance") from None
     if pieces := tokenizer.sentencepiece:
         described = _Described(
-            tokens=pieces.token_bytes + [b""] * (size - len(pieces.token_bytes)),
-            special_token_ids=sorted(pieces.special_ids),
+            tokens=(pieces.token_bytes + [b""] * size)[:size],
+            special_token_ids=sorted(token for token in pieces.special_ids if token < size),
             eos_token_id=eos,
             bos_token_id=None,
             encode=pieces.encode_verbatim,
         )
         return LLTokenizer(TokenizerWrapper(described))
-    if not hasattr(tokenizer.hf, "backend_tokenizer"):
+    if tokenizer.backend is None:
         raise ValueError("response_format needs a tokenizer.json, and this model has none")
 
-    spec = json.loads(tokenizer.hf.backend_tokenizer.to_str())
+    spec = json.loads(tokenizer.backend.to_str())
+    _make_verbatim(spec)
+    _revise_tokens(spec, size, named=named)
+    try:
+        return LLTokenizer(json.dumps(spec), n_vocab=size, eos_token=eos)
+    except ValueError as error:
+        raise ValueError(
+            f"response_format needs a byte-level tokenizer, or one with byte fallback: {error}"
+        ) from None
+
+
+def _make_verbatim(spec: Spec) -> None:
+    """Drop every step that changes text, but for SentencePiece's way of writing a space."""
+    spaces = [step for step in _steps(spec["normalizer"]) if step.get("pattern") == {"String": " "}]
+    spec["normalizer"] = {"type": "Sequence", "normalizers": spaces}
     spec |= {"padding": None, "truncation": None}
-    added = spec["added_tokens"]
-    tags = [token for token in added if not token["special"] and _TAG.fullmatch(token["content"])]
-    if tags_are_text and tags and spec["model"]["type"] == "BPE":
-        # All of them, or those that stay added would be numbered afresh.
-        spec["model"]["vocab"] |= {token["content"]: token["id"] for token in added}
-        spec["added_tokens"] = [token for token in added if token not in tags]
-    return LLTokenizer(json.dumps(spec), n_vocab=size, eos_token=eos)
+    for step in _steps(spec["pre_tokenizer"]):
+        if step["type"] == "ByteLevel":
+            step["add_prefix_space"] = False
+    for token in spec["added_tokens"]:
+        token |= {"lstrip": False, "rstrip": False}
+
+
+def _steps(stage: Spec | None) -> Iterator[Spec]:
+    if stage and stage["type"] == "Sequence":
+        for step in stage.get("normalizers") or stage.get("pretokenizers") or ():
+            yield from _steps(step)
+    elif stage:
+        yield stage
+
+
+def _revise_tokens(spec: Spec, size: int, *, named: bool) -> None:
+    """Drop the tokens past `size`. Unless they are `named`, tags that show in the output become
+    ordinary tokens, and special ones get names that no text will have."""
+    model, added = spec["model"], [token for token in spec["added_tokens"] if token["id"] < size]
+    spec["added_tokens"] = added
+    if model["type"] == "Unigram":
+        del model["vocab"][size:]
+    if model["type"] != "BPE":
+        return
+    # Added tokens join the model's, or those that stay added would be numbered afresh.
+    vocab = model["vocab"] | {token["content"]: token["id"] for token in added}
+    dropped = {piece for piece, token in vocab.items() if token >= size}
+    if not named:
+        spec["added_tokens"] = [token for token in added if not _is_text_tag(token)]
+        for token in spec["added_tokens"]:
+            if token["special"] or (token["content"][0], token["content"][-1]) == ("<", ">"):
+                dropped.add(token["content"])
+                token["content"] = f"<\0{token['id']}>"
+                vocab[token["content"]] = token["id"]
+    model["vocab"] = {piece: token for piece, token in vocab.items() if piece not in dropped}
+    model["merges"] = [
+        (a, b) for a, b in model["merges"] if not (a in dropped or b in dropped or a + b in dropped)
+    ]
+    if model["unk_token"] in dropped:
+        model["unk_token"] = None
+
+
+def _is_text_tag(token: Spec) -> bool:
+    return not token["special"] and bool(_PLAIN_TAG.fullmatch(token["content"]))
 
 
 class _Described(SimpleNamespace):

@@ -1,13 +1,10 @@
 import json
 import re
-import sys
 
 import pytest
 
-from jaxmind import LLM, Engine, GenerationConfig, SamplingParams, Status
-from tests.support import tokenizers
-from tests.support.checkpoints import SMALL, random_prompts
-from tests.support.turbomind import PATIENCE, small
+from jaxmind import SamplingParams
+from tests.support.checkpoints import random_prompts
 
 LARK = 'start: "(" ITEM ("+" ITEM)~0..3 ")"\nITEM: /[0-9]/'
 
@@ -128,45 +125,3 @@ def test_long_chains_of_definitions_do_not_overflow_the_stack(llm):
     ]
     outputs = llm.generate([[1]] * 3, [guided(each, max_tokens=2) for each in formats])
     assert [output.text[0] for output in outputs] == ["[", "a", "a"]
-
-
-def test_grammars_spell_added_tokens_as_text_or_name_them(tiny, tmp_path):
-    tokenizer = tokenizers.byte_level()
-    tokenizer.add_tokens(["<think>"])
-    tokenizer.add_special_tokens({"pad_token": "<pad>"})
-    tokenizer.save_pretrained(tiny().copy(tmp_path))
-    formats = [
-        regex("<think>a"),
-        {"type": "lark", "lark": 'start: <think> "a" <pad>'},
-        schema(True),
-    ]
-    spelled, named, free = LLM(tmp_path, **SMALL).generate([[1]] * 3, list(map(guided, formats)))
-    assert (spelled.text, free.error) == ("<think>a", None)
-    assert named.token_ids == tokenizer.convert_tokens_to_ids(["<think>", "a", "<pad>"])
-
-
-def test_set_grammar_holds_for_one_forward(talker):
-    config = GenerationConfig(max_new_tokens=9, ignore_eos=True, response_format=regex("x"))
-    with Engine(talker, small()) as engine:
-        request = engine.create_request()
-
-        def reply():
-            output = request.forward({"input_ids": [1]}, gen_config=config)
-            state = output.wait(PATIENCE)
-            text = engine.tokenizer.decode(output.tensors["output_ids"][1 : state.seq_len])
-            return state.status, text or state.message
-
-        request.set_grammar(regex("yes"))
-        assert [reply(), reply()] == [(Status.FINISH, "yes"), (Status.FINISH, "x")]
-        for bad, cause in ((regex("["), "unclosed"), ({"type": "xml"}, "'xml'"), ("a", "a dict")):
-            request.set_grammar(bad)
-            status, message = reply()
-            assert status == Status.INVALID and cause in message
-
-
-def test_what_grammars_need(tiny, talker, monkeypatch):
-    with pytest.raises(ValueError, match="response_format needs a tokenizer"):
-        LLM(tiny().folder, **SMALL).generate([[1]], guided(regex("a")))
-    monkeypatch.setitem(sys.modules, "llguidance", None)
-    with pytest.raises(ValueError, match="pip install llguidance"):
-        LLM(talker, **SMALL).generate([[1]], guided(regex("a")))

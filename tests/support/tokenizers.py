@@ -1,11 +1,14 @@
-"""Small tokenizers of the two kinds that models use."""
+"""Small tokenizers of the kinds that models use."""
 
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[{{ speaker | default('assistant') }}]\n\n{% endif %}"
 )
+_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+_PIECES = [*"▁abif.", "▁i", "▁if"]
+_MERGES = [("▁", "i"), ("▁i", "f")]
 
 
 def byte_level():
@@ -18,11 +21,8 @@ def byte_level():
 
 
 def sentencepiece_like():
-    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + list("▁abif.") + ["▁i", "▁if"]
-    merges = [("▁", "i"), ("▁i", "f")]
-    backend = Tokenizer(
-        models.BPE({p: i for i, p in enumerate(pieces)}, merges, byte_fallback=True)
-    )
+    vocab = {piece: i for i, piece in enumerate([*_BYTES, *_PIECES])}
+    backend = Tokenizer(models.BPE(vocab, _MERGES, byte_fallback=True))
     backend.normalizer = normalizers.Sequence(
         [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
     )
@@ -34,6 +34,26 @@ def sentencepiece_like():
     ]
     backend.decoder = decoders.Sequence(steps)
     return _wrap(backend)
+
+
+def gemma_like():
+    """No space is put before a text, and whitespace and tags are added tokens that show."""
+    from transformers import GemmaTokenizer
+
+    added = ["\n", "\n\n", "▁▁", "<table>"]
+    pieces = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *added, *_BYTES, *_PIECES]
+    tokenizer = GemmaTokenizer({p: i for i, p in enumerate(pieces)}, _MERGES, add_bos_token=True)
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in added])
+    tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
+    return tokenizer
+
+
+def phi_like():
+    """Added tokens swallow the whitespace after them, and </think> is not special."""
+    tokenizer = sentencepiece_like()
+    for text, special in (("<|end|>", True), ("</think>", False)):
+        tokenizer.add_tokens([AddedToken(text, rstrip=True, normalized=False, special=special)])
+    return tokenizer
 
 
 def _wrap(backend):

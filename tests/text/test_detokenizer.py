@@ -8,7 +8,9 @@ from jaxmind.text.tokenizer import Tokenizer
 from tests.support import tokenizers
 
 
-@pytest.fixture(scope="module", params=[tokenizers.byte_level, tokenizers.sentencepiece_like])
+@pytest.fixture(
+    scope="module", params=[tokenizers.byte_level, tokenizers.gemma_like, tokenizers.phi_like]
+)
 def tokenizer(request):
     return Tokenizer(request.param())
 
@@ -30,6 +32,13 @@ def test_a_completion_is_what_follows_its_prompt(tokenizer, prompt, text):
 def test_a_special_token_does_not_eat_the_next_space(tokenizer):
     head, whole = tokenizer.encode(["a", "a if"])
     assert "".join(pieces(tokenizer, head, [tokenizer.eos_id, *whole[len(head) :]])) == " if"
+
+
+def test_a_prompt_that_decodes_to_nothing_still_takes_the_dropped_space():
+    hf = tokenizers.sentencepiece_like()
+    *prompt, word = hf.convert_tokens_to_ids(["<s>", "▁", "▁if"])
+    whole = hf.decode([*prompt, word], skip_special_tokens=True)
+    assert "".join(pieces(Tokenizer(hf), prompt, [word])) == whole == " if"
 
 
 def test_invalid_bytes_do_not_stall_the_stream(tokenizer):

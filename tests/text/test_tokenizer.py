@@ -1,3 +1,4 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,3 +34,31 @@ def test_only_a_transformers_tokenizer_can_be_wrapped():
             Tokenizer.wrap(other)
     with pytest.raises(ValueError, match="LlamaTokenizer has no vocabulary"):
         Tokenizer.wrap(LlamaTokenizer())
+
+
+def test_a_template_in_its_own_file_and_a_bos_that_is_an_object(tmp_path, caplog):
+    tokenizers.sentencepiece_like().backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": {"__type": "AddedToken", "content": "<s>", "special": True},
+        "clean_up_tokenization_spaces": True,
+        "sanitize_control_tokens": True,
+    }
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    (tmp_path / "chat_template.jinja").write_text(tokenizers.TEMPLATE)
+    tokenizer = Tokenizer.load(tmp_path, trust_remote_code=False)
+    rendered = tokenizer.render_chat([{"role": "user", "content": "a ."}], {})
+    assert rendered == "<s>[user]a .\n[assistant]\n\n"
+    assert tokenizer.decode(*tokenizer.encode(["a ."])) == "a ."
+    assert "sanitize_control_tokens is not applied" in caplog.text
+
+
+def test_a_tokenizer_in_python_decodes_as_lmdeploy_does():
+    from transformers import ByT5Tokenizer
+
+    tokenizer = Tokenizer.wrap(ByT5Tokenizer(extra_ids=0))
+    [ids] = tokenizer.encode(["a</s>b"], add_special_tokens=False)
+    assert tokenizer.decode([*ids, 10**6]) == "ab"
+    assert tokenizer.decode_with_special(ids) == "a</s>b"
+    assert tokenizer.decode_with_special(ids, spaced=True) == "a </s> b"
+    assert tokenizer.encode_openings(["a"]) == [ids[:1]]

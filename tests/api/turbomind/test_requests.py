@@ -263,3 +263,26 @@ def test_wrong_arguments_raise(engine):
         request.forward({"input_ids": [1]}, gen_config={"max_new_tokens": 1})
     with pytest.raises(ValueError, match=r"use jaxmind\.SessionParam"):
         request.forward({"input_ids": [1]}, 1, GenerationConfig())
+
+
+def test_set_grammar_holds_for_one_forward(pipe, engine):
+    def regex(pattern):
+        return {"type": "regex_schema", "regex_schema": pattern}
+
+    config = GenerationConfig(max_new_tokens=9, ignore_eos=True, response_format=regex("x"))
+    request = pipe.engine.create_request()
+
+    def reply():
+        output = request.forward({"input_ids": [1]}, gen_config=config)
+        state = output.wait(PATIENCE)
+        text = pipe.tokenizer.decode(output.tensors["output_ids"][1 : state.seq_len])
+        return state.status, text or state.message
+
+    request.set_grammar(regex("yes"))
+    assert [reply(), reply()] == [(Status.FINISH, "yes"), (Status.FINISH, "x")]
+    for bad, cause in ((regex("["), "unclosed"), ({"type": "xml"}, "'xml'"), ("a", "a dict")):
+        request.set_grammar(bad)
+        status, message = reply()
+        assert status == Status.INVALID and cause in message
+    untokenized = send(engine, [1], response_format=regex("a"))[1].wait(0)
+    assert "response_format needs a tokenizer" in untokenized.message
