@@ -49,7 +49,8 @@ class ChatTemplateConfig(Keywords):
         if self.model_name == "hf":
             self._refuse_changes_to(_MARKERS)
         check_choice("capability", self.capability, (None, "chat", "completion"))
-        check_strings("stop_words", self.stop_words)
+        if self.stop_words is not None:
+            self.stop_words = list(check_strings("stop_words", self.stop_words))
 
     @classmethod
     def from_json(cls, file_or_string: str | os.PathLike[str]) -> Self:

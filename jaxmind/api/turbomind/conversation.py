@@ -50,7 +50,7 @@ class Conversation:
             _, *sequels = prompter.render(marked, variables).split(_REPLY)
             if len(sequels) == 1:
                 return Turn(self.tokens + self._encode_sequel(sequels[0]), known)
-        tokens = prompter.encode_rendered(prompter.render([*earlier, *new], variables))
+        tokens = prompter.encode([*earlier, *new], True, variables)
         return Turn(tokens, _shared_length(self.tokens, tokens))
 
     def locate(self, turn: Turn) -> SessionParam:

@@ -1,6 +1,7 @@
 """Makes a generation of a session's turn, and a new history of its outcome."""
 
 import secrets
+import threading
 from collections.abc import Callable
 from functools import partial
 
@@ -22,6 +23,13 @@ class Dispatcher:
     def __init__(self, intake: Intake, gateway: Gateway) -> None:
         self.intake, self.gateway = intake, gateway
         self.sessions = Sessions(lambda replica, memo: gateway.loops[replica].forget(memo))
+        self.started = threading.Event()
+        special_ids = intake.tokenizer.special_ids if intake.tokenizer else {}
+        self._special_ids = {text: i for text, i in special_ids.items() if i < intake.spec.vocab}
+
+    def start(self) -> None:
+        self.gateway.start()
+        self.started.set()
 
     def prepare(
         self,
@@ -55,7 +63,7 @@ class Dispatcher:
         seed: int,
         lasting: bool,
     ) -> Generation:
-        step, prompt, tokenizer = len(history.tokens), history.tokens + ids, self.intake.tokenizer
+        step, prompt = len(history.tokens), history.tokens + ids
         check_length(len(prompt), self.intake)
         if not prompt:
             raise ValueError("the input is empty, and so is the history: give at least one token")
@@ -72,7 +80,7 @@ class Dispatcher:
             leaves_memo=lasting,
             decode=self.decoder(config),
         )
-        params = config.sampling_params(seed, tokenizer.added_ids if tokenizer else {})
+        params = config.sampling_params(seed, self._special_ids)
         [generation] = self.intake.generations(prompt, params, 0, extras)
         if generation.error:
             raise ValueError(generation.error)

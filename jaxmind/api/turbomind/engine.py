@@ -8,7 +8,7 @@ import jax
 
 from jaxmind.api.turbomind.callbacks import Callbacks
 from jaxmind.api.turbomind.dispatcher import Dispatcher
-from jaxmind.api.turbomind.engine_config import TurbomindEngineConfig
+from jaxmind.api.turbomind.engine_config import OWN_SETTINGS, TurbomindEngineConfig
 from jaxmind.api.turbomind.request import ModelRequest
 from jaxmind.checkpoint.finding import find_model
 from jaxmind.engine.gateway import total
@@ -32,6 +32,7 @@ class Engine:
         config: TurbomindEngineConfig | None = None,
         **settings: Any,
     ) -> None:
+        TurbomindEngineConfig.check_beside(settings, OWN_SETTINGS, Engine)
         asked = replace(check_instance("config", config, TurbomindEngineConfig))
         # TurboMind takes only the memory that it needs, so JAX must not reserve more.
         start_backend(MAX_FRACTION, preallocate=False)
@@ -50,7 +51,7 @@ class Engine:
         return self.dispatcher.intake.tokenizer and self.dispatcher.intake.tokenizer.hf
 
     def start(self) -> Self:
-        self.dispatcher.gateway.start()
+        self.dispatcher.start()
         return self
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from jaxmind.api.turbomind.keywords import Keywords
 from jaxmind.config import EngineConfig
-from jaxmind.validation import check_choice, check_flag, check_float, check_int, check_names
+from jaxmind.validation import check_choice, check_flag, check_float, check_int
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +20,17 @@ OWN_SETTINGS = (
     "decode_burst",
 )
 
+_ALIASES = {
+    "tensor_parallel_size": "tp",
+    "data_parallel_size": "dp",
+    "max_model_len": "session_len",
+    "max_num_seqs": "max_batch_size",
+    "max_num_batched_tokens": "max_prefill_token_num",
+    "kvcache_block_size": "cache_block_seq_len",
+    "gpu_memory_utilization": "cache_max_entry_count",
+    "kvcache_memory_fraction": "cache_max_entry_count",
+    "num_kvcache_blocks": "cache_max_entry_count",
+}
 _BATCH_SIZES = {"A100": 384, "A800": 384, "H100": 1024, "H800": 1024, "H200": 1024, "L20Y": 1024}
 _UNSUPPORTED = (
     *("cp", "ep", "device_num", "outer_dp_size", "mlp_tp_size", "mlp_dp_size"),
@@ -30,6 +41,8 @@ _UNSUPPORTED = (
 
 @dataclass(slots=True)
 class TurbomindEngineConfig(Keywords):
+    _synonyms: ClassVar[Mapping[str, str]] = _ALIASES
+
     dtype: str = "auto"
     model_format: str | None = None
     tp: int = 1
@@ -84,7 +97,7 @@ class TurbomindEngineConfig(Keywords):
         self._shared_settings(self.max_batch_size or 1)  # EngineConfig checks the rest.
 
     def engine_config(self, device_kind: str, own: Mapping[str, Any]) -> EngineConfig:
-        check_names(own, OWN_SETTINGS, "keyword")
+        """`own` has values for any of OWN_SETTINGS."""
         if self.max_prefill_iters > 1 and not self.num_tokens_per_iter:
             logger.warning("max_prefill_iters follows session_len until num_tokens_per_iter is set")
         by_device = next((n for name, n in _BATCH_SIZES.items() if name in device_kind), 128)
@@ -124,14 +137,4 @@ class TurbomindEngineConfig(Keywords):
 
 
 class _Aliased(EngineConfig):
-    aliases: ClassVar[Mapping[str, str]] = {
-        "tensor_parallel_size": "tp",
-        "data_parallel_size": "dp",
-        "max_model_len": "session_len",
-        "max_num_seqs": "max_batch_size",
-        "max_num_batched_tokens": "max_prefill_token_num",
-        "kvcache_block_size": "cache_block_seq_len",
-        "gpu_memory_utilization": "cache_max_entry_count",
-        "kvcache_memory_fraction": "cache_max_entry_count",
-        "num_kvcache_blocks": "cache_max_entry_count",
-    }
+    aliases: ClassVar[Mapping[str, str]] = _ALIASES

@@ -3,19 +3,19 @@ its requests stays behind in the engine."""
 
 import logging
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 from threading import Event
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxmind.api.turbomind.conversation import Turn
 from jaxmind.api.turbomind.dispatcher import Dispatcher
 from jaxmind.api.turbomind.generation_config import GenerationConfig
 from jaxmind.api.turbomind.prompter import Prompter
 from jaxmind.api.turbomind.response import Responder, Response
 from jaxmind.api.turbomind.session import Running, Session
 from jaxmind.engine.generation import Generation, News
+from jaxmind.engine.sessions import SessionParam
 from jaxmind.engine.status import Refusal
 from jaxmind.interrupts import uninterrupted
 
@@ -32,7 +32,12 @@ class Ask:
     session: Session | None
     preprocess: bool
     variables: Mapping[str, Any]  # For the chat template.
-    continues: bool = False  # Whether the prompt is the session's next turn.
+
+
+class Input(NamedTuple):
+    ids: list[int]  # What the engine does not have yet.
+    session: SessionParam | None
+    input_len: int  # As the response counts it.
 
 
 class Exchange:
@@ -44,8 +49,6 @@ class Exchange:
         self._max_log_len = 2**31 - 1 if max_log_len is None else max_log_len
         self._responses: SimpleQueue[Response] = SimpleQueue()
         self._open: dict[int, Generation] = {}
-        self._turn: Turn | None = None
-        self._reply = Response("", 0, 0)
 
     def start(self, asks: list[Ask]) -> Generator[Response, None, None]:
         """Work begins now, and not once somebody iterates."""
@@ -65,8 +68,7 @@ class Exchange:
                     taken += self._submit(asks[taken : taken + size], taken)
                     continue
                 response = self._responses.get()
-                if asks[response.index].continues:
-                    self._record(asks[response.index], response)
+                self._note(asks[response.index], response)
                 if response.finish_reason:
                     unfinished -= 1
                     self._open.pop(response.index, None)
@@ -92,19 +94,11 @@ class Exchange:
 
     def _prepare(self, ask: Ask, index: int) -> Running | None:
         """None if the response is already settled."""
-        intake, input_len, place = self._dispatcher.intake, 0, None
+        intake, input_len = self._dispatcher.intake, 0
         try:
-            if ask.continues and (session := ask.session):
-                session.prompt, session.response = ask.prompt, None
-                turn = session.conversation.plan(session.history, ask.prompt, ask.variables)
-                self._turn, place = turn, session.conversation.locate(turn)
-                ids, input_len = turn.tokens[place.step :], len(turn.tokens) - turn.kept
-            else:
-                ids = self._prompter.encode(ask.prompt, ask.preprocess, ask.variables)
-                input_len = len(ids)
+            ids, place, input_len = self._encode(ask)
             length = len(ids) + (place.step if place else 0)
             if ask.config.max_new_tokens is None and length >= intake.limit.tokens:
-                self._turn = None
                 self._responses.put(Response("", 0, input_len, "length", index=index))
                 return None
             include_stop, settled = ask.config.include_stop_str_in_output, Event()
@@ -117,23 +111,15 @@ class Exchange:
         generation.index, generation.streaming = index, self._streaming
         return Running(generation, settled)
 
+    def _encode(self, ask: Ask) -> Input:
+        ids = self._prompter.encode(ask.prompt, ask.preprocess, ask.variables)
+        return Input(ids, None, len(ids))
+
+    def _note(self, ask: Ask, response: Response) -> None:
+        """Runs in the reader's thread, just before it gets `response`."""
+
     def _hear(self, responder: Responder, settled: Event, news: News) -> None:
         if response := responder.respond(news):
             self._responses.put(response)
             if response.finish_reason:
                 settled.set()
-
-    def _record(self, ask: Ask, response: Response) -> None:
-        """A turn joins the conversation once it has been read to its end, unless another has
-        begun since."""
-        session, turn = ask.session, self._turn
-        failed = response.finish_reason == "error"
-        self._reply = replace(response) if failed else self._reply.extend(response)
-        if not session or not response.finish_reason:
-            return
-        if self._open and (not session.running or session.running.generation is not self._open[0]):
-            return
-        session.response, session.running = self._reply, None
-        if turn and not failed:
-            session.history.append((ask.prompt, self._reply.text))
-            session.conversation.commit(turn, session.history, self._reply.token_ids, ask.config)

@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -28,12 +28,25 @@ _FLAGS = (
     "spaces_between_special_tokens",
     "include_stop_str_in_output",
 )
-_UNSUPPORTED = ("with_cache", "preserve_cache", "migration_request", "return_routed_experts")
+_UNSUPPORTED = (
+    "logits_processors",
+    "with_cache",
+    "preserve_cache",
+    "migration_request",
+    "return_routed_experts",
+)
 
 
 @dataclass(slots=True)
 class GenerationConfig(Keywords):
     """Greedy, unless `do_sample` is set."""
+
+    _synonyms: ClassVar[Mapping[str, str]] = {
+        "max_tokens": "max_new_tokens",
+        "min_tokens": "min_new_tokens",
+        "seed": "random_seed",
+        "stop": "stop_words",
+    }
 
     n: int = 1
     max_new_tokens: int | None = 512
@@ -64,7 +77,7 @@ class GenerationConfig(Keywords):
     return_routed_experts: bool = False
 
     def __post_init__(self) -> None:
-        self._refuse_changes_to(("logits_processors", *_UNSUPPORTED))
+        self._refuse_changes_to(_UNSUPPORTED)
         if check_int("n", self.n, 1) > 1:
             logger.warning("n=%d reverts to 1, as in LMDeploy; LLM can draw several", self.n)
             self.n = 1
@@ -88,8 +101,15 @@ class GenerationConfig(Keywords):
             check_choice(name, getattr(self, name), (None, "all", "generation"))
         read_response_format(self.response_format)
 
-    def sampling_params(self, seed: int, added_ids: Mapping[str, int]) -> SamplingParams:
-        """A stop word among the tokenizer's `added_ids` may never show in text, so its id stops."""
+    def snapshot(self, response_format: object = None) -> Self:
+        """A copy for the engine to keep, checked afresh. Its grammar, from `response_format` or
+        else its own, is read here once for all the requests that share it."""
+        given = self.response_format if response_format is None else response_format
+        grammar: Any = read_response_format(given)
+        return replace(self, response_format=grammar)
+
+    def sampling_params(self, seed: int, special_ids: Mapping[str, int]) -> SamplingParams:
+        """A stop word among the tokenizer's `special_ids` never shows in text, so its id stops."""
         words = () if self.ignore_eos else self.stop_words or ()
         ids = () if self.ignore_eos else self.stop_token_ids or ()
         most = None if self.max_new_tokens is None else max(1, self.max_new_tokens)
@@ -105,8 +125,8 @@ class GenerationConfig(Keywords):
             max_tokens=most,
             min_tokens=min(least, most or least),
             ignore_eos=self.ignore_eos,
-            stop=[word for word in words if word not in added_ids],
-            stop_token_ids=[*ids, *(added_ids[word] for word in words if word in added_ids)],
+            stop=[word for word in words if word not in special_ids],
+            stop_token_ids=[*ids, *(special_ids[word] for word in words if word in special_ids)],
             bad_words=self.bad_words,
             logprobs=min(self.logprobs, MAX_LOGPROBS) if self.logprobs else None,
             logprobs_mode="sampled",

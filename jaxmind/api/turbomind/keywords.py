@@ -1,8 +1,9 @@
-"""What LMDeploy's config records share."""
+"""What LMDeploy's config records share: a keyword that they lack, or do not honour, is an error."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import fields
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from jaxmind.validation import brief, check_names
 
@@ -11,15 +12,37 @@ class Keywords:
     """The base of a dataclass that a script may change, but not misspell."""
 
     __slots__ = ()
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    # What vLLM and `LLM` call some fields. Spelling alone would suggest the wrong ones.
+    _synonyms: ClassVar[Mapping[str, str]] = {}
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
-        record: Any = cls
-        check_names(keywords, [field.name for field in fields(record)], f"{cls.__name__} field")
+        what = f"{cls.__name__} field"
+        if name := next((name for name in keywords if name in cls._synonyms), None):
+            raise ValueError(f"unknown {what} {name!r}; did you mean {cls._synonyms[name]!r}?")
+        check_names(keywords, cls._field_names(), what)
         return super().__new__(cls)
 
+    @classmethod
+    def check_beside(
+        cls, keywords: Iterable[str], valid: Collection[str], call: Callable[..., object]
+    ) -> None:
+        """Check the surplus keywords of a `call` that also takes this record."""
+        for name in keywords:
+            if name in valid:
+                continue
+            if (field := cls._synonyms.get(name, name)) in cls._field_names():
+                raise ValueError(f"unknown keyword {name!r}: use {cls.__name__}({field}=...)")
+            parameters = inspect.signature(call).parameters.values()
+            named = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+            check_names([name], [*valid, *named], "keyword")
+
+    @classmethod
+    def _field_names(cls) -> list[str]:
+        return [field.name for field in fields(cls)]
+
     def _refuse_changes_to(self, names: Iterable[str]) -> None:
-        record: Any = self
         for name in names:
-            value, default = getattr(self, name), record.__dataclass_fields__[name].default
+            value, default = getattr(self, name), self.__dataclass_fields__[name].default
             if value != default:
                 raise ValueError(f"{name}={brief(value)} is not supported: leave it at {default!r}")

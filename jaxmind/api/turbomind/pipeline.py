@@ -2,27 +2,31 @@
 
 import logging
 import os
-import statistics
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from numbers import Integral
-from queue import SimpleQueue
 from typing import Any, Self
 
 from tqdm import tqdm
 
+from jaxmind.api.turbomind.chat_exchange import ChatExchange
 from jaxmind.api.turbomind.chat_template import ChatTemplateConfig
 from jaxmind.api.turbomind.engine import Engine
-from jaxmind.api.turbomind.engine_config import TurbomindEngineConfig
+from jaxmind.api.turbomind.engine_config import OWN_SETTINGS, TurbomindEngineConfig
 from jaxmind.api.turbomind.exchange import Ask, Exchange
 from jaxmind.api.turbomind.generation_config import GenerationConfig
+from jaxmind.api.turbomind.perplexity import cross_entropies
 from jaxmind.api.turbomind.prompter import Prompter, is_textual
 from jaxmind.api.turbomind.response import Response
 from jaxmind.api.turbomind.session import Session
-from jaxmind.engine.generation import News
-from jaxmind.sampling_params import SamplingParams
-from jaxmind.validation import brief, check_choice, check_instance, check_int, check_names
+from jaxmind.validation import (
+    brief,
+    check_choice,
+    check_flag,
+    check_instance,
+    check_int,
+)
 
 Configs = GenerationConfig | Sequence[GenerationConfig] | None
 
@@ -46,6 +50,7 @@ class Pipeline:
         speculative_config: None = None,
         **settings: Any,
     ) -> None:
+        TurbomindEngineConfig.check_beside(settings, OWN_SETTINGS, Pipeline)
         if speculative_config is not None:
             raise ValueError("speculative_config is not supported: leave it out")
         if max_log_len is not None:
@@ -70,8 +75,9 @@ class Pipeline:
     ) -> Any:
         """A Response for one prompt, or a list of them, in order, for a list."""
         single, batch = _as_batch(prompts)
-        asks = self._asks(batch, gen_config, None, do_preprocess, adapter_name, keywords)
-        with closing(self._exchange(asks, streaming=False)) as finished:
+        variables = _template_variables(self.infer, adapter_name, keywords)
+        asks = self._asks(batch, gen_config, None, do_preprocess, variables)
+        with closing(self._start(Exchange, asks, streaming=False)) as finished:
             bar = tqdm(finished, "Generating", len(asks), unit="seq", disable=not use_tqdm)
             responses = sorted(bar, key=lambda response: response.index)
         return responses[0] if single else responses
@@ -93,8 +99,9 @@ class Pipeline:
         A session here lends only its `abort`; `chat` is what uses its history.
         """
         _, batch = _as_batch(prompts)
-        asks = self._asks(batch, gen_config, sessions, do_preprocess, adapter_name, keywords)
-        return self._exchange(asks, streaming=stream_response)
+        variables = _template_variables(self.stream_infer, adapter_name, keywords)
+        asks = self._asks(batch, gen_config, sessions, do_preprocess, variables)
+        return self._start(Exchange, asks, streaming=stream_response)
 
     def chat(
         self,
@@ -110,8 +117,9 @@ class Pipeline:
         A turn that fails, or whose stream is dropped, leaves the conversation as it was.
         """
         session = self.session() if session is None else session
-        [ask] = self._asks([prompt], gen_config, session, True, adapter_name, keywords)
-        responses = self._exchange([replace(ask, continues=True)], streaming=stream_response)
+        variables = _template_variables(self.chat, adapter_name, keywords)
+        asks = self._asks([prompt], gen_config, [session], True, variables)
+        responses = self._start(ChatExchange, asks, streaming=stream_response)
         if stream_response:
             return responses
         for _ in responses:
@@ -123,29 +131,8 @@ class Pipeline:
 
     def get_ppl(self, input_ids: Any) -> list[float]:
         """For each list of ids, the mean cross-entropy of its next tokens, not exponentiated."""
-        intake, gateway = self._dispatcher.intake, self._dispatcher.gateway
-        params, finished = SamplingParams(0, 1, prompt_logprobs=0), SimpleQueue[News]()
-        generations = []
-        for i, given in enumerate(_as_batch(input_ids)[1]):
-            ids = intake.token_ids(given, f"input_ids[{i}]")
-            if not 1 < len(ids) <= intake.limit.tokens:
-                raise ValueError(
-                    f"input_ids[{i}] has {len(ids)} tokens: "
-                    f"use 2 to {intake.limit.tokens} ({intake.limit.reason})"
-                )
-            generations += intake.generations(ids, params, i)
-            generations[-1].listener = finished.put
-        try:
-            gateway.submit([generation] for generation in generations)
-            for _ in generations:
-                generation, completion = finished.get()
-                if completion.error:
-                    raise RuntimeError(f"input_ids[{generation.index}]: {completion.error}")
-        finally:
-            gateway.cancel(generations)
-        return [
-            -statistics.fmean(g.prompt_logprobs.chosen) for g in generations if g.prompt_logprobs
-        ]
+        _, batch = _as_batch(input_ids)
+        return cross_entropies(batch, self._dispatcher.intake, self._dispatcher.gateway)
 
     def get_reward_score(self, input_ids: Any) -> list[float]:
         raise ValueError("get_reward_score needs a reward model, and those are not supported")
@@ -165,42 +152,45 @@ class Pipeline:
         gen_config: Configs,
         sessions: Session | Sequence[Session] | None,
         preprocess: bool,
-        adapter_name: object,
-        keywords: dict[str, Any],
+        variables: Mapping[str, Any],
     ) -> list[Ask]:
-        if adapter_name is not None:
-            raise ValueError("adapter_name is not supported: merge the adapter into the weights")
-        check_names(keywords, _TEMPLATE_KEYWORDS, "keyword")
-        nested = keywords.pop("chat_template_kwargs", None) or {}
-        variables = {name: value for name, value in keywords.items() if value is not None} | nested
+        check_flag("do_preprocess", preprocess)
         if isinstance(gen_config, list | tuple):
             configs = [self._own_copy(config) for config in gen_config]
         else:
             configs = [self._own_copy(gen_config)] * len(prompts)
-        owners: Any = [None] * len(prompts) if sessions is None else sessions
-        owners = owners if isinstance(owners, list | tuple) else [owners]
+        owners = [None] * len(prompts) if sessions is None else self._own_sessions(sessions)
         for name, each in (("gen_config", configs), ("sessions", owners)):
             if len(each) != len(prompts):
                 raise ValueError(f"{name} has {len(each)} items for {len(prompts)} prompts")
-        for owner in owners if sessions is not None else ():
-            if not isinstance(owner, Session) or owner.dispatcher is not self._dispatcher:
-                raise ValueError(f"{brief(owner)} is not this pipeline's session: use session()")
-        if sessions is not None and len(set(owners)) < len(owners):
-            raise ValueError("sessions has one session twice: give each prompt its own")
         return [
             Ask(prompt, config, owner, preprocess, variables)
             for prompt, config, owner in zip(prompts, configs, owners, strict=True)
         ]
 
     def _own_copy(self, given: Any) -> GenerationConfig:
-        """Checked afresh, and with the template's stops unless it has its own."""
-        config = replace(check_instance("gen_config", given, GenerationConfig))
+        """With the template's stops, unless it has its own."""
+        config = check_instance("gen_config", given, GenerationConfig).snapshot()
         if not config.stop_words and not config.stop_token_ids:
             config.stop_words = self._prompter.stop_words
         return config
 
-    def _exchange(self, asks: list[Ask], *, streaming: bool) -> Generator[Response, None, None]:
-        return Exchange(self._dispatcher, self._prompter, streaming, self._max_log_len).start(asks)
+    def _own_sessions(self, given: object) -> list[Session]:
+        sessions = list(given) if isinstance(given, list | tuple) else [given]
+        for session in sessions:
+            if isinstance(session, GenerationConfig):
+                raise ValueError("the second argument is for sessions: pass gen_config by name")
+            if not isinstance(session, Session) or session.dispatcher is not self._dispatcher:
+                raise ValueError(f"{brief(session)} is not this pipeline's session: use session()")
+        if len(set(sessions)) < len(sessions):
+            raise ValueError("sessions has one session twice: give each prompt its own")
+        return sessions
+
+    def _start(
+        self, kind: type[Exchange], asks: list[Ask], *, streaming: bool
+    ) -> Generator[Response, None, None]:
+        check_flag("stream_response", streaming)
+        return kind(self._dispatcher, self._prompter, streaming, self._max_log_len).start(asks)
 
 
 pipeline = Pipeline
@@ -210,11 +200,24 @@ def _as_batch(prompts: Any) -> tuple[bool, list[Any]]:
     """Whether `prompts` is a single prompt, and the list of them either way."""
     if is_textual(prompts):
         return True, [prompts]
-    if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable):
+    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    if isinstance(prompts, Mapping | bytes | str) or not isinstance(prompts, Iterable):
         raise ValueError(f"{brief(prompts)} is not a prompt: use a string, messages or token ids")
-    batch = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)
+    batch = list(prompts)
     single = bool(batch) and isinstance(batch[0], Integral)
     return single, [batch] if single else batch
+
+
+def _template_variables(
+    call: Callable[..., object], adapter_name: object, keywords: dict[str, Any]
+) -> dict[str, Any]:
+    if adapter_name is not None:
+        raise ValueError("adapter_name is not supported: merge the adapter into the weights")
+    GenerationConfig.check_beside(keywords, _TEMPLATE_KEYWORDS, call)
+    nested = keywords.pop("chat_template_kwargs", None) or {}
+    if not isinstance(nested, Mapping):
+        raise ValueError(f"chat_template_kwargs={brief(nested)} is invalid: use a dict")
+    return {name: value for name, value in keywords.items() if value is not None} | dict(nested)
 
 
 def _set_log_level(level: object) -> None:

@@ -18,33 +18,31 @@ class Prompter:
     def __init__(self, intake: Intake, template: ChatTemplateConfig) -> None:
         self._intake, self._template = intake, template
         hf = intake.tokenizer and intake.tokenizer.hf
-        self._uses_models = bool(hf and hf.chat_template) and not template.is_custom
+        self._from_model = bool(hf and hf.chat_template) and not template.is_custom
         if hf and not hf.chat_template and not template.is_custom:
             logger.warning("This model has no chat template, so prompts run as plain text")
-        end_of_turn = self._uses_models and getattr(hf, "eot_token", None)
+        end_of_turn = self._from_model and getattr(hf, "eot_token", None)
         self.stop_words = template.stop_words or ([str(end_of_turn)] if end_of_turn else None)
 
     def encode(self, prompt: Any, preprocess: bool, variables: Mapping[str, Any]) -> list[int]:
         if not is_textual(prompt):
             return read_ids(prompt, self._intake)
-        if preprocess and not (
-            isinstance(prompt, str) and self._template.capability == "completion"
-        ):
-            return self.encode_rendered(self.render(as_messages(prompt), variables))
-        return self._tokenize(_BARE.render(as_messages(prompt)), opening=True)
+        messages = as_messages(prompt)
+        if not preprocess or self._is_bare(messages):
+            return self._tokenize(_BARE.render(messages), opening=True)
+        # The model's own template has already written any BOS.
+        return self._tokenize(self.render(messages, variables), opening=not self._from_model)
 
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         """A conversation that ends with the assistant's message is one for it to continue."""
         tokenizer = self._intake.require_tokenizer("a text prompt")
-        if self._template.capability == "completion" and all(
-            m["role"] != "system" for m in messages
-        ):
+        if self._is_bare(messages):
             return _BARE.render(messages)
         # LMDeploy's own templates write the system markers even around no instruction.
-        instruction = self._template.meta_instruction or (None if self._uses_models else "")
+        instruction = self._template.meta_instruction or (None if self._from_model else "")
         if instruction is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": instruction}, *messages]
-        if not self._uses_models:
+        if not self._from_model:
             if variables:
                 raise ValueError(f"{', '.join(variables)} needs the model's own chat template")
             return self._template.render(messages)
@@ -56,16 +54,16 @@ class Prompter:
             }
         return tokenizer.render_chat(messages, variables)
 
-    def encode_rendered(self, text: str) -> list[int]:
-        """The model's own template has already written any BOS."""
-        return self._tokenize(text, opening=not self._uses_models)
-
     def encode_sequel(self, text: str) -> list[int]:
         """Without the space that some tokenizers put before the start of a text."""
         anchor, whole = (self._tokenize(part, opening=False) for part in ("a", f"a{text}"))
         if whole[: len(anchor)] == anchor:
             return whole[len(anchor) :]
         return self._tokenize(text, opening=False)
+
+    def _is_bare(self, messages: list[dict[str, Any]]) -> bool:
+        completes = self._template.capability == "completion"
+        return completes and all(message["role"] != "system" for message in messages)
 
     def _tokenize(self, text: str, *, opening: bool) -> list[int]:
         tokenizer = self._intake.require_tokenizer("a text prompt")

@@ -6,7 +6,7 @@ import pytest
 
 from jaxmind import SessionParam, Status
 from tests.support.checkpoints import random_prompts
-from tests.support.turbomind import PATIENCE, later, run, send, start
+from tests.support.turbomind import PATIENCE, later, run, send
 
 [PROMPT, MORE] = random_prompts(37, 6, seed=4)
 ROWS = np.random.default_rng(0).normal(0, 0.3, (40, 48)).astype(np.float32)
@@ -69,20 +69,19 @@ def test_a_session_keeps_its_own_copy_and_trims_it_on_rewind(engine, tiny):
     assert_patched(tiny, turn(MORE, later(1)), {3: ROWS[:7]})
 
 
-def test_equal_placeholders_never_share_kv(tiny):
-    with start(tiny().folder, enable_prefix_caching=True) as engine:
-        variants = [{}, {2: ROWS[:5]}, {2: ROWS[5:10]}, {}]
-        for _ in range(2):  # Running side by side, and then from the cache.
-            outputs = [
-                send(engine, PROMPT, 9, tensors=patch(v[2], [2, 7]) if v else {})[1]
-                for v in variants
-            ]
-            for output, patches in zip(outputs, variants, strict=True):
-                tokens = output.tensors["output_ids"][: output.wait(PATIENCE).seq_len].tolist()
-                expected = tiny().patched_logits(tokens[:-1], patches)[36:].argmax(axis=1)
-                assert tokens[37:] == expected.tolist()
-                assert not (patches and output.metrics.cached_tokens)
-        assert outputs[0].metrics.cached_tokens == 32
+def test_equal_placeholders_never_share_kv(caching_engine, tiny):
+    variants = [{}, {2: ROWS[:5]}, {2: ROWS[5:10]}, {}]
+    for _ in range(2):  # Running side by side, and then from the cache.
+        outputs = [
+            send(caching_engine, PROMPT, 9, tensors=patch(v[2], [2, 7]) if v else {})[1]
+            for v in variants
+        ]
+        for output, patches in zip(outputs, variants, strict=True):
+            tokens = output.tensors["output_ids"][: output.wait(PATIENCE).seq_len].tolist()
+            expected = tiny().patched_logits(tokens[:-1], patches)[36:].argmax(axis=1)
+            assert tokens[37:] == expected.tolist()
+            assert not (patches and output.metrics.cached_tokens)
+    assert outputs[0].metrics.cached_tokens == 32
 
 
 @pytest.mark.parametrize(

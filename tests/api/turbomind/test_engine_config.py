@@ -2,12 +2,14 @@
 that of model_format in test_int4, and that of quant_policy in test_quantized_kv."""
 
 import os
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 from jaxmind import Engine, SessionParam, Status, TurbomindEngineConfig
+from jaxmind.runtime.devices import choose_dtype
 from tests.support.checkpoints import random_prompts
 from tests.support.turbomind import (
     PATIENCE,
@@ -59,6 +61,8 @@ def schedule(folder, prompts, count=1, **changes):
         ({"devices": [0], "tp": 2}, "2 different indexes, tp x dp"),
         ({"cp": 2}, "cp=2 is not supported"),
         ({"nnodes": 2}, "nnodes=2 is not supported"),
+        ({"max_model_len": 5}, "did you mean 'session_len'"),
+        ({"tp": 9}, "from 1 to 8"),
         ({"session_length": 5}, "did you mean 'session_len'"),
     ],
 )
@@ -89,35 +93,44 @@ def test_the_defaults(tiny):
         assert TurbomindEngineConfig().engine_config(kind, {}).max_num_seqs == size
 
 
+def test_the_dtype_that_auto_means_on_a_gpu():
+    gpu = SimpleNamespace(platform="gpu", compute_capability="9.0")
+    for key in ("dtype", "torch_dtype"):
+        chosen = [choose_dtype("auto", {key: x}, gpu) for x in ("float16", "bfloat16", "float32")]
+        assert chosen == [jnp.float16, jnp.bfloat16, jnp.bfloat16]
+
+
 def test_session_len(tiny, caplog):
     def limit(**fields):
         return Engine(tiny().folder, small(**fields)).config.session_len
 
     assert limit(session_len=None, hf_overrides={"seq_length": 100}) == 100
     assert limit(session_len=None, rope_scaling_factor=1.5) == 384
-    assert limit(session_len=400) == 400
+    assert limit(session_len=400, quant_policy=4) == 400
+    assert "quant_policy=4 costs" in caplog.text
     assert limit(session_len=600) == 512
     assert "Capping session_len from 600 to 512" in caplog.text
     assert status(Engine(tiny().folder, small(session_len=40)), PROMPT) == Status.TOO_LONG
 
 
 def test_cache_max_entry_count_and_cache_block_seq_len(tiny):
-    def blocks(count, size=16):
-        engine = Engine(tiny().folder, small(cache_max_entry_count=count, cache_block_seq_len=size))
+    def blocks(count, size=16, tp=1):
+        config = small(cache_max_entry_count=count, cache_block_seq_len=size, tp=tp)
+        engine = Engine(tiny().folder, config)
         return engine.get_schedule_metrics().total_blocks, engine.config.session_len
 
     assert [blocks(1.0), blocks(2.9), blocks(2, size=48)] == [(1, 16), (2, 32), (2, 96)]
     page_share = PAGE_BYTES / (os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     # One page of each share takes the writes of padding.
-    assert [blocks(page_share * pages)[0] for pages in (20.5, 40.5)] == [19, 39]
+    assert blocks(page_share * 40.5)[0] == 39
+    assert blocks(page_share * 40.5, tp=4)[0] == 19  # Four devices hold two KV heads twice.
 
 
-def test_enable_prefix_caching(tiny, engine):
+def test_enable_prefix_caching(engine, caching_engine):
     run(engine, PROMPT, 10)
     assert run(engine, PROMPT).metrics.cached_tokens == 0
-    with start(tiny().folder, enable_prefix_caching=True) as caching:
-        tokens = run(caching, PROMPT, 10).tokens
-        assert run(caching, tokens).metrics.cached_tokens == 48
+    tokens = run(caching_engine, PROMPT, 10).tokens
+    assert run(caching_engine, tokens).metrics.cached_tokens == 48
 
 
 def test_max_batch_size_and_max_prefill_token_num(tiny):

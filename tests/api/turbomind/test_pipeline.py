@@ -1,12 +1,16 @@
+import json
 import logging
+import signal
 import threading
 from functools import reduce
 
 import numpy as np
 import pytest
 
-from jaxmind import ChatTemplateConfig, GenerationConfig, Response, pipeline
-from tests.support.checkpoints import random_prompts
+from jaxmind import ChatTemplateConfig, Engine, GenerationConfig, Response, pipeline
+from jaxmind.api.turbomind.prompter import Prompter
+from tests.support import tokenizers
+from tests.support.checkpoints import VOCAB, random_prompts
 from tests.support.turbomind import held, small
 
 [PROMPT] = random_prompts(20, seed=5, vocab=256)
@@ -107,6 +111,9 @@ def test_the_stop_token_counts_towards_min_new_tokens(pipe, greedy):
         pipe(PROMPT, config(stop_token_ids=tokens[-1:], min_new_tokens=5)).token_ids == tokens[:4]
     )
     assert len(pipe(PROMPT, config(stop_token_ids=tokens[-1:], min_new_tokens=6)).token_ids) > 4
+    # In TurboMind, id 0 escapes the ban.
+    two_left = config(stop_token_ids=[0], min_new_tokens=9, bad_token_ids=range(2, 260))
+    assert pipe(PROMPT, two_left).token_ids == [1] * 8
 
 
 @pytest.mark.parametrize(
@@ -182,6 +189,33 @@ def test_abandoned_streams_give_everything_back(pipe):
     pipe([1], config(1))
 
 
+@pytest.mark.parametrize("method", ["infer", "chat", "get_ppl"])
+def test_ctrl_c_in_the_middle_of_a_call_leaves_nothing_behind(pipe, greedy, method):
+    def interrupt():
+        reached()
+        # Python misses a signal that lands just as a thread begins to wait.
+        for patience in (0.05, 10):
+            if not ended.wait(patience):
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    ended = threading.Event()
+    with held(pipe.engine) as reached, pytest.raises(KeyboardInterrupt):
+        threading.Thread(target=interrupt).start()
+        getattr(pipe, method)(PROMPT)
+    ended.set()
+    assert pipe(PROMPT, config(ignore_eos=True)).token_ids == greedy(PROMPT)
+
+
+def test_a_schema_is_serialised_once_for_a_whole_batch(pipe, monkeypatch):
+    asked = config(response_format={"type": "json_schema", "json_schema": {"schema": {"const": 7}}})
+    calls = []
+    monkeypatch.setattr(
+        "jaxmind.response_format._as_json", lambda value: calls.append(value) or json.dumps(value)
+    )
+    assert [response.text for response in pipe([[1]] * 3, asked)] == ["7"] * 3
+    assert len(calls) == 1
+
+
 def test_threads_get_their_own_responses(pipe, greedy):
     results = {}
 
@@ -221,7 +255,19 @@ def test_get_ppl_is_transformers_loss(pipe, tiny):
     [
         (lambda pipe: pipe(["a", "b"], [config()]), "gen_config has 1 items for 2 prompts"),
         (lambda pipe: pipe.stream_infer(["a", "b"], pipe.session()), "sessions has 1 items"),
-        (lambda pipe: pipe.stream_infer("a", config()), "not this pipeline's session"),
+        (lambda pipe: pipe.stream_infer("a", config()), "pass gen_config by name"),
+        (lambda pipe: pipe.chat("a", 1), "not this pipeline's session"),
+        (lambda pipe: pipe(np.array(1)), "not a prompt"),
+        (lambda pipe: pipe("a", None, "no"), "do_preprocess='no'"),
+        (lambda pipe: pipe.chat("a", None, None, config()), "stream_response="),
+        (lambda pipe: pipe("a", chat_template_kwargs="x"), "use a dict"),
+        (lambda pipe: pipe("a", gen_cfg=config()), "did you mean 'gen_config'"),
+        (lambda pipe: pipe.chat("a", stream=True), "did you mean 'stream_response'"),
+        (lambda pipe: pipe("a", max_tokens=1), r"use GenerationConfig\(max_new_tokens="),
+        (lambda _: pipeline("x", tp=2), r"use TurbomindEngineConfig\(tp="),
+        (lambda _: pipeline("x", engine_config=None), "did you mean 'backend_config'"),
+        (lambda _: Engine("x", backend_config=None), "did you mean 'config'"),
+        (lambda _: GenerationConfig(stop="x"), "did you mean 'stop_words'"),
         (lambda pipe: pipe("a", {"n": 1}), "use jaxmind.GenerationConfig"),
         (lambda pipe: pipe(None), "not a prompt"),
         (lambda pipe: pipe("a", adapter_name="x"), "adapter_name is not supported"),
@@ -253,6 +299,41 @@ def test_a_config_is_checked_again_when_it_is_used(pipe, caplog):
         pipe("a", changed)
     with pytest.raises(AttributeError):
         changed.topp = 1
+
+
+def test_the_defaults_are_lmdeploys():
+    default = GenerationConfig()
+    assert (default.max_new_tokens, default.do_sample, default.ignore_eos) == (512, False, False)
+    assert (default.temperature, default.top_k, default.top_p, default.min_p) == (0.8, 50, 1, 0)
+    params = GenerationConfig(do_sample=True, top_p=0.5, logprobs=5000).sampling_params(0, {})
+    assert (params.temperature, params.logprobs) == (0.8 + 1e-6, 1024)
+    assert 0.5 < np.float32(params.top_p) < 0.5 + 1e-7
+
+
+def test_the_models_template_can_be_adjusted_or_turned_off(pipe):
+    def prompter(**fields):
+        return Prompter(pipe.engine.dispatcher.intake, ChatTemplateConfig("hf", **fields))
+
+    for prompt in ("hello", HELLO):
+        ids = prompter(capability="completion").encode(prompt, True, {})
+        assert ids == pipe.tokenizer.encode("hello")
+    ids = prompter(meta_instruction="kind").encode("hello", True, {})
+    assert pipe.tokenizer.decode(ids) == "<s>[system]kind\n[user]hello\n[assistant]\n\n"
+    assert prompter(stop_words="END").stop_words == ["END"]
+
+
+def test_a_tokenizer_like_gemmas_that_is_larger_than_the_model(tiny, tmp_path):
+    hf = tokenizers.gemma_like()
+    hf.add_tokens([f"<unused{i}>" for i in range(VOCAB - len(hf))])
+    hf.add_tokens(["<beyond>"], special_tokens=True)
+    hf.save_pretrained(tiny().copy(tmp_path))
+    (tmp_path / "generation_config.json").write_text('{"do_sample": true, "temperature": 9.0}')
+    with pipeline(tmp_path, small(), decode_burst=3) as pipe:
+        plain = pipe("a if", config(ignore_eos=True))
+        assert plain.token_ids == tiny().greedy(hf.encode("a if"), 8)
+        # Both "\n" and "\n\n" are added tokens.
+        assert pipe("a", spell("b  if\n\na", stop_words=["\n", "<beyond>"])).text == "b  if"
+        assert "has token id 331" in pipe("<beyond>").text
 
 
 def test_a_custom_template_logging_and_close(talker, greedy, caplog):

@@ -2,6 +2,7 @@ import asyncio
 import gc
 import queue
 import re
+import signal
 import threading
 import time
 import weakref
@@ -211,11 +212,14 @@ def test_cancelling_queued_running_and_finished_requests(engine, tiny):
     assert output.state.status == Status.FINISH
 
 
-def test_requests_wait_for_start_and_close_cancels_them(tiny):
+def test_requests_wait_for_start_and_close_cancels_them(tiny, caplog):
     engine = Engine(tiny().folder, small())
     requests, outputs = zip(*(send(engine, [i, 1], 100) for i in range(7)), strict=True)
     requests[0].cancel()
     assert [output.state for output in outputs] == [State(Status.CANCEL, 0)] + [None] * 6
+    with pytest.raises(TimeoutError):
+        outputs[1].wait(0)
+    assert "call engine.start()" in caplog.text
     with held(engine) as reached:
         engine.start()
         reached()
@@ -263,6 +267,27 @@ def test_wrong_arguments_raise(engine):
         request.forward({"input_ids": [1]}, gen_config={"max_new_tokens": 1})
     with pytest.raises(ValueError, match=r"use jaxmind\.SessionParam"):
         request.forward({"input_ids": [1]}, 1, GenerationConfig())
+    for callback in (True, asyncio.sleep):
+        with pytest.raises(ValueError, match="use a plain function"):
+            request.forward({"input_ids": [1]}, callback=callback)
+    for session_id in ([1], SessionParam(1)):
+        with pytest.raises(ValueError, match="use a SessionParam's id"):
+            request.end(session_id)
+
+
+def test_ctrl_c_inside_forward_frees_the_session(engine, monkeypatch):
+    prepare, generations, ended = engine.dispatcher.prepare, [], threading.Event()
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        generations.append(prepare(*arguments))
+        return generations[0]
+
+    with held(engine), monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(engine.dispatcher, "prepare", interrupted)
+        send(engine, OTHER, 100, SessionParam(1), callback=ended.set)
+    assert ended.wait(PATIENCE) and generations[0].finish_reason == "abort"
+    assert status(engine, OTHER, 1, SessionParam(1)) == Status.FINISH
 
 
 def test_set_grammar_holds_for_one_forward(pipe, engine):

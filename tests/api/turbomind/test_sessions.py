@@ -5,7 +5,7 @@ import pytest
 
 from jaxmind import SessionParam, Status
 from tests.support.checkpoints import random_prompts
-from tests.support.turbomind import PATIENCE, held, later, run, send, start, status, steps_of
+from tests.support.turbomind import PATIENCE, held, later, run, send, status, steps_of
 
 FIRST, SECOND, THIRD = random_prompts(21, 9, 5, seed=3)
 
@@ -31,6 +31,13 @@ def test_three_turns_with_a_rewind_equal_transformers(engine, tiny, step):
 def test_turns_that_end_around_a_block_boundary(engine, tiny, count):
     history = run(engine, FIRST, count, SessionParam(1)).tokens
     assert run(engine, [], 5, later(1, 1000)).tokens == history + tiny().greedy(history, 5)
+
+
+def test_the_history_is_penalised_and_kill_flag_is_not_read(engine, tiny):
+    history = run(engine, FIRST, 6, SessionParam(1, kill_flag=True)).tokens
+    output = run(engine, SECOND, 30, later(1), do_sample=True, top_k=1, repetition_penalty=9)
+    expected = tiny().greedy(history + SECOND, 30, repetition_penalty=9.0)
+    assert output.tokens == history + SECOND + expected
 
 
 def test_a_stop_token_stays_in_the_history_and_the_surplus_does_not(engine, tiny):
@@ -111,13 +118,12 @@ def test_the_first_turns_seed_carries_on_and_never_repeats(engine):
     assert chat(5) == [second, again] != chat(None)
 
 
-def test_a_rewind_never_writes_into_pages_that_others_share(tiny):
+def test_a_rewind_never_writes_into_pages_that_others_share(caching_engine, tiny):
     [prompt] = random_prompts(40)
-    with start(tiny().folder, enable_prefix_caching=True) as engine:
-        expected = run(engine, prompt, 5, SessionParam(1)).tokens
-        assert run(engine, prompt, 5, SessionParam(2)).metrics.cached_tokens == 32
-        rewound = run(engine, THIRD, 15, later(1, 20))
-        assert rewound.tokens[25:] == tiny().greedy(prompt[:20] + THIRD, 15)
-        assert rewound.metrics.cached_tokens == 20
-        assert run(engine, prompt, 5).tokens == expected == prompt + tiny().greedy(prompt, 5)
-        assert run(engine, THIRD, 5, later(2)).tokens[50:] == tiny().greedy(expected + THIRD, 5)
+    expected = run(caching_engine, prompt, 5, SessionParam(1)).tokens
+    assert run(caching_engine, prompt, 5, SessionParam(2)).metrics.cached_tokens == 32
+    rewound = run(caching_engine, THIRD, 15, later(1, 20))
+    assert rewound.tokens[25:] == tiny().greedy(prompt[:20] + THIRD, 15)
+    assert rewound.metrics.cached_tokens == 20
+    assert run(caching_engine, prompt, 5).tokens == expected == prompt + tiny().greedy(prompt, 5)
+    assert run(caching_engine, THIRD, 5, later(2)).tokens[50:] == tiny().greedy(expected + THIRD, 5)

@@ -1,0 +1,36 @@
+"""The exchange of one prompt that is its session's next turn.
+
+A turn joins the conversation once it has been read to its end, unless another has begun since.
+"""
+
+from dataclasses import replace
+
+from jaxmind.api.turbomind.conversation import Turn
+from jaxmind.api.turbomind.exchange import Ask, Exchange, Input
+from jaxmind.api.turbomind.response import Response
+
+
+class ChatExchange(Exchange):
+    _turn: Turn
+    _reply: Response | None = None
+
+    def _encode(self, ask: Ask) -> Input:
+        session = ask.session
+        assert session
+        session.prompt, session.response = ask.prompt, None
+        self._turn = turn = session.conversation.plan(session.history, ask.prompt, ask.variables)
+        place = session.conversation.locate(turn)
+        return Input(turn.tokens[place.step :], place, len(turn.tokens) - turn.kept)
+
+    def _note(self, ask: Ask, response: Response) -> None:
+        session, failed = ask.session, response.finish_reason == "error"
+        assert session
+        reply = replace(response) if failed or not self._reply else self._reply.extend(response)
+        self._reply, submitted = reply, self._open.get(0)
+        is_latest = not submitted or (session.running and session.running.generation is submitted)
+        if not response.finish_reason or not is_latest:
+            return
+        session.response, session.running = reply, None
+        if submitted and not failed:
+            session.history.append((ask.prompt, reply.text))
+            session.conversation.commit(self._turn, session.history, reply.token_ids, ask.config)
