@@ -36,13 +36,12 @@ def test_only_a_transformers_tokenizer_can_be_wrapped():
         Tokenizer.wrap(LlamaTokenizer())
 
 
-def test_a_template_in_its_own_file_and_a_bos_that_is_an_object(tmp_path, caplog):
+def test_a_template_in_its_own_file_and_a_bos_that_is_an_object(tmp_path):
     tokenizers.sentencepiece_like().backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": {"__type": "AddedToken", "content": "<s>", "special": True},
         "clean_up_tokenization_spaces": True,
-        "sanitize_control_tokens": True,
     }
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     (tmp_path / "chat_template.jinja").write_text(tokenizers.TEMPLATE)
@@ -50,6 +49,12 @@ def test_a_template_in_its_own_file_and_a_bos_that_is_an_object(tmp_path, caplog
     rendered = tokenizer.render_chat([{"role": "user", "content": "a ."}], {})
     assert rendered == "<s>[user]a .\n[assistant]\n\n"
     assert tokenizer.decode(*tokenizer.encode(["a ."])) == "a ."
+
+
+def test_a_wish_to_sanitize_messages_is_not_ignored_silently(caplog):
+    hf = tokenizers.byte_level()
+    hf.sanitize_control_tokens = True
+    Tokenizer.wrap(hf)
     assert "sanitize_control_tokens is not applied" in caplog.text
 
 

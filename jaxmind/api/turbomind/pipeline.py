@@ -176,7 +176,7 @@ class Pipeline:
         return config
 
     def _own_sessions(self, given: object) -> list[Session]:
-        sessions = list(given) if isinstance(given, list | tuple) else [given]
+        sessions: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
         for session in sessions:
             if isinstance(session, GenerationConfig):
                 raise ValueError("the second argument is for sessions: pass gen_config by name")

@@ -6,11 +6,14 @@ import signal
 import threading
 import time
 import weakref
+from functools import partial
 
+import jax
 import numpy as np
 import pytest
 
 from jaxmind import Engine, GenerationConfig, SessionParam, State, Status
+from jaxmind.runtime.programs import Programs
 from tests.support.checkpoints import VOCAB, random_prompts
 from tests.support.turbomind import (
     PATIENCE,
@@ -79,6 +82,20 @@ def test_outputs_survive_preemption_prefix_hits_and_long_chunks(tiny):
             logits = output.tensors["logits"]
             np.testing.assert_allclose(logits, tiny().logits(tokens[:-1]), atol=3e-4)
         assert engine.get_schedule_metrics().preemptions
+
+
+def test_arrays_that_a_step_hands_to_jax_never_change(engine, monkeypatch):
+    """On a CPU, JAX may alias them."""
+    handed, find = [], Programs.__getitem__
+
+    def call(program, *arguments):
+        leaves = jax.tree.leaves(arguments)
+        handed.extend((x, x.copy()) for x in leaves if isinstance(x, np.ndarray))
+        return program(*arguments)
+
+    monkeypatch.setattr(Programs, "__getitem__", lambda *found: partial(call, find(*found)))
+    run(engine, PROMPT, 20, bad_token_ids=[1])
+    assert handed and all(np.array_equal(now, then) for now, then in handed)
 
 
 def test_memory_follows_the_tokens_produced(engine, tiny):
