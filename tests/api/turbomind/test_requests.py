@@ -2,14 +2,18 @@ import asyncio
 import gc
 import queue
 import re
+import signal
 import threading
 import time
 import weakref
+from functools import partial
 
+import jax
 import numpy as np
 import pytest
 
 from jaxmind import Engine, GenerationConfig, SessionParam, State, Status
+from jaxmind.runtime.programs import Programs
 from tests.support.checkpoints import VOCAB, random_prompts
 from tests.support.turbomind import (
     PATIENCE,
@@ -78,6 +82,20 @@ def test_outputs_survive_preemption_prefix_hits_and_long_chunks(tiny):
             logits = output.tensors["logits"]
             np.testing.assert_allclose(logits, tiny().logits(tokens[:-1]), atol=3e-4)
         assert engine.get_schedule_metrics().preemptions
+
+
+def test_arrays_that_a_step_hands_to_jax_never_change(engine, monkeypatch):
+    """On a CPU, JAX may alias them."""
+    handed, find = [], Programs.__getitem__
+
+    def call(program, *arguments):
+        leaves = jax.tree.leaves(arguments)
+        handed.extend((x, x.copy()) for x in leaves if isinstance(x, np.ndarray))
+        return program(*arguments)
+
+    monkeypatch.setattr(Programs, "__getitem__", lambda *found: partial(call, find(*found)))
+    run(engine, PROMPT, 20, bad_token_ids=[1])
+    assert handed and all(np.array_equal(now, then) for now, then in handed)
 
 
 def test_memory_follows_the_tokens_produced(engine, tiny):
@@ -211,11 +229,14 @@ def test_cancelling_queued_running_and_finished_requests(engine, tiny):
     assert output.state.status == Status.FINISH
 
 
-def test_requests_wait_for_start_and_close_cancels_them(tiny):
+def test_requests_wait_for_start_and_close_cancels_them(tiny, caplog):
     engine = Engine(tiny().folder, small())
     requests, outputs = zip(*(send(engine, [i, 1], 100) for i in range(7)), strict=True)
     requests[0].cancel()
     assert [output.state for output in outputs] == [State(Status.CANCEL, 0)] + [None] * 6
+    with pytest.raises(TimeoutError):
+        outputs[1].wait(0)
+    assert "call engine.start()" in caplog.text
     with held(engine) as reached:
         engine.start()
         reached()
@@ -263,3 +284,47 @@ def test_wrong_arguments_raise(engine):
         request.forward({"input_ids": [1]}, gen_config={"max_new_tokens": 1})
     with pytest.raises(ValueError, match=r"use jaxmind\.SessionParam"):
         request.forward({"input_ids": [1]}, 1, GenerationConfig())
+    for callback in (True, asyncio.sleep):
+        with pytest.raises(ValueError, match="use a plain function"):
+            request.forward({"input_ids": [1]}, callback=callback)
+    for session_id in ([1], SessionParam(1)):
+        with pytest.raises(ValueError, match="use a SessionParam's id"):
+            request.end(session_id)
+
+
+def test_ctrl_c_inside_forward_frees_the_session(engine, monkeypatch):
+    prepare, generations, ended = engine.dispatcher.prepare, [], threading.Event()
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        generations.append(prepare(*arguments))
+        return generations[0]
+
+    with held(engine), monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(engine.dispatcher, "prepare", interrupted)
+        send(engine, OTHER, 100, SessionParam(1), callback=ended.set)
+    assert ended.wait(PATIENCE) and generations[0].finish_reason == "abort"
+    assert status(engine, OTHER, 1, SessionParam(1)) == Status.FINISH
+
+
+def test_set_grammar_holds_for_one_forward(pipe, engine):
+    def regex(pattern):
+        return {"type": "regex_schema", "regex_schema": pattern}
+
+    config = GenerationConfig(max_new_tokens=9, ignore_eos=True, response_format=regex("x"))
+    request = pipe.engine.create_request()
+
+    def reply():
+        output = request.forward({"input_ids": [1]}, gen_config=config)
+        state = output.wait(PATIENCE)
+        text = pipe.tokenizer.decode(output.tensors["output_ids"][1 : state.seq_len])
+        return state.status, text or state.message
+
+    request.set_grammar(regex("yes"))
+    assert [reply(), reply()] == [(Status.FINISH, "yes"), (Status.FINISH, "x")]
+    for bad, cause in ((regex("["), "unclosed"), ({"type": "xml"}, "'xml'"), ("a", "a dict")):
+        request.set_grammar(bad)
+        status, message = reply()
+        assert status == Status.INVALID and cause in message
+    untokenized = send(engine, [1], response_format=regex("a"))[1].wait(0)
+    assert "response_format needs a tokenizer" in untokenized.message
