@@ -69,7 +69,7 @@ def share_of_short_words(completion: Completion) -> float:
     return sum(word.isalpha() and len(word) <= 3 for word in words) / TOKENS
 
 
-def main(steps: int = 12) -> None:
+def main(steps: int = 8) -> None:
     config = AutoConfig.from_pretrained(MODEL)
     stored = load_file(Path(hf_hub_download(MODEL, "model.safetensors")))
     frozen = {name: array.astype(jnp.float32) for name, array in stored.items()}
