@@ -14,17 +14,18 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 from jaxmind.api import scoring
+from jaxmind.api.results import delta_of, output_of
 from jaxmind.checkpoint.finding import configured, find_model
-from jaxmind.checkpoint.params import Params as Weights
-from jaxmind.checkpoint.source import Source
+from jaxmind.checkpoint.params import Params
 from jaxmind.config import EngineConfig
 from jaxmind.engine.gateway import total
 from jaxmind.engine.generation import Generation, News
 from jaxmind.engine.intake import Extras, Prompt
-from jaxmind.engine.origins import Arrays, Origin
+from jaxmind.engine.origins import Arrays, Files, Origin
 from jaxmind.engine.startup import start_engine
+from jaxmind.engine.updater import Updater
 from jaxmind.models.hf_config import as_dict
-from jaxmind.outputs import Completion, Delta, Metrics, Output, Score
+from jaxmind.outputs import Delta, Metrics, Output, Score
 from jaxmind.runtime.devices import on_mesh
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.text.tokenizer import Conversation, Tokenizer
@@ -33,7 +34,7 @@ from jaxmind.validation import brief, list_prompts
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Params = SamplingParams | Sequence[SamplingParams] | None
+Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 # Prompts tokenized between two steps. The device waits for the first batch alone.
 _FIRST_BATCH, _INTAKE_BATCH = 64, 256
@@ -47,13 +48,14 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         config = EngineConfig.from_keywords(settings)
-        self._start(*find_model(model, config), config)
+        source, hf_config = find_model(model, config)
+        self._start(Files(source, config), hf_config, config)
 
     @classmethod
     def from_params(
         cls,
         hf_config: Any,
-        params: Weights,
+        params: Params,
         tokenizer: Any = None,
         mesh: Mesh | None = None,
         **settings: Any,
@@ -71,13 +73,12 @@ class LLM:
         )
         return llm
 
-    def _start(
-        self, origin: Source | Origin, hf_config: dict[str, Any], config: EngineConfig
-    ) -> None:
+    def _start(self, origin: Origin, hf_config: dict[str, Any], config: EngineConfig) -> None:
         self.config = config
         self._intake, self._gateway = start_engine(origin, hf_config, config)
         if self.config.data_parallel_size > 1:
             self._gateway.start()
+        self._updater = Updater(self._gateway)
         self._request_ids = count()
         self._stepped: set[Generation] = set()  # From add_request, until step reports them.
         self._stepped_mailbox: deque[News] = deque()
@@ -110,7 +111,7 @@ class LLM:
     def generate(
         self,
         prompts: Prompt | Iterable[Prompt],
-        sampling_params: Params = None,
+        sampling_params: Sampling = None,
         use_tqdm: bool = True,
     ) -> list[Output]:
         """One output for each prompt, in order. A prompt is text or token ids."""
@@ -123,12 +124,12 @@ class LLM:
         ):
             for generation, completion in bar:
                 results[generation.index][generation.sample] = generation, completion
-        return [_output(samples) for samples in results]
+        return [output_of(samples) for samples in results]
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
-        sampling_params: Params = None,
+        sampling_params: Sampling = None,
         use_tqdm: bool = True,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -160,14 +161,14 @@ class LLM:
         return self._intake.encode(texts, add_special_tokens=False)
 
     def stream(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Sampling = None
     ) -> Generator[Delta, None, None]:
         """Yield completions as they grow, interleaved. Dropping the iterator cancels the rest."""
         requests, reported = _pair(prompts, sampling_params), set[int]()
         take_in = partial(self._take_in, Counter())
         with closing(self._run(requests, take_in, streaming=True)) as updates:
             for generation, news in updates:
-                yield _delta(generation, news, reported)
+                yield delta_of(generation, news, reported)
 
     def submit(
         self,
@@ -185,7 +186,7 @@ class LLM:
         self._gateway.start()
         generations, reported = self._take_one(prompt, sampling_params, 0), set[int]()
         for generation in generations:
-            generation.listener = lambda news: listener(_delta(*news, reported))
+            generation.listener = lambda news: listener(delta_of(*news, reported))
             generation.streaming = stream
         self._gateway.submit([generations])
         return partial(self._gateway.cancel, generations)
@@ -242,12 +243,13 @@ class LLM:
         """Whether `step` has reported everything that `add_request` queued."""
         return not self._stepped
 
-    def update_weights(self, params: Weights) -> int:
+    def update_weights(self, params: Params) -> int:
         """Copy in some or all of the weights, given as to `from_params`. Returns the new version.
 
         Cached prefixes are dropped. Open requests go on from their tokens, with the new weights.
         """
-        return self._gateway.update_weights(params)
+        self._gateway.check_open()
+        return self._updater.update(params)
 
     def sleep(self) -> None:
         """Free the KV pool until `wake`. Open requests wait, and the weights can be updated."""
@@ -326,7 +328,7 @@ class LLM:
         return list(groups.values())
 
 
-def _pair(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingParams]]:
+def _pair(prompts: Any, params: Sampling) -> list[tuple[Prompt, SamplingParams]]:
     batch, _ = list_prompts("prompts", prompts)
     params = SamplingParams() if params is None else params
     each: Any = params if isinstance(params, list | tuple) else [params] * len(batch)
@@ -340,35 +342,3 @@ def _pair(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingParams]]:
                 f"sampling_params={brief(item)} is invalid: use jaxmind.SamplingParams"
             )
     return list(zip(batch, each, strict=True))
-
-
-def _delta(generation: Generation, news: Completion, reported: set[int]) -> Delta:
-    """`reported` holds the prompts whose own outputs have gone out."""
-    first = generation.sample == 0 and generation.index not in reported
-    if first:
-        reported.add(generation.index)
-    return Delta(
-        **vars(news),
-        **_about_prompt(generation if first else None),
-        index=generation.index,
-        sample=generation.sample,
-    )
-
-
-def _output(samples: dict[int, News]) -> Output:
-    generation, first = samples[0]
-    return Output(
-        **vars(first),
-        **_about_prompt(generation),
-        prompt_token_ids=generation.seq.tokens[: generation.seq.prompt_len],
-        samples=[samples[sample][1] for sample in range(len(samples))],
-    )
-
-
-def _about_prompt(generation: Generation | None) -> dict[str, Any]:
-    scores = generation and generation.prompt_logprobs
-    return {
-        "prompt_logprobs": scores and scores.chosen,
-        "prompt_top_logprobs": scores and scores.alternatives,
-        "prompt_hidden_states": generation and generation.prompt_hidden_states(),
-    }

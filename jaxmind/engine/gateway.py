@@ -10,15 +10,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields
-from functools import cached_property
 
-from jaxmind.checkpoint.params import Catalogue, Params, Tensors
 from jaxmind.engine.driver import Driver
 from jaxmind.engine.generation import Generation
 from jaxmind.engine.loop import CLOSED, Loop, Work
 from jaxmind.interrupts import uninterrupted
 from jaxmind.outputs import Metrics
-from jaxmind.runtime.live_weights import WeightWriter
 from jaxmind.runtime.memory import explain_exhaustion
 
 _POLL_SECONDS = 0.05  # A request can end without a step, as when its replica dies.
@@ -86,35 +83,21 @@ class Gateway:
         self.check_open()
         return [loop.metrics() for loop in self.loops]
 
-    def update_weights(self, params: Params) -> int:
-        self.check_open()
-        writer = self._writer
-        tensors = Tensors(params, writer.catalogue)
-        for name in tensors.headers or ():
-            writer.check_writable(name)
-        with self._paused():
-            before = writer.writes
-            try:
-                if not writer.write(tensors):
-                    raise ValueError("params is empty: give at least one tensor")
-            except BaseException as error:
-                if writer.writes > before:
-                    error.add_note("The tensors before it have been written: send the rest.")
-                raise
-            finally:
-                with uninterrupted():
-                    for loop in self.loops if writer.writes > before else ():
-                        loop.take_weights()
-            return self.loops[0].weight_version
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        with ExitStack() as pauses:
+            for loop in self.loops:
+                pauses.enter_context(loop.paused())
+            yield
 
     def sleep(self) -> None:
-        with self._paused(), uninterrupted():
+        with self.paused(), uninterrupted():
             self._sleeper = threading.current_thread()
             for loop in self.loops:
                 loop.sleep()
 
     def wake(self) -> None:
-        with self._paused(), uninterrupted():
+        with self.paused(), uninterrupted():
             try:
                 with explain_exhaustion("the KV pool", "free some, and call wake() again"):
                     for loop in self.loops:
@@ -135,18 +118,6 @@ class Gateway:
     def check_open(self) -> None:
         if self._closed:
             raise RuntimeError(CLOSED)
-
-    @cached_property
-    def _writer(self) -> WeightWriter:
-        models = [loop.runner.model for loop in self.loops]
-        return WeightWriter(models, Catalogue(models[0].spec))
-
-    @contextmanager
-    def _paused(self) -> Iterator[None]:
-        with ExitStack() as pauses:
-            for loop in self.loops:
-                pauses.enter_context(loop.paused())
-            yield
 
     def _choose(self, wish: int | None, shares: list[list[Generation]]) -> int:
         loops = self.loops

@@ -23,7 +23,7 @@ from jaxmind.runtime.embeddings import Span
 from jaxmind.runtime.memory import Limit
 from jaxmind.runtime.recipe import Recipe, Tap
 from jaxmind.sampling.constraints import FOREVER, Bias, Constraints
-from jaxmind.sampling.settings import GREEDY, NO_LOGPROBS, RAW_LOGPROBS, SAMPLED_LOGPROBS, Settings
+from jaxmind.sampling.translation import constraints_for, settings_for
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.scheduling.sequence import Memo, Sequence
 from jaxmind.text.grammar import GrammarCompiler, GrammarError, Guide
@@ -33,7 +33,6 @@ from jaxmind.validation import as_array, brief
 
 Prompt = str | abc.Sequence[int] | np.ndarray
 
-_GREEDY_BELOW = 1e-5  # As in vLLM; smaller temperatures would overflow the logits.
 # Normalisation can shorten text: composing Hangul turns three characters into one.
 _MAX_SHRINK = 4
 
@@ -106,10 +105,13 @@ class Intake:
         """One for each of the `n` samples. The first alone reports on the prompt."""
         self._check_hooks(params)
         stops, grammar = self._stops(params), read_response_format(params.response_format)
+        self._check_ids("logit_bias", params.logit_bias or ())
+        self._check_ids("bad_token_ids", extras.banned_ids)
         constraints = self._constraints(params, stops, len(prompt), extras, bool(grammar))
         stretch = self.spec.rope.stretch(len(prompt))
         seed = secrets.randbits(64) if params.seed is None else params.seed
-        settings = self._settings(params, len(prompt))._replace(
+        spelt = self.tokenizer.size if self.tokenizer else self.spec.vocab
+        settings = settings_for(params, len(prompt), min(self.spec.vocab, spelt))._replace(
             constrained=constraints is not None, guided=grammar is not None
         )
         error = None
@@ -240,46 +242,16 @@ class Intake:
     def _constraints(
         self, params: SamplingParams, stops: Stops, prompt_len: int, extras: Extras, guided: bool
     ) -> Constraints | None:
-        self._check_ids("logit_bias", params.logit_bias or ())
-        biases = [Bias(token, value) for token, value in (params.logit_bias or {}).items()]
-        self._check_ids("bad_token_ids", extras.banned_ids)
-        biases += [Bias(token, -math.inf) for token in extras.banned_ids]
+        bans = [Bias(token, -math.inf) for token in extras.banned_ids]
         if params.min_tokens:
             until = min(prompt_len + params.min_tokens, self.limit.tokens)
             # A guide holds back the end itself, since only it knows when nothing else is left.
             held = stops.tokens - self.eos_ids if guided else stops.tokens
-            biases += [Bias(token, -math.inf, until) for token in held]
-        banned: abc.Collection[tuple[int, ...]] = ()
+            bans += [Bias(token, -math.inf, until) for token in held]
+        words: abc.Collection[tuple[int, ...]] = ()
         if params.bad_words:
-            banned = _spellings(self.require_tokenizer("bad_words"), tuple(params.bad_words))
-        biases += [Bias(ids[0], -math.inf) for ids in banned if len(ids) == 1]
-        phrases = tuple(ids for ids in banned if len(ids) > 1)
-        penalised = (
-            params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
-        )
-        if not (biases or phrases or penalised or self._config.logits_processor):
-            return None
-        return _tables(tuple(biases), phrases, tuple(params.processor_args or ()))
-
-    def _settings(self, params: SamplingParams, prompt_len: int) -> Settings[float]:
-        greedy = params.temperature < _GREEDY_BELOW
-        mode = SAMPLED_LOGPROBS if params.logprobs_mode == "sampled" else RAW_LOGPROBS
-        return GREEDY._replace(
-            temperature=0.0 if greedy else params.temperature,
-            top_k=params.top_k if 0 < params.top_k < self.spec.vocab and not greedy else 0,
-            top_p=1.0 if greedy else params.top_p,
-            min_p=0.0 if greedy else params.min_p,
-            repetition_penalty=params.repetition_penalty,
-            frequency_penalty=params.frequency_penalty,
-            presence_penalty=params.presence_penalty,
-            vocab=self.tokenizer.size if self.tokenizer else self.spec.vocab,
-            prompt_len=prompt_len,
-            logprobs=NO_LOGPROBS if params.logprobs is None else mode,
-        )
-
-
-# Prompts in a batch mostly share their parameters, and so can share these.
-_tables = lru_cache(maxsize=256)(Constraints.build)
+            words = _spellings(self.require_tokenizer("bad_words"), tuple(params.bad_words))
+        return constraints_for(params, bans, words, processed=bool(self._config.logits_processor))
 
 
 @lru_cache(maxsize=16)

@@ -7,12 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from jaxmind.checkpoint.dummy import declared_decoder
-from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
 from jaxmind.engine.gateway import Gateway
 from jaxmind.engine.intake import Intake
 from jaxmind.engine.loop import Loop
-from jaxmind.engine.origins import Files, Origin
+from jaxmind.engine.origins import Origin
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.families import read_spec
 from jaxmind.models.spec import ModelSpec
@@ -27,9 +26,8 @@ logger = logging.getLogger(__name__)
 
 
 def start_engine(
-    origin: Source | Origin, hf_config: dict[str, Any], config: EngineConfig
+    origin: Origin, hf_config: dict[str, Any], config: EngineConfig
 ) -> tuple[Intake, Gateway]:
-    origin = Files(origin, config) if isinstance(origin, Source) else origin
     spec = replace(read_spec(hf_config), logn=config.use_logn_attn)
     placements = choose_placements(config, hf_config, spec.attention.padded_dim)
     check_weights_fit(declared_decoder(spec, placements[0]), len(placements))

@@ -8,9 +8,9 @@ from typing import Any
 from jaxmind.layers.attention import AttentionSpec
 from jaxmind.layers.experts import ExpertSpec
 from jaxmind.layers.norm import NormSpec
-from jaxmind.layers.rope import DynamicRope, LongRope
-from jaxmind.models.hf_config import HFConfig, read_rope
+from jaxmind.models.hf_config import HFConfig
 from jaxmind.models.quantization import read_quantization
+from jaxmind.models.rope_config import NO_SCALING, read_gemma3_ropes, read_phi3_rope, read_rope
 from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import check_choice, check_ids, check_int
 
@@ -132,16 +132,15 @@ def gemma3_text(hf: HFConfig) -> ModelSpec:
     for key in ("attn_logit_softcapping", "use_bidirectional_attention"):
         if hf.get(key):
             raise ValueError(f"config.json's {key} is not supported")
-    full, sliding = _gemma3_ropes(hf)
-    spec = llama(HFConfig(hf | full, hidden_act="silu"))
-    sliding_rope, _ = read_rope(sliding, spec.attention.head_dim, spec.trained_len)
-    if isinstance(sliding_rope, DynamicRope | LongRope):
-        raise ValueError("a RoPE that depends on the length is not supported in sliding layers")
+    spec = llama(HFConfig(hf | NO_SCALING, hidden_act="silu"))
+    rope, sliding_rope, max_len = read_gemma3_ropes(hf, spec.attention.head_dim, spec.trained_len)
     period, scalar = hf.size("sliding_window_pattern", 6), hf.number("query_pre_attn_scalar", 256)
     return replace(
         _with_windows(spec, hf, lambda layer: (layer + 1) % period > 0),
         attention=replace(spec.attention, qk_norm=True, scale=scalar**-0.5),
+        rope=rope,
         sliding_rope=sliding_rope,
+        max_len=max_len,
         norm=spec.norm._replace(offset=1),
         post_norms=True,
         gate="gelu",
@@ -153,29 +152,9 @@ def gemma3_text(hf: HFConfig) -> ModelSpec:
 def phi3(hf: HFConfig) -> ModelSpec:
     """Llama with fused tensors, an optional window, and LongRoPE on all or part of each head."""
     hf = HFConfig(_PHI3_DEFAULTS | hf)
-    rope = HFConfig(hf.table("rope_parameters") | hf.table("rope_scaling"))
-    if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # Its former names.
-        rope["rope_type"] = "longrope"
-    rope["original_max_position_embeddings"] = hf.size("original_max_position_embeddings", 4096)
-    share = rope.number("partial_rotary_factor", hf.number("partial_rotary_factor", 1))
-    spec = llama(HFConfig(hf, rope_scaling={"type": "default", "partial_rotary_factor": 1}))
-    turning = int(spec.attention.head_dim * share)
-    if not 0 < turning <= spec.attention.head_dim or turning % 2:
-        raise ValueError(f"config.json's partial_rotary_factor={share} turns no whole pairs")
-    scaled = HFConfig(hf, rope_scaling=rope | {"partial_rotary_factor": 1})
-    own_rope, max_len = read_rope(scaled, turning, spec.trained_len)
-    return replace(_with_windows(spec, hf), rope=own_rope, max_len=max_len, naming="phi3")
-
-
-def _gemma3_ropes(hf: HFConfig) -> tuple[HFConfig, HFConfig]:
-    """The full layers' keys and the sliding layers'. What names neither is the full layers'."""
-    given = HFConfig(hf.table("rope_parameters"))
-    full, sliding = given.table("full_attention"), given.table("sliding_attention")
-    full |= {key: value for key, value in given.items() if not key.endswith("_attention")}
-    return (
-        HFConfig(rope_parameters=full, rope_scaling=full | hf.table("rope_scaling")),
-        HFConfig(rope_parameters=sliding, rope_theta=hf.number("rope_local_base_freq", 1e4)),
-    )
+    spec = llama(HFConfig(hf | NO_SCALING))
+    rope, max_len = read_phi3_rope(hf, spec.attention.head_dim, spec.trained_len)
+    return replace(_with_windows(spec, hf), rope=rope, max_len=max_len, naming="phi3")
 
 
 def _expert_counts(hf: HFConfig, count: int, chosen: int) -> tuple[int, int]:

@@ -1,11 +1,9 @@
 """Typed reads from a Hugging Face config, whose errors name the key."""
 
 import logging
-import math
 from collections.abc import Mapping
 from typing import Any
 
-from jaxmind.layers.rope import DynamicRope, LinearRope, Llama3Rope, LongRope, Rope, YarnRope
 from jaxmind.validation import brief, check_flag, check_float, check_int
 
 logger = logging.getLogger(__name__)
@@ -83,54 +81,3 @@ def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
         nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
         merged[key] = _merged(base[key], value) if nested else value
     return merged
-
-
-def read_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int]:
-    """The RoPE in either of its spellings, and the context length once it is scaled."""
-    nested = hf.get("rope_scaling") or hf.get("rope_parameters") or {}
-    if not isinstance(nested, Mapping) or any(isinstance(v, Mapping) for v in nested.values()):
-        raise ValueError(f"config.json's RoPE parameters {brief(nested)} are not supported")
-    # Later sources win, and rope_theta may stand in any of the three.
-    rope = HFConfig({**hf, **(hf.get("rope_parameters") or {}), **nested})
-    if rope.number("partial_rotary_factor", 1) != 1:
-        raise ValueError("config.json's partial_rotary_factor is not supported")
-
-    theta = rope.number("rope_theta", 10000)
-    trained = rope.size("original_max_position_embeddings", max_len)
-    match nested.get("rope_type") or nested.get("type") or "default":
-        case "default":
-            return Rope(head_dim, theta), max_len
-        case "linear":
-            factor = rope.number("factor")
-            return LinearRope(head_dim, theta, factor), max(max_len, int(trained * factor))
-        case "dynamic":
-            factor = rope.number("factor")
-            return DynamicRope(head_dim, theta, factor, max_len), int(max_len * factor)
-        case "llama3":
-            turns = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-            return Llama3Rope(head_dim, theta, rope.number("factor"), trained, *turns), max_len
-        case "yarn":
-            factor = rope.number("factor", max_len / trained)
-            turns = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
-            gain = rope.number("attention_factor", _yarn_gain(rope, factor))
-            yarn = YarnRope(
-                head_dim, theta, factor, trained, *turns, rope.flag("truncate", True), gain
-            )
-            return yarn, max(max_len, int(trained * factor))
-        case "longrope":
-            growth = math.log(max(rope.number("factor", max_len / trained), 1), max(trained, 2))
-            gain = rope.number("attention_factor", math.sqrt(1 + growth))
-            short, long = (rope.numbers(f"{x}_factor", head_dim // 2) for x in ("short", "long"))
-            return LongRope(head_dim, theta, trained, short, long, gain), max_len
-        case other:
-            raise ValueError(
-                f"RoPE scaling {other!r} is not supported; "
-                "jaxmind has default, linear, dynamic, llama3, yarn and longrope"
-            )
-
-
-def _yarn_gain(rope: HFConfig, factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1))
-    if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
-    return 1 + growth

@@ -12,6 +12,7 @@ from jaxmind.api.turbomind.engine_config import OWN_SETTINGS, TurbomindEngineCon
 from jaxmind.api.turbomind.request import ModelRequest
 from jaxmind.checkpoint.finding import find_model
 from jaxmind.engine.gateway import total
+from jaxmind.engine.origins import Files
 from jaxmind.engine.startup import start_engine
 from jaxmind.models.families import default_context
 from jaxmind.outputs import ScheduleMetrics
@@ -39,7 +40,7 @@ class Engine:
         shared = asked.engine_config(jax.local_devices()[0].device_kind, settings)
         source, hf_config = find_model(model, shared)
         shared = replace(shared, max_model_len=shared.max_model_len or default_context(hf_config))
-        intake, gateway = start_engine(source, hf_config, shared)
+        intake, gateway = start_engine(Files(source, shared), hf_config, shared)
         # As they are in force, with the defaults filled in.
         self.config = replace(asked, session_len=intake.limit.tokens, max_batch_size=shared.slots)
         self.dispatcher = Dispatcher(intake, gateway)

@@ -1,0 +1,39 @@
+"""Changes the weights of a running engine. All replicas change together, between two steps."""
+
+from functools import cached_property
+
+from jaxmind.checkpoint.params import Catalogue, Params, Tensors
+from jaxmind.engine.gateway import Gateway
+from jaxmind.interrupts import uninterrupted
+from jaxmind.runtime.live_weights import WeightWriter
+
+
+class Updater:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    def update(self, params: Params) -> int:
+        """Returns the new version. An update that fails half-way gets one too."""
+        writer, loops = self._writer, self._gateway.loops
+        tensors = Tensors(params, writer.catalogue)
+        for name in tensors.headers or ():
+            writer.check_writable(name)
+        with self._gateway.paused():
+            before = writer.writes
+            try:
+                if not writer.write(tensors):
+                    raise ValueError("params is empty: give at least one tensor")
+            except BaseException as error:
+                if writer.writes > before:
+                    error.add_note("The tensors before it have been written: send the rest.")
+                raise
+            finally:
+                with uninterrupted():
+                    for loop in loops if writer.writes > before else ():
+                        loop.take_weights()
+            return loops[0].weight_version
+
+    @cached_property
+    def _writer(self) -> WeightWriter:
+        models = [loop.runner.model for loop in self._gateway.loops]
+        return WeightWriter(models, Catalogue(models[0].spec))

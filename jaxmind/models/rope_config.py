@@ -1,0 +1,93 @@
+"""Reads a config's RoPE, in each of the ways in which configs spell it."""
+
+import math
+from collections.abc import Mapping
+
+from jaxmind.layers.rope import DynamicRope, LinearRope, Llama3Rope, LongRope, Rope, YarnRope
+from jaxmind.models.hf_config import HFConfig
+from jaxmind.validation import brief
+
+# Hides a RoPE that `read_rope` does not know from it.
+NO_SCALING = dict.fromkeys(("rope_parameters", "rope_scaling", "partial_rotary_factor"))
+
+
+def read_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int]:
+    """The RoPE in either of its spellings, and the context length once it is scaled."""
+    nested = hf.get("rope_scaling") or hf.get("rope_parameters") or {}
+    if not isinstance(nested, Mapping) or any(isinstance(v, Mapping) for v in nested.values()):
+        raise ValueError(f"config.json's RoPE parameters {brief(nested)} are not supported")
+    # Later sources win, and rope_theta may stand in any of the three.
+    rope = HFConfig({**hf, **(hf.get("rope_parameters") or {}), **nested})
+    if rope.number("partial_rotary_factor", 1) != 1:
+        raise ValueError("config.json's partial_rotary_factor is not supported")
+
+    theta = rope.number("rope_theta", 10000)
+    trained = rope.size("original_max_position_embeddings", max_len)
+    match nested.get("rope_type") or nested.get("type") or "default":
+        case "default":
+            return Rope(head_dim, theta), max_len
+        case "linear":
+            factor = rope.number("factor")
+            return LinearRope(head_dim, theta, factor), max(max_len, int(trained * factor))
+        case "dynamic":
+            factor = rope.number("factor")
+            return DynamicRope(head_dim, theta, factor, max_len), int(max_len * factor)
+        case "llama3":
+            turns = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+            return Llama3Rope(head_dim, theta, rope.number("factor"), trained, *turns), max_len
+        case "yarn":
+            factor = rope.number("factor", max_len / trained)
+            turns = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
+            gain = rope.number("attention_factor", _yarn_gain(rope, factor))
+            yarn = YarnRope(
+                head_dim, theta, factor, trained, *turns, rope.flag("truncate", True), gain
+            )
+            return yarn, max(max_len, int(trained * factor))
+        case "longrope":
+            growth = math.log(max(rope.number("factor", max_len / trained), 1), max(trained, 2))
+            gain = rope.number("attention_factor", math.sqrt(1 + growth))
+            short, long = (rope.numbers(f"{x}_factor", head_dim // 2) for x in ("short", "long"))
+            return LongRope(head_dim, theta, trained, short, long, gain), max_len
+        case other:
+            raise ValueError(
+                f"RoPE scaling {other!r} is not supported; "
+                "jaxmind has default, linear, dynamic, llama3, yarn and longrope"
+            )
+
+
+def read_gemma3_ropes(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, Rope, int]:
+    """The full layers', the sliding layers', and the length. Keys that name no kind of layer are
+    the full layers'."""
+    given = HFConfig(hf.table("rope_parameters"))
+    keys = given.table("full_attention") | hf.table("rope_scaling")
+    keys |= {key: value for key, value in given.items() if not key.endswith("_attention")}
+    full, scaled_len = read_rope(
+        HFConfig(hf, rope_parameters=keys, rope_scaling=None), head_dim, max_len
+    )
+    local = {"rope_theta": hf.number("rope_local_base_freq", 1e4)} | given.table(
+        "sliding_attention"
+    )
+    sliding, _ = read_rope(HFConfig(rope_parameters=local), head_dim, max_len)
+    if isinstance(sliding, DynamicRope | LongRope):
+        raise ValueError("a RoPE that depends on the length is not supported in sliding layers")
+    return full, sliding, scaled_len
+
+
+def read_phi3_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int]:
+    """It may turn only part of each head, and has its trained length at the top level."""
+    keys = HFConfig(hf.table("rope_parameters") | hf.table("rope_scaling"))
+    if keys.get("rope_type", keys.get("type")) in ("su", "yarn"):  # LongRoPE's former names.
+        keys["rope_type"] = "longrope"
+    share = keys.number("partial_rotary_factor", hf.number("partial_rotary_factor", 1))
+    if not 0 < (turning := int(head_dim * share)) <= head_dim or turning % 2:
+        raise ValueError(f"config.json's partial_rotary_factor={share} turns no whole pairs")
+    trained = hf.size("original_max_position_embeddings", 4096)
+    keys |= {"partial_rotary_factor": 1, "original_max_position_embeddings": trained}
+    return read_rope(HFConfig(hf, rope_scaling=keys), turning, max_len)
+
+
+def _yarn_gain(rope: HFConfig, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
+    return 1 + growth
