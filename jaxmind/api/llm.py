@@ -318,14 +318,19 @@ class LLM:
         """Equal prompts go together, to share a prefill. If their seeds are equal too, they draw as
         further samples would: `streams` counts those that the call has used."""
         prompts = self._intake.encode([prompt for prompt, _ in batch], first=first)
-        groups: dict[tuple[int, ...], list[Generation]] = {}
+        twins: dict[tuple[int, ...], list[list[Generation]]] = {}
         for i, (prompt, (_, params)) in enumerate(zip(prompts, batch, strict=True)):
             key = tuple(prompt)
             extras = Extras(first_stream=streams[key, params.seed])
             streams[key, params.seed] += params.n
             samples = self._intake.generations(prompt, params, first + i, extras)
-            groups.setdefault(key, []).extend(samples)
-        return list(groups.values())
+            twins.setdefault(key, []).append(samples)
+        share = math.ceil(len(batch) / self.config.data_parallel_size)  # Or replicas would idle.
+        return [
+            list(chain.from_iterable(group[start : start + share]))
+            for group in twins.values()
+            for start in range(0, len(group), share)
+        ]
 
 
 def _pair(prompts: Any, params: Sampling) -> list[tuple[Prompt, SamplingParams]]:

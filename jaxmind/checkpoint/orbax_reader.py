@@ -1,6 +1,7 @@
 """Reads a trainer's Orbax checkpoint, whatever devices wrote it, a few tensors at a time."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -8,22 +9,27 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmind.validation import some
+
 _BATCH_ELEMENTS = 2**28  # Each call to Orbax walks the whole tree, so it takes many tensors.
 
 
 def find_orbax(folder: Path) -> Path | None:
     """The checkpoint itself, one step of a CheckpointManager, or the folder of its steps."""
-    steps = [path for path in folder.glob("[0-9]*") if path.name.isdecimal() and path.is_dir()]
-    step = max(steps, key=lambda path: int(path.name), default=folder)
-    if (folder / "_METADATA").is_file():
-        return folder
-    items = {marker.parent.name: marker.parent for marker in step.glob("*/_METADATA")}
-    if (step / "_METADATA").is_file():
-        return step
-    named = [items[name] for name in ("params", "model_params", "default") if name in items]
-    if len(items) > 1 and not named:
-        raise ValueError(f"{step} holds {', '.join(sorted(items))}: give the folder of the weights")
-    return next(iter(named or items.values()), None)
+    numbered = ((re.fullmatch(r"(?:.*_)?(\d+)", path.name), path) for path in folder.glob("*/"))
+    newest_first = sorted(((int(step[1]), path) for step, path in numbered if step), reverse=True)
+    for place in (folder, *(path for _, path in newest_first)):
+        if (place / "_METADATA").is_file():
+            return place
+        if place == folder and newest_first:
+            continue
+        items = {marker.parent.name: marker.parent for marker in place.glob("*/_METADATA")}
+        named = [items[name] for name in ("params", "model_params", "default") if name in items]
+        if len(items) > 1 and not named:
+            raise ValueError(f"{place} holds {some(items)}: give the folder of the weights")
+        if items:
+            return next(iter(named or items.values()))
+    return None
 
 
 class OrbaxReader:
@@ -41,13 +47,8 @@ class OrbaxReader:
         self._structure: Any
         leaves, self._structure = jax.tree.flatten_with_path(tree)
         names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
-        # A whole training state has its weights under "params", and NNX stores each as a "value".
-        prefix = "params." if any(name.startswith("params.") for name in names) else ""
-        self._places = {
-            name.removeprefix(prefix).removesuffix(".value"): place
-            for place, name in enumerate(names)
-            if name.startswith(prefix)
-        }
+        # NNX stores each variable as its "value".
+        self._places = {name.removesuffix(".value"): place for place, name in enumerate(names)}
         self.headers: dict[str, Any] = {name: leaves[i][1] for name, i in self._places.items()}
 
     def read(self, names: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:

@@ -1,7 +1,8 @@
 """Weights that a caller hands over under Hugging Face's names, and what each one is for."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,7 +37,7 @@ class Catalogue:
         [self.embedding], [head] = layouts[0][EMBEDDING].sources, layouts[0][HEAD].sources
         self.tied_head = head if spec.tied_head else None
         self.uses = {
-            name: Use(EMBEDDING if name == self.tied_head else path, rule, source)
+            name: Use(path, rule, source)
             for rules in layouts
             for path, rule in rules.items()
             for source, name in enumerate(rule.sources)
@@ -45,21 +46,40 @@ class Catalogue:
     def check(self, name: str, header: Any) -> None:
         """`header` is an array, or has the shape and dtype of one."""
         check_names([name], self.uses, "tensor")
+        if not (hasattr(header, "shape") and isinstance(getattr(header, "dtype", None), np.dtype)):
+            raise ValueError(f"{name} is a {type(header).__name__}: use a JAX or NumPy array")
+        is_concrete = isinstance(header, jax.Array) and not isinstance(header, jax.core.Tracer)
+        if is_concrete and header.is_deleted():
+            raise ValueError(f"{name} has been deleted, as by a donation: pass the new array")
         if (shape := tuple(header.shape)) != (expected := self.uses[name].rule.sources[name]):
             raise ValueError(f"{name} has shape {shape}, but the config implies {expected}")
         if not jnp.issubdtype(header.dtype, jnp.floating):
             raise ValueError(f"{name} is {header.dtype}: use floats")
 
-    def choose_rules(self, names: Iterable[str]) -> dict[str, Rule]:
-        """For each parameter, a rule whose sources are all among `names`."""
-        given, rules = set(names), dict[str, Rule]()
-        for name, (path, rule, source) in self.uses.items():
-            if source == 0 and name in given and given.issuperset(rule.sources):
-                rules.setdefault(path, rule)
-        lacking = (name for name, use in self.uses.items() if use.path not in rules)
-        if missing := [name for name in lacking if name not in given and name != self.tied_head]:
+    def choose_rules(self, names: Collection[str]) -> dict[str, Rule]:
+        """For each parameter that has one, a rule whose sources are all among `names`."""
+        given = set(names) - {self.tied_head}
+        firsts = (self.uses[name] for name in given if self.uses[name].source == 0)
+        return {path: rule for path, rule, _ in firsts if given.issuperset(rule.sources)}
+
+    def check_complete(self, names: Collection[str]) -> None:
+        rules = self.choose_rules(names)
+        wanted = {name for name, use in self.uses.items() if use.path not in rules}
+        if missing := wanted - {*names, self.tied_head}:
             raise ValueError(f"params lacks {some(missing)}, which the config calls for")
-        return rules
+
+    def subtree(self, names: Collection[str]) -> dict[str, str]:
+        """A training state has the weights under a prefix. Returns their names, each with its
+        name in the whole."""
+        prefixes = set()
+        if not any(name in self.uses for name in names):
+            cuts = ((name, dot.end()) for name in names for dot in re.finditer(r"\.", name))
+            prefixes = {name[:cut] for name, cut in cuts if name[cut:] in self.uses}
+        usual = {p for p in prefixes if re.fullmatch(r"((params|model)\.)+", p)} or prefixes
+        if len(usual) > 1:
+            raise ValueError(f"params has weights under {some(usual)}: give one of those")
+        prefix = next(iter(usual), "")
+        return {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
 
 
 class Tensors:
@@ -71,31 +91,45 @@ class Tensors:
         self.headers: dict[str, Any] | None = None
         self._pairs: Iterable[tuple[str, Any]]
         if isinstance(params, str | os.PathLike):
+            if "://" in str(params):
+                raise ValueError(f"{params} is not a local folder: restore it, and pass the arrays")
             reader = OrbaxReader(Path(params).expanduser())
-            self.headers = dict(self._checked(reader.headers.items()))
-            self._pairs = reader.read(self.headers)
-        elif isinstance(params, Mapping | list | tuple):
-            self.headers = dict(self._checked(_named_arrays(params)))
+            stored, self.headers = self._checked_subtree(reader.headers.items())
+            arrays = (array for _, array in reader.read(stored[name] for name in self.headers))
+            self._pairs = zip(self.headers, arrays, strict=True)
+        elif isinstance(params, Collection):
+            _, self.headers = self._checked_subtree(_named_leaves(params))
             self._pairs = self.headers.items()
         else:
-            self._pairs = self._checked(_named_arrays(params))
+            self._pairs = self._checked(_named_leaves(params))
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self._pairs)
 
+    def _checked_subtree(
+        self, pairs: Iterable[tuple[str, Any]]
+    ) -> tuple[dict[str, str], dict[str, Any]]:
+        leaves = dict(_once_each(pairs))
+        names = self._catalogue.subtree(leaves)
+        return names, dict(self._checked((name, leaves[whole]) for name, whole in names.items()))
+
     def _checked(self, pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-        seen = set()
-        for name, header in pairs:
-            if name.endswith("inv_freq"):
-                continue
-            if name in seen:
-                raise ValueError(f"params has {name} twice")
-            seen.add(name)
-            self._catalogue.check(name, header)
-            yield name, header
+        for name, header in _once_each(pairs):
+            if not name.endswith("inv_freq"):
+                self._catalogue.check(name, header)
+                yield name, header
 
 
-def _named_arrays(params: Any) -> Iterator[tuple[str, Any]]:
+def _once_each(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    seen = set()
+    for name, leaf in pairs:
+        if name in seen:
+            raise ValueError(f"params has {name} twice")
+        seen.add(name)
+        yield name, leaf
+
+
+def _named_leaves(params: Any) -> Iterator[tuple[str, Any]]:
     if not isinstance(params, Iterable):
         raise ValueError(
             f"params={brief(params)} is invalid: use a mapping of arrays, pairs of a name and an "
@@ -112,12 +146,8 @@ def _leaves(name: str, node: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(node, Mapping | list | tuple):
         for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
             yield from _leaves(f"{name}.{_spell(key)}", child)
-    elif not isinstance(node, jax.Array | np.ndarray):
-        raise ValueError(f"{name} is a {type(node).__name__}: use a JAX or NumPy array")
-    elif isinstance(node, np.ndarray | jax.core.Tracer) or not node.is_deleted():
-        yield name, node
     else:
-        raise ValueError(f"{name} has been deleted, as by a donation: pass the new array")
+        yield name, node
 
 
 def _spell(key: Any) -> str:

@@ -3,6 +3,7 @@
 Callers turn a lone replica's loop themselves, until `start` gives every replica a thread.
 """
 
+import logging
 import threading
 import time
 import weakref
@@ -18,6 +19,8 @@ from jaxmind.interrupts import uninterrupted
 from jaxmind.outputs import Metrics
 from jaxmind.runtime.memory import explain_exhaustion
 
+logger = logging.getLogger(__name__)
+
 _POLL_SECONDS = 0.05  # A request can end without a step, as when its replica dies.
 
 
@@ -29,6 +32,8 @@ class Gateway:
         self._lock = threading.Lock()
         self._last_chosen, self._closed = -1, False
         self._sleeper: threading.Thread | None = None  # Who has put the loops to sleep.
+        self._pauser: threading.Thread | None = None
+        self._has_waited = False
         # A thread that is still inside XLA when Python exits would abort the process.
         self._stop_drivers = weakref.finalize(self, _stop, self._drivers)
 
@@ -70,10 +75,9 @@ class Gateway:
     def step(self) -> Work:
         """Turn the loop once, or, if threads do that, wait for what they have done."""
         self.check_open()
-        if sleeper := self._sleeper:
-            if sleeper is threading.current_thread() or not sleeper.is_alive():
-                raise RuntimeError("the engine is asleep: call wake() first")
-            time.sleep(_POLL_SECONDS)
+        self._refuse_reentry()
+        if self._sleeper:
+            self._await_wake()
         if not self._drivers:
             return self.loops[0].step()
         return self._progress.take(_POLL_SECONDS if any(loop.open for loop in self.loops) else 0)
@@ -85,14 +89,17 @@ class Gateway:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        self._refuse_reentry()
         with ExitStack() as pauses:
             for loop in self.loops:
                 pauses.enter_context(loop.paused())
+            self._pauser = threading.current_thread()
+            pauses.callback(setattr, self, "_pauser", None)
             yield
 
     def sleep(self) -> None:
         with self.paused(), uninterrupted():
-            self._sleeper = threading.current_thread()
+            self._sleeper = self._sleeper or threading.current_thread()
             for loop in self.loops:
                 loop.sleep()
 
@@ -109,6 +116,7 @@ class Gateway:
             self._sleeper = None
 
     def close(self) -> None:
+        self._refuse_reentry()
         with self._lock:
             self._closed = True
         self._stop_drivers()
@@ -118,6 +126,18 @@ class Gateway:
     def check_open(self) -> None:
         if self._closed:
             raise RuntimeError(CLOSED)
+
+    def _refuse_reentry(self) -> None:
+        if self._pauser is threading.current_thread():
+            raise RuntimeError("the engine cannot be used by the iterator of its own weights")
+
+    def _await_wake(self) -> None:
+        if self._sleeper is threading.current_thread():
+            raise RuntimeError("the engine is asleep: call wake() first")
+        if not self._has_waited:
+            self._has_waited = True
+            logger.warning("Another thread has put the engine to sleep: waiting for wake()")
+        time.sleep(_POLL_SECONDS)
 
     def _choose(self, wish: int | None, shares: list[list[Generation]]) -> int:
         loops = self.loops

@@ -89,7 +89,7 @@ def _from_params(params: Params, spec: ModelSpec, placements: list[Placement]) -
     catalogue = Catalogue(spec)
     tensors = Tensors(params, catalogue)
     if tensors.headers is not None:
-        catalogue.choose_rules(tensors.headers)
+        catalogue.check_complete(tensors.headers)
     models = [blank_decoder(Decoder(spec, on)) for on in placements]
-    catalogue.choose_rules(WeightWriter(models, catalogue).write(tensors))
+    catalogue.check_complete(WeightWriter(models, catalogue).write(tensors))
     return models

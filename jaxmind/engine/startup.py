@@ -14,12 +14,10 @@ from jaxmind.engine.loop import Loop
 from jaxmind.engine.origins import Origin
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.families import read_spec
-from jaxmind.models.spec import ModelSpec
 from jaxmind.runtime.compilation_cache import enable_compilation_cache
 from jaxmind.runtime.devices import choose_placements, own_jax_settings
 from jaxmind.runtime.memory import check_weights_fit, explain_exhaustion
 from jaxmind.runtime.runner import Runner
-from jaxmind.sampling.processor import check_processor
 from jaxmind.validation import check_int
 
 logger = logging.getLogger(__name__)
@@ -31,8 +29,8 @@ def start_engine(
     spec = replace(read_spec(hf_config), logn=config.use_logn_attn)
     placements = choose_placements(config, hf_config, spec.attention.padded_dim)
     check_weights_fit(declared_decoder(spec, placements[0]), len(placements))
-    with own_jax_settings(placements[0]):
-        _check_hooks(spec, config)
+    for layer in config.hidden_layers:
+        check_int("hidden_layers", layer, -spec.layers - 1, spec.layers)
     if config.quant_policy == 4:
         logger.warning("quant_policy=4 costs some models most of their accuracy: compare with 8")
     enable_compilation_cache()
@@ -51,13 +49,6 @@ def start_engine(
     limit = min(runner.limit for runner in runners)
     intake = Intake(spec, placements[0].dtype, tokenizer, frozenset(eos_ids), limit, config)
     return intake, Gateway([Loop(runner, config) for runner in runners])
-
-
-def _check_hooks(spec: ModelSpec, config: EngineConfig) -> None:
-    for layer in config.hidden_layers:
-        check_int("hidden_layers", layer, -spec.layers - 1, spec.layers)
-    if config.logits_processor:
-        check_processor(config.logits_processor, spec.vocab, config.max_model_len or spec.max_len)
 
 
 def _start_runner(model: Decoder, config: EngineConfig) -> Runner:

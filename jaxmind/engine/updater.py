@@ -16,8 +16,8 @@ class Updater:
         """Returns the new version. An update that fails half-way gets one too."""
         writer, loops = self._writer, self._gateway.loops
         tensors = Tensors(params, writer.catalogue)
-        for name in tensors.headers or ():
-            writer.check_writable(name)
+        for name, header in (tensors.headers or {}).items():
+            writer.check_writable(name, header)
         with self._gateway.paused():
             before = writer.writes
             try:
@@ -25,12 +25,13 @@ class Updater:
                     raise ValueError("params is empty: give at least one tensor")
             except BaseException as error:
                 if writer.writes > before:
-                    error.add_note("The tensors before it have been written: send the rest.")
+                    error.add_note("Some tensors have been written: send them all again.")
                 raise
             finally:
-                with uninterrupted():
-                    for loop in loops if writer.writes > before else ():
-                        loop.take_weights()
+                if writer.writes > before:
+                    with uninterrupted():
+                        for loop in loops:
+                            loop.take_weights()
             return loops[0].weight_version
 
     @cached_property

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-_CHUNK = 256
+_CHUNK_TOKENS = 2048
 
 
 def causal_attention(
@@ -31,8 +31,8 @@ def causal_attention(
 def in_chunks(function: Callable[..., Array], *arrays: Array) -> Array:
     """Apply `function` to a run of positions (axis 1) at a time. The backward pass computes each
     run again, so nothing that spans all positions and all keys, or the vocabulary, is kept."""
-    length = arrays[0].shape[1]
-    count = -(-length // _CHUNK)
+    seqs, length = arrays[0].shape[:2]
+    count = -(-length // max(1, _CHUNK_TOKENS // max(seqs, 4)))
     size = -(-length // count)
 
     def cut(x: Array) -> Array:

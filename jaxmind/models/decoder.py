@@ -39,7 +39,7 @@ class Decoder(nnx.Module):
         patches: Float[Array, "tokens hidden"] | None = None,
     ) -> tuple[list[Float[Array, "tokens hidden"]], list[Cache]]:
         """The hidden states are transformers': each block's input, then the normalised output."""
-        x = self.embedding.weight[...].at[tokens].get(mode="clip")
+        x = self.embedding.weight[...].at[tokens].get(mode="clip").astype(self.on.dtype)
         if self.spec.embedding_gain != 1:
             x *= jnp.asarray(self.spec.embedding_gain, x.dtype)
         if patches is not None:

@@ -71,10 +71,14 @@ def on_mesh(mesh: object, settings: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError("mesh and devices clash: give one")
     axis = next((i for i, name in enumerate(mesh.axis_names) if name in _TENSOR_AXES), None)
     devices = mesh.devices.ravel() if axis is None else np.moveaxis(mesh.devices, axis, -1)
-    dp = check_int("data_parallel_size", settings.get("data_parallel_size", 1), 1)
-    default = max(1, mesh.size // dp) if "data_parallel_size" in settings else devices.shape[-1]
-    tp = check_int("tensor_parallel_size", settings.get("tensor_parallel_size", default), 1, 8)
-    if tp * (dp := settings.get("data_parallel_size", mesh.size // tp)) != mesh.size:
+    tp, dp = (settings.get(f"{kind}_parallel_size") for kind in ("tensor", "data"))
+    if tp is None:
+        tp = (
+            devices.shape[-1] if dp is None else mesh.size // check_int("data_parallel_size", dp, 1)
+        )
+    if dp is None:
+        dp = mesh.size // check_int("tensor_parallel_size", tp, 1, 8)
+    if tp * dp != mesh.size:
         raise ValueError(
             f"the mesh has {mesh.size} devices, which tensor_parallel_size x data_parallel_size "
             "must equal"

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
 import jax
@@ -19,8 +20,8 @@ from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxmind.checkpoint.params import Catalogue, Tensors, Use
-from jaxmind.checkpoint.rules import EMBEDDING, rows_of
-from jaxmind.checkpoint.spreading import Spreads
+from jaxmind.checkpoint.rules import Rule, rows_of
+from jaxmind.checkpoint.spreading import Spread, Spreads
 from jaxmind.interrupts import uninterrupted
 from jaxmind.layers.int4_linear import Int4Linear
 from jaxmind.layers.sharding import Placement, zeros_like
@@ -49,26 +50,28 @@ class WeightWriter:
         self._unawaited = 0
         self.writes = 0
 
-    def check_writable(self, name: str) -> None:
-        module = self.catalogue.uses[name].path.rpartition(".")[0]
-        if name.endswith(".weight") and isinstance(self._models[0].module(module), Int4Linear):
+    def check_writable(self, name: str, tensor: Any) -> None:
+        if isinstance(tensor, jax.core.Tracer | jax.ShapeDtypeStruct):
+            raise ValueError(f"{name} has no values yet: pass real arrays, outside jax.jit")
+        module = self._models[0].module(self.catalogue.uses[name].path.rpartition(".")[0])
+        if name.endswith(".weight") and isinstance(module, Int4Linear):
             raise ValueError(f"{name} is int4 in this engine, and only dense layers can be updated")
 
     def write(self, tensors: Tensors) -> set[str]:
         """Returns the names that there were. Afterwards nothing refers to the caller's arrays."""
-        names, tied = set(), {}
+        names, head = set(), None
         for name, tensor in tensors:
-            self.check_writable(name)
+            self.check_writable(name, tensor)
             names.add(name)
-            use = self.catalogue.uses[name]
-            if use.path == EMBEDDING:
-                tied[name] = tensor
-            if name != self.catalogue.tied_head or len(tied) == 1:
-                self._write_one(use, tensor)
-        if len(tied) == 2 and not self._same(*tied.values()):
+            if name == self.catalogue.tied_head:
+                head = tensor
+            else:
+                self._write_one(self.catalogue.uses[name], tensor)
+        if head is not None and not self._is_the_embedding(head):
             logger.warning(
-                "Ignoring %s, which differs from the embedding that the config ties it to",
+                "Ignoring %s, which differs from the %s that the config ties it to",
                 self.catalogue.tied_head,
+                self.catalogue.embedding,
             )
         jax.block_until_ready(self._models)
         return names
@@ -91,41 +94,46 @@ class WeightWriter:
         on, rows = self._models[0].on, len(route.sources)
         width = tensor.shape[len(rows_of(tensor.shape)) :]
         # Of one size, so that they share their programs. The last overlaps the one before.
-        size = -(-rows // -(-rows * math.prod(width) // self._piece_size))
+        count = math.ceil(rows * math.prod(width) / self._piece_size)
+        size = math.ceil(rows / count)
         for start in range(0, rows, size):
             sources, targets = (x[min(start, rows - size) :][:size] for x in route)
             yield targets, _cut(tensor, sources, width, on)
 
     def _route(self, use: Use) -> _Route:
-        rule = use.rule
-        key = re.sub(r"\d+", "", use.path), len(rule.sources)
+        # Blocks are alike, but for the two ways in which experts come.
+        key = re.sub(r"\d+", "", use.path), len(use.rule.sources)
         if key not in self._routes:
-            shapes = [rows_of(shape) for shape in rule.sources.values()]
-            # Counted from 1, since padding is 0.
-            starts = np.cumsum([1, *map(math.prod, shapes)], dtype=np.int32)
-            numbers = np.split(np.arange(1, starts[-1], dtype=np.int32), starts[1:-1] - 1)
-            origin = self._spreads[use.path].apply(rule.combine(*map(np.reshape, numbers, shapes)))
-            order = np.argsort(origin, axis=None, kind="stable").astype(np.int32)
-            runs = np.split(order, np.searchsorted(origin.ravel()[order], starts[:-1]))[1:]
-            self._routes[key] = [
-                _Route(origin.ravel()[run] - start, run)
-                for run, start in zip(runs, starts[:-1], strict=True)
-            ]
+            self._routes[key] = _routes(use.rule, self._spreads[use.path])
         return self._routes[key][use.source]
 
-    def _same(self, one: Any, other: Any) -> bool:
-        on, route = self._models[0].on, self._route(self.catalogue.uses[self.catalogue.embedding])
-        pairs = zip(self._pieces(route, one), self._pieces(route, other), strict=True)
-        with own_jax_settings(on):
-            return one is other or all(
-                jnp.array_equal(*jax.device_put((a, b), on.sharding())) for (_, a), (_, b) in pairs
-            )
+    def _is_the_embedding(self, tensor: Any) -> bool:
+        model, route = self._models[0], self._route(self.catalogue.uses[self.catalogue.embedding])
+        ours = self._pieces(route, model.embedding.weight.get_value())
+        for (_, own), (_, piece) in zip(ours, self._pieces(route, tensor), strict=True):
+            with own_jax_settings(model.on):
+                if not jnp.array_equal(*jax.device_put((own, piece), model.on.sharding())):
+                    return False
+        return True
 
 
 def blank_decoder(model: Decoder) -> Decoder:
     """An abstract decoder, filled with the zeros that its padding must keep."""
     with own_jax_settings(model.on):
         return zeros_like(model)
+
+
+def _routes(rule: Rule, spread: Spread) -> list[_Route]:
+    """One for each source. Their rows are numbered through, from 1, since padding is 0."""
+    shapes = [rows_of(shape) for shape in rule.sources.values()]
+    *firsts, _ = bounds = np.cumsum([1, *map(math.prod, shapes)], dtype=np.int32)
+    numbered = map(
+        np.reshape, starmap(partial(np.arange, dtype=np.int32), pairwise(bounds)), shapes
+    )
+    origins = spread.apply(rule.combine(*numbered)).ravel()
+    targets = np.argsort(origins, kind="stable").astype(np.int32)
+    _, *by_source = np.split(targets, np.searchsorted(origins[targets], firsts))
+    return [_Route(origins[run] - first, run) for run, first in zip(by_source, firsts, strict=True)]
 
 
 def _cut(tensor: Any, rows: np.ndarray, width: tuple[int, ...], on: Placement) -> Any:

@@ -21,6 +21,7 @@ from jaxmind.runtime.buckets import REPORT_ROWS, Buckets
 from jaxmind.runtime.devices import own_jax_settings
 from jaxmind.runtime.program_store import ProgramStore
 from jaxmind.sampling.constraints import Constraints
+from jaxmind.sampling.processor import trace_once
 
 ORDINARY_TOP = 20  # Alternatives that every warm program can report.
 # Up to here XLA's tuned matmuls beat cuBLAS, by 5% on an 8B model. At 128 rows they lose.
@@ -73,6 +74,8 @@ class Programs:
         ]
         self.caches = model.abstract_caches(shapes.pages * config.kvcache_block_size)
         self.slots = self._slots(config.slots)
+        processor = config.logits_processor
+        self._processor = processor and trace_once(processor, model.spec.vocab, shapes.max_len)
         layout = [(path, w.shape, w.dtype) for path, w in jax.tree.leaves_with_path(model)]
         settings = [item for item in vars(config).items() if item[0] not in _HOST_SETTINGS]
         self._store = ProgramStore(model.on, model.spec, layout, settings, shapes)
@@ -138,7 +141,7 @@ class Programs:
         whole, pool = self._on.sharding(), jax.tree.map(lambda x: x.sharding, caches)
         paged: dict[str, Any] = {"page_size": self._config.kvcache_block_size}
         chunk, layers = REPORT_ROWS.sizes[-1], self._config.hidden_layers
-        drawing: dict[str, Any] = {"top": top, "processor": self._config.logits_processor}
+        drawing: dict[str, Any] = {"top": top, "processor": self._processor}
         states = partial(self._hidden, layers=1 + len(layers))
         match kind:
             case "forward" | "patched_forward":

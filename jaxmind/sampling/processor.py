@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, Float, Int32
 
 from jaxmind.sampling_params import MAX_PROCESSOR_ARGS
@@ -29,15 +30,18 @@ def process(processor: Processor, logits: Float[Array, "rows vocab"], rows: Sequ
     return jax.vmap(processor)(logits, rows).astype(jnp.float32)
 
 
-def check_processor(processor: Processor, vocab: int, max_len: int) -> None:
-    """Trace it once, so that a mistake shows before the weights are loaded."""
+def trace_once(processor: Processor, vocab: int, max_len: int) -> Processor:
+    """So that mistakes show at the start, and every program sees the same closed-over values."""
     number, array = jax.ShapeDtypeStruct((), jnp.int32), jax.ShapeDtypeStruct
     args = array((MAX_PROCESSOR_ARGS,), jnp.float32)
     state = SequenceState(*(array((max_len,), jnp.int32), number, number, args))  # type: ignore[arg-type]
     try:
-        result = jax.eval_shape(processor, array((vocab,), jnp.float32), state)
+        traced, result = jax.make_jaxpr(lambda *both: processor(*both), return_shape=True)(
+            array((vocab,), jnp.float32), state
+        )
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         raise ValueError(f"logits_processor(logits, state) cannot be traced: {cause}") from error
     if (shape := getattr(result, "shape", result)) != (vocab,):
         raise ValueError(f"logits_processor must return logits of shape ({vocab},), not {shape}")
+    return lambda logits, state: jaxpr_as_fun(traced)(logits, *state)[0]

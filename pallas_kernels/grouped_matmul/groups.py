@@ -33,7 +33,9 @@ def plan_groups(chosen: Int32[Array, "tokens chosen"], experts: int, backend: Ba
     # Each expert that is chosen at all may waste most of a tile.
     tiles = (choices + min(choices, experts) * (size - 1)) // size
     expert, _ = unravel(jnp.append(counts, 0), jnp.arange(tiles))
-    token = jnp.zeros(tiles * size, jnp.int32).at[row].set(jnp.arange(tokens)[:, None])
+    token = (
+        jnp.zeros(tiles * size, jnp.int32).at[row].set(jnp.arange(tokens, dtype=jnp.int32)[:, None])
+    )
     return Groups(expert, token.reshape(tiles, size), row)
 
 

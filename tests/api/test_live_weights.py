@@ -129,7 +129,7 @@ def test_a_partial_update_may_hold_one_part_of_a_fused_layer(llm, base):
 def test_a_mapping_is_checked_before_anything_changes(llm, fault, message):
     before, version = weights_of(llm), llm.weight_version
     with pytest.raises(ValueError, match=message):
-        llm.update_weights({NORM: jnp.zeros(48), **fault})
+        llm.update_weights({NORM: jnp.zeros(48), **fault}.items())
     jax.tree.map(np.testing.assert_array_equal, weights_of(llm), before)
     assert llm.weight_version == version
 
@@ -143,6 +143,23 @@ def test_an_iterator_that_fails_half_way_counts_as_an_update(llm, base):
         with pytest.raises(ValueError, match=message):
             llm.update_weights(nothing)
     assert llm.weight_version == version + 1
+
+
+def test_misplaced_calls_neither_hang_nor_write(llm, base):
+    def sleepy():
+        llm.sleep()
+        yield NORM, jnp.zeros(48)
+
+    with pytest.raises(RuntimeError, match="iterator of its own weights"):
+        llm.update_weights(sleepy())
+    with pytest.raises(ValueError, match=r"outside jax\.jit"):
+        jax.jit(llm.update_weights)({NORM: jnp.zeros(48)})
+    with pytest.raises(ValueError, match=r"weights under actor\., critic\.: give one"):
+        llm.update_weights({part: {NORM: jnp.zeros(48)} for part in ("actor", "critic")})
+    llm.update_weights(
+        {"params": {"params": base.params()}, "mu": {NORM: jnp.zeros(48)}, "step": 3}
+    )
+    assert_follows(llm, base)
 
 
 def test_an_open_request_goes_on_with_the_new_weights(llm, base):
@@ -245,19 +262,22 @@ def test_a_tied_head_may_be_given_too(tiny, caplog):
     llm = LLM.from_params(tied.config, params | {"lm_head.weight": embedding + 0}, **SMALL)
     assert not caplog.records
     llm.update_weights({"lm_head.weight": embedding + 1, **params})
-    assert "Ignoring lm_head.weight" in caplog.text
+    assert llm.update_weights({"lm_head.weight": embedding + 1}) == 1
+    assert caplog.text.count("Ignoring lm_head.weight") == 2
     assert_loads_as_its_files_do(llm, tied)
 
 
 def test_orbax_checkpoints(base, llm, tmp_path):
     mesh, new = jax.make_mesh((4, 2), ("fsdp", "tp")), trained(base)
-    with ocp.CheckpointManager(tmp_path / "run") as manager:
+    options = ocp.CheckpointManagerOptions(step_prefix="step")
+    with ocp.CheckpointManager(tmp_path / "run", options=options) as manager:
         for step, checkpoint in ((9, new), (10, base)):
             weights = jax.tree.map(nnx.Param, nested(sharded(checkpoint.params(), mesh)))
             state = {"params": nnx.State(weights), "step": step, "momentum": jnp.zeros(3)}
             manager.save(step, args=ocp.args.StandardSave(state))
+    (tmp_path / "run" / "step_11").mkdir()
     assert_loads_as_its_files_do(LLM.from_params(base.config, tmp_path / "run", **SMALL), base)
-    llm.update_weights(tmp_path / "run" / "9")
+    llm.update_weights(tmp_path / "run" / "step_9")
     assert_follows(llm, new)
 
     with ocp.StandardCheckpointer() as checkpointer:

@@ -9,7 +9,8 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxmind import LLM, SamplingParams, token_logprobs
-from tests.support.checkpoints import GEMMA3, PHI3, QWEN2_MOE, SMALL, random_prompts
+from tests.support import tokenizers
+from tests.support.checkpoints import GEMMA3, PHI3, QWEN2_MOE, SMALL, VOCAB, random_prompts
 
 TOKENS = np.array(random_prompts(50, 50))
 WEIGHTS = np.random.default_rng(0).normal(size=(2, 49)).astype(np.float32)
@@ -43,7 +44,7 @@ def assert_equals_transformers(checkpoint, params, tokens=TOKENS, temperature=1.
 
 @pytest.mark.parametrize("model", [QWEN2_MOE, GEMMA3, PHI3], ids=lambda model: model[0])
 def test_values_and_gradients(tiny, model, monkeypatch):
-    monkeypatch.setattr("jaxmind.layers.causal._CHUNK", 20)
+    monkeypatch.setattr("jaxmind.layers.causal._CHUNK_TOKENS", 80)
     checkpoint = tiny(model[0], **model[1])
     assert_equals_transformers(checkpoint, checkpoint.params(), temperature=0.8)
 
@@ -64,23 +65,37 @@ def test_on_a_trainers_mesh(tiny, kind):
 
 
 def test_agrees_with_the_sampler_wherever_the_padding_is(tiny):
-    config, params, prompts = tiny().config, tiny().params(), random_prompts(20, 3, 9)
-    llm = LLM.from_params(config, params, **SMALL)
-    sampling = SamplingParams(0.7, 10, seed=0, logprobs=0, logprobs_mode="sampled")
+    config, params, prompts = tiny().config, tiny().params(), random_prompts(20, 3, 9, vocab=200)
+    tokenizer = tokenizers.byte_level()
+    llm = LLM.from_params(config, params, tokenizer, **SMALL)
+    assert len(tokenizer) < VOCAB
+    sampling = SamplingParams(0.7, 10, True, seed=0, logprobs=0, logprobs_mode="sampled")
     outputs = llm.generate(prompts, sampling)
     tokens = np.full((3, 34), -100)
     for row, start, output in zip(tokens, (0, 17, 4), outputs, strict=True):
         row[start : start + len(output.prompt_token_ids)] = output.prompt_token_ids
         row[20:30] = output.token_ids
-    scores = token_logprobs(config, params, tokens, attention_mask=tokens >= 0, temperature=0.7)
+    alike = {"temperature": 0.7, "vocab_size": len(tokenizer)}
+    scores = token_logprobs(config, params, tokens, attention_mask=tokens >= 0, **alike)
     np.testing.assert_allclose(scores[:, 19:29], [out.logprobs for out in outputs], atol=1e-4)
     assert not scores[tokens[:, 1:] < 0].any()
     assert scores[1, 16] == 0  # A first token has nothing before it.
 
     # A compiled program cannot raise.
     traced = jnp.asarray(tokens).at[0].set(1)
-    unmasked = token_logprobs(config, params, traced, temperature=0.7)
+    unmasked = token_logprobs(config, params, traced, **alike)
     assert np.isnan(unmasked).all(axis=1).tolist() == [False, True, True]
+
+
+def test_a_frequent_tokens_gradient_survives_bfloat16(tiny):
+    import torch
+
+    name, tokens = "model.embed_tokens.weight", np.tile([7, 9], (512, 1))
+    first = tiny().model(torch.tensor([[7]])).logits[0, 0].log_softmax(-1)[9]
+    [expected] = torch.autograd.grad(first, tiny().model.get_parameter(name))
+    score = partial(token_logprobs, tiny().config, tokens=tokens, dtype="bfloat16")
+    grad = jit(jax.grad(lambda params: score(params).mean()))(tiny().params())[name]
+    assert np.linalg.norm(grad - expected.numpy()) < 0.05 * np.linalg.norm(expected)
 
 
 def test_one_sequence_in_bfloat16(tiny):
@@ -99,6 +114,7 @@ def test_one_sequence_in_bfloat16(tiny):
         ({"tokens": [1.0, 2.0]}, "use integers"),
         ({"attention_mask": [1]}, r"attention_mask has shape \(1,\)"),
         ({"temperature": 0}, "temperature=0 is invalid"),
+        ({"temperature": np.ones(2)}, "use one number"),
         ({"dtype": "int8"}, "dtype='int8' is invalid"),
         ({"params": {}}, "params lacks"),
     ],
