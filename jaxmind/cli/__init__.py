@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import click
 
-from jaxmind.cli import batch, evaluate, serve  # noqa: F401  Each adds its subcommand.
 from jaxmind.cli.commands import jaxmind
 
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxmind.cli.commands import jaxmind
 from jaxmind.cli.options import ENGINE_FIELDS, SAMPLING_FIELDS, flags, resolve
 from jaxmind.config import EngineConfig
 from jaxmind.sampling_params import SamplingParams
@@ -24,7 +23,7 @@ def _read_shard(_context: click.Context, _option: click.Parameter, text: str) ->
     raise click.BadParameter(f"{text!r} is not I/N with I from 0 to N-1, such as 0/8")
 
 
-@jaxmind.command()
+@click.command()
 @click.argument("model")
 @click.option(
     "-i",

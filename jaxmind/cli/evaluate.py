@@ -7,13 +7,12 @@ from typing import Any
 
 import click
 
-from jaxmind.cli.commands import jaxmind
 from jaxmind.cli.options import ENGINE_FIELDS, flags, resolve
 from jaxmind.config import EngineConfig
 from jaxmind.extras import require_extra
 
 
-@jaxmind.command("eval", context_settings={"ignore_unknown_options": True})
+@click.command("eval", context_settings={"ignore_unknown_options": True})
 @click.argument("model")
 @click.argument("harness_arguments", nargs=-1, type=click.UNPROCESSED)
 @flags(ENGINE_FIELDS)

@@ -5,8 +5,7 @@ from typing import Any
 
 import click
 
-import jaxmind as package
-from jaxmind.cli.commands import jaxmind
+import jaxmind
 from jaxmind.cli.options import ENGINE_FIELDS, SAMPLING_FIELDS, Command, flags, resolve
 from jaxmind.extras import require_extra
 from jaxmind.server.listening import listen
@@ -31,7 +30,7 @@ def _server_flags(command: Command) -> Command:
     return command
 
 
-@jaxmind.command()
+@click.command()
 @click.argument("model")
 @click.option("--served-model-name", help="The name that clients ask for.  [default: MODEL]")
 @click.option("--api-key", help=f"Require this bearer token.  [default: ${API_KEY_VARIABLE}]")
@@ -55,7 +54,7 @@ def serve(model: str, served_model_name: str | None, api_key: str | None, **give
         **chosen,
     )
     require_extra("serve", "jaxmind serve", "fastapi", "uvicorn", "prometheus_client")
-    with listen(settings) as listener, package.LLM(model, **engine) as llm:
+    with listen(settings) as listener, jaxmind.LLM(model, **engine) as llm:
         from jaxmind.server.running import serve_until_signal
 
         serve_until_signal(llm, settings, listener)

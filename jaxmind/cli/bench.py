@@ -1,0 +1,68 @@
+"""The `bench` subcommand."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from jaxmind.cli.options import ENGINE_FIELDS, flags, resolve
+from jaxmind.jobs.peers import PEERS
+from jaxmind.jobs.workloads import BASIC_KINDS, STANDARD
+
+if TYPE_CHECKING:
+    from jaxmind.jobs.bench import Result
+
+
+@click.command()
+@click.argument("workloads", nargs=-1)
+@click.option("--model", help="Run on this model in place of the random-weight shapes.")
+@click.option("--pipeline", is_flag=True, help="Go through pipeline(), with its defaults, not LLM.")
+@click.option(
+    "--engine", type=click.Choice(["jaxmind", *PEERS]), default="jaxmind", help="What to time."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print each result as a line of JSON.")
+@flags(ENGINE_FIELDS)
+def bench(
+    workloads: tuple[str, ...],
+    model: str | None,
+    pipeline: bool,
+    engine: str,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Measure tokens per second against the device's roofline, or those of an installed peer.
+
+    WORKLOADS are mixed, single, prefill, filtered or schema, with -0.6b, -8b or -8b-int4 unless
+    --model is given. Without it, schema downloads SmolLM2's tokenizer.
+    """
+    from jaxmind.jobs.bench import run_benchmarks
+    from jaxmind.jobs.bench_peer import run_peer, suits_peers
+
+    settings, sampling = resolve(**given)
+    if sampling:
+        click.echo(
+            f"jaxmind: workloads fix their own sampling; not using {', '.join(sampling)}", err=True
+        )
+    usual = BASIC_KINDS if model else STANDARD
+    if engine == "jaxmind":
+        results = run_benchmarks(workloads or usual, model, settings, pipeline=pipeline)
+    elif ours := [*settings, *["pipeline"] * pipeline]:
+        raise ValueError(f"{engine} runs with its own defaults: leave out {', '.join(ours)}")
+    else:
+        results = run_peer(engine, workloads or list(filter(suits_peers, usual)), model)
+    for result in results:
+        rate = {"tokens_per_second": result.tokens / result.seconds}
+        print(json.dumps(asdict(result) | rate) if as_json else _describe(result), flush=True)
+
+
+def _describe(result: "Result") -> str:
+    line, setting = (
+        f"{result.workload}: {result.tokens / result.seconds:,.0f} tokens/s",
+        result.device,
+    )
+    if (floor := result.roofline_seconds) and (ceilings := result.ceilings):
+        line += f", {floor / result.seconds:.0%} of the roofline's {result.tokens / floor:,.0f}"
+        setting += f": {ceilings.bytes_per_second / 1e9:,.0f} GB/s"
+        setting += f", {ceilings.flops_per_second / 1e12:.3g} TFLOP/s"
+    return f"{line} ({setting}; {result.engine} started in {result.startup_seconds:.0f} s)"

@@ -1,0 +1,113 @@
+"""The `generate` and `chat` subcommands."""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import jaxmind
+from jaxmind.cli.options import ENGINE_FIELDS, SAMPLING_FIELDS, flags, resolve
+from jaxmind.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from jaxmind.api.llm import LLM
+
+# These have nowhere to appear in plain text.
+_REPORTING = ("logprobs", "prompt_logprobs", "logprobs_mode")
+_CHAT_FIELDS = {k: v for k, v in SAMPLING_FIELDS.items() if k not in (*_REPORTING, "n")}
+_CHAT_MAX_TOKENS = 512
+
+
+@click.command()
+@click.argument("model")
+@click.option("--prompt", required=True, help="The text to continue; - reads standard input.")
+@click.option("--chat", "as_chat", is_flag=True, help="Wrap the prompt in the chat template.")
+@click.option("--json", "as_json", is_flag=True, help="Print the whole output as JSON at the end.")
+@flags(SAMPLING_FIELDS, ENGINE_FIELDS)
+def generate(model: str, prompt: str, as_chat: bool, as_json: bool, **given: Any) -> None:
+    """Stream the continuation of one prompt."""
+    settings, sampling = resolve(**given)
+    params = SamplingParams(**sampling)
+    if not as_json and (unseen := [name for name in _REPORTING if name in sampling]):
+        raise ValueError(f"{unseen[0]} shows only in JSON: add --json")
+    text = sys.stdin.read() if prompt == "-" else prompt
+    with jaxmind.LLM(model, **settings) as llm:
+        request = llm.encode_chats([[_message("user", text)]])[0] if as_chat else text
+        if not as_json:
+            _print_stream(llm, request, params)
+            return
+        [output] = llm.generate([request], params, use_tqdm=False)
+        print(json.dumps(asdict(output), ensure_ascii=False))
+        if errors := [sample.error for sample in output.samples if sample.error]:
+            raise ValueError(errors[0])
+
+
+@click.command()
+@click.argument("model")
+@click.option("--system", help="A system message.")
+@flags(_CHAT_FIELDS, ENGINE_FIELDS)
+def chat(model: str, system: str | None, **given: Any) -> None:
+    """Talk to a model, one line a turn. /clear forgets the conversation; /exit or Ctrl-D ends it.
+
+    Here --max-tokens defaults to 512.
+    """
+    settings, sampling = resolve(**given)
+    if unused := sorted(sampling.keys() - _CHAT_FIELDS.keys()):
+        raise ValueError(f"chat has no use for {unused[0]}: take it out of the preset")
+    params = SamplingParams(**{"max_tokens": _CHAT_MAX_TOKENS, **sampling})
+    opening = [_message("system", system)] if system else []
+    with jaxmind.LLM(model, **settings) as llm:
+        llm.encode_chats([[*opening, _message("user", "")]])  # Fail now if it cannot chat.
+        history = opening
+        while (line := _read_turn()) not in (None, "/exit"):
+            if line == "/clear":
+                history = opening
+            elif line:
+                history = _take_turn(llm, history, line, params)
+
+
+def _print_stream(llm: "LLM", prompt: str | list[int], params: SamplingParams) -> str:
+    """Print the first sample as it grows, then any others. Returns the first."""
+    texts = [""] * params.n
+    try:
+        for delta in llm.stream([prompt], params):
+            texts[delta.sample] += delta.text
+            if delta.sample == 0:
+                print(delta.text, end="", flush=True)
+            if delta.error:
+                raise ValueError(delta.error)
+    finally:
+        if texts[0]:
+            print(flush=True)
+    for text in texts[1:]:
+        print("---", text, sep="\n")
+    return texts[0]
+
+
+def _take_turn(
+    llm: "LLM", history: list[dict[str, str]], line: str, params: SamplingParams
+) -> list[dict[str, str]]:
+    """A turn that fails or is interrupted leaves the conversation as it was."""
+    asked = [*history, _message("user", line)]
+    try:
+        reply = _print_stream(llm, llm.encode_chats([asked])[0], params)
+    except ValueError as error:
+        click.echo(f"jaxmind: {error} (/clear starts afresh)", err=True)
+    except KeyboardInterrupt:
+        click.echo("jaxmind: interrupted", err=True)
+    else:
+        return [*asked, _message("assistant", reply)]
+    return history
+
+
+def _read_turn() -> str | None:
+    if sys.stdin.isatty():
+        click.echo("> ", nl=False, err=True)
+    line = sys.stdin.readline()
+    return line.rstrip("\r\n") if line else None
+
+
+def _message(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
