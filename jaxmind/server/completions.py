@@ -12,8 +12,8 @@ from starlette.types import Receive, Scope, Send
 
 from jaxmind.outputs import Delta
 from jaxmind.protocol import Request, RequestError, ResponseStream, build_response
-from jaxmind.server.job import Job, News
 from jaxmind.server.service import Service
+from jaxmind.server.stay import News, Stay
 from jaxmind.server.wire import EVENT_HEADERS, LAST_EVENT, events, json_response, read_body
 from jaxmind.validation import brief
 
@@ -31,25 +31,25 @@ class CompletionsEndpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http, status = Http(scope, receive), 500
-        with self._service.job() as job:
+        with self._service.stay() as stay:
             try:
                 body = await read_body(http, self._service.settings.max_body_bytes)
-                status = await _while_connected(self._answer(job, body, http, send), receive)
+                status = await _while_connected(self._answer(stay, body, http, send), receive)
             except ClientDisconnect:
                 status = _CLIENT_LEFT
             except RequestError as error:
                 status = error.status
                 raise
             finally:
-                self._record(job, status)
+                self._record(stay, status)
 
-    async def _answer(self, job: Job, body: bytearray, http: Http, send: Send) -> int:
-        request = await self._service.start(job, self._url, body)
+    async def _answer(self, stay: Stay, body: bytearray, http: Http, send: Send) -> int:
+        request = await self._service.start(stay, self._url, body)
         body.clear()
         if request.stream:
-            return await self._stream(job, request, send)
+            return await self._stream(stay, request, send)
         completions: list[list[Delta]] = [[] for _ in request.prompts]
-        async for news in job.follow():
+        async for news in stay.follow():
             for index, delta in news:
                 completions[index].append(delta)
         response = await asyncio.to_thread(
@@ -58,8 +58,8 @@ class CompletionsEndpoint:
         await response(http.scope, http.receive, send)
         return 200
 
-    async def _stream(self, job: Job, request: Request, send: Send) -> int:
-        stream, updates = ResponseStream(request, self._service.llm), job.follow()
+    async def _stream(self, stay: Stay, request: Request, send: Send) -> int:
+        stream, updates = ResponseStream(request, self._service.llm), stay.follow()
         scored = request.params.logprobs is not None or request.show_prompt_logprobs
 
         def render(news: News) -> bytes:
@@ -83,15 +83,15 @@ class CompletionsEndpoint:
         await send({"type": "http.response.body", "body": events(closing) + LAST_EVENT})
         return status
 
-    def _record(self, job: Job, status: int) -> None:
-        seconds, metrics = time.monotonic() - job.arrived, self._service.metrics
+    def _record(self, stay: Stay, status: int) -> None:
+        seconds, metrics = time.monotonic() - stay.arrived, self._service.metrics
         metrics.requests.labels(self._url, status).inc()
         line = f"{self._url} {status} in {seconds:.2f} s"
-        if request := job.request:
+        if request := stay.request:
             line += f", {request.id}" + (f" for {brief(request.user)}" if request.user else "")
         if status == 200 and request:
             metrics.request_seconds.observe(seconds)
-            line += f", {sum(map(len, request.prompts))} + {job.generated} tokens"
+            line += f", {sum(map(len, request.prompts))} + {stay.generated} tokens"
         logger.info("%s", line)
 
 

@@ -12,10 +12,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from jaxmind.protocol import Request, RequestError, parse_request
-from jaxmind.server.job import Job
 from jaxmind.server.metrics import ServerMetrics
 from jaxmind.server.relay import Relay
 from jaxmind.server.settings import ServerSettings
+from jaxmind.server.stay import Stay
 from jaxmind.server.wire import parse_json
 from jaxmind.validation import brief
 
@@ -27,29 +27,29 @@ class Service:
     def __init__(self, llm: "LLM", settings: ServerSettings) -> None:
         self.llm, self.settings = llm, settings
         self._capacity = llm.config.slots * llm.config.data_parallel_size + settings.max_queue
-        self._jobs: dict[Job, int] = {}  # With the sequences that each counts for.
+        self._stays: dict[Stay, int] = {}  # With the sequences that each counts for.
         self._admitted = 0
         self.metrics = ServerMetrics(llm, lambda: self._admitted)
         # A pool of its own, so that long prompts and grammars cannot hold up responses.
         self._intake = ThreadPoolExecutor(thread_name_prefix="jaxmind-intake")
 
     @contextmanager
-    def job(self) -> Iterator[Job]:
+    def stay(self) -> Iterator[Stay]:
         """It keeps its room until its response has gone out, which bounds what piles up."""
-        job = Job(self._relay, self.metrics)
-        self._jobs[job] = 0
+        stay = Stay(self._relay, self.metrics)
+        self._stays[stay] = 0
         try:
-            yield job
+            yield stay
         finally:
-            job.close()
-            self._admitted -= self._jobs.pop(job)
+            stay.close()
+            self._admitted -= self._stays.pop(stay)
 
-    async def start(self, job: Job, url: str, body: bytearray) -> Request:
+    async def start(self, stay: Stay, url: str, body: bytearray) -> Request:
         in_thread = asyncio.get_running_loop().run_in_executor
-        self._admit(job, 1)  # A full server need not even tokenize.
-        job.request = request = await in_thread(self._intake, self._parse, url, body)
-        self._admit(job, request.sequences)
-        await in_thread(self._intake, job.submit, request, self.llm)
+        self._admit(stay, 1)  # A full server need not even tokenize.
+        stay.request = request = await in_thread(self._intake, self._parse, url, body)
+        self._admit(stay, request.sequences)
+        await in_thread(self._intake, stay.submit, request, self.llm)
         return request
 
     def check_model(self, name: str) -> None:
@@ -63,8 +63,8 @@ class Service:
             raise RequestError("the engine's loop has died: restart the server", 503)
 
     def cut_off(self) -> None:
-        for job in self._jobs:
-            job.fail(RequestError("the server is shutting down", 503))
+        for stay in self._stays:
+            stay.fail(RequestError("the server is shutting down", 503))
 
     def close(self) -> None:
         self._intake.shutdown(cancel_futures=True)
@@ -79,13 +79,13 @@ class Service:
             self.check_model(request.model)
         return replace(request, model=self.settings.served_model_name)
 
-    def _admit(self, job: Job, sequences: int) -> None:
+    def _admit(self, stay: Stay, sequences: int) -> None:
         if sequences > self._capacity:  # No 429, since trying again could never help.
             raise RequestError(
                 f"the request asks for {sequences} completions, and the server holds "
                 f"{self._capacity} at once (--max-queue): split it"
             )
-        admitted = self._admitted - self._jobs[job] + sequences
+        admitted = self._admitted - self._stays[stay] + sequences
         if admitted > self._capacity:
             raise RequestError("the queue is full: try again later", 429, code="queue_full")
-        self._admitted, self._jobs[job] = admitted, sequences
+        self._admitted, self._stays[stay] = admitted, sequences

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 News = list[tuple[int, Delta]]  # Each with the index of its prompt.
 
 
-class Job:
+class Stay:
     """News piles up here for as long as the client takes to read it, so the engine never waits."""
 
     def __init__(self, relay: Relay, metrics: ServerMetrics) -> None:
