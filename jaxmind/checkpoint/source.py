@@ -1,12 +1,15 @@
 """Resolves a model's name to a local folder, downloading only the files that are needed."""
 
 import json
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jaxmind.validation import brief
+
+logger = logging.getLogger(__name__)
 
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
@@ -32,7 +35,17 @@ class Source:
             raise ValueError(f"{name} is a file: give the folder that holds config.json")
         if name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise ValueError(f"there is no folder {name}")
-        return cls(_download(name, revision, download_dir, SMALL_FILES), name, download_dir)
+        try:
+            folder = _download(name, revision, download_dir, SMALL_FILES)
+        except Exception as error:  # The hub client's errors have no common base.
+            # Out of the hub's reach, with a cache that another library filled with what it needed.
+            if not (cached := getattr(error, "snapshot_path", None)):
+                raise ValueError(
+                    f"{name!r} is not a folder, and {_why(error, revision)}"
+                ) from error
+            logger.warning("Going on with the cached files. %s", error)
+            folder = Path(cached)
+        return cls(folder, name, download_dir)
 
     def read_json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
         path = self.folder / name
@@ -50,21 +63,43 @@ class Source:
         return content
 
     def fetch(self, patterns: list[str]) -> None:
-        if self.repo and not all(any(self.folder.glob(pattern)) for pattern in patterns):
+        missing = [pattern for pattern in patterns if not any(self.folder.glob(pattern))]
+        if not (self.repo and missing):
+            return
+        try:
             # A snapshot's folder is named after its commit.
-            _download(self.repo, self.folder.name, self.download_dir, patterns)
+            _download(self.repo, self.folder.name, self.download_dir, missing)
+        except Exception as error:
+            cause = _why(error, self.folder.name)
+            raise ValueError(f"{missing[0]} of {self.repo} is not cached, and {cause}") from error
 
 
 def _download(repo: str, revision: str | None, cache: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
-    try:
-        return Path(
-            snapshot_download(repo, revision=revision, cache_dir=cache, allow_patterns=patterns)
-        )
-    except Exception as error:  # The hub client's errors have no common base.
-        cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise ValueError(
-            f"{repo!r} is not a folder, and could not be fetched from the Hugging Face Hub "
-            f"(check the name, your access and the network): {cause}"
-        ) from error
+    return Path(
+        snapshot_download(repo, revision=revision, cache_dir=cache, allow_patterns=patterns)
+    )
+
+
+def _why(error: Exception, revision: str | None) -> str:
+    """The hub client's own messages run to many lines, and often open with a bare status."""
+    from huggingface_hub import constants, errors
+
+    match error:
+        case errors.GatedRepoError():
+            return "it is gated: ask for access on its Hugging Face page, and run `hf auth login`"
+        case errors.RepositoryNotFoundError():
+            return (
+                "the Hugging Face Hub has no such model: check the name, or if it is private, "
+                "run `hf auth login`"
+            )
+        case errors.RevisionNotFoundError():
+            return f"the Hugging Face Hub has no revision {revision!r} of it"
+        case errors.LocalEntryNotFoundError() if constants.HF_HUB_OFFLINE:
+            return "HF_HUB_OFFLINE forbids downloading it: unset that"
+    cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
+    return (
+        "it could not be fetched from the Hugging Face Hub "
+        f"(check the name, your access and the network): {cause}"
+    )
