@@ -1,4 +1,7 @@
-"""OpenAI's requests and responses, as plain JSON. The server and the batch runner share them."""
+"""Requests as data: OpenAI's, with their responses, and plain rows.
+
+The server, the batch runner and the Ray stage share them.
+"""
 
 from jaxmind.protocol.errors import RequestError
 from jaxmind.protocol.requests import CHAT_URL, COMPLETIONS_URL, Request, parse_request

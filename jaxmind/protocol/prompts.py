@@ -27,7 +27,7 @@ def read_prompts(body: Fields) -> list[Any]:
 
 
 def read_messages(body: Fields, llm: "LLM") -> list[dict[str, Any]]:
-    messages = plain_messages(body.require("messages", list))
+    messages = plain_messages([*map(without_nulls, body.require("messages", list))])
     template = str(getattr(llm.tokenizer, "chat_template", None))
     for message in messages:
         check_choice("a message's role", message["role"], _ROLES)
@@ -35,6 +35,13 @@ def read_messages(body: Fields, llm: "LLM") -> list[dict[str, Any]]:
         if message["role"] == "developer" and "developer" not in template:
             message["role"] = "system"
     return messages
+
+
+def without_nulls(message: object) -> object:
+    """Clients send a reply back with `tool_calls` null, and templates only ask if it is there."""
+    if not isinstance(message, dict):
+        return message
+    return {key: value for key, value in message.items() if value is not None or key == "content"}
 
 
 def read_template_variables(body: Fields, llm: "LLM") -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from jaxmind.protocol.errors import RequestError
 from jaxmind.protocol.fields import Fields
 from jaxmind.protocol.prompts import read_messages, read_prompts, read_template_variables
-from jaxmind.protocol.sampling import check_stops, read_sampling
+from jaxmind.protocol.sampling import ARRAY_FIELDS, check_stops, read_sampling
 from jaxmind.sampling_params import MAX_LOGPROBS, MAX_SAMPLES, SamplingParams
 from jaxmind.validation import brief, check_int
 
@@ -31,9 +31,12 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "length_penalty": (1,),
     "metadata": ({},),
     "modalities": (["text"],),
+    "moderation": (),
     "parallel_tool_calls": (True, False),  # Moot without tools.
     "prediction": (),
     "priority": (0,),
+    "prompt_cache_options": ({}, {"mode": "implicit"}),
+    "prompt_cache_retention": ("in_memory",),
     "reasoning_effort": (),
     "service_tier": ("auto", "default"),
     "skip_special_tokens": (True,),
@@ -45,6 +48,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "verbosity": ("medium",),
     "web_search_options": (),
+    **dict.fromkeys(ARRAY_FIELDS, (False,)),
 }
 
 
@@ -88,7 +92,9 @@ def parse_request(url: str, body: object, llm: "LLM", defaults: Mapping[str, Any
     except RequestError:
         raise
     except (ValueError, OverflowError, RecursionError) as error:
-        raise RequestError(str(error)) from None
+        # Clients shorten a conversation and try again when they see this code.
+        code = "context_length_exceeded" if "leaves no room" in str(error) else None
+        raise RequestError(str(error), code=code) from None
 
 
 def _completion(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> Request:
@@ -137,12 +143,14 @@ def _unprompted(body: Fields, sampling: dict[str, Any]) -> Request:
     params = SamplingParams(**sampling)
     check_stops(params)
     options = Fields(body.take("stream_options", default={}), "stream_options")
+    # OpenAI has split `user` into these two. The second is only a hint for routing.
+    label, _ = body.take("safety_identifier", str), body.take("prompt_cache_key", str)
     request = Request(
         prompts=[],
         params=params,
         stream=body.take("stream", bool, default=False),
         model=body.take("model", str),
-        user=body.take("user", str),
+        user=body.take("user", str, default=label),
         show_prompt_logprobs=params.prompt_logprobs is not None,
         show_token_ids=body.take("return_token_ids", bool, default=False),
         include_usage=options.take("include_usage", bool, default=False),

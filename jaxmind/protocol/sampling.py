@@ -1,11 +1,17 @@
 """The sampling fields that both endpoints share, in OpenAI's and vLLM's spellings."""
 
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
 from jaxmind.protocol.errors import RequestError
 from jaxmind.protocol.fields import Fields
 from jaxmind.sampling_params import SamplingParams
+
+# These ask for arrays, which only a caller in Python can be given.
+ARRAY_FIELDS = ("hidden_states", "prompt_hidden_states")
+# What a row or an HTTP request may set.
+REQUEST_FIELDS = tuple(f.name for f in fields(SamplingParams) if f.name not in ARRAY_FIELDS)
 
 # The engine's loop looks for every stop after every token, while other requests wait.
 MAX_STOPS, MAX_STOP_CHARS = 64, 1024
@@ -18,7 +24,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "ignore_eos": (bool,),
     "max_tokens": (int,),
 }
-_SHARED = [field.name for field in fields(SamplingParams) if field.name != "logprobs"]
+_SHARED = [name for name in REQUEST_FIELDS if name != "logprobs"]
 _GRAMMARS = {"json": "json_schema", "regex": "regex_schema", "choice": "choice", "grammar": "lark"}
 
 
@@ -31,6 +37,12 @@ def read_sampling(body: Fields) -> dict[str, Any]:
     if formats:
         [given["response_format"]] = formats
     return {name: value for name, value in given.items() if value is not None}
+
+
+def check_returnable(sampling: Mapping[str, Any]) -> None:
+    for name in ARRAY_FIELDS:
+        if sampling.get(name):
+            raise ValueError(f"only LLM's own methods can return {name}: leave it out")
 
 
 def check_stops(params: SamplingParams) -> None:

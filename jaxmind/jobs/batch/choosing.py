@@ -7,8 +7,10 @@ from typing import Any
 from jaxmind.jobs.batch.formats import Format
 from jaxmind.jobs.batch.input_file import TABLES, InputFile
 from jaxmind.jobs.batch.openai_format import OpenAIFormat
-from jaxmind.jobs.batch.plain_format import SETTING_COLUMNS, PlainFormat
-from jaxmind.jobs.batch.rows import Row, find_columns
+from jaxmind.jobs.batch.plain_format import PlainFormat
+from jaxmind.jobs.batch.rows import Row
+from jaxmind.protocol.columns import SETTING_COLUMNS, find_columns
+from jaxmind.protocol.plain import RowParser
 from jaxmind.validation import brief
 
 logger = logging.getLogger(__name__)
@@ -19,7 +21,7 @@ def choose_format(source: InputFile, sampling: Mapping[str, Any], chat: bool) ->
     for row in source.rows():
         if find_columns(row.cells, source.prompt_columns):
             _report(row, source)
-            return PlainFormat(sampling, source.prompt_columns, chat)
+            return PlainFormat(sampling, RowParser(source.prompt_columns, chat, "--prompt-column"))
         if OpenAIFormat.fits(row):
             if chat or source.prompt_column:
                 flag = "--chat" if chat else "--prompt-column"

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING
 from jaxmind.jobs.batch.formats import Format, Record, Task, Work
 from jaxmind.jobs.batch.journal import as_line
 from jaxmind.outputs import Delta
+from jaxmind.protocol.plain import ROW_FAULTS, engine_failure
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
 
-# What a row's own contents can raise. Anything else is our fault, and stops the job.
-_ROW_FAULTS = (ValueError, OverflowError, RecursionError)
 _MIN_WAITING = 64
 # Each write gives up the GIL, which the engine's thread is slow to return, so rows share one.
 _ROWS_PER_TURN = 32
@@ -52,7 +51,7 @@ class Feeder:
                 return
             try:
                 self._submit(task)
-            except _ROW_FAULTS as error:
+            except ROW_FAULTS as error:
                 yield self._form.failure(task, error)
         yield from self.collect()
 
@@ -77,7 +76,7 @@ class Feeder:
                 listener = partial(self._listen, flight, index)
                 cancels.append(self._llm.submit(prompt, work.params, listener))
                 self._open += work.params.n
-        except _ROW_FAULTS:
+        except ROW_FAULTS:
             flight.abandoned = True
             for cancel in cancels:
                 cancel()
@@ -87,8 +86,8 @@ class Feeder:
         self._heard.put((flight, prompt, delta))
 
     def _hear(self, flight: _Flight, prompt: int, delta: Delta) -> Record | None:
-        if delta.finish_reason == "abort" or (delta.error and not self._llm.healthy):
-            self.engine_failure = delta.error or "the engine dropped a request"
+        if cause := engine_failure(delta, self._llm):
+            self.engine_failure = cause
             return None
         self.tokens += len(delta.token_ids)
         flight.samples[prompt, delta.sample] = delta
@@ -99,5 +98,5 @@ class Feeder:
             record = flight.work.answer([[flight.samples[p, s] for s in samples] for p in prompts])
             as_line(record)  # A column can be nested too deeply to write.
             return record
-        except _ROW_FAULTS as error:
+        except ROW_FAULTS as error:
             return self._form.failure(flight.task, error)

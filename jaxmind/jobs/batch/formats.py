@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from jaxmind.jobs.batch.rows import Row
 from jaxmind.outputs import Delta
+from jaxmind.protocol.columns import unclashed
 from jaxmind.sampling_params import SamplingParams
-from jaxmind.seeds import row_seed
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
@@ -21,12 +21,6 @@ class Task:
     number: int  # Among the rows of the whole input, from 1.
     id: Id | None  # None only if the row has an error.
     row: Row
-
-    def seeded(self, sampling: Mapping[str, Any]) -> dict[str, Any]:
-        """The job's sampling fields, with this row's seed."""
-        if (seed := sampling.get("seed")) is None:
-            return dict(sampling)
-        return {**sampling, "seed": row_seed(seed, self.id)}
 
 
 @dataclass(frozen=True)
@@ -58,11 +52,4 @@ class Format(Protocol):
 
 
 def carried(cells: Mapping[str, Any], reserved: frozenset[str]) -> Record:
-    """The cells, with `input_` before each name that the output uses for itself."""
-    record: Record = {}
-    for name, value in cells.items():
-        if name in reserved:
-            while name in reserved or name in cells:
-                name = f"input_{name}"
-        record[name] = value
-    return record
+    return {unclashed(name, reserved, cells): value for name, value in cells.items()}

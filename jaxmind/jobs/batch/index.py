@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from jaxmind.jobs.batch.formats import Format, Id, Task
 from jaxmind.jobs.batch.input_file import InputFile
-from jaxmind.jobs.batch.rows import is_blank
+from jaxmind.protocol.columns import is_blank
 from jaxmind.validation import brief
 
 MAX_ID_CHARS = 1024

@@ -14,7 +14,8 @@ from typing import Any
 from jaxmind.jobs.batch.read_csv import read_csv
 from jaxmind.jobs.batch.read_json import read_json
 from jaxmind.jobs.batch.read_parquet import read_parquet
-from jaxmind.jobs.batch.rows import PROMPT_COLUMNS, Row
+from jaxmind.jobs.batch.rows import Row
+from jaxmind.protocol.columns import PROMPT_COLUMNS
 
 TABLES = (".csv", ".tsv", ".parquet")  # Any other file is JSON.
 

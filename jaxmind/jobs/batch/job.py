@@ -5,7 +5,7 @@ import signal
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +29,8 @@ from jaxmind.jobs.batch.input_file import TABLES, InputFile
 from jaxmind.jobs.batch.journal import Journal, as_line
 from jaxmind.jobs.batch.openai_format import OpenAIFormat
 from jaxmind.jobs.batch.state import State, read_state, state_path, write_state
+from jaxmind.protocol.plain import rehearse
+from jaxmind.protocol.sampling import check_returnable
 from jaxmind.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -49,6 +51,7 @@ class Job:
     shards: int = 1
 
     def __post_init__(self) -> None:
+        check_returnable(self.sampling)
         if (suffix := self.output.suffix.lower()) in (*TABLES, ".gz"):
             raise ValueError(f"the output is JSON Lines, never {suffix}: name it .jsonl")
 
@@ -81,7 +84,7 @@ def run_job(job: Job) -> Summary:
         if summary.done == summary.rows:
             return summary
         with jaxmind.LLM(job.model, **job.settings) as llm:
-            _rehearse(llm, job)
+            rehearse(llm, SamplingParams(**job.sampling), job.chat)
             if earlier and summary.done:
                 _check_context(llm, earlier)
             else:
@@ -148,16 +151,6 @@ def _take_stock(
         summary.failed += failed
     summary.resumed = summary.done
     return wanted, summary
-
-
-def _rehearse(llm: "LLM", job: Job) -> None:
-    """A flag that this model cannot take would otherwise be recorded as every row's error."""
-    if job.chat:
-        llm.encode_chats([[{"role": "user", "content": "Hello"}]])
-    params = replace(SamplingParams(**job.sampling), n=1, min_tokens=0, max_tokens=1)
-    [output] = llm.generate([[0]], params, use_tqdm=False)
-    if output.error:
-        raise ValueError(output.error)
 
 
 def _check_context(llm: "LLM", earlier: State) -> None:

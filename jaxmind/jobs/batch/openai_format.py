@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from jaxmind.jobs.batch.formats import Receipt, Record, Task, Work, carried
 from jaxmind.jobs.batch.rows import Row
 from jaxmind.protocol import RequestError, build_response, parse_request
+from jaxmind.protocol.plain import seeded
 from jaxmind.validation import check_choice
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class OpenAIFormat:
     def work(self, task: Task, llm: "LLM") -> Work:
         cells = task.row.cells
         check_choice("method", cells.get("method", "POST"), ("POST",))
-        defaults = task.seeded(self.sampling)
+        defaults = seeded(self.sampling, task.id)
         request = parse_request(cells.get("url", ""), cells.get("body"), llm, defaults)
         if request.stream:
             raise RequestError("a batch cannot stream: leave it out", param="stream")

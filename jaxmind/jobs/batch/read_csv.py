@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Self, TextIO
 
-from jaxmind.jobs.batch.rows import MAX_ROW_SIZE, TOO_LARGE, Row, encoding_fault, find_columns
+from jaxmind.jobs.batch.rows import MAX_ROW_SIZE, TOO_LARGE, Row, encoding_fault
+from jaxmind.protocol.columns import find_columns
 from jaxmind.validation import brief
 
 _DELIMITERS = ",;\t|"
