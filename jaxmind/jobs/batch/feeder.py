@@ -1,12 +1,12 @@
 """Keeps the engine's queue full from a stream of rows, and hands back each row as it finishes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from jaxmind.jobs.batch.formats import Format, Record, Task, Work
+from jaxmind.jobs.batch.formats import Format, Task, Work
 from jaxmind.jobs.batch.journal import as_line
 from jaxmind.outputs import Delta
 from jaxmind.protocol.plain import ROW_FAULTS, engine_failure
@@ -17,6 +17,13 @@ if TYPE_CHECKING:
 _MIN_WAITING = 64
 # Each write gives up the GIL, which the engine's thread is slow to return, so rows share one.
 _ROWS_PER_TURN = 32
+
+
+class Line(NamedTuple):
+    """A finished row's record, ready to write."""
+
+    content: bytes
+    failed: bool
 
 
 @dataclass
@@ -42,7 +49,7 @@ class Feeder:
     def finished(self) -> bool:
         return self._exhausted and not self._open
 
-    def turn(self, patience: float) -> Iterator[Record]:
+    def turn(self, patience: float) -> Iterator[Line]:
         """Take in a few rows and, if that leaves no room, wait. Yields what has finished."""
         for _ in range(_ROWS_PER_TURN):
             if self._open >= self._room or not (task := next(self._tasks, None)):
@@ -52,10 +59,10 @@ class Feeder:
             try:
                 self._submit(task)
             except ROW_FAULTS as error:
-                yield self._form.failure(task, error)
+                yield self._failure(task, error)
         yield from self.collect()
 
-    def collect(self, patience: float = 0) -> Iterator[Record]:
+    def collect(self, patience: float = 0) -> Iterator[Line]:
         # Only what is there now, so that the caller soon gets its turn to sync or stop.
         for _ in range(self._heard.qsize() or bool(patience)):
             try:
@@ -63,8 +70,8 @@ class Feeder:
             except Empty:
                 return
             self._open -= 1
-            if record := None if flight.abandoned else self._hear(flight, prompt, delta):
-                yield record
+            if not flight.abandoned and (line := self._hear(flight, prompt, delta)):
+                yield line
 
     def _submit(self, task: Task) -> None:
         if task.row.error:
@@ -85,7 +92,7 @@ class Feeder:
     def _listen(self, flight: _Flight, prompt: int, delta: Delta) -> None:
         self._heard.put((flight, prompt, delta))
 
-    def _hear(self, flight: _Flight, prompt: int, delta: Delta) -> Record | None:
+    def _hear(self, flight: _Flight, prompt: int, delta: Delta) -> Line | None:
         if cause := engine_failure(delta, self._llm):
             self.engine_failure = cause
             return None
@@ -96,7 +103,13 @@ class Feeder:
             return None
         try:
             record = flight.work.answer([[flight.samples[p, s] for s in samples] for p in prompts])
-            as_line(record)  # A column can be nested too deeply to write.
-            return record
+            return Line(as_line(record), failed=False)
         except ROW_FAULTS as error:
-            return self._form.failure(flight.task, error)
+            return self._failure(flight.task, error)
+
+    def _failure(self, task: Task, error: Exception) -> Line:
+        try:
+            return Line(as_line(self._form.failure(task, error)), failed=True)
+        except RecursionError:  # A column that the record carries is nested too deeply to write.
+            bare = replace(task, row=replace(task.row, cells={}))
+            return Line(as_line(self._form.failure(bare, error)), failed=True)

@@ -15,7 +15,7 @@ import jaxmind
 from jaxmind.checkpoint.finding import find_model
 from jaxmind.config import EngineConfig
 from jaxmind.jobs.batch.choosing import choose_format
-from jaxmind.jobs.batch.feeder import Feeder
+from jaxmind.jobs.batch.feeder import Feeder, Line
 from jaxmind.jobs.batch.fingerprint import (
     Fingerprint,
     describe_model,
@@ -23,10 +23,10 @@ from jaxmind.jobs.batch.fingerprint import (
     differences,
     digest_file,
 )
-from jaxmind.jobs.batch.formats import Format, Record
+from jaxmind.jobs.batch.formats import Format
 from jaxmind.jobs.batch.index import Index
 from jaxmind.jobs.batch.input_file import TABLES, InputFile
-from jaxmind.jobs.batch.journal import Journal, as_line
+from jaxmind.jobs.batch.journal import Journal
 from jaxmind.jobs.batch.openai_format import OpenAIFormat
 from jaxmind.jobs.batch.state import State, read_state, state_path, write_state
 from jaxmind.protocol.plain import rehearse
@@ -89,7 +89,7 @@ def run_job(job: Job) -> Summary:
                 _check_context(llm, earlier)
             else:
                 write_state(job.output, State(fingerprint, llm.max_model_len))
-            _generate(Feeder(llm, form, index.tasks(wanted)), journal, form, summary)
+            _generate(Feeder(llm, form, index.tasks(wanted)), journal, summary)
     return summary
 
 
@@ -131,10 +131,8 @@ def _take_stock(
 ) -> tuple[bytearray, Summary]:
     """A flag for each row number that is still to do, and the count so far."""
     ours = range(job.shard + 1, len(index) + 1, job.shards)
-    wanted, summary = (
-        bytearray(number in ours for number in range(len(index) + 1)),
-        Summary(len(ours)),
-    )
+    wanted = bytearray(number in ours for number in range(len(index) + 1))
+    summary = Summary(len(ours))
     for place, line in journal.lines():
         try:
             number, row_id, failed = form.receipt(json.loads(line))
@@ -161,14 +159,14 @@ def _check_context(llm: "LLM", earlier: State) -> None:
         )
 
 
-def _generate(feeder: Feeder, journal: Journal, form: Format, summary: Summary) -> None:
-    def write(records: list[Record]) -> None:
-        if records:
-            journal.append(b"".join(map(as_line, records)))
-            summary.done += len(records)
-            summary.failed += sum(form.receipt(record).failed for record in records)
+def _generate(feeder: Feeder, journal: Journal, summary: Summary) -> None:
+    def write(lines: list[Line]) -> None:
+        if lines:
+            journal.append(b"".join(line.content for line in lines))
+            summary.done += len(lines)
+            summary.failed += sum(line.failed for line in lines)
             bar.set_postfix_str(f"{summary.failed} failed", refresh=False)
-            bar.update(len(records))
+            bar.update(len(lines))
 
     started = time.monotonic()
     bar = tqdm(desc="Generating", total=summary.rows, initial=summary.done, unit="row", smoothing=0)
