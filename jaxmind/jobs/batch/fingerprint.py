@@ -5,15 +5,14 @@ Stored jobs are compared with these values, so computing one differently needs a
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 import xxhash
 
 from jaxmind.checkpoint.converted import MANIFEST, is_converted
 from jaxmind.checkpoint.safetensors_reader import SafetensorsReader
-from jaxmind.checkpoint.source import INDEX, Source
+from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.validation import brief
@@ -27,7 +26,16 @@ FREE_SETTINGS = frozenset(
     | {"kvcache_block_size", "enable_prefix_caching", "max_num_batched_tokens", "max_num_seqs"}
     | {"num_tokens_per_iter", "max_prefill_iters", "decode_burst", "async_scheduling"}
     | {"tensor_parallel_size", "data_parallel_size", "devices", "kernel_backend", "enforce_eager"}
-    | {"revision", "download_dir", "load_format"}
+    | {"revision", "download_dir", "load_format", "kv_cache_memory_bytes", "hidden_layers"}
+)
+# Format version 1 began with these. Any other is stored only when it is not at its default, so that
+# a new setting leaves the fingerprints of other jobs alone.
+_ALWAYS_STORED = frozenset(
+    {"max_model_len", "dtype", "model_format", "trust_remote_code", "allow_long_max_model_len"}
+    | {"rope_scaling_factor", "use_logn_attn", "hf_overrides", "quant_policy", "temperature"}
+    | {"max_tokens", "ignore_eos", "n", "top_k", "top_p", "min_p", "seed", "stop", "stop_token_ids"}
+    | {"bad_words", "logit_bias", "min_tokens", "repetition_penalty", "frequency_penalty"}
+    | {"presence_penalty", "logprobs", "prompt_logprobs", "logprobs_mode", "response_format"}
 )
 _SIDE_FILES = (
     *("config.json", "generation_config.json", "quantize_config.json", "chat_template.jinja"),
@@ -49,9 +57,12 @@ def describe_model(source: Source, config: EngineConfig) -> dict[str, str]:
 
 
 def describe_settings(config: EngineConfig, sampling: Mapping[str, Any]) -> dict[str, Any]:
-    settings = asdict(config) | asdict(SamplingParams(**sampling))
-    kept = {name: value for name, value in settings.items() if name not in FREE_SETTINGS}
-    return json.loads(json.dumps(kept))  # As a later run will read them.
+    defaults = _settings(EngineConfig(), {})
+    return {
+        name: value
+        for name, value in _settings(config, sampling).items()
+        if name in _ALWAYS_STORED or value != defaults[name]
+    }
 
 
 def digest_file(path: Path) -> str:
@@ -63,10 +74,9 @@ def digest_file(path: Path) -> str:
 
 
 def differences(stored: Fingerprint, current: Fingerprint) -> Iterator[str]:
-    # A setting that did not exist when the job began was, in effect, at its default.
-    defaults = {"settings": describe_settings(EngineConfig(), {})}
-    for part, now in current.items():
-        before = defaults.get(part, {}) | stored.get(part, {})
+    for part in current:
+        defaults = _settings(EngineConfig(), {}) if part == "settings" else {}
+        before, now = defaults | stored[part], defaults | current[part]
         for name in sorted(before.keys() | now.keys()):
             if (old := before.get(name)) == (new := now.get(name)):
                 continue
@@ -76,15 +86,22 @@ def differences(stored: Fingerprint, current: Fingerprint) -> Iterator[str]:
                 yield f"{name} was {brief(old)}, and is now {brief(new)}"
 
 
+def _settings(config: EngineConfig, sampling: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that can change results, as a later run will read them."""
+
+    def refuse(value: object) -> NoReturn:
+        raise ValueError(f"a job stores its settings as JSON, and {brief(value)} has none")
+
+    settings = vars(config) | vars(SamplingParams(**sampling))
+    kept = {name: value for name, value in settings.items() if name not in FREE_SETTINGS}
+    return json.loads(json.dumps(kept, default=refuse))
+
+
 def _sample(source: Source) -> dict[str, Any]:
     """Some of every tensor, since fine-tuning may change only a few of them."""
-    SafetensorsReader(source)  # Fetches the files, and checks their headers.
-    if index := source.read_json(INDEX, optional=True):
-        paths = [source.folder / name for name in sorted(set(index["weight_map"].values()))]
-    else:
-        paths = [*source.folder.glob("model.safetensors")]
     tensors = {}
-    for path in paths or sorted(source.folder.glob("[!.]*.safetensors")):
+    # The reader fetches the files, and checks their headers.
+    for path in sorted(set(SafetensorsReader(source)._paths.values())):
         with path.open("rb", buffering=_WINDOW_BYTES) as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             header.pop("__metadata__", None)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tqdm import tqdm
 
@@ -20,7 +20,6 @@ from jaxmind.jobs.batch.fingerprint import (
     Fingerprint,
     describe_model,
     describe_settings,
-    differences,
     digest_file,
 )
 from jaxmind.jobs.batch.formats import Format
@@ -28,13 +27,10 @@ from jaxmind.jobs.batch.index import Index
 from jaxmind.jobs.batch.input_file import TABLES, InputFile
 from jaxmind.jobs.batch.journal import Journal
 from jaxmind.jobs.batch.openai_format import OpenAIFormat
-from jaxmind.jobs.batch.state import State, read_state, state_path, write_state
+from jaxmind.jobs.batch.state import State, earlier_state, write_state
 from jaxmind.protocol.plain import rehearse
 from jaxmind.protocol.sampling import check_returnable
 from jaxmind.sampling_params import SamplingParams
-
-if TYPE_CHECKING:
-    from jaxmind.api.llm import LLM
 
 _POLL_SECONDS = 0.1
 
@@ -78,7 +74,7 @@ def run_job(job: Job) -> Summary:
     fingerprint = _fingerprint(job, config, form)
     index.check_unchanged()
     with closing(Journal(job.output)) as journal:
-        earlier = _earlier_state(journal, fingerprint)
+        earlier = earlier_state(journal, fingerprint)
         wanted, summary = _take_stock(job, journal, index, form)
         journal.drop_torn_line()
         if summary.done == summary.rows:
@@ -86,7 +82,7 @@ def run_job(job: Job) -> Summary:
         with jaxmind.LLM(job.model, **job.settings) as llm:
             rehearse(llm, SamplingParams(**job.sampling), job.chat)
             if earlier and summary.done:
-                _check_context(llm, earlier)
+                earlier.check_context(llm.max_model_len)
             else:
                 write_state(job.output, State(fingerprint, llm.max_model_len))
             _generate(Feeder(llm, form, index.tasks(wanted)), journal, summary)
@@ -106,24 +102,6 @@ def _fingerprint(job: Job, config: EngineConfig, form: Format) -> Fingerprint:
         settings["max_tokens"] = job.sampling.get("max_tokens", "unset")
     source, _ = find_model(job.model, config)
     return {"model": describe_model(source, config), "input": reading, "settings": settings}
-
-
-def _earlier_state(journal: Journal, fingerprint: Fingerprint) -> State | None:
-    """An empty output has nothing to lose, and is anyone's."""
-    state = read_state(journal.path)
-    if journal.is_empty():
-        return None
-    if state is None:
-        raise ValueError(
-            f"{journal.path} exists, and has no {state_path(journal.path).name} to show that it "
-            "is this job's: choose another output"
-        )
-    if changes := [*differences(state.fingerprint, fingerprint)]:
-        raise ValueError(
-            f"{journal.path} holds the results of a different job ({'; '.join(changes)}): "
-            "undo that, or choose another output"
-        )
-    return state
 
 
 def _take_stock(
@@ -149,14 +127,6 @@ def _take_stock(
         summary.failed += failed
     summary.resumed = summary.done
     return wanted, summary
-
-
-def _check_context(llm: "LLM", earlier: State) -> None:
-    if llm.max_model_len != earlier.context_tokens:
-        raise ValueError(
-            f"the KV pool now limits a row to {llm.max_model_len} tokens, where the earlier "
-            f"results had {earlier.context_tokens}: size it as before, or choose another output"
-        )
 
 
 def _generate(feeder: Feeder, journal: Journal, summary: Summary) -> None:
