@@ -10,11 +10,17 @@ from jaxmind.jobs.batch.rows import MAX_ROW_SIZE, TOO_LARGE, Row, encoding_fault
 from jaxmind.validation import brief
 
 _SPACE, _ARRAY_OPENING = re.compile(r"\s*"), re.compile(r'\s*\[\s*[{"\]]')
+# Within one array, a comma would have to come between the two lines.
+_TWO_ROWS = re.compile(r"\s*\[.*\][^\S\n]*\n[\s\ufeff]*[{\[]")
+_GLANCE = 4096
 
 
 def read_json(text: TextIO) -> Iterator[Row]:
     """People save lines as .json and arrays as .jsonl, so the opening decides."""
-    is_array = _ARRAY_OPENING.match(text.read(4096))
+    opening = text.read(_GLANCE)
+    is_array = _ARRAY_OPENING.match(opening) and not _TWO_ROWS.match(
+        opening + text.read(MAX_ROW_SIZE)
+    )
     text.seek(0)
     return _read_array(_Window(text)) if is_array else _read_lines(text)
 

@@ -48,6 +48,7 @@ CLEAN = {
     "part-0001": LINES,
     "array.json": ARRAY,
     "array.jsonl": json.dumps(ROWS),
+    "array-of-lines.json": "[" + LINES.replace("\n", "\n,", 1) + "]\n",
     "array.json.gz": "\ufeff" + ARRAY,
     "plain.csv": table(),
     "excel.csv": "\ufeffsep=;\r\n" + table(";", "\r\n") + ";\r\n",
@@ -114,12 +115,20 @@ def test_a_bad_row_spoils_itself_alone(save, name, bad, cause):
         ("a.csv", 'prompt\na\n"open\nb\nc\n', "line 3: a quote is out of place"),
         ("a.json", '[{"prompt": "a"},\n{"prompt": b}]', "line 2: .* not valid JSON"),
         ("a.json", '[{"prompt": "a"},\n{"prompt": "b"}', "line 2: .* the end of the file"),
-        ("a.json", '[{"prompt": "a"}]\n[{"prompt": "b"}]', "line 2: there is more"),
+        ("a.json", '[{"prompt": "a"}\n]\n[{"prompt": "b"}]', "line 3: there is more"),
+        ("a.json", '[{"prompt": "a"}]\n[{"prompt": "b"}]', "on line 1, .* use an object"),
     ],
 )
 def test_a_file_whose_rows_cannot_be_told_apart_is_refused(save, name, content, cause):
     with pytest.raises(ValueError, match=cause):
         tasks(save(name, content))
+
+
+@pytest.mark.parametrize("first", ['[{"role": "user", "content": "Hi"}]', '["a"] ', "[]"])
+def test_lines_that_open_with_an_array_have_one_bad_row(save, first):
+    bad, *good = (task.row for task in tasks(save("a.jsonl", f"\n{first}\r\n\n{LINES}")))
+    assert bad.line == 2 and "use an object" in bad.error
+    assert [row.cells for row in good] == ROWS
 
 
 def test_a_cut_gzip_is_refused(save):
