@@ -37,5 +37,7 @@ def evaluate(model: str, harness_arguments: tuple[str, ...], **given: Any) -> No
     usual, sys.argv = sys.argv, ["jaxmind eval", "run", *ours, *harness_arguments]
     try:
         cli_evaluate()
+    except ModuleNotFoundError as error:  # Many tasks need an extra of lm-eval's.
+        raise click.ClickException(f"a task needs another package: {error}") from None
     finally:
         sys.argv = usual

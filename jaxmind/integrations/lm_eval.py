@@ -1,8 +1,7 @@
 """A backend for lm-evaluation-harness. It tokenizes and truncates as the `hf` backend does."""
 
 import logging
-from collections.abc import Callable, Iterator
-from dataclasses import fields
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import count, islice
 from typing import Any, TypeVar
@@ -16,19 +15,20 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
-from tqdm import tqdm
 
 from jaxmind.api.llm import LLM
+from jaxmind.protocol.sampling import REQUEST_FIELDS
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.validation import check_int, check_names
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Pair = tuple[list[int], list[int]]  # A context and its continuation.
 Tokenized = tuple[tuple[str, str] | None, list[int], list[int]]
 
-_SLAB = 8192  # Requests whose results reach the harness's cache together.
-_SAMPLING = [f.name for f in fields(SamplingParams) if f.name not in ("n", "stop", "max_tokens")]
+_SAVE_EVERY = 8192  # Requests whose results reach the harness's cache together.
+_SAMPLING = [name for name in REQUEST_FIELDS if name not in ("n", "stop", "max_tokens")]
 
 
 @register_model("jaxmind")
@@ -67,11 +67,11 @@ class JaxmindLM(TemplateLM):
             raise ValueError("lm-eval needs a tokenizer, and this model has none")
         self.max_length = min(max_length or self.llm.max_model_len, self.llm.max_model_len)
         self.max_gen_toks = check_int("max_gen_toks", max_gen_toks, 1)
-        self._add_bos, self._prefix, self._think_end = (
-            add_bos_token,
-            prefix_token_id,
-            think_end_token,
-        )
+        self._add_bos, self._prefix = add_bos_token, prefix_token_id
+        is_id = isinstance(think_end_token, str) and think_end_token.isdecimal()
+        self._think_end = int(str(think_end_token)) if is_id else think_end_token
+        if enable_thinking and think_end_token is None:
+            logger.warning("Without think_end_token, the thinking counts as part of each answer")
         # The harness's own --seed has seeded NumPy.
         self._seeds = count(np.random.randint(2**31) if seed is None else seed)
         self._template_args = dict(chat_template_args or {})
@@ -120,51 +120,60 @@ class JaxmindLM(TemplateLM):
     def loglikelihood_rolling(
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[float]:
-        def totals(slab: list[Instance]) -> Iterator[float]:
-            windows = [self._windows(*request.args) for request in slab]
-            every: list[Tokenized] = [(None, *window) for own in windows for window in own]
-            scores = iter(self._loglikelihood_tokens(every, disable_tqdm=True))
-            for request, own in zip(slab, windows, strict=True):
-                total = sum(logprob for logprob, _ in islice(scores, len(own)))
-                self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
-                yield total
+        def totals(part: list[Instance]) -> list[float]:
+            windows = [self._windows(*request.args) for request in part]
+            scores = iter(self._score([pair for own in windows for pair in own], disable_tqdm))
+            return [sum(logprob for logprob, _ in islice(scores, len(own))) for own in windows]
 
-        return _in_slabs(totals, requests, _SLAB // 32, disable_tqdm)
+        keys = [request.args for request in requests]
+        return self._saving("loglikelihood_rolling", totals, requests, keys, _SAVE_EVERY // 32)
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        def texts(slab: list[Instance]) -> Iterator[str]:
-            prompts, params, stops = zip(*(self._plan(*r.args) for r in slab), strict=True)
+        def texts(part: list[Instance]) -> Iterator[str]:
+            prompts, params, stops = zip(*(self._plan(*r.args) for r in part), strict=True)
             outputs = self.llm.generate(prompts, params, use_tqdm=not disable_tqdm)
-            for request, output, until in zip(slab, outputs, stops, strict=True):
+            for output, until in zip(outputs, stops, strict=True):
                 if output.error:
                     raise RuntimeError(output.error)
-                text = self._answer(output.token_ids, until)
-                self.cache_hook.add_partial("generate_until", request.args, text)
-                yield text
+                yield self._answer(output.token_ids, until)
 
-        return _in_slabs(texts, requests, _SLAB, disable_tqdm)
+        keys = [request.args for request in requests]
+        return self._saving("generate_until", texts, requests, keys, _SAVE_EVERY)
 
     def _loglikelihood_tokens(
         self, requests: list[Tokenized], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
-        def answers(slab: list[Tokenized]) -> Iterator[tuple[float, bool]]:
-            keys, contexts, continuations = zip(*slab, strict=True)
-            if (longest := max(map(len, continuations))) > self.max_length:
-                raise ValueError(f"a continuation has {longest} tokens: raise max_length")
-            kept = [
-                context[len(continuation) - self.max_length - 1 :]
-                for context, continuation in zip(contexts, continuations, strict=True)
-            ]
-            scores = self.llm.score(kept, continuations, use_tqdm=not disable_tqdm)
-            for key, score in zip(keys, scores, strict=True):
-                answer = score.logprob, score.is_greedy
-                if key is not None:
-                    self.cache_hook.add_partial("loglikelihood", key, answer)
-                yield answer
+        keys, pairs = [request[0] for request in requests], [request[1:] for request in requests]
+        score = partial(self._score, quiet=disable_tqdm)
+        return self._saving("loglikelihood", score, pairs, keys, _SAVE_EVERY)
 
-        return _in_slabs(answers, requests, _SLAB, disable_tqdm)
+    def _saving(
+        self,
+        kind: str,
+        work: Callable[[list[Any]], Iterable[T]],
+        requests: list[Any],
+        keys: list[Any],
+        every: int,
+    ) -> list[T]:
+        """The engine takes all requests at once, unless --use_cache wants results on the way."""
+        size = len(requests) if self.cache_hook.dbdict is None else every
+        results: list[T] = []
+        while part := requests[len(results) : len(results) + size]:
+            for result in work(part):
+                if (key := keys[len(results)]) is not None:
+                    self.cache_hook.add_partial(kind, key, result)
+                results.append(result)
+        return results
 
-    def _windows(self, text: str) -> list[tuple[list[int], list[int]]]:
+    def _score(self, pairs: list[Pair], quiet: bool) -> list[tuple[float, bool]]:
+        continuations = [continuation for _, continuation in pairs]
+        if (longest := max(map(len, continuations), default=0)) > self.max_length:
+            raise ValueError(f"a continuation has {longest} tokens: raise max_length")
+        contexts = [context[len(rest) - self.max_length - 1 :] for context, rest in pairs]
+        scores = self.llm.score(contexts, continuations, use_tqdm=not quiet)
+        return [(score.logprob, score.is_greedy) for score in scores]
+
+    def _windows(self, text: str) -> list[Pair]:
         ids = self.tok_encode(text)
         windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)
         return list(map(make_disjoint_window, windows))
@@ -221,11 +230,3 @@ def _on_device(device: str | None) -> dict[str, Any]:
                 "device='cpu' comes too late, as JAX is running: set JAX_PLATFORMS=cpu"
             )
     return {"devices": [int(index)]} if int(index or 0) else {}
-
-
-def _in_slabs(
-    work: Callable[[list[Any]], Iterator[T]], requests: list[Any], size: int, quiet: bool
-) -> list[T]:
-    starts = range(0, len(requests), size)
-    bar = tqdm(starts, "Slabs of requests", disable=quiet or len(starts) < 2)
-    return [result for start in bar for result in work(requests[start : start + size])]
