@@ -10,6 +10,7 @@ from jaxmind import LLM, SamplingParams
 from jaxmind.cli import main
 from jaxmind.cli.options import read_preset, resolve
 from jaxmind.config import EngineConfig
+from jaxmind.jobs.roofline import Ceilings
 from jaxmind.shipped import CONFIGS
 from tests.support.checkpoints import SMALL
 
@@ -69,7 +70,9 @@ def test_chat_remembers_forgets_and_survives_a_long_turn(talker, llm, monkeypatc
 
 
 @pytest.mark.parametrize("door", ["--max-num-seqs=1 --max-num-batched-tokens=16", "--pipeline"])
-def test_bench(tiny, tmp_path, capsys, door):
+def test_bench(tiny, tmp_path, capsys, monkeypatch, door):
+    if door == "--pipeline":  # Measuring them takes seconds, and does not depend on the door.
+        monkeypatch.setattr("jaxmind.jobs.bench.measure_ceilings", lambda *_: Ceilings(1e9, 1e9))
     folder = tiny().copy(tmp_path, vocab_size=10001, max_position_embeddings=1024)
     main(["bench", "single", f"--model={folder}", "--load-format=dummy", *door.split()])
     assert re.match(

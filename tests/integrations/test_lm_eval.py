@@ -93,10 +93,24 @@ def test_the_thinking_is_cut_off_and_only_then_the_stops_apply(backends):
     letters = [c for c in whole if c.isascii() and c.isalnum() and whole.count(c) == 1]
     early, end, late = letters[:3]
     expected = whole.partition(end)[2].partition(late)[0].lstrip()
-    for token in (end, lm.tokenizer.convert_tokens_to_ids(end)):
+    end_id = lm.tokenizer.convert_tokens_to_ids(end)
+    for token in (end_id, str(end_id), *[end] * (not end.isdecimal())):
         thinker, _ = backends(think_end_token=token)
         asked = requests(("Hello", {"max_gen_toks": 30, "until": [early, late]}))
         assert thinker.generate_until(asked) == [expected]
+
+
+def test_results_reach_the_cache_on_the_way(backends, tmp_path, monkeypatch):
+    from lm_eval.api.model import CachingLM
+
+    monkeypatch.setattr("jaxmind.integrations.lm_eval._SAVE_EVERY", 2)
+    lm, _ = backends()
+    good = requests(("a", "b"), ("a", "c"), ("b", "c"))
+    expected, cached = lm.loglikelihood(good), CachingLM(lm, str(tmp_path / "cache"))
+    with pytest.raises(ValueError, match="raise max_length"):
+        cached.loglikelihood(good + requests(("a", "y" * 41)))
+    assert len(cached.dbdict) == 2
+    np.testing.assert_allclose(cached.loglikelihood(good), expected, 0, 1e-5)
 
 
 def test_repeats_differ_and_reruns_agree(backends):

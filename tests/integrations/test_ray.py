@@ -38,6 +38,11 @@ def ray():
         yield ray
 
 
+@pytest.fixture(scope="module")
+def seeded_stage():
+    return GenerateStage(MODEL, SEEDED, **SMALL)
+
+
 @pytest.fixture
 def cluster(ray, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
@@ -134,7 +139,7 @@ def test_rows_of_each_kind_give_transformers_tokens(ray, talker, tiny):
     scores = tiny().logprobs([5, 6])[1]
     assert ids["logprobs"][0] == pytest.approx(scores[ids["token_ids"][0]], abs=1e-4)
     assert ids["top_logprobs"][0][0]["token_id"] == scores.argmax() and ids["input_logprobs"] == 1
-    assert "token id 999" in bad["error"] and "exactly one of" in empty["error"]
+    assert "token id 999" in bad["error"] and "has no prompt" in empty["error"]
 
     # Ray's default format holds lists of one length as a matrix, and others as objects.
     ragged = np.array([np.array([5, 6]), np.array([7])], object)
@@ -143,6 +148,35 @@ def test_rows_of_each_kind_give_transformers_tokens(ray, talker, tiny):
         assert tokens == [expected(prompt.tolist()) for prompt in prompts]
     batch = ray.data.block.BlockAccessor.for_block(pyarrow.table({"messages": [hello]})).to_numpy()
     assert stage(batch)["token_ids"].to_pylist() == [chat["token_ids"]]
+
+
+@pytest.mark.parametrize("form", ["numpy", "pandas", "pyarrow"])
+def test_a_rows_result_does_not_depend_on_its_neighbours_or_the_format(ray, seeded_stage, form):
+    import pyarrow
+
+    def results(**columns):
+        block = ray.data.block.BlockAccessor.for_block(pyarrow.table(columns))
+        table = seeded_stage(block.to_batch_format(form))
+        assert table.column_names[: len(columns) + 1] == [*columns, "text"]
+        return table.select(["token_ids", "error"]).to_pylist()
+
+    [alone] = results(id=[7], prompt_token_ids=[[5]])
+    gaps = {"prompt": [None, None], "stop": ["", None]}
+    first, second = results(id=[7, None], prompt_token_ids=[[5], [5]], **gaps)
+    assert first == alone and not alone["error"] and "has no id" in second["error"]
+
+
+def test_a_data_frames_index_is_no_column(ray, seeded_stage):
+    import pandas
+
+    frame = pandas.DataFrame({"id": [1, 2, 3], "prompt_token_ids": [[5]] * 3}, index=[5, 2, 9])
+    assert seeded_stage(frame).column_names[:3] == ["id", "prompt_token_ids", "text"]
+
+
+def test_the_stage_names_its_extra(monkeypatch):
+    monkeypatch.setattr("jaxmind.extras.find_spec", lambda name: name != "ray")
+    with pytest.raises(ValueError, match=r"pip install 'jaxmind\[ray\]'"):
+        GenerateStage(MODEL)
 
 
 def test_faults_that_are_no_rows_own_raise(ray, talker, monkeypatch):

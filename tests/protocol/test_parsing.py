@@ -80,6 +80,35 @@ def test_unsupported_fields_pass_with_their_neutral_values(llm):
         assert parse(llm, n=2, **neutral).params == parse(llm, n=2).params
 
 
+def test_openais_successors_to_user_are_taken(llm):
+    assert chat(llm, safety_identifier="a", prompt_cache_key="b").user == "a"
+
+
+def test_a_null_in_a_message_is_left_out(llm, monkeypatch):
+    monkeypatch.setattr(llm.tokenizer, "chat_template", "{{ 'tool_calls' in messages[0] }}")
+    sent_back = {"role": "assistant", "content": "Hi", "tool_calls": None}
+    assert byte_level().decode(chat(llm, messages=[sent_back]).prompts[0]) == "False"
+
+
+@pytest.mark.parametrize("prompt", [[1] * 128, "a" * 100_000])
+def test_an_overlong_prompt_has_openais_code(llm, prompt):
+    with pytest.raises(RequestError) as caught:
+        completion(llm, prompt=prompt)
+    assert caught.value.code == "context_length_exceeded"
+
+
+@pytest.mark.integration
+def test_every_field_of_openais_client_is_known(llm):
+    from openai.types import completion_create_params as plain
+    from openai.types.chat import completion_create_params as chats
+
+    for parse, module in ((completion, plain), (chat, chats)):
+        for name in module.CompletionCreateParamsBase.__annotations__:
+            with pytest.raises(RequestError) as caught:
+                parse(llm, **{name: [{"no": "field takes this"}]})
+            assert caught.value.code != "unknown_parameter", name
+
+
 @pytest.mark.parametrize(
     ("parse", "fields", "message"),
     [
@@ -109,6 +138,9 @@ def test_unsupported_fields_pass_with_their_neutral_values(llm):
         (chat, {"messages": [{"role": "usr", "content": ""}]}, "role='usr'"),
         (chat, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text parts"),
         (chat, {"tools": [{"type": "function"}]}, "not supported"),
+        (chat, {"hidden_states": True}, "not supported"),
+        (completion, {"prompt_hidden_states": True}, "not supported"),
+        (chat, {"prompt_cache_retention": "24h"}, "not supported"),
         (chat, {"echo": True}, "not supported"),
         (chat, {"logprobs": 1}, "true or false"),
         (chat, {"top_logprobs": 1}, "needs logprobs=true"),

@@ -16,7 +16,13 @@ from jaxmind.protocol import (
 )
 
 A, B, C = 64, 65, 66  # The tokens of "a", "b" and "c".
-UNSCORED = Delta("c", [C], "length", [-2.0], [{A: -1.0, C: -2.0}], None, 0, 1, None, None)
+UNSCORED = Delta(
+    *("c", [C], "length", [-2.0], [{A: -1.0, C: -2.0}], None),
+    index=0,
+    sample=1,
+    prompt_logprobs=None,
+    prompt_top_logprobs=None,
+)
 SCORED = replace(UNSCORED, sample=0, prompt_logprobs=[-3.0], prompt_top_logprobs=[{B: -3.0}])
 ECHO = {"prompt": [A, B], "echo": True, "logprobs": 1, "n": 2}
 

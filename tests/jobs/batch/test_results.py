@@ -5,6 +5,7 @@ from jaxmind.jobs.batch.feeder import Feeder
 from jaxmind.jobs.batch.formats import Task
 from jaxmind.jobs.batch.plain_format import PlainFormat
 from jaxmind.jobs.batch.rows import Row
+from jaxmind.protocol.plain import RowParser
 from tests.support.tokenizers import byte_level
 
 pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("shared_engine")]
@@ -147,6 +148,19 @@ def test_openai_rows_are_answered_in_kind(batch, reference, forbid_loading):
     assert "leave out --chat" in batch(rows, "--chat").log
 
 
+def test_a_column_too_deep_to_write_fails_its_own_row(batch):
+    row = '{"custom_id": %d, "url": "/v1/completions", "body": {"prompt": "a"}, "x": %s}\n'
+    status, records, _ = batch(row % (1, "[" * 600 + "]" * 600) + row % (2, "[]"), *GREEDY)
+    # Python 3.12 has frames enough to write it.
+    assert (status, bool(records[0]["error"])) in ((3, True), (0, False))
+    assert (records[1]["error"], records[1]["x"]) == (None, [])
+
+
+def test_a_row_cannot_ask_for_arrays(batch):
+    _, [plain, asking], _ = batch([{"prompt": "a"}, {"prompt": "a", "hidden_states": 1}], *GREEDY)
+    assert asking == plain | {"id": 2, "row": 2, "hidden_states": 1}
+
+
 def test_rows_are_read_only_as_the_engine_makes_room(shared_engine):
     taken, waiting = [], []
 
@@ -155,7 +169,7 @@ def test_rows_are_read_only_as_the_engine_makes_room(shared_engine):
             taken.append(number)
             yield Task(number, number, Row(number, {"prompt": [5]}))
 
-    form = PlainFormat({"max_tokens": 4, "temperature": 0}, ("prompt",), chat=False)
+    form = PlainFormat({"max_tokens": 4, "temperature": 0}, RowParser(("prompt",), False, ""))
     feeder, finished = Feeder(shared_engine, form, tasks()), 0
     with shared_engine._gateway.loops[0]._lock:  # The engine stands still meanwhile.
         for _ in range(100):

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,8 @@ from safetensors.numpy import load_file, save_file
 
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
-from jaxmind.jobs.batch import journal
-from jaxmind.jobs.batch.fingerprint import describe_model
+from jaxmind.jobs.batch import fingerprint, journal
+from jaxmind.jobs.batch.fingerprint import describe_model, describe_settings, differences
 from jaxmind.jobs.batch.journal import Journal
 from jaxmind.runtime.runner import Runner
 
@@ -85,6 +86,24 @@ def test_what_cannot_change_results_may_differ(resume, refusal, out, state):
     free = ["--max-num-seqs=2", "--data-parallel-size=2", "--gpu-memory-utilization=0.5", "--n=1"]
     assert resume(*free, name="renamed.jsonl")[:2] == (3, EXPECTED)
     assert "min_p was 0.0, and is now 0.5" in refusal("--min-p=0.5")
+
+
+def test_a_new_setting_enters_the_fingerprint_only_once_it_is_set(state, monkeypatch):
+    @dataclass(frozen=True, kw_only=True)
+    class Later(EngineConfig):
+        novelty: object = ()
+
+    def current(**given):
+        config = Later(max_model_len=128, dtype="float32", **given)
+        return stored | {"settings": describe_settings(config, {"seed": 1, "max_tokens": 3})}
+
+    monkeypatch.setattr(fingerprint, "EngineConfig", Later)
+    stored = json.loads(state.read_text())["fingerprint"]
+    assert current() == stored
+    assert [*differences(stored, current(novelty=1))] == ["novelty was [], and is now 1"]
+    assert [*differences(current(novelty=1), stored)] == ["novelty was 1, and is now []"]
+    with pytest.raises(ValueError, match="stores its settings as JSON"):
+        current(novelty=print)
 
 
 @pytest.mark.parametrize(
