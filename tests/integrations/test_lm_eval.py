@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from importlib import metadata
 from types import SimpleNamespace
 
@@ -40,7 +41,10 @@ def requests(*arguments):
 @pytest.mark.parametrize("chat", [False, True], ids=["plain", "chat"])
 def test_smollm_gets_the_results_of_the_hf_backend(tmp_path, monkeypatch, chat):
     from lm_eval.__main__ import cli_evaluate
+    from lm_eval.tasks import TaskManager
 
+    # Indexing the harness's own thousands of tasks takes seconds, at each of the two runs.
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", partial(TaskManager, include_defaults=False))
     write_tasks(tmp_path, documents=2 if chat else 4)
     tasks = ["choices", "writing"] if chat else list(TASKS)
     common = ["--tasks", ",".join(tasks), "--include_path", str(tmp_path), "--num_fewshot", "2"]
