@@ -40,9 +40,8 @@ class Source:
         except Exception as error:  # The hub client's errors have no common base.
             # Out of the hub's reach, with a cache that another library filled with what it needed.
             if not (cached := getattr(error, "snapshot_path", None)):
-                raise ValueError(
-                    f"{name!r} is not a folder, and {_why(error, revision)}"
-                ) from error
+                cause = _why(error, revision)
+                raise ValueError(f"{name!r} is not a folder, and {cause}") from error
             logger.warning("Going on with the cached files. %s", error)
             folder = Path(cached)
         return cls(folder, name, download_dir)

@@ -9,13 +9,11 @@ import click
 
 from jaxmind.cli.options import ENGINE_FIELDS, SAMPLING_FIELDS, flags, resolve
 from jaxmind.config import EngineConfig
-from jaxmind.protocol.sampling import ARRAY_FIELDS
 from jaxmind.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from jaxmind.jobs.batch.job import Summary
 
-_ROW_FIELDS = {name: field for name, field in SAMPLING_FIELDS.items() if name not in ARRAY_FIELDS}
 _ROWS_FAILED = 3  # 1 is a job that could not finish, and 2 a mistake in the command.
 
 
@@ -52,7 +50,7 @@ def _read_shard(_context: click.Context, _option: click.Parameter, text: str) ->
     callback=_read_shard,
     help="Run every Nth row alone; I counts from 0. Each shard needs its own output.",
 )
-@flags(_ROW_FIELDS, ENGINE_FIELDS)
+@flags(SAMPLING_FIELDS, ENGINE_FIELDS)
 def batch(
     model: str,
     source: Path,

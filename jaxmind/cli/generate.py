@@ -9,14 +9,13 @@ import click
 
 import jaxmind
 from jaxmind.cli.options import ENGINE_FIELDS, SAMPLING_FIELDS, flags, resolve
-from jaxmind.protocol.sampling import ARRAY_FIELDS
 from jaxmind.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
 
 # These have nowhere to appear in plain text.
-_REPORTING = ("logprobs", "prompt_logprobs", "logprobs_mode", *ARRAY_FIELDS)
+_REPORTING = ("logprobs", "prompt_logprobs", "logprobs_mode")
 _CHAT_FIELDS = {k: v for k, v in SAMPLING_FIELDS.items() if k not in (*_REPORTING, "n")}
 _CHAT_MAX_TOKENS = 512
 
@@ -40,8 +39,8 @@ def generate(model: str, prompt: str, as_chat: bool, as_json: bool, **given: Any
             _print_stream(llm, request, params)
             return
         [output] = llm.generate([request], params, use_tqdm=False)
-        line = json.dumps(asdict(output), ensure_ascii=False, default=lambda array: array.tolist())
-        print(line, flush=True)  # At exit, a closed pipe would get Python's own complaint.
+        # Flushed at exit, a closed pipe would get Python's own complaint.
+        print(json.dumps(asdict(output), ensure_ascii=False), flush=True)
         if errors := [sample.error for sample in output.samples if sample.error]:
             raise ValueError(errors[0])
 

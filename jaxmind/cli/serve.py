@@ -8,15 +8,12 @@ import click
 import jaxmind
 from jaxmind.cli.options import ENGINE_FIELDS, SAMPLING_FIELDS, Command, flags, resolve
 from jaxmind.extras import require_extra
-from jaxmind.protocol.sampling import ARRAY_FIELDS
 from jaxmind.server.listening import listen
 from jaxmind.server.settings import API_KEY_VARIABLE, ServerSettings
 
 # These change the shape of a response, which only the client may do.
 _SHAPING = ("n", "logprobs", "prompt_logprobs")
-_DEFAULT_FIELDS = {
-    name: field for name, field in SAMPLING_FIELDS.items() if name not in (*_SHAPING, *ARRAY_FIELDS)
-}
+_DEFAULT_FIELDS = {name: field for name, field in SAMPLING_FIELDS.items() if name not in _SHAPING}
 _SERVER_FLAGS = {
     "host": "The address to listen on.",
     "port": "0 takes any free one.",

@@ -23,7 +23,7 @@ from jaxmind.protocol.plain import (
     rehearse,
     seeded,
 )
-from jaxmind.protocol.sampling import check_returnable
+from jaxmind.protocol.sampling import ARRAY_FIELDS
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.validation import brief, check_instance
 
@@ -52,7 +52,8 @@ class GenerateStage:
         require_extra("ray", "GenerateStage", "ray", "pyarrow")
         params = check_instance("sampling_params", sampling_params, SamplingParams)
         self._sampling, self._id_column = vars(params), id_column
-        check_returnable(self._sampling)
+        if arrays := [name for name in ARRAY_FIELDS if self._sampling.get(name)]:
+            raise ValueError(f"the results have no column for {arrays[0]}: leave it out")
         columns = (prompt_column,) if prompt_column else PROMPT_COLUMNS
         self._parser = RowParser(columns, chat, "prompt_column")
         if id_column in _result_schema().names:

@@ -37,7 +37,7 @@ def read_messages(body: Fields, llm: "LLM") -> list[dict[str, Any]]:
     return messages
 
 
-def without_nulls(message: object) -> object:
+def without_nulls(message: Any) -> Any:
     """Clients send a reply back with `tool_calls` null, and templates only ask if it is there."""
     if not isinstance(message, dict):
         return message

@@ -1,6 +1,5 @@
 """The sampling fields that both endpoints share, in OpenAI's and vLLM's spellings."""
 
-from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -37,12 +36,6 @@ def read_sampling(body: Fields) -> dict[str, Any]:
     if formats:
         [given["response_format"]] = formats
     return {name: value for name, value in given.items() if value is not None}
-
-
-def check_returnable(sampling: Mapping[str, Any]) -> None:
-    for name in ARRAY_FIELDS:
-        if sampling.get(name):
-            raise ValueError(f"only LLM's own methods can return {name}: leave it out")
 
 
 def check_stops(params: SamplingParams) -> None:

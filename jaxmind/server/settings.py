@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jaxmind.protocol.sampling import check_returnable
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.validation import check_float, check_int
 
@@ -27,7 +26,6 @@ class ServerSettings:
         check_int("--max-body-bytes", self.max_body_bytes, 1)
         check_int("--max-queue", self.max_queue, 0)
         check_float("--shutdown-timeout", self.shutdown_timeout, 0, 86400)
-        check_returnable(self.defaults)
         replace(SamplingParams(max_tokens=None), **self.defaults)
         # An unset shell variable must not open the server to everyone, by either of these.
         if not self.host:

@@ -173,6 +173,12 @@ def test_a_data_frames_index_is_no_column(ray, seeded_stage):
     assert seeded_stage(frame).column_names[:3] == ["id", "prompt_token_ids", "text"]
 
 
+def test_the_stage_refuses_to_be_asked_for_arrays(ray, monkeypatch):
+    monkeypatch.setattr("jaxmind.integrations.ray.ARRAY_FIELDS", ("ignore_eos",))
+    with pytest.raises(ValueError, match="no column for ignore_eos"):
+        GenerateStage(MODEL, SamplingParams(ignore_eos=True))
+
+
 def test_the_stage_names_its_extra(monkeypatch):
     monkeypatch.setattr("jaxmind.extras.find_spec", lambda name: name != "ray")
     with pytest.raises(ValueError, match=r"pip install 'jaxmind\[ray\]'"):

@@ -6,7 +6,7 @@ Stored jobs are compared with these values, so computing one differently needs a
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, NoReturn
+from typing import IO, Any
 
 import xxhash
 
@@ -88,13 +88,9 @@ def differences(stored: Fingerprint, current: Fingerprint) -> Iterator[str]:
 
 def _settings(config: EngineConfig, sampling: Mapping[str, Any]) -> dict[str, Any]:
     """Those that can change results, as a later run will read them."""
-
-    def refuse(value: object) -> NoReturn:
-        raise ValueError(f"a job stores its settings as JSON, and {brief(value)} has none")
-
     settings = vars(config) | vars(SamplingParams(**sampling))
     kept = {name: value for name, value in settings.items() if name not in FREE_SETTINGS}
-    return json.loads(json.dumps(kept, default=refuse))
+    return json.loads(json.dumps(kept))
 
 
 def _sample(source: Source) -> dict[str, Any]:

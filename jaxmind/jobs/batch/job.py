@@ -29,7 +29,6 @@ from jaxmind.jobs.batch.journal import Journal
 from jaxmind.jobs.batch.openai_format import OpenAIFormat
 from jaxmind.jobs.batch.state import State, earlier_state, write_state
 from jaxmind.protocol.plain import rehearse
-from jaxmind.protocol.sampling import check_returnable
 from jaxmind.sampling_params import SamplingParams
 
 _POLL_SECONDS = 0.1
@@ -47,7 +46,6 @@ class Job:
     shards: int = 1
 
     def __post_init__(self) -> None:
-        check_returnable(self.sampling)
         if (suffix := self.output.suffix.lower()) in (*TABLES, ".gz"):
             raise ValueError(f"the output is JSON Lines, never {suffix}: name it .jsonl")
 

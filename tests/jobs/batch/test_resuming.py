@@ -102,8 +102,6 @@ def test_a_new_setting_enters_the_fingerprint_only_once_it_is_set(state, monkeyp
     assert current() == stored
     assert [*differences(stored, current(novelty=1))] == ["novelty was [], and is now 1"]
     assert [*differences(current(novelty=1), stored)] == ["novelty was 1, and is now []"]
-    with pytest.raises(ValueError, match="stores its settings as JSON"):
-        current(novelty=print)
 
 
 @pytest.mark.parametrize(
