@@ -7,13 +7,12 @@ from typing import Any
 
 import click
 
-from jaxmind.cli.commands import jaxmind
 from jaxmind.cli.options import ENGINE_FIELDS, flags, resolve
 from jaxmind.config import EngineConfig
 from jaxmind.extras import require_extra
 
 
-@jaxmind.command("eval", context_settings={"ignore_unknown_options": True})
+@click.command("eval", context_settings={"ignore_unknown_options": True})
 @click.argument("model")
 @click.argument("harness_arguments", nargs=-1, type=click.UNPROCESSED)
 @flags(ENGINE_FIELDS)
@@ -38,5 +37,7 @@ def evaluate(model: str, harness_arguments: tuple[str, ...], **given: Any) -> No
     usual, sys.argv = sys.argv, ["jaxmind eval", "run", *ours, *harness_arguments]
     try:
         cli_evaluate()
+    except ModuleNotFoundError as error:  # Many tasks need an extra of lm-eval's.
+        raise click.ClickException(f"a task needs another package: {error}") from None
     finally:
         sys.argv = usual

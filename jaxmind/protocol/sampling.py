@@ -7,6 +7,11 @@ from jaxmind.protocol.errors import RequestError
 from jaxmind.protocol.fields import Fields
 from jaxmind.sampling_params import SamplingParams
 
+# These ask for arrays, which only a caller in Python can be given.
+ARRAY_FIELDS = ("hidden_states", "prompt_hidden_states")
+# What a row or an HTTP request may set.
+REQUEST_FIELDS = tuple(f.name for f in fields(SamplingParams) if f.name not in ARRAY_FIELDS)
+
 # The engine's loop looks for every stop after every token, while other requests wait.
 MAX_STOPS, MAX_STOP_CHARS = 64, 1024
 
@@ -18,7 +23,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "ignore_eos": (bool,),
     "max_tokens": (int,),
 }
-_SHARED = [field.name for field in fields(SamplingParams) if field.name != "logprobs"]
+_SHARED = [name for name in REQUEST_FIELDS if name != "logprobs"]
 _GRAMMARS = {"json": "json_schema", "regex": "regex_schema", "choice": "choice", "grammar": "lark"}
 
 

@@ -5,9 +5,9 @@ import signal
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tqdm import tqdm
 
@@ -15,24 +15,21 @@ import jaxmind
 from jaxmind.checkpoint.finding import find_model
 from jaxmind.config import EngineConfig
 from jaxmind.jobs.batch.choosing import choose_format
-from jaxmind.jobs.batch.feeder import Feeder
+from jaxmind.jobs.batch.feeder import Feeder, Line
 from jaxmind.jobs.batch.fingerprint import (
     Fingerprint,
     describe_model,
     describe_settings,
-    differences,
     digest_file,
 )
-from jaxmind.jobs.batch.formats import Format, Record
+from jaxmind.jobs.batch.formats import Format
 from jaxmind.jobs.batch.index import Index
 from jaxmind.jobs.batch.input_file import TABLES, InputFile
-from jaxmind.jobs.batch.journal import Journal, as_line
+from jaxmind.jobs.batch.journal import Journal
 from jaxmind.jobs.batch.openai_format import OpenAIFormat
-from jaxmind.jobs.batch.state import State, read_state, state_path, write_state
+from jaxmind.jobs.batch.state import State, earlier_state, write_state
+from jaxmind.protocol.plain import rehearse
 from jaxmind.sampling_params import SamplingParams
-
-if TYPE_CHECKING:
-    from jaxmind.api.llm import LLM
 
 _POLL_SECONDS = 0.1
 
@@ -75,18 +72,18 @@ def run_job(job: Job) -> Summary:
     fingerprint = _fingerprint(job, config, form)
     index.check_unchanged()
     with closing(Journal(job.output)) as journal:
-        earlier = _earlier_state(journal, fingerprint)
+        earlier = earlier_state(journal, fingerprint)
         wanted, summary = _take_stock(job, journal, index, form)
         journal.drop_torn_line()
         if summary.done == summary.rows:
             return summary
         with jaxmind.LLM(job.model, **job.settings) as llm:
-            _rehearse(llm, job)
+            rehearse(llm, SamplingParams(**job.sampling), job.chat)
             if earlier and summary.done:
-                _check_context(llm, earlier)
+                earlier.check_context(llm.max_model_len)
             else:
                 write_state(job.output, State(fingerprint, llm.max_model_len))
-            _generate(Feeder(llm, form, index.tasks(wanted)), journal, form, summary)
+            _generate(Feeder(llm, form, index.tasks(wanted)), journal, summary)
     return summary
 
 
@@ -105,33 +102,13 @@ def _fingerprint(job: Job, config: EngineConfig, form: Format) -> Fingerprint:
     return {"model": describe_model(source, config), "input": reading, "settings": settings}
 
 
-def _earlier_state(journal: Journal, fingerprint: Fingerprint) -> State | None:
-    """An empty output has nothing to lose, and is anyone's."""
-    state = read_state(journal.path)
-    if journal.is_empty():
-        return None
-    if state is None:
-        raise ValueError(
-            f"{journal.path} exists, and has no {state_path(journal.path).name} to show that it "
-            "is this job's: choose another output"
-        )
-    if changes := [*differences(state.fingerprint, fingerprint)]:
-        raise ValueError(
-            f"{journal.path} holds the results of a different job ({'; '.join(changes)}): "
-            "undo that, or choose another output"
-        )
-    return state
-
-
 def _take_stock(
     job: Job, journal: Journal, index: Index, form: Format
 ) -> tuple[bytearray, Summary]:
     """A flag for each row number that is still to do, and the count so far."""
     ours = range(job.shard + 1, len(index) + 1, job.shards)
-    wanted, summary = (
-        bytearray(number in ours for number in range(len(index) + 1)),
-        Summary(len(ours)),
-    )
+    wanted = bytearray(number in ours for number in range(len(index) + 1))
+    summary = Summary(len(ours))
     for place, line in journal.lines():
         try:
             number, row_id, failed = form.receipt(json.loads(line))
@@ -150,32 +127,14 @@ def _take_stock(
     return wanted, summary
 
 
-def _rehearse(llm: "LLM", job: Job) -> None:
-    """A flag that this model cannot take would otherwise be recorded as every row's error."""
-    if job.chat:
-        llm.encode_chats([[{"role": "user", "content": "Hello"}]])
-    params = replace(SamplingParams(**job.sampling), n=1, min_tokens=0, max_tokens=1)
-    [output] = llm.generate([[0]], params, use_tqdm=False)
-    if output.error:
-        raise ValueError(output.error)
-
-
-def _check_context(llm: "LLM", earlier: State) -> None:
-    if llm.max_model_len != earlier.context_tokens:
-        raise ValueError(
-            f"the KV pool now limits a row to {llm.max_model_len} tokens, where the earlier "
-            f"results had {earlier.context_tokens}: size it as before, or choose another output"
-        )
-
-
-def _generate(feeder: Feeder, journal: Journal, form: Format, summary: Summary) -> None:
-    def write(records: list[Record]) -> None:
-        if records:
-            journal.append(b"".join(map(as_line, records)))
-            summary.done += len(records)
-            summary.failed += sum(form.receipt(record).failed for record in records)
+def _generate(feeder: Feeder, journal: Journal, summary: Summary) -> None:
+    def write(lines: list[Line]) -> None:
+        if lines:
+            journal.append(b"".join(line.content for line in lines))
+            summary.done += len(lines)
+            summary.failed += sum(line.failed for line in lines)
             bar.set_postfix_str(f"{summary.failed} failed", refresh=False)
-            bar.update(len(records))
+            bar.update(len(lines))
 
     started = time.monotonic()
     bar = tqdm(desc="Generating", total=summary.rows, initial=summary.done, unit="row", smoothing=0)
