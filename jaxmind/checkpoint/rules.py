@@ -118,7 +118,7 @@ def _attention_rules(spec: ModelSpec) -> Rules:
     qkv = {"self_attn.q_proj": q_width, "self_attn.k_proj": kv_width, "self_attn.v_proj": kv_width}
 
     def by_kv_head(*parts: Any) -> Any:
-        if len(parts) == 1:
+        if spec.naming == "phi3":  # Q, K and V lie one below another.
             parts = parts[0][:q_width], parts[0][q_width:-kv_width], parts[0][-kv_width:]
         return _interleave(kv_heads, *parts)
 
@@ -153,8 +153,8 @@ def _expert_rules(experts: ExpertSpec, hidden: int, stacked: bool) -> Rules:
         ("down", ("down",), hidden, width),
     ):
         if stacked:
-            whole = {f"mlp.experts.{path}_proj": (count, len(parts) * rows, columns)}
-            rule = Rule(dict(whole), lambda x: x.reshape(-1, *x.shape[2:]))
+            shape = count, len(parts) * rows, columns
+            rule = Rule({f"mlp.experts.{path}_proj": shape}, lambda x: x.reshape(-1, *x.shape[2:]))
         else:
             names = (f"mlp.experts.{i}.{part}_proj.weight" for i in range(count) for part in parts)
             rule = Rule(dict.fromkeys(names, (rows, columns)), _stack_rows)

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -30,13 +29,6 @@ class Stops:
     min_tokens: int
 
 
-class Sequel(NamedTuple):
-    """How a sequence goes on once it has outgrown its RoPE."""
-
-    stretch: float
-    max_len: int
-
-
 class Generation:
     # Hears what each step has added, or, unless `streaming`, only the whole. It runs inside the
     # loop, so it must be brief. Exactly one call, the last, brings a finish reason.
@@ -44,7 +36,6 @@ class Generation:
     streaming = False
     index = sample = 0
     replica: int | None = None  # Until the gateway has chosen one, a wish.
-    sequel: Sequel | None = None
     hidden_layers: tuple[int, ...] = ()  # Side by side in the tap of hidden states.
     reports_hidden = reports_prompt_hidden = False
 
@@ -59,6 +50,7 @@ class Generation:
     ) -> None:
         self.seq, self.recipe, self.transcript = seq, recipe, transcript
         self.guide, self.taps = guide, taps
+        self.max_len = seq.max_len  # The sequence's own is lower until `switch_rope`.
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None
         self.stop_token: int | None = None
@@ -83,11 +75,14 @@ class Generation:
         """Tokens from here on are drawn with these."""
         self._versions, self._version = self._token_versions(), version
 
+    def pause_at(self, length: int, stretch: float) -> None:
+        """Have the scheduler stop where the sequence outgrows its RoPE, for this one."""
+        self.seq.max_len, self._later_stretch = min(length, self.max_len), stretch
+
     def switch_rope(self) -> None:
-        """Only outside the scheduler, since all KV is of no further use."""
-        assert self.sequel
-        (stretch, self.seq.max_len), self.sequel = self.sequel, None
-        self.recipe = replace(self.recipe, stretch=stretch)
+        """After the pause, and outside the scheduler, since all KV is of no further use."""
+        self.recipe = replace(self.recipe, stretch=self._later_stretch)
+        self.seq.max_len = self.max_len
         self.seq.resalt(self.recipe.salt)
 
     def prompt_hidden_states(self) -> HiddenStates | None:
@@ -154,7 +149,7 @@ class Generation:
             self.seq.tokens += tokens
         else:
             self._append_singly(tokens)
-        if len(self.seq.tokens) == self.seq.max_len and not self.sequel:
+        if len(self.seq.tokens) == self.max_len:
             self.finish_reason = self.finish_reason or "length"
 
     def _append_singly(self, tokens: list[int]) -> None:

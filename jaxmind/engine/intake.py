@@ -15,7 +15,7 @@ import numpy as np
 import xxhash
 
 from jaxmind.config import EngineConfig
-from jaxmind.engine.generation import Generation, Sequel, Stops
+from jaxmind.engine.generation import Generation, Stops
 from jaxmind.engine.logs import RowLog
 from jaxmind.models.spec import ModelSpec
 from jaxmind.response_format import Grammar, read_response_format
@@ -108,7 +108,7 @@ class Intake:
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("bad_token_ids", extras.banned_ids)
         constraints = self._constraints(params, stops, len(prompt), extras, bool(grammar))
-        stretch = self.spec.rope.stretch(len(prompt))
+        rope = self.spec.rope
         seed = secrets.randbits(64) if params.seed is None else params.seed
         spelt = self.tokenizer.size if self.tokenizer else self.spec.vocab
         settings = settings_for(params, len(prompt), min(self.spec.vocab, spelt))._replace(
@@ -129,7 +129,7 @@ class Intake:
                 taps["hidden_states"] = 0 if whole else len(prompt) - 1
             recipe = Recipe(
                 settings._replace(key_high=int(high), key_low=int(low)),
-                stretch,
+                rope.stretch(len(prompt)),
                 constraints,
                 params.logprobs,
                 params.prompt_logprobs if sample == 0 else None,
@@ -149,7 +149,8 @@ class Intake:
             generation.hidden_layers = tuple(self._config.hidden_layers)
             generation.reports_hidden = params.hidden_states
             generation.reports_prompt_hidden = whole
-            self._plan_sequel(generation)
+            if rope.switch_len and len(prompt) <= rope.switch_len:
+                generation.pause_at(rope.switch_len + 1, rope.stretch(rope.switch_len + 1))
             generations.append(generation)
         return generations
 
@@ -166,11 +167,6 @@ class Intake:
         ):
             if getattr(params, asked) and not getattr(self._config, hook):
                 raise ValueError(f"{asked} needs an engine that was created with {hook}")
-
-    def _plan_sequel(self, generation: Generation) -> None:
-        seq, rope = generation.seq, self.spec.rope
-        if (last := rope.switch_len) and seq.prompt_len <= last < seq.max_len - 1:
-            generation.sequel, seq.max_len = Sequel(rope.stretch(last + 1), seq.max_len), last + 1
 
     def _checked(self, prompt: object, index: int) -> list[int]:
         is_list = isinstance(prompt, list | tuple | range) or getattr(prompt, "ndim", 0) == 1

@@ -257,10 +257,10 @@ class Loop:
                 sampled += len(seq.tokens) - before
                 if generation.finish_reason:
                     self._drop(seq, tainted=generation.finish_reason == "error")
-                elif len(seq.tokens) == seq.max_len:
+                elif len(seq.tokens) == seq.max_len:  # Paused, having outgrown its RoPE.
                     self.scheduler.remove(seq)
                     generation.switch_rope()
-                    self.scheduler.add(seq)
+                    self.scheduler.add(seq, first=True)
         self._tell(news)
         prefill = any(size > 1 or start < seq.prompt_len for seq, start, size, _ in grants)
         return Work(computed, sampled, prefill)

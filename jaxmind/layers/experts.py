@@ -44,11 +44,12 @@ class Experts(nnx.Module):
         best, chosen = jax.lax.top_k(logits, self.spec.chosen)
         total = jax.nn.logsumexp(best if self.spec.normalised else logits, axis=1, keepdims=True)
         whole = partition()
-        y = self.on.on_each_device(
+        by_device = self.on.on_each_device(
             self._mix_locally,
             (whole, whole, whole, partition("mlp", "hidden"), partition("hidden", "mlp")),
             partition("mlp"),
-        )(rows, chosen, jnp.exp(best - total), self.gate_up[...], self.down[...]).sum(axis=0)
+        )(rows, chosen, jnp.exp(best - total), self.gate_up[...], self.down[...])
+        y = by_device.sum(axis=0)  # The all-reduce.
         if self.shared is not None and self.shared_gate is not None:
             y += jax.nn.sigmoid(self.shared_gate(rows)) * self.shared(x, None)
         return y if residual is None else residual + y

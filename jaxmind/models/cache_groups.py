@@ -30,7 +30,7 @@ class CacheGroups:
             return tuple(window for window, count in kinds.items() for _ in range(0, count, size))
 
         def cost(size: int) -> int:
-            """Empty seats take memory too, and in a full group they take it for longer."""
+            """Memory, empty seats included, for a sequence that is three windows long."""
             return size * sum(1 if window else 3 for window in groups(size))
 
         largest_first = range(len(layer_windows), 0, -1)

@@ -25,8 +25,27 @@ _GEMMA3_DEFAULTS = {
     "head_dim": 256,
     "max_position_embeddings": 131072,
     "hidden_activation": "gelu_pytorch_tanh",
-    "rope_theta": 1e6,
+    "sliding_window": 4096,
     "tie_word_embeddings": True,
+}
+_MIXTRAL_DEFAULTS = {
+    "sliding_window": None,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+}
+_QWEN2_MOE_DEFAULTS = {
+    "num_key_value_heads": 16,
+    "num_experts": 60,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1408,
+}
+_QWEN3_MOE_DEFAULTS = {
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
 }
 _PHI3_DEFAULTS = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "sliding_window": None}
 
@@ -34,8 +53,9 @@ _PHI3_DEFAULTS = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "slidin
 def read_spec(config: Mapping[str, Any]) -> ModelSpec:
     family = config.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
+        why = " (it is multimodal)" if "text_config" in config else ""
         raise ValueError(
-            f"model_type {family!r} is not supported; jaxmind has {', '.join(FAMILIES)}"
+            f"model_type {family!r} is not supported{why}; jaxmind has {', '.join(FAMILIES)}"
         )
     quantization = read_quantization(config.get("quantization_config"))
     spec = FAMILIES[family](HFConfig(config))
@@ -104,30 +124,34 @@ def internlm2(hf: HFConfig) -> ModelSpec:
 
 def mixtral(hf: HFConfig) -> ModelSpec:
     """Mistral with experts."""
-    defaults = {"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
-    spec = mistral(HFConfig(defaults | hf))
-    experts = ExpertSpec(*_expert_counts(hf, 8, 2), spec.mlp, normalised=True)
+    hf = HFConfig(_MIXTRAL_DEFAULTS | hf)
+    spec = mistral(hf)
+    experts = ExpertSpec(*_expert_counts(hf), spec.mlp, normalised=True)
     return replace(spec, experts=experts, naming="mixtral")
 
 
 def qwen2_moe(hf: HFConfig) -> ModelSpec:
     """Qwen2 with experts, and one more that every token uses."""
-    spec = _qwen(HFConfig({"num_key_value_heads": 16} | hf), lambda i, end: i < end and i % 2 == 0)
+    hf = HFConfig(_QWEN2_MOE_DEFAULTS | hf)
+    spec = _qwen(hf, lambda layer, limit: layer < limit and layer % 2 == 0)
     attention = replace(spec.attention, qkv_bias=hf.flag("qkv_bias", True), out_bias=False)
     shared = hf.size("shared_expert_intermediate_size", 5632)
-    return _with_qwen_experts(replace(spec, attention=attention), hf, (60, 4, 1408), shared)
+    return _with_qwen_experts(replace(spec, attention=attention), hf, shared)
 
 
 def qwen3_moe(hf: HFConfig) -> ModelSpec:
     """Qwen3 with experts."""
-    spec = _qwen(HFConfig({"num_key_value_heads": 4} | hf), lambda *_: True)
+    hf = HFConfig(_QWEN3_MOE_DEFAULTS | hf)
+    spec = _qwen(hf, lambda *_: True)
     attention = replace(spec.attention, qk_norm=True)
-    return _with_qwen_experts(replace(spec, attention=attention), hf, (128, 8, 768))
+    return _with_qwen_experts(replace(spec, attention=attention), hf)
 
 
 def gemma3_text(hf: HFConfig) -> ModelSpec:
     """Llama with GELU, more norms, and sliding layers that have a RoPE of their own."""
-    hf, tanh_gelu = HFConfig(_GEMMA3_DEFAULTS | hf), ("gelu_pytorch_tanh", "gelu_new")
+    hf = HFConfig(_GEMMA3_DEFAULTS | hf)
+    hf.size("sliding_window")  # A layer's RoPE follows its window, so null cannot turn that off.
+    tanh_gelu = "gelu_pytorch_tanh", "gelu_new"
     check_choice("config.json's hidden_activation", hf["hidden_activation"], tanh_gelu)
     for key in ("attn_logit_softcapping", "use_bidirectional_attention"):
         if hf.get(key):
@@ -157,17 +181,15 @@ def phi3(hf: HFConfig) -> ModelSpec:
     return replace(_with_windows(spec, hf), rope=rope, max_len=max_len, naming="phi3")
 
 
-def _expert_counts(hf: HFConfig, count: int, chosen: int) -> tuple[int, int]:
-    count = hf.size("num_experts", hf.size("num_local_experts", count))
-    chosen = hf.size("num_experts_per_tok", chosen)
+def _expert_counts(hf: HFConfig) -> tuple[int, int]:
+    count = hf.size("num_local_experts", hf.get("num_experts"))
+    chosen = hf.size("num_experts_per_tok")
     return count, check_int("config.json's num_experts_per_tok", chosen, 1, count)
 
 
-def _with_qwen_experts(
-    spec: ModelSpec, hf: HFConfig, defaults: tuple[int, int, int], shared_width: int = 0
-) -> ModelSpec:
-    width, normalised = hf.size("moe_intermediate_size", defaults[2]), hf.flag("norm_topk_prob")
-    experts = ExpertSpec(*_expert_counts(hf, *defaults[:2]), width, normalised, shared_width)
+def _with_qwen_experts(spec: ModelSpec, hf: HFConfig, shared_width: int = 0) -> ModelSpec:
+    width, normalised = hf.size("moe_intermediate_size"), hf.flag("norm_topk_prob")
+    experts = ExpertSpec(*_expert_counts(hf), width, normalised, shared_width)
     named = check_ids("config.json's mlp_only_layers", hf.get("mlp_only_layers"))
     step = hf.size("decoder_sparse_step", 1)
     dense = tuple(i for i in range(spec.layers) if i in named or (i + 1) % step)

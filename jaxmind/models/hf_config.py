@@ -8,7 +8,7 @@ from jaxmind.validation import brief, check_flag, check_float, check_int
 
 logger = logging.getLogger(__name__)
 
-_ROPE_KEYS = ("rope_theta", "rope_parameters", "rope_scaling")
+_ROPE_KEYS = ("rope_theta", "rope_parameters", "rope_scaling", "rope_local_base_freq")
 
 
 class HFConfig(dict[str, Any]):
@@ -59,20 +59,36 @@ def overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[st
     for key in changes.keys() - config.keys() - {*_ROPE_KEYS, "quantization_config"}:
         logger.warning("hf_overrides sets %r, which config.json does not have", key)
     if changes.keys() & _ROPE_KEYS:
-        config, changes = _in_one_spelling(config), _in_one_spelling(changes)
+        read = ropes_by_layer_type if config.get("model_type") == "gemma3_text" else _rope_keys
+        config, changes = (
+            {key: x[key] for key in x if key not in _ROPE_KEYS} | {"rope_parameters": read(x)}
+            for x in (config, changes)
+        )
     return _merged(config, changes)
 
 
-def _in_one_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
+def ropes_by_layer_type(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Keys that name no type of layer are the full layers'."""
+    flat = HFConfig(_rope_keys(config))
+    full, sliding = flat.table("full_attention"), flat.table("sliding_attention")
+    untyped = {key: value for key, value in flat.items() if not key.endswith("_attention")}
+    scaling = _rope_keys({"rope_scaling": config.get("rope_scaling") or {}})
+    if theta := config.get("rope_local_base_freq"):
+        sliding.setdefault("rope_theta", theta)
+    full = _rope_keys({"rope_parameters": full})
+    return {"full_attention": untyped | full | scaling, "sliding_attention": sliding}
+
+
+def _rope_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     rope = {"rope_theta": config["rope_theta"]} if config.get("rope_theta") else {}
-    for key in _ROPE_KEYS[1:]:
+    for key in ("rope_parameters", "rope_scaling"):
         if not isinstance(nested := config.get(key) or {}, Mapping):
             raise ValueError(f"{key}={brief(nested)} is invalid: use a dict")
         rope |= {"rope_type": nested["type"]} if "type" in nested else {}
         rope |= nested
     if config.get("rope_scaling", True) is None:
         rope.setdefault("rope_type", "default")
-    return {key: config[key] for key in config if key not in _ROPE_KEYS} | {"rope_parameters": rope}
+    return rope
 
 
 def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from jaxmind.layers.rope import DynamicRope, LinearRope, Llama3Rope, LongRope, Rope, YarnRope
-from jaxmind.models.hf_config import HFConfig
+from jaxmind.models.hf_config import HFConfig, ropes_by_layer_type
 from jaxmind.validation import brief
 
 # Hides a RoPE that `read_rope` does not know from it.
@@ -56,27 +56,24 @@ def read_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int]:
 
 
 def read_gemma3_ropes(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, Rope, int]:
-    """The full layers', the sliding layers', and the length. Keys that name no kind of layer are
-    the full layers'."""
-    given = HFConfig(hf.table("rope_parameters"))
-    keys = given.table("full_attention") | hf.table("rope_scaling")
-    keys |= {key: value for key, value in given.items() if not key.endswith("_attention")}
-    full, scaled_len = read_rope(
-        HFConfig(hf, rope_parameters=keys, rope_scaling=None), head_dim, max_len
+    """The full layers', the sliding layers', and the length."""
+    keys = ropes_by_layer_type(hf)
+    (full, scaled_len), (sliding, _) = (
+        read_rope(HFConfig(rope_theta=theta, rope_parameters=keys[kind]), head_dim, max_len)
+        for kind, theta in (("full_attention", 1e6), ("sliding_attention", 1e4))
     )
-    local = {"rope_theta": hf.number("rope_local_base_freq", 1e4)} | given.table(
-        "sliding_attention"
-    )
-    sliding, _ = read_rope(HFConfig(rope_parameters=local), head_dim, max_len)
     if isinstance(sliding, DynamicRope | LongRope):
         raise ValueError("a RoPE that depends on the length is not supported in sliding layers")
-    return full, sliding, scaled_len
+    # Gemma's own length already counts its linear scaling.
+    return full, sliding, max_len if isinstance(full, LinearRope) else scaled_len
 
 
 def read_phi3_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int]:
     """It may turn only part of each head, and has its trained length at the top level."""
     keys = HFConfig(hf.table("rope_parameters") | hf.table("rope_scaling"))
     if keys.get("rope_type", keys.get("type")) in ("su", "yarn"):  # LongRoPE's former names.
+        if "short_factor" not in keys:
+            raise ValueError("in a phi3 config, RoPE scaling is LongRoPE: give short_factor")
         keys["rope_type"] = "longrope"
     share = keys.number("partial_rotary_factor", hf.number("partial_rotary_factor", 1))
     if not 0 < (turning := int(head_dim * share)) <= head_dim or turning % 2:

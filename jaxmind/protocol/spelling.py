@@ -20,7 +20,13 @@ class Speller:
         backend = tokenizer and getattr(tokenizer.hf, "backend_tokenizer", None)
         self._byte_level = "ByteLevel" in repr(backend and backend.decoder)
         added = tokenizer.added_ids if tokenizer else {}
-        self._known = {token: text.encode() for text, token in added.items()}
+        special = tokenizer.special_ids if tokenizer else {}
+        self._known = {
+            token: (
+                text if self._byte_level or text in special else text.replace("▁", " ")
+            ).encode()
+            for text, token in added.items()
+        }
 
     def utf8(self, token: int) -> bytes:
         """Empty for an id that the tokenizer lacks."""

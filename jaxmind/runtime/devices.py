@@ -39,6 +39,10 @@ def start_backend(memory_fraction: float, *, preallocate: bool = True) -> None:
     os.environ.update(ours)
     try:
         jax.devices()
+    except (RuntimeError, AssertionError) as error:  # The latter if no platform has its plugin.
+        cause = str(error).partition("\n")[0]
+        remedy = "check JAX_PLATFORMS, or install jaxmind[cuda13]"
+        raise ValueError(f"JAX cannot start: {remedy}" + f" ({cause})" * bool(cause)) from error
     finally:
         for name in ours:
             del os.environ[name]

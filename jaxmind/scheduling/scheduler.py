@@ -35,12 +35,13 @@ class Scheduler:
         self._free_slots = list(reversed(range(self.limits.slots)))
         self._by_stem: dict[object, dict[Sequence, None]] = {}  # The running ones.
 
-    def add(self, seq: Sequence) -> None:
+    def add(self, seq: Sequence, *, first: bool = False) -> None:
         # The last token is sampled but never computed, so it needs no room.
         assert len(seq.tokens) <= seq.max_len - 1 <= capacity(self.limits)
         seq.computed = seq.pending = seq.published = 0
         seq.tables = []
         self.waiting[seq] = None
+        self.waiting.move_to_end(seq, last=not first)
 
     def remove(self, seq: Sequence, *, tainted: bool = False) -> None:
         """End a sequence in any state. The pages of a `tainted` one are not kept for reuse."""

@@ -99,6 +99,39 @@ def test_gemmas_layers_share_arrays_with_few_empty_seats(layers, empty):
     assert tuple(shared.windows[seat.group] for seat in shared.seats) == spec.windows
 
 
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"rope_theta": 900, "rope_scaling": None, "rope_local_base_freq": 50},
+        {
+            "rope_parameters": {
+                "full_attention": {"rope_type": "default", "rope_theta": 900},
+                "sliding_attention": {"rope_theta": 50},
+            }
+        },
+    ],
+)
+@pytest.mark.parametrize(
+    ("changes", "full", "sliding"),
+    [
+        ({"rope_local_base_freq": 70}, Rope(16, 900), 70),
+        ({"rope_scaling": {"type": "linear", "factor": 8}}, LinearRope(16, 900, 8), 50),
+        (
+            {
+                "rope_parameters": {
+                    "full_attention": {"type": "linear", "factor": 4, "rope_theta": 5}
+                }
+            },
+            LinearRope(16, 5, 4),
+            50,
+        ),
+    ],
+)
+def test_overrides_reach_either_of_gemmas_ropes(stored, changes, full, sliding):
+    spec = read_spec(overridden(SHAPE | {"model_type": "gemma3_text"} | stored, changes))
+    assert (spec.rope, spec.sliding_rope, spec.max_len) == (full, Rope(16, sliding), 256)
+
+
 def test_windows():
     assert read_spec(LLAMA | {"model_type": "mistral"}).windows == (4096, 4096)
     assert read_spec(LLAMA | {"model_type": "mistral", "sliding_window": None}).windows == (

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxmind import SessionParam
-from tests.support.checkpoints import random_prompts
+from tests.support.checkpoints import PHI3, random_prompts
 from tests.support.turbomind import later, run, start
 
 TRAINED, THETA, DIM = 24, 10000.0, 16
@@ -71,3 +71,9 @@ def test_logn_with_a_factor_that_stretches_nothing(tiny, short):
         output = run(engine, PROMPT, 8, output_logits="all")
         assert assert_follows(tiny(), output, logn=True) > 0.01
         assert run(engine, PROMPT, 8).tokens == output.tokens
+
+
+def test_a_request_goes_on_through_longropes_switch(tiny):
+    checkpoint = tiny(PHI3[0], **PHI3[1])
+    with start(checkpoint.folder) as engine:
+        assert run(engine, PROMPT[:40], 12).tokens[40:] == checkpoint.greedy(PROMPT[:40], 12)

@@ -2,7 +2,7 @@ import pytest
 
 from jaxmind.protocol.spelling import Cursor, Speller
 from jaxmind.text.tokenizer import Tokenizer
-from tests.support.tokenizers import byte_level, sentencepiece_like
+from tests.support.tokenizers import byte_level, gemma_like, sentencepiece_like
 
 TEXT = "if END! é\n€ \U0001f600\x7f\xad a"
 
@@ -22,6 +22,12 @@ def test_offsets_are_those_of_the_tokenizer(make, text):
     encoded = hf(text, return_offsets_mapping=True)
     offsets = Cursor(Speller(Tokenizer(hf)), []).offsets(encoded["input_ids"], text)
     assert offsets == [start for start, _ in encoded["offset_mapping"]]
+
+
+def test_an_added_token_of_spaces_is_spelled_as_it_decodes():
+    hf = gemma_like()
+    token = hf.convert_tokens_to_ids("▁▁")
+    assert Speller(Tokenizer(hf)).text(token) == hf.decode([token]) == "  "
 
 
 def test_tokens_without_a_text_have_names_of_their_own():

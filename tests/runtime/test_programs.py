@@ -89,6 +89,13 @@ def test_weights_and_pool_go_straight_into_their_shards(tiny):
     assert len(llm._gateway.loops[0].runner.caches[0].devices()) == 4
 
 
+def test_the_users_xla_flags_are_left_alone(tiny, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=false")
+    before = {name: value for name, value in os.environ.items() if "XLA" in name}
+    LLM(tiny().folder, enforce_eager=True, **SMALL)
+    assert {name: value for name, value in os.environ.items() if "XLA" in name} == before
+
+
 def test_too_few_devices(tiny, monkeypatch):
     monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:2])
     with pytest.raises(ValueError, match="needs 4 devices, and JAX sees 2"):

@@ -22,7 +22,7 @@ class Tensors:
 
     def begin(self, generation: Generation) -> None:
         seq = generation.seq
-        self.by_name["output_ids"] = np.zeros(seq.max_len, np.int32)
+        self.by_name["output_ids"] = np.zeros(generation.max_len, np.int32)
         self._append(seq.tokens)
         self._logs = {str(tap): log for tap, log in generation.taps.items()}
         if generation.recipe.top is not None:
