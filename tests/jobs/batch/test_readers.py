@@ -13,13 +13,13 @@ from jaxmind.jobs.batch.input_file import InputFile
 from jaxmind.jobs.batch.journal import Journal, as_line
 from jaxmind.jobs.batch.rows import MAX_ROW_SIZE
 
-ROWS = [{"id": "007", "prompt": 'Café, "noir"\u2028?'}, {"id": "1e3", "prompt": " a;b\nc "}]
+ROWS = [{"id": "007", "prompt": 'Café, "noir"\u2028\x85?'}, {"id": "1e3", "prompt": " a;b\nc "}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 ARRAY = json.dumps(ROWS, ensure_ascii=False, indent=1)
 
 
 def table(delimiter=",", end="\n"):
-    lines = [("id", "prompt"), ("007", '"Café, ""noir""\u2028?"'), ("1e3", '" a;b\nc "')]
+    lines = [("id", "prompt"), ("007", '"Café, ""noir""\u2028\x85?"'), ("1e3", '" a;b\nc "')]
     return "".join(delimiter.join(cells) + end for cells in lines)
 
 
