@@ -315,14 +315,15 @@ class LLM:
     def _take_in(
         self, streams: Counter[object], batch: list[tuple[Prompt, SamplingParams]], first: int
     ) -> list[list[Generation]]:
-        """Equal prompts go together, to share a prefill. If their seeds are equal too, they draw as
-        further samples would: `streams` counts those that the call has used."""
+        """Equal prompts go together, to share a prefill. If their parameters are equal too, they
+        draw as further samples would: `streams` counts those that the call has used."""
         prompts = self._intake.encode([prompt for prompt, _ in batch], first=first)
         twins: dict[tuple[int, ...], list[list[Generation]]] = {}
         for i, (prompt, (_, params)) in enumerate(zip(prompts, batch, strict=True)):
             key = tuple(prompt)
-            extras = Extras(first_stream=streams[key, params.seed])
-            streams[key, params.seed] += params.n
+            request = None if params.seed is None else (key, repr(params))
+            extras = Extras(first_stream=streams[request])
+            streams[request] += params.n
             samples = self._intake.generations(prompt, params, first + i, extras)
             twins.setdefault(key, []).append(samples)
         share = math.ceil(len(batch) / self.config.data_parallel_size)  # Or replicas would idle.

@@ -90,7 +90,8 @@ def test_forty_schemas_and_some_bad_ones_among_unconstrained_requests(llm):
     outputs = llm.generate([[1, 2]] * 86, params + [guided(each) for each in bad.values()])
     for each, output in zip(schemas, outputs[:80:2], strict=True):
         jsonschema.validate(json.loads(output.text), each)
-    assert all(o.token_ids == llm.generate([[1, 2]], free)[0].token_ids for o in outputs[1:80:16])
+    alone = llm.generate([[1, 2]] * 40, free)
+    assert [o.token_ids for o in outputs[1:80:2]] == [o.token_ids for o in alone]
     for cause, output in zip(bad, outputs[80:], strict=True):
         assert output.finish_reason == "error" and cause in output.error
 

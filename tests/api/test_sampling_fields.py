@@ -141,7 +141,7 @@ def test_logprobs_of_prompt_and_output(llm, cramped_llm, tiny, top):
     engine = cramped_llm if top == 3 else llm
     prompts = [*PROMPTS, PROMPT, [4]]
     outputs = engine.generate(
-        prompts, SamplingParams(0.7, 20, True, n=2, logprobs=top, prompt_logprobs=top)
+        prompts, SamplingParams(0.7, 20, True, n=2, seed=0, logprobs=top, prompt_logprobs=top)
     )
     for prompt, output in zip(prompts, outputs, strict=True):
         tokens = prompt + output.token_ids

@@ -134,7 +134,7 @@ def test_wrong_names(tiny, tmp_path):
         (tmp_path / "absent", "there is no folder"),
         (tmp_path, "has no config.json"),
         (tiny().folder / "config.json", "is a file"),
-        ("not a name", "not a folder, and could not be fetched"),
+        ("not a name", "not a folder, and it could not be fetched"),
         (None, "folder or a hub id"),
     ]:
         with pytest.raises(ValueError, match=message):

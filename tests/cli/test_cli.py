@@ -70,6 +70,7 @@ def test_chat_remembers_forgets_and_survives_a_long_turn(talker, llm, monkeypatc
 
 
 @pytest.mark.parametrize("door", ["--max-num-seqs=1 --max-num-batched-tokens=16", "--pipeline"])
+@pytest.mark.integration
 def test_bench(tiny, tmp_path, capsys, monkeypatch, door):
     if door == "--pipeline":  # Measuring them takes seconds, and does not depend on the door.
         monkeypatch.setattr("jaxmind.jobs.bench.measure_ceilings", lambda *_: Ceilings(1e9, 1e9))
@@ -80,6 +81,7 @@ def test_bench(tiny, tmp_path, capsys, monkeypatch, door):
     )
 
 
+@pytest.mark.integration
 def test_bench_times_a_peer_as_json(tiny, capfd):
     folder = tiny(vocab_size=10001, max_position_embeddings=1024).folder
     capfd.readouterr()

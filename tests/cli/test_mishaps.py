@@ -19,7 +19,6 @@ import jaxmind
 from jaxmind import extras
 from jaxmind.checkpoint.source import Source
 from jaxmind.cli import main
-from jaxmind.engine import startup
 from tests.support.checkpoints import SMALL
 
 COMMIT = "a" * 40
@@ -125,7 +124,7 @@ def test_too_little_memory(ending, talker, monkeypatch, error):
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr(startup, "load_decoder", fail)
+    monkeypatch.setattr("jaxmind.engine.origins.load_decoder", fail)
     status, line = ending("generate", talker, "--prompt=a")
     assert status == 1 and "memory: free some" in line
 

@@ -62,6 +62,7 @@ def test_with_prefix_hits_sessions_and_tp(tiny, bits, tp, caplog):
 
 
 @pytest.mark.optimised
+@pytest.mark.integration
 def test_the_pool_is_never_copied(tiny):
     llm = LLM(
         tiny().folder, quant_policy=4, dtype="bfloat16", **SMALL | {"num_kvcache_blocks": 16384}

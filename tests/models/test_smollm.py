@@ -51,6 +51,7 @@ def test_greedy_text_and_chat_under_chunking_hits_and_preemption(reference):
     ],
     ids=str,
 )
+@pytest.mark.integration
 def test_nine_heads_on_several_devices(reference, settings):
     with LLM(SMOLLM, num_kvcache_blocks=16, **SETTINGS, **settings) as llm:
         outputs = llm.generate(PROMPTS, SamplingParams(0, COUNT))

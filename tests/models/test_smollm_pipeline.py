@@ -41,6 +41,7 @@ def pipe():
         yield pipe
 
 
+@pytest.mark.integration
 def test_200_samples_over_10_schemas_validate(pipe):
     import jsonschema
 

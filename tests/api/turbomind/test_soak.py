@@ -5,6 +5,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
 from jaxmind import Engine, RequestOutput, SessionParam, Status
 from tests.support.turbomind import PATIENCE, assert_empty, send, small
@@ -32,6 +33,7 @@ def random_request(rng):
     return ids, rng.choice([1, 3, 8, 20]), session if rng.random() < 0.6 else None, keywords
 
 
+@pytest.mark.integration
 def test_every_request_ends_once_and_every_block_returns(talker, tiny, monkeypatch):
     finals, post = Counter(), RequestOutput._post
 
