@@ -7,7 +7,7 @@ from jaxmind import shipped as shipped  # First, since it notes the time.
 from jaxmind.api.turbomind.chat_template import ChatTemplateConfig
 from jaxmind.api.turbomind.engine_config import TurbomindEngineConfig
 from jaxmind.api.turbomind.generation_config import GenerationConfig
-from jaxmind.engine.status import Status
+from jaxmind.api.turbomind.status import Status
 from jaxmind.outputs import Completion, Delta, Metrics, Output, ScheduleMetrics, Score
 from jaxmind.sampling_params import SamplingParams
 
@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from jaxmind.api.differentiable import token_logprobs
     from jaxmind.api.llm import LLM
     from jaxmind.api.turbomind.engine import Engine, ModelRequest
+    from jaxmind.api.turbomind.histories import SessionParam
     from jaxmind.api.turbomind.pipeline import Pipeline, pipeline
     from jaxmind.api.turbomind.request import RequestOutput, State
     from jaxmind.api.turbomind.response import Response
     from jaxmind.api.turbomind.session import Session
-    from jaxmind.engine.sessions import SessionParam
     from jaxmind.sampling.processor import SequenceState
 
 __all__ = [
@@ -60,7 +60,7 @@ _LAZY = {
     "State": "api.turbomind.request",
     "Response": "api.turbomind.response",
     "Session": "api.turbomind.session",
-    "SessionParam": "engine.sessions",
+    "SessionParam": "api.turbomind.histories",
     "SequenceState": "sampling.processor",
     "token_logprobs": "api.differentiable",
 }
@@ -69,4 +69,8 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'jaxmind' has no attribute {name!r}")
-    return getattr(import_module(f"jaxmind.{_LAZY[name]}"), name)
+    try:
+        module = import_module(f"jaxmind.{_LAZY[name]}")
+    except AttributeError as error:  # Python would take it to mean that `name` does not exist.
+        raise ImportError(f"jaxmind's dependencies do not fit each other: {error}") from error
+    return getattr(module, name)

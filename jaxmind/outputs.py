@@ -1,5 +1,6 @@
 """What the engine gives back. Fields read as attributes, or by name as in nano-vllm."""
 
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Literal
 
@@ -13,6 +14,9 @@ HiddenStates = dict[int, np.ndarray]  # For each of the engine's hidden_layers, 
 class _Record:
     def keys(self) -> list[str]:
         return [field.name for field in fields(self)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
 
     def __contains__(self, name: object) -> bool:
         return name in self.keys()

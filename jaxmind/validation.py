@@ -14,8 +14,9 @@ T = TypeVar("T")
 def check_names(given: Iterable[object], valid: Collection[str], what: str) -> None:
     for name in given:
         if name not in valid:
-            nearest = difflib.get_close_matches(str(name), valid, n=1, cutoff=0)
-            raise ValueError(f"unknown {what} {name!r}; did you mean {nearest[0]!r}?")
+            nearest = difflib.get_close_matches(str(name), valid, n=1, cutoff=0.55)
+            advice = f"did you mean {nearest[0]!r}?" if nearest else f"there are {some(valid, 8)}"
+            raise ValueError(f"unknown {what} {name!r}; {advice}")
 
 
 def check_int(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
@@ -100,10 +101,10 @@ def brief(value: object) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def some(names: Iterable[str]) -> str:
+def some(names: Iterable[str], most: int = 3) -> str:
     """The first few, for a one-line message."""
     ordered = sorted(names)
-    return ", ".join(ordered[:3]) + (f" and {len(ordered) - 3} more" if len(ordered) > 3 else "")
+    return ", ".join(ordered[:most]) + f" and {len(ordered) - most} more" * (len(ordered) > most)
 
 
 def check_numbers(name: str, values: object, most: int) -> tuple[float, ...]:

@@ -96,7 +96,7 @@ class LLM:
     @property
     def max_model_len(self) -> int:
         """The limit in force on prompt plus output, after any capping."""
-        return self._intake.limit.tokens
+        return self._intake.length_limit.tokens
 
     @property
     def weight_version(self) -> int:

@@ -93,7 +93,7 @@ class _Encoder:
             context, continuation = self._split(left, right, known, place)
             if not context:
                 raise ValueError(f"context {place} is empty: give at least one token, such as BOS")
-            if (length := len(context) + len(continuation)) > intake.limit.tokens + 1:
+            if (length := len(context) + len(continuation)) > intake.length_limit.tokens + 1:
                 raise self._too_long(place, f"{length} tokens")
             yield Pair(context, continuation, place)
 
@@ -121,10 +121,10 @@ class _Encoder:
         return both[len(before) :] if both[: len(before)] == before else alone
 
     def _too_long(self, place: int, size: str) -> ValueError:
-        limit = self._intake.limit
+        limit = self._intake.length_limit
         return ValueError(
             f"pair {place} has {size}, and all but its last token must fit in "
-            f"{limit.tokens} ({limit.reason}): shorten it, or raise that limit"
+            f"{limit.tokens} ({limit.reason}): shorten it, or change {limit.remedy}"
         )
 
 

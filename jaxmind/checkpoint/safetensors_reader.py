@@ -20,25 +20,25 @@ class SafetensorsReader:
     def __init__(self, source: Source) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._dtypes: dict[str, str] = {}
-        self.paths: dict[str, Path] = {}
+        self.files: dict[str, Path] = {}
         for path, names in _shards(source).items():
             with _open(path) as shard:
                 present = set(shard.keys())
                 for name in names or present:
                     if name not in present:
                         raise ValueError(f"{INDEX} puts {name} in {path.name}, which lacks it")
-                    if name in self.paths:
-                        raise ValueError(f"{name} is in both {self.paths[name]} and {path}")
+                    if name in self.files:
+                        raise ValueError(f"{name} is in both {self.files[name]} and {path}")
                     header = shard.get_slice(name)
                     self._dtypes[name] = header.get_dtype()
-                    self.shapes[name], self.paths[name] = tuple(header.get_shape()), path
+                    self.shapes[name], self.files[name] = tuple(header.get_shape()), path
 
     def check_kind(self, name: str, kind: str) -> None:
         if self._dtypes[name] not in _KINDS[kind]:
             raise ValueError(f"{name} is {self._dtypes[name]}; only {kind} are supported there")
 
     def read(self, name: str) -> np.ndarray:
-        with _open(self.paths[name]) as shard:
+        with _open(self.files[name]) as shard:
             return shard.get_tensor(name)
 
 

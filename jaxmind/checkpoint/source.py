@@ -30,10 +30,16 @@ class Source:
             raise ValueError(f"model={brief(model)} is invalid: use a folder or a hub id")
         path = Path(name).expanduser()
         if path.is_dir():
+            if revision:
+                logger.warning("Ignoring revision=%r, since %s is a local folder", revision, name)
             return cls(path)
         if path.exists():
             raise ValueError(f"{name} is a file: give the folder that holds config.json")
-        if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        if (
+            isinstance(model, os.PathLike)
+            or name.startswith((".", "/", "~"))
+            or name.count("/") > 1
+        ):
             raise ValueError(f"there is no folder {name}")
         try:
             folder = _download(name, revision, download_dir, SMALL_FILES)

@@ -22,6 +22,7 @@ from jaxmind.runtime.memory import explain_exhaustion
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05  # A request can end without a step, as when its replica dies.
+_SHRINK_STEPS = "free some, or lower max_num_batched_tokens or gpu_memory_utilization"
 
 
 class Gateway:
@@ -66,11 +67,11 @@ class Gateway:
         for replica, share in shares.items():
             self.loops[replica].cancel(share)
 
-    def catch_up(self) -> None:
+    def apply_changes(self) -> None:
         """Let cancellations take effect even though nobody is turning the loops."""
         if not self._drivers:
             for loop in self.loops:
-                loop.metrics()
+                loop.metrics()  # Applies them, and gives up if a long step is under way.
 
     def step(self) -> Work:
         """Turn the loop once, or, if threads do that, wait for what they have done."""
@@ -79,7 +80,8 @@ class Gateway:
         if self._sleeper:
             self._await_wake()
         if not self._drivers:
-            return self.loops[0].step()
+            with explain_exhaustion("a step", _SHRINK_STEPS):
+                return self.loops[0].step()
         return self._progress.take(_POLL_SECONDS if any(loop.open for loop in self.loops) else 0)
 
     def metrics(self) -> list[Metrics]:

@@ -20,7 +20,7 @@ from jaxmind.engine.logs import RowLog
 from jaxmind.models.spec import ModelSpec
 from jaxmind.response_format import Grammar, read_response_format
 from jaxmind.runtime.embeddings import Span
-from jaxmind.runtime.memory import Limit
+from jaxmind.runtime.length_limit import LengthLimit
 from jaxmind.runtime.recipe import Recipe, Tap
 from jaxmind.sampling.constraints import FOREVER, Bias, Constraints
 from jaxmind.sampling.translation import constraints_for, settings_for
@@ -62,11 +62,11 @@ class Intake:
         dtype: np.dtype,
         tokenizer: Tokenizer | None,
         eos_ids: frozenset[int],
-        limit: Limit,
+        limit: LengthLimit,
         config: EngineConfig,
     ) -> None:
         self.spec, self.dtype, self.tokenizer = spec, dtype, tokenizer
-        self.eos_ids, self.limit, self._config = eos_ids, limit, config
+        self.eos_ids, self.length_limit, self._config = eos_ids, limit, config
         self._grammars: GrammarCompiler | None = None  # Takes a second to make.
         self._making_grammars = threading.Lock()
 
@@ -90,7 +90,7 @@ class Intake:
     def might_fit(self, text: str) -> bool:
         """False if the text is too long to be worth tokenizing."""
         longest = self.require_tokenizer("a text prompt").longest_token
-        return len(text) <= self.limit.tokens * longest * _MAX_SHRINK
+        return len(text) <= self.length_limit.tokens * longest * _MAX_SHRINK
 
     def token_ids(self, ids: object, name: str) -> list[int]:
         array = as_array(ids)
@@ -177,14 +177,15 @@ class Intake:
             )
         if not len(prompt):
             raise ValueError(f"prompt {index} is empty: give at least one token")
-        if len(prompt) >= self.limit.tokens:
+        if len(prompt) >= self.length_limit.tokens:
             raise self._too_long(index, f"{len(prompt)} tokens")
         return self.token_ids(prompt, f"prompt {index}")
 
     def _too_long(self, index: int, size: str) -> ValueError:
+        tokens, reason, _, remedy = self.length_limit
         return ValueError(
             f"prompt {index} has {size}, which leaves no room for output within "
-            f"{self.limit.tokens} tokens ({self.limit.reason}): shorten it, or raise that limit"
+            f"{tokens} tokens ({reason}): shorten it, or change {remedy}"
         )
 
     def _check_ids(self, where: str, ids: abc.Iterable[int]) -> None:
@@ -195,7 +196,7 @@ class Intake:
     def _sequence(
         self, prompt: list[int], params: SamplingParams, recipe: Recipe, extras: Extras
     ) -> Sequence:
-        room = max(1, self.limit.tokens - len(prompt))
+        room = max(1, self.length_limit.tokens - len(prompt))
         patched_until = extras.spans[-1].end if extras.spans else 0
         return Sequence(
             list(prompt),
@@ -240,7 +241,7 @@ class Intake:
     ) -> Constraints | None:
         bans = [Bias(token, -math.inf) for token in extras.banned_ids]
         if params.min_tokens:
-            until = min(prompt_len + params.min_tokens, self.limit.tokens)
+            until = min(prompt_len + params.min_tokens, self.length_limit.tokens)
             # A guide holds back the end itself, since only it knows when nothing else is left.
             held = stops.tokens - self.eos_ids if guided else stops.tokens
             bans += [Bias(token, -math.inf, until) for token in held]

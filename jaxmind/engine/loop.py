@@ -40,7 +40,9 @@ class Loop:
         self.runner = runner
         pacer = None
         if floor := config.num_tokens_per_iter:
-            pacer = Pacer(floor, config.max_prefill_iters or -(-runner.limit.tokens // floor))
+            pacer = Pacer(
+                floor, config.max_prefill_iters or -(-runner.length_limit.tokens // floor)
+            )
         self.scheduler = Scheduler(runner.limits, pacer)
         self.open: set[Generation] = set()  # Submitted, and not yet told that they have finished.
         self.verdict: tuple[FinishReason, str] | None = None  # Why the loop has ended for good.
@@ -78,7 +80,7 @@ class Loop:
         with self._turn():
             if self._closed:
                 raise RuntimeError(CLOSED)
-            self._catch_up()
+            self._apply_changes()
             if self.asleep:
                 return Work()
             self._interrupted = True
@@ -98,7 +100,7 @@ class Loop:
         """As of now, or, if a step is taking long, as of its start."""
         if self._turn().acquire(timeout=_METRICS_PATIENCE):
             try:
-                self._catch_up()
+                self._apply_changes()
                 self._measure()
             finally:
                 self._lock.release()
@@ -110,7 +112,7 @@ class Loop:
         with self._turn():
             if self.verdict:
                 raise RuntimeError(self.verdict[1])
-            self._catch_up()
+            self._apply_changes()
             try:
                 yield
             finally:
@@ -166,7 +168,7 @@ class Loop:
         self._contended = self._lock.locked()
         return self._lock
 
-    def _catch_up(self) -> None:
+    def _apply_changes(self) -> None:
         if self.verdict:
             return
         if self._interrupted:

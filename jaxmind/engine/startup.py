@@ -36,9 +36,13 @@ def start_engine(
     enable_compilation_cache()
     eos_ids = {*_eos_ids(hf_config), *_eos_ids(origin.generation_config())}
 
-    remedy = config.spell("free some, raise tensor_parallel_size, or adjust gpu_memory_utilization")
+    [pool] = config.pool_settings or ["gpu_memory_utilization"]
+    remedy = config.spell(f"free some, raise tensor_parallel_size, or adjust {pool}")
     # Importing transformers takes as long as loading a small model does.
-    with explain_exhaustion("the model", remedy), ThreadPoolExecutor(1) as background:
+    with (
+        explain_exhaustion("the model with its KV pool", remedy),
+        ThreadPoolExecutor(1) as background,
+    ):
         loading = background.submit(origin.tokenizer, spec)
         runners = [_start_runner(model, config) for model in origin.models(spec, placements)]
         tokenizer = loading.result()
@@ -46,7 +50,7 @@ def start_engine(
         eos_ids.add(tokenizer.eos_id)
     # Some configs give -1, or an id past the vocabulary, to say that there is none.
     eos_ids = {token for token in eos_ids if 0 <= token < spec.vocab}
-    limit = min(runner.limit for runner in runners)
+    limit = min(runner.length_limit for runner in runners)
     intake = Intake(spec, placements[0].dtype, tokenizer, frozenset(eos_ids), limit, config)
     return intake, Gateway([Loop(runner, config) for runner in runners])
 

@@ -55,7 +55,7 @@ def open_pipeline(model: str | os.PathLike[str], settings: Mapping[str, Any]) ->
     renamed = {new: settings[old] for old, new in _TURBOMIND_NAMES.items() if old in settings}
     rest = {name: value for name, value in settings.items() if name not in _TURBOMIND_NAMES}
     with pipeline(model, TurbomindEngineConfig(**renamed), **rest) as pipe:
-        yield Door(pipe.engine.dispatcher.intake.limit.tokens, run)
+        yield Door(pipe.engine.dispatcher.intake.length_limit.tokens, run)
 
 
 def _raise_the_first(errors: list[str]) -> None:

@@ -33,8 +33,8 @@ class Rope:
         return jnp.asarray(self.frequencies(), jnp.float32)
 
     def stretch(self, length: Any) -> Any:
-        """The one number, fixed at admission, by which a request's RoPE may differ from others'.
-        `length` is an integer, or an array of them."""
+        """The one number by which a request's RoPE may differ from others'. It is set at admission,
+        and again at `switch_len`. `length` is an integer, or an array of them."""
         return 1.0
 
     @property

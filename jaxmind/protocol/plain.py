@@ -7,11 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import xxhash
+
 from jaxmind.outputs import Delta
 from jaxmind.protocol.columns import SETTING_COLUMNS, find_columns, is_blank
 from jaxmind.protocol.prompts import without_nulls
 from jaxmind.sampling_params import SamplingParams
-from jaxmind.seeds import row_seed
 from jaxmind.validation import brief
 
 if TYPE_CHECKING:
@@ -77,7 +78,9 @@ def seeded(sampling: Mapping[str, Any], row_id: object) -> Mapping[str, Any]:
     """A job's sampling fields, with one row's seed."""
     if (seed := sampling.get("seed")) is None:
         return sampling
-    return {**sampling, "seed": row_seed(seed, row_id)}
+    # Stored jobs resume by this formula.
+    own = xxhash.xxh3_64_intdigest(f"{seed} {row_id}".encode(errors="surrogatepass"))
+    return {**sampling, "seed": own}
 
 
 def rehearse(llm: "LLM", params: SamplingParams, chat: bool) -> None:

@@ -19,7 +19,7 @@ from pallas_kernels.backends import Backend, obstacle
 
 logger = logging.getLogger(__name__)
 
-_FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+_FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _TENSOR_AXES = ("tp", "tensor", "model")
 # The CUDA context, compiled kernels and graphs live outside JAX's allocator.
@@ -30,12 +30,14 @@ _started_with: float | None = None
 def start_backend(memory_fraction: float, *, preallocate: bool = True) -> None:
     """JAX fixes its share of each GPU when it starts. Unless the user has chosen one, use ours."""
     global _started_with
-    if backends_are_initialized() or any(name in os.environ for name in _FRACTION_VARIABLES):
+    if backends_are_initialized():
         return
-    _started_with = min(memory_fraction, MAX_FRACTION)
-    ours = {_FRACTION_VARIABLES[0]: str(_started_with)}
-    if not preallocate and _PREALLOCATE not in os.environ:
-        ours[_PREALLOCATE] = "false"
+    ours = {}
+    if _chosen_fraction() is None:
+        _started_with = min(memory_fraction, MAX_FRACTION)
+        ours[_FRACTION_VARIABLES[0]] = str(_started_with)
+        if not preallocate and _PREALLOCATE not in os.environ:
+            ours[_PREALLOCATE] = "false"
     os.environ.update(ours)
     try:
         jax.devices()
@@ -50,8 +52,20 @@ def start_backend(memory_fraction: float, *, preallocate: bool = True) -> None:
 
 def allocator_fraction() -> float:
     """The share of each GPU's memory that JAX may allocate."""
-    chosen = [os.environ[name] for name in _FRACTION_VARIABLES if name in os.environ]
-    return _started_with or float(chosen[0] if chosen else 0.75)
+    return _started_with or _chosen_fraction() or 0.75
+
+
+def allocator_bytes(stats: Mapping[str, int]) -> int:
+    """That share in bytes. From JAX 0.12 the default one may grow, and only the pool tells it."""
+    reserves = os.environ.get(_PREALLOCATE) not in ("false", "False", "0")
+    grows = (
+        jax.__version_info__ >= (0, 12) and reserves and not (_started_with or _chosen_fraction())
+    )
+    return min(stats["bytes_limit"], (grows and stats.get("pool_bytes")) or stats["bytes_limit"])
+
+
+def _chosen_fraction() -> float | None:
+    return next((float(os.environ[x]) for x in _FRACTION_VARIABLES if os.environ.get(x)), None)
 
 
 def choose_placements(
@@ -93,12 +107,13 @@ def on_mesh(mesh: object, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def own_jax_settings(on: Placement) -> Iterator[None]:
-    """Our callers use JAX too. Their mesh and type rules must not reach into our programs."""
+    """Our callers use JAX too. Their mesh and other settings must not reach into our programs."""
     with (
         jax.set_mesh(on.mesh),
         jax.enable_x64(False),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
+        jax.threefry_partitionable(True),
     ):
         yield
 

@@ -5,48 +5,24 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from pathlib import Path
 
 import jax
 
 from jaxmind.config import EngineConfig
 from jaxmind.models.decoder import Decoder
-from jaxmind.models.spec import ModelSpec
-from jaxmind.runtime.devices import MAX_FRACTION, allocator_fraction
+from jaxmind.runtime.devices import MAX_FRACTION, allocator_bytes, allocator_fraction
 from jaxmind.validation import check_int
 
 logger = logging.getLogger(__name__)
 
 _GIB = 2**30
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _CPU_POOL_BYTES = _GIB
 _CPU_IDLE_SESSIONS = 32
 # Compiled programs depend on the pool's shape. Coarse steps keep it the same from run to run,
 # and so keep the compilation cache warm.
 _POOL_STEP_BYTES = _GIB // 4
-
-
-class Limit(NamedTuple):
-    """The longest that a sequence may be, and what sets that."""
-
-    tokens: int
-    reason: str
-    setting: str  # The one to change.
-
-    def capped(self, tokens: int, reason: str) -> "Limit":
-        if tokens >= self.tokens:
-            return self
-        logger.warning(
-            "Capping %s from %d to %d tokens, %s", self.setting, self.tokens, tokens, reason
-        )
-        return Limit(tokens, reason, self.setting)
-
-
-def length_limit(spec: ModelSpec, config: EngineConfig) -> Limit:
-    setting = config.spell("max_model_len")
-    limit = Limit(config.max_model_len or spec.max_len, setting, setting)
-    if config.allow_long_max_model_len:
-        return limit
-    return limit.capped(spec.max_len, "the model's context")
 
 
 def check_weights_fit(model: Decoder, replicas: int) -> None:
@@ -107,7 +83,7 @@ def count_pages(model: Decoder, config: EngineConfig, max_len: int) -> int:
     if fitting < (asked or 1):
         named = config.pool_settings[0] if asked else None
         wanted = f"{named}={getattr(config, named)}" if named else "even one KV page"
-        knob = "kvcache_memory_fraction" if share else "gpu_memory_utilization"
+        knob = named or ("kvcache_memory_fraction" if share else "gpu_memory_utilization")
         raise ValueError(
             config.spell(
                 f"there is no room for {wanted}: a page takes {page_bytes / 2**20:.1f} MiB, and "
@@ -153,7 +129,11 @@ def _weight_bytes(model: Decoder) -> int:
 
 
 def _host_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    try:
+        return min(installed, int(_CONTAINER_LIMIT.read_text()))
+    except (OSError, ValueError):  # No container, or one without a limit.
+        return installed
 
 
 def _gpu_bytes(model: Decoder, config: EngineConfig) -> tuple[int, int]:
@@ -162,7 +142,7 @@ def _gpu_bytes(model: Decoder, config: EngineConfig) -> tuple[int, int]:
     if granted < wanted and not config.pool_settings:
         logger.warning(
             "JAX was started with %.0f%% of GPU memory, which caps gpu_memory_utilization=%g; "
-            "create the engine before using JAX, or set XLA_PYTHON_CLIENT_MEM_FRACTION",
+            "create the engine before using JAX, or set XLA_CLIENT_MEM_FRACTION",
             100 * granted,
             config.gpu_memory_utilization,
         )
@@ -173,7 +153,7 @@ def _gpu_bytes(model: Decoder, config: EngineConfig) -> tuple[int, int]:
             "JAX's allocator reports no memory limit: unset XLA_PYTHON_CLIENT_ALLOCATOR"
         )
     allowed, free = (
-        min(int(s["bytes_limit"] * fraction / granted) - s["bytes_in_use"] for s in stats)
+        min(int(allocator_bytes(s) * fraction / granted) - s["bytes_in_use"] for s in stats)
         for fraction in (min(wanted, granted), 1)
     )
     return allowed, free

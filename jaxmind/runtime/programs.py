@@ -1,4 +1,4 @@
-"""The compiled programs, each bucketed in one dimension. Nothing else ever compiles.
+"""The compiled programs, each bucketed in one dimension. No other step ever compiles.
 
 Weights are a flat list of arguments; the model is put together again only while tracing.
 """
@@ -163,7 +163,7 @@ class Programs:
                 step = jax.jit(steps.gather, out_shardings=whole)
                 return step, (states(size), array(chunk))
             case "logits":
-                step = self._jit(steps.project, [], whole, rows=size)
+                step = self._jit(steps.logits, [], whole, rows=size)
                 return step, (weights, states(chunk))
             case "install":
                 step = jax.jit(steps.install, donate_argnums=0, out_shardings=whole)

@@ -11,7 +11,8 @@ from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import zeros_like
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime.devices import own_jax_settings
-from jaxmind.runtime.memory import count_pages, length_limit
+from jaxmind.runtime.length_limit import length_limit
+from jaxmind.runtime.memory import count_pages
 from jaxmind.runtime.packing import Packer, pack_patches, pack_tokens
 from jaxmind.runtime.programs import Key, Programs, Shapes, top_width
 from jaxmind.runtime.recipe import Owners, Recipe
@@ -63,7 +64,7 @@ class InFlight:
 
 class Runner:
     def __init__(self, model: Decoder, config: EngineConfig) -> None:
-        self.model, self.on, self._slot_count = model, model.on, config.slots
+        self.model, self.on = model, model.on
         page_size, limit = config.kvcache_block_size, length_limit(model.spec, config)
         windows = model.spec.cache_groups.windows
         limits = Limits(
@@ -74,11 +75,13 @@ class Runner:
             prefix_caching=config.enable_prefix_caching,
             windows=windows,
         )
-        self.limit = limit.capped(capacity(limits), "what the KV pool holds")
+        self.length_limit = limit.capped(
+            capacity(limits), "what the KV pool holds", config.spell("num_kvcache_blocks")
+        )
 
         self.take_weights()
-        self._packer = Packer(config.slots, len(windows), -(-self.limit.tokens // page_size))
-        shapes = Shapes(limits.pages + 1, self.limit.tokens, self._packer.width)
+        self._packer = Packer(config.slots, len(windows), -(-self.length_limit.tokens // page_size))
+        shapes = Shapes(limits.pages + 1, self.length_limit.tokens, self._packer.width)
         self.programs = Programs(model, config, shapes)
         self.limits = replace(limits, burst=self.programs.burst)
         self.caches: list[Cache] = []
@@ -114,7 +117,7 @@ class Runner:
         """Compile while the pool's memory is free for tuning, then run each bucket on padding."""
         self.programs.compile_all(self.programs.ordinary())
         self.reset()
-        buckets, padding = self.programs.buckets, self._packer.rows([], self._slot_count)
+        buckets, padding = self.programs.buckets, self._packer.rows([], self.limits.slots)
         for size in reversed(buckets.tokens.sizes):
             _, last_hidden = self._forward([], padding[:size], size, {})
         for size in buckets.sample_rows.sizes:
@@ -138,7 +141,7 @@ class Runner:
         else:
             bucket = buckets.tokens.fit(sum(grant.size for grant in grants))
             sample_bucket = buckets.sample_rows.fit(len(grants))
-            rows = self._packer.rows(grants, max(min(bucket, self._slot_count), sample_bucket))
+            rows = self._packer.rows(grants, max(min(bucket, self.limits.slots), sample_bucket))
             hidden, last_hidden = self._forward(grants, rows[:bucket], bucket, owners)
             if drawing:
                 flight.unsampled = Unsampled(rows[:sample_bucket], last_hidden)
@@ -165,7 +168,7 @@ class Runner:
     def _admit(self, seq: Sequence, recipe: Recipe) -> None:
         self._packer.assign(seq.slot, recipe.settings, recipe.stretch)
         if recipe.constraints is not None:
-            history = np.zeros(self.limit.tokens, np.int32)
+            history = np.zeros(self.length_limit.tokens, np.int32)
             history[: len(seq.tokens)] = seq.tokens
             row = history, recipe.constraints
             self._slots = self.programs[Key("install")](self._slots, np.int32(seq.slot), row)

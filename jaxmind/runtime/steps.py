@@ -135,7 +135,7 @@ def gather(
     return hidden[at]
 
 
-def project(
+def logits(
     model: Decoder, hidden: Float[Array, "chunk states"], *, rows: int
 ) -> Float[Array, "rows vocab"]:
     return model.logits(hidden[:rows, : model.spec.hidden]).astype(model.on.dtype)

@@ -66,12 +66,15 @@ def test_the_callers_jax_settings_change_nothing(tiny):
         jax.enable_x64(True),
         jax.numpy_rank_promotion("raise"),
         jax.numpy_dtype_promotion("strict"),
+        jax.threefry_partitionable(False),
     ):
         llm = LLM(tiny().folder, **SMALL)
         inside = llm.generate(prompts, params)
+        drawn = llm.generate(prompts, SamplingParams(seed=0))
     with compilations() as seen:
         outside = llm.generate(prompts, params)
     assert not seen
+    assert drawn == LLM(tiny().folder, **SMALL).generate(prompts, SamplingParams(seed=0))
     for outputs in (inside, outside):
         expected = [tiny().greedy(prompt, 6, repetition_penalty=1.2) for prompt in prompts]
         assert [output.token_ids for output in outputs] == expected
@@ -102,9 +105,9 @@ def test_too_few_devices(tiny, monkeypatch):
         LLM(tiny().folder, tensor_parallel_size=4)
 
 
-@pytest.mark.parametrize(("own", "during"), [(None, "0.8"), ("0.3", None)])
+@pytest.mark.parametrize(("own", "during"), [(None, "0.8"), ("0.3", "0.3")])
 def test_the_memory_fraction_is_set_only_while_jax_starts(monkeypatch, own, during):
-    variable, seen = "XLA_PYTHON_CLIENT_MEM_FRACTION", [None]
+    variable, seen = "XLA_CLIENT_MEM_FRACTION", [None]
     monkeypatch.setattr(os, "environ", {variable: own} if own else {})
     monkeypatch.setattr(devices, "_started_with", None)
     monkeypatch.setattr(devices, "backends_are_initialized", lambda: False)
@@ -112,6 +115,33 @@ def test_the_memory_fraction_is_set_only_while_jax_starts(monkeypatch, own, duri
     devices.start_backend(0.8)
     assert (seen[-1], os.environ.get(variable)) == (during, own)
     assert devices.allocator_fraction() == float(own or during)
+
+
+def test_a_default_share_that_may_grow_counts_as_what_is_reserved(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(devices, "_started_with", None)
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
+    assert devices.allocator_bytes({"bytes_limit": 80, "pool_bytes": 60}) == 60
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    assert devices.allocator_bytes({"bytes_limit": 60, "pool_bytes": 2}) == 60
+
+
+def test_a_containers_memory_limit_counts(tiny, tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("1000\n")
+    monkeypatch.setattr("jaxmind.runtime.memory._CONTAINER_LIMIT", tmp_path / "memory.max")
+    with pytest.raises(MemoryError, match="use a smaller model"):
+        LLM(tiny().folder)
+
+
+def test_a_step_without_memory_says_what_to_lower(tiny, monkeypatch):
+    def exhausted(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    llm = LLM(tiny().folder, **SMALL)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError, match="lower max_num_batched"):
+        patch.setattr(llm._gateway.loops[0].runner, "dispatch", exhausted)
+        llm.generate([[1]])
+    assert llm.generate([[1]], SamplingParams(0, 1))[0].token_ids == tiny().greedy([1], 1)
 
 
 def test_an_unusable_compilation_cache_is_only_a_warning(tmp_path, monkeypatch, caplog):

@@ -12,8 +12,8 @@ from typing import Any
 
 from jaxmind.api.turbomind.dispatcher import Dispatcher
 from jaxmind.api.turbomind.generation_config import GenerationConfig
+from jaxmind.api.turbomind.histories import SessionParam
 from jaxmind.api.turbomind.prompter import Prompter, as_messages, is_textual
-from jaxmind.engine.sessions import SessionParam
 from jaxmind.text.detokenizer import Detokenizer
 
 Pairs = list[tuple[Any, str]]  # Each turn's prompt and reply.

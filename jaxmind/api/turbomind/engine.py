@@ -42,7 +42,9 @@ class Engine:
         shared = replace(shared, max_model_len=shared.max_model_len or default_context(hf_config))
         intake, gateway = start_engine(Files(source, shared), hf_config, shared)
         # As they are in force, with the defaults filled in.
-        self.config = replace(asked, session_len=intake.limit.tokens, max_batch_size=shared.slots)
+        self.config = replace(
+            asked, session_len=intake.length_limit.tokens, max_batch_size=shared.slots
+        )
         self.dispatcher = Dispatcher(intake, gateway)
         self._slots, self._callbacks = shared.slots, Callbacks()
 

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 from jaxmind.api.turbomind.dispatcher import Dispatcher
 from jaxmind.api.turbomind.generation_config import GenerationConfig
+from jaxmind.api.turbomind.histories import SessionParam
 from jaxmind.api.turbomind.prompter import Prompter
 from jaxmind.api.turbomind.response import Responder, Response
 from jaxmind.api.turbomind.session import Running, Session
+from jaxmind.api.turbomind.status import Refusal
 from jaxmind.engine.generation import Generation, News
-from jaxmind.engine.sessions import SessionParam
-from jaxmind.engine.status import Refusal
 from jaxmind.interrupts import uninterrupted
 
 logger = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ class Exchange:
         try:
             ids, place, input_len = self._encode(ask)
             length = len(ids) + (place.step if place else 0)
-            if ask.config.max_new_tokens is None and length >= intake.limit.tokens:
+            if ask.config.max_new_tokens is None and length >= intake.length_limit.tokens:
                 self._responses.put(Response("", 0, input_len, "length", index=index))
                 return None
             include_stop, settled = ask.config.include_stop_str_in_output, Event()

@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmind.api.turbomind.status import Refusal, Status
 from jaxmind.engine.intake import Intake
-from jaxmind.engine.status import Refusal, Status
 from jaxmind.runtime.embeddings import Span
 from jaxmind.validation import as_array, brief, check_names
 
@@ -54,16 +54,16 @@ def read_ids(ids: object, intake: Intake) -> list[int]:
 
 
 def check_length(tokens: int, intake: Intake) -> None:
-    if tokens > intake.limit.tokens:
+    if tokens > intake.length_limit.tokens:
         raise too_long(f"{tokens} tokens", intake)
 
 
 def too_long(size: str, intake: Intake) -> Refusal:
-    limit = intake.limit
+    limit = intake.length_limit
     return Refusal(
         Status.TOO_LONG,
         f"history and input have {size}, and the limit is {limit.tokens} tokens ({limit.reason}): "
-        "shorten them, or raise that limit",
+        f"shorten them, or change {limit.remedy}",
     )
 
 

@@ -14,10 +14,10 @@ def cross_entropies(sequences: list[object], intake: Intake, gateway: Gateway) -
     generations = []
     for i, given in enumerate(sequences):
         ids = intake.token_ids(given, f"input_ids[{i}]")
-        if not 1 < len(ids) <= intake.limit.tokens:
+        if not 1 < len(ids) <= intake.length_limit.tokens:
             raise ValueError(
                 f"input_ids[{i}] has {len(ids)} tokens: "
-                f"use 2 to {intake.limit.tokens} ({intake.limit.reason})"
+                f"use 2 to {intake.length_limit.tokens} ({intake.length_limit.reason})"
             )
         generations += intake.generations(ids, params, i)
         generations[-1].listener = finished.put

@@ -8,11 +8,11 @@ from typing import Any
 from jaxmind.api.turbomind.callbacks import Callbacks
 from jaxmind.api.turbomind.dispatcher import Dispatcher
 from jaxmind.api.turbomind.generation_config import GenerationConfig
+from jaxmind.api.turbomind.histories import SessionParam
 from jaxmind.api.turbomind.inputs import read_inputs
 from jaxmind.api.turbomind.output import RequestOutput, State
+from jaxmind.api.turbomind.status import Refusal, Status
 from jaxmind.engine.generation import Generation
-from jaxmind.engine.sessions import SessionParam
-from jaxmind.engine.status import Refusal, Status
 from jaxmind.interrupts import uninterrupted
 from jaxmind.validation import brief, check_instance
 
@@ -70,7 +70,7 @@ class ModelRequest:
         """Ends the latest request with CANCEL, unless it has finished."""
         if latest := self._latest:
             self._dispatcher.gateway.cancel([latest])
-            self._dispatcher.gateway.catch_up()
+            self._dispatcher.gateway.apply_changes()
 
     def end(
         self, session_id: Hashable, callback: Callable[[Status], object] | None = None

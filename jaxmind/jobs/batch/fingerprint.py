@@ -97,7 +97,7 @@ def _sample(source: Source) -> dict[str, Any]:
     """Some of every tensor, since fine-tuning may change only a few of them."""
     tensors = {}
     # The reader fetches the files, and checks their headers.
-    for path in sorted(set(SafetensorsReader(source).paths.values())):
+    for path in sorted(set(SafetensorsReader(source).files.values())):
         with path.open("rb", buffering=_WINDOW_BYTES) as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             header.pop("__metadata__", None)
