@@ -33,8 +33,8 @@ def bench(
 ) -> None:
     """Measure tokens per second against the device's roofline, or those of an installed peer.
 
-    WORKLOADS are mixed, single, prefill, filtered or schema, with -0.6b, -8b or -8b-int4 unless
-    --model is given. Without it, schema downloads SmolLM2's tokenizer.
+    WORKLOADS are mixed, single, prefill, filtered or schema, with -0.6b, -8b, -8b-int4 or
+    -30b-a3b unless --model is given. Without it, schema downloads SmolLM2's tokenizer.
     """
     from jaxmind.jobs.bench import run_benchmarks
     from jaxmind.jobs.bench_peer import run_peer, suits_peers
