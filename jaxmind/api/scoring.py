@@ -1,7 +1,7 @@
 """Turns contexts and continuations into generations that only score their prompts."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from jaxmind.engine.generation import Generation
 from jaxmind.engine.intake import Extras, Intake, Prompt
 from jaxmind.outputs import Score
 from jaxmind.sampling_params import SamplingParams
+from jaxmind.text.tokenizer import shared_length
 from jaxmind.validation import as_array, list_prompts
 
 # One alternative tells whether a token is the likeliest. The sample only ends the generation.
@@ -104,7 +105,7 @@ class _Encoder:
             if id(left) not in self._contexts:
                 self._contexts[id(left)] = self._intake.token_ids(left, f"context {place}")
             context = self._contexts[id(left)]
-        elif isinstance(right, str) and (n := _shared_length(known[left], known[left + right])):
+        elif isinstance(right, str) and (n := shared_length(known[left], known[left + right])):
             # Together, as the model would have seen them. A token that spans both is scored.
             return self._contexts.setdefault((left, n), known[left][:n]), known[left + right][n:]
         else:
@@ -126,8 +127,3 @@ class _Encoder:
             f"pair {place} has {size}, and all but its last token must fit in "
             f"{limit.tokens} ({limit.reason}): shorten it, or change {limit.remedy}"
         )
-
-
-def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -29,7 +29,7 @@ from jaxmind.scheduling.sequence import Memo, Sequence
 from jaxmind.text.grammar import GrammarCompiler, GrammarError, Guide
 from jaxmind.text.tokenizer import Tokenizer
 from jaxmind.text.transcript import Transcript
-from jaxmind.validation import as_array, brief
+from jaxmind.validation import PromptTooLong, as_array, brief
 
 Prompt = str | abc.Sequence[int] | np.ndarray
 
@@ -181,9 +181,9 @@ class Intake:
             raise self._too_long(index, f"{len(prompt)} tokens")
         return self.token_ids(prompt, f"prompt {index}")
 
-    def _too_long(self, index: int, size: str) -> ValueError:
+    def _too_long(self, index: int, size: str) -> PromptTooLong:
         tokens, reason, _, remedy = self.length_limit
-        return ValueError(
+        return PromptTooLong(
             f"prompt {index} has {size}, which leaves no room for output within "
             f"{tokens} tokens ({reason}): shorten it, or change {remedy}"
         )

@@ -15,14 +15,8 @@ import jaxmind
 from jaxmind.extras import require_extra
 from jaxmind.outputs import Delta
 from jaxmind.protocol.columns import PROMPT_COLUMNS, is_blank, unclashed
-from jaxmind.protocol.plain import (
-    ROW_FAULTS,
-    RowParser,
-    describe_fault,
-    engine_failure,
-    rehearse,
-    seeded,
-)
+from jaxmind.protocol.errors import INPUT_FAULTS
+from jaxmind.protocol.plain import RowParser, describe_fault, engine_failure, rehearse, seeded
 from jaxmind.protocol.sampling import ARRAY_FIELDS
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.validation import brief, check_instance
@@ -95,7 +89,7 @@ class GenerateStage:
                 row.pop(self._id_column, None)  # It may have the name of a setting.
             prompt, params, _ = self._parser.parse(row, defaults, self._llm)
             self._llm.submit(prompt, params, heard.put)
-        except ROW_FAULTS as error:
+        except INPUT_FAULTS as error:
             failure = {"error": describe_fault(error)}
             return lambda: failure
         return lambda: self._result([heard.get() for _ in range(params.n)], len(prompt))

@@ -6,6 +6,9 @@ from jaxmind.outputs import Completion
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
+# What the contents of a request or a row can raise. Anything else is our fault.
+INPUT_FAULTS = (ValueError, OverflowError, RecursionError)
+
 
 class RequestError(ValueError):
     def __init__(

@@ -18,9 +18,6 @@ from jaxmind.validation import brief
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
 
-# What a row's own contents can raise. Anything else is our fault, and stops the job.
-ROW_FAULTS = (ValueError, OverflowError, RecursionError)
-
 
 class PlainRequest(NamedTuple):
     prompt: list[int]
@@ -41,7 +38,7 @@ class RowParser:
     def parse(
         self, cells: Mapping[str, Any], defaults: Mapping[str, Any], llm: "LLM"
     ) -> PlainRequest:
-        """`cells` has some of `columns`, and overrides `defaults`. Raises one of ROW_FAULTS."""
+        """`cells` has some of `columns`, and overrides `defaults`. Raises one of INPUT_FAULTS."""
         given = {name: cell for name, cell in cells.items() if not is_blank(cell)}
         settings = {name: _setting(name, given[name]) for name in given if name in SETTING_COLUMNS}
         settings = {name: value for name, value in settings.items() if not is_blank(value)}

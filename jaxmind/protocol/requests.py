@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from jaxmind.protocol.errors import RequestError
+from jaxmind.protocol.errors import INPUT_FAULTS, RequestError
 from jaxmind.protocol.fields import Fields
 from jaxmind.protocol.prompts import read_messages, read_prompts, read_template_variables
 from jaxmind.protocol.sampling import ARRAY_FIELDS, check_stops, read_sampling
 from jaxmind.sampling_params import MAX_LOGPROBS, MAX_SAMPLES, SamplingParams
-from jaxmind.validation import brief, check_int
+from jaxmind.validation import PromptTooLong, brief, check_int
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
@@ -91,9 +91,9 @@ def parse_request(url: str, body: object, llm: "LLM", defaults: Mapping[str, Any
         return read(Fields(body, "the request"), llm, defaults)
     except RequestError:
         raise
-    except (ValueError, OverflowError, RecursionError) as error:
+    except INPUT_FAULTS as error:
         # Clients shorten a conversation and try again when they see this code.
-        code = "context_length_exceeded" if "leaves no room" in str(error) else None
+        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
         raise RequestError(str(error), code=code) from None
 
 

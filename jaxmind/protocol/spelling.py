@@ -17,7 +17,7 @@ class Speller:
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self.tokenizer = tokenizer
-        backend = tokenizer and getattr(tokenizer.hf, "backend_tokenizer", None)
+        backend = tokenizer and tokenizer.backend
         self._byte_level = "ByteLevel" in repr(backend and backend.decoder)
         added = tokenizer.added_ids if tokenizer else {}
         special = tokenizer.special_ids if tokenizer else {}

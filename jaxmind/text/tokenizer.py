@@ -162,6 +162,12 @@ class Tokenizer:
         return whole[::-1].index(plain[-1]) if plain else 0
 
 
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many leading ids two encodings have in common."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
 def _hush_transformers() -> None:
     """It would warn that PyTorch, which we do not need, is missing."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -15,6 +15,7 @@ from jaxmind.api.turbomind.generation_config import GenerationConfig
 from jaxmind.api.turbomind.histories import SessionParam
 from jaxmind.api.turbomind.prompter import Prompter, as_messages, is_textual
 from jaxmind.text.detokenizer import Detokenizer
+from jaxmind.text.tokenizer import shared_length
 
 Pairs = list[tuple[Any, str]]  # Each turn's prompt and reply.
 
@@ -51,12 +52,12 @@ class Conversation:
             if len(sequels) == 1:
                 return Turn(self.tokens + self._encode_sequel(sequels[0]), known)
         tokens = prompter.encode([*earlier, *new], True, variables)
-        return Turn(tokens, _shared_length(self.tokens, tokens))
+        return Turn(tokens, shared_length(self.tokens, tokens))
 
     def locate(self, turn: Turn) -> SessionParam:
         """Where the engine's history, which keeps stops and abandoned turns, parts from `turn`."""
         stored = self._dispatcher.sessions.tokens(self._key)
-        step = _shared_length(stored or [], turn.tokens[: turn.kept])
+        step = shared_length(stored or [], turn.tokens[: turn.kept])
         return SessionParam(self._key, step, start_flag=stored is None)
 
     def commit(
@@ -86,8 +87,3 @@ class Conversation:
                 reply = messages.pop()["content"] + reply
             messages.append({"role": "assistant", "content": reply})
         return messages
-
-
-def _shared_length(a: list[int], b: list[int]) -> int:
-    differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(differences, min(len(a), len(b)))

@@ -59,9 +59,8 @@ class ModelRequest:
         except (Refusal, ValueError) as error:
             status = error.status if isinstance(error, Refusal) else Status.INVALID
             output._post(State(status, 0, str(error)))
-        except (
-            KeyboardInterrupt
-        ):  # Nobody would hear of the request, and its session would be busy.
+        except KeyboardInterrupt:
+            # Nobody would hear of the request, and its session would be busy.
             self.cancel()
             raise
         return output

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from jaxmind.jobs.batch.formats import Format, Task, Work
 from jaxmind.jobs.batch.journal import as_line
 from jaxmind.outputs import Delta
-from jaxmind.protocol.plain import ROW_FAULTS, engine_failure
+from jaxmind.protocol.errors import INPUT_FAULTS
+from jaxmind.protocol.plain import engine_failure
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
@@ -58,7 +59,7 @@ class Feeder:
                 return
             try:
                 self._submit(task)
-            except ROW_FAULTS as error:
+            except INPUT_FAULTS as error:
                 yield self._failure(task, error)
         yield from self.collect()
 
@@ -83,7 +84,7 @@ class Feeder:
                 listener = partial(self._listen, flight, index)
                 cancels.append(self._llm.submit(prompt, work.params, listener))
                 self._open += work.params.n
-        except ROW_FAULTS:
+        except INPUT_FAULTS:
             flight.abandoned = True
             for cancel in cancels:
                 cancel()
@@ -104,7 +105,7 @@ class Feeder:
         try:
             record = flight.work.answer([[flight.samples[p, s] for s in samples] for p in prompts])
             return Line(as_line(record), failed=False)
-        except ROW_FAULTS as error:
+        except INPUT_FAULTS as error:
             return self._failure(flight.task, error)
 
     def _failure(self, task: Task, error: Exception) -> Line:
