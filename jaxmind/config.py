@@ -153,6 +153,11 @@ class EngineConfig:
         return [name for name in names if getattr(self, name)]
 
     @property
+    def pool_sized_by(self) -> str:
+        """The setting that decides the KV pool's size, whether given or by default."""
+        return next(iter(self.pool_settings), "gpu_memory_utilization")
+
+    @property
     def slots(self) -> int:
         """Sequences that can run at once: each needs a token of every step's budget."""
         return min(self.max_num_seqs, self.max_num_batched_tokens)

@@ -108,7 +108,8 @@ def brief(value: object) -> str:
 def some(names: Iterable[str], most: int = 3) -> str:
     """The first few, for a one-line message."""
     ordered = sorted(names)
-    return ", ".join(ordered[:most]) + f" and {len(ordered) - most} more" * (len(ordered) > most)
+    shown, hidden = ", ".join(ordered[:most]), len(ordered) - most
+    return f"{shown} and {hidden} more" if hidden > 0 else shown
 
 
 def check_numbers(name: str, values: object, most: int) -> tuple[float, ...]:

@@ -36,8 +36,8 @@ def start_engine(
     enable_compilation_cache()
     eos_ids = {*_eos_ids(hf_config), *_eos_ids(origin.generation_config())}
 
-    [pool] = config.pool_settings or ["gpu_memory_utilization"]
-    remedy = config.spell(f"free some, raise tensor_parallel_size, or adjust {pool}")
+    knob = config.pool_sized_by
+    remedy = config.spell(f"free some, raise tensor_parallel_size, or adjust {knob}")
     # Importing transformers takes as long as loading a small model does.
     with (
         explain_exhaustion("the model with its KV pool", remedy),

@@ -57,11 +57,12 @@ def allocator_fraction() -> float:
 
 def allocator_bytes(stats: Mapping[str, int]) -> int:
     """That share in bytes. From JAX 0.12 the default one may grow, and only the pool tells it."""
+    limit = stats["bytes_limit"]
     reserves = os.environ.get(_PREALLOCATE) not in ("false", "False", "0")
-    grows = (
-        jax.__version_info__ >= (0, 12) and reserves and not (_started_with or _chosen_fraction())
-    )
-    return min(stats["bytes_limit"], (grows and stats.get("pool_bytes")) or stats["bytes_limit"])
+    is_default = not (_started_with or _chosen_fraction())
+    if jax.__version_info__ >= (0, 12) and reserves and is_default:
+        return min(limit, stats.get("pool_bytes") or limit)
+    return limit
 
 
 def _chosen_fraction() -> float | None:

@@ -81,9 +81,8 @@ def count_pages(model: Decoder, config: EngineConfig, max_len: int) -> int:
 
     fitting = room // page_bytes - 1
     if fitting < (asked or 1):
-        named = config.pool_settings[0] if asked else None
-        wanted = f"{named}={getattr(config, named)}" if named else "even one KV page"
-        knob = named or ("kvcache_memory_fraction" if share else "gpu_memory_utilization")
+        knob = config.pool_sized_by
+        wanted = f"{knob}={getattr(config, knob)}" if asked else "even one KV page"
         raise ValueError(
             config.spell(
                 f"there is no room for {wanted}: a page takes {page_bytes / 2**20:.1f} MiB, and "
