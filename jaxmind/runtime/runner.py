@@ -75,9 +75,9 @@ class Runner:
             prefix_caching=config.enable_prefix_caching,
             windows=windows,
         )
-        self.length_limit = limit.capped(
-            capacity(limits), "what the KV pool holds", config.spell("num_kvcache_blocks")
-        )
+        # A second way to size the pool would clash with the one that was given.
+        remedy = config.spell(next(iter(config.pool_settings), "num_kvcache_blocks"))
+        self.length_limit = limit.capped(capacity(limits), "what the KV pool holds", remedy)
 
         self.take_weights()
         self._packer = Packer(config.slots, len(windows), -(-self.length_limit.tokens // page_size))

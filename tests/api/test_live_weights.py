@@ -319,5 +319,8 @@ def test_the_pool_can_be_sized_in_bytes(base):
     llm = LLM(base.folder, kv_cache_memory_bytes=200_000, **settings)
     page = 2 * 16 * 2 * 2 * 16 * 4  # Layers, tokens, K and V, heads, their size, and bytes.
     assert 200_000 - page < sum(x.nbytes for x in llm._gateway.loops[0].runner.caches) <= 200_000
+    small = LLM(base.folder, kv_cache_memory_bytes=2 * page, **settings)
+    with pytest.raises(ValueError, match=r"what the KV pool holds.* kv_cache_memory_bytes"):
+        small.generate([[1] * 20])
     with pytest.raises(ValueError, match=f"kv_cache_memory_bytes=9 .* at least {2 * page}"):
         LLM(base.folder, kv_cache_memory_bytes=9, **settings)
