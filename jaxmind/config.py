@@ -59,6 +59,7 @@ class EngineConfig:
     quant_policy: int = setting(
         0, "Bits for each value in the KV cache: 8, 4, or 0 for the dtype's."
     )
+    mix_prompt_into_seed: bool = setting(True, "Under one seed, each prompt gets its own noise.")
     # Hooks, traced into the compiled steps. They are for Python callers, and have no flags.
     logits_processor: Callable[..., Any] | None = None
     hidden_layers: Sequence[int] = ()
@@ -111,6 +112,7 @@ class EngineConfig:
             "trust_remote_code",
             "allow_long_max_model_len",
             "use_logn_attn",
+            "mix_prompt_into_seed",
         ):
             check_flag(name, getattr(self, name))
         for name in ("revision", "download_dir"):

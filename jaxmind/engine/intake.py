@@ -109,7 +109,7 @@ class Intake:
         self._check_ids("bad_token_ids", extras.banned_ids)
         constraints = self._constraints(params, stops, len(prompt), extras, bool(grammar))
         rope = self.spec.rope
-        seed = secrets.randbits(64) if params.seed is None else params.seed
+        seed = self._seed(params, prompt, extras)
         spelt = self.tokenizer.size if self.tokenizer else self.spec.vocab
         settings = settings_for(params, len(prompt), min(self.spec.vocab, spelt))._replace(
             constrained=constraints is not None, guided=grammar is not None
@@ -158,6 +158,17 @@ class Intake:
         if self.tokenizer is None:
             raise ValueError(f"{purpose} needs a tokenizer, and this model has none: use token ids")
         return self.tokenizer
+
+    def _seed(self, params: SamplingParams, prompt: list[int], extras: Extras) -> str:
+        """With equal noise, prompts that are alike would mostly get the same completion."""
+        if params.seed is None:
+            return secrets.token_hex(8)
+        if not self._config.mix_prompt_into_seed:
+            return str(params.seed)
+        digest = xxhash.xxh3_64(np.asarray(prompt, "<i4").tobytes())
+        for span in extras.spans:
+            digest.update(np.asarray(span.rows).tobytes())
+        return f"{params.seed} {digest.hexdigest()}"
 
     def _check_hooks(self, params: SamplingParams) -> None:
         for asked, hook in (
