@@ -59,6 +59,12 @@ class EngineConfig:
     quant_policy: int = setting(
         0, "Bits for each value in the KV cache: 8, 4, or 0 for the dtype's."
     )
+    generation_config: str = setting(
+        "auto", "auto takes sampling defaults from generation_config.json; none does not."
+    )
+    parse_special_tokens: bool = setting(
+        False, "Read a special token's spelling in a user or tool message as that token."
+    )
     mix_prompt_into_seed: bool = setting(True, "Under one seed, each prompt gets its own noise.")
     # Hooks, traced into the compiled steps. They are for Python callers, and have no flags.
     logits_processor: Callable[..., Any] | None = None
@@ -105,6 +111,8 @@ class EngineConfig:
             "model_format", self.model_format, (None, "hf", "awq", "gptq", "compressed-tensors")
         )
         check_choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
+        # vLLM's word for none is "vllm".
+        check_choice("generation_config", self.generation_config, ("auto", "none", "vllm"))
         for name in (
             "enforce_eager",
             "enable_prefix_caching",
@@ -112,6 +120,7 @@ class EngineConfig:
             "trust_remote_code",
             "allow_long_max_model_len",
             "use_logn_attn",
+            "parse_special_tokens",
             "mix_prompt_into_seed",
         ):
             check_flag(name, getattr(self, name))

@@ -23,6 +23,11 @@ from jaxmind.validation import (
 MAX_LOGPROBS = 1024
 MAX_SAMPLES = 16384
 MAX_PROCESSOR_ARGS = 8
+# Trainers and clients pass None for a filter or a penalty that they do not want.
+_NONE_IS_OFF = (
+    *("top_k", "top_p", "min_p", "min_tokens"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+)
 
 
 @dataclass(frozen=True)
@@ -60,8 +65,11 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         store_plain_numbers(self)
+        for name in _NONE_IS_OFF:
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, getattr(SamplingParams, name))
         check_float("temperature", self.temperature, 0, 1e6)
-        check_float("top_p", self.top_p, 0, 1, open_low=True)
+        check_float("top_p", self.top_p, 0, 1)
         check_float("min_p", self.min_p, 0, 1)
         check_float("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
         check_float("frequency_penalty", self.frequency_penalty, -2, 2)

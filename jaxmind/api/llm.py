@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import chain, count
+from types import MappingProxyType
 from typing import Any, Self, TypeVar
 
 from jax.sharding import Mesh
@@ -27,6 +28,7 @@ from jaxmind.engine.updater import Updater
 from jaxmind.models.hf_config import as_dict
 from jaxmind.outputs import Delta, Metrics, Output, Score
 from jaxmind.runtime.devices import on_mesh
+from jaxmind.sampling_defaults import log_sampling_defaults, read_sampling_defaults
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.text.tokenizer import Conversation, Tokenizer
 from jaxmind.validation import brief, list_prompts
@@ -76,6 +78,9 @@ class LLM:
     def _start(self, origin: Origin, hf_config: dict[str, Any], config: EngineConfig) -> None:
         self.config = config
         self._intake, self._gateway = start_engine(origin, hf_config, config)
+        declared = origin.generation_config() if config.generation_config == "auto" else {}
+        log_sampling_defaults(declared)
+        self._sampling_defaults = read_sampling_defaults(declared)
         if self.config.data_parallel_size > 1:
             self._gateway.start()
         self._updater = Updater(self._gateway)
@@ -99,6 +104,11 @@ class LLM:
         return self._intake.length_limit.tokens
 
     @property
+    def sampling_defaults(self) -> Mapping[str, Any]:
+        """The fields of SamplingParams that generation_config.json sets."""
+        return MappingProxyType(self._sampling_defaults)
+
+    @property
     def weight_version(self) -> int:
         """How many times the weights have been updated."""
         return self._gateway.loops[0].weight_version
@@ -115,7 +125,7 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[Output]:
         """One output for each prompt, in order. A prompt is text or token ids."""
-        requests = _pair(prompts, sampling_params)
+        requests = self._pair(prompts, sampling_params)
         results: list[dict[int, News]] = [{} for _ in requests]
         expected = sum(params.n for _, params in requests)
         with (
@@ -164,7 +174,7 @@ class LLM:
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Sampling = None
     ) -> Generator[Delta, None, None]:
         """Yield completions as they grow, interleaved. Dropping the iterator cancels the rest."""
-        requests, reported = _pair(prompts, sampling_params), set[int]()
+        requests, reported = self._pair(prompts, sampling_params), set[int]()
         take_in = partial(self._take_in, Counter())
         with closing(self._run(requests, take_in, streaming=True)) as updates:
             for generation, news in updates:
@@ -308,7 +318,7 @@ class LLM:
     def _take_one(
         self, prompt: Prompt, sampling_params: SamplingParams | None, index: int
     ) -> list[Generation]:
-        [(_, params)] = _pair([prompt], sampling_params)
+        [(_, params)] = self._pair([prompt], sampling_params)
         [ids] = self._intake.encode([prompt])
         return self._intake.generations(ids, params, index)
 
@@ -333,18 +343,17 @@ class LLM:
             for start in range(0, len(group), share)
         ]
 
-
-def _pair(prompts: Any, params: Sampling) -> list[tuple[Prompt, SamplingParams]]:
-    batch, _ = list_prompts("prompts", prompts)
-    params = SamplingParams() if params is None else params
-    each: Any = params if isinstance(params, list | tuple) else [params] * len(batch)
-    if len(each) != len(batch):
-        raise ValueError(
-            f"{len(each)} sampling_params for {len(batch)} prompts: give one, or one each"
-        )
-    for item in each:
-        if not isinstance(item, SamplingParams):
+    def _pair(self, prompts: Any, params: Sampling) -> list[tuple[Prompt, SamplingParams]]:
+        batch, _ = list_prompts("prompts", prompts)
+        params = SamplingParams(**self.sampling_defaults) if params is None else params
+        each: Any = params if isinstance(params, list | tuple) else [params] * len(batch)
+        if len(each) != len(batch):
             raise ValueError(
-                f"sampling_params={brief(item)} is invalid: use jaxmind.SamplingParams"
+                f"{len(each)} sampling_params for {len(batch)} prompts: give one, or one each"
             )
-    return list(zip(batch, each, strict=True))
+        for item in each:
+            if not isinstance(item, SamplingParams):
+                raise ValueError(
+                    f"sampling_params={brief(item)} is invalid: use jaxmind.SamplingParams"
+                )
+        return list(zip(batch, each, strict=True))

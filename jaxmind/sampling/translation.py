@@ -15,7 +15,7 @@ _tables = lru_cache(maxsize=256)(Constraints.build)
 
 def settings_for(params: SamplingParams, prompt_len: int, vocab: int) -> Settings[float]:
     """`vocab` counts the tokens that may be drawn."""
-    greedy = params.temperature < _GREEDY_BELOW
+    greedy = params.temperature < _GREEDY_BELOW or params.top_p == 0
     mode = SAMPLED_LOGPROBS if params.logprobs_mode == "sampled" else RAW_LOGPROBS
     return GREEDY._replace(
         temperature=0.0 if greedy else params.temperature,

@@ -16,6 +16,7 @@ OWN_SETTINGS = (
     "trust_remote_code",
     "load_format",
     "kernel_backend",
+    "parse_special_tokens",
     "mix_prompt_into_seed",
     "enforce_eager",
     "decode_burst",

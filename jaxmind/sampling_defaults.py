@@ -1,0 +1,73 @@
+"""The sampling settings that a model's makers give in its generation_config.json."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from jaxmind.sampling_params import SamplingParams
+from jaxmind.validation import brief
+
+logger = logging.getLogger(__name__)
+
+_FIELDS = (
+    *("temperature", "top_k", "top_p", "min_p"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+)
+# Keys that change what transformers draws, each with the value that changes nothing.
+_UNSUPPORTED = {
+    "num_beams": 1,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "no_repeat_ngram_size": 0,
+    "penalty_alpha": 0,
+    "min_new_tokens": 0,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "stop_strings": [],
+}
+
+
+def read_sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Keywords for SamplingParams. The file's length limit is left out, as it would cut answers."""
+    defaults = {
+        name: value
+        for name in _FIELDS
+        if (value := generation_config.get(name)) is not None and _is_valid(name, value)
+    }
+    if generation_config.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults
+
+
+def log_sampling_defaults(generation_config: Mapping[str, Any]) -> None:
+    defaults = read_sampling_defaults(generation_config)
+    if defaults:
+        logger.warning(
+            "generation_config.json makes %s the default; a SamplingParams of your own replaces "
+            "that, and generation_config='none' turns it off",
+            _listed(defaults),
+        )
+    unapplied = {
+        name: value
+        for name, value in generation_config.items()
+        if name in (*_FIELDS, *_UNSUPPORTED)
+        and name not in defaults
+        and value not in (None, _UNSUPPORTED.get(name))
+    }
+    if unapplied:
+        logger.warning("generation_config.json has %s, which cannot be applied", _listed(unapplied))
+
+
+def _is_valid(name: str, value: Any) -> bool:
+    try:
+        SamplingParams(**{name: value})
+    except ValueError:
+        return False
+    return True
+
+
+def _listed(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={brief(value)}" for name, value in settings.items())
