@@ -105,6 +105,12 @@ class SamplingParams:
             object.__setattr__(self, name, value)
 
 
+def whole_answer_params(given: Mapping[str, Any]) -> SamplingParams:
+    """For commands and jobs, where an answer runs to its end unless `given` has `max_tokens`."""
+    keywords: dict[str, Any] = {"max_tokens": None, **given}
+    return SamplingParams(**keywords)
+
+
 def _biases(biases: object) -> dict[int, float] | None:
     if biases is None:
         return None

@@ -6,7 +6,7 @@ import os
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, count
 from types import MappingProxyType
 from typing import Any, Self, TypeVar
@@ -30,7 +30,9 @@ from jaxmind.outputs import Delta, Metrics, Output, Score
 from jaxmind.runtime.devices import on_mesh
 from jaxmind.sampling_defaults import log_sampling_defaults, read_sampling_defaults
 from jaxmind.sampling_params import SamplingParams
-from jaxmind.text.tokenizer import Conversation, Tokenizer
+from jaxmind.text.chat import ChatTemplate
+from jaxmind.text.messages import Conversation, is_conversation
+from jaxmind.text.tokenizer import Tokenizer
 from jaxmind.validation import brief, list_prompts
 
 logger = logging.getLogger(__name__)
@@ -98,6 +100,12 @@ class LLM:
         """The tokenizer as the engine applies it, for code that must spell tokens the same way."""
         return self._intake.tokenizer
 
+    @cached_property
+    def chat_template(self) -> ChatTemplate:
+        """The model's chat template as the engine applies it."""
+        tokenizer = self._intake.require_tokenizer("chat")
+        return ChatTemplate(tokenizer, parse_special_tokens=self.config.parse_special_tokens)
+
     @property
     def max_model_len(self) -> int:
         """The limit in force on prompt plus output, after any capping."""
@@ -145,10 +153,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Output]:
         """The assistant's next turn in one conversation, or in each of several."""
-        several = isinstance(messages, list | tuple) and all(
-            isinstance(m, list | tuple) for m in messages
-        )
-        conversations: Sequence[Any] = messages if several else [messages]
+        conversations = _as_conversations(messages)
         return self.generate(
             self.encode_chats(conversations, chat_template_kwargs), sampling_params, use_tqdm
         )
@@ -166,8 +171,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[list[int]]:
         """The prompts that `chat` would run, to pass to `stream` or `add_request`."""
-        tokenizer = self._intake.require_tokenizer("chat")
-        texts = [tokenizer.render_chat(c, chat_template_kwargs or {}) for c in conversations]
+        texts = [self.chat_template.render(c, chat_template_kwargs) for c in conversations]
         return self._intake.encode(texts, add_special_tokens=False)
 
     def stream(
@@ -357,3 +361,10 @@ class LLM:
                     f"sampling_params={brief(item)} is invalid: use jaxmind.SamplingParams"
                 )
         return list(zip(batch, each, strict=True))
+
+
+def _as_conversations(messages: Any) -> list[Any]:
+    if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
+        return [messages]  # No conversation, which the template will say.
+    items = list(messages)
+    return [items] if is_conversation(items) else items

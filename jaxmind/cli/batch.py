@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxmind.cli.options import ENGINE_FIELDS, SAMPLING_FIELDS, flags, resolve
+from jaxmind.cli.options import ENGINE_FIELDS, ONCE, SAMPLING_FIELDS, flags, resolve
 from jaxmind.config import EngineConfig
-from jaxmind.sampling_params import SamplingParams
+from jaxmind.sampling_params import whole_answer_params
 
 if TYPE_CHECKING:
     from jaxmind.jobs.batch.job import Summary
@@ -28,21 +28,37 @@ def _read_shard(_context: click.Context, _option: click.Parameter, text: str) ->
 @click.option(
     "-i",
     "--input",
-    "source",
+    "inputs",
     required=True,
+    multiple=True,
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Rows in .jsonl, .json, .csv, .tsv or .parquet, each perhaps with .gz.",
+    help="Rows in .jsonl, .json, .csv, .tsv or .parquet, each perhaps with .gz. May be repeated.",
 )
 @click.option(
     "-o",
     "--output",
+    **ONCE,
     required=True,
     type=click.Path(dir_okay=False, path_type=Path),
     help="The JSON Lines file to write, or to resume.",
 )
-@click.option("--prompt-column", metavar="NAME", help="The column that holds the prompts.")
+@click.option("--prompt-column", metavar="NAME", help="The column that holds the prompts.", **ONCE)
+@click.option(
+    "--data-column",
+    "data_columns",
+    metavar="NAME",
+    multiple=True,
+    help="A column to copy, although a request has a field of its name.",
+)
+@click.option(
+    "--setting-column",
+    "setting_columns",
+    metavar="NAME",
+    multiple=True,
+    help="A column such as n, stop or seed that is a request's field, and not data.",
+)
 @click.option("--chat", is_flag=True, help="Wrap each text prompt in the chat template.")
-@click.option("--encoding", metavar="NAME", help="Of the input, such as utf-16.  [default: utf-8]")
+@click.option("--encoding", metavar="NAME", help="Of the input.  [default: utf-8]", **ONCE)
 @click.option(
     "--shard",
     metavar="I/N",
@@ -53,27 +69,29 @@ def _read_shard(_context: click.Context, _option: click.Parameter, text: str) ->
 @flags(SAMPLING_FIELDS, ENGINE_FIELDS)
 def batch(
     model: str,
-    source: Path,
+    inputs: tuple[Path, ...],
     output: Path,
     prompt_column: str | None,
+    data_columns: tuple[str, ...],
+    setting_columns: tuple[str, ...],
     chat: bool,
     encoding: str | None,
     shard: tuple[int, int],
     **given: Any,
 ) -> None:
-    """Complete every row of a file. If it is stopped, the same command resumes.
+    """Complete every row of the input. If it is stopped, the same command resumes.
 
     Exits with 0 if every row succeeded, 3 if the job finished but some rows failed, and otherwise
     has not finished.
     """
     settings, sampling = resolve(**given)
-    EngineConfig(**settings), SamplingParams(**sampling)  # Their checks need not wait for JAX.
-    from jaxmind.jobs.batch.input_file import InputFile
-    from jaxmind.jobs.batch.job import EngineFailure, Job, run_job
+    EngineConfig(**settings), whole_answer_params(sampling)  # Their checks need not wait for JAX.
+    from jaxmind.jobs.batch.job import EngineFailure, run_job
+    from jaxmind.jobs.batch.spec import Job, Reading
 
-    rows = InputFile(source, prompt_column, encoding)
+    reading = Reading(prompt_column, encoding, chat, sorted(data_columns), sorted(setting_columns))
     try:
-        summary = run_job(Job(model, rows, output, settings, sampling, chat, *shard))
+        summary = run_job(Job(model, inputs, output, reading, settings, sampling, *shard))
     except EngineFailure as error:
         raise click.ClickException(str(error)) from None
     click.echo(f"jaxmind: {_describe(summary, output)}", err=True)
@@ -85,6 +103,8 @@ def batch(
 
 def _describe(summary: "Summary", output: Path) -> str:
     line = f"{summary.done:,} of {summary.rows:,} rows are in {output}, {summary.failed:,} failed"
+    if summary.cut:
+        line += f", {summary.cut:,} cut short by max_tokens or max_model_len"
     if summary.resumed:
         line += f"; earlier runs did {summary.resumed:,}"
     if seconds := summary.seconds:

@@ -2,14 +2,16 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
 
-import jaxmind
-from jaxmind.cli.options import ENGINE_FIELDS, SAMPLING_FIELDS, flags, resolve
-from jaxmind.sampling_params import SamplingParams
+from jaxmind.cli.options import ENGINE_FIELDS, ONCE, SAMPLING_FIELDS, flags, resolve, start_llm
+from jaxmind.outputs import Completion
+from jaxmind.protocol.plain import check_samples
+from jaxmind.sampling_params import SamplingParams, whole_answer_params
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
@@ -17,23 +19,25 @@ if TYPE_CHECKING:
 # These have nowhere to appear in plain text.
 _REPORTING = ("logprobs", "prompt_logprobs", "logprobs_mode")
 _CHAT_FIELDS = {k: v for k, v in SAMPLING_FIELDS.items() if k not in (*_REPORTING, "n")}
-_CHAT_MAX_TOKENS = 512
 
 
 @click.command()
 @click.argument("model")
-@click.option("--prompt", required=True, help="The text to continue; - reads standard input.")
+@click.option(
+    "--prompt", required=True, help="The text to continue; - reads standard input.", **ONCE
+)
 @click.option("--chat", "as_chat", is_flag=True, help="Wrap the prompt in the chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print the whole output as JSON at the end.")
 @flags(SAMPLING_FIELDS, ENGINE_FIELDS)
 def generate(model: str, prompt: str, as_chat: bool, as_json: bool, **given: Any) -> None:
     """Stream the continuation of one prompt."""
     settings, sampling = resolve(**given)
-    params = SamplingParams(**sampling)
+    whole_answer_params(sampling)  # Its checks need not wait for the model.
     if not as_json and (unseen := [name for name in _REPORTING if name in sampling]):
         raise ValueError(f"{unseen[0]} shows only in JSON: add --json")
     text = sys.stdin.read() if prompt == "-" else prompt
-    with jaxmind.LLM(model, **settings) as llm:
+    with start_llm(model, settings) as llm:
+        params = whole_answer_params({**llm.sampling_defaults, **sampling})
         request = llm.encode_chats([[_message("user", text)]])[0] if as_chat else text
         if not as_json:
             _print_stream(llm, request, params)
@@ -41,25 +45,22 @@ def generate(model: str, prompt: str, as_chat: bool, as_json: bool, **given: Any
         [output] = llm.generate([request], params, use_tqdm=False)
         # Flushed at exit, a closed pipe would get Python's own complaint.
         print(json.dumps(asdict(output), ensure_ascii=False), flush=True)
-        if errors := [sample.error for sample in output.samples if sample.error]:
-            raise ValueError(errors[0])
+        _check_endings(output.samples, params)
 
 
 @click.command()
 @click.argument("model")
-@click.option("--system", help="A system message.")
+@click.option("--system", help="A system message.", **ONCE)
 @flags(_CHAT_FIELDS, ENGINE_FIELDS)
 def chat(model: str, system: str | None, **given: Any) -> None:
-    """Talk to a model, one line a turn. /clear forgets the conversation; /exit or Ctrl-D ends it.
-
-    Here --max-tokens defaults to 512.
-    """
+    """Talk to a model, one line a turn. /clear starts afresh; /exit or Ctrl-D ends it."""
     settings, sampling = resolve(**given)
     if unused := sorted(sampling.keys() - _CHAT_FIELDS.keys()):
         raise ValueError(f"chat has no use for {unused[0]}: take it out of the preset")
-    params = SamplingParams(**{"max_tokens": _CHAT_MAX_TOKENS, **sampling})
+    whole_answer_params(sampling)  # Its checks need not wait for the model.
     opening = [_message("system", system)] if system else []
-    with jaxmind.LLM(model, **settings) as llm:
+    with start_llm(model, settings) as llm:
+        params = whole_answer_params({**llm.sampling_defaults, **sampling})
         llm.encode_chats([[*opening, _message("user", "")]])  # Fail now if it cannot chat.
         history = opening
         while (line := _read_turn()) not in (None, "/exit"):
@@ -69,9 +70,15 @@ def chat(model: str, system: str | None, **given: Any) -> None:
                 history = _take_turn(llm, history, line, params)
 
 
+def _check_endings(samples: Sequence[Completion], params: SamplingParams) -> None:
+    check_samples(samples, params)
+    if any(sample.finish_reason == "length" for sample in samples):
+        click.echo("jaxmind: the output was cut short by max_tokens or max_model_len", err=True)
+
+
 def _print_stream(llm: "LLM", prompt: str | list[int], params: SamplingParams) -> str:
     """Print the first sample as it grows, then any others. Returns the first."""
-    texts = [""] * params.n
+    texts, endings = [""] * params.n, []
     try:
         for delta in llm.stream([prompt], params):
             texts[delta.sample] += delta.text
@@ -79,11 +86,14 @@ def _print_stream(llm: "LLM", prompt: str | list[int], params: SamplingParams) -
                 print(delta.text, end="", flush=True)
             if delta.error:
                 raise ValueError(delta.error)
+            if delta.finish_reason:
+                endings.append(delta)
     finally:
         if texts[0]:
             print(flush=True)
     for text in texts[1:]:
         print("---", text, sep="\n")
+    _check_endings(endings, params)
     return texts[0]
 
 

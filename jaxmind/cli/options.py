@@ -2,18 +2,22 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import Field, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 import yaml
 
+import jaxmind
 from jaxmind.config import EngineConfig
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.shipped import CONFIGS
 from jaxmind.validation import check_names
+
+if TYPE_CHECKING:
+    from jaxmind.api.llm import LLM
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -32,6 +36,21 @@ _SPECIAL_FLAGS: dict[str, dict[str, Any]] = {
         for name in ("logit_bias", "response_format", "hf_overrides")
     },
 }
+# Python's defaults for these are nano-vllm's, and would cut a command's answers short.
+_SHOWN_DEFAULTS = {
+    "max_tokens": "to the end of the answer",
+    "max_model_len": "the model's context",
+}
+
+
+def _only_one(_context: click.Context, _option: click.Parameter, values: tuple[Any, ...]) -> Any:
+    if len(values) > 1:
+        raise click.BadParameter(f"it is given {len(values)} times: give it once")
+    return values[0] if values else None
+
+
+# For an option that names an input, of which click would silently keep only the last.
+ONCE: dict[str, Any] = {"multiple": True, "callback": _only_one}
 
 
 def flags(*groups: dict[str, Field[Any]]) -> Callable[[Command], Command]:
@@ -39,7 +58,7 @@ def flags(*groups: dict[str, Field[Any]]) -> Callable[[Command], Command]:
         for field in reversed([field for group in groups for field in group.values()]):
             command = _flag(field)(command)
         described = "A YAML file of these settings, or a preset's name. Flags override it."
-        return click.option("--config", metavar="FILE", help=described)(command)
+        return click.option("--config", metavar="FILE", help=described, **ONCE)(command)
 
     return decorate
 
@@ -50,6 +69,10 @@ def resolve(config: str | None, **given: Any) -> tuple[dict[str, Any], dict[str,
     merged |= {name: value for name, value in given.items() if value not in (None, ())}
     engine = {name: value for name, value in merged.items() if name in ENGINE_FIELDS}
     return engine, {name: value for name, value in merged.items() if name in SAMPLING_FIELDS}
+
+
+def start_llm(model: str, settings: Mapping[str, Any]) -> "LLM":
+    return jaxmind.LLM(model, **{"max_model_len": None, **settings})
 
 
 def read_preset(name: str) -> dict[str, Any]:
@@ -93,7 +116,7 @@ _PresetLoader.add_implicit_resolver(
 def _flag(field: Field[Any]) -> Callable[[Command], Command]:
     name, described = field.name.replace("_", "-"), field.metadata["help"]
     if field.default not in (None, ()):
-        described += f"  [default: {field.default}]"
+        described += f"  [default: {_SHOWN_DEFAULTS.get(field.name, field.default)}]"
     # No flag has a default of its own, or it would hide the preset's value.
     if field.type is bool:
         return click.option(f"--{name}/--no-{name}", default=None, help=described)

@@ -5,8 +5,7 @@ from typing import Any
 
 import click
 
-import jaxmind
-from jaxmind.cli.options import ENGINE_FIELDS, SAMPLING_FIELDS, Command, flags, resolve
+from jaxmind.cli.options import ENGINE_FIELDS, SAMPLING_FIELDS, Command, flags, resolve, start_llm
 from jaxmind.extras import require_extra
 from jaxmind.server.listening import listen
 from jaxmind.server.settings import API_KEY_VARIABLE, ServerSettings
@@ -39,8 +38,8 @@ def _server_flags(command: Command) -> Command:
 def serve(model: str, served_model_name: str | None, api_key: str | None, **given: Any) -> None:
     """Answer OpenAI's completions and chat completions over HTTP.
 
-    Sampling flags are defaults, which a request overrides. Here --max-tokens defaults to 16 for
-    a completion, and to the rest of the context for a chat.
+    Sampling flags are defaults, which a request overrides. As in OpenAI's API, a completion
+    that is no chat has 16 tokens unless either of them sets max_tokens.
     """
     chosen = {name: given.pop(name) for name in _SERVER_FLAGS}
     engine, sampling = resolve(**given)
@@ -54,7 +53,7 @@ def serve(model: str, served_model_name: str | None, api_key: str | None, **give
         **chosen,
     )
     require_extra("serve", "jaxmind serve", "fastapi", "uvicorn", "prometheus_client")
-    with listen(settings) as listener, jaxmind.LLM(model, **engine) as llm:
+    with listen(settings) as listener, start_llm(model, engine) as llm:
         from jaxmind.server.running import serve_until_signal
 
         serve_until_signal(llm, settings, listener)

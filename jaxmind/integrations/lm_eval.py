@@ -17,7 +17,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from jaxmind.api.llm import LLM
-from jaxmind.protocol.sampling import REQUEST_FIELDS
+from jaxmind.protocol.field_names import REQUEST_FIELDS
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.validation import check_int, check_names
 

@@ -5,21 +5,27 @@ starts neither JAX nor Ray, which leaves the driver's accelerators alone.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 import jaxmind
 from jaxmind.extras import require_extra
 from jaxmind.outputs import Delta
-from jaxmind.protocol.columns import PROMPT_COLUMNS, is_blank, unclashed
+from jaxmind.protocol.cells import from_arrow, is_blank
+from jaxmind.protocol.columns import Columns, find_columns, unclashed
 from jaxmind.protocol.errors import INPUT_FAULTS
-from jaxmind.protocol.plain import RowParser, describe_fault, engine_failure, rehearse, seeded
-from jaxmind.protocol.sampling import ARRAY_FIELDS
-from jaxmind.sampling_params import SamplingParams
-from jaxmind.validation import brief, check_instance
+from jaxmind.protocol.field_names import ARRAY_FIELDS
+from jaxmind.protocol.plain import (
+    RowParser,
+    check_samples,
+    describe_fault,
+    engine_failure,
+    rehearse,
+    seeded,
+)
+from jaxmind.sampling_params import SamplingParams, whole_answer_params
+from jaxmind.validation import brief, check_instance, check_strings
 
 if TYPE_CHECKING:
     import pyarrow
@@ -30,29 +36,38 @@ Result = dict[str, Any]  # Some of the columns of `_result_schema`.
 class GenerateStage:
     """Adds each row's completion to it. Other keywords are those of `LLM`.
 
-    With a seed, a row's text is the one that `jaxmind batch` gives for the same id.
+    A SamplingParams sets every field. A dict sets some, and the others default as they do in
+    `jaxmind batch`. With a seed, a row's text is the one that the command gives for the same id.
     """
 
     def __init__(
         self,
         model: str | os.PathLike[str],
-        sampling_params: SamplingParams | None = None,
+        sampling_params: SamplingParams | Mapping[str, Any] | None = None,
         *,
         prompt_column: str | None = None,
         id_column: str = "id",
         chat: bool = False,
+        data_columns: Sequence[str] = (),
+        setting_columns: Sequence[str] = (),
         **settings: Any,
     ) -> None:
         require_extra("ray", "GenerateStage", "ray", "pyarrow")
-        params = check_instance("sampling_params", sampling_params, SamplingParams)
-        self._sampling, self._id_column = vars(params), id_column
-        if arrays := [name for name in ARRAY_FIELDS if self._sampling.get(name)]:
+        if isinstance(sampling_params, Mapping | None):
+            given = dict(sampling_params or {})
+        else:
+            given = vars(check_instance("sampling_params", sampling_params, SamplingParams))
+        params = whole_answer_params(given)
+        if arrays := [name for name in ARRAY_FIELDS if given.get(name)]:
             raise ValueError(f"the results have no column for {arrays[0]}: leave it out")
-        columns = (prompt_column,) if prompt_column else PROMPT_COLUMNS
-        self._parser = RowParser(columns, chat, "prompt_column")
         if id_column in _result_schema().names:
             raise ValueError(f"id_column={id_column!r} is a column of the results: rename it")
-        self._llm = jaxmind.LLM(model, **settings)
+        # The id column may have the name of a setting.
+        data = (id_column, *check_strings("data_columns", data_columns))
+        used = check_strings("setting_columns", setting_columns)
+        self._parser = RowParser(Columns(prompt_column, data, used, as_flags=False), chat)
+        self._llm = jaxmind.LLM(model, **{"max_model_len": None, **settings})
+        self._sampling, self._id_column = {"seed": None, "max_tokens": None, **given}, id_column
         rehearse(self._llm, params, chat)
 
     def __call__(self, batch: Any) -> "pyarrow.Table":
@@ -63,16 +78,20 @@ class GenerateStage:
         table = BlockAccessor.for_block(BlockAccessor.batch_to_block(batch)).to_arrow()
         names = table.column_names
         self._check_columns(names)
-        used = {self._id_column, *self._parser.columns}
+        columns = self._parser.columns
+        prompts, settings = find_columns(names, columns.prompts), columns.settings(names)
+        used = {self._id_column, *prompts.values(), *settings.values()}
         rows = table.select([name for name in names if name in used]).to_pylist()
-        waits = [self._start(_plain(row)) for row in rows]
+        for row in rows:
+            columns.check(row, "arrow")
+        waits = [self._start(row) for row in rows]
         results = pyarrow.Table.from_pylist([wait() for wait in waits], _result_schema())
         kept = [unclashed(name, results.column_names, names) for name in names]
         return pyarrow.table([*table.columns, *results.columns], [*kept, *results.column_names])
 
     def _check_columns(self, names: list[str]) -> None:
-        if not any(name in names for name in self._parser.prompt_columns):
-            wanted = " or ".join(self._parser.prompt_columns)
+        if not find_columns(names, self._parser.columns.prompts):
+            wanted = " or ".join(self._parser.columns.prompts)
             raise ValueError(f"the columns {brief(names)} lack {wanted}: set prompt_column")
         if self._sampling["seed"] is not None and self._id_column not in names:
             raise ValueError(
@@ -85,29 +104,29 @@ class GenerateStage:
         heard: SimpleQueue[Delta] = SimpleQueue()
         try:
             defaults = seeded(self._sampling, self._id_of(row))
-            if self._id_column not in self._parser.prompt_columns:
-                row.pop(self._id_column, None)  # It may have the name of a setting.
-            prompt, params, _ = self._parser.parse(row, defaults, self._llm)
+            prompt, params, _ = self._parser.parse(row, "arrow", defaults, self._llm)
             self._llm.submit(prompt, params, heard.put)
         except INPUT_FAULTS as error:
             failure = {"error": describe_fault(error)}
             return lambda: failure
-        return lambda: self._result([heard.get() for _ in range(params.n)], len(prompt))
+        return lambda: self._result([heard.get() for _ in range(params.n)], params, len(prompt))
 
     def _id_of(self, row: dict[str, Any]) -> object:
-        cell = row.get(self._id_column)
+        cell = from_arrow(row.get(self._id_column))
         if is_blank(cell) and self._sampling["seed"] is not None:
             raise ValueError(f"the row has no {self._id_column} to take its seed from")
         # In NumPy's format, one missing id turns the integers of its whole batch into floats.
         return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
 
-    def _result(self, samples: list[Delta], prompt_tokens: int) -> Result:
+    def _result(self, samples: list[Delta], params: SamplingParams, prompt_tokens: int) -> Result:
         samples.sort(key=lambda sample: sample.sample)
         for sample in samples:
             if cause := engine_failure(sample, self._llm):
                 raise RuntimeError(cause)
-        if errors := [sample.error for sample in samples if sample.error]:
-            return {"error": errors[0]}
+        try:
+            check_samples(samples, params)
+        except ValueError as error:
+            return {"error": str(error)}
         completions = [vars(one) | {"top_logprobs": _ranked(one.top_logprobs)} for one in samples]
         return completions[0] | {
             "prompt_top_logprobs": _ranked(samples[0].prompt_top_logprobs),
@@ -115,15 +134,6 @@ class GenerateStage:
             "completion_tokens": sum(len(sample.token_ids) for sample in samples),
             "samples": completions if len(samples) > 1 else None,
         }
-
-
-def _plain(value: Any) -> Any:
-    """Without tensors, or the nulls by which Arrow gives each object its neighbours' keys."""
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items() if item is not None}
-    return [_plain(item) for item in value] if isinstance(value, list) else value
 
 
 def _ranked(tops: list[dict[int, float]] | None) -> list[list[dict[str, float]]] | None:

@@ -1,24 +1,89 @@
 """Which of a row's columns mean something to us, and how the others keep clear of our results."""
 
 import re
-from collections.abc import Collection, Iterable
+import shlex
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any, Literal
 
-from jaxmind.protocol.sampling import REQUEST_FIELDS
+from jaxmind.protocol.cells import from_arrow, from_text, is_blank
+from jaxmind.protocol.field_names import (
+    ALIASES,
+    CHAT_FIELDS,
+    GRAMMAR_FIELDS,
+    REQUEST_FIELDS,
+    UNSUPPORTED,
+)
+from jaxmind.validation import brief
+
+Layout = Literal["json", "csv", "arrow"]
 
 PROMPT_COLUMNS = ("prompt", "messages", "prompt_token_ids")
-SETTING_COLUMNS = (*REQUEST_FIELDS, "chat_template_kwargs")
+NESTED_COLUMNS = ("sampling_params", "extra_body")  # Objects that hold further fields.
+SETTING_COLUMNS = (
+    *REQUEST_FIELDS,
+    *GRAMMAR_FIELDS,
+    *CHAT_FIELDS,
+    *ALIASES,
+    *UNSUPPORTED,
+    *NESTED_COLUMNS,
+    *("top_logprobs", "do_sample"),
+)
+# Fields whose names are also those of ordinary data. A key of a JSON row that is spelt exactly
+# as one of the first kind is meant as the field.
+_DATA_IN_TABLES = ("n", "stop", "seed", "random_seed", "stop_words", "temperature", "logprobs")
+_DATA_ANYWHERE = ("documents", "echo", "functions", "modalities", "suffix", "verbosity")
+_HOTTEST = 2  # The highest temperature that OpenAI's API takes.
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What the user has said about the columns."""
+
+    prompt_column: str | None = None
+    data_columns: tuple[str, ...] = ()
+    setting_columns: tuple[str, ...] = ()
+    as_flags: bool = True  # Whether on the command line, or else in Python.
+
+    def __post_init__(self) -> None:
+        for name in self.setting_columns:
+            if not find_columns([name], SETTING_COLUMNS):
+                raise ValueError(f"{self.advice('setting', name)} names no field of a request")
+            if name in self.data_columns:
+                raise ValueError(f"the column {name!r} cannot be both a setting and data")
+
+    @property
+    def prompts(self) -> tuple[str, ...]:
+        return (self.prompt_column,) if self.prompt_column else PROMPT_COLUMNS
+
+    def settings(self, names: Iterable[str]) -> dict[str, str]:
+        """Each field of a request that has a column among `names`, with that column's name."""
+        return _settings(tuple(names), (*self.prompts, *self.data_columns))
+
+    def check(self, cells: Mapping[str, Any], layout: Layout) -> None:
+        """Refuses to guess about a column that could as well be data."""
+        settled = find_columns(cells, self.setting_columns).values()
+        for field, name in self.settings(cells).items():
+            if name not in settled and _could_be_data(field, name, cells[name], layout):
+                raise ValueError(
+                    f"the column {name!r}, with {brief(cells[name])}, could be data or a request's "
+                    f"{field}: give {self.advice('data', name)} or {self.advice('setting', name)}"
+                )
+
+    def option(self, name: str) -> str:
+        return f"--{name.replace('_', '-')}" if self.as_flags else name
+
+    def advice(self, kind: Literal["data", "setting"], column: str) -> str:
+        if self.as_flags:
+            return f"--{kind}-column {shlex.quote(column)}"
+        return f"{kind}_columns=[{column!r}]"
 
 
 def find_columns(names: Iterable[str], wanted: tuple[str, ...]) -> dict[str, str]:
     """Each of `wanted` that is among `names`, with its spelling there: `Max Tokens` will do for
     `max_tokens`. The exact spelling wins, and otherwise the first."""
     return _find_columns(tuple(names), wanted)
-
-
-def is_blank(value: object) -> bool:
-    """Tables have no way to leave a cell out but these."""
-    return value is None or value == "" or value != value
 
 
 def unclashed(name: str, reserved: Collection[str], taken: Collection[str]) -> str:
@@ -29,12 +94,34 @@ def unclashed(name: str, reserved: Collection[str], taken: Collection[str]) -> s
     return name
 
 
-@lru_cache(maxsize=16)  # The rows of a file mostly have the same columns.
+def _could_be_data(field: str, name: str, cell: Any, layout: Layout) -> bool:
+    if field not in _DATA_IN_TABLES + _DATA_ANYWHERE or is_blank(cell := from_arrow(cell)):
+        return False
+    value = from_text(cell)
+    if field in _DATA_IN_TABLES and layout == "json" and name == field:
+        return field == "seed" and isinstance(value, str)  # A text to start from.
+    if field == "temperature":
+        # With a decimal comma it is still a setting, which fails its own row.
+        value = from_text(value.replace(",", ".")) if isinstance(value, str) else value
+        return not (isinstance(value, int | float) and 0 <= value <= _HOTTEST)
+    if field == "logprobs":  # Earlier results have a list under this name.
+        return isinstance(value, list | dict)
+    return True
+
+
+@lru_cache(maxsize=16)
+def _settings(names: tuple[str, ...], others: tuple[str, ...]) -> dict[str, str]:
+    taken = find_columns(names, others).values()
+    return find_columns([name for name in names if name not in taken], SETTING_COLUMNS)
+
+
+@lru_cache(maxsize=64)  # The rows of a file mostly have the same columns.
 def _find_columns(names: tuple[str, ...], wanted: tuple[str, ...]) -> dict[str, str]:
     spellings = {_folded(name): name for name in reversed(names)}
     found = {want: want if want in names else spellings.get(_folded(want)) for want in wanted}
     return {want: name for want, name in found.items() if name is not None}
 
 
+@lru_cache(maxsize=1024)
 def _folded(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()

@@ -12,11 +12,15 @@ _KINDS = {bool: "true or false", int: "an integer", str: "a string", list: "a li
 class Fields:
     """As in OpenAI's API, a null is the same as leaving the field out."""
 
-    def __init__(self, body: object, name: str) -> None:
+    def __init__(self, body: object, name: str, aliases: Mapping[str, str] = {}) -> None:
         if not isinstance(body, Mapping):
             raise RequestError(f"{name} must be a JSON object, not {brief(body)}")
         self._unread = {key: value for key, value in body.items() if value is not None}
         self._known: list[str] = []
+        for alias in [key for key in self._unread if key in aliases]:
+            value, usual = self._unread.pop(alias), aliases[alias]
+            if self._unread.setdefault(usual, value) != value:
+                raise RequestError(f"{usual} and {alias} differ: give one of them", param=alias)
 
     def take(self, name: str, *kinds: type, default: Any = None) -> Any:
         self._known.append(name)

@@ -1,18 +1,22 @@
-"""Plain rows: a prompt, and perhaps sampling fields. The batch runner and the Ray stage share this,
-so a row means the same to both."""
+"""Plain rows: a prompt, and perhaps a request's fields. The batch runner and the Ray stage share
+this, so a row means the same to both."""
 
-import json
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import xxhash
 
-from jaxmind.outputs import Delta
-from jaxmind.protocol.columns import SETTING_COLUMNS, find_columns, is_blank
-from jaxmind.protocol.prompts import without_nulls
+from jaxmind.outputs import Completion, Delta
+from jaxmind.protocol.cells import from_arrow, from_text, is_blank, read_setting
+from jaxmind.protocol.columns import NESTED_COLUMNS, Columns, Layout, find_columns
+from jaxmind.protocol.errors import RequestError
+from jaxmind.protocol.field_names import ALIASES, CHAT_FIELDS
+from jaxmind.protocol.fields import Fields
+from jaxmind.protocol.reader import open_request, read_chat, read_sampling, refuse_the_rest
+from jaxmind.response_format import read_response_format
 from jaxmind.sampling_params import SamplingParams
+from jaxmind.text.messages import is_conversation
 from jaxmind.validation import brief
 
 if TYPE_CHECKING:
@@ -27,48 +31,70 @@ class PlainRequest(NamedTuple):
 
 @dataclass(frozen=True)
 class RowParser:
-    prompt_columns: tuple[str, ...]
-    chat: bool
-    prompt_option: str  # By which the user names the prompt column.
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        return *self.prompt_columns, *SETTING_COLUMNS
+    columns: Columns
+    chat: bool = False
 
     def parse(
-        self, cells: Mapping[str, Any], defaults: Mapping[str, Any], llm: "LLM"
+        self, cells: Mapping[str, Any], layout: Layout, defaults: Mapping[str, Any], llm: "LLM"
     ) -> PlainRequest:
-        """`cells` has some of `columns`, and overrides `defaults`. Raises one of INPUT_FAULTS."""
-        given = {name: cell for name, cell in cells.items() if not is_blank(cell)}
-        settings = {name: _setting(name, given[name]) for name in given if name in SETTING_COLUMNS}
-        settings = {name: value for name, value in settings.items() if not is_blank(value)}
-        variables = settings.pop("chat_template_kwargs", None)
-        params = SamplingParams(**{**defaults, **settings})
-        if not isinstance(variables, dict | None):
-            raise ValueError(f"chat_template_kwargs={brief(variables)} is invalid: use an object")
-        prompt = self._prompt(given)
-        if isinstance(prompt, list) and any(isinstance(each, dict) for each in prompt):
-            [ids] = llm.encode_chats([[*map(without_nulls, prompt)]], variables)
-            return PlainRequest(ids, params, gave_ids=False)
-        if variables:
-            raise ValueError("chat_template_kwargs needs messages, or --chat")
-        [ids] = llm.encode([prompt])
-        return PlainRequest(ids, params, gave_ids=not isinstance(prompt, str))
+        """The row's fields override `defaults`, and those the model's. Raises INPUT_FAULTS."""
+        defaults = {**llm.sampling_defaults, **defaults}
+        try:
+            prompt, fields = self.select(cells, layout)
+            return self._request(prompt, open_request(fields), defaults, llm)
+        except RequestError as error:
+            if not (column := self.columns.settings(cells).get(error.param or "")):
+                raise
+            advice = self.columns.advice("data", column)
+            raise ValueError(f"{error}; if it is only data, give {advice}") from None
+
+    def select(self, cells: Mapping[str, Any], layout: Layout) -> tuple[Any, dict[str, Any]]:
+        """The row's text, token ids or conversation, and the fields of its request."""
+
+        def filled(columns: Mapping[str, str]) -> dict[str, Any]:
+            read = from_arrow if layout == "arrow" else lambda cell: cell
+            found = {field: read(cells[name]) for field, name in columns.items()}
+            return {field: cell for field, cell in found.items() if not is_blank(cell)}
+
+        prompt = self._prompt(filled(find_columns(cells, self.columns.prompts)))
+        fields = {}
+        for name, cell in filled(self.columns.settings(cells)).items():
+            if not is_blank(value := read_setting(ALIASES.get(name, name), cell)):
+                fields[name] = value
+        return prompt, _flattened(fields)
 
     def _prompt(self, cells: Mapping[str, Any]) -> Any:
-        """Text, token ids or a conversation."""
-        names = [name for name in self.prompt_columns if name in cells]
-        if not names:
-            raise ValueError(f"the row has no {' or '.join(self.prompt_columns)}")
-        if len(names) > 1:
-            raise ValueError(f"the row has {' and '.join(names)}: choose with {self.prompt_option}")
-        prompt = cells[names[0]]
-        if find_columns(names, ("messages", "prompt_token_ids")):
-            if not isinstance(prompt := _from_text(prompt), list):
-                raise ValueError(f"{names[0]}={brief(prompt)} is invalid: use a list, in JSON")
+        if not cells:
+            raise ValueError(f"the row has no {' or '.join(self.columns.prompts)}")
+        if len(cells) > 1:
+            option = self.columns.option("prompt_column")
+            raise ValueError(f"the row has {' and '.join(cells)}: choose with {option}")
+        [(name, prompt)] = cells.items()
+        if find_columns([name], ("messages", "conversations", "prompt_token_ids")):
+            if not isinstance(prompt := from_text(prompt), list):
+                raise ValueError(f"{name}={brief(prompt)} is invalid: use a list, in JSON")
         elif self.chat and isinstance(prompt, str):
             return [{"role": "user", "content": prompt}]
         return prompt
+
+    def _request(
+        self, prompt: Any, body: Fields, defaults: Mapping[str, Any], llm: "LLM"
+    ) -> PlainRequest:
+        params = SamplingParams(**read_sampling(body, defaults, (int, bool)))
+        if is_conversation(prompt):
+            chat = read_chat(body, prompt, llm)
+            if tools := _read_tools(body):
+                chat.variables["tools"] = tools
+            refuse_the_rest(body, params)
+            return PlainRequest(chat.encode(llm), params, gave_ids=False)
+        for name in CHAT_FIELDS:
+            if body.take(name) not in (None, [], {}):
+                option = self.columns.option("chat")
+                raise RequestError(f"{name} needs messages, or {option}", param=name)
+        add_special_tokens = body.take("add_special_tokens", bool, default=True)
+        refuse_the_rest(body, params)
+        [ids] = llm.encode([prompt], add_special_tokens=add_special_tokens)
+        return PlainRequest(ids, params, gave_ids=not isinstance(prompt, str))
 
 
 def seeded(sampling: Mapping[str, Any], row_id: object) -> Mapping[str, Any]:
@@ -89,6 +115,18 @@ def rehearse(llm: "LLM", params: SamplingParams, chat: bool) -> None:
         raise ValueError(error)
 
 
+def check_samples(samples: Sequence[Completion], params: SamplingParams) -> None:
+    """A row fails with any of its samples, and the start of a valid output is not a valid one."""
+    for sample in samples:
+        if sample.error:
+            raise ValueError(sample.error)
+        if sample.finish_reason == "length" and read_response_format(params.response_format):
+            limit = "max_tokens or max_model_len" if params.max_tokens else "max_model_len"
+            raise ValueError(
+                f"the output was cut short before it had met its response_format: raise {limit}"
+            )
+
+
 def engine_failure(sample: Delta, llm: "LLM") -> str | None:
     """Why the sample failed, if that says nothing about its row."""
     if sample.finish_reason == "abort" or (sample.error and not llm.healthy):
@@ -101,26 +139,24 @@ def describe_fault(error: Exception) -> str:
     return str(error).replace("prompt 0 ", "the prompt ", 1)
 
 
-def _setting(name: str, cell: Any) -> Any:
-    """Tables spell a setting as text, or an integer as 64.0 where its column has gaps."""
-    value = _from_text(cell)
-    match name, value:
-        case "stop" | "bad_words", [str(), *_] | []:
-            return value
-        case "stop" | "bad_words", _:
-            return cell  # A stop of 42 or "[1]" is that text.
-        case "stop_token_ids", int():
-            return [value]
-        case "logit_bias", [tuple(), *_] | []:  # A map in Parquet.
-            return dict(value)
-        case _, float() if value.is_integer():
-            return int(value)
-    return value
+def _flattened(fields: dict[str, Any]) -> dict[str, Any]:
+    for column in NESTED_COLUMNS:
+        nested = fields.pop(column, {})
+        if not isinstance(nested, dict):
+            raise RequestError(f"{column}={brief(nested)} is invalid: use an object", param=column)
+        for name, value in nested.items():
+            if value is not None and fields.setdefault(name, value) != value:
+                raise ValueError(f"{name} differs from that in {column}: give one")
+    return fields
 
 
-def _from_text(cell: Any) -> Any:
-    """What is not JSON stays as it is, for the field's own check to judge."""
-    if isinstance(cell, str):
-        with suppress(ValueError, RecursionError):
-            return json.loads(cell.lower() if cell.lower() in ("true", "false") else cell)
-    return cell
+def _read_tools(body: Fields) -> list[Any]:
+    """They go into the prompt, and any calls stay in the answer's text."""
+    if not (tools := body.take("tools", list)):
+        return []
+    choice = body.take("tool_choice", default="auto")
+    if choice not in ("auto", "none"):
+        raise RequestError(f"tool_choice={brief(choice)} is not supported: use 'auto' or 'none'")
+    if not body.take("parallel_tool_calls", bool, default=True):
+        raise RequestError("parallel_tool_calls=False is not supported: leave it out")
+    return tools if choice == "auto" else []

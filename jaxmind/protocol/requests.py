@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from jaxmind.protocol.errors import INPUT_FAULTS, RequestError
 from jaxmind.protocol.fields import Fields
-from jaxmind.protocol.prompts import read_messages, read_prompts, read_template_variables
-from jaxmind.protocol.sampling import ARRAY_FIELDS, check_stops, read_sampling
-from jaxmind.sampling_params import MAX_LOGPROBS, MAX_SAMPLES, SamplingParams
-from jaxmind.validation import PromptTooLong, brief, check_int
+from jaxmind.protocol.reader import open_request, read_chat, read_sampling, refuse_the_rest
+from jaxmind.sampling_params import MAX_SAMPLES, SamplingParams
+from jaxmind.text.messages import ROLES, standard_role
+from jaxmind.validation import PromptTooLong, brief, check_choice
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
@@ -19,37 +19,8 @@ if TYPE_CHECKING:
 COMPLETIONS_URL, CHAT_URL = "/v1/completions", "/v1/chat/completions"
 
 _COMPLETION_TOKENS = 16  # OpenAI's default. A chat's is to fill the context.
-# Fields of OpenAI and vLLM that we lack, each with the values that ask for what we do anyway.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "add_special_tokens": (False,),  # Of a chat, as is `echo`: completions support both.
-    "allowed_token_ids": (),
-    "audio": (),
-    "echo": (False,),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "include_stop_str_in_output": (False,),
-    "length_penalty": (1,),
-    "metadata": ({},),
-    "modalities": (["text"],),
-    "moderation": (),
-    "parallel_tool_calls": (True, False),  # Moot without tools.
-    "prediction": (),
-    "priority": (0,),
-    "prompt_cache_options": ({}, {"mode": "implicit"}),
-    "prompt_cache_retention": ("in_memory",),
-    "reasoning_effort": (),
-    "service_tier": ("auto", "default"),
-    "skip_special_tokens": (True,),
-    "store": (False,),
-    "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-    **dict.fromkeys(ARRAY_FIELDS, (False,)),
-}
+# The engine's loop looks for every stop after every token, while other requests wait.
+_MAX_STOPS, _MAX_STOP_CHARS = 64, 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +36,7 @@ class Request:
     show_prompt_logprobs: bool = False  # In vLLM's field; `echo` also has prompts scored.
     show_token_ids: bool = False
     include_usage: bool = False
+    continuous_usage: bool = False  # In every chunk of a stream, and not just the last.
     nonce: str = field(default_factory=lambda: uuid.uuid4().hex)
     created: int = field(default_factory=lambda: int(time.time()))
 
@@ -78,7 +50,7 @@ class Request:
 
 
 def parse_request(url: str, body: object, llm: "LLM", defaults: Mapping[str, Any] = {}) -> Request:
-    """`defaults` are SamplingParams fields: they override OpenAI's, and the body overrides them.
+    """`defaults` are SamplingParams fields: they override the model's, and the body overrides them.
 
     Raises RequestError alone. Ids in `logit_bias` and the like are left for `LLM.submit` to check.
     """
@@ -88,7 +60,7 @@ def parse_request(url: str, body: object, llm: "LLM", defaults: Mapping[str, Any
         )
     read = _chat if url == CHAT_URL else _completion
     try:
-        return read(Fields(body, "the request"), llm, defaults)
+        return read(open_request(body), llm, {**llm.sampling_defaults, **defaults})
     except RequestError:
         raise
     except INPUT_FAULTS as error:
@@ -98,10 +70,9 @@ def parse_request(url: str, body: object, llm: "LLM", defaults: Mapping[str, Any
 
 
 def _completion(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> Request:
-    prompts, echo = read_prompts(body), body.take("echo", bool, default=False)
+    prompts, echo = _read_prompts(body), body.take("echo", bool, default=False)
     add_special_tokens = body.take("add_special_tokens", bool, default=True)
-    sampling = {"max_tokens": _COMPLETION_TOKENS, **defaults, **read_sampling(body)}
-    sampling["logprobs"] = body.take("logprobs", int, default=defaults.get("logprobs"))
+    sampling = read_sampling(body, {"max_tokens": _COMPLETION_TOKENS, **defaults}, (int,))
     if echo_only := echo and sampling["max_tokens"] == 0:
         sampling |= {"max_tokens": 1}
     request = _unprompted(body, sampling)
@@ -118,33 +89,47 @@ def _completion(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> Reques
     return replace(request, prompts=ids, params=params, echoes=echoes, echo_only=echo_only)
 
 
+def _read_prompts(body: Fields) -> list[Any]:
+    """Each is a string or a list of integers."""
+
+    def is_one(prompt: object) -> bool:
+        are_ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)
+        return are_ids or isinstance(prompt, str)
+
+    prompt = body.require("prompt", str, list)
+    prompts = [prompt] if is_one(prompt) else prompt
+    if not all(map(is_one, prompts)):
+        raise RequestError(
+            f"prompt={brief(prompt)} is invalid: use a string, token ids, or a list of either",
+            param="prompt",
+        )
+    return prompts
+
+
 def _chat(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> Request:
-    messages, variables = read_messages(body, llm), read_template_variables(body, llm)
-    given = read_sampling(body)
-    if (limit := body.take("max_completion_tokens")) is not None:
-        check_int("max_completion_tokens", limit, 1)
-        if given.setdefault("max_tokens", limit) != limit:
-            raise RequestError("max_tokens and max_completion_tokens differ: give one of them")
-    logprobs = _chat_logprobs(body, defaults.get("logprobs"))
-    request = _unprompted(body, {"max_tokens": None, **defaults, **given, "logprobs": logprobs})
-    return replace(request, prompts=llm.encode_chats([messages], variables), chat=True)
-
-
-def _chat_logprobs(body: Fields, default: int | None) -> int | None:
-    wanted = body.take("logprobs", bool, default=default is not None)
-    top = body.take("top_logprobs")
-    if top is not None and check_int("top_logprobs", top, 0, MAX_LOGPROBS) and not wanted:
-        raise RequestError("top_logprobs needs logprobs=true", param="top_logprobs")
-    return ((default or 0) if top is None else top) if wanted else None
+    chat = read_chat(body, body.require("messages", list), llm)
+    for message in chat.messages:
+        check_choice("a message's role", standard_role(message["role"]), ROLES)
+    # The first would run the client's own program, and the second asks for tool calls.
+    for name in ("chat_template", "tools"):
+        if name in chat.variables:
+            raise RequestError(
+                f"chat_template_kwargs may not set {name}", param="chat_template_kwargs"
+            )
+    request = _unprompted(body, read_sampling(body, {"max_tokens": None, **defaults}, (bool,)))
+    return replace(request, prompts=[chat.encode(llm)], chat=True)
 
 
 def _unprompted(body: Fields, sampling: dict[str, Any]) -> Request:
     """Reads the rest of the body, so that every cheap check comes before tokenizing."""
     params = SamplingParams(**sampling)
-    check_stops(params)
+    _check_stops(params)
     options = Fields(body.take("stream_options", default={}), "stream_options")
     # OpenAI has split `user` into these two. The second is only a hint for routing.
     label, _ = body.take("safety_identifier", str), body.take("prompt_cache_key", str)
+    # These ask OpenAI to file the answer for its dashboard, and do not change it.
+    body.take("store", bool)
+    body.take("metadata", dict)
     request = Request(
         prompts=[],
         params=params,
@@ -154,9 +139,19 @@ def _unprompted(body: Fields, sampling: dict[str, Any]) -> Request:
         show_prompt_logprobs=params.prompt_logprobs is not None,
         show_token_ids=body.take("return_token_ids", bool, default=False),
         include_usage=options.take("include_usage", bool, default=False),
+        continuous_usage=options.take("continuous_usage_stats", bool, default=False),
     )
-    options.finish({"continuous_usage_stats": (False,), "include_obfuscation": (False,)})
-    body.finish(_NEUTRAL | {"best_of": (params.n,)})
-    if request.include_usage and not request.stream:
+    options.finish({"include_obfuscation": (False,)})
+    refuse_the_rest(body, params)
+    if (request.include_usage or request.continuous_usage) and not request.stream:
         raise RequestError("stream_options needs stream=true", param="stream_options")
     return request
+
+
+def _check_stops(params: SamplingParams) -> None:
+    stops = params.stop or ()
+    if len(stops) > _MAX_STOPS or any(len(stop) > _MAX_STOP_CHARS for stop in stops):
+        raise RequestError(
+            f"stop may hold {_MAX_STOPS} strings of up to {_MAX_STOP_CHARS} characters",
+            param="stop",
+        )

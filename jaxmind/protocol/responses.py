@@ -32,12 +32,15 @@ def build_response(request: Request, completions: list[list[Delta]], llm: "LLM")
 class ResponseStream:
     def __init__(self, request: Request, llm: "LLM") -> None:
         self._response = _Response(request, llm, whole=False)
-        self._include_usage = request.include_usage
+        self._include_usage, self._continuous = request.include_usage, request.continuous_usage
 
     def chunks(self, index: int, delta: Delta) -> list[dict[str, Any]]:
         """What a delta of the prompt at `index` adds. Raises RequestError if it failed."""
-        usage = {"usage": None} if self._include_usage else {}
-        return [self._response.wrap([c], **usage) for c in self._response.choices(index, delta)]
+        choices = self._response.choices(index, delta)
+        usage: dict[str, Any] = {"usage": None} if self._include_usage else {}
+        if self._continuous:
+            usage = {"usage": self._response.usage()}
+        return [self._response.wrap([choice], **usage) for choice in choices]
 
     def closing_chunks(self) -> list[dict[str, Any]]:
         response = self._response

@@ -1,22 +1,21 @@
-"""The model's tokenizer and chat template, as transformers applies them."""
+"""The model's tokenizer, as transformers applies it."""
 
 import copy
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxmind.text.escaping import MARKER, EscapedEncoder
 from jaxmind.validation import brief
 
 if TYPE_CHECKING:
     from jaxmind.text.sentencepiece import SentencePieceTokenizer
 
 logger = logging.getLogger(__name__)
-
-Conversation = Sequence[Mapping[str, Any]]
 
 _FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
 
@@ -35,11 +34,6 @@ class Tokenizer:
         vocab = hf.get_vocab()
         self.size: int = max(vocab.values()) + 1
         self.longest_token = max(map(len, vocab))  # In characters.
-        if getattr(hf, "sanitize_control_tokens", False):
-            logger.warning(
-                "This tokenizer's sanitize_control_tokens is not applied: special tokens that a "
-                "message spells out are read as those tokens"
-            )
 
     @classmethod
     def load(
@@ -105,7 +99,10 @@ class Tokenizer:
         encoded = self.hf(
             texts, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
         )
-        return encoded["input_ids"]
+        return [
+            self._escaped_encoder.encode(text, add_special_tokens) if MARKER in text else ids
+            for text, ids in zip(texts, encoded["input_ids"], strict=True)
+        ]
 
     def encode_openings(self, texts: list[str]) -> list[list[int]]:
         """Without the EOS that some tokenizers append, since more is to follow."""
@@ -137,17 +134,6 @@ class Tokenizer:
         """Those of them that `decode` leaves out."""
         return {t.content: token for token, t in self.hf.added_tokens_decoder.items() if t.special}
 
-    def render_chat(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
-        """The prompt for the assistant's next turn. It holds all its own special tokens."""
-        if not self.hf.chat_template:
-            raise ValueError("this model has no chat template: use generate with a plain prompt")
-        messages = plain_messages(conversation)
-        try:
-            variables = {"add_generation_prompt": True, **variables}
-            return self.hf.apply_chat_template(messages, tokenize=False, **variables)
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise ValueError(f"the chat template refused the conversation: {error}") from error
-
     def _decode_in_python(self, ids: list[int], *, skip_special_tokens: bool) -> str:
         # A prompt may have ids that only the model knows. The backend skips those too.
         return self.hf.decode(
@@ -155,6 +141,10 @@ class Tokenizer:
             skip_special_tokens=skip_special_tokens,
             clean_up_tokenization_spaces=False,
         )
+
+    @cached_property
+    def _escaped_encoder(self) -> EscapedEncoder:
+        return EscapedEncoder(self.hf, self.special_ids)
 
     @cached_property
     def _closing_tokens(self) -> int:
@@ -176,25 +166,3 @@ def _hush_transformers() -> None:
 def _lacks_vocabulary(hf: Any) -> bool:
     """Given only its config, transformers makes up a tokenizer of the special tokens."""
     return len(hf) <= len(hf.added_tokens_decoder) + 1
-
-
-def plain_messages(conversation: object) -> list[dict[str, Any]]:
-    if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
-        raise ValueError(f"{brief(conversation)} is not a conversation: use a list of messages")
-    return [_plain_message(message) for message in conversation]
-
-
-def _plain_message(message: object) -> dict[str, Any]:
-    """A message with string content: templates of text models drop or garble lists of parts."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ValueError(f"{brief(message)} is not a message: use {{'role': ..., 'content': ...}}")
-    content = message.get("content")
-    if isinstance(content, str) or (content is None and message.get("tool_calls")):
-        return dict(message)
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        return {**message, "content": "\n".join(part["text"] for part in content)}
-    raise ValueError(
-        f"a message's content is {brief(content)}: use a string or a list of text parts"
-    )

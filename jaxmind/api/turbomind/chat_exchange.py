@@ -33,4 +33,4 @@ class ChatExchange(Exchange):
         session.response, session.running = reply, None
         if submitted and not failed:
             session.history.append((ask.prompt, reply.text))
-            session.conversation.commit(self._turn, session.history, reply.token_ids, ask.config)
+            session.conversation.commit(self._turn, session.history, reply.token_ids)

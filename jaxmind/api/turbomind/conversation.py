@@ -1,25 +1,20 @@
 """Keeps a chat's tokens in step with its text.
 
-A turn appends only what the template puts after the last reply. So replies stay in the very
-tokens that the model wrote, and their KV stays valid.
+Each turn is the template's rendering of the whole history, since a template may rewrite earlier
+turns. The session's KV is reused as far as the new tokens agree with the old.
 """
 
-import copy
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from jaxmind.api.turbomind.dispatcher import Dispatcher
-from jaxmind.api.turbomind.generation_config import GenerationConfig
 from jaxmind.api.turbomind.histories import SessionParam
-from jaxmind.api.turbomind.prompter import Prompter, as_messages, is_textual
-from jaxmind.text.detokenizer import Detokenizer
+from jaxmind.api.turbomind.prompter import Prompter, as_messages, ends_with_reply, is_textual
 from jaxmind.text.tokenizer import shared_length
 
 Pairs = list[tuple[Any, str]]  # Each turn's prompt and reply.
-
-_REPLY = "placeholderfortherepliesofthemodel"
 
 
 @dataclass(frozen=True)
@@ -32,8 +27,7 @@ class Conversation:
     def __init__(self, dispatcher: Dispatcher, prompter: Prompter) -> None:
         self._dispatcher, self._prompter = dispatcher, prompter
         self.tokens: list[int] = []
-        self._history: Pairs = []  # As it was when `tokens` last changed.
-        self._unspelled = ""  # The last reply's end, if it shared a token with a stop word.
+        self._replies: list[str] = []  # As they were when `tokens` last changed.
         self._key = object()  # No id that the engine's other users choose can equal it.
         self.discard = weakref.finalize(self, dispatcher.sessions.discard, self._key)
 
@@ -42,16 +36,11 @@ class Conversation:
         if any(is_textual(earlier) != is_textual(prompt) for earlier, _ in history):
             raise ValueError("a session cannot mix token ids with text: start another")
         if not is_textual(prompt):
-            if [reply for _, reply in history] != [reply for _, reply in self._history]:
+            if _replies(history) != self._replies:
                 raise ValueError("a history of token ids cannot be edited: start another session")
             return Turn(self.tokens + prompter.encode(prompt, False, {}), known)
-        earlier, new = self._messages(history), as_messages(prompt)
-        if history and history == self._history:
-            marked = [*earlier[:-1], {"role": "assistant", "content": _REPLY}, *new]
-            _, *sequels = prompter.render(marked, variables).split(_REPLY)
-            if len(sequels) == 1:
-                return Turn(self.tokens + self._encode_sequel(sequels[0]), known)
-        tokens = prompter.encode([*earlier, *new], True, variables)
+        messages = [*self._messages(history), *as_messages(prompt)]
+        tokens = prompter.encode(messages, True, variables)
         return Turn(tokens, shared_length(self.tokens, tokens))
 
     def locate(self, turn: Turn) -> SessionParam:
@@ -60,20 +49,8 @@ class Conversation:
         step = shared_length(stored or [], turn.tokens[: turn.kept])
         return SessionParam(self._key, step, start_flag=stored is None)
 
-    def commit(
-        self, turn: Turn, history: Pairs, reply: list[int], config: GenerationConfig
-    ) -> None:
-        self.tokens, self._history = turn.tokens + reply, copy.deepcopy(history)
-        self._unspelled = ""
-        if (decode := self._dispatcher.decoder(config)) and not config.include_stop_str_in_output:
-            spelling = Detokenizer(decode, turn.tokens)
-            self._unspelled = history[-1][1][len(spelling.push(reply) + spelling.flush()) :]
-
-    def _encode_sequel(self, text: str) -> list[int]:
-        sequel = self._prompter.encode_sequel(self._unspelled + text)
-        # A reply may have kept its stop token, and the template writes another.
-        repeats = sequel[:1] == self.tokens[-1:] and sequel[0] in self._dispatcher.intake.eos_ids
-        return sequel[1:] if repeats else sequel
+    def commit(self, turn: Turn, history: Pairs, reply: list[int]) -> None:
+        self.tokens, self._replies = turn.tokens + reply, _replies(history)
 
     def _messages(self, history: Pairs) -> list[dict[str, Any]]:
         intake, messages = self._dispatcher.intake, []
@@ -83,7 +60,11 @@ class Conversation:
             messages += as_messages(prompt)
             for end in ends:  # The template writes its own.
                 reply = reply.removesuffix(end)
-            if messages[-1]["role"] == "assistant":
+            if ends_with_reply(messages):
                 reply = messages.pop()["content"] + reply
             messages.append({"role": "assistant", "content": reply})
         return messages
+
+
+def _replies(history: Pairs) -> list[str]:
+    return [reply for _, reply in history]

@@ -13,9 +13,9 @@ from jaxmind.api.turbomind.dispatcher import Dispatcher
 from jaxmind.api.turbomind.generation_config import GenerationConfig
 from jaxmind.api.turbomind.histories import SessionParam
 from jaxmind.api.turbomind.prompter import Prompter
-from jaxmind.api.turbomind.response import Responder, Response
+from jaxmind.api.turbomind.response import ErrorCode, Responder, Response
 from jaxmind.api.turbomind.session import Running, Session
-from jaxmind.api.turbomind.status import Refusal
+from jaxmind.api.turbomind.status import Refusal, Status
 from jaxmind.engine.generation import Generation, News
 from jaxmind.interrupts import uninterrupted
 
@@ -106,7 +106,7 @@ class Exchange:
             listener = partial(self._hear, responder, settled)
             generation = self._dispatcher.prepare(ids, (), place, ask.config, listener)
         except (Refusal, ValueError) as error:
-            self._responses.put(Response(str(error), 0, input_len, "error", index=index))
+            self._responses.put(Response.failure(_code_of(error), str(error), 0, input_len, index))
             return None
         generation.index, generation.streaming = index, self._streaming
         return Running(generation, settled)
@@ -123,3 +123,12 @@ class Exchange:
             self._responses.put(response)
             if response.finish_reason:
                 settled.set()
+
+
+def _code_of(error: Exception) -> ErrorCode:
+    match error:
+        case Refusal(status=Status.TOO_LONG):
+            return "context_length_exceeded"
+        case Refusal(status=Status.CONFLICT):
+            return "request_conflict"
+    return "invalid_request"

@@ -20,6 +20,7 @@ from jaxmind.api.turbomind.perplexity import cross_entropies
 from jaxmind.api.turbomind.prompter import Prompter, is_textual
 from jaxmind.api.turbomind.response import Response
 from jaxmind.api.turbomind.session import Session
+from jaxmind.text.chat import effort_variables
 from jaxmind.validation import (
     brief,
     check_choice,
@@ -62,7 +63,11 @@ class Pipeline:
         self.engine = Engine(model_path, config, **settings).start()
         self.backend_config, self.tokenizer = self.engine.config, self.engine.tokenizer
         self._dispatcher, self._max_log_len = self.engine.dispatcher, max_log_len
-        self._prompter = Prompter(self._dispatcher.intake, template)
+        self._prompter = Prompter(
+            self._dispatcher.intake,
+            template,
+            parse_special_tokens=settings.get("parse_special_tokens", False),
+        )
 
     def infer(
         self,
@@ -217,7 +222,10 @@ def _template_variables(
     nested = keywords.pop("chat_template_kwargs", None) or {}
     if not isinstance(nested, Mapping):
         raise ValueError(f"chat_template_kwargs={brief(nested)} is invalid: use a dict")
-    return {name: value for name, value in keywords.items() if value is not None} | dict(nested)
+    variables = {name: value for name, value in keywords.items() if value is not None}
+    if effort := variables.get("reasoning_effort"):
+        variables = effort_variables(effort) | variables
+    return variables | dict(nested)
 
 
 def _set_log_level(level: object) -> None:

@@ -2,21 +2,24 @@
 
 import logging
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from jaxmind.api.turbomind.chat_template import ChatTemplateConfig
 from jaxmind.api.turbomind.inputs import read_ids, too_long
 from jaxmind.engine.intake import Intake
-from jaxmind.text.tokenizer import plain_messages
+from jaxmind.text.chat import ChatTemplate
+from jaxmind.text.messages import Message, is_conversation, read_messages, standard_role
 
 logger = logging.getLogger(__name__)
 
-_BARE = ChatTemplateConfig("base")  # Joins the messages' contents, and adds nothing.
-
 
 class Prompter:
-    def __init__(self, intake: Intake, template: ChatTemplateConfig) -> None:
+    def __init__(
+        self, intake: Intake, template: ChatTemplateConfig, *, parse_special_tokens: bool
+    ) -> None:
         self._intake, self._template = intake, template
+        self._parse_special_tokens = parse_special_tokens
         hf = intake.tokenizer and intake.tokenizer.hf
         self._from_model = bool(hf and hf.chat_template) and not template.is_custom
         if hf and not hf.chat_template and not template.is_custom:
@@ -28,42 +31,36 @@ class Prompter:
         if not is_textual(prompt):
             return read_ids(prompt, self._intake)
         messages = as_messages(prompt)
-        if not preprocess or self._is_bare(messages):
-            return self._tokenize(_BARE.render(messages), opening=True)
+        bare = not preprocess or self._is_bare(messages)
+        if variables and (bare or not self._from_model):
+            raise ValueError(f"{', '.join(variables)} needs the model's own chat template")
+        if bare:
+            return self._tokenize("".join(message["content"] for message in messages), opening=True)
         # The model's own template has already written any BOS.
-        return self._tokenize(self.render(messages, variables), opening=not self._from_model)
+        return self._tokenize(self._render(messages, variables), opening=not self._from_model)
 
-    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+    def _render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         """A conversation that ends with the assistant's message is one for it to continue."""
-        tokenizer = self._intake.require_tokenizer("a text prompt")
-        if self._is_bare(messages):
-            return _BARE.render(messages)
         # LMDeploy's own templates write the system markers even around no instruction.
         instruction = self._template.meta_instruction or (None if self._from_model else "")
-        if instruction is not None and messages[0]["role"] != "system":
+        if instruction is not None and standard_role(messages[0]["role"]) != "system":
             messages = [{"role": "system", "content": instruction}, *messages]
-        if not self._from_model:
-            if variables:
-                raise ValueError(f"{', '.join(variables)} needs the model's own chat template")
-            return self._template.render(messages)
-        if messages[-1]["role"] == "assistant":
-            variables = {
-                "add_generation_prompt": False,
-                "continue_final_message": True,
-                **variables,
-            }
-        return tokenizer.render_chat(messages, variables)
+        if ends_with_reply(messages) and not variables.get("add_generation_prompt"):
+            variables = {"continue_final_message": True, **variables}
+        return self._chat_template.render(messages, variables)
 
-    def encode_sequel(self, text: str) -> list[int]:
-        """Without the space that some tokenizers put before the start of a text."""
-        anchor, whole = (self._tokenize(part, opening=False) for part in ("a", f"a{text}"))
-        if whole[: len(anchor)] == anchor:
-            return whole[len(anchor) :]
-        return self._tokenize(text, opening=False)
+    @cached_property
+    def _chat_template(self) -> ChatTemplate:
+        has_turns = self._from_model or self._template.is_custom
+        return ChatTemplate(
+            self._intake.require_tokenizer("a text prompt"),
+            parse_special_tokens=self._parse_special_tokens or not has_turns,
+            custom=None if self._from_model else self._template.render,
+        )
 
-    def _is_bare(self, messages: list[dict[str, Any]]) -> bool:
+    def _is_bare(self, messages: list[Message]) -> bool:
         completes = self._template.capability == "completion"
-        return completes and all(message["role"] != "system" for message in messages)
+        return completes and all(standard_role(m["role"]) != "system" for m in messages)
 
     def _tokenize(self, text: str, *, opening: bool) -> list[int]:
         tokenizer = self._intake.require_tokenizer("a text prompt")
@@ -77,12 +74,14 @@ class Prompter:
 
 def is_textual(prompt: object) -> bool:
     """Whether it is a string or a list of messages."""
-    if isinstance(prompt, list | tuple):
-        return bool(prompt) and isinstance(prompt[0], Mapping)
-    return isinstance(prompt, str)
+    return isinstance(prompt, str) or is_conversation(prompt)
 
 
-def as_messages(prompt: object) -> list[dict[str, Any]]:
-    return plain_messages(
+def as_messages(prompt: object) -> list[Message]:
+    return read_messages(
         [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     )
+
+
+def ends_with_reply(messages: list[Message]) -> bool:
+    return standard_role(messages[-1]["role"]) == "assistant"

@@ -1,7 +1,7 @@
 """What a pipeline gives back, and how a generation's news becomes that."""
 
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal, Self
 
 import numpy as np
 
@@ -11,12 +11,16 @@ from jaxmind.runtime.recipe import Tap
 from jaxmind.text.detokenizer import Detokenizer
 from jaxmind.text.tokenizer import Tokenizer
 
+ErrorCode = Literal[
+    "invalid_request", "context_length_exceeded", "request_conflict", "internal_error"
+]
+
 
 @dataclass
 class Response:
     """In a stream, text, ids and logprobs are what is new; counts and tensors are all so far."""
 
-    text: str  # With the finish reason "error", the cause.
+    text: str
     generate_token_len: int
     input_token_len: int
     finish_reason: FinishReason | None = None
@@ -26,6 +30,17 @@ class Response:
     last_hidden_state: np.ndarray | None = None
     index: int = 0
     routed_experts: None = None
+    _: KW_ONLY
+    error_code: ErrorCode | None = None  # These two come with the finish reason "error".
+    error_message: str | None = None
+
+    @classmethod
+    def failure(
+        cls, code: ErrorCode, message: str, generated: int, input_len: int, index: int
+    ) -> Self:
+        return cls(
+            "", generated, input_len, "error", index=index, error_code=code, error_message=message
+        )
 
     def extend(self, other: "Response") -> Self:
         """Take in the next item of the same stream."""
@@ -50,9 +65,11 @@ class Responder:
     def respond(self, news: News) -> Response | None:
         generation, added = news
         if added.finish_reason == "error":
-            return Response(
-                added.error or "", self._shown, self._input_len, "error", index=self._index
+            cause = added.error or ""
+            code: ErrorCode = (
+                "invalid_request" if cause.startswith("response_format") else "internal_error"
             )
+            return Response.failure(code, cause, self._shown, self._input_len, self._index)
         seq, text = generation.seq, added.text
         shown = len(seq.tokens) - seq.prompt_len
         if self._include_stop and added.finish_reason:

@@ -1,44 +1,63 @@
-"""Chooses a file's row format, by its first row that is in either."""
+"""Chooses the input's row format, by each file's first row that is in either."""
 
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 from jaxmind.jobs.batch.formats import Format
-from jaxmind.jobs.batch.input_file import TABLES, InputFile
+from jaxmind.jobs.batch.input_file import TABLES, Input, InputFile
 from jaxmind.jobs.batch.openai_format import OpenAIFormat
 from jaxmind.jobs.batch.plain_format import PlainFormat
 from jaxmind.jobs.batch.rows import Row
-from jaxmind.protocol.columns import SETTING_COLUMNS, find_columns
+from jaxmind.protocol.columns import Columns, find_columns
 from jaxmind.protocol.plain import RowParser
 from jaxmind.validation import brief
 
 logger = logging.getLogger(__name__)
 
 
-def choose_format(source: InputFile, sampling: Mapping[str, Any], chat: bool) -> Format:
+def choose_format(
+    source: Input, parser: RowParser, sampling: Mapping[str, Any], model: str
+) -> Format:
+    paths = {_is_plain(file, parser): file.path for file in source.files}
+    if len(paths) > 1:
+        raise ValueError(
+            f"{paths[False]} is in OpenAI's batch format, and {paths[True]} is not: "
+            "give each its own job"
+        )
+    if True in paths:
+        return PlainFormat({"max_tokens": None, **sampling}, parser)
+    return OpenAIFormat(sampling, model)
+
+
+def _is_plain(file: InputFile, parser: RowParser) -> bool:
     first = None
-    for row in source.rows():
-        if find_columns(row.cells, source.prompt_columns):
-            _report(row, source)
-            return PlainFormat(sampling, RowParser(source.prompt_columns, chat, "--prompt-column"))
+    for row in file.rows():
+        if find_columns(row.cells, file.prompt_columns):
+            _report(row, file, parser.columns)
+            return True
         if OpenAIFormat.fits(row):
-            if chat or source.prompt_column:
-                flag = "--chat" if chat else "--prompt-column"
-                raise ValueError(f"{source.path} is in OpenAI's batch format: leave out {flag}")
-            return OpenAIFormat(sampling)
+            if parser.chat or file.prompt_column:
+                flag = "--chat" if parser.chat else "--prompt-column"
+                raise ValueError(f"{file.path} is in OpenAI's batch format: leave out {flag}")
+            return False
         first = first or row
     if first is None:
-        raise ValueError(f"{source.path} holds no rows")
-    raise ValueError(f"{source.path} has no row with a prompt; {_diagnosis(first, source)}")
+        raise ValueError(f"{file.path} holds no rows")
+    raise ValueError(f"{file.path} has no row with a prompt; {_diagnosis(first, file)}")
 
 
-def _report(row: Row, source: InputFile) -> None:
-    """A column of data can be named like a setting, and a setting can be misspelt."""
-    roles = find_columns(row.cells, ("id", *source.prompt_columns, *SETTING_COLUMNS)).values()
-    others = [name for name in row.cells if name not in roles]
+def _report(row: Row, file: InputFile, columns: Columns) -> None:
+    """A setting can be misspelt."""
+    used = [
+        *find_columns(row.cells, ("id", *columns.prompts)).values(),
+        *columns.settings(row.cells).values(),
+    ]
+    others = [name for name in row.cells if name not in used]
     copied = f"; only copying {', '.join(others)[:200]}" if others else ""
-    logger.info("The first row, on line %d, gives %s%s", row.line, ", ".join(roles), copied)
+    logger.info(
+        "The first row of %s, on line %d, gives %s%s", file.path, row.line, ", ".join(used), copied
+    )
 
 
 def _diagnosis(row: Row, source: InputFile) -> str:

@@ -25,6 +25,7 @@ class Line(NamedTuple):
 
     content: bytes
     failed: bool
+    cut: bool = False
 
 
 @dataclass
@@ -104,7 +105,7 @@ class Feeder:
             return None
         try:
             record = flight.work.answer([[flight.samples[p, s] for s in samples] for p in prompts])
-            return Line(as_line(record), failed=False)
+            return Line(as_line(record), failed=False, cut=self._form.receipt(record).cut)
         except INPUT_FAULTS as error:
             return self._failure(flight.task, error)
 

@@ -4,7 +4,7 @@ Stored jobs are compared with these values, so computing one differently needs a
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,7 +28,7 @@ FREE_SETTINGS = frozenset(
     | {"tensor_parallel_size", "data_parallel_size", "devices", "kernel_backend", "enforce_eager"}
     | {"revision", "download_dir", "load_format", "kv_cache_memory_bytes", "hidden_layers"}
 )
-# Format version 1 began with these. Any other is stored only when it is not at its default, so that
+# Format version 2 began with these. Any other is stored only when it is not at its default, so that
 # a new setting leaves the fingerprints of other jobs alone.
 _ALWAYS_STORED = frozenset(
     {"max_model_len", "dtype", "model_format", "trust_remote_code", "allow_long_max_model_len"}
@@ -36,6 +36,7 @@ _ALWAYS_STORED = frozenset(
     | {"max_tokens", "ignore_eos", "n", "top_k", "top_p", "min_p", "seed", "stop", "stop_token_ids"}
     | {"bad_words", "logit_bias", "min_tokens", "repetition_penalty", "frequency_penalty"}
     | {"presence_penalty", "logprobs", "prompt_logprobs", "logprobs_mode", "response_format"}
+    | {"generation_config", "parse_special_tokens", "mix_prompt_into_seed"}
 )
 _SIDE_FILES = (
     *("config.json", "generation_config.json", "quantize_config.json", "chat_template.jinja"),
@@ -73,7 +74,9 @@ def digest_file(path: Path) -> str:
     return digest.hexdigest()
 
 
-def differences(stored: Fingerprint, current: Fingerprint) -> Iterator[str]:
+def differences(stored: Fingerprint, current: Fingerprint) -> dict[str, str]:
+    """What has changed, by its name, with the words to say so."""
+    found = {}
     for part in current:
         defaults = _settings(EngineConfig(), {}) if part == "settings" else {}
         before, now = defaults | stored[part], defaults | current[part]
@@ -81,9 +84,10 @@ def differences(stored: Fingerprint, current: Fingerprint) -> Iterator[str]:
             if (old := before.get(name)) == (new := now.get(name)):
                 continue
             if part == "model" or name == "content":
-                yield f"the {part}'s {name} changed"
+                found[name] = f"the {part}'s {name} changed"
             else:
-                yield f"{name} was {brief(old)}, and is now {brief(new)}"
+                found[name] = f"{name} was {brief(old)}, and is now {brief(new)}"
+    return found
 
 
 def _settings(config: EngineConfig, sampling: Mapping[str, Any]) -> dict[str, Any]:

@@ -36,9 +36,18 @@ class Receipt(NamedTuple):
     number: int
     id: Id | None
     failed: bool
+    cut: bool = False  # Whether a sample ended at a length limit.
+    tokens: int = 0  # Of the prompts and all their samples.
 
 
 class Format(Protocol):
+    @property
+    def sampling(self) -> Mapping[str, Any]:
+        """The job's fields of SamplingParams, which a row's override."""
+
+    def check(self, row: Row) -> None:
+        """Raises ValueError if the job must not start with this row."""
+
     def own_id(self, row: Row) -> object:
         """The cell that holds the row's id, or None."""
 

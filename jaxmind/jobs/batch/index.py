@@ -15,8 +15,8 @@ from uuid import UUID
 from tqdm import tqdm
 
 from jaxmind.jobs.batch.formats import Format, Id, Task
-from jaxmind.jobs.batch.input_file import InputFile
-from jaxmind.protocol.columns import is_blank
+from jaxmind.jobs.batch.input_file import Input
+from jaxmind.protocol.cells import is_blank
 from jaxmind.validation import brief
 
 MAX_ID_CHARS = 1024
@@ -24,12 +24,14 @@ _CHECK_EVERY = 32  # Rows.
 
 
 class Index:
-    def __init__(self, source: InputFile, form: Format) -> None:
-        self._source, self._form, self._stamp = source, form, source.stamp()
+    def __init__(self, source: Input, form: Format) -> None:
+        self._source, self._form = source, form
+        self._stamps = {file: file.stamp() for file in source.files}
         self._own_ids: list[Id | None] = []
         self._lines = array("Q")
         self._owners: dict[str, int] = {}  # By text: a table cannot tell the id 7 from "7".
         for row in tqdm(source.rows(), "Reading the input", unit="row", leave=False, delay=1):
+            form.check(row)
             own = _usable(form.own_id(row))
             self._own_ids.append(own)
             self._lines.append(row.line)
@@ -56,8 +58,9 @@ class Index:
         self.check_unchanged()
 
     def check_unchanged(self) -> None:
-        if self._source.stamp() != self._stamp:
-            raise ValueError(f"{self._source.path} was changed while the job was reading it")
+        for file, stamp in self._stamps.items():
+            if file.stamp() != stamp:
+                raise ValueError(f"{file.path} was changed while the job was reading it")
 
     def _id_fault(self, number: int, cell: object) -> str | None:
         own = _usable(cell)

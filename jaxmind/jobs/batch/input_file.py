@@ -1,4 +1,4 @@
-"""The input: picks its reader by its name, and can be read as often as needed."""
+"""The input. Each file picks its reader by its name, and can be read as often as needed."""
 
 import codecs
 import gzip
@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +29,6 @@ class InputFile:
     def __post_init__(self) -> None:
         if not self.path.is_file():
             raise ValueError(f"{self.path} is not a file; a pipe would not do, as it is read twice")
-        if self.encoding and self.kind == ".parquet":
-            raise ValueError("Parquet is always UTF-8: leave out --encoding")
 
     @property
     def kind(self) -> str:
@@ -77,3 +75,19 @@ class InputFile:
         with tempfile.TemporaryFile() as plain:  # Parquet seeks, and each seek would unzip again.
             shutil.copyfileobj(file, plain)
             yield from read_parquet(plain)
+
+
+@dataclass(frozen=True)
+class Input:
+    """Files whose rows count as those of one, in this order."""
+
+    files: tuple[InputFile, ...]
+
+    def __post_init__(self) -> None:
+        if all(file.encoding and file.kind == ".parquet" for file in self.files):
+            raise ValueError("Parquet is always UTF-8: leave out --encoding")
+
+    def rows(self) -> Iterator[Row]:
+        if len(self.files) == 1:
+            return self.files[0].rows()
+        return (replace(row, file=str(file.path)) for file in self.files for row in file.rows())

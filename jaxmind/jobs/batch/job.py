@@ -1,19 +1,19 @@
 """Runs a batch job from wherever it stopped. It refuses what it must before the model loads."""
 
-import json
 import signal
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from tqdm import tqdm
 
 import jaxmind
 from jaxmind.checkpoint.finding import find_model
+from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
+from jaxmind.jobs.batch import version1
 from jaxmind.jobs.batch.choosing import choose_format
 from jaxmind.jobs.batch.feeder import Feeder, Line
 from jaxmind.jobs.batch.fingerprint import (
@@ -24,30 +24,16 @@ from jaxmind.jobs.batch.fingerprint import (
 )
 from jaxmind.jobs.batch.formats import Format
 from jaxmind.jobs.batch.index import Index
-from jaxmind.jobs.batch.input_file import TABLES, InputFile
 from jaxmind.jobs.batch.journal import Journal
-from jaxmind.jobs.batch.openai_format import OpenAIFormat
+from jaxmind.jobs.batch.progress import Outcome, Progress
+from jaxmind.jobs.batch.spec import Job
 from jaxmind.jobs.batch.state import State, earlier_state, write_state
+from jaxmind.models.families import read_spec
 from jaxmind.protocol.plain import rehearse
+from jaxmind.sampling_defaults import read_sampling_defaults
 from jaxmind.sampling_params import SamplingParams
 
 _POLL_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class Job:
-    model: str
-    input: InputFile
-    output: Path
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    sampling: Mapping[str, Any] = field(default_factory=dict)
-    chat: bool = False
-    shard: int = 0
-    shards: int = 1
-
-    def __post_init__(self) -> None:
-        if (suffix := self.output.suffix.lower()) in (*TABLES, ".gz"):
-            raise ValueError(f"the output is JSON Lines, never {suffix}: name it .jsonl")
 
 
 @dataclass
@@ -55,6 +41,7 @@ class Summary:
     rows: int  # Of this shard.
     done: int = 0  # By any run, the failed included.
     failed: int = 0
+    cut: int = 0  # Succeeded, but ended at a length limit.
     resumed: int = 0  # Done by earlier runs.
     tokens: int = 0
     seconds: float = 0.0
@@ -66,65 +53,65 @@ class EngineFailure(RuntimeError):
 
 
 def run_job(job: Job) -> Summary:
-    config = EngineConfig.from_keywords(dict(job.settings))
-    form = choose_format(job.input, job.sampling, job.chat)
-    index = Index(job.input, form)
-    fingerprint = _fingerprint(job, config, form)
+    earlier = stored = earlier_state(job.output)
+    if stored and stored.format_version == 1:
+        job, earlier = version1.migrate(job, stored)
+    settings = {"max_model_len": None, **job.settings}
+    config = EngineConfig.from_keywords(settings)
+    rows = job.reading.open(job.inputs)
+    form = choose_format(rows, job.reading.parser(), job.sampling, job.model)
+    index = Index(rows, form)
+    source, hf_config = find_model(job.model, config)
+    fingerprint = _fingerprint(job, source, config, form)
+    context = _longest_context(config, hf_config)
     index.check_unchanged()
     with closing(Journal(job.output)) as journal:
-        earlier = earlier_state(journal, fingerprint)
-        wanted, summary = _take_stock(job, journal, index, form)
+        if earlier_state(job.output) != stored:
+            raise ValueError(f"another process has begun to write {job.output}: run this again")
+        progress = Progress.read(job, journal, form, index, earlier, fingerprint)
+        progress.check_changes(fingerprint, context)
         journal.drop_torn_line()
-        if summary.done == summary.rows:
-            return summary
-        with jaxmind.LLM(job.model, **job.settings) as llm:
-            rehearse(llm, SamplingParams(**job.sampling), job.chat)
-            if earlier and summary.done:
-                earlier.check_context(llm.max_model_len)
-            else:
-                write_state(job.output, State(fingerprint, llm.max_model_len))
-            _generate(Feeder(llm, form, index.tasks(wanted)), journal, summary)
+        if not progress.has_work(context):
+            return _summary(progress)
+        with jaxmind.LLM(job.model, **settings) as llm:
+            rehearse(llm, SamplingParams(**form.sampling), job.reading.chat)
+            progress.reopen(llm.max_model_len)
+            state = State(fingerprint, llm.max_model_len)
+            if earlier:
+                state = replace(state, format_version=earlier.format_version)
+            if state != earlier:
+                write_state(job.output, state)
+            summary, tasks = _summary(progress), index.tasks(progress.flags(Outcome.TO_DO))
+            _generate(Feeder(llm, form, tasks), journal, summary)
     return summary
 
 
-def _fingerprint(job: Job, config: EngineConfig, form: Format) -> Fingerprint:
-    settings = describe_settings(config, job.sampling)
+def _fingerprint(job: Job, source: Source, config: EngineConfig, form: Format) -> Fingerprint:
+    defaults = {}
+    if config.generation_config == "auto":
+        defaults = read_sampling_defaults(source.read_json("generation_config.json", optional=True))
+    settings = describe_settings(config, {**defaults, **form.sampling})
+    # Left unset, the limit of a row in OpenAI's format depends on its URL.
+    settings["max_tokens"] = form.sampling.get("max_tokens", "unset")
     reading = {
-        "content": digest_file(job.input.path),
-        "prompt_column": job.input.prompt_column,
-        "encoding": job.input.encoding,
-        "chat": job.chat,
+        "content": " ".join(map(digest_file, job.inputs)),
         "shard": f"{job.shard}/{job.shards}",
+        **asdict(job.reading),
     }
-    if isinstance(form, OpenAIFormat):  # Its defaults differ, so giving ours is a change.
-        settings["max_tokens"] = job.sampling.get("max_tokens", "unset")
-    source, _ = find_model(job.model, config)
     return {"model": describe_model(source, config), "input": reading, "settings": settings}
 
 
-def _take_stock(
-    job: Job, journal: Journal, index: Index, form: Format
-) -> tuple[bytearray, Summary]:
-    """A flag for each row number that is still to do, and the count so far."""
-    ours = range(job.shard + 1, len(index) + 1, job.shards)
-    wanted = bytearray(number in ours for number in range(len(index) + 1))
-    summary = Summary(len(ours))
-    for place, line in journal.lines():
-        try:
-            number, row_id, failed = form.receipt(json.loads(line))
-            is_ours = number in ours and wanted[number] and row_id == index.id_of(number)
-        except (ValueError, TypeError, KeyError):
-            is_ours = False
-        if not is_ours or not line.endswith(b"\n"):
-            raise ValueError(
-                f"line {place} of {journal.path} is damaged, repeated or not this job's: "
-                "delete that line, or choose another output"
-            )
-        wanted[number] = False
-        summary.done += 1
-        summary.failed += failed
-    summary.resumed = summary.done
-    return wanted, summary
+def _longest_context(config: EngineConfig, hf_config: dict[str, Any]) -> int:
+    """The `max_model_len` that will be in force, unless the pool is too small for it."""
+    trained = read_spec(hf_config).max_len
+    asked = config.max_model_len or trained
+    return asked if config.allow_long_max_model_len else min(asked, trained)
+
+
+def _summary(progress: Progress) -> Summary:
+    failed = progress.count(Outcome.FAILED)
+    done = progress.succeeded + failed
+    return Summary(done + progress.count(Outcome.TO_DO), done, failed, progress.cut, resumed=done)
 
 
 def _generate(feeder: Feeder, journal: Journal, summary: Summary) -> None:
@@ -133,7 +120,8 @@ def _generate(feeder: Feeder, journal: Journal, summary: Summary) -> None:
             journal.append(b"".join(line.content for line in lines))
             summary.done += len(lines)
             summary.failed += sum(line.failed for line in lines)
-            bar.set_postfix_str(f"{summary.failed} failed", refresh=False)
+            summary.cut += sum(line.cut for line in lines)
+            bar.set_postfix_str(f"{summary.failed} failed, {summary.cut} cut", refresh=False)
             bar.update(len(lines))
 
     started = time.monotonic()

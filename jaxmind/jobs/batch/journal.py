@@ -1,4 +1,4 @@
-"""The output file. It only ever grows by whole lines, and is itself the record of what is done."""
+"""The output file. It grows by whole lines, and is itself the record of what is done."""
 
 import base64
 import errno
@@ -6,7 +6,8 @@ import fcntl
 import json
 import math
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
@@ -38,9 +39,6 @@ class Journal:
                 f"another process is writing {path}: wait for it, or choose another output"
             ) from None
 
-    def is_empty(self) -> bool:
-        return not os.fstat(self._file.fileno()).st_size
-
     def lines(self) -> Iterator[tuple[int, bytes]]:
         """Each whole line, with its number. Read them all before the first `append`."""
         with open(self._file.fileno(), "rb", closefd=False) as file:
@@ -57,6 +55,22 @@ class Journal:
         if self._torn_at is not None:
             self._file.truncate(self._torn_at)
             self._torn_at = None
+
+    def keep_only(self, keep: Callable[[bytes], bool]) -> None:
+        """Replaces the file in one step, so that a kill leaves either all lines or the kept."""
+        path = self.path.resolve()
+        draft = path.with_name(f".{path.name}.draft")
+        with self._writing():
+            with draft.open("wb") as file:
+                file.writelines(line for _, line in self.lines() if keep(line))
+                file.flush()
+                os.fsync(file.fileno())
+            shutil.copymode(path, draft)
+            successor = draft.open("a+b", buffering=0)
+            fcntl.flock(successor, fcntl.LOCK_EX)
+            replace_durably(draft, path)
+        self._file.close()
+        self._file, self._torn_at = successor, None
 
     def append(self, lines: bytes) -> None:
         """Once this returns, the lines outlive the process; after `sync`, the machine too."""
@@ -85,6 +99,16 @@ class Journal:
         except OSError as error:
             cause = f"cannot write {self.path}: {error.strerror}"
             raise OSError(f"{cause}; once that is mended, the same command resumes") from error
+
+
+def replace_durably(draft: Path, path: Path) -> None:
+    """Syncs the folder too, or a power cut could keep later results and undo this."""
+    draft.replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
 
 
 def as_line(record: Record) -> bytes:

@@ -1,13 +1,15 @@
 """Rows in OpenAI's batch format, which are answered in that format."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from jaxmind.jobs.batch.formats import Receipt, Record, Task, Work, carried
 from jaxmind.jobs.batch.rows import Row
+from jaxmind.outputs import Delta
 from jaxmind.protocol import RequestError, build_response, parse_request
-from jaxmind.protocol.plain import seeded
+from jaxmind.protocol.cells import from_arrow
+from jaxmind.protocol.plain import check_samples, seeded
 from jaxmind.validation import check_choice
 
 if TYPE_CHECKING:
@@ -21,37 +23,48 @@ _ID_PREFIX = "batch_req_"
 @dataclass(frozen=True)
 class OpenAIFormat:
     sampling: Mapping[str, Any]
+    model: str  # The one that answers, whichever a row asks for.
 
     @staticmethod
     def fits(row: Row) -> bool:
         return isinstance(row.cells.get("body"), dict) and bool({"custom_id", "url"} & {*row.cells})
 
+    def check(self, row: Row) -> None:
+        """Only `body` holds settings, so no column is in doubt."""
+
     def own_id(self, row: Row) -> object:
         return row.cells.get("custom_id")
 
     def work(self, task: Task, llm: "LLM") -> Work:
-        cells = task.row.cells
+        cells = from_arrow(task.row.cells) if task.row.layout == "arrow" else task.row.cells
         check_choice("method", cells.get("method", "POST"), ("POST",))
         defaults = seeded(self.sampling, task.id)
         request = parse_request(cells.get("url", ""), cells.get("body"), llm, defaults)
         if request.stream:
             raise RequestError("a batch cannot stream: leave it out", param="stream")
-        return Work(
-            request.prompts,
-            request.params,
-            lambda completions: _record(task, 200, build_response(request, completions, llm)),
-        )
+
+        def answer(completions: list[list[Delta]]) -> Record:
+            response = build_response(replace(request, model=self.model), completions, llm)
+            for samples in completions:
+                check_samples(samples, request.params)
+            return _record(task, 200, response)
+
+        return Work(request.prompts, request.params, answer)
 
     def failure(self, task: Task, error: Exception) -> Record:
         fault = error if isinstance(error, RequestError) else RequestError(str(error))
         body = fault.body()
         code = body["error"]["code"] or body["error"]["type"]
-        summary = {"code": code, "message": str(fault), "line": task.row.line}
+        summary = {"code": code, "message": str(fault), **task.row.where()}
         return _record(task, fault.status, body) | {"error": summary}
 
     def receipt(self, record: Record) -> Receipt:
         number = int(str(record["id"]).removeprefix(_ID_PREFIX))
-        return Receipt(number, record["custom_id"], record["error"] is not None)
+        if record["error"] is not None:
+            return Receipt(number, record["custom_id"], failed=True)
+        body = record["response"]["body"]
+        cut = any(choice["finish_reason"] == "length" for choice in body["choices"])
+        return Receipt(number, record["custom_id"], False, cut, body["usage"]["total_tokens"])
 
 
 def _record(task: Task, status: int, body: Record) -> Record:

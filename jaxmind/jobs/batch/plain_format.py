@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from jaxmind.jobs.batch.formats import Receipt, Record, Task, Work, carried
 from jaxmind.jobs.batch.rows import Row
 from jaxmind.outputs import Delta
-from jaxmind.protocol.columns import find_columns, is_blank
-from jaxmind.protocol.plain import RowParser, describe_fault, seeded
+from jaxmind.protocol.cells import is_blank
+from jaxmind.protocol.columns import find_columns
+from jaxmind.protocol.plain import PlainRequest, RowParser, check_samples, describe_fault, seeded
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
@@ -25,47 +26,49 @@ class PlainFormat:
     sampling: Mapping[str, Any]
     parser: RowParser
 
+    def check(self, row: Row) -> None:
+        try:
+            self.parser.columns.check(row.cells, row.layout)
+        except ValueError as error:
+            raise ValueError(f"{row.place}: {error}") from None
+
     def own_id(self, row: Row) -> object:
-        cell = _cells(row, ("id",)).get("id")
+        name = find_columns(row.cells, ("id",)).get("id")
+        cell = row.cells[name] if name else None
         return None if is_blank(cell) else cell
 
     def work(self, task: Task, llm: "LLM") -> Work:
-        cells = _cells(task.row, self.parser.columns)
-        prompt, params, gave_ids = self.parser.parse(cells, seeded(self.sampling, task.id), llm)
-        show_ids = gave_ids or params.logprobs is not None
-        return Work([prompt], params, partial(self._answer, task, len(prompt), show_ids))
+        defaults = seeded(self.sampling, task.id)
+        request = self.parser.parse(task.row.cells, task.row.layout, defaults, llm)
+        return Work([request.prompt], request.params, partial(self._answer, task, request))
 
     def failure(self, task: Task, error: Exception) -> Record:
         message = describe_fault(error)
-        return {"id": task.id, "row": task.number, "line": task.row.line, "error": message}
+        return {"id": task.id, "row": task.number, **task.row.where(), "error": message}
 
     def receipt(self, record: Record) -> Receipt:
-        if "error" not in record and "finish_reason" not in record:
-            raise KeyError("finish_reason")
-        return Receipt(record["row"], record["id"], "error" in record)
+        if "error" in record:
+            return Receipt(record["row"], record["id"], failed=True)
+        cut = any(sample["finish_reason"] == "length" for sample in record.get("samples", [record]))
+        tokens = record["prompt_tokens"] + record["completion_tokens"]
+        return Receipt(record["row"], record["id"], False, cut, tokens)
 
-    def _answer(
-        self, task: Task, prompt_tokens: int, show_ids: bool, completions: list[list[Delta]]
-    ) -> Record:
+    def _answer(self, task: Task, request: PlainRequest, completions: list[list[Delta]]) -> Record:
         [samples] = completions
-        if errors := [sample.error for sample in samples if sample.error]:
-            raise ValueError(errors[0])
+        check_samples(samples, request.params)
+        show_ids = request.gave_ids or request.params.logprobs is not None
         shown = ["text", "finish_reason", *["token_ids"] * show_ids, "logprobs", "top_logprobs"]
-        used = find_columns(task.row.cells, ("id", *self.parser.prompt_columns)).values()
+        used = find_columns(task.row.cells, ("id", *self.parser.columns.prompts)).values()
         others = {name: value for name, value in task.row.cells.items() if name not in used}
         return {
             "id": task.id,
             "row": task.number,
             **_reported(samples[0], *shown, "prompt_logprobs", "prompt_top_logprobs"),
-            "prompt_tokens": prompt_tokens,
+            "prompt_tokens": len(request.prompt),
             "completion_tokens": sum(len(sample.token_ids) for sample in samples),
             **({"samples": [_reported(each, *shown) for each in samples]} if samples[1:] else {}),
             **carried(others, _OUTPUT_FIELDS),
         }
-
-
-def _cells(row: Row, wanted: tuple[str, ...]) -> dict[str, Any]:
-    return {want: row.cells[name] for want, name in find_columns(row.cells, wanted).items()}
 
 
 def _reported(sample: Delta, *names: str) -> Record:

@@ -126,4 +126,5 @@ def _row(line: int, names: list[str | None], cells: list[str]) -> Row:
         fault = f"the header has {len(names)} cells, and the row {len(cells)}"
         return Row(line, error=f"{fault}: quote any cell that holds a delimiter or a line break")
     columns = enumerate(zip(names, cells, strict=False), 1)
-    return Row(line, {name or f"column_{i}": cell for i, (name, cell) in columns if name or cell})
+    named = {name or f"column_{i}": cell for i, (name, cell) in columns if name or cell}
+    return Row(line, named, layout="csv")

@@ -23,7 +23,10 @@ def read_parquet(file: IO[bytes]) -> Iterator[Row]:
         numbers = count(1)
         for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
             for cells, number in zip(_convert(batch), numbers, strict=False):
-                yield Row(number, error=cells) if isinstance(cells, str) else Row(number, cells)
+                if isinstance(cells, str):
+                    yield Row(number, error=cells)
+                else:
+                    yield Row(number, cells, layout="arrow")
     except pyarrow.ArrowException as error:
         raise ValueError(f"it cannot be read as Parquet: {error}") from None
 

@@ -5,39 +5,28 @@ import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from jaxmind.jobs.batch.fingerprint import Fingerprint, differences
-from jaxmind.jobs.batch.journal import Journal
+from jaxmind.jobs.batch.fingerprint import Fingerprint
+from jaxmind.jobs.batch.journal import replace_durably
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
 class State:
     fingerprint: Fingerprint
     context_tokens: int  # `max_model_len` as it was in force: a small KV pool lowers it.
-
-    def check_context(self, tokens: int) -> None:
-        if tokens != self.context_tokens:
-            raise ValueError(
-                f"the KV pool now limits a row to {tokens} tokens, where the earlier results "
-                f"had {self.context_tokens}: size it as before, or choose another output"
-            )
+    format_version: int = FORMAT_VERSION  # A job keeps the one that it began with.
 
 
-def earlier_state(journal: Journal, fingerprint: Fingerprint) -> State | None:
+def earlier_state(output: Path) -> State | None:
     """An empty output has nothing to lose, and is anyone's."""
-    state = _read_state(journal.path)
-    if journal.is_empty():
+    state = _read_state(output)
+    if not (output.is_file() and output.stat().st_size):
         return None
     if state is None:
         raise ValueError(
-            f"{journal.path} exists, and has no {_state_path(journal.path).name} to show that it "
+            f"{output} exists, and has no {_state_path(output).name} to show that it "
             "is this job's: choose another output"
-        )
-    if changes := [*differences(state.fingerprint, fingerprint)]:
-        raise ValueError(
-            f"{journal.path} holds the results of a different job ({'; '.join(changes)}): "
-            "undo that, or choose another output"
         )
     return state
 
@@ -47,16 +36,10 @@ def write_state(output: Path, state: State) -> None:
     path = _state_path(output)
     draft = path.with_name(f".{path.name}.draft")
     with draft.open("w", encoding="utf-8") as file:
-        print(json.dumps({"format_version": FORMAT_VERSION, **asdict(state)}, indent=1), file=file)
+        print(json.dumps(asdict(state), indent=1), file=file)
         file.flush()
         os.fsync(file.fileno())
-    draft.replace(path)
-    # Or a power cut could keep results, and lose the name of the file that vouches for them.
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    replace_durably(draft, path)
 
 
 def _state_path(output: Path) -> Path:
@@ -77,9 +60,9 @@ def _read_state(output: Path) -> State | None:
                 f"{FORMAT_VERSION}: upgrade it"
             )
         case {
-            "format_version": 1,
+            "format_version": 1 | 2 as version,
             "fingerprint": {"model": {}, "input": {}, "settings": {}} as fingerprint,
             "context_tokens": int(tokens),
         }:
-            return State(fingerprint, tokens)
+            return State(fingerprint, tokens, version)
     raise ValueError(f"{path} is damaged, or is not a job's state: choose another output")

@@ -1,0 +1,198 @@
+"""What the output holds so far, and whether that still stands under a changed command.
+
+A change is accepted if every row that succeeded would come out the same. The rows that failed then
+run again, as do those that a smaller context had cut.
+"""
+
+import json
+from dataclasses import dataclass, fields
+from enum import IntEnum
+from itertools import compress, zip_longest
+from typing import Any, NoReturn
+
+from jaxmind.jobs.batch.fingerprint import Fingerprint, differences
+from jaxmind.jobs.batch.formats import Format, Receipt
+from jaxmind.jobs.batch.index import Index
+from jaxmind.jobs.batch.journal import Journal
+from jaxmind.jobs.batch.rows import Row
+from jaxmind.jobs.batch.spec import Job, Reading
+from jaxmind.jobs.batch.state import State
+from jaxmind.protocol.errors import INPUT_FAULTS
+from jaxmind.protocol.plain import RowParser
+
+_READING = {field.name for field in fields(Reading)}
+_CONTEXT = {"max_model_len", "allow_long_max_model_len"}
+
+
+class Outcome(IntEnum):
+    OTHER_SHARD = 0
+    TO_DO = 1
+    WHOLE = 2
+    CUT_BY_MAX_TOKENS = 3
+    CUT_BY_CONTEXT = 4
+    FAILED = 5
+
+
+_CUT = (Outcome.CUT_BY_MAX_TOKENS, Outcome.CUT_BY_CONTEXT)
+
+
+@dataclass
+class Progress:
+    job: Job
+    journal: Journal
+    form: Format
+    outcomes: bytearray  # By row number.
+    earlier: State | None
+    changes: dict[str, str]
+    longest: int = 0  # No sequence of a row that succeeded had more tokens.
+
+    @classmethod
+    def read(
+        cls,
+        job: Job,
+        journal: Journal,
+        form: Format,
+        index: Index,
+        earlier: State | None,
+        fingerprint: Fingerprint,
+    ) -> "Progress":
+        ours = range(job.shard + 1, len(index) + 1, job.shards)
+        outcomes = bytearray(number in ours for number in range(len(index) + 1))
+        changes = differences(earlier.fingerprint, fingerprint) if earlier else {}
+        progress = cls(job, journal, form, outcomes, earlier, changes)
+        if changes.keys() & {"content", "shard"}:
+            progress._refuse()
+        if earlier:
+            progress._take_stock(index, earlier.context_tokens)
+        return progress
+
+    def count(self, *outcomes: Outcome) -> int:
+        return sum(map(self.outcomes.count, outcomes))
+
+    def flags(self, *outcomes: Outcome) -> bytearray:
+        """For each row number, whether it has one of these."""
+        return self.outcomes.translate(bytes(code in outcomes for code in range(256)))
+
+    @property
+    def succeeded(self) -> int:
+        return self.count(Outcome.WHOLE, *_CUT)
+
+    @property
+    def cut(self) -> int:
+        return self.count(*_CUT)
+
+    def check_changes(self, fingerprint: Fingerprint, context: int) -> None:
+        """`context` is the most tokens that the command lets a row have."""
+        if not (self.earlier and self.changes and self.succeeded):
+            return
+        stored, changed = self.earlier.fingerprint, self.changes.keys()
+        if changed - {*_READING, *_CONTEXT, "max_tokens"}:
+            self._refuse()
+        if changed & _CONTEXT and context < self.earlier.context_tokens:
+            self._refuse()
+        if "max_tokens" in changed:
+            before, now = (each["settings"].get("max_tokens") for each in (stored, fingerprint))
+            if not _is_higher(now, before):
+                self._refuse()
+            if cut := self.count(Outcome.CUT_BY_MAX_TOKENS):
+                self._refuse(f"delete the lines of the {cut:,} rows that it cut, ")
+        if changed & _READING:
+            options = {name: value for name, value in stored["input"].items() if name in _READING}
+            if not self._reads_the_same(Reading(**options)):
+                self._refuse()
+
+    def has_work(self, context: int) -> bool:
+        """Whether to load the model, which alone shows how much of `context` the pool holds."""
+        may_grow = self.earlier is not None and context > self.earlier.context_tokens
+        return self.count(Outcome.TO_DO, *self._to_retry(may_grow)) > 0
+
+    def reopen(self, context: int) -> None:
+        """Takes out the records of the rows that run again, with this context in force."""
+        if not self.earlier:
+            return
+        before = self.earlier.context_tokens
+        if context < before and self.succeeded:
+            # Left to the pool, the context varies a little from one machine to the next.
+            left_to_pool = self.earlier.fingerprint["settings"].get("max_model_len") is None
+            if not left_to_pool or self.longest >= context:
+                raise ValueError(
+                    f"the KV pool now limits a row to {context} tokens, where the earlier results "
+                    f"had {before}: size it as before, or choose another output"
+                )
+        again = self.flags(*self._to_retry(context > before))
+        if any(again):
+            self.journal.keep_only(lambda line: not again[self._receipt(line).number])
+            for number in compress(range(len(again)), again):
+                self.outcomes[number] = Outcome.TO_DO
+
+    def _to_retry(self, context_grows: bool) -> tuple[Outcome, ...]:
+        if context_grows:
+            return Outcome.FAILED, Outcome.CUT_BY_CONTEXT
+        return (Outcome.FAILED,) if self.changes else ()
+
+    def _take_stock(self, index: Index, context: int) -> None:
+        for place, line in self.journal.lines():
+            try:
+                receipt = self._receipt(line)
+                # A row that could not be read had no id of its own, and may have one now.
+                is_ours = (
+                    receipt.number > 0
+                    and self.outcomes[receipt.number] == Outcome.TO_DO
+                    and (
+                        receipt.id == index.id_of(receipt.number)
+                        or (receipt.failed and bool(self.changes))
+                    )
+                )
+            except (ValueError, TypeError, LookupError):
+                is_ours = False
+            if not is_ours and self.changes:
+                self._refuse()
+            if not is_ours or not line.endswith(b"\n"):
+                raise ValueError(
+                    f"line {place} of {self.journal.path} is damaged, repeated or not this job's: "
+                    "delete that line, or choose another output"
+                )
+            self.outcomes[receipt.number] = _outcome(receipt, context)
+            self.longest = max(self.longest, receipt.tokens)
+
+    def _receipt(self, line: bytes) -> Receipt:
+        return self.form.receipt(json.loads(line))
+
+    def _reads_the_same(self, before: Reading) -> bool:
+        now, paths = self.job.reading, self.job.inputs
+        pairs = zip_longest(before.open(paths).rows(), now.open(paths).rows())
+        succeeded = self.flags(Outcome.WHOLE, *_CUT)[1:]
+        old_parser, new_parser = before.parser(), now.parser()
+        return all(
+            _meaning(old, old_parser) == _meaning(new, new_parser)
+            for old, new in compress(pairs, succeeded)
+        )
+
+    def _refuse(self, remedy: str = "") -> NoReturn:
+        raise ValueError(
+            f"{self.journal.path} holds the results of a different job "
+            f"({'; '.join(self.changes.values())}): undo that, {remedy}or choose another output"
+        )
+
+
+def _outcome(receipt: Receipt, context: int) -> Outcome:
+    if receipt.failed:
+        return Outcome.FAILED
+    if not receipt.cut:
+        return Outcome.WHOLE
+    return Outcome.CUT_BY_CONTEXT if receipt.tokens >= context else Outcome.CUT_BY_MAX_TOKENS
+
+
+def _is_higher(now: Any, before: Any) -> bool:
+    """None is no limit. OpenAI's rows have "unset", which is none for a chat and 16 otherwise."""
+    return isinstance(before, int) and (now is None or (isinstance(now, int) and now > before))
+
+
+def _meaning(row: Row | None, parser: RowParser) -> str | None:
+    """As text, in which NaN equals itself."""
+    if row is None:
+        return None
+    try:
+        return repr((row.cells, parser.select(row.cells, row.layout)))
+    except INPUT_FAULTS:  # No plain row.
+        return repr(row.cells)

@@ -1,0 +1,44 @@
+"""A batch job as its user describes it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jaxmind.jobs.batch.input_file import TABLES, Input, InputFile
+from jaxmind.protocol.columns import Columns
+from jaxmind.protocol.plain import RowParser
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The options that decide how the input's rows become requests."""
+
+    prompt_column: str | None = None
+    encoding: str | None = None
+    chat: bool = False
+    data_columns: list[str] = field(default_factory=list)
+    setting_columns: list[str] = field(default_factory=list)
+
+    def open(self, paths: tuple[Path, ...]) -> Input:
+        return Input(tuple(InputFile(path, self.prompt_column, self.encoding) for path in paths))
+
+    def parser(self) -> RowParser:
+        columns = Columns(self.prompt_column, (*self.data_columns,), (*self.setting_columns,))
+        return RowParser(columns, self.chat)
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    inputs: tuple[Path, ...]
+    output: Path
+    reading: Reading = field(default_factory=Reading)
+    settings: Mapping[str, Any] = field(default_factory=dict)  # Only those that were given.
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # Likewise.
+    shard: int = 0
+    shards: int = 1
+
+    def __post_init__(self) -> None:
+        if (suffix := self.output.suffix.lower()) in (*TABLES, ".gz"):
+            raise ValueError(f"the output is JSON Lines, never {suffix}: name it .jsonl")

@@ -1,0 +1,56 @@
+"""From the way that a table spells a value to the one that JSON would give."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+_TEXT_FIELDS = ("system", "guided_regex", "guided_grammar", "suffix", "chat_template")
+_FLAG_FIELDS = (
+    *("ignore_eos", "do_sample", "enable_thinking", "add_special_tokens"),
+    *("add_generation_prompt", "continue_final_message"),
+)
+
+
+def is_blank(value: object) -> bool:
+    """Tables have no way to leave a cell out but these."""
+    return value is None or value == "" or value != value
+
+
+def read_setting(field: str, cell: Any) -> Any:
+    """Tables spell a setting as text, or an integer as 64.0 where its column has gaps."""
+    if field in _TEXT_FIELDS:
+        return cell
+    value = from_text(cell)
+    match field, value:
+        case "stop" | "bad_words", [str(), *_] | []:
+            return value
+        case "stop" | "bad_words", _:  # A stop of 42 or "[1]" is that text.
+            return [cell] if isinstance(cell, str) else cell
+        case "logit_bias", []:  # An empty map in Arrow.
+            return {}
+        case _, 0 | 1 if field in _FLAG_FIELDS:
+            return bool(value)
+        case _, float() if value.is_integer():
+            value = int(value)
+    return [value] if field == "stop_token_ids" and isinstance(value, int) else value
+
+
+def from_text(cell: Any) -> Any:
+    """What is not JSON stays as it is, for the field's own check to judge."""
+    if isinstance(cell, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell.lower() if cell.lower() in ("true", "false") else cell)
+    return cell
+
+
+def from_arrow(value: Any) -> Any:
+    """Arrow gives each object its neighbours' keys, as nulls, and a map as a list of pairs."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, list) and value and isinstance(value[0], tuple):
+        value = dict(value)
+    if isinstance(value, dict):
+        return {key: from_arrow(item) for key, item in value.items() if item is not None}
+    return [from_arrow(item) for item in value] if isinstance(value, list) else value

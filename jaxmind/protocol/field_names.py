@@ -1,0 +1,74 @@
+"""The names that a request's fields have, here and in OpenAI's API, vLLM, LMDeploy and SGLang."""
+
+from dataclasses import fields
+from typing import Any
+
+from jaxmind.sampling_params import SamplingParams
+
+# These ask for arrays, which only a caller in Python can be given.
+ARRAY_FIELDS = ("hidden_states", "prompt_hidden_states")
+# The fields of SamplingParams that a row or an HTTP request may set.
+REQUEST_FIELDS = tuple(f.name for f in fields(SamplingParams) if f.name not in ARRAY_FIELDS)
+# vLLM's name for each kind of grammar, and its type in a `response_format`.
+GRAMMARS = {"json": "json_schema", "regex": "regex_schema", "choice": "choice", "grammar": "lark"}
+GRAMMAR_FIELDS = ("structured_outputs", *(f"guided_{name}" for name in GRAMMARS))
+CHAT_FIELDS = (
+    *("system", "tools", "documents", "enable_thinking", "reasoning_effort"),
+    *("chat_template_kwargs", "add_generation_prompt", "continue_final_message"),
+)
+ALIASES = {
+    "max_completion_tokens": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "random_seed": "seed",
+    "stop_sequences": "stop",
+    "stop_words": "stop",
+    "guided_decoding": "structured_outputs",
+    "system_prompt": "system",
+}
+
+# Fields that would change the answer and that we lack, each with the values that ask for nothing.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "adapter_name": (),
+    "add_special_tokens": (False,),  # Of a chat: a text prompt supports it.
+    "allowed_token_ids": (),
+    "bad_token_ids": ([],),
+    "best_of": (),  # Equal to `n`, it asks for nothing.
+    "chat_template": (),
+    "echo": (False,),  # The completions endpoint supports it.
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "guided_whitespace_pattern": (),
+    "image_data": (),
+    "include_stop_str_in_output": (False,),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "lora_path": (),
+    "lora_request": (),
+    "modalities": (["text"],),
+    "multi_modal_data": ({},),
+    "no_repeat_ngram_size": (0,),
+    "num_beams": (1,),
+    "parallel_tool_calls": (True, False),  # Moot without tools.
+    "skip_special_tokens": (True,),
+    "structural_tag": (),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),  # A plain row's chat supports them.
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+}
+# The same for fields that are about the service and not the answer. In a plain row they are data.
+UNSUPPORTED_SERVICES: dict[str, tuple[Any, ...]] = {
+    "audio": (),
+    "moderation": (),
+    "prediction": (),
+    "priority": (0,),
+    "prompt_cache_options": ({}, {"mode": "implicit"}),
+    "prompt_cache_retention": ("in_memory",),
+    "service_tier": ("auto", "default"),
+    **dict.fromkeys(ARRAY_FIELDS, (False,)),
+}

@@ -1,0 +1,126 @@
+"""Reads what a plain row and the body of an HTTP request share: how to sample, and how to chat.
+
+Each field is applied or refused. A caller takes its own fields, and ends with `refuse_the_rest`.
+"""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jaxmind.protocol.errors import RequestError
+from jaxmind.protocol.field_names import (
+    ALIASES,
+    GRAMMARS,
+    REQUEST_FIELDS,
+    UNSUPPORTED,
+    UNSUPPORTED_SERVICES,
+)
+from jaxmind.protocol.fields import Fields
+from jaxmind.sampling_params import MAX_LOGPROBS, SamplingParams
+from jaxmind.text.chat import effort_variables
+from jaxmind.text.messages import Message, read_messages, standard_role
+from jaxmind.validation import brief, check_int
+
+if TYPE_CHECKING:
+    from jaxmind.api.llm import LLM
+
+# SamplingParams would take any iterable for a list, and 1 for true.
+_KINDS: dict[str, tuple[type, ...]] = {
+    "stop": (str, list),
+    "stop_token_ids": (list,),
+    "bad_words": (list,),
+    "ignore_eos": (bool,),
+    "max_tokens": (int,),
+}
+_TEMPLATE_FLAGS = ("enable_thinking", "add_generation_prompt", "continue_final_message")
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    variables: dict[str, Any]  # For the chat template.
+
+    def encode(self, llm: "LLM") -> list[int]:
+        return llm.encode_chats([self.messages], self.variables)[0]
+
+
+def open_request(body: object) -> Fields:
+    return Fields(body, "the request", ALIASES)
+
+
+def read_sampling(
+    body: Fields, defaults: Mapping[str, Any], logprobs_kinds: tuple[type, ...]
+) -> dict[str, Any]:
+    """The keywords for SamplingParams. `logprobs` is a count, a flag, or either."""
+    names = [name for name in REQUEST_FIELDS if name != "logprobs"]
+    given = {name: body.take(name, *_KINDS.get(name, ())) for name in names}
+    formats = [*filter(None, _vllm_formats(body))]
+    if len(formats) + (given["response_format"] is not None) > 1:
+        raise RequestError("give only one of response_format, structured_outputs and guided_*")
+    if formats:
+        [given["response_format"]] = formats
+    sampling = {**defaults, **{name: value for name, value in given.items() if value is not None}}
+    do_sample = body.take("do_sample", bool)
+    if do_sample is False:
+        sampling["temperature"] = 0
+    elif do_sample and given["temperature"] is None and sampling.get("temperature") == 0:
+        sampling["temperature"] = SamplingParams.temperature
+    return sampling | {"logprobs": _logprobs(body, defaults.get("logprobs"), logprobs_kinds)}
+
+
+def read_chat(body: Fields, conversation: object, llm: "LLM") -> Chat:
+    messages = read_messages(conversation)
+    if system := body.take("system", str):
+        if standard_role(messages[0]["role"]) != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        elif messages[0]["content"] != system:
+            raise RequestError("system and the first message differ: give one", param="system")
+
+    given = {name: body.take(name, bool) for name in _TEMPLATE_FLAGS}
+    given["documents"] = body.take("documents", list)
+    variables = {name: value for name, value in given.items() if value is not None}
+    for name, value in body.take("chat_template_kwargs", dict, default={}).items():
+        if variables.setdefault(name, value) != value:
+            raise RequestError(f"{name} differs from chat_template_kwargs: give one", param=name)
+    if effort := body.take("reasoning_effort", str):
+        implied = effort_variables(effort)
+        if effort != "none" and not any(map(llm.chat_template.mentions, implied)):
+            raise RequestError(
+                f"reasoning_effort={brief(effort)} means nothing to this model: leave it out",
+                param="reasoning_effort",
+                code="unsupported_parameter",
+            )
+        variables = implied | variables
+    return Chat(messages, variables)
+
+
+def refuse_the_rest(body: Fields, params: SamplingParams) -> None:
+    neutral = {"best_of": (params.n,), "reasoning_effort": ("none",)}
+    body.finish(UNSUPPORTED | UNSUPPORTED_SERVICES | neutral)
+
+
+def _logprobs(body: Fields, default: int | None, kinds: tuple[type, ...]) -> int | None:
+    wanted = body.take("logprobs", *kinds)
+    if type(wanted) is int:
+        return wanted
+    wanted = default is not None if wanted is None else wanted
+    top = body.take("top_logprobs") if bool in kinds else None
+    if top is not None and check_int("top_logprobs", top, 0, MAX_LOGPROBS) and not wanted:
+        raise RequestError("top_logprobs needs logprobs=true", param="top_logprobs")
+    return ((default or 0) if top is None else top) if wanted else None
+
+
+def _vllm_formats(body: Fields) -> list[dict[str, Any] | None]:
+    nested = Fields(body.take("structured_outputs", default={}), "structured_outputs")
+    formats = [
+        _response_format(kind, source)
+        for name, kind in GRAMMARS.items()
+        for source in (nested.take(name), body.take(f"guided_{name}"))
+    ]
+    formats.append({"type": "json_object"} if nested.take("json_object", bool) else None)
+    nested.finish({})
+    return formats
+
+
+def _response_format(kind: str, source: object) -> dict[str, Any] | None:
+    if source is None:
+        return None
+    return {"type": kind, kind: {"schema": source} if kind == "json_schema" else source}

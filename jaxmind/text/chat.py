@@ -1,0 +1,199 @@
+"""Turns a conversation into a prompt, for every entry point.
+
+The prompt is the one that transformers renders, except that a user's or a tool's text stays text.
+A message that the template would leave out is an error.
+"""
+
+import inspect
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from jaxmind.text.escaping import MARKER, escape
+from jaxmind.text.messages import (
+    Message,
+    ParsedArguments,
+    called_functions,
+    plain_data,
+    read_messages,
+    standard_role,
+)
+from jaxmind.text.tokenizer import Tokenizer
+from jaxmind.validation import brief
+
+logger = logging.getLogger(__name__)
+
+Variables = Mapping[str, Any]
+
+# The roles whose text the caller vouches for. Any other may bring text from outside.
+_TRUSTED_ROLES = ("system", "developer", "assistant", "gpt")
+_ATTACHMENTS = ("tools", "documents")
+_OPTIONS = ("add_generation_prompt", "continue_final_message", "chat_template")
+# Put after a message's text or a called function's name, to see whether the template writes it.
+_TRACER = re.compile(rf"{MARKER}(text|call)(\d+)z")
+_MAX_WARNINGS = 100  # Clients choose the names of variables.
+
+
+class ChatTemplate:
+    """The model's own template, or the function `custom` in its place."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        *,
+        parse_special_tokens: bool = False,
+        custom: Callable[[list[Message]], str] | None = None,
+    ) -> None:
+        self._tokenizer, self._custom = tokenizer, custom
+        self._parse_special_tokens = parse_special_tokens
+        self._warned: set[str] = set()
+
+    def render(self, conversation: object, variables: Variables | None = None) -> str:
+        """The prompt for the assistant's turn, with all its special tokens, and with the markers
+        of `escaping`. Only `Tokenizer.encode` reads those."""
+        if not (self._custom or self._tokenizer.hf.chat_template):
+            raise ValueError("this model has no chat template: use generate with a plain prompt")
+        variables = self._read_variables(variables)
+        source = self._source(variables)
+        messages = [self._prepare(message, source) for message in read_messages(conversation)]
+        if "documents" in variables:
+            variables["documents"] = self._as_text(variables["documents"])
+        prompt = self._render_either_way(messages, variables)
+        self._check_traces(messages, variables)
+        for name in _ATTACHMENTS:
+            if variables.get(name) and self._apply(messages, {**variables, name: None}) == prompt:
+                raise ValueError(
+                    f"the chat template has no place for {name}: describe them in a message"
+                )
+        return prompt
+
+    def mentions(self, variable: str) -> bool:
+        return variable in self._source({})
+
+    def _source(self, variables: Variables) -> str:
+        if self._custom:
+            return ""
+        named = self._tokenizer.hf.chat_template
+        own = variables.get("chat_template") or ""
+        return own + ("".join(named.values()) if isinstance(named, dict) else named or "")
+
+    def _read_variables(self, given: Variables | None) -> dict[str, Any]:
+        if not isinstance(given, Mapping | None):
+            raise ValueError(f"chat_template_kwargs={brief(given)} is invalid: use a dict")
+        variables = plain_data(given or {})
+        if variables.get("tools") == []:  # Some templates ask only whether it is None.
+            del variables["tools"]
+        for name in variables.keys() - {*_OPTIONS, *_ATTACHMENTS}:
+            if name in self._tokenizer_arguments:
+                raise ValueError(f"chat_template_kwargs may not set {name}: leave it out")
+            if str(name) not in self._source(variables):
+                self._warn_once(f"The chat template has no use for {brief(name)}")
+        return {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
+
+    def _prepare(self, message: Message, source: str) -> Message:
+        def is_known(role: str) -> bool:
+            return f"'{role}'" in source or f'"{role}"' in source
+
+        message["role"] = standard_role(message["role"], is_known)
+        return message if message["role"] in _TRUSTED_ROLES else self._as_text(message)
+
+    def _as_text(self, value: Any) -> Any:
+        return value if self._parse_special_tokens else escape(value, self._control_tokens)
+
+    def _render_either_way(self, messages: list[Message], variables: Variables) -> str:
+        """Most templates take a call's arguments as a mapping. For one that fails on a mapping, or
+        prints it as Python does, this changes them to JSON text in `messages`."""
+        functions = [
+            function
+            for message in messages
+            for function in called_functions(message)
+            if isinstance(function["arguments"], dict)
+        ]
+        try:
+            prompt = self._apply(messages, variables)
+        except ValueError:
+            if not functions:
+                raise
+        else:
+            parsed = [f["arguments"] for f in functions]
+            if not any(isinstance(a, ParsedArguments) and a and repr(a) in prompt for a in parsed):
+                return prompt
+        for function in functions:
+            arguments = function["arguments"]
+            function["arguments"] = (
+                arguments.text
+                if isinstance(arguments, ParsedArguments)
+                else json.dumps(arguments, ensure_ascii=False, default=str)
+            )
+        return self._apply(messages, variables)
+
+    def _check_traces(self, messages: list[Message], variables: Variables) -> None:
+        """Looking for a message's own text would not do: templates trim it, and it may be as
+        short as a word of the template's."""
+        traced = [_with_tracers(message, place) for place, message in enumerate(messages)]
+        found = set(_TRACER.findall(self._apply(traced, variables)))
+        for place, message in enumerate(messages):
+            if ("call", str(place)) in found:
+                continue
+            if message["content"].strip() and ("text", str(place)) not in found:
+                raise ValueError(
+                    f"the chat template leaves out message {place}, whose role is "
+                    f"{brief(message['role'])}: change its role, or put its text in another message"
+                )
+            if "tool_calls" in message:
+                self._warn_once("The chat template leaves out the tool_calls of earlier messages")
+
+    def _apply(self, messages: list[Message], variables: Variables) -> str:
+        if self._custom:
+            return self._custom(messages)
+        try:
+            return self._tokenizer.hf.apply_chat_template(messages, tokenize=False, **variables)
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise ValueError(f"the chat template refused the conversation: {error}") from error
+
+    @cached_property
+    def _tokenizer_arguments(self) -> set[str]:
+        """Those of `apply_chat_template` that never reach the template."""
+        return {*inspect.signature(self._tokenizer.hf.apply_chat_template).parameters}
+
+    @cached_property
+    def _control_tokens(self) -> list[str]:
+        """The spellings by which a message could pose as a part of the template."""
+        tokenizer = self._tokenizer
+        spellings = {*tokenizer.special_ids, *self._turn_delimiters()}
+        if getattr(tokenizer.hf, "sanitize_control_tokens", False):
+            spellings |= {spelling for spelling in tokenizer.added_ids if self.mentions(spelling)}
+        return sorted(spelling for spelling in spellings if len(spelling.strip()) > 1)
+
+    def _turn_delimiters(self) -> Iterator[str]:
+        """The added tokens next to a user's text. DeepSeek's are not marked as special."""
+        try:
+            prompt = self._apply([{"role": "user", "content": MARKER}], self._read_variables(None))
+        except ValueError:
+            return
+        before, _, after = prompt.partition(MARKER)
+        for spelling in self._tokenizer.added_ids:
+            if before.rstrip().endswith(spelling) or after.lstrip().startswith(spelling):
+                yield spelling
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned and len(self._warned) < _MAX_WARNINGS:
+            self._warned.add(text)
+            logger.warning(text)
+
+
+def effort_variables(reasoning_effort: object) -> dict[str, Any]:
+    """OpenAI's `reasoning_effort`, also under the name that most templates have for its switch."""
+    return {"reasoning_effort": reasoning_effort, "enable_thinking": reasoning_effort != "none"}
+
+
+def _with_tracers(message: Message, place: int) -> Message:
+    traced = plain_data(message)
+    if traced["content"].strip():
+        traced["content"] += f"{MARKER}text{place}z"
+    for function in called_functions(traced):
+        function["name"] += f"{MARKER}call{place}z"
+    return traced

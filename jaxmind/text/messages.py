@@ -1,0 +1,131 @@
+"""Puts a conversation into one plain form, whatever container and dialect it came in."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, is_dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxmind.validation import brief
+
+Conversation = Sequence[Any]  # Of mappings, dataclasses or pydantic models.
+Message = dict[str, Any]
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+# ShareGPT's names, and OpenAI's newer one for the system.
+_ROLE_ALIASES = {"human": "user", "gpt": "assistant", "developer": "system"}
+
+
+def read_messages(conversation: object) -> list[Message]:
+    """Copies without nulls. Each has a role and a string for its content."""
+    if isinstance(conversation, np.ndarray):
+        conversation = conversation.tolist()
+    if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
+        raise ValueError(f"{brief(conversation)} is not a conversation: use a list of messages")
+    try:
+        return [_read_message(plain_data(message)) for message in conversation]
+    except RecursionError:
+        raise ValueError("a message is nested too deeply: flatten it") from None
+
+
+def is_message(value: object) -> bool:
+    return isinstance(value, Mapping) or is_dataclass(value) or hasattr(value, "model_dump")
+
+
+def is_conversation(value: object) -> bool:
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1):
+        return len(value) > 0 and is_message(value[0])
+    return False
+
+
+def standard_role(role: str, is_known: Callable[[str], bool] = lambda _: False) -> str:
+    """An alias stays if the template knows it. Any other role is the template's own affair."""
+    folded = role.strip().casefold()
+    if folded in _ROLE_ALIASES:
+        return folded if is_known(folded) else _ROLE_ALIASES[folded]
+    return folded if folded in ROLES else role
+
+
+def called_functions(message: Message) -> list[dict[str, Any]]:
+    """The part of each tool call that has its name and arguments."""
+    return [call.get("function", call) for call in message.get("tool_calls", ())]
+
+
+def plain_data(value: Any) -> Any:
+    """A copy made of dicts and lists, where NumPy, pandas or a client library had its own types."""
+    if isinstance(value, ParsedArguments):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    elif hasattr(value, "model_dump"):
+        value = value.model_dump()
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = asdict(value)
+    if isinstance(value, Mapping):
+        return {key: plain_data(item) for key, item in value.items()}
+    return [plain_data(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _read_message(given: Any) -> Message:
+    message = _without_nulls(given) if isinstance(given, dict) else {}
+    if "role" not in message and message.keys() >= {"from", "value"}:  # ShareGPT's keys.
+        message["role"], message["content"] = message.pop("from"), message.pop("value")
+    if not isinstance(message.get("role"), str):
+        raise ValueError(f"{brief(given)} is not a message: use {{'role': ..., 'content': ...}}")
+    # Templates ask only whether the key is there.
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = _read_tool_calls(calls)
+        message.setdefault("content", "")
+    return message | {"content": _read_content(message.get("content"))}
+
+
+def _read_content(content: object) -> str:
+    """The templates of text models drop or garble a list of parts."""
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    ):
+        return "\n".join(part["text"] for part in content)
+    raise ValueError(
+        f"a message's content is {brief(content)}: use a string or a list of text parts"
+    )
+
+
+def _read_tool_calls(given: object) -> list[dict[str, Any]]:
+    if not isinstance(given, list) or not all(isinstance(call, dict) for call in given):
+        raise ValueError(f"tool_calls={brief(given)} is invalid: use a list of objects")
+    calls = [_without_nulls(call) for call in given]
+    for call in calls:
+        if isinstance(call.get("function"), dict):
+            call["function"] = _without_nulls(call["function"])
+        function = call.get("function", call)
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise ValueError(f"the tool call {brief(call)} has no function with a name")
+        function["arguments"] = _read_arguments(function.get("arguments", ""))
+    return calls
+
+
+class ParsedArguments(dict[str, Any]):
+    """Arguments that came as JSON text, which a few templates want back."""
+
+    text: str
+
+
+def _read_arguments(arguments: object) -> object:
+    """OpenAI's API has them as JSON text, and most templates would quote that a second time."""
+    if isinstance(arguments, str):
+        text = arguments if arguments.strip() else "{}"
+        with suppress(ValueError):
+            if isinstance(value := json.loads(text), dict):
+                parsed = ParsedArguments(value)
+                parsed.text = text
+                return parsed
+    return arguments
+
+
+def _without_nulls(record: dict[str, Any]) -> dict[str, Any]:
+    """Clients and Arrow fill in absent keys with null, and pandas does with NaN."""
+    return {key: value for key, value in record.items() if value is not None and value == value}
