@@ -103,10 +103,10 @@ def batch(
 
 def _describe(summary: "Summary", output: Path) -> str:
     line = f"{summary.done:,} of {summary.rows:,} rows are in {output}, {summary.failed:,} failed"
-    if summary.cut:
-        line += f", {summary.cut:,} cut short by max_tokens or max_model_len"
     if summary.resumed:
         line += f"; earlier runs did {summary.resumed:,}"
+    if summary.cut:
+        line += f"; {summary.cut:,} cut short by max_tokens or max_model_len"
     if seconds := summary.seconds:
         rows, tokens = (summary.done - summary.resumed) / seconds, summary.tokens / seconds
         line += f"; {rows:,.1f} rows/s, {tokens:,.0f} output tokens/s"

@@ -89,7 +89,8 @@ class ChatTemplate:
         for name in variables.keys() - {*_OPTIONS, *_ATTACHMENTS}:
             if name in self._tokenizer_arguments:
                 raise ValueError(f"chat_template_kwargs may not set {name}: leave it out")
-            if str(name) not in self._source(variables):
+            # The effort also sets enable_thinking, which is the one to report.
+            if name != "reasoning_effort" and str(name) not in self._source(variables):
                 self._warn_once(f"The chat template has no use for {brief(name)}")
         return {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
 

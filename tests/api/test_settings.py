@@ -38,7 +38,7 @@ def test_bad_engine_settings(tiny, settings, message):
         ({"temprature": 1}, "did you mean 'temperature'"),
         ({"temperature": -1}, "temperature=-1"),
         ({"temperature": float("nan")}, "temperature=nan"),
-        ({"top_p": 0}, "above 0"),
+        ({"top_p": -0.1}, "from 0 to 1"),
         ({"max_tokens": 0}, "at least 1"),
         ({"max_tokens": 2.5}, "integer"),
         ({"min_tokens": 65}, "from 0 to 64"),

@@ -135,7 +135,7 @@ def test_rows_of_each_kind_give_transformers_tokens(ray, talker, tiny):
 
     tokenizer, hello = byte_level(), [{"role": "user", "content": "Hi"}]
     greedy = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
-    stage = GenerateStage(talker, greedy, **SMALL)
+    stage = GenerateStage(talker, greedy, setting_columns=["n"], **SMALL)
 
     def expected(ids, count=3):
         return tiny().greedy(ids, count, suppress_tokens=list(range(len(tokenizer), 331)))
@@ -182,6 +182,21 @@ def test_a_rows_result_does_not_depend_on_its_neighbours_or_the_format(ray, seed
     gaps = {"prompt": [None, None], "stop": ["", None]}
     first, second = results(id=[7, None], prompt_token_ids=[[5], [5]], **gaps)
     assert first == alone and not alone["error"] and "has no id" in second["error"]
+
+
+def test_a_column_that_could_be_data_is_not_guessed_at(ray, seeded_stage):
+    batch = {"id": np.array([1]), "prompt_token_ids": np.array([[5]]), "N": np.array([3])}
+    with pytest.raises(ValueError, match=r"data_columns=\['N'\] or setting_columns=\['N'\]"):
+        seeded_stage(batch)
+    [row] = GenerateStage(MODEL, SEEDED, data_columns=["N"], **SMALL)(batch).to_pylist()
+    assert (row["N"], row["samples"], row["completion_tokens"]) == (3, None, 6)
+
+
+def test_a_row_cut_under_a_grammar_has_failed(ray, talker):
+    stage = GenerateStage(talker, {"max_tokens": 3}, **SMALL)
+    rows = stage({"prompt": np.array(["a", "a"]), "guided_regex": np.array(["a{9}", "ab"])})
+    cut, whole = rows.to_pylist()
+    assert "cut short" in cut["error"] and (whole["text"], whole["error"]) == ("ab", None)
 
 
 def test_a_data_frames_index_is_no_column(ray, seeded_stage):

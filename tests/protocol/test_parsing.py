@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -31,6 +32,9 @@ def test_every_form_of_prompt_becomes_ids(llm):
         ({}, "<s>[user]Hello\n[assistant]\n\n"),
         ({"add_generation_prompt": False}, "<s>[user]Hello\n"),
         ({"continue_final_message": True}, "<s>[user]Hello"),
+        ({"chat_template_kwargs": {"continue_final_message": True}}, "<s>[user]Hello"),
+        ({"chat_template_kwargs": {"add_generation_prompt": False}}, "<s>[user]Hello\n"),
+        ({"system": "Obey"}, "<s>[system]Obey\n[user]Hello\n[assistant]\n\n"),
         ({"chat_template_kwargs": {"speaker": "cat"}}, "<s>[user]Hello\n[cat]\n\n"),
         (
             {"messages": [{"role": "developer", "content": [{"type": "text", "text": "{{ 1 }}"}]}]},
@@ -80,14 +84,35 @@ def test_unsupported_fields_pass_with_their_neutral_values(llm):
         assert parse(llm, n=2, **neutral).params == parse(llm, n=2).params
 
 
+def test_what_real_clients_send_is_taken(llm):
+    sent = {"metadata": {"run": "a"}, "store": True, "reasoning_effort": "none", "top_k": None}
+    for parse in (completion, chat):
+        assert parse(llm, top_p=0, **sent).params == replace(parse(llm).params, top_p=0)
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"reasoning_effort": "none"}, "False none"),
+        ({"reasoning_effort": "low"}, "True low"),
+        ({"reasoning_effort": "low", "enable_thinking": False}, "False low"),
+    ],
+)
+def test_the_reasoning_effort_reaches_the_template(llm, monkeypatch, fields, text):
+    template = "{{ messages[0].content }} {{ enable_thinking }} {{ reasoning_effort }}"
+    monkeypatch.setattr(llm.tokenizer, "chat_template", template)
+    assert byte_level().decode(chat(llm, **fields).prompts[0]) == f"Hello {text}"
+
+
 def test_openais_successors_to_user_are_taken(llm):
     assert chat(llm, safety_identifier="a", prompt_cache_key="b").user == "a"
 
 
 def test_a_null_in_a_message_is_left_out(llm, monkeypatch):
-    monkeypatch.setattr(llm.tokenizer, "chat_template", "{{ 'tool_calls' in messages[0] }}")
+    template = "{{ messages[0].content }} {{ 'tool_calls' in messages[0] }}"
+    monkeypatch.setattr(llm.tokenizer, "chat_template", template)
     sent_back = {"role": "assistant", "content": "Hi", "tool_calls": None}
-    assert byte_level().decode(chat(llm, messages=[sent_back]).prompts[0]) == "False"
+    assert byte_level().decode(chat(llm, messages=[sent_back]).prompts[0]) == "Hi False"
 
 
 @pytest.mark.parametrize("prompt", [[1] * 128, "a" * 100_000])
@@ -146,7 +171,12 @@ def test_every_field_of_openais_client_is_known(llm):
         (chat, {"top_logprobs": 1}, "needs logprobs=true"),
         (chat, {"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
         (chat, {"chat_template_kwargs": {"chat_template": "a"}}, "may not set chat_template"),
-        (chat, {"chat_template_kwargs": {"add_generation_prompt": False}}, "may not set"),
+        (chat, {"chat_template_kwargs": {"tools": [{}]}}, "may not set tools"),
+        (chat, {"chat_template_kwargs": {"max_length": 5}}, "may not set max_length"),
+        (chat, {"enable_thinking": True, "chat_template_kwargs": {"enable_thinking": 0}}, "differ"),
+        (chat, {"reasoning_effort": "high"}, "means nothing to this model"),
+        (chat, {"metadata": "a"}, "use an object"),
+        (completion, {"stream_options": {"continuous_usage_stats": True}}, "needs stream=true"),
     ],
 )
 def test_a_bad_request_is_told_what_is_wrong(llm, parse, fields, message):

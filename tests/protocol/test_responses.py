@@ -65,3 +65,12 @@ def test_one_failed_sample_fails_the_response(llm, reason, cause, status):
     with pytest.raises(RequestError, match=cause) as caught:
         build_response(parse_request(COMPLETIONS_URL, ECHO, llm), [[SCORED, failed]], llm)
     assert caught.value.status == status
+
+
+def test_continuous_usage_counts_in_every_chunk(llm):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    body = {"prompt": [A, B], "stream": True, "stream_options": options}
+    stream = ResponseStream(parse_request(COMPLETIONS_URL, body, llm), llm)
+    part = replace(UNSCORED, sample=0, finish_reason=None)
+    chunks = [*stream.chunks(0, part), *stream.chunks(0, part), *stream.closing_chunks()]
+    assert [chunk["usage"]["total_tokens"] for chunk in chunks] == [3, 4, 4]

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from jaxmind.text.chat import ChatTemplate
 from jaxmind.text.tokenizer import Tokenizer
 from tests.support import tokenizers
 
@@ -46,16 +47,9 @@ def test_a_template_in_its_own_file_and_a_bos_that_is_an_object(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     (tmp_path / "chat_template.jinja").write_text(tokenizers.TEMPLATE)
     tokenizer = Tokenizer.load(tmp_path, trust_remote_code=False)
-    rendered = tokenizer.render_chat([{"role": "user", "content": "a ."}], {})
+    rendered = ChatTemplate(tokenizer).render([{"role": "user", "content": "a ."}])
     assert rendered == "<s>[user]a .\n[assistant]\n\n"
     assert tokenizer.decode(*tokenizer.encode(["a ."])) == "a ."
-
-
-def test_a_wish_to_sanitize_messages_is_not_ignored_silently(caplog):
-    hf = tokenizers.byte_level()
-    hf.sanitize_control_tokens = True
-    Tokenizer.wrap(hf)
-    assert "sanitize_control_tokens is not applied" in caplog.text
 
 
 def test_a_tokenizer_in_python_decodes_as_lmdeploy_does():

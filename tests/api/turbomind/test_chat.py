@@ -7,29 +7,47 @@ from tests.support.turbomind import held, steps_of
 
 # Printable, so that a reply's text tokenizes back to the tokens that were drawn.
 LETTERS = {"type": "regex_schema", "regex_schema": "[a-c]{6}"}
+THOUGHT = {"type": "regex_schema", "regex_schema": "[a-c]{2}>[a-c]{3}"}
 SHORT = GenerationConfig(response_format=LETTERS)
 LONG = GenerationConfig(max_new_tokens=60, ignore_eos=True)
 
 
-def assert_same_as_a_fresh_run(pipe, session, opening="\n\n"):
-    """This template opens a reply with two newlines, which it drops from finished ones."""
-    *earlier, (prompt, reply) = session.history
-    text = "".join(f"[user]{said}\n[assistant]{opening}{heard}\n" for said, heard in earlier)
-    fresh = pipe(f"{text}[user]{prompt}\n[assistant]\n\n", SHORT, do_preprocess=False)
-    assert (fresh.text, fresh.input_token_len + 6) == (reply, session.step)
+def rendered(pipe, history):
+    """transformers' ids for the whole history, up to its last reply."""
+    messages = [
+        {"role": role, "content": text}
+        for turn in history
+        for role, text in zip(("user", "assistant"), turn, strict=True)
+    ]
+    encoded = pipe.tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)
+    return encoded["input_ids"]
 
 
-def test_each_turn_sends_only_what_is_new(pipe):
-    session = None
+def assert_same_as_a_fresh_run(pipe, session, config=SHORT):
+    fresh = pipe(rendered(pipe, session.history), config)
+    assert (fresh.text, fresh.input_token_len + 6) == (session.history[-1][1], session.step)
+
+
+@pytest.mark.parametrize("style", ["keeps", "strips thinking", "moves the system prompt"])
+def test_each_turn_is_the_templates_rendering_and_computes_only_what_differs(
+    pipe, monkeypatch, style
+):
+    content = "m.content.split('>')[-1]" if style == "strips thinking" else "m.content"
+    system = "{% if loop.last %}Obey. {% endif %}" if style == "moves the system prompt" else ""
+    template = f"{{% for m in messages %}}[{{{{ m.role }}}}]{system}{{{{ {content} }}}}"
+    monkeypatch.setattr(pipe.tokenizer, "chat_template", template + "{% endfor %}[assistant]")
+    session, earlier, thinking = None, [], GenerationConfig(response_format=THOUGHT)
     for prompt in ("one", "two", "three"):
-        before = session.step if session else 0
         with steps_of(pipe.engine) as steps:
-            session = pipe.chat(prompt, session, SHORT)
-        response = session.response
-        assert session.step == before + response.input_token_len + response.generate_token_len
-        assert steps[0][0][0] in (before, before - 1)
+            session = pipe.chat(prompt, session, thinking)
+        response, ids = session.response, rendered(pipe, session.history)
+        kept = max(size for size in range(len(earlier) + 1) if earlier[:size] == ids[:size])
+        assert (kept == len(earlier)) == (style == "keeps" or not earlier)
+        assert session.step == kept + response.input_token_len + response.generate_token_len
+        assert steps[0][0][0] in (kept, kept - 1)
         assert session.history[-1] == (prompt, response.text)
-        assert_same_as_a_fresh_run(pipe, session)
+        assert_same_as_a_fresh_run(pipe, session, thinking)
+        earlier = ids + response.token_ids
     assert "USER:\nthree" in str(session)
     session.close()
     assert (session.step, session.history, pipe.engine.get_schedule_metrics().total_seqs) == (
@@ -47,15 +65,16 @@ def test_the_stop_token_is_rewound_and_ids_need_no_template(pipe, tiny):
     asked = GenerationConfig(max_new_tokens=5, ignore_eos=True)
     expected = pipe([*ids, *reply[:3], 9], asked).token_ids
     assert pipe.chat([9], session, asked).response.token_ids == expected
-    assert "cannot mix" in pipe.chat("text", session).response.text
+    assert "cannot mix" in pipe.chat("text", session).response.error_message
 
 
 def test_an_edited_history_is_recomputed_from_the_change(pipe):
     session = pipe.chat("two", pipe.chat("one", gen_config=SHORT), SHORT)
     session.history[1] = ("two", "changed")
     pipe.chat("three", session, SHORT)
-    assert_same_as_a_fresh_run(pipe, session, opening="")
-    assert session.response.input_token_len == session.step - 6 - len("_[user]one\n[assistant]")
+    assert_same_as_a_fresh_run(pipe, session)
+    kept = f"_[user]one\n[assistant]{session.history[0][1]}\n[user]two\n[assistant]"
+    assert session.response.input_token_len == session.step - 6 - len(kept)
 
 
 def test_text_that_shared_a_token_with_a_stop_word_stays_in_the_chat(pipe):

@@ -67,7 +67,12 @@ def test_a_long_batch_keeps_its_order_and_its_bad_prompts_apart(pipe, greedy):
     responses = pipe(prompts, config(1, ignore_eos=True), use_tqdm=True)
     assert [response.index for response in responses] == list(range(70))
     assert {r.index for r in responses if r.finish_reason == "error"} == bad.keys()
-    assert "129 tokens" in responses[3].text and "session_len" in responses[44].text
+    assert "129 tokens" in responses[3].error_message
+    assert "session_len" in responses[44].error_message
+    for index in bad:
+        code = "context_length_exceeded" if index in (3, 44) else "invalid_request"
+        assert (responses[index].text, responses[index].error_code) == ("", code)
+    assert responses[0].error_code is responses[0].error_message is None
     assert all(responses[i].token_ids == greedy([i, 1], 1) for i in (0, 33, 46, 69))
 
 
@@ -312,7 +317,8 @@ def test_the_defaults_are_lmdeploys():
 
 def test_the_models_template_can_be_adjusted_or_turned_off(pipe):
     def prompter(**fields):
-        return Prompter(pipe.engine.dispatcher.intake, ChatTemplateConfig("hf", **fields))
+        template = ChatTemplateConfig("hf", **fields)
+        return Prompter(pipe.engine.dispatcher.intake, template, parse_special_tokens=False)
 
     for prompt in ("hello", HELLO):
         ids = prompter(capability="completion").encode(prompt, True, {})
@@ -333,7 +339,7 @@ def test_a_tokenizer_like_gemmas_that_is_larger_than_the_model(tiny, tmp_path):
         assert plain.token_ids == tiny().greedy(hf.encode("a if"), 8)
         # Both "\n" and "\n\n" are added tokens.
         assert pipe("a", spell("b  if\n\na", stop_words=["\n", "<beyond>"])).text == "b  if"
-        assert "has token id 331" in pipe("<beyond>").text
+        assert "has token id 331" in pipe("<beyond>").error_message
 
 
 def test_a_custom_template_logging_and_close(talker, greedy, caplog):

@@ -43,8 +43,9 @@ def batch(request, tmp_path, capsys, small_flags):
     """Runs the command in this process. Its records come back in the input's order."""
 
     def run(rows, *flags, model=None, name="in.jsonl", out="out.jsonl"):
-        text = rows if isinstance(rows, str) else "".join(json.dumps(row) + "\n" for row in rows)
-        (tmp_path / name).write_text(text)
+        if isinstance(rows, list):
+            rows = "".join(json.dumps(row) + "\n" for row in rows)
+        (tmp_path / name).write_bytes(rows if isinstance(rows, bytes) else rows.encode())
         model = model or request.getfixturevalue("talker")
         paths = [str(model), "-i", str(tmp_path / name), "-o", str(tmp_path / out)]
         try:

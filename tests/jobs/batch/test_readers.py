@@ -9,9 +9,11 @@ import pytest
 from jaxmind.jobs.batch import read_csv, read_json
 from jaxmind.jobs.batch.choosing import choose_format
 from jaxmind.jobs.batch.index import Index
-from jaxmind.jobs.batch.input_file import InputFile
+from jaxmind.jobs.batch.input_file import Input, InputFile
 from jaxmind.jobs.batch.journal import Journal, as_line
 from jaxmind.jobs.batch.rows import MAX_ROW_SIZE
+from jaxmind.protocol.columns import Columns
+from jaxmind.protocol.plain import RowParser
 
 ROWS = [{"id": "007", "prompt": 'Café, "noir"\u2028\x85?'}, {"id": "1e3", "prompt": " a;b\nc "}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -33,8 +35,13 @@ def save(tmp_path):
     return save
 
 
-def tasks(source):
-    index = Index(source, choose_format(source, {}, chat=False))
+def index_of(file):
+    source = Input((file,))
+    return Index(source, choose_format(source, RowParser(Columns(file.prompt_column)), {}, "m"))
+
+
+def tasks(file):
+    index = index_of(file)
     return list(index.tasks(bytearray([1] * (len(index) + 1))))
 
 
@@ -148,7 +155,7 @@ def test_ids_default_to_row_numbers_that_no_row_has_claimed(save):
 
 def test_an_input_that_changes_under_the_job_stops_it(save):
     source = save("a.jsonl", LINES)
-    pending = Index(source, choose_format(source, {}, chat=False)).tasks(bytearray([1] * 3))
+    pending = index_of(source).tasks(bytearray([1] * 3))
     save("a.jsonl", LINES * 2)
     with pytest.raises(ValueError, match="was changed"):
         next(pending)

@@ -5,6 +5,7 @@ from jaxmind.jobs.batch.feeder import Feeder
 from jaxmind.jobs.batch.formats import Task
 from jaxmind.jobs.batch.plain_format import PlainFormat
 from jaxmind.jobs.batch.rows import Row
+from jaxmind.protocol.columns import Columns
 from jaxmind.protocol.plain import RowParser
 from tests.support.tokenizers import byte_level
 
@@ -54,7 +55,8 @@ def test_each_kind_of_prompt_gives_transformers_text(batch, reference):
 
 def test_a_table_keeps_its_text_and_spells_its_settings(batch, reference):
     table = "ID;Question;Max Tokens;ignore_eos;stop;zip\n007;Hi;2.0;TRUE;42;01234\n08;Hi;;;;\n"
-    _, records, _ = batch(table, *GREEDY, "--prompt-column=question", "--chat", name="in.csv")
+    flags = ["--prompt-column=question", "--chat", "--setting-column=stop"]
+    _, records, _ = batch(table, *GREEDY, *flags, name="in.csv")
     assert [(record["id"], record["text"], record["zip"]) for record in records] == [
         ("007", reference(HELLO, 2)[2], "01234"),
         ("08", reference(HELLO)[2], ""),
@@ -123,7 +125,7 @@ def test_seeds_follow_ids_whatever_the_order_or_the_shard(batch):
     assert len(set(dict(drawn([row | {"seed": 5} for row in rows], "own")).values())) == 1
 
 
-def test_openai_rows_are_answered_in_kind(batch, reference, forbid_loading):
+def test_openai_rows_are_answered_in_kind(batch, talker, reference, forbid_loading):
     def row(name, url, **body):
         return {"custom_id": name, "method": "POST", "url": f"/v1/{url}", "body": body}
 
@@ -140,6 +142,7 @@ def test_openai_rows_are_answered_in_kind(batch, reference, forbid_loading):
         (1, 400), ("chat", 200), ("pair", 200), ("stream", 400), ("lost", 404), ("chat", 400)
     ]  # fmt: skip
     assert [r["error"] and r["error"]["line"] for r in records] == [1, None, None, 4, 5, 6]
+    assert records[1]["response"]["body"]["model"] == str(talker)
     chat, pair = (record["response"]["body"]["choices"] for record in records[1:3])
     assert chat[0]["message"]["content"] == reference(HELLO)[2] and records[1]["input_id"] == "mine"
     assert [each["text"] for each in pair] == [reference(p, 2)[2] for p in ("Once", "Twice")]
@@ -169,7 +172,7 @@ def test_rows_are_read_only_as_the_engine_makes_room(shared_engine):
             taken.append(number)
             yield Task(number, number, Row(number, {"prompt": [5]}))
 
-    form = PlainFormat({"max_tokens": 4, "temperature": 0}, RowParser(("prompt",), False, ""))
+    form = PlainFormat({"max_tokens": 4, "temperature": 0}, RowParser(Columns()))
     feeder, finished = Feeder(shared_engine, form, tasks()), 0
     with shared_engine._gateway.loops[0]._lock:  # The engine stands still meanwhile.
         for _ in range(100):

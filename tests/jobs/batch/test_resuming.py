@@ -12,6 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxmind.checkpoint.source import Source
+from jaxmind.cli import main
 from jaxmind.config import EngineConfig
 from jaxmind.jobs.batch import fingerprint, journal
 from jaxmind.jobs.batch.fingerprint import describe_model, describe_settings, differences
@@ -68,6 +69,22 @@ def test_a_job_of_format_version_1_resumes(resume, out):
     assert "1 failed; earlier runs did 2" in log
 
 
+@pytest.mark.integration
+def test_a_job_begun_under_the_old_defaults_keeps_them(tmp_path, monkeypatch, capsys, small_flags):
+    """The fixture's first release wrote expected.jsonl with this command, and out.jsonl has its
+    first line. Today's defaults would change every other row."""
+    shutil.copytree(DATA / "batch-v1-defaults", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    free = [flag for flag in small_flags if "max-model-len" not in flag and "num-kv" not in flag]
+    command = ["batch", "model", "-i", "in.csv", "-o", "out.jsonl", "--chat", "--seed=1", *free]
+    stored = Path("out.jsonl.state.json").read_bytes()
+    main(command)
+    found, expected = (Path(f"{name}.jsonl").read_bytes() for name in ("out", "expected"))
+    assert sorted(found.splitlines()) == sorted(expected.splitlines())
+    assert Path("out.jsonl.state.json").read_bytes() == stored
+    assert "earlier runs did 1" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("torn", [b"", b'{"i', b'{"id": "c", "text": "\xc3', b"\0" * 50])
 def test_a_finished_job_loads_no_model_and_still_reports_its_failed_row(
     resume, forbid_loading, out, torn
@@ -88,20 +105,19 @@ def test_what_cannot_change_results_may_differ(resume, refusal, out, state):
     assert "min_p was 0.0, and is now 0.5" in refusal("--min-p=0.5")
 
 
-def test_a_new_setting_enters_the_fingerprint_only_once_it_is_set(state, monkeypatch):
+def test_a_new_setting_enters_the_fingerprint_only_once_it_is_set(monkeypatch):
     @dataclass(frozen=True, kw_only=True)
     class Later(EngineConfig):
         novelty: object = ()
 
     def current(**given):
-        config = Later(max_model_len=128, dtype="float32", **given)
-        return stored | {"settings": describe_settings(config, {"seed": 1, "max_tokens": 3})}
+        return {"settings": describe_settings(Later(**given), {"seed": 1})}
 
+    stored = {"settings": describe_settings(EngineConfig(), {"seed": 1})}
     monkeypatch.setattr(fingerprint, "EngineConfig", Later)
-    stored = json.loads(state.read_text())["fingerprint"]
     assert current() == stored
-    assert [*differences(stored, current(novelty=1))] == ["novelty was [], and is now 1"]
-    assert [*differences(current(novelty=1), stored)] == ["novelty was 1, and is now []"]
+    assert differences(stored, current(novelty=1)) == {"novelty": "novelty was [], and is now 1"}
+    assert differences(current(novelty=1), stored) == {"novelty": "novelty was 1, and is now []"}
 
 
 @pytest.mark.parametrize(
@@ -112,7 +128,9 @@ def test_a_new_setting_enters_the_fingerprint_only_once_it_is_set(state, monkeyp
         ("--max-model-len=64", "max_model_len was 128"),
         ("--load-format=dummy", "the model's weights changed"),
         ("--shard=0/2", "shard was '0/1'"),
-        ("--chat", "chat was False"),
+        ("--max-tokens=2", "max_tokens was 3"),
+        ("--max-tokens=4", "delete the lines of the 1 rows that it cut"),
+        ("--mix-prompt-into-seed", "mix_prompt_into_seed was False"),
     ],
 )
 def test_changed_settings_are_refused(refusal, flag, cause):
@@ -134,8 +152,8 @@ def test_files_that_are_not_this_jobs_are_refused(refusal, out, state):
     for foreign in (first, b"my notes", second.replace(b'"id": 2', b'"id": "other"')):
         out.write_bytes(first + foreign)
         assert "line 2 of" in refusal()
-    state.write_text('{"format_version": 2}')
-    assert "format version 2, and this jaxmind reads up to 1" in refusal()
+    state.write_text('{"format_version": 3}')
+    assert "format version 3, and this jaxmind reads up to 2" in refusal()
     state.write_text("mine")
     assert "is not a job's state" in refusal()
     state.unlink()
@@ -197,7 +215,7 @@ def test_a_kill_before_the_first_result_is_recoverable(resume, out, state, left)
     out.write_bytes(b"")
     if left != "both":
         (out if left == "the state" else state).unlink()
-    assert resume().records == EXPECTED
+    assert resume("--no-mix-prompt-into-seed").records == EXPECTED
 
 
 @pytest.mark.integration
