@@ -1,14 +1,13 @@
 """The model's tokenizer and chat template, as transformers applies them."""
 
-import copy
 import logging
-import os
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxmind.text.tokenizer_loading import copy_tokenizer, read_tokenizer
 from jaxmind.validation import brief
 
 if TYPE_CHECKING:
@@ -17,8 +16,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Conversation = Sequence[Mapping[str, Any]]
-
-_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
 
 
 class Tokenizer:
@@ -46,50 +43,18 @@ class Tokenizer:
         cls, folder: Path, trust_remote_code: bool, *, native: bool = False
     ) -> "Tokenizer | None":
         """With `native`, a tokenizer.model is read by us, in place of the repository's code."""
-        if not any((folder / name).is_file() for name in _FILES):
+        hf = read_tokenizer(folder, trust_remote_code, native=native)
+        if hf is None:
             return None
-        _hush_transformers()
-        from transformers import AutoTokenizer
-
-        # With mistral-common installed, transformers would choose a tokenizer without a template.
-        read = partial(
-            AutoTokenizer.from_pretrained, trust_remote_code=trust_remote_code, mistral_format=False
-        )
-        if native := native and (folder / "tokenizer.model").is_file():
-            from jaxmind.text.sentencepiece import SentencePieceTokenizer
-
-            read = partial(SentencePieceTokenizer.from_pretrained, trust_remote_code=False)
-        try:
-            hf = read(folder)
-        except Exception as error:  # The tokenizers library raises bare Exceptions.
-            raise ValueError(f"cannot load the tokenizer in {folder}: {error}") from error
-        if _lacks_vocabulary(hf):
-            raise ValueError(f"the tokenizer in {folder} has no vocabulary: add its tokenizer.json")
-        return cls(hf, native=native)
+        return cls(hf, native=native and (folder / "tokenizer.model").is_file())
 
     @classmethod
     def wrap(cls, hf_tokenizer: object) -> "Tokenizer":
         """Around a copy, so that the caller may go on using its own, from any thread. Each call
         to a transformers tokenizer rewrites the padding and truncation that all calls share."""
-        _hush_transformers()
-        from transformers import PreTrainedTokenizerBase
-
+        hf = copy_tokenizer(hf_tokenizer)
         from jaxmind.text.sentencepiece import SentencePieceTokenizer
 
-        if not isinstance(hf_tokenizer, PreTrainedTokenizerBase):
-            raise ValueError(
-                f"tokenizer={brief(hf_tokenizer)} is invalid: use a transformers tokenizer, "
-                "such as AutoTokenizer.from_pretrained returns"
-            )
-        name = type(hf_tokenizer).__name__
-        if name == "MistralCommonBackend":
-            raise ValueError(f"a {name} is not supported: load it with mistral_format=False")
-        if _lacks_vocabulary(hf_tokenizer):
-            raise ValueError(f"this {name} has no vocabulary: load it with from_pretrained")
-        try:
-            hf = copy.deepcopy(hf_tokenizer)
-        except Exception as error:  # A step written in Python cannot be serialised.
-            raise ValueError(f"cannot copy this {name}: {error}") from error
         return cls(hf, native=isinstance(hf, SentencePieceTokenizer))
 
     def encode(self, texts: list[str], *, add_special_tokens: bool = True) -> list[list[int]]:
@@ -166,16 +131,6 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     """How many leading ids two encodings have in common."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
-
-
-def _hush_transformers() -> None:
-    """It would warn that PyTorch, which we do not need, is missing."""
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-
-
-def _lacks_vocabulary(hf: Any) -> bool:
-    """Given only its config, transformers makes up a tokenizer of the special tokens."""
-    return len(hf) <= len(hf.added_tokens_decoder) + 1
 
 
 def plain_messages(conversation: object) -> list[dict[str, Any]]:

@@ -1,0 +1,200 @@
+"""Gets a transformers tokenizer that splits text as the model was trained to expect.
+
+transformers 5 takes only the vocabulary from tokenizer.json, and the rules from the class that the
+repository names. Many name a class with other rules, so the result is checked against the file.
+"""
+
+import copy
+import json
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import pre_tokenizers
+
+from jaxmind.validation import brief
+
+logger = logging.getLogger(__name__)
+
+_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
+
+# Text on which the usual normalizers and split patterns disagree. It has no special token and no
+# leading space, since there Llama's `legacy` flag rightly overrules tokenizer.json.
+_PROBE = (
+    "It's HE'LL camelCase  12345 6.7\n\n8.\t(x)/\n/y, end.\r\n\n   a_b "
+    "e\u0301 \u00e9 \ufb01\u00a0\uff21 你好abc नमस्ते 🦜 "
+)
+
+# From tekken.json, which Mistral's models with large vocabularies were trained with.
+_TEKKEN_PATTERN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_GPT4_PATTERN_START = "(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
+
+
+def read_tokenizer(folder: Path, trust_remote_code: bool, *, native: bool) -> Any | None:
+    """With `native`, a tokenizer.model is read by us, in place of the repository's code."""
+    if not any((folder / name).is_file() for name in _FILES):
+        return None
+    _hush_transformers()
+    try:
+        if native and (folder / "tokenizer.model").is_file():
+            from jaxmind.text.sentencepiece import SentencePieceTokenizer
+
+            hf = SentencePieceTokenizer.from_pretrained(folder, trust_remote_code=False)
+        else:
+            hf = _read_with_transformers(folder, trust_remote_code)
+    except Exception as error:  # The tokenizers library raises bare Exceptions.
+        raise ValueError(f"cannot load the tokenizer in {folder}: {error}") from error
+    if _lacks_vocabulary(hf):
+        raise ValueError(f"the tokenizer in {folder} has no vocabulary: add its tokenizer.json")
+    if _misreads_byte_level_vocabulary(hf):
+        raise ValueError(
+            f"the tokenizer in {folder} has a byte-level vocabulary with another kind's rules, so "
+            "its ids and text would be wrong: copy tokenizer.json from the original model"
+        )
+    if _restore_tekken_pattern(hf):
+        logger.info("Splitting text with Mistral's own pattern, as fix_mistral_regex does")
+    return hf
+
+
+def copy_tokenizer(original: object) -> Any:
+    """A checked copy of a tokenizer that the caller has loaded."""
+    _hush_transformers()
+    from transformers import PreTrainedTokenizerBase
+
+    if not isinstance(original, PreTrainedTokenizerBase):
+        raise ValueError(
+            f"tokenizer={brief(original)} is invalid: use a transformers tokenizer, "
+            "such as AutoTokenizer.from_pretrained returns"
+        )
+    name = type(original).__name__
+    remedy = "give its folder or hub id as tokenizer=, or load it with PreTrainedTokenizerFast"
+    if name == "MistralCommonBackend":
+        raise ValueError(f"a {name} is not supported: load it with mistral_format=False")
+    if _lacks_vocabulary(original):
+        raise ValueError(f"this {name} has no vocabulary: load it with from_pretrained")
+    try:
+        hf = copy.deepcopy(original)
+    except Exception as error:  # A step written in Python cannot be serialised.
+        raise ValueError(f"cannot copy this {name}: {error}") from error
+    if _misreads_byte_level_vocabulary(hf):
+        raise ValueError(
+            f"this {name} has a byte-level vocabulary with another kind's rules, so its ids and "
+            f"text would be wrong: {remedy}"
+        )
+    if _restore_tekken_pattern(hf):
+        logger.warning(
+            "This %s does not split text as Mistral's models expect. The engine's copy is "
+            "corrected: load yours with fix_mistral_regex=True to get the same ids",
+            name,
+        )
+    elif (path := _find_tokenizer_json(hf)) and _departs_from(path, hf):
+        logger.warning(
+            "This %s does not split text as %s defines, so some ids may be wrong: %s",
+            *(name, path, remedy),
+        )
+    return hf
+
+
+def _read_with_transformers(folder: Path, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    # With mistral-common installed, transformers would choose a tokenizer without a template.
+    # Its fix_mistral_regex goes by config.json, and so would also change other vocabularies.
+    hf = AutoTokenizer.from_pretrained(
+        folder, trust_remote_code=trust_remote_code, mistral_format=False, fix_mistral_regex=False
+    )
+    path = folder / "tokenizer.json"
+    if not (path.is_file() and _departs_from(path, hf)):
+        return hf
+    logger.info("Following tokenizer.json, from which %s departs", type(hf).__name__)
+    exact = PreTrainedTokenizerFast.from_pretrained(
+        folder, fix_mistral_regex=False, padding_side=hf.padding_side
+    )
+    # A repository may leave it to its class to say which tokens are BOS and EOS.
+    for role, token in hf.special_tokens_map.items():
+        if role not in exact.special_tokens_map and token in exact.added_tokens_encoder:
+            setattr(exact, role, token)
+    return exact
+
+
+def _departs_from(path: Path, hf: Any) -> bool:
+    """Whether one of transformers' classes has put other rules in place of the file's."""
+    if not type(hf).__module__.startswith("transformers.models.") or not hf.is_fast:
+        return False
+    defined = tokenizers.Tokenizer.from_file(str(path))
+    states_prefix_space = hf.init_kwargs.get("add_prefix_space") is not None
+    ours, theirs = (
+        _behaviour(backend, ignore_prefix_space=states_prefix_space)
+        for backend in (hf.backend_tokenizer, defined)
+    )
+    return ours != theirs
+
+
+def _behaviour(backend: Any, *, ignore_prefix_space: bool) -> tuple[object, ...]:
+    """What the rules do to the probe. Equal rules can be written in several ways."""
+    words = _split(backend, _PROBE)
+    if ignore_prefix_space:
+        words[0] = words[0].removeprefix("▁")
+    text = backend.decoder.decode(words) if backend.decoder else None
+    return words, text, type(backend.model), getattr(backend.model, "ignore_merges", False)
+
+
+def _split(backend: Any, text: str) -> list[str]:
+    if backend.normalizer is not None:
+        text = backend.normalizer.normalize_str(text)
+    if backend.pre_tokenizer is None:
+        return [text]
+    return [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
+
+
+def _misreads_byte_level_vocabulary(hf: Any) -> bool:
+    """Such a vocabulary spells a space as Ġ. SentencePiece's may have Ġ too, but then has ▁."""
+    if (backend := getattr(hf, "backend_tokenizer", None)) is None:
+        return False
+    id_of = backend.model.token_to_id
+    if id_of("Ġ") is None or id_of("Ċ") is None or id_of("▁") is not None:
+        return False
+    return "▁" in "".join(_split(backend, "a b"))
+
+
+def _restore_tekken_pattern(hf: Any) -> bool:
+    """Older conversions of Tekken got GPT-4's split pattern. Returns whether this was one."""
+    backend = getattr(hf, "backend_tokenizer", None)
+    if backend is None or not isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence):
+        return False
+    # Tekken keeps 1,000 ids for control tokens, and then has the bytes from 0x00 to 0xFF.
+    if (backend.model.token_to_id("Ā"), backend.model.token_to_id("ÿ")) != (1000, 1255):
+        return False
+    first_step = json.loads(backend.pre_tokenizer.__getstate__())["pretokenizers"][0]
+    if not first_step.get("pattern", {}).get("Regex", "").startswith(_GPT4_PATTERN_START):
+        return False
+    backend.pre_tokenizer[0] = pre_tokenizers.Split(tokenizers.Regex(_TEKKEN_PATTERN), "isolated")
+    return True
+
+
+def _find_tokenizer_json(hf: Any) -> Path | None:
+    """The file that `hf` was loaded from, if it is still in its folder or in the hub's cache."""
+    from transformers.utils import cached_file
+
+    if hf.name_or_path:
+        with suppress(OSError, ValueError):
+            found = cached_file(hf.name_or_path, "tokenizer.json", local_files_only=True)
+            return Path(found) if found else None
+    return None
+
+
+def _lacks_vocabulary(hf: Any) -> bool:
+    """Given only its config, transformers makes up a tokenizer of the special tokens."""
+    return len(hf) <= len(hf.added_tokens_decoder) + 1
+
+
+def _hush_transformers() -> None:
+    """It would warn that PyTorch, which we do not need, is missing."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
