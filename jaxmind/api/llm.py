@@ -19,6 +19,7 @@ from jaxmind.api.results import delta_of, output_of
 from jaxmind.checkpoint.finding import configured, find_model
 from jaxmind.checkpoint.params import Params
 from jaxmind.config import EngineConfig
+from jaxmind.engine.fingerprint import digest, engine_fingerprint
 from jaxmind.engine.gateway import total
 from jaxmind.engine.generation import Generation, News
 from jaxmind.engine.intake import Extras, Prompt
@@ -274,6 +275,12 @@ class LLM:
     def close(self) -> None:
         """Free the weights and the KV pool."""
         self._gateway.close()
+
+    def fingerprint(self) -> str:
+        """A digest of the present weights, the tokenizer and the settings that change results."""
+        self._gateway.check_open()
+        engine = engine_fingerprint(self._intake, self._gateway, self.config)
+        return digest([engine, dict(self.sampling_defaults)])
 
     def __enter__(self) -> Self:
         return self

@@ -14,20 +14,12 @@ from jaxmind.checkpoint.converted import MANIFEST, is_converted
 from jaxmind.checkpoint.safetensors_reader import SafetensorsReader
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
+from jaxmind.engine.fingerprint import FREE_SETTINGS
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.validation import brief
 
 Fingerprint = dict[str, dict[str, Any]]
 
-# These change at most the rounding, or show in the model's own fingerprint. A setting that is
-# added later counts as changing results until it is listed here.
-FREE_SETTINGS = frozenset(
-    {"gpu_memory_utilization", "num_kvcache_blocks", "kvcache_memory_fraction"}
-    | {"kvcache_block_size", "enable_prefix_caching", "max_num_batched_tokens", "max_num_seqs"}
-    | {"num_tokens_per_iter", "max_prefill_iters", "decode_burst", "async_scheduling"}
-    | {"tensor_parallel_size", "data_parallel_size", "devices", "kernel_backend", "enforce_eager"}
-    | {"revision", "download_dir", "load_format", "kv_cache_memory_bytes", "hidden_layers"}
-)
 # Format version 1 began with these. Any other is stored only when it is not at its default, so that
 # a new setting leaves the fingerprints of other jobs alone.
 _ALWAYS_STORED = frozenset(
