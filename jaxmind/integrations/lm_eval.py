@@ -1,7 +1,8 @@
 """A backend for lm-evaluation-harness. It tokenizes and truncates as the `hf` backend does."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import count, islice
 from typing import Any, TypeVar
@@ -11,12 +12,13 @@ import lm_eval.models  # noqa: F401  The built-in backends load only into an emp
 import numpy as np
 from jinja2 import TemplateError
 from lm_eval.api.instance import Instance
-from lm_eval.api.model import TemplateLM
+from lm_eval.api.model import CacheHook, TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from jaxmind.api.llm import LLM
+from jaxmind.engine.fingerprint import digest
 from jaxmind.protocol.sampling import REQUEST_FIELDS
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.validation import check_int, check_names
@@ -29,6 +31,9 @@ Tokenized = tuple[tuple[str, str] | None, list[int], list[int]]
 
 _SAVE_EVERY = 8192  # Requests whose results reach the harness's cache together.
 _SAMPLING = [name for name in REQUEST_FIELDS if name not in ("n", "stop", "max_tokens")]
+# Of generation_config.json, the `hf` backend applies these wherever a task leaves them out.
+_INHERITED = ("top_k", "top_p", "min_p", "repetition_penalty")
+_TRANSFORMERS_TOP_K = 50  # What `generate` samples with when nothing sets top_k.
 
 
 @register_model("jaxmind")
@@ -55,17 +60,30 @@ class JaxmindLM(TemplateLM):
         super().__init__()
         if str(batch_size) not in ("1", "auto"):  # The harness always gives one.
             logger.warning("jaxmind batches by itself: set max_batch_size in place of batch_size")
+        if max_length is not None:
+            check_int("max_length", max_length, 1)
         if not isinstance(pretrained, LLM):
             settings = {"max_model_len": max_length, **_on_device(device), **settings}
             if max_batch_size:
                 settings["max_num_seqs"] = max_batch_size
             pretrained = LLM(pretrained, **settings)
-        elif settings:
-            raise ValueError(f"this LLM is already running: leave out {', '.join(settings)}")
+        elif unused := [
+            *settings,
+            *(["max_batch_size"] if max_batch_size else []),
+            *(["device"] if device else []),
+        ]:
+            raise ValueError(f"this LLM is already running: leave out {', '.join(unused)}")
         self.llm, self.tokenizer = pretrained, pretrained.tokenizer
         if self.tokenizer is None:
             raise ValueError("lm-eval needs a tokenizer, and this model has none")
-        self.max_length = min(max_length or self.llm.max_model_len, self.llm.max_model_len)
+        self.max_length = max_length or self.llm.max_model_len
+        if self.max_length > self.llm.max_model_len:
+            raise ValueError(
+                f"max_length={max_length} is more than the {self.llm.max_model_len} tokens that "
+                f"the engine takes: lower it, or {_how_to_lengthen(self.llm)}"
+            )
+        self._how_to_lengthen = "raise max_length" if max_length else _how_to_lengthen(self.llm)
+        self.truncated: Counter[str] = Counter()  # Requests that lost something, by kind.
         self.max_gen_toks = check_int("max_gen_toks", max_gen_toks, 1)
         self._add_bos, self._prefix = add_bos_token, prefix_token_id
         is_id = isinstance(think_end_token, str) and think_end_token.isdecimal()
@@ -74,6 +92,8 @@ class JaxmindLM(TemplateLM):
             logger.warning("Without think_end_token, the thinking counts as part of each answer")
         # The harness's own --seed has seeded NumPy.
         self._seeds = count(np.random.randint(2**31) if seed is None else seed)
+        self._given_seed = seed
+        self._cache_prefixes: dict[int, str] = {}  # By the version of the weights.
         self._template_args = dict(chat_template_args or {})
         if enable_thinking is not None:
             self._template_args["enable_thinking"] = enable_thinking
@@ -89,7 +109,20 @@ class JaxmindLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        return self.tokenizer.name_or_path.replace("/", "__")
+        """--cache_requests keeps rendered chats under this, so it covers all that shapes them."""
+        template = [self.tokenizer.chat_template, self.tokenizer.special_tokens_map]
+        name = self.tokenizer.name_or_path.replace("/", "__")
+        return f"{name}-{digest([template, self._template_args])}"
+
+    def set_cache_hook(self, cache_hook: CacheHook) -> None:
+        """The harness keys --use_cache on the request alone, so the model is added to each key."""
+        super().set_cache_hook(cache_hook)
+        if cache_hook.dbdict is not None:
+            cache_hook.dbdict.encode_key = lambda request: f"{self._cache_prefix()}-{request}"
+
+    def get_model_info(self) -> dict[str, Any]:
+        """The harness adds this to the `config` of its results."""
+        return {"max_length": self.max_length, "truncated": dict(self.truncated)}
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         if add_special_tokens is None:
@@ -122,6 +155,8 @@ class JaxmindLM(TemplateLM):
     ) -> list[float]:
         def totals(part: list[Instance]) -> list[float]:
             windows = [self._windows(*request.args) for request in part]
+            split = sum(len(own) > 1 for own in windows)
+            self._report("texts", split, len(part), "are scored in several windows")
             scores = iter(self._score([pair for own in windows for pair in own], disable_tqdm))
             return [sum(logprob for logprob, _ in islice(scores, len(own))) for own in windows]
 
@@ -130,12 +165,18 @@ class JaxmindLM(TemplateLM):
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         def texts(part: list[Instance]) -> Iterator[str]:
-            prompts, params, stops = zip(*(self._plan(*r.args) for r in part), strict=True)
+            whole, params, stops = zip(*(self._plan(*r.args) for r in part), strict=True)
+            prompts = self._truncate("prompts", whole, [p.max_tokens for p in params])
             outputs = self.llm.generate(prompts, params, use_tqdm=not disable_tqdm)
+            cut = 0
             for output, until in zip(outputs, stops, strict=True):
                 if output.error:
                     raise RuntimeError(output.error)
-                yield self._answer(output.token_ids, until)
+                # After thinking, an answer may have met its stop although the engine went on.
+                answer, stopped = self._answer(output.token_ids, until)
+                cut += output.finish_reason == "length" and not stopped
+                yield answer
+            self._report("answers", cut, len(part), "are cut short")
 
         keys = [request.args for request in requests]
         return self._saving("generate_until", texts, requests, keys, _SAVE_EVERY)
@@ -158,20 +199,54 @@ class JaxmindLM(TemplateLM):
         """The engine takes all requests at once, unless --use_cache wants results on the way."""
         size = len(requests) if self.cache_hook.dbdict is None else every
         results: list[T] = []
+        version = self.llm.weight_version
         while part := requests[len(results) : len(results) + size]:
-            for result in work(part):
+            done = list(work(part))
+            if self.cache_hook.dbdict is not None and self.llm.weight_version != version:
+                raise RuntimeError(
+                    "the weights changed while requests ran, so their results cannot be cached: "
+                    "call update_weights between evaluations, or leave out use_cache"
+                )
+            for result in done:
                 if (key := keys[len(results)]) is not None:
                     self.cache_hook.add_partial(kind, key, result)
                 results.append(result)
         return results
 
+    def _cache_prefix(self) -> str:
+        if (version := self.llm.weight_version) not in self._cache_prefixes:
+            lengths = self.max_length, self.max_gen_toks
+            options = self._add_bos, self._prefix, self._think_end, self._given_seed
+            self._cache_prefixes = {version: digest([self.llm.fingerprint(), lengths, options])}
+        return self._cache_prefixes[version]
+
     def _score(self, pairs: list[Pair], quiet: bool) -> list[tuple[float, bool]]:
         continuations = [continuation for _, continuation in pairs]
         if (longest := max(map(len, continuations), default=0)) > self.max_length:
-            raise ValueError(f"a continuation has {longest} tokens: raise max_length")
-        contexts = [context[len(rest) - self.max_length - 1 :] for context, rest in pairs]
+            raise ValueError(f"a continuation has {longest} tokens: {self._how_to_lengthen}")
+        # A continuation's last token is scored without being read, and so takes no room.
+        reserved = [len(continuation) - 1 for continuation in continuations]
+        contexts = self._truncate("contexts", [context for context, _ in pairs], reserved)
         scores = self.llm.score(contexts, continuations, use_tqdm=not quiet)
         return [(score.logprob, score.is_greedy) for score in scores]
+
+    def _truncate(
+        self, kind: str, inputs: Sequence[list[int]], reserved: Sequence[int]
+    ) -> list[list[int]]:
+        """The end of each input, leaving `reserved` tokens of max_length for what follows it."""
+        kept = [ids[room - self.max_length :] for ids, room in zip(inputs, reserved, strict=True)]
+        cut = sum(len(end) < len(ids) for end, ids in zip(kept, inputs, strict=True))
+        self._report(kind, cut, len(inputs), "lose their beginning")
+        return kept
+
+    def _report(self, kind: str, cut: int, total: int, effect: str) -> None:
+        if not cut:
+            return
+        self.truncated[kind] += cut
+        cause = f"by the limit of {self.max_length} tokens: {self._how_to_lengthen}"
+        if kind == "answers":
+            cause = "by max_gen_toks: raise it in --gen_kwargs"
+        logger.warning("%d of %d %s %s, %s", cut, total, kind, effect, cause)
 
     def _windows(self, text: str) -> list[Pair]:
         ids = self.tok_encode(text)
@@ -181,41 +256,80 @@ class JaxmindLM(TemplateLM):
     def _plan(
         self, context: str, gen_kwargs: dict[str, Any]
     ) -> tuple[list[int], SamplingParams, list[str]]:
-        """The prompt, its parameters, and the strings that end its answer."""
+        """The whole prompt, its parameters, and the strings that end its answer."""
         stated = {name: value for name, value in gen_kwargs.items() if value is not None}
         given = dict(normalize_gen_kwargs(stated, self.max_gen_toks))
         if "min_new_tokens" in given:
             given["min_tokens"] = given.pop("min_new_tokens")
         until, length = list(filter(None, given.pop("until"))), given.pop("max_gen_toks")
-        given.setdefault("temperature", float(given["do_sample"]))
-        del given["do_sample"]
+        given = self._sampling_defaults(given.pop("do_sample")) | given
         if given.pop("num_beams", 1) != 1:
             raise ValueError("num_beams is not supported: leave it out")
         check_names(given, _SAMPLING, "generation argument")
         if length >= self.max_length:
             raise ValueError(
-                f"max_gen_toks={length} leaves no room within {self.max_length} tokens"
+                f"max_gen_toks={length} leaves no room within {self.max_length} tokens: "
+                f"lower it, or {self._how_to_lengthen}"
             )
-        # Special tokens leave no text to match, and a stop in the thinking must not end it.
-        stops = until if self._think_end is None else []
-        special = {
-            t.content: i for i, t in self.tokenizer.added_tokens_decoder.items() if t.special
-        }
-        ids = [*given.pop("stop_token_ids", ()), *(special[s] for s in stops if s in special)]
+        if self.tokenizer.eos_token and not given.get("ignore_eos"):
+            until.append(self.tokenizer.eos_token)  # A model may spell it out in plain tokens.
+        stops = until if self._think_end is None else []  # A stop must not end the thinking.
         given.setdefault("seed", next(self._seeds))
-        params = SamplingParams(max_tokens=length, stop=stops, stop_token_ids=ids, **given)
+        params = SamplingParams(max_tokens=length, stop=stops, **given)
         has_bos = self.tokenizer.bos_token and context.startswith(self.tokenizer.bos_token)
         prompt = self.tok_encode(context, not has_bos and self._add_bos is not False)
-        return prompt[length - self.max_length :] or [self.prefix_token_id], params, until
+        return prompt or [self.prefix_token_id], params, until
 
-    def _answer(self, ids: list[int], until: list[str]) -> str:
+    def _sampling_defaults(self, do_sample: bool) -> dict[str, Any]:
+        """As in the `hf` backend, the task alone decides whether to sample."""
+        declared = self.llm.sampling_defaults
+        inherited = {name: declared[name] for name in _INHERITED if name in declared}
+        if not do_sample:
+            return {**inherited, "temperature": 0.0}
+        temperature = declared.get("temperature") or 1.0
+        return {"top_k": _TRANSFORMERS_TOP_K, **inherited, "temperature": temperature}
+
+    def _answer(self, ids: list[int], until: list[str]) -> tuple[str, bool]:
+        """The text between the thinking and the first stop, and whether it has such a stop."""
         end = self._think_end
         if isinstance(end, int):
-            ids = ids[len(ids) - ids[::-1].index(end) :] if end in ids else ids
-        text = self.tokenizer.decode(ids, skip_special_tokens=True)
-        if isinstance(end, int):
-            text, end = text.lstrip(), None
-        return postprocess_generated_text(text, until, end)
+            answering = end in ids
+            ids = ids[len(ids) - ids[::-1].index(end) :] if answering else ids
+            text, shown = self._decode(ids, until)
+            text = text.lstrip()
+        else:
+            text, shown = self._decode(ids, [*until, end or ""])
+            answering = not end or end in text
+            text = postprocess_generated_text(text, None, end)
+        # Other stops wait until the special tokens are gone, or they could match inside one.
+        special_stops = [stop for stop in until if any(token in stop for token in shown)]
+        answer = postprocess_generated_text(text, special_stops, None)
+        stopped = answer != text
+        for token in shown:
+            answer = answer.replace(token, "")
+        stopped |= any(stop in answer for stop in until)
+        return postprocess_generated_text(answer, until, None), answering and stopped
+
+    def _decode(self, ids: list[int], markers: list[str]) -> tuple[str, list[str]]:
+        """The text with only those special tokens that `markers` mention, and which they are."""
+        codec = self.llm.codec
+        assert codec is not None
+        generated = set(ids)
+        special = {i: text for text, i in codec.special_ids.items() if i in generated}
+        shown = {i: text for i, text in special.items() if any(text in m for m in markers)}
+        if not shown:
+            return self.tokenizer.decode(ids, skip_special_tokens=True), []
+        visible = [i for i in ids if i in shown or i not in special]
+        return self.tokenizer.decode(visible, skip_special_tokens=False), list(shown.values())
+
+
+def _how_to_lengthen(llm: LLM) -> str:
+    if llm.config.max_model_len == llm.max_model_len:
+        return "raise the engine's max_model_len, which with None is the model's whole context"
+    return (
+        "enlarge the KV pool if that is what caps the length; to pass the model's context, "
+        "set max_model_len with allow_long_max_model_len"
+    )
 
 
 def _on_device(device: str | None) -> dict[str, Any]:

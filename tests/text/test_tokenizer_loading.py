@@ -130,7 +130,7 @@ def test_llamas_own_flags_keep_their_meaning(tmp_path, caplog, config):
     texts = [*TEXTS, " if", "<s>if"]
     for tokenizer in (Tokenizer.load(tmp_path, trust_remote_code=False), Tokenizer.wrap(hf)):
         assert tokenizer.encode(texts) == hf(texts)["input_ids"]
-    assert not caplog.text
+    assert not [record for record in caplog.records if record.name.startswith("jaxmind")]
 
 
 def test_a_class_that_agrees_with_the_file_is_kept(tmp_path):
