@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import jax
 import lm_eval.models  # noqa: F401  The built-in backends load only into an empty registry.
 import numpy as np
-from jinja2 import TemplateError
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import CacheHook, TemplateLM
 from lm_eval.api.registry import register_model
@@ -73,9 +72,9 @@ class JaxmindLM(TemplateLM):
             *(["device"] if device else []),
         ]:
             raise ValueError(f"this LLM is already running: leave out {', '.join(unused)}")
-        self.llm, self.tokenizer = pretrained, pretrained.tokenizer
-        if self.tokenizer is None:
+        if pretrained.codec is None:
             raise ValueError("lm-eval needs a tokenizer, and this model has none")
+        self.llm, self._codec, self.tokenizer = pretrained, pretrained.codec, pretrained.tokenizer
         self.max_length = max_length or self.llm.max_model_len
         if self.max_length > self.llm.max_model_len:
             raise ValueError(
@@ -94,6 +93,7 @@ class JaxmindLM(TemplateLM):
         self._seeds = count(np.random.randint(2**31) if seed is None else seed)
         self._given_seed = seed
         self._cache_prefixes: dict[int, str] = {}  # By the version of the weights.
+        self._moved_system_message = False
         self._template_args = dict(chat_template_args or {})
         if enable_thinking is not None:
             self._template_args["enable_thinking"] = enable_thinking
@@ -112,7 +112,8 @@ class JaxmindLM(TemplateLM):
         """--cache_requests keeps rendered chats under this, so it covers all that shapes them."""
         template = [self.tokenizer.chat_template, self.tokenizer.special_tokens_map]
         name = self.tokenizer.name_or_path.replace("/", "__")
-        return f"{name}-{digest([template, self._template_args])}"
+        options = self._template_args, self.llm.config.parse_special_tokens
+        return f"{name}-{digest([template, options])}"
 
     def set_cache_hook(self, cache_hook: CacheHook) -> None:
         """The harness keys --use_cache on the request alone, so the model is added to each key."""
@@ -128,7 +129,7 @@ class JaxmindLM(TemplateLM):
         if add_special_tokens is None:
             has_bos = string.startswith(self.tokenizer.decode(self.prefix_token_id))
             add_special_tokens = not has_bos and self._add_bos is not False
-        ids = self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+        [ids] = self._codec.encode([string], add_special_tokens=add_special_tokens)
         bos = self.tokenizer.bos_token_id
         if add_special_tokens and self._add_bos and bos is not None and ids[:1] != [bos]:
             return [bos, *ids]
@@ -137,18 +138,24 @@ class JaxmindLM(TemplateLM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        render = partial(
-            self.tokenizer.apply_chat_template,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=not add_generation_prompt,
+        variables = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": not add_generation_prompt,
             **self._template_args,
-        )
+        }
         try:
-            return render(chat_history)
-        except TemplateError as error:
-            logger.warning("Leaving out the system message, as the template says: %s", error)
-            return render([message for message in chat_history if message["role"] != "system"])
+            return self.llm.chat_template.render(chat_history, variables)
+        except ValueError as error:
+            # A task's description comes as a system message, and its user cannot change that.
+            if [message["role"] for message in chat_history[:2]] != ["system", "user"]:
+                raise
+            system, first, *rest = chat_history
+            joined = first | {"content": f"{system['content']}\n\n{first['content']}"}
+            prompt = self.llm.chat_template.render([joined, *rest], variables)
+            if not self._moved_system_message:
+                self._moved_system_message = True
+                logger.warning("Putting the system message before the user's text, as %s", error)
+            return prompt
 
     def loglikelihood_rolling(
         self, requests: list[Instance], disable_tqdm: bool = False
@@ -312,10 +319,8 @@ class JaxmindLM(TemplateLM):
 
     def _decode(self, ids: list[int], markers: list[str]) -> tuple[str, list[str]]:
         """The text with only those special tokens that `markers` mention, and which they are."""
-        codec = self.llm.codec
-        assert codec is not None
         generated = set(ids)
-        special = {i: text for text, i in codec.special_ids.items() if i in generated}
+        special = {i: text for text, i in self._codec.special_ids.items() if i in generated}
         shown = {i: text for i, text in special.items() if any(text in m for m in markers)}
         if not shown:
             return self.tokenizer.decode(ids, skip_special_tokens=True), []

@@ -22,9 +22,9 @@ OSLO = {"city": "Oslo"}
 
 @pytest.fixture(scope="module")
 def smollm():
-    from transformers import AutoTokenizer
+    from transformers import PreTrainedTokenizerFast
 
-    return Tokenizer.wrap(AutoTokenizer.from_pretrained(SMOLLM))
+    return Tokenizer.wrap(PreTrainedTokenizerFast.from_pretrained(SMOLLM))
 
 
 @pytest.fixture
