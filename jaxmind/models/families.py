@@ -48,6 +48,8 @@ _QWEN3_MOE_DEFAULTS = {
     "moe_intermediate_size": 768,
 }
 _PHI3_DEFAULTS = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "sliding_window": None}
+# For the families in which transformers applies a window to every layer, whatever layer_types says.
+_NO_LAYER_TYPES = {"layer_types": None}
 
 
 def read_spec(config: Mapping[str, Any]) -> ModelSpec:
@@ -57,11 +59,17 @@ def read_spec(config: Mapping[str, Any]) -> ModelSpec:
         raise ValueError(
             f"model_type {family!r} is not supported{why}; jaxmind has {', '.join(FAMILIES)}"
         )
+    _refuse_other_networks(HFConfig(config))
     quantization = read_quantization(config.get("quantization_config"))
     spec = FAMILIES[family](HFConfig(config))
     if quantization and spec.experts:
         raise ValueError(f"int4 experts are not supported: use a {family} model in 16 or 32 bits")
     return replace(spec, quantization=quantization)
+
+
+def overflows_float16(config: Mapping[str, Any]) -> bool:
+    """Whether the family's activations outgrow float16, whatever type its weights are saved in."""
+    return config.get("model_type") == "gemma3_text"
 
 
 def default_context(config: Mapping[str, Any]) -> int:
@@ -124,7 +132,7 @@ def internlm2(hf: HFConfig) -> ModelSpec:
 
 def mixtral(hf: HFConfig) -> ModelSpec:
     """Mistral with experts."""
-    hf = HFConfig(_MIXTRAL_DEFAULTS | hf)
+    hf = HFConfig(_MIXTRAL_DEFAULTS | hf | _NO_LAYER_TYPES)
     spec = mistral(hf)
     experts = ExpertSpec(*_expert_counts(hf), spec.mlp, normalised=True)
     return replace(spec, experts=experts, naming="mixtral")
@@ -141,7 +149,7 @@ def qwen2_moe(hf: HFConfig) -> ModelSpec:
 
 def qwen3_moe(hf: HFConfig) -> ModelSpec:
     """Qwen3 with experts."""
-    hf = HFConfig(_QWEN3_MOE_DEFAULTS | hf)
+    hf = HFConfig(_QWEN3_MOE_DEFAULTS | hf | _NO_LAYER_TYPES)
     spec = _qwen(hf, lambda *_: True)
     attention = replace(spec.attention, qk_norm=True)
     return _with_qwen_experts(replace(spec, attention=attention), hf)
@@ -175,10 +183,24 @@ def gemma3_text(hf: HFConfig) -> ModelSpec:
 
 def phi3(hf: HFConfig) -> ModelSpec:
     """Llama with fused tensors, an optional window, and LongRoPE on all or part of each head."""
-    hf = HFConfig(_PHI3_DEFAULTS | hf)
+    hf = HFConfig(_PHI3_DEFAULTS | hf | _NO_LAYER_TYPES)
     spec = llama(HFConfig(hf | NO_SCALING))
     rope, max_len = read_phi3_rope(hf, spec.attention.head_dim, spec.trained_len)
     return replace(_with_windows(spec, hf), rope=rope, max_len=max_len, naming="phi3")
+
+
+def _refuse_other_networks(hf: HFConfig) -> None:
+    """transformers obeys these keys in every family."""
+    if not hf.flag("is_causal", True):
+        raise ValueError(
+            "config.json's is_causal=False asks for bidirectional attention, which is not "
+            "supported: use a causal model"
+        )
+    if hf.get("per_layer_config"):
+        raise ValueError(
+            "config.json's per_layer_config gives layers settings of their own, which is not "
+            "supported: use a model whose layers share theirs"
+        )
 
 
 def _expert_counts(hf: HFConfig) -> tuple[int, int]:
@@ -225,6 +247,7 @@ FAMILIES = {
     "qwen2": qwen2,
     "qwen3": qwen3,
     "internlm2": internlm2,
+    "ministral": mistral,
     "mixtral": mixtral,
     "qwen2_moe": qwen2_moe,
     "qwen3_moe": qwen3_moe,

@@ -9,6 +9,7 @@ from jaxmind.validation import brief
 
 # Hides a RoPE that `read_rope` does not know from it.
 NO_SCALING = dict.fromkeys(("rope_parameters", "rope_scaling", "partial_rotary_factor"))
+_TRAINED_LEN = "original_max_position_embeddings"
 
 
 def read_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int]:
@@ -17,12 +18,14 @@ def read_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int]:
     if not isinstance(nested, Mapping) or any(isinstance(v, Mapping) for v in nested.values()):
         raise ValueError(f"config.json's RoPE parameters {brief(nested)} are not supported")
     # Later sources win, and rope_theta may stand in any of the three.
-    rope = HFConfig({**hf, **(hf.get("rope_parameters") or {}), **nested})
+    outer = {key: hf.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    rope = HFConfig({**outer, **(hf.get("rope_parameters") or {}), **nested})
     if rope.number("partial_rotary_factor", 1) != 1:
         raise ValueError("config.json's partial_rotary_factor is not supported")
 
     theta = rope.number("rope_theta", 10000)
-    trained = rope.size("original_max_position_embeddings", max_len)
+    # For this key alone, transformers lets the top level win.
+    trained = hf.size(_TRAINED_LEN, rope.size(_TRAINED_LEN, max_len))
     match nested.get("rope_type") or nested.get("type") or "default":
         case "default":
             return Rope(head_dim, theta), max_len
@@ -78,8 +81,7 @@ def read_phi3_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int
     share = keys.number("partial_rotary_factor", hf.number("partial_rotary_factor", 1))
     if not 0 < (turning := int(head_dim * share)) <= head_dim or turning % 2:
         raise ValueError(f"config.json's partial_rotary_factor={share} turns no whole pairs")
-    trained = hf.size("original_max_position_embeddings", 4096)
-    keys |= {"partial_rotary_factor": 1, "original_max_position_embeddings": trained}
+    keys |= {"partial_rotary_factor": 1, _TRAINED_LEN: hf.size(_TRAINED_LEN, 4096)}
     return read_rope(HFConfig(hf, rope_scaling=keys), turning, max_len)
 
 
