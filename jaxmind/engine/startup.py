@@ -14,7 +14,6 @@ from jaxmind.engine.loop import Loop
 from jaxmind.engine.origins import Origin
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.families import read_spec
-from jaxmind.runtime.compilation_cache import enable_compilation_cache
 from jaxmind.runtime.devices import choose_placements, own_jax_settings
 from jaxmind.runtime.memory import check_weights_fit, explain_exhaustion
 from jaxmind.runtime.runner import Runner
@@ -33,7 +32,6 @@ def start_engine(
         check_int("hidden_layers", layer, -spec.layers - 1, spec.layers)
     if config.quant_policy == 4:
         logger.warning("quant_policy=4 costs some models most of their accuracy: compare with 8")
-    enable_compilation_cache()
     eos_ids = {*_eos_ids(hf_config), *_eos_ids(origin.generation_config())}
 
     knob = config.pool_sized_by

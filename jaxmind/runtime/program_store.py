@@ -8,7 +8,8 @@ import logging
 import math
 import os
 import pickle
-import shutil
+import platform
+import re
 import tempfile
 from contextlib import suppress
 from functools import cache
@@ -26,43 +27,42 @@ from jax.stages import Compiled, Lowered
 
 import pallas_kernels
 from jaxmind.layers.sharding import Placement
+from jaxmind.runtime.compilation_cache import cache_folder, evict
 from jaxmind.shipped import IMPORTED_AT, IMPORTED_FROM, PACKAGE, XLA_FLAGS_AT_IMPORT
 from pallas_kernels.backends import load_runtime
 
 logger = logging.getLogger(__name__)
 
-_PLATFORMS = {"gpu"}  # A CPU lowers few programs, and quickly.
-_KEPT_ENGINES = 32
 _DIGEST_BYTES = 16
+# Calls back into Python, as from jax.debug.print, mean nothing to another process.
+_HOST_CALLBACK = re.compile(r"python_\w*callback|is_host_transfer")
 
 
 class ProgramStore:
-    """One engine's folder inside JAX's cache. Without a local cache, it keeps nothing."""
+    """One engine's folder inside the compilation cache. Without that, it keeps nothing."""
 
     def __init__(self, on: Placement, *ingredients: object) -> None:
         own = list(on.mesh.devices.flat)
         self._place = {"backend": own[0].client, "execution_devices": own}
         self._folder: Path | None = None
         self._writable = True
-        options = jax.config.values
-        root = options["jax_compilation_cache_dir"]
-        local = root and "://" not in root and options["jax_enable_compilation_cache"]
-        if not local or own[0].platform not in _PLATFORMS:
+        if (root := cache_folder(own[0].platform)) is None:
             return
         if not _all_is_as_imported():
             logger.warning("The source or XLA_FLAGS changed after the import, so starts are slower")
             return
         devices = [(d.id, d.device_kind, d.client.platform_version) for d in own]
-        name = _digest(_software(), devices, on.dtype, on.backend, on.kv_bits, ingredients)
-        self._folder = Path(root, "jaxmind-engines", name)
+        hardware = devices, own[0].platform == "cpu" and _instruction_set()
+        name = _digest(_software(), hardware, on.dtype, on.backend, on.kv_bits, ingredients)
+        self._folder = root / name
         load_runtime(on.backend)
 
     def name(self, *ingredients: object) -> str:
         """Of a program that is lowered now, on this thread, whose settings count too."""
         return _digest(sorted(jax.config.values.items()), XLA_FLAGS_AT_IMPORT, ingredients)
 
-    def load(self, name: str | None) -> Compiled | None:
-        if not name or self._folder is None or not os.path.exists(path := self._folder / name):
+    def load(self, name: str) -> Compiled | None:
+        if self._folder is None or not os.path.exists(path := self._folder / name):
             return None
         try:
             content = path.read_bytes()
@@ -76,12 +76,11 @@ class ProgramStore:
             logger.warning("Compiling again, since %s cannot be loaded: %s", path, error)
             return None
         with suppress(OSError):
-            os.utime(path.parent)
+            os.utime(path)  # Eviction goes by this time.
         return program
 
-    def compile(self, name: str | None, lowered: Lowered, options: dict[str, Any]) -> Compiled:
-        """A program without a name is left to JAX's own cache."""
-        if not name or self._folder is None:
+    def compile(self, name: str, lowered: Lowered, options: dict[str, Any]) -> Compiled:
+        if self._folder is None:
             return lowered.compile(options)
         # Kept out of JAX's cache: a program that has been loaded may not serialize whole again.
         with persistent_cache_min_compile_time_secs(math.inf):
@@ -90,25 +89,37 @@ class ProgramStore:
             try:
                 _write(self._folder / name, pickle.dumps(serialize_executable.serialize(program)))
             except Exception as error:
-                logger.warning("Cannot keep compiled programs in %s: %s", self._folder, error)
+                logger.warning(
+                    "Cannot keep compiled programs in %s, so every start compiles: %s",
+                    self._folder,
+                    error,
+                )
                 self._writable = False
+            evict(self._folder.parent)
         return program
+
+    def load_or_compile(self, name: str, lowered: Lowered, options: dict[str, Any]) -> Compiled:
+        """For a program with a user's function in it, which only its lowered text describes."""
+        if self._folder is None or _HOST_CALLBACK.search(text := lowered.as_text()):
+            return lowered.compile(options)
+        name = _digest(name, text)
+        return self.load(name) or self.compile(name, lowered, options)
 
 
 def _write(path: Path, stored: bytes) -> None:
-    if not path.parent.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _forget_the_oldest(path.parents[1])
+    path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
         draft = Path(drafts, "draft")
         draft.write_bytes(xxhash.xxh3_128_digest(stored) + stored)
         draft.replace(path)
 
 
-def _forget_the_oldest(engines: Path) -> None:
-    with suppress(OSError):  # Another process may be at it too.
-        for folder in sorted(engines.iterdir(), key=os.path.getmtime)[:-_KEPT_ENGINES]:
-            shutil.rmtree(folder, ignore_errors=True)
+def _instruction_set() -> tuple[str, list[str]]:
+    """A CPU's programs use its extensions, and machines that differ may share a home folder."""
+    extensions = []
+    with suppress(OSError):
+        extensions = re.findall(r"(?m)^(?:flags|Features).*", Path("/proc/cpuinfo").read_text())
+    return platform.machine(), extensions[:1]
 
 
 @cache

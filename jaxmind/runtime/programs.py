@@ -117,15 +117,18 @@ class Programs:
         finally:
             threads.shutdown(cancel_futures=True)
 
-    def _name(self, key: Key) -> str | None:
-        if self._config.logits_processor and key.kind in ("sample", "decode"):
-            return None  # Only tracing tells what a user's function does.
+    def _name(self, key: Key) -> str:
         with own_jax_settings(self._on):
-            return self._store.name(key, self._options(key))
+            return self._store.name(key, self._options(key), self._runs_processor(key))
+
+    def _runs_processor(self, key: Key) -> bool:
+        return self._processor is not None and key.kind in ("sample", "decode")
 
     def _compilation(self, key: Key) -> Callable[[], Compiled]:
         """Lowers at once. Any thread may do the rest."""
-        return partial(self._store.compile, self._name(key), self.lower(key), self._options(key))
+        # Only tracing tells what a user's function does, so `load` cannot have found it by name.
+        finish = self._store.load_or_compile if self._runs_processor(key) else self._store.compile
+        return partial(finish, self._name(key), self.lower(key), self._options(key))
 
     def lower(self, key: Key, platform: str | None = None) -> Lowered:
         with own_jax_settings(self._on):

@@ -1,12 +1,18 @@
 import os
+import subprocess
+import sys
+from contextlib import ExitStack
 
 import jax
+import jax.numpy as jnp
 import pytest
+from jax._src import config
 
 from jaxmind import LLM, SamplingParams
-from jaxmind.runtime import program_store
+from jaxmind.runtime import compilation_cache, program_store
 from jaxmind.runtime.programs import Programs
 from tests.support.checkpoints import SMALL, random_prompts
+from tests.support.compiles import compilations
 
 UNSHARED = SMALL | {"max_num_seqs": 7, "num_kvcache_blocks": 13}  # No other test's programs.
 
@@ -14,7 +20,7 @@ UNSHARED = SMALL | {"max_num_seqs": 7, "num_kvcache_blocks": 13}  # No other tes
 @pytest.fixture
 def engines(tmp_path, monkeypatch):
     """The store moves, while JAX's own cache stays where it has started."""
-    monkeypatch.setattr(program_store, "_PLATFORMS", {"cpu"})
+    monkeypatch.setattr(compilation_cache, "_SLOW_TO_LOWER", {"cpu"})
     original = jax.config.jax_compilation_cache_dir
     jax.jit(lambda: 0)()
     jax.config.update("jax_compilation_cache_dir", str(tmp_path))
@@ -79,12 +85,87 @@ def test_a_damaged_program_is_compiled_again(engines, start, caplog):
     assert caplog.text.count("does not match its checksum") == 2
 
 
-def test_only_the_latest_engines_are_kept(engines, start):
-    for age in range(40):
-        (engines / str(age)).mkdir(parents=True)
-        os.utime(engines / str(age), (1000 - age,) * 2)
+def test_the_least_recently_used_programs_make_room(engines, start):
+    def stored():
+        return {path: path.stat().st_size for path in engines.glob("*/*")}
+
     start()
-    assert sorted(int(p.name) for p in engines.iterdir() if len(p.name) < 3) == list(range(31))
+    used = stored()
+    for path in used:
+        os.utime(path, (1, 1))
+    idle = [engines / str(age) / "program" for age in range(3)]
+    for age, path in enumerate(idle):
+        path.parent.mkdir()
+        path.write_bytes(bytes(10**7))
+        os.utime(path, (1000 - age,) * 2)
+    assert start() == 0  # Using them makes them the newest.
+    limit = 2 * 10**7
+    with config.compilation_cache_max_size(limit):
+        start()  # JAX's settings are part of a program's name, so this one writes.
+    assert sum(stored().values()) <= limit
+    assert used.keys() <= stored().keys()
+    assert [path.parent.exists() for path in idle] == [True, False, False]
+
+
+def test_a_logits_processor_is_known_by_what_it_does(engines, tiny):
+    def run(token, speak=False):
+        def force(logits, _):
+            if speak:
+                jax.debug.callback(lambda: None)
+            return logits + 100 * (jnp.arange(len(logits)) == token)
+
+        with LLM(tiny().folder, logits_processor=force, **UNSHARED) as llm, compilations() as seen:
+            [output] = llm.generate(random_prompts(9), SamplingParams(0, 1))
+        assert output.token_ids == [token]
+        return len(seen), len(list(engines.glob("*/*")))
+
+    # Each pair counts the programs that were compiled, and those that are kept.
+    assert [run(5), run(5), run(6), run(6, speak=True)] == [(3, 3), (0, 3), (1, 4), (1, 4)]
+
+
+@pytest.mark.parametrize(
+    ("platform", "options", "folder"),
+    [
+        *((platform, {}, "/caches/jaxmind/programs") for platform in ("cpu", "gpu", "tpu")),
+        ("gpu", {"compilation_cache_dir": "/chosen"}, "/chosen/jaxmind-engines"),
+        ("cpu", {"compilation_cache_dir": "/chosen"}, None),
+        ("gpu", {"compilation_cache_dir": "gs://bucket"}, None),
+        ("gpu", {"enable_compilation_cache": False}, None),
+        ("gpu", {"enable_compilation_cache": False, "compilation_cache_dir": "/chosen"}, None),
+        ("gpu", {"compilation_cache_max_size": 0}, None),
+    ],
+)
+def test_where_programs_are_kept(monkeypatch, platform, options, folder):
+    monkeypatch.setenv("XDG_CACHE_HOME", "/caches")
+    with ExitStack() as stack:
+        for name, value in ({"compilation_cache_dir": None} | options).items():
+            stack.enter_context(getattr(config, name)(value))
+        found = compilation_cache.cache_folder(platform)
+    assert (found and str(found)) == folder
+
+
+@pytest.mark.integration
+def test_by_default_jaxs_own_cache_and_settings_are_left_alone(tiny, tmp_path):
+    program = f"""
+import sys, jax
+from jaxmind import LLM, SamplingParams
+from tests.support.compiles import compilations
+
+before = dict(jax.config.values)
+llm = LLM(sys.argv[1], **{SMALL})
+with compilations() as seen:
+    [output] = llm.generate([[1, 2]], SamplingParams(0, 3))
+jax.jit(lambda x: x + 1)(1)
+print(jax.config.values == before, len(seen), output.token_ids)
+"""
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}
+    environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    del environment["JAX_COMPILATION_CACHE_DIR"]
+    for compiled in (3, 0):
+        command = [sys.executable, "-c", program, str(tiny().folder)]
+        printed = subprocess.check_output(command, env=environment, text=True)
+        assert printed == f"True {compiled} {tiny().greedy([1, 2], 3)}\n"
+    assert sum(path.is_file() for path in tmp_path.rglob("*")) == 3
 
 
 def test_a_store_that_cannot_be_written_is_one_warning(engines, start, caplog):
