@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 
 from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import TP, Placement
+from jaxmind.models.families import overflows_float16
 from jaxmind.validation import brief, check_int
 from pallas_kernels.backends import Backend, obstacle
 
@@ -50,17 +51,19 @@ def start_backend(memory_fraction: float, *, preallocate: bool = True) -> None:
             del os.environ[name]
 
 
-def allocator_fraction() -> float:
-    """The share of each GPU's memory that JAX may allocate."""
+def allocator_fraction(platform: str) -> float:
+    """The share of each device's memory that JAX may allocate. Only a GPU's can be set."""
+    if platform != "gpu":
+        return 1.0
     return _started_with or _chosen_fraction() or 0.75
 
 
-def allocator_bytes(stats: Mapping[str, int]) -> int:
+def allocator_bytes(stats: Mapping[str, int], platform: str) -> int:
     """That share in bytes. From JAX 0.12 the default one may grow, and only the pool tells it."""
     limit = stats["bytes_limit"]
     reserves = os.environ.get(_PREALLOCATE) not in ("false", "False", "0")
     is_default = not (_started_with or _chosen_fraction())
-    if jax.__version_info__ >= (0, 12) and reserves and is_default:
+    if platform == "gpu" and jax.__version_info__ >= (0, 12) and reserves and is_default:
         return min(limit, stats.get("pool_bytes") or limit)
     return limit
 
@@ -76,6 +79,8 @@ def choose_placements(
     start_backend(config.gpu_memory_utilization, preallocate=not config.kvcache_memory_fraction)
     devices = _choose_devices(config)
     dtype = choose_dtype(config.dtype, hf_config, devices[0])
+    if dtype == jnp.float16 and overflows_float16(hf_config):
+        logger.warning("%s models overflow in float16: use bfloat16", hf_config["model_type"])
     backend = _choose_backend(config, devices[0], dtype, head_dim)
     groups = np.array(devices).reshape(config.data_parallel_size, -1)
     return [Placement(Mesh(group, (TP,)), dtype, backend, config.quant_policy) for group in groups]
@@ -115,7 +120,15 @@ def own_jax_settings(on: Placement) -> Iterator[None]:
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
         jax.threefry_partitionable(True),
+        jax.transfer_guard("allow"),
     ):
+        yield
+
+
+@contextmanager
+def allow_host_transfers() -> Iterator[None]:
+    """Every step uploads its batch and reads its tokens, whatever guard the caller has set."""
+    with jax.transfer_guard_host_to_device("allow"), jax.transfer_guard_device_to_host("allow"):
         yield
 
 
@@ -125,7 +138,8 @@ def choose_dtype(asked: str, hf_config: Mapping[str, Any], device: jax.Device) -
     if device.platform == "cpu":
         return jnp.dtype("float32")
     stored = hf_config.get("dtype") or hf_config.get("torch_dtype")
-    return jnp.dtype("float16" if stored == "float16" else "bfloat16")
+    suits_float16 = stored == "float16" and not overflows_float16(hf_config)
+    return jnp.dtype("float16" if suits_float16 else "bfloat16")
 
 
 def _choose_devices(config: EngineConfig) -> list[jax.Device]:

@@ -69,7 +69,8 @@ class WeightWriter:
                 self._write_one(self.catalogue.uses[name], tensor)
         if head is not None and not self._is_the_embedding(head):
             logger.warning(
-                "Ignoring %s, which differs from the %s that the config ties it to",
+                "Ignoring %s, which differs from the %s that the config ties it to. "
+                "If the head is trained on its own, set tie_word_embeddings to false",
                 self.catalogue.tied_head,
                 self.catalogue.embedding,
             )

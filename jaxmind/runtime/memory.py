@@ -65,7 +65,7 @@ def count_pages(model: Decoder, config: EngineConfig, max_len: int) -> int:
         modest = _CPU_POOL_BYTES // devices // page_bytes
         useful = min(useful, max(1, modest, min(pages_per_seq, 2 * modest)))
     else:
-        allowed, free = _gpu_bytes(model, config)
+        allowed, free = _device_bytes(model, config)
         room = allowed - workspace_bytes(model, config, max_len)
         if share:
             if share * free > room:
@@ -135,9 +135,10 @@ def _host_bytes() -> int:
         return installed
 
 
-def _gpu_bytes(model: Decoder, config: EngineConfig) -> tuple[int, int]:
+def _device_bytes(model: Decoder, config: EngineConfig) -> tuple[int, int]:
     """What we may still take on the fullest device, and what our arrays leave of all of it."""
-    wanted, granted = min(config.gpu_memory_utilization, MAX_FRACTION), allocator_fraction()
+    platform = model.on.platform
+    wanted, granted = min(config.gpu_memory_utilization, MAX_FRACTION), allocator_fraction(platform)
     if granted < wanted and not config.pool_settings:
         logger.warning(
             "JAX was started with %.0f%% of GPU memory, which caps gpu_memory_utilization=%g; "
@@ -152,7 +153,10 @@ def _gpu_bytes(model: Decoder, config: EngineConfig) -> tuple[int, int]:
             "JAX's allocator reports no memory limit: unset XLA_PYTHON_CLIENT_ALLOCATOR"
         )
     allowed, free = (
-        min(int(allocator_bytes(s) * fraction / granted) - s["bytes_in_use"] for s in stats)
+        min(
+            int(allocator_bytes(s, platform) * fraction / granted) - s["bytes_in_use"]
+            for s in stats
+        )
         for fraction in (min(wanted, granted), 1)
     )
     return allowed, free

@@ -10,7 +10,7 @@ import numpy as np
 from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import zeros_like
 from jaxmind.models.decoder import Decoder
-from jaxmind.runtime.devices import own_jax_settings
+from jaxmind.runtime.devices import allow_host_transfers, own_jax_settings
 from jaxmind.runtime.length_limit import length_limit
 from jaxmind.runtime.memory import count_pages
 from jaxmind.runtime.packing import Packer, pack_patches, pack_tokens
@@ -55,6 +55,7 @@ class InFlight:
         # Asked for later, the copy would queue behind the next step.
         jax.copy_to_host_async((self.tokens, self.logprobs))
 
+    @allow_host_transfers()
     def read(self) -> Results:
         assert self.unsampled is None
         tokens = [] if self.tokens is None else np.asarray(self.tokens).tolist()
@@ -126,6 +127,7 @@ class Runner:
             self._decode([], size, None)
         jax.block_until_ready(self.caches)
 
+    @allow_host_transfers()
     def dispatch(self, step: Step, owners: Owners) -> InFlight:
         """Start a step. If a grammar guides one of its draws, it stops short of sampling."""
         for seq in step.admitted:
@@ -160,6 +162,7 @@ class Runner:
         assert flight.unsampled
         return self._masks[: len(flight.unsampled.rows)]
 
+    @allow_host_transfers()
     def sample(self, flight: InFlight, masks: np.ndarray | None = None) -> None:
         """Complete a flight. This must precede the next dispatch, which feeds on its samples."""
         assert flight.unsampled

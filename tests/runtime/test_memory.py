@@ -26,12 +26,13 @@ def pool_bytes(monkeypatch):
     spec = shipped_spec("8b")
     monkeypatch.setattr(os, "environ", {})
 
-    def size(granted=0.95, in_use=(WEIGHTS,), reports=True, **settings):
-        stats = [{"bytes_limit": int(granted * CARD), "bytes_in_use": used} for used in in_use]
+    def size(granted=0.95, in_use=(WEIGHTS,), reports=True, platform="gpu", limit=None, **settings):
+        limit = limit or int(granted * CARD)
+        stats = [{"bytes_limit": limit, "bytes_in_use": used} for used in in_use]
         monkeypatch.setattr(devices, "_started_with", granted)
         cpus = jax.devices()[: len(in_use)]
         model = Decoder(spec, Placement(Mesh(np.array(cpus), (TP,)), jnp.dtype("bfloat16"), "xla"))
-        monkeypatch.setattr(Placement, "platform", "gpu")
+        monkeypatch.setattr(Placement, "platform", platform)
         monkeypatch.setattr(type(cpus[0]), "memory_stats", lambda cpu: reports and stats[cpu.id])
         pages = count_pages(model, EngineConfig(**settings), 4096)
         return (pages + 1) * PAGE // len(in_use)
@@ -44,6 +45,16 @@ def test_the_pool_fills_its_share_but_for_a_steps_temporaries(pool_bytes, caplog
     spare = share * CARD - WEIGHTS - pool_bytes(gpu_memory_utilization=asked)
     gate_and_up = 16384 * 2 * 12288 * 2
     assert gate_and_up < spare < 0.07 * CARD  # As the test on a real GPU allows.
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("started_with", [None, 0.5])
+def test_a_tpus_allocator_has_all_of_its_memory(pool_bytes, caplog, started_with):
+    """The variables that set JAX's share of a GPU mean nothing there."""
+    expected = pool_bytes(gpu_memory_utilization=0.5)
+    tpu = {"platform": "tpu", "granted": started_with, "limit": CARD}
+    assert pool_bytes(**tpu, gpu_memory_utilization=0.5) == expected < 0.5 * CARD - WEIGHTS
+    assert pool_bytes(**tpu, gpu_memory_utilization=0.9) > 0.8 * CARD - WEIGHTS
     assert not caplog.text
 
 

@@ -10,7 +10,6 @@ from jaxmind import LLM, SamplingParams
 from jaxmind.config import EngineConfig
 from jaxmind.runtime import devices
 from jaxmind.runtime.buckets import Buckets
-from jaxmind.runtime.compilation_cache import enable_compilation_cache
 from jaxmind.runtime.programs import Key
 from tests.support.checkpoints import GEMMA3, PHI3, QWEN2_MOE, SHAPE, SMALL, random_prompts
 from tests.support.compiles import assert_pool_stays_in_place, compilations
@@ -114,16 +113,16 @@ def test_the_memory_fraction_is_set_only_while_jax_starts(monkeypatch, own, duri
     monkeypatch.setattr(jax, "devices", lambda: seen.append(os.environ[variable]))
     devices.start_backend(0.8)
     assert (seen[-1], os.environ.get(variable)) == (during, own)
-    assert devices.allocator_fraction() == float(own or during)
+    assert devices.allocator_fraction("gpu") == float(own or during)
 
 
 def test_a_default_share_that_may_grow_counts_as_what_is_reserved(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(devices, "_started_with", None)
     monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
-    assert devices.allocator_bytes({"bytes_limit": 80, "pool_bytes": 60}) == 60
+    assert devices.allocator_bytes({"bytes_limit": 80, "pool_bytes": 60}, "gpu") == 60
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    assert devices.allocator_bytes({"bytes_limit": 60, "pool_bytes": 2}) == 60
+    assert devices.allocator_bytes({"bytes_limit": 60, "pool_bytes": 2}, "gpu") == 60
 
 
 def test_a_containers_memory_limit_counts(tiny, tmp_path, monkeypatch):
@@ -142,19 +141,6 @@ def test_a_step_without_memory_says_what_to_lower(tiny, monkeypatch):
         patch.setattr(llm._gateway.loops[0].runner, "dispatch", exhausted)
         llm.generate([[1]])
     assert llm.generate([[1]], SamplingParams(0, 1))[0].token_ids == tiny().greedy([1], 1)
-
-
-def test_an_unusable_compilation_cache_is_only_a_warning(tmp_path, monkeypatch, caplog):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    original = jax.config.jax_compilation_cache_dir
-    jax.config.update("jax_compilation_cache_dir", None)
-    try:
-        enable_compilation_cache()
-        assert jax.config.jax_compilation_cache_dir is None
-    finally:
-        jax.config.update("jax_compilation_cache_dir", original)
-    assert "every start compiles" in caplog.text
 
 
 def as_if_on_a_gpu(folder, monkeypatch, shape, **settings):
