@@ -39,7 +39,7 @@ def check_version(source: Source) -> None:
         )
     if version > FORMAT_VERSION:
         raise ValueError(
-            f"{source.repo or source.folder} has format version {version}, and this jaxmind reads "
+            f"{source.name} has format version {version}, and this jaxmind reads "
             f"up to {FORMAT_VERSION}: upgrade it"
         )
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxmind.checkpoint.converted import check_version, is_converted
+from jaxmind.checkpoint.siblings import refuse_lone_adapter
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
 from jaxmind.models.hf_config import overridden
@@ -16,8 +17,12 @@ def find_model(
     source = Source.find(model, config.revision, config.download_dir)
     if converted := is_converted(source):
         check_version(source)
+    if not (source.folder / "config.json").is_file():
+        refuse_lone_adapter(source)
     stored = source.read_json("config.json")
     hf_config = configured(stored, config)
+    if hf_config.get("transformers_weights") != stored.get("transformers_weights"):
+        raise ValueError("hf_overrides cannot change transformers_weights: set it in config.json")
     if quantization := _quantization_config(source, hf_config, config.model_format):
         hf_config["quantization_config"] = quantization
     if converted and (quantization or None) != (stored.get("quantization_config") or None):

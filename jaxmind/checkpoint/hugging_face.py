@@ -11,6 +11,7 @@ from jaxmind.checkpoint.int4_formats import PackedLayer, is_packed
 from jaxmind.checkpoint.rules import (
     EMBEDDING,
     HEAD,
+    Rule,
     Shape,
     has_stacked_experts,
     is_matmul,
@@ -23,6 +24,9 @@ from jaxmind.validation import some
 
 logger = logging.getLogger(__name__)
 
+# Value heads and multi-token prediction read the model's hidden states, and change no logit.
+_AUXILIARY_HEADS = ("v_head.", "value_head.", "mtp.", "model.mtp")
+
 
 class HuggingFaceCheckpoint:
     """Opening checks every name and shape, so a wrong checkpoint fails before it is loaded."""
@@ -34,6 +38,8 @@ class HuggingFaceCheckpoint:
         }
         stacked = has_stacked_experts(found)
         self._rules = weight_rules(replace(spec, tied_head=False), stacked=stacked)
+        if "embed_tokens.weight" in found:  # Saved from AutoModel, which has no outer module.
+            self._rules = {path: _without_outer_module(x) for path, x in self._rules.items()}
         self._packed = self._find_packed(found)
         if spec.tied_head:
             self._tie_head(found)
@@ -102,15 +108,29 @@ class HuggingFaceCheckpoint:
             expected |= self._packed[name].shapes if name in self._packed else {name: shape}
         if missing := expected.keys() - found.keys():
             raise ValueError(f"the checkpoint lacks {some(missing)}, which config.json calls for")
-        if surplus := [name for name in found.keys() - expected.keys() if not self._is_idle(name)]:
-            raise ValueError(
-                f"the checkpoint has {some(surplus)}, which config.json does not explain"
-            )
+        self._explain({name for name in found.keys() - expected.keys() if not self._is_idle(name)})
         integers = {name for layer in self._packed.values() for name in layer.integers}
         for name, shape in expected.items():
             if found[name] != shape:
                 raise ValueError(f"{name} has shape {found[name]}, but config.json implies {shape}")
             self._reader.check_kind(name, "integers" if name in integers else "floats")
+
+    def _explain(self, surplus: set[str]) -> None:
+        heads = {name for name in surplus if name.startswith(_AUXILIARY_HEADS)}
+        unlisted = surplus & self._reader.unlisted
+        if unexplained := surplus - heads - unlisted:
+            has_adapter = any("lora_" in name for name in unexplained)
+            remedy = "merge the adapter" if has_adapter else "correct it, or remove those tensors"
+            raise ValueError(
+                f"the checkpoint has {some(unexplained)}, which config.json does not explain: "
+                f"{remedy}"
+            )
+        if heads:
+            logger.warning("Not using %s: auxiliary heads do not change the logits", some(heads))
+        if unlisted := unlisted - heads:
+            logger.warning(
+                "Not using %s, which neither the index nor config.json calls for", some(unlisted)
+            )
 
     def _is_idle(self, name: str) -> bool:
         """Some quantizers give every layer a bias of zeros."""
@@ -120,6 +140,11 @@ class HuggingFaceCheckpoint:
             and f"{layer}.weight" in self._packed
             and not self._reader.read(name).any()
         )
+
+
+def _without_outer_module(rule: Rule) -> Rule:
+    sources = {name.removeprefix("model."): shape for name, shape in rule.sources.items()}
+    return replace(rule, sources=sources)
 
 
 def _same_order(a: Int4Matrix, b: Int4Matrix) -> bool:

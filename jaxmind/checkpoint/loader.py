@@ -6,12 +6,14 @@ import numpy as np
 from flax import nnx
 from tqdm import tqdm
 
-from jaxmind.checkpoint.converted import ConvertedCheckpoint, is_converted
+from jaxmind.checkpoint.converted import MANIFEST, ConvertedCheckpoint, is_converted
 from jaxmind.checkpoint.hugging_face import HuggingFaceCheckpoint
 from jaxmind.checkpoint.int4 import Int4Matrix
 from jaxmind.checkpoint.rules import Shape
+from jaxmind.checkpoint.siblings import explain_unused, orbax_markers
 from jaxmind.checkpoint.source import Source
 from jaxmind.checkpoint.spreading import Spreads
+from jaxmind.checkpoint.weight_files import WeightFiles
 from jaxmind.layers.int4_linear import Int4Linear
 from jaxmind.layers.sharding import Placement
 from jaxmind.models.decoder import Decoder
@@ -21,6 +23,14 @@ from pallas_kernels.int4_matmul import store_codes
 
 def open_checkpoint(source: Source, spec: ModelSpec) -> ConvertedCheckpoint | HuggingFaceCheckpoint:
     return (ConvertedCheckpoint if is_converted(source) else HuggingFaceCheckpoint)(source, spec)
+
+
+def explain_siblings(source: Source) -> None:
+    """Says which adapters and weights `open_checkpoint` passes over."""
+    if is_converted(source):
+        explain_unused(source, [MANIFEST, *orbax_markers(source)])
+    else:
+        explain_unused(source, WeightFiles(source).names)
 
 
 def load_decoder(source: Source, spec: ModelSpec, on: Placement) -> Decoder:

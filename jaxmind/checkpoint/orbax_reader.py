@@ -3,42 +3,68 @@
 import math
 import re
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxmind.validation import some
+from jaxmind.checkpoint.siblings import ORBAX_MARKER, explain_unused, orbax_markers
+from jaxmind.checkpoint.source import Source
 
 _BATCH_ELEMENTS = 2**28  # Each call to Orbax walks the whole tree, so it takes many tensors.
+_STEP = re.compile(r"(?:.*_)?(\d+)")
 
 
 def find_orbax(folder: Path) -> Path | None:
-    """The checkpoint itself, one step of a CheckpointManager, or the folder of its steps."""
-    numbered = ((re.fullmatch(r"(?:.*_)?(\d+)", path.name), path) for path in folder.glob("*/"))
+    """The checkpoint in `folder`: itself, or the latest of a CheckpointManager's steps."""
+    if (folder / ORBAX_MARKER).is_file():
+        return folder
+    numbered = ((_STEP.fullmatch(path.name), path) for path in folder.glob("*/"))
     newest_first = sorted(((int(step[1]), path) for step, path in numbered if step), reverse=True)
-    for place in (folder, *(path for _, path in newest_first)):
-        if (place / "_METADATA").is_file():
-            return place
-        if place == folder and newest_first:
-            continue
-        items = {marker.parent.name: marker.parent for marker in place.glob("*/_METADATA")}
-        named = [items[name] for name in ("params", "model_params", "default") if name in items]
-        if len(items) > 1 and not named:
-            raise ValueError(f"{place} holds {some(items)}: give the folder of the weights")
-        if items:
-            return next(iter(named or items.values()))
-    return None
+    places = [path for _, path in newest_first] or [folder]
+    return next((place for place in places if _item_folders(place)), None)
+
+
+def _item_folders(step: Path) -> list[Path]:
+    if (step / ORBAX_MARKER).is_file():
+        return [step]
+    return sorted(marker.parent for marker in step.glob(f"*/{ORBAX_MARKER}"))
+
+
+def _explain_siblings(source: Source, step: Path) -> None:
+    """A run's earlier steps are expected beside the latest, and need no explanation."""
+    markers = orbax_markers(source)
+    if step != source.folder:
+        markers = [name for name in markers if _STEP.fullmatch(name.partition("/")[0])]
+    explain_unused(source, [str(step), *markers])
 
 
 class OrbaxReader:
+    """A step with several items reads as one tree, with a branch for each."""
+
     def __init__(self, folder: Path) -> None:
+        if (step := find_orbax(folder)) is None:
+            raise ValueError(f"there is no Orbax checkpoint in {folder}")
+        _explain_siblings(Source(folder), step)
+        folders = _item_folders(step)
+        items = [_Item(path, f"{path.name}." if len(folders) > 1 else "") for path in folders]
+        self._items = {name: item for item in items for name in item.headers}
+        self.headers = {name: item.headers[name] for name, item in self._items.items()}
+
+    def read(self, names: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
+        for item, run in groupby(names, self._items.__getitem__):
+            yield from item.read(run)
+
+
+class _Item:
+    """One saved tree. Its leaves' names start with `prefix`."""
+
+    def __init__(self, folder: Path, prefix: str) -> None:
         import orbax.checkpoint as ocp
 
-        if (found := find_orbax(folder)) is None:
-            raise ValueError(f"there is no Orbax checkpoint in {folder}")
-        self._folder = found.absolute()
+        self._folder = folder.absolute()
         try:
             with ocp.PyTreeCheckpointer() as checkpointer:
                 tree = checkpointer.metadata(self._folder).item_metadata.tree
@@ -48,7 +74,7 @@ class OrbaxReader:
         leaves, self._structure = jax.tree.flatten_with_path(tree)
         names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
         # NNX stores each variable as its "value".
-        self._places = {name.removesuffix(".value"): place for place, name in enumerate(names)}
+        self._places = {prefix + name.removesuffix(".value"): i for i, name in enumerate(names)}
         self.headers: dict[str, Any] = {name: leaves[i][1] for name, i in self._places.items()}
 
     def read(self, names: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:

@@ -1,7 +1,6 @@
 """Weights that a caller hands over under Hugging Face's names, and what each one is for."""
 
 import os
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from flax import nnx
 
 from jaxmind.checkpoint.orbax_reader import OrbaxReader
 from jaxmind.checkpoint.rules import EMBEDDING, HEAD, Rule, weight_rules
+from jaxmind.checkpoint.train_state import find_weights
 from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import brief, check_names, some
 
@@ -68,19 +68,6 @@ class Catalogue:
         if missing := wanted - {*names, self.tied_head}:
             raise ValueError(f"params lacks {some(missing)}, which the config calls for")
 
-    def subtree(self, names: Collection[str]) -> dict[str, str]:
-        """A training state has the weights under a prefix. Returns their names, each with its
-        name in the whole."""
-        prefixes = set()
-        if not any(name in self.uses for name in names):
-            cuts = ((name, dot.end()) for name in names for dot in re.finditer(r"\.", name))
-            prefixes = {name[:cut] for name, cut in cuts if name[cut:] in self.uses}
-        usual = {p for p in prefixes if re.fullmatch(r"((params|model)\.)+", p)} or prefixes
-        if len(usual) > 1:
-            raise ValueError(f"params has weights under {some(usual)}: give one of those")
-        prefix = next(iter(usual), "")
-        return {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
-
 
 class Tensors:
     """The caller's tensors, to be gone through once. Where their names and shapes can be known
@@ -110,7 +97,7 @@ class Tensors:
         self, pairs: Iterable[tuple[str, Any]]
     ) -> tuple[dict[str, str], dict[str, Any]]:
         leaves = dict(_once_each(pairs))
-        names = self._catalogue.subtree(leaves)
+        names = find_weights(leaves, self._catalogue.uses)
         return names, dict(self._checked((name, leaves[whole]) for name, whole in names.items()))
 
     def _checked(self, pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
@@ -143,6 +130,10 @@ def _named_leaves(params: Any) -> Iterator[tuple[str, Any]]:
 
 def _leaves(name: str, node: Any) -> Iterator[tuple[str, Any]]:
     node = node.get_value() if isinstance(node, nnx.Variable) else node
+    if isinstance(node, tuple) and hasattr(
+        node, "_asdict"
+    ):  # The fields tell optax's states apart.
+        node = node._asdict()
     if isinstance(node, Mapping | list | tuple):
         for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
             yield from _leaves(f"{name}.{_spell(key)}", child)

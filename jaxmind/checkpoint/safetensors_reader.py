@@ -1,5 +1,6 @@
-"""Reads safetensors files one tensor at a time. Where there is an index, it alone decides."""
+"""Reads safetensors files one tensor at a time."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,10 @@ import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from jaxmind.checkpoint.source import INDEX, Source
+from jaxmind.checkpoint.source import Source
+from jaxmind.checkpoint.weight_files import WeightFiles
+
+logger = logging.getLogger(__name__)
 
 _KINDS = {"floats": ("F64", "F32", "F16", "BF16"), "integers": ("I64", "I32", "U32")}
 
@@ -21,17 +25,27 @@ class SafetensorsReader:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._dtypes: dict[str, str] = {}
         self.files: dict[str, Path] = {}
-        for path, names in _shards(source).items():
-            with _open(path) as shard:
-                present = set(shard.keys())
-                for name in names or present:
-                    if name not in present:
-                        raise ValueError(f"{INDEX} puts {name} in {path.name}, which lacks it")
-                    if name in self.files:
-                        raise ValueError(f"{name} is in both {self.files[name]} and {path}")
+        chosen = WeightFiles(source)
+        source.fetch(chosen.shards)
+        for file in chosen.shards:
+            with _open(path := source.folder / file) as shard:
+                for name in list(shard.keys()):
+                    if name in self.files and not self._replaces(name, file, chosen.weight_map):
+                        continue
                     header = shard.get_slice(name)
                     self._dtypes[name] = header.get_dtype()
                     self.shapes[name], self.files[name] = tuple(header.get_shape()), path
+        # Tensors that a shard holds and the index leaves out.
+        self.unlisted = self.files.keys() - chosen.weight_map.keys() if chosen.index else set()
+
+    def _replaces(self, name: str, file: str, weight_map: dict[str, str]) -> bool:
+        """Of two copies of a tensor, only an index can say which one counts."""
+        both = f"{name} is in both {self.files[name]} and {file}"
+        if not weight_map:
+            raise ValueError(f"{both}: remove the file that does not belong to the model")
+        replaces = weight_map.get(name, file) == file
+        logger.warning("%s: using the %s copy", both, "second" if replaces else "first")
+        return replaces
 
     def check_kind(self, name: str, kind: str) -> None:
         if self._dtypes[name] not in _KINDS[kind]:
@@ -42,36 +56,10 @@ class SafetensorsReader:
             return shard.get_tensor(name)
 
 
-def _shards(source: Source) -> dict[Path, list[str] | None]:
-    """Each file, with the tensors to take from it; None means all."""
-    if not (source.folder / INDEX).is_file():
-        for pattern in ("model*.safetensors", "gptq_model*.safetensors"):  # AutoGPTQ's name.
-            if not any(source.folder.glob("*model*.safetensors")):
-                source.fetch([pattern])
-        paths = sorted(source.folder.glob("model.safetensors")) or sorted(
-            source.folder.glob("[!.]*.safetensors")
-        )
-        if not paths:
-            raise ValueError(
-                f"{source.repo or source.folder} has no safetensors weights; "
-                "convert them, or use load_format='dummy' for random ones"
-            )
-        return dict.fromkeys(paths)
-
-    files = source.read_json(INDEX).get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
-        raise ValueError(f"{source.folder / INDEX} needs a weight_map from tensors to files")
-    wanted = sorted(set(files.values()))
-    source.fetch(wanted)
-    return {
-        source.folder / file: [name for name in files if files[name] == file] for file in wanted
-    }
-
-
 @contextmanager
 def _open(path: Path) -> Iterator[Any]:
     if not path.is_file():
-        raise ValueError(f"the shard {path} is missing")
+        raise ValueError(f"the shard {path} is missing: fetch or save the model again")
     try:
         with safe_open(path, framework="numpy") as shard:
             yield shard

@@ -3,7 +3,9 @@
 import json
 import logging
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+_LISTED_DEPTH = 2  # Of subfolders: enough for checkpoint-500/policy/adapter_config.json.
 
 
 @dataclass(frozen=True)
@@ -52,12 +55,22 @@ class Source:
             folder = Path(cached)
         return cls(folder, name, download_dir)
 
+    @property
+    def name(self) -> str:
+        return self.repo or str(self.folder)
+
+    @cached_property
+    def files(self) -> frozenset[str]:
+        """Relative paths, also of a repository's files that have not been downloaded."""
+        listed = _repo_files(self.repo, self.folder.name, self.download_dir) if self.repo else []
+        return frozenset([*_local_files(self.folder), *listed])
+
     def read_json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
         path = self.folder / name
         if not path.is_file():
             if optional:
                 return {}
-            raise ValueError(f"{self.repo or self.folder} has no {name}")
+            raise ValueError(f"{self.name} has no {name}")
         try:
             # From bytes, json detects UTF-8 with or without a BOM, and UTF-16.
             content = json.loads(path.read_bytes())
@@ -85,6 +98,27 @@ def _download(repo: str, revision: str | None, cache: str | None, patterns: list
     return Path(
         snapshot_download(repo, revision=revision, cache_dir=cache, allow_patterns=patterns)
     )
+
+
+def _local_files(folder: Path) -> Iterator[str]:
+    for parent, subfolders, files in os.walk(folder, followlinks=True):
+        place = Path(parent).relative_to(folder)
+        descends = len(place.parts) < _LISTED_DEPTH
+        subfolders[:] = [name for name in subfolders if descends and not name.startswith(".")]
+        yield from ((place / name).as_posix() for name in files if not name.startswith("."))
+
+
+def _repo_files(repo: str, commit: str, cache: str | None) -> list[str]:
+    import huggingface_hub as hub
+
+    try:
+        # Recent clients keep the listing from the download, which saves a request.
+        if cached_tree := getattr(hub, "get_cached_repo_tree", None):
+            return [file.path for file in cached_tree(repo, revision=commit, cache_dir=cache)]
+        return hub.list_repo_files(repo, revision=commit)
+    except Exception as error:
+        logger.info("Cannot list %s, so only its cached files count: %s", repo, error)
+        return []
 
 
 def _why(error: Exception, revision: str | None) -> str:

@@ -1,15 +1,17 @@
 """Where an engine's weights and tokenizer come from: a model's files, or a caller's arrays."""
 
+import logging
 import os
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from jaxmind.checkpoint.converted import is_converted
 from jaxmind.checkpoint.dummy import random_decoder
-from jaxmind.checkpoint.loader import load_decoder
+from jaxmind.checkpoint.loader import explain_siblings, load_decoder
 from jaxmind.checkpoint.orbax_reader import find_orbax
 from jaxmind.checkpoint.params import Catalogue, Params, Tensors
 from jaxmind.checkpoint.source import Source
+from jaxmind.checkpoint.weight_files import has_safetensors
 from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import Placement
 from jaxmind.models.decoder import Decoder
@@ -17,6 +19,8 @@ from jaxmind.models.spec import ModelSpec
 from jaxmind.runtime.devices import own_jax_settings
 from jaxmind.runtime.live_weights import WeightWriter, blank_decoder
 from jaxmind.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 class Origin(Protocol):
@@ -33,10 +37,14 @@ class Files:
     config: EngineConfig
 
     def models(self, spec: ModelSpec, placements: list[Placement]) -> list[Decoder]:
-        folder = self.source.folder
-        own_format = is_converted(self.source) or any(folder.glob("*.safetensors*"))
-        if self.config.load_format == "auto" and not own_format and find_orbax(folder):
-            return _from_params(folder, spec, placements)
+        source, load_format = self.source, self.config.load_format
+        may_be_orbax = load_format == "auto" and not (
+            is_converted(source) or has_safetensors(source)
+        )
+        if may_be_orbax and find_orbax(source.folder):
+            return _from_params(source.folder, spec, placements)
+        if load_format != "dummy":
+            explain_siblings(source)
         return [self._model(spec, on) for on in placements]
 
     def tokenizer(self, spec: ModelSpec) -> Tokenizer | None:
@@ -80,7 +88,18 @@ class Arrays:
         return loaded
 
     def generation_config(self) -> dict[str, Any]:
-        return self._files.generation_config() if self._files else {}
+        """A tokenizer object remembers where it came from. Some chat models name the token that
+        ends a turn only in the generation_config.json there."""
+        if self._files:
+            return self._files.generation_config()
+        if not (name := self._tokenizer and getattr(self._tokenizer.hf, "name_or_path", None)):
+            return {}
+        try:
+            source = Source.find(name, None, None)
+        except ValueError as error:
+            logger.warning("Going on without the tokenizer's generation_config.json: %s", error)
+            return {}
+        return source.read_json("generation_config.json", optional=True)
 
 
 def _from_params(params: Params, spec: ModelSpec, placements: list[Placement]) -> list[Decoder]:

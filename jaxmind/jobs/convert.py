@@ -14,10 +14,11 @@ from tqdm import tqdm
 from jaxmind.checkpoint.converted import MANIFEST, is_converted, write_weights
 from jaxmind.checkpoint.finding import find_model
 from jaxmind.checkpoint.int4 import Weight
-from jaxmind.checkpoint.loader import open_checkpoint
+from jaxmind.checkpoint.loader import explain_siblings, open_checkpoint
 from jaxmind.checkpoint.quantize import quantize
 from jaxmind.checkpoint.rules import HEAD, is_matmul
-from jaxmind.checkpoint.source import INDEX, SMALL_FILES, Source
+from jaxmind.checkpoint.siblings import ADAPTER_CONFIG, is_weights
+from jaxmind.checkpoint.source import SMALL_FILES, Source
 from jaxmind.config import EngineConfig
 from jaxmind.interrupts import uninterrupted
 from jaxmind.models.families import read_spec
@@ -28,6 +29,8 @@ from jaxmind.validation import check_choice
 logger = logging.getLogger(__name__)
 
 _SMALLEST_GROUP = 16  # Below this, scales cost most of what the codes save.
+# They describe the source's weights, and would be wrong about the converted ones.
+_NOT_COPIED = (MANIFEST, ADAPTER_CONFIG, "quantize_config.json")
 
 
 def convert(
@@ -50,6 +53,7 @@ def convert(
         raise ValueError("int4 experts are not supported: convert the model without --quantize")
     if config.trust_remote_code:
         source.fetch(["*.py"])
+    explain_siblings(source)
     checkpoint = open_checkpoint(source, spec)
     files = [path for path in source.folder.iterdir() if path.is_file()]  # Any may be a link.
     _check_spares(target, "the model", [source.folder, *files])
@@ -99,7 +103,7 @@ def _check_spares(target: Path, name: str, paths: list[Path]) -> None:
 def _copy_small_files(source: Path, draft: Path, *, code: bool) -> None:
     extra = ["LICENSE*", "NOTICE*", "additional_chat_templates/*.jinja"] + ["*.py"] * code
     for path in (path for pattern in SMALL_FILES + extra for path in source.glob(pattern)):
-        if path.is_file() and path.name not in (INDEX, MANIFEST, "quantize_config.json"):
+        if path.is_file() and path.name not in _NOT_COPIED and not is_weights(path.name):
             copy = draft / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)

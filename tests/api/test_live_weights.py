@@ -175,6 +175,49 @@ def test_an_open_request_goes_on_with_the_new_weights(llm, base):
     assert {v for delta in rest for v in delta.token_versions} == {version + 1}
 
 
+@pytest.mark.parametrize("level", ["disallow", "disallow_explicit"])
+def test_a_trainers_transfer_guard_does_not_stop_the_engine(base, level):
+    new = trained(base)
+    first, second = base.params(), new.params()
+    second[NORM] = np.asarray(second[NORM])
+    with jax.transfer_guard(level), LLM.from_params(base.config, first, **SMALL) as llm:
+        llm.sleep()
+        llm.update_weights(second)
+        llm.wake()
+        assert_follows(llm, new)
+        llm.generate([PROMPT], SamplingParams(n=2, max_tokens=1, repetition_penalty=1.1))
+        [score] = llm.score([PROMPT[:-1]], [PROMPT[-1:]])
+    assert score.logprob == pytest.approx(new.logprobs(PROMPT)[-2, PROMPT[-1]], abs=1e-4)
+
+
+def test_a_branch_that_would_be_dropped_stops_an_update(llm, base, tmp_path, caplog):
+    params, version = base.params(), llm.weight_version
+    lora = {"q_proj": {"a": jnp.ones((48, 2))}}
+    with ocp.CheckpointManager(tmp_path) as manager:
+        for step, other in ((1, "opt_state"), (2, "lora")):
+            items = {"params": ocp.args.StandardSave(params), other: ocp.args.StandardSave(lora)}
+            manager.save(step, args=ocp.args.Composite(**items))
+    for tree in ({"params": params, "lora": lora}, tmp_path):
+        with pytest.raises(ValueError, match=r"lora\.q_proj\.a beside the weights under params"):
+            llm.update_weights(tree)
+        with pytest.raises(ValueError, match=r"lora\.q_proj\.a"):
+            LLM.from_params(base.config, tree, **SMALL)
+    assert "and not from" not in caplog.text
+    (tmp_path / "2").rename(tmp_path / "best")
+    assert llm.update_weights(tmp_path) == version + 1
+    assert "and not from best/lora/_METADATA" in caplog.text
+    assert_follows(llm, base)
+
+
+def test_a_tokenizer_object_brings_its_generation_config(base, talker):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(talker)
+    llm = LLM.from_params(base.config, base.params(), tokenizer, **SMALL)
+    [output] = llm.generate([PROMPT], SamplingParams(0, 3, logit_bias={101: 100}))
+    assert (output.token_ids, output.finish_reason) == ([101], "stop")
+
+
 def test_sleep_frees_the_pool_and_wake_compiles_nothing(llm, base):
     assert_follows(llm, base)
     pool = llm._gateway.loops[0].runner.caches

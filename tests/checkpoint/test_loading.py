@@ -37,7 +37,7 @@ def sharded(tiny, tmp_path):
     return tmp_path
 
 
-def test_the_index_alone_decides_what_is_read(tiny, sharded):
+def test_files_that_the_index_does_not_name_are_not_read(tiny, sharded):
     save_file(
         {NORM: np.zeros(48, np.float32), "stray": np.zeros(1)}, sharded / "consolidated.safetensors"
     )
