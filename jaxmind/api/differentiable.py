@@ -1,5 +1,6 @@
 """`token_logprobs`: the engine's own layers as a pure function of a trainer's parameters."""
 
+import logging
 from contextlib import nullcontext
 from functools import lru_cache, partial
 from numbers import Real
@@ -19,10 +20,12 @@ from jaxmind.layers.attention import Whole
 from jaxmind.layers.causal import in_chunks
 from jaxmind.layers.sharding import Unplaced
 from jaxmind.models.decoder import Decoder
-from jaxmind.models.families import read_spec
+from jaxmind.models.families import overflows_float16, read_spec
 from jaxmind.models.hf_config import as_dict
 from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import brief, check_choice, check_float, check_int
+
+logger = logging.getLogger(__name__)
 
 
 def token_logprobs(
@@ -37,17 +40,17 @@ def token_logprobs(
 ) -> Float[Array, "*seqs length-1"]:
     """The log-probability, in float32, of each token after the first, given those before it.
 
-    Tokens whose `attention_mask` is 0 are padding, wherever they are: they take no position, and
-    their result is 0. Ids from `vocab_size` on get no probability, as when the sampler has a
+    `attention_mask` is 1 for a token and 0 for padding, wherever that is: it takes no position, and
+    its result is 0. Ids from `vocab_size` on get no probability, as when the sampler has a
     tokenizer of that size. The model runs in `dtype`, by default that of the embedding.
     """
-    spec = read_spec(as_dict(hf_config))
+    spec = read_spec(config := as_dict(hf_config))
     if spec.quantization:
         raise ValueError("token_logprobs takes dense weights: drop the quantization_config")
     catalogue = Catalogue(spec)
     arrays = dict(Tensors(params, catalogue))
     catalogue.check_complete(arrays)
-    dtype = jnp.dtype(dtype or jax.dtypes.canonicalize_dtype(arrays[catalogue.embedding].dtype))
+    dtype = jnp.dtype(dtype or _default_dtype(config, arrays[catalogue.embedding].dtype))
     check_choice("dtype", dtype.name, ("float32", "bfloat16", "float16"))
     if isinstance(temperature, Real):
         check_float("temperature", temperature, 0, 1e6, open_low=True)
@@ -58,15 +61,24 @@ def token_logprobs(
         if vocab_size is None
         else min(check_int("vocab_size", vocab_size, 1), spec.vocab)
     )
-    ids, live = _checked(tokens, attention_mask, vocab)
+    ids, mask = _checked(tokens, attention_mask, vocab)
 
     by_seq = None
     meshes = (jax.typeof(x).sharding.mesh for x in (ids, *arrays.values()))
     if mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None):
         layout = jax.typeof(ids).sharding.spec
         by_seq = NamedSharding(mesh, layout.update(partitions=layout[:-1]))
-    with jax.sharding.use_abstract_mesh(mesh) if mesh else nullcontext():
-        return _program(spec, dtype, vocab, by_seq)(arrays, ids, live, temperature)
+    with jax.transfer_guard("allow"):
+        # Uploaded here, since the backward pass needs them too, and runs under the caller's guard.
+        inputs = [jnp.asarray(x) for x in (ids, mask, temperature)]
+        with jax.sharding.use_abstract_mesh(mesh) if mesh else nullcontext():
+            return _program(spec, dtype, vocab, by_seq)(arrays, *inputs)
+
+
+def _default_dtype(config: dict[str, Any], stored: np.dtype) -> DTypeLike:
+    if stored == jnp.float16 and overflows_float16(config):
+        return jnp.bfloat16
+    return jax.dtypes.canonicalize_dtype(stored)
 
 
 @lru_cache(maxsize=32)
@@ -83,8 +95,7 @@ def _checked(tokens: Any, mask: Any, vocab: int) -> tuple[Any, Any]:
         raise ValueError(
             f"tokens={brief(tokens)} is invalid: use integers, [length] or [seqs, length]"
         )
-    mask = np.ones(ids.shape, bool) if mask is None else mask
-    live = (mask if isinstance(mask, jax.Array) else np.asarray(mask)).astype(bool)
+    live = np.ones(ids.shape, bool) if mask is None else _checked_mask(mask)
     if live.shape != ids.shape:
         raise ValueError(f"attention_mask has shape {live.shape}, and tokens {ids.shape}")
     if isinstance(ids, np.ndarray) and isinstance(live, np.ndarray):
@@ -94,19 +105,40 @@ def _checked(tokens: Any, mask: Any, vocab: int) -> tuple[Any, Any]:
     return ids.astype(np.int32), live
 
 
+def _checked_mask(mask: Any) -> Any:
+    """A mask whose values cannot be read here is left for the program to check."""
+    on_device = isinstance(mask, jax.Array)
+    if on_device and (
+        mask.dtype == bool or isinstance(mask, jax.core.Tracer) or not mask.is_fully_addressable
+    ):
+        return mask
+    values = np.asarray(jax.device_get(mask))
+    remedy = (
+        "use 1 for a token and 0 for padding. Segment ids and additive masks are not supported, "
+        "so give each sequence a row of its own"
+    )
+    if (wrong := values[(values != 0) & (values != 1)]).size:
+        raise ValueError(f"attention_mask holds {wrong[0]}: {remedy}")
+    if jnp.issubdtype(values.dtype, jnp.floating) and not values.any():
+        raise ValueError(f"attention_mask is 0.0 throughout, like an additive mask: {remedy}")
+    return mask if on_device else values.astype(bool)
+
+
 def _logprobs(
     spec: ModelSpec,
     dtype: jnp.dtype,
     vocab: int,
     arrays: dict[str, Array],
     ids: Array,
-    live: Array,
+    mask: Array,
     temperature: Array,
 ) -> Array:
     shape = *ids.shape[:-1], ids.shape[-1] - 1
     if not shape[-1]:
         return jnp.zeros(shape, jnp.float32)
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        live = mask.astype(bool)
+        is_binary = (mask == live).all()
         ids, live = jnp.atleast_2d(jnp.where(live, ids, 0), live)
         # With the padding moved to the end, causality alone hides it.
         packed = jnp.take_along_axis(ids, jnp.argsort(~live, axis=1, stable=True), axis=1)
@@ -118,13 +150,21 @@ def _logprobs(
         )
         # JAX would clamp a bad id, and nothing can be raised from a compiled program.
         sound: Bool[Array, "seqs 1"] = ((ids >= 0) & (ids < vocab)).all(axis=1, keepdims=True)
-        return jnp.where(sound, scores, jnp.nan).reshape(shape)
+        # As a factor, the NaN reaches the gradient too, which would otherwise be a silent 0.
+        return (scores * jnp.where(sound & is_binary, 1, jnp.nan)).reshape(shape)
 
 
 def _decoder(spec: ModelSpec, dtype: jnp.dtype, arrays: dict[str, Array]) -> Decoder:
     model = Decoder(spec, Unplaced(dtype))
-    spreads = Spreads(spec, model.on)
-    for path, rule in Catalogue(spec).choose_rules(arrays).items():
+    spreads, catalogue = Spreads(spec, model.on), Catalogue(spec)
+    if catalogue.tied_head in arrays:
+        logger.warning(
+            "Ignoring %s, so its gradient is 0: the config ties it to %s. Leave it out, or to "
+            "train it on its own, set tie_word_embeddings to false",
+            catalogue.tied_head,
+            catalogue.embedding,
+        )
+    for path, rule in catalogue.choose_rules(arrays).items():
         fused = spreads[path].apply(rule.combine(*(arrays[x].astype(dtype) for x in rule.sources)))
         if path in (EMBEDDING, HEAD):  # Their gradients are long sums, which 16 bits would lose.
             fused = fused.astype(jnp.float32)

@@ -98,6 +98,45 @@ def test_a_frequent_tokens_gradient_survives_bfloat16(tiny):
     assert np.linalg.norm(grad - expected.numpy()) < 0.05 * np.linalg.norm(expected)
 
 
+def test_segment_ids_and_additive_masks_give_no_number(tiny):
+    config, params = tiny().config, tiny().params()
+
+    def loss(params, mask):
+        return token_logprobs(config, params, TOKENS, attention_mask=mask).sum()
+
+    ones = jnp.ones(TOKENS.shape)
+    segments, additive = ones.at[0, 25:].set(2), (0 * ones).at[0, :5].set(-1e9)
+    step = jit(jax.value_and_grad(loss))
+    assert step(params, ones)[0] == pytest.approx(reference(tiny())[0].sum(), rel=1e-5)
+    for mask in (segments, additive):
+        with pytest.raises(ValueError, match="attention_mask holds"):
+            loss(params, mask)
+        with pytest.raises(ValueError, match="attention_mask holds"):
+            jit(partial(loss, mask=mask))(params)
+        value, grads = step(params, mask)  # A compiled program cannot raise.
+        assert np.isnan(value) and np.isnan(grads["model.norm.weight"]).all()
+
+
+def test_a_tied_head_is_not_ignored_in_silence(tiny, caplog):
+    config = tiny().config | {"tie_word_embeddings": True}
+    jax.eval_shape(lambda params: token_logprobs(config, params, [1, 2]), tiny().params())
+    assert "Ignoring lm_head.weight, so its gradient is 0" in caplog.text
+
+
+def test_under_a_transfer_guard(tiny):
+    params, weights, name = tiny().params(), jnp.array(WEIGHTS), "model.norm.weight"
+
+    def score(norm):
+        return token_logprobs(tiny().config, params | {name: norm}, TOKENS)
+
+    with jax.transfer_guard("disallow"):
+        scores, backward = jax.vjp(score, params[name])
+        [grad] = backward(weights)
+    expected_scores, expected = reference(tiny())
+    np.testing.assert_allclose(scores, expected_scores, atol=1e-4)
+    assert np.abs(grad - expected[name]).max() < 1e-4 * np.abs(expected[name]).max()
+
+
 def test_one_sequence_in_bfloat16(tiny):
     scores = token_logprobs(
         tiny().model.config, tiny().params(), TOKENS[0].tolist(), dtype="bfloat16"
@@ -113,6 +152,9 @@ def test_one_sequence_in_bfloat16(tiny):
         ({"tokens": [1, 331]}, "token id 331: use 0 to 330"),
         ({"tokens": [1.0, 2.0]}, "use integers"),
         ({"attention_mask": [1]}, r"attention_mask has shape \(1,\)"),
+        ({"attention_mask": [1, 2]}, "holds 2: use 1 for a token and 0 for padding"),
+        ({"attention_mask": [-np.inf, 0]}, "holds -inf"),
+        ({"attention_mask": [0.0, 0.0]}, "like an additive mask"),
         ({"temperature": 0}, "temperature=0 is invalid"),
         ({"temperature": np.ones(2)}, "use one number"),
         ({"dtype": "int8"}, "dtype='int8' is invalid"),
