@@ -15,7 +15,7 @@ import jax
 from jaxmind.checkpoint.finding import find_model
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
-from jaxmind.jobs.doors import Door, open_llm, open_pipeline
+from jaxmind.jobs.doors import Door, open_llm, open_pipeline, pipeline_arguments
 from jaxmind.jobs.roofline import Ceilings, measure_ceilings, roofline_seconds
 from jaxmind.jobs.workloads import (
     HIGHEST_ID,
@@ -52,6 +52,8 @@ def run_benchmarks(
     check_workloads(names, shaped=not model)
     settings = dict(settings) if model else {"load_format": "dummy", **settings}
     config = EngineConfig.from_keywords(settings)
+    if pipeline:
+        pipeline_arguments(settings)  # Refuses before the ceilings are measured, which is slow.
     # As the front door would have.
     fraction = MAX_FRACTION if pipeline else config.gpu_memory_utilization
     start_backend(fraction, preallocate=not (pipeline or config.kvcache_memory_fraction))

@@ -3,25 +3,32 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 from jaxmind.api.llm import LLM
-from jaxmind.api.turbomind.engine_config import TurbomindEngineConfig
+from jaxmind.api.turbomind.engine_config import OWN_SETTINGS, TurbomindEngineConfig
 from jaxmind.api.turbomind.generation_config import GenerationConfig
 from jaxmind.api.turbomind.pipeline import pipeline
 from jaxmind.jobs.workloads import TEMPERATURE, Run, Workload
 from jaxmind.sampling_params import SamplingParams
 
 _TURBOMIND_NAMES = {
-    "dtype": "dtype",
     "tensor_parallel_size": "tp",
     "data_parallel_size": "dp",
     "max_model_len": "session_len",
-    "quant_policy": "quant_policy",
-    "model_format": "model_format",
-    "hf_overrides": "hf_overrides",
-    "revision": "revision",
-    "download_dir": "download_dir",
+    "max_num_seqs": "max_batch_size",
+    "max_num_batched_tokens": "max_prefill_token_num",
+    "kvcache_block_size": "cache_block_seq_len",
+    "kvcache_memory_fraction": "cache_max_entry_count",
+    "num_kvcache_blocks": "cache_max_entry_count",
+    "async_scheduling": "async_",
+}
+_SIZE_THE_POOL = "size the KV pool with --kvcache-memory-fraction, below 1, or --num-kvcache-blocks"
+_PIPELINE_REMEDIES = {
+    "gpu_memory_utilization": _SIZE_THE_POOL,
+    "kv_cache_memory_bytes": _SIZE_THE_POOL,
+    "kvcache_memory_fraction": _SIZE_THE_POOL,
 }
 
 
@@ -52,10 +59,28 @@ def open_pipeline(model: str | os.PathLike[str], settings: Mapping[str, Any]) ->
         _raise_the_first([r.text for r in responses if r.finish_reason == "error"])
         return [response.generate_token_len for response in responses]
 
-    renamed = {new: settings[old] for old, new in _TURBOMIND_NAMES.items() if old in settings}
-    rest = {name: value for name, value in settings.items() if name not in _TURBOMIND_NAMES}
-    with pipeline(model, TurbomindEngineConfig(**renamed), **rest) as pipe:
+    backend_config, keywords = pipeline_arguments(settings)
+    with pipeline(model, backend_config, **keywords) as pipe:
         yield Door(pipe.engine.dispatcher.intake.length_limit.tokens, run)
+
+
+def pipeline_arguments(settings: Mapping[str, Any]) -> tuple[TurbomindEngineConfig, dict[str, Any]]:
+    """What asks `pipeline` for these settings of `LLM`'s: its backend_config, and its keywords."""
+    known = {field.name for field in fields(TurbomindEngineConfig)}
+    backend, keywords = {}, {}
+    for name, value in settings.items():
+        # TurboMind would read a cache_max_entry_count of 1 as one block.
+        is_whole_memory = name == "kvcache_memory_fraction" and value == 1
+        if name in OWN_SETTINGS:
+            keywords[name] = value
+        elif name == "allow_long_max_model_len" and value:
+            continue  # A pipeline always allows it.
+        elif (renamed := _TURBOMIND_NAMES.get(name, name)) in known and not is_whole_memory:
+            backend[renamed] = value
+        else:
+            remedy = _PIPELINE_REMEDIES.get(name, "leave it out")
+            raise ValueError(f"--pipeline has no setting for {name}={value!r}: {remedy}")
+    return TurbomindEngineConfig(**backend), keywords
 
 
 def _raise_the_first(errors: list[str]) -> None:

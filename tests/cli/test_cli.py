@@ -69,10 +69,12 @@ def test_chat_remembers_forgets_and_survives_a_long_turn(talker, llm, monkeypatc
     assert "no room for output" in printed.err
 
 
-@pytest.mark.parametrize("door", ["--max-num-seqs=1 --max-num-batched-tokens=16", "--pipeline"])
+@pytest.mark.parametrize(
+    "door", ["--max-num-seqs=1 --max-num-batched-tokens=16", "--pipeline --max-num-seqs=8"]
+)
 @pytest.mark.integration
 def test_bench(tiny, tmp_path, capsys, monkeypatch, door):
-    if door == "--pipeline":  # Measuring them takes seconds, and does not depend on the door.
+    if "--pipeline" in door:  # Measuring them takes seconds, and does not depend on the door.
         monkeypatch.setattr("jaxmind.jobs.bench.measure_ceilings", lambda *_: Ceilings(1e9, 1e9))
     folder = tiny().copy(tmp_path, vocab_size=10001, max_position_embeddings=1024)
     main(["bench", "single", f"--model={folder}", "--load-format=dummy", *door.split()])
