@@ -76,6 +76,9 @@ class Arrays:
             )
         elif tokenizer is not None:
             self._tokenizer = Tokenizer.wrap(tokenizer)
+        self._generation_config = (
+            self._files.generation_config() if self._files else _generation_config_beside(tokenizer)
+        )
 
     def models(self, spec: ModelSpec, placements: list[Placement]) -> list[Decoder]:
         return _from_params(self._params, spec, placements)
@@ -88,18 +91,20 @@ class Arrays:
         return loaded
 
     def generation_config(self) -> dict[str, Any]:
-        """A tokenizer object remembers where it came from. Some chat models name the token that
-        ends a turn only in the generation_config.json there."""
-        if self._files:
-            return self._files.generation_config()
-        if not (name := self._tokenizer and getattr(self._tokenizer.hf, "name_or_path", None)):
-            return {}
-        try:
-            source = Source.find(name, None, None)
-        except ValueError as error:
-            logger.warning("Going on without the tokenizer's generation_config.json: %s", error)
-            return {}
-        return source.read_json("generation_config.json", optional=True)
+        return self._generation_config
+
+
+def _generation_config_beside(tokenizer: Any) -> dict[str, Any]:
+    """A tokenizer object remembers where it came from. Some chat models name the token that ends
+    a turn only in the generation_config.json there."""
+    if not (name := getattr(tokenizer, "name_or_path", None)):
+        return {}
+    try:
+        source = Source.find(name, None, None)
+    except ValueError as error:
+        logger.warning("Going on without the tokenizer's generation_config.json: %s", error)
+        return {}
+    return source.read_json("generation_config.json", optional=True)
 
 
 def _from_params(params: Params, spec: ModelSpec, placements: list[Placement]) -> list[Decoder]:

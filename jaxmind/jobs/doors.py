@@ -56,7 +56,7 @@ def open_pipeline(model: str | os.PathLike[str], settings: Mapping[str, Any]) ->
         sampling |= workload.sampling
         configs = [GenerationConfig(max_new_tokens=n, **sampling) for n in workload.output_lens]
         responses = pipe(workload.prompts, configs)
-        _raise_the_first([r.text for r in responses if r.finish_reason == "error"])
+        _raise_the_first([r.error_message for r in responses if r.error_message])
         return [response.generate_token_len for response in responses]
 
     backend_config, keywords = pipeline_arguments(settings)

@@ -31,10 +31,12 @@ _HOST_SETTINGS = {
     "async_scheduling",
     "download_dir",
     "enable_prefix_caching",
+    "generation_config",
     "load_format",
     "logits_processor",
     "max_prefill_iters",
     "num_tokens_per_iter",
+    "parse_special_tokens",
     "revision",
     "trust_remote_code",
 }

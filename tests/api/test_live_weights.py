@@ -185,6 +185,7 @@ def test_a_trainers_transfer_guard_does_not_stop_the_engine(base, level):
         llm.update_weights(second)
         llm.wake()
         assert_follows(llm, new)
+        llm.fingerprint()
         llm.generate([PROMPT], SamplingParams(n=2, max_tokens=1, repetition_penalty=1.1))
         [score] = llm.score([PROMPT[:-1]], [PROMPT[-1:]])
     assert score.logprob == pytest.approx(new.logprobs(PROMPT)[-2, PROMPT[-1]], abs=1e-4)
