@@ -31,10 +31,12 @@ _HOST_SETTINGS = {
     "async_scheduling",
     "download_dir",
     "enable_prefix_caching",
+    "generation_config",
     "load_format",
     "logits_processor",
     "max_prefill_iters",
     "num_tokens_per_iter",
+    "parse_special_tokens",
     "revision",
     "trust_remote_code",
 }
@@ -117,15 +119,18 @@ class Programs:
         finally:
             threads.shutdown(cancel_futures=True)
 
-    def _name(self, key: Key) -> str | None:
-        if self._config.logits_processor and key.kind in ("sample", "decode"):
-            return None  # Only tracing tells what a user's function does.
+    def _name(self, key: Key) -> str:
         with own_jax_settings(self._on):
-            return self._store.name(key, self._options(key))
+            return self._store.name(key, self._options(key), self._runs_processor(key))
+
+    def _runs_processor(self, key: Key) -> bool:
+        return self._processor is not None and key.kind in ("sample", "decode")
 
     def _compilation(self, key: Key) -> Callable[[], Compiled]:
         """Lowers at once. Any thread may do the rest."""
-        return partial(self._store.compile, self._name(key), self.lower(key), self._options(key))
+        # Only tracing tells what a user's function does, so `load` cannot have found it by name.
+        finish = self._store.load_or_compile if self._runs_processor(key) else self._store.compile
+        return partial(finish, self._name(key), self.lower(key), self._options(key))
 
     def lower(self, key: Key, platform: str | None = None) -> Lowered:
         with own_jax_settings(self._on):
