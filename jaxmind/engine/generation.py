@@ -164,6 +164,8 @@ class Generation:
             seq.tokens.append(token)
             if token in self._stops.tokens:
                 self.stop_token = token
+                if transcript:
+                    transcript.push_stop_token(token)
             elif transcript and transcript.has_stops:
                 armed = len(seq.tokens) - seq.prompt_len > self._stops.min_tokens
                 transcript.push([token], armed=armed)

@@ -9,7 +9,7 @@ import secrets
 import threading
 from collections import abc
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 import xxhash
@@ -49,6 +49,7 @@ class Extras:
     context_len: int | None = None  # Leading tokens of the prompt that are not scored.
     coda: tuple[int, ...] = ()
     decode: abc.Callable[[list[int]], str] | None = None  # In place of the tokenizer's.
+    bans_special_stops: bool = False  # Short of min_tokens, where others are passed over.
     first_stream: int = 0  # Of the seed's random streams, one of which goes to each sample.
 
 
@@ -225,7 +226,14 @@ class Intake:
     ) -> Transcript | None:
         if self.tokenizer is None:
             return None
-        return Transcript(extras.decode or self.tokenizer.decode, prompt, params.stop or ())
+        decode = extras.decode or self.tokenizer.decode
+        return Transcript(decode, prompt, params.stop or (), self._special_tokens)
+
+    @cached_property
+    def _special_tokens(self) -> dict[int, str]:
+        """The spelling of each special token that the model can draw."""
+        ids = self.tokenizer.special_ids if self.tokenizer else {}
+        return {token: text for text, token in ids.items() if token < self.spec.vocab}
 
     def _guide(self, grammar: Grammar, params: SamplingParams) -> Guide:
         with self._making_grammars:
@@ -253,8 +261,13 @@ class Intake:
         bans = [Bias(token, -math.inf) for token in extras.banned_ids]
         if params.min_tokens:
             until = min(prompt_len + params.min_tokens, self.length_limit.tokens)
-            # A guide holds back the end itself, since only it knows when nothing else is left.
-            held = stops.tokens - self.eos_ids if guided else stops.tokens
+            held = stops.tokens
+            if extras.bans_special_stops and params.stop:
+                held |= {t for t, text in self._special_tokens.items() if text in params.stop}
+            if (
+                guided
+            ):  # A guide holds back the end itself: only it knows when nothing else is left.
+                held -= self.eos_ids
             bans += [Bias(token, -math.inf, until) for token in held]
         words: abc.Collection[tuple[int, ...]] = ()
         if params.bad_words:

@@ -1,4 +1,4 @@
-"""Cuts a growing text at its first stop string, and never lets out text that may begin one."""
+"""Finds the first stop string in a growing text, and the text that may yet begin one."""
 
 from collections.abc import Sequence
 
@@ -6,11 +6,12 @@ from collections.abc import Sequence
 class StopScanner:
     def __init__(self, stops: Sequence[str]) -> None:
         self.matched: str | None = None
+        self.safe = 0  # How many characters come before any stop, finished or not.
         self._stops = stops
         self._held = ""
 
-    def push(self, piece: str, *, armed: bool = True) -> str:
-        """The text that is now safe to show. Only a stop that ends in an `armed` piece counts."""
+    def push(self, piece: str, *, armed: bool = True) -> None:
+        """Only a stop that ends in an `armed` piece counts."""
         text, old = self._held + piece, len(self._held)
         found = [
             (start, len(stop), stop)
@@ -18,16 +19,11 @@ class StopScanner:
             if armed and (start := text.find(stop, max(0, old - len(stop) + 1))) >= 0
         ]
         if found:
-            start, _, self.matched = min(found)
-            self._held = ""
-            return text[:start]
-        safe = min((_first_unfinished(text, stop) for stop in self._stops), default=len(text))
+            safe, _, self.matched = min(found)
+        else:
+            safe = min((_first_unfinished(text, stop) for stop in self._stops), default=len(text))
+        self.safe += safe
         self._held = text[safe:]
-        return text[:safe]
-
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
 
 
 def _first_unfinished(text: str, stop: str) -> int:

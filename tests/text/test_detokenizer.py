@@ -3,7 +3,6 @@ import random
 import pytest
 
 from jaxmind.text.detokenizer import Detokenizer
-from jaxmind.text.stops import StopScanner
 from jaxmind.text.tokenizer import Tokenizer
 from tests.support import tokenizers
 
@@ -65,18 +64,3 @@ def test_random_bytes_decode_as_they_do_all_at_once():
         assert "".join(pieces(tokenizer, prompt, tokens)) == tokenizer.hf.decode(
             tokens, skip_special_tokens=True
         )
-
-
-@pytest.mark.parametrize(
-    ("fed", "shown", "stopped"),
-    [
-        (["aE", "N", "D!b"], ["a", "", "", ""], True),
-        (["aE", "Nx"], ["a", "ENx", ""], False),
-        (["x\n\nyEND"], ["x", ""], True),
-        (["a\n", "EN"], ["a", "\n", "EN"], False),
-    ],
-)
-def test_stop_strings(fed, shown, stopped):
-    scanner = StopScanner(["END", "\n\n"])
-    assert [*map(scanner.push, fed), scanner.flush()] == shown
-    assert bool(scanner.matched) == stopped

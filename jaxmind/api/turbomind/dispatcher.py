@@ -24,8 +24,6 @@ class Dispatcher:
         self.intake, self.gateway = intake, gateway
         self.sessions = Sessions(lambda replica, memo: gateway.loops[replica].forget(memo))
         self.started = threading.Event()
-        special_ids = intake.tokenizer.special_ids if intake.tokenizer else {}
-        self._special_ids = {text: i for text, i in special_ids.items() if i < intake.spec.vocab}
 
     def start(self) -> None:
         self.gateway.start()
@@ -78,9 +76,10 @@ class Dispatcher:
             taps={tap: firsts[extent] for tap, extent in wanted.items() if extent},
             memo=history.memo,
             leaves_memo=lasting,
-            decode=self.decoder(config),
+            decode=None if config.skip_special_tokens else self.decoder(config),
+            bans_special_stops=True,
         )
-        params = config.sampling_params(seed, self._special_ids)
+        params = config.sampling_params(seed)
         [generation] = self.intake.generations(prompt, params, 0, extras)
         if generation.error:
             raise ValueError(generation.error)

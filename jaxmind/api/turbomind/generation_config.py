@@ -108,10 +108,7 @@ class GenerationConfig(Keywords):
         grammar: Any = read_response_format(given)
         return replace(self, response_format=grammar)
 
-    def sampling_params(self, seed: int, special_ids: Mapping[str, int]) -> SamplingParams:
-        """A stop word among the tokenizer's `special_ids` never shows in text, so its id stops."""
-        words = () if self.ignore_eos else self.stop_words or ()
-        ids = () if self.ignore_eos else self.stop_token_ids or ()
+    def sampling_params(self, seed: int) -> SamplingParams:
         most = None if self.max_new_tokens is None else max(1, self.max_new_tokens)
         least = max(0, (self.min_new_tokens or 0) - 1)  # TurboMind counts the stop token.
         return SamplingParams(
@@ -125,8 +122,8 @@ class GenerationConfig(Keywords):
             max_tokens=most,
             min_tokens=min(least, most or least),
             ignore_eos=self.ignore_eos,
-            stop=[word for word in words if word not in special_ids],
-            stop_token_ids=[*ids, *(special_ids[word] for word in words if word in special_ids)],
+            stop=() if self.ignore_eos else self.stop_words,
+            stop_token_ids=() if self.ignore_eos else self.stop_token_ids,
             bad_words=self.bad_words,
             logprobs=min(self.logprobs, MAX_LOGPROBS) if self.logprobs else None,
             logprobs_mode="sampled",

@@ -81,11 +81,14 @@ class Responder:
         )
 
     def _stop_text(self, generation: Generation) -> str:
-        if generation.stop_token is not None and self._tokenizer:
-            *before, stop = generation.seq.tokens
-            detokenizer = Detokenizer(self._tokenizer.decode_with_special, before)
-            return detokenizer.push([stop]) + detokenizer.flush()
-        return (generation.transcript and generation.transcript.stop) or ""
+        word = (generation.transcript and generation.transcript.stop) or ""
+        if generation.stop_token is None or not self._tokenizer:
+            return word
+        *before, stop = generation.seq.tokens
+        detokenizer = Detokenizer(self._tokenizer.decode_with_special, before)
+        token = detokenizer.push([stop]) + detokenizer.flush()
+        # A stop word may begin in the text and end with the stop token.
+        return word if word.endswith(token) else token
 
     def _rows(self, generation: Generation, tap: Tap) -> np.ndarray | None:
         """Up to the row that predicts the last token shown."""

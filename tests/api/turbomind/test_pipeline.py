@@ -146,6 +146,17 @@ def test_special_tokens_show_on_request_and_can_be_stop_words(pipe):
     stopped = config(2, bad_token_ids=only_bos, stop_words=["<s>"], include_stop_str_in_output=True)
     response = pipe(PROMPT, stopped)
     assert (response.text, response.finish_reason) == ("<s>", "stop")
+    for skip in (True, False):
+        twice = config(bad_token_ids=only_bos, stop_words=["<s><s>"], skip_special_tokens=skip)
+        response = pipe(PROMPT, twice)
+        assert (response.text, response.token_ids, response.finish_reason) == ("", [], "stop")
+
+
+def test_a_special_stop_word_is_banned_short_of_min_new_tokens(pipe):
+    others = [token for token in range(1, 260) if token != pipe.tokenizer.bos_token_id]
+    asked = config(4, bad_token_ids=others, stop_words=["<s>"], min_new_tokens=9)
+    for prompt in random_prompts(5, 6, 7, vocab=256):
+        assert pipe(prompt, asked).token_ids == [0] * 4
 
 
 def test_bad_words_and_ids(pipe, greedy):
@@ -305,7 +316,7 @@ def test_the_defaults_are_lmdeploys():
     default = GenerationConfig()
     assert (default.max_new_tokens, default.do_sample, default.ignore_eos) == (512, False, False)
     assert (default.temperature, default.top_k, default.top_p, default.min_p) == (0.8, 50, 1, 0)
-    params = GenerationConfig(do_sample=True, top_p=0.5, logprobs=5000).sampling_params(0, {})
+    params = GenerationConfig(do_sample=True, top_p=0.5, logprobs=5000).sampling_params(0)
     assert (params.temperature, params.logprobs) == (0.8 + 1e-6, 1024)
     assert 0.5 < np.float32(params.top_p) < 0.5 + 1e-7
 
