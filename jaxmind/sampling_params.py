@@ -1,12 +1,11 @@
 """How to sample one request. Values are checked, and normalised, at construction."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from jaxmind.config import setting
-from jaxmind.response_format import read_response_format
+from jaxmind.response_format import copy_response_format, read_response_format
 from jaxmind.validation import (
     brief,
     check_choice,
@@ -91,7 +90,7 @@ class SamplingParams:
                 "processor_args", self.processor_args, MAX_PROCESSOR_ARGS
             ),
             "logit_bias": _biases(self.logit_bias),
-            "response_format": copy.deepcopy(self.response_format),
+            "response_format": copy_response_format(self.response_format),
         }
         for name, value in normalised.items():
             object.__setattr__(self, name, value)
