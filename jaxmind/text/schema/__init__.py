@@ -1,0 +1,1 @@
+"""JSON Schemas: what of one can guide decoding, and the check of the rest."""

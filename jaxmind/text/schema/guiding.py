@@ -1,0 +1,245 @@
+"""Rewrites a schema into one that llguidance can follow, and notes whether that lost anything."""
+
+import json
+from collections.abc import Iterable
+from itertools import permutations
+from typing import NamedTuple
+
+from jaxmind.text.schema.closing import closure, inner_schemas, is_partner, own_inner_partners
+from jaxmind.text.schema.formats import CHECKED_FORMATS
+from jaxmind.text.schema.normal_form import BOUNDS, DEFS, Node, Schema, map_subschemas
+from jaxmind.text.schema.patterns import guiding_pattern
+from jaxmind.text.schema.unions import are_distinct, are_exclusive, literals
+
+# llguidance refuses these, so only the finished value can be held to them.
+_UNGUIDED = {"not", "if", "then", "else", "contains", "minContains", "maxContains", "uniqueItems"}
+_UNGUIDED |= {"dependentRequired", "dependentSchemas", "propertyNames"}
+_UNGUIDED |= {"unevaluatedItems", "unevaluatedProperties"}
+_IN_PLACE = ("$ref", "allOf", "anyOf", "oneOf")  # Their schemas apply to the value itself.
+_EXACT_INTEGERS = 2**53  # llguidance holds numbers as floats.
+_MAX_SPELLED_SET = 5  # Five members make 326 arrays.
+_MAX_STEPS = 1_000_000  # Partners can multiply. This is a second or two.
+
+
+class Guiding(NamedTuple):
+    schema: Node
+    is_enough: bool  # Whether every value that it allows is valid under the original.
+
+
+class _Place(NamedTuple):
+    """What else is asked of the value that a schema describes."""
+
+    partners: tuple[Node, ...] = ()
+    tags: tuple[str, ...] = ()  # The discriminators of the unions that the schema is a branch of.
+
+
+def guiding_schema(root: Node) -> Guiding:
+    """`root` is in normal form."""
+    return _Rewriter(root["$defs"]).run(root)
+
+
+class _Rewriter:
+    def __init__(self, defs: dict[str, Schema]) -> None:
+        self._defs = defs
+        self._is_enough, self._steps = True, 0
+        # A definition is rewritten once for each kind of place that refers to it.
+        self._uses: list[tuple[Schema, _Place]] = []
+        self._numbers: dict[object, int] = {}
+
+    def run(self, root: Node) -> Guiding:
+        top = self._rewrite_node({k: v for k, v in root.items() if k != "$defs"}, _Place())
+        defs = {str(number): self._rewrite(*use) for number, use in enumerate(self._uses)}
+        return Guiding(top | {"$defs": defs}, self._is_enough)
+
+    def _rewrite(self, schema: Schema, place: _Place) -> Schema:
+        return schema if isinstance(schema, bool) else self._rewrite_node(schema, place)
+
+    def _rewrite_node(self, node: Node, place: _Place) -> Node:
+        self._spend(1 + len(place.partners))
+        groups = self._groups_in_place(node)
+        own = [node] if is_partner(node) else []
+        # A lone group, such as a bare $ref, is nobody's partner.
+        nested = [
+            (key, partner)
+            for key, group in groups.items()
+            if own or len(groups) > 1
+            for partner in self._partners_in(group)
+        ]
+
+        applied: Node = {}
+        tag = node.get("discriminator", {}).get("propertyName")
+        tags = (*place.tags, tag) if tag and tag not in place.tags else place.tags
+        for key, group in groups.items():
+            self._spend(len(nested))
+            others = (partner for source, partner in nested if source != key)
+            inner = _Place((*place.partners, *own, *others), tags)
+            if key == "$ref":
+                applied |= self._refer(group[0], inner)
+            elif isinstance(key, int):
+                applied.setdefault("allOf", []).append(self._rewrite(group[0], inner))
+            elif key in ("anyOf", "oneOf"):
+                union = {"anyOf": [self._rewrite(branch, inner) for branch in group]}
+                if "anyOf" in applied:
+                    applied.setdefault("allOf", []).append(union)
+                else:
+                    applied |= union
+        if "oneOf" in node and not are_exclusive(node["oneOf"], self._follow, tag):
+            self._is_enough = False
+
+        partners = [*place.partners, *(partner for _, partner in nested)]
+        rest = self._rewrite_own(node, partners, tags)
+        # Properties are written in the order in which the keywords name them.
+        first = next((key for key in node if key in (*_IN_PLACE, "properties")), None)
+        return rest | applied if first == "properties" else applied | rest
+
+    def _rewrite_own(self, node: Node, partners: list[Node], tags: tuple[str, ...]) -> Node:
+        """The keywords that do not apply other schemas in place."""
+
+        def rewrite_part(schema: Schema, name: str | None = None) -> Schema:
+            self._spend(len(partners))
+            inner = [each for partner in partners for each in inner_schemas(partner, name)]
+            inner += own_inner_partners(node)
+            return self._rewrite(schema, _Place(tuple(self._partners_in(inner))))
+
+        out: Node = {}
+        for keyword, value in node.items():
+            if keyword == "properties":
+                out[keyword] = {name: rewrite_part(schema, name) for name, schema in value.items()}
+            elif keyword not in (*_IN_PLACE, *_UNGUIDED, "discriminator"):
+                out[keyword] = map_subschemas(keyword, value, rewrite_part)
+        for keyword, value in closure(node, partners).items():
+            self._spend(len(value or ()))
+            out[keyword] = value and value | out.get(keyword, {})
+        # pydantic needs the tag, but lists it as optional if it has a default.
+        if present := [tag for tag in tags if tag in node.get("properties", ())]:
+            out["required"] = list(dict.fromkeys([*out.get("required", ()), *present]))
+
+        lost = _UNGUIDED & node.keys()
+        if "propertyNames" in node and self._guide_keys(node, out):
+            lost.remove("propertyNames")
+        if "uniqueItems" in node and self._guide_set(node, out):
+            lost.remove("uniqueItems")
+        kept = [not lost, _guide_string(out), _guide_size(out, partners), _has_exact_numbers(out)]
+        self._is_enough &= all(kept)
+        return out
+
+    def _guide_keys(self, node: Node, out: Node) -> bool:
+        """Say `propertyNames` in other keywords, if that can be done. True if it is all said."""
+        keys = self._follow(node["propertyNames"])
+        rules = {keyword: rule for keyword, rule in keys.items() if keyword != "type"}
+        if not rules:
+            return keys == {"type": "string"}
+        if "patternProperties" in node:
+            return False
+        listed, value = out.get("properties", {}), out.get("additionalProperties", True)
+        if (choices := literals(keys)) is not None:
+            # pydantic lists an IntEnum's keys as numbers, but reads them from strings. The check
+            # of the finished value must agree, so this changes the original too.
+            names = [key if isinstance(key, str) else json.dumps(key) for key in choices]
+            node["propertyNames"] = {"enum": names} if names != choices else keys
+            self._spend(len(names) * len(json.dumps(value)) // 50)
+            out["properties"] = {name: listed.get(name, value) for name in names}
+            out["additionalProperties"] = False
+            return len(rules) == 1
+        if listed or "pattern" not in rules or not (pattern := guiding_pattern(rules["pattern"])):
+            return False
+        out["patternProperties"], out["additionalProperties"] = {pattern: value}, False
+        return rules == {"pattern": pattern}
+
+    def _guide_set(self, node: Node, out: Node) -> bool:
+        """Spell out every array of different items, if there are few. True if it is all said."""
+        if not node["uniqueItems"]:
+            return True
+        members = literals(self._follow(node.get("items", True)))
+        if members is None or "prefixItems" in node:
+            return False
+        out["maxItems"] = min(len(members), out.get("maxItems", len(members)))
+        if len(members) > _MAX_SPELLED_SET or node.get("type") != "array" or literals(node):
+            return False
+        sizes = range(len(members) + 1)
+        arrays = (list(each) for size in sizes for each in permutations(members, size))
+        out["enum"] = [array for array in arrays if are_distinct(array)]
+        self._spend(len(json.dumps(out["enum"])) // 5)
+        return True
+
+    def _refer(self, target: Schema, place: _Place) -> Node:
+        key = id(target), frozenset(map(id, place.partners)), place.tags
+        if key not in self._numbers:
+            self._numbers[key] = len(self._uses)
+            self._uses.append((target, place))
+        return {"$ref": f"{DEFS}{self._numbers[key]}"}
+
+    def _partners_in(self, schemas: Iterable[Schema]) -> list[Node]:
+        """Those that shape a value, among these schemas and all that they apply in place."""
+        found, seen, waiting = [], set(), list(schemas)
+        for schema in waiting:
+            self._spend(1)
+            if isinstance(schema, dict) and id(schema) not in seen:
+                seen.add(id(schema))
+                found += [schema] if is_partner(schema) else []
+                for group in self._groups_in_place(schema).values():
+                    waiting += group
+        return found
+
+    def _groups_in_place(self, node: Node) -> dict[str | int, list[Schema]]:
+        """The schemas that apply to a node's own value. Those in one group are alternatives, and
+        each of an allOf is a group of its own, under its index."""
+        groups: dict[str | int, list[Schema]] = {}
+        for keyword, value in node.items():
+            if keyword == "$ref":
+                groups[keyword] = [self._target(node)]
+            elif keyword == "allOf":
+                groups |= {index: [schema] for index, schema in enumerate(value)}
+            elif keyword in ("anyOf", "oneOf"):
+                groups[keyword] = value
+            elif keyword in ("if", "then", "else"):
+                groups[keyword] = [value]
+            elif keyword == "dependentSchemas":
+                groups[keyword] = list(value.values())
+        return groups
+
+    def _target(self, node: Node) -> Schema:
+        return self._defs[node["$ref"].removeprefix(DEFS)]
+
+    def _follow(self, schema: Schema) -> Node:
+        """What a bare $ref stands for. True and false are read as schemas that say nothing."""
+        while isinstance(schema, dict) and schema.keys() == {"$ref"}:
+            self._spend(1)
+            schema = self._target(schema)
+        return schema if isinstance(schema, dict) else {}
+
+    def _spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > _MAX_STEPS:
+            raise ValueError("the schema is too complex: use fewer allOf and $ref with siblings")
+
+
+def _guide_string(out: Node) -> bool:
+    """Loosen a format or a pattern that llguidance lacks. True if there was none."""
+    is_enough = out.get("format") not in CHECKED_FORMATS
+    if not is_enough:
+        del out["format"]
+    if "pattern" in out and (looser := guiding_pattern(out["pattern"])) != out["pattern"]:
+        is_enough = False
+        out["pattern"] = looser or ""
+    return is_enough
+
+
+def _guide_size(out: Node, partners: list[Node]) -> bool:
+    """Drop a count of properties that llguidance cannot keep. True if it keeps them all."""
+    counts = {key: out[key] for key in ("minProperties", "maxProperties") if key in out}
+    if not counts:
+        return True
+    is_closed = out.get("additionalProperties") is False and not out.get("patternProperties")
+    all_required = out.get("properties", {}).keys() <= set(out.get("required", ()))
+    is_simple = all_required or (is_closed and max(counts.values()) <= 1)
+    if is_simple and not any("properties" in partner for partner in partners):
+        return is_closed or counts.get("minProperties", 0) <= 1  # It would count a key twice.
+    for key in counts:
+        del out[key]
+    return False
+
+
+def _has_exact_numbers(out: Node) -> bool:
+    numbers = [*(literals(out) or ()), *(out.get(bound) for bound in BOUNDS)]
+    return all(abs(number) <= _EXACT_INTEGERS for number in numbers if isinstance(number, int))

@@ -1,0 +1,59 @@
+"""Tells JSON values apart, and the branches of a `oneOf`."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+from jaxmind.text.schema.normal_form import Node, Schema
+
+Follow = Callable[[Schema], Node]  # Gives the schema that a bare $ref stands for.
+
+
+def are_exclusive(branches: list[Schema], follow: Follow, tag: str | None) -> bool:
+    """True only if no value can match two branches. A branch that lists `tag` requires it."""
+    nodes = [follow(branch) for branch in branches]
+    if _are_apart(map(literals, nodes)) or _are_apart(map(_types, nodes)):
+        return True
+    objects = [node for node in nodes if "object" in (_types(node) or ["object"])]
+    others = [_types(node) for node in nodes if node.get("type") != "object"]
+    if not objects or not _are_apart([["object"], *others]):
+        return False
+    tags = set.intersection(*({tag, *node.get("required", ())} for node in objects))
+    return any(
+        _are_apart(literals(follow(node.get("properties", {}).get(name, True))) for node in objects)
+        for name in tags
+    )
+
+
+def literals(node: Node) -> list[Any] | None:
+    """The values that a schema allows, if it lists them."""
+    return [node["const"]] if "const" in node else node.get("enum")
+
+
+def are_distinct(values: list[Any]) -> bool:
+    return _are_apart([value] for value in values)
+
+
+def _hashable(value: Any) -> Hashable:
+    """Equal for JSON values that are equal: 1 is 1.0, but not true."""
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return "array", *map(_hashable, value)
+    return isinstance(value, bool), value
+
+
+def _types(node: Node) -> list[str] | None:
+    if "type" not in node:
+        return None
+    names = [node["type"]] if isinstance(node["type"], str) else node["type"]
+    return ["number" if name == "integer" else name for name in names]
+
+
+def _are_apart(groups: Iterable[list[Any] | None]) -> bool:
+    """None stands for any value."""
+    seen: set[Hashable] = set()
+    for group in groups:
+        if group is None or not seen.isdisjoint(values := set(map(_hashable, group))):
+            return False
+        seen |= values
+    return True
