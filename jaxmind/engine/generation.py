@@ -6,19 +6,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jaxmind.engine.dead_ends import explain_dead_end
 from jaxmind.engine.logs import LogprobLog, RowLog
 from jaxmind.outputs import Completion, FinishReason, HiddenStates
 from jaxmind.runtime.recipe import Recipe, Tap
 from jaxmind.runtime.reports import Scored, Tapped
 from jaxmind.sampling.sampler import FAILED, Logprobs
 from jaxmind.scheduling.sequence import Sequence
-from jaxmind.text.grammar import GrammarError, Guide
+from jaxmind.text.guide import GrammarError, Guide
 from jaxmind.text.transcript import Transcript
-
-_NOT_FINITE = (
-    "no token could be sampled: either bans and the grammar leave none, or the logits are "
-    "not finite, which float16 can cause"
-)
+from jaxmind.validation import brief
 
 News = tuple["Generation", Completion]
 
@@ -27,6 +24,7 @@ News = tuple["Generation", Completion]
 class Stops:
     tokens: frozenset[int]
     min_tokens: int
+    are_shown: bool  # Whether the caller puts the stop back into the text.
 
 
 class Generation:
@@ -158,7 +156,8 @@ class Generation:
             if token == FAILED:
                 if self.guide:
                     self.guide.check()
-                self.finish_reason, self.error = "error", _NOT_FINITE
+                self.error = explain_dead_end(seq, self.recipe, self.guide)
+                self.finish_reason = "error"
                 return
             complete = self.guide and self.guide.advance(token)
             seq.tokens.append(token)
@@ -170,8 +169,29 @@ class Generation:
                 armed = len(seq.tokens) - seq.prompt_len > self._stops.min_tokens
                 transcript.push([token], armed=armed)
             if complete or self.stop_token is not None or (transcript and transcript.stop):
-                self.finish_reason = "stop"
+                self.error = self._grammar_fault(self.guide) if self.guide else None
+                self.finish_reason = "error" if self.error else "stop"
                 return
+
+    def _grammar_fault(self, guide: Guide) -> str | None:
+        """Why the output, which has just stopped, is not what its grammar promises."""
+        transcript, shown = self.transcript, self._stops.are_shown
+        drawn = len(self.seq.tokens) - self.seq.prompt_len
+        if transcript and transcript.stop:
+            stop = f"the stop {brief(transcript.stop)}"
+            overhang = transcript.overhang + (transcript.stop if shown else "")
+            is_whole = guide.is_whole(transcript.cleared, overhang)
+        else:
+            stop = f"the stop token {self.stop_token}"
+            is_whole = self.stop_token is None or self.stop_token in guide.eos_ids
+            is_whole = is_whole or guide.is_whole(drawn if shown else drawn - 1, "")
+        if not is_whole:
+            return (
+                f"response_format is not satisfied: {stop} cut the output short; remove that stop"
+            )
+        if fault := guide.schema_fault():
+            return f"response_format is not satisfied by the finished value: {fault}"
+        return None
 
     def _fail(self, error: Exception) -> None:
         self.finish_reason, self.transcript = "error", None

@@ -9,7 +9,7 @@ import secrets
 import threading
 from collections import abc
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 import xxhash
@@ -18,7 +18,7 @@ from jaxmind.config import EngineConfig
 from jaxmind.engine.generation import Generation, Stops
 from jaxmind.engine.logs import RowLog
 from jaxmind.models.spec import ModelSpec
-from jaxmind.response_format import Grammar, read_response_format
+from jaxmind.response_format import read_response_format
 from jaxmind.runtime.embeddings import Span
 from jaxmind.runtime.length_limit import LengthLimit
 from jaxmind.runtime.recipe import Recipe, Tap
@@ -26,7 +26,9 @@ from jaxmind.sampling.constraints import FOREVER, Bias, Constraints
 from jaxmind.sampling.translation import constraints_for, settings_for
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.scheduling.sequence import Memo, Sequence
-from jaxmind.text.grammar import GrammarCompiler, GrammarError, Guide
+from jaxmind.text.grammar import GrammarCompiler
+from jaxmind.text.guide import GrammarError, Guide
+from jaxmind.text.thinking import OpenThought
 from jaxmind.text.tokenizer import Tokenizer
 from jaxmind.text.transcript import Transcript
 from jaxmind.validation import PromptTooLong, as_array, brief
@@ -50,6 +52,7 @@ class Extras:
     coda: tuple[int, ...] = ()
     decode: abc.Callable[[list[int]], str] | None = None  # In place of the tokenizer's.
     bans_special_stops: bool = False  # Short of min_tokens, where others are passed over.
+    shows_stop: bool = False  # The caller puts the stop back into the text.
     first_stream: int = 0  # Of the seed's random streams, one of which goes to each sample.
 
 
@@ -105,7 +108,7 @@ class Intake:
     ) -> list[Generation]:
         """One for each of the `n` samples. The first alone reports on the prompt."""
         self._check_hooks(params)
-        stops, grammar = self._stops(params), read_response_format(params.response_format)
+        stops, grammar = self._stops(params, extras), read_response_format(params.response_format)
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("bad_token_ids", extras.banned_ids)
         constraints = self._constraints(params, stops, len(prompt), extras, bool(grammar))
@@ -115,11 +118,16 @@ class Intake:
         settings = settings_for(params, len(prompt), min(self.spec.vocab, spelt))._replace(
             constrained=constraints is not None, guided=grammar is not None
         )
-        error = None
-        try:
-            guides = [grammar and self._guide(grammar, params) for _ in range(params.n)]
-        except GrammarError as fault:
-            guides, error = [None] * params.n, str(fault)
+        guides: list[Guide | None] = [None] * params.n
+        thought = error = None
+        if grammar:
+            compiler = self._grammar_compiler()
+            thought = compiler.thought_before(grammar, prompt)
+            least = math.inf if params.ignore_eos else params.min_tokens
+            try:
+                guides = [compiler.guide(grammar, least, thought) for _ in range(params.n)]
+            except GrammarError as fault:
+                error = str(fault)
 
         generations = []
         for sample, guide in enumerate(guides):
@@ -142,7 +150,7 @@ class Intake:
                 self._sequence(prompt, params, recipe, extras),
                 recipe,
                 stops,
-                self._transcript(prompt, params, extras),
+                self._transcript(prompt, params, extras, thought),
                 guide,
                 {tap: self._row_log(tap) for tap in taps},
             )
@@ -222,12 +230,20 @@ class Intake:
         )
 
     def _transcript(
-        self, prompt: list[int], params: SamplingParams, extras: Extras
+        self, prompt: list[int], params: SamplingParams, extras: Extras, thought: OpenThought | None
     ) -> Transcript | None:
         if self.tokenizer is None:
             return None
-        decode = extras.decode or self.tokenizer.decode
-        return Transcript(decode, prompt, params.stop or (), self._special_tokens)
+        decode: abc.Callable[[list[int]], str] = self.tokenizer.decode
+        if thought and thought.end_tag in self.tokenizer.special_ids:
+            # Without the tag, nothing in the text would tell the answer from the thought.
+            decode = partial(self._decode_showing, self.tokenizer, thought.end_tag)
+        return Transcript(extras.decode or decode, prompt, params.stop or (), self._special_tokens)
+
+    def _decode_showing(self, tokenizer: Tokenizer, tag: str, ids: list[int]) -> str:
+        """Without special tokens, except for `tag`."""
+        special = self._special_tokens
+        return tokenizer.decode_with_special([i for i in ids if special.get(i, tag) == tag])
 
     @cached_property
     def _special_tokens(self) -> dict[int, str]:
@@ -235,25 +251,25 @@ class Intake:
         ids = self.tokenizer.special_ids if self.tokenizer else {}
         return {token: text for text, token in ids.items() if token < self.spec.vocab}
 
-    def _guide(self, grammar: Grammar, params: SamplingParams) -> Guide:
+    def _grammar_compiler(self) -> GrammarCompiler:
         with self._making_grammars:
             if self._grammars is None:
                 tokenizer = self.require_tokenizer("response_format")
                 self._grammars = GrammarCompiler(tokenizer, self.spec.vocab, self.eos_ids)
-        return self._grammars.guide(grammar, math.inf if params.ignore_eos else params.min_tokens)
+        return self._grammars
 
     def _row_log(self, tap: Tap) -> RowLog:
         layers = len(self._config.hidden_layers) if tap == "hidden_states" else 1
         width = self.spec.vocab if tap == "logits" else layers * self.spec.hidden
         return RowLog(np.empty((0, width), self.dtype))
 
-    def _stops(self, params: SamplingParams) -> Stops:
+    def _stops(self, params: SamplingParams, extras: Extras) -> Stops:
         tokens = frozenset(params.stop_token_ids or ())
         self._check_ids("stop_token_ids", tokens)
         if params.stop:
             self.require_tokenizer("stop")
         eos = frozenset() if params.ignore_eos else self.eos_ids
-        return Stops(tokens | eos, params.min_tokens)
+        return Stops(tokens | eos, params.min_tokens, extras.shows_stop)
 
     def _constraints(
         self, params: SamplingParams, stops: Stops, prompt_len: int, extras: Extras, guided: bool
@@ -264,9 +280,8 @@ class Intake:
             held = stops.tokens
             if extras.bans_special_stops and params.stop:
                 held |= {t for t, text in self._special_tokens.items() if text in params.stop}
-            if (
-                guided
-            ):  # A guide holds back the end itself: only it knows when nothing else is left.
+            # A guide holds back the end itself, since only it knows when nothing else is left.
+            if guided:
                 held -= self.eos_ids
             bans += [Bias(token, -math.inf, until) for token in held]
         words: abc.Collection[tuple[int, ...]] = ()

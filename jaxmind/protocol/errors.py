@@ -33,4 +33,6 @@ def check_outcome(completion: Completion) -> None:
         cause = str(completion.error)
         if cause.startswith("response_format"):
             raise RequestError(cause, param="response_format")
+        if cause.startswith("bans"):
+            raise RequestError(cause, param="bad_words")
         raise RequestError(cause, 500)

@@ -1,20 +1,24 @@
-"""Grammar-guided decoding with llguidance. Each sequence has its own matcher, which only the
-tokens that it keeps advance."""
+"""Compiles grammars with llguidance, and gives each sequence a guide of its own."""
 
+import json
+import re
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from jaxmind.response_format import Grammar
+from jaxmind.text.guide import CompiledGrammar, GrammarError, Guide, cause_of
+from jaxmind.text.preamble import EndTag, Preamble
+from jaxmind.text.schema.check import SchemaCheck
+from jaxmind.text.schema.guiding import guiding_schema
+from jaxmind.text.schema.normal_form import read_schema
+from jaxmind.text.thinking import OpenThought, ThoughtFinder
 from jaxmind.text.tokenizer import Tokenizer
-from jaxmind.text.vocabulary import describe_vocabulary
+from jaxmind.text.vocabulary import describe_vocabulary, spell_tokens
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
     from llguidance._lib import JsonCompileOptions
 
 # Given free whitespace, a model can fill its whole output with it.
@@ -27,84 +31,79 @@ _JSON_STYLE: "JsonCompileOptions" = {
 # This holds the longest chain that a grammar of the largest size can spell.
 _STACK_BYTES = 1 << 28
 _starting_thread = threading.Lock()
-
-
-class GrammarError(ValueError):
-    """A fault of one request's grammar, which must not disturb the others."""
-
-
-class Guide:
-    """One sequence's way through its grammar."""
-
-    def __init__(self, matcher: "LLMatcher", eos_ids: Collection[int], min_tokens: float) -> None:
-        self.matcher, self.eos_ids, self._owed = matcher, eos_ids, min_tokens
-
-    def advance(self, token: int) -> bool:
-        """Take a sample. True if nothing may follow it."""
-        self._owed -= 1
-        is_end = token in self.eos_ids
-        if is_end or not self.matcher.consume_token(token):
-            self.check()
-        return is_end or self.matcher.is_stopped()
-
-    def check(self) -> None:
-        if self.matcher.is_error():
-            raise GrammarError(f"response_format cannot be followed: {_cause(self.matcher)}")
-
-    def may_end(self, mask: np.ndarray) -> bool:
-        """The end waits for the grammar, and for `min_tokens` if there is any other way on."""
-        return self.matcher.is_accepting() and (self._owed <= 0 or not mask.any())
+_LARK_COMMENT = re.compile(r"^[ \t]*(//|#).*", re.MULTILINE)
 
 
 class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab: int, eos_ids: Collection[int]) -> None:
         if not eos_ids:
             raise ValueError("response_format needs an end-of-sequence token: this model has none")
-        self._eos_ids = eos_ids
+        self._tokenizer, self._eos_ids = tokenizer, eos_ids
         eos = next((token for token in eos_ids if token == tokenizer.eos_id), min(eos_ids))
         self._vocabulary = cache(partial(describe_vocabulary, tokenizer, vocab, eos))
         self._vocabulary(named=False)
         self._compiled = lru_cache(maxsize=64)(partial(_on_a_deep_stack, self._compile))
+        self._thoughts = ThoughtFinder(tokenizer)
+        self._end_tag = cache(lambda tag: EndTag(tag, self._token_bytes))
 
-    def guide(self, grammar: Grammar, min_tokens: float) -> Guide:
-        return Guide(self._compiled(grammar).deep_copy(), self._eos_ids, min_tokens)
+    def thought_before(self, grammar: Grammar, prompt: list[int]) -> OpenThought | None:
+        """The thought that must end before the grammar starts, if there is one."""
+        if (thought := self._thoughts.open_thought(prompt)) is None:
+            return None
+        names = [thought.end_tag]
+        if (token := self._tokenizer.added_ids.get(thought.end_tag)) is not None:
+            names.append(f"<[{token}]>")  # Lark's way to name a token by its id.
+        return None if any(_describes_thinking(grammar, name) for name in names) else thought
 
-    def _compile(self, grammar: Grammar) -> "LLMatcher":
+    def guide(
+        self, grammar: Grammar, min_tokens: float, thought: OpenThought | None = None
+    ) -> Guide:
+        preamble = Preamble(self._end_tag(thought.end_tag), thought.text) if thought else None
+        return Guide(self._compiled(grammar), self._eos_ids, min_tokens, preamble)
+
+    @cached_property
+    def _token_bytes(self) -> list[bytes]:
+        return spell_tokens(self._tokenizer, self._vocabulary(named=False))
+
+    def _compile(self, grammar: Grammar) -> CompiledGrammar:
         from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
-        language, source = grammar
+        (language, source), check = grammar, None
         try:
             if language == "json_schema":
-                source = "{}" if source.strip() == "true" else source
-                source = LLMatcher.grammar_from_json_schema(source, _JSON_STYLE)
+                schema = read_schema(source)
+                guiding, is_enough = guiding_schema(schema)
+                check = None if is_enough else SchemaCheck(schema)
+                source = LLMatcher.grammar_from_json_schema(json.dumps(guiding), _JSON_STYLE)
             elif language == "regex":
                 pattern = regex_to_lark(source, "d")  # Makes \d mean 0 to 9.
                 source = LLMatcher.grammar_from_lark(f"start: /{pattern}/")
             else:
                 source = LLMatcher.grammar_from_lark(source)
-        except ValueError as error:
+        except (ValueError, TypeError, AttributeError) as error:  # A keyword may hold anything.
             raise GrammarError(f"response_format is invalid: {error}") from None
         match = partial(LLMatcher, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher = match(self._vocabulary(named=False), source)
+        matcher = match(vocabulary := self._vocabulary(named=False), source)
         if "unknown special token" in matcher.get_error():  # Lark can name one, as in <think>.
-            matcher = match(self._vocabulary(named=True), source)
+            matcher = match(vocabulary := self._vocabulary(named=True), source)
         # The first mask is the costliest. Here it delays no other request, and copies share it.
         matcher.compute_bitmask()
         if matcher.is_error():
-            raise GrammarError(f"response_format is invalid: {_cause(matcher)}")
-        return matcher
+            raise GrammarError(f"response_format is invalid: {cause_of(matcher)}")
+        return CompiledGrammar(matcher, vocabulary, check)
 
 
-def _cause(matcher: "LLMatcher") -> str:
-    error = matcher.get_error().replace("<non-verbose/>", "").strip()
-    if "NoExtension" in error:
-        return "no output satisfies it"
-    # The indented lines only quote the grammar, and point into it.
-    return " ".join(line for line in error.splitlines() if line[:1].strip())
+def _describes_thinking(grammar: Grammar, end_tag: str) -> bool:
+    """Whether it spells or names the tag. A schema's text is never the output's."""
+    language, source = grammar
+    rules = _LARK_COMMENT.sub("", source) if language == "lark" else source
+    return language != "json_schema" and end_tag in rules.replace("\\", "")
 
 
-def _on_a_deep_stack(compile: Callable[[Grammar], "LLMatcher"], grammar: Grammar) -> "LLMatcher":
-    result: Future[LLMatcher] = Future()
+def _on_a_deep_stack(
+    compile: Callable[[Grammar], CompiledGrammar], grammar: Grammar
+) -> CompiledGrammar:
+    result: Future[CompiledGrammar] = Future()
 
     def work() -> None:
         try:

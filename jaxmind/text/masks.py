@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxmind.text.grammar import Guide
+from jaxmind.text.guide import Guide
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor
@@ -21,14 +21,25 @@ def fill_masks(guides: Mapping[int, Guide], masks: np.ndarray) -> None:
     """Set, in each guide's row, a bit for every token that may come next. Others are spoilt."""
     if not guides:
         return
-    _compute_masks(guides, masks)
+    if answering := {row: guide for row, guide in guides.items() if not guide.is_thinking}:
+        _compute_masks(answering, masks)
     bits, first = masks.view(np.uint32), next(iter(guides.values()))
+    for row, guide in guides.items():
+        if guide.preamble:
+            bits[row] = guide.preamble.mask() | (bits[row] if row in answering else 0)
     ends = [(token >> 5, np.uint32(1 << (token & 31))) for token in first.eos_ids]
     for word, bit in ends:
         bits[:, word] &= ~bit
     ending = [row for row, guide in guides.items() if guide.may_end(bits[row])]
     for word, bit in ends:
         bits[ending, word] |= bit
+
+
+def allowed_tokens(guide: Guide) -> np.ndarray:
+    """One guide's mask, as a bool for each of the model's logits."""
+    masks = np.zeros((1, -(-guide.vocab // 32)), np.int32)
+    fill_masks({0: guide}, masks)
+    return np.unpackbits(masks.view(np.uint8), count=guide.vocab, bitorder="little").astype(bool)
 
 
 def _compute_masks(guides: Mapping[int, Guide], masks: np.ndarray) -> None:

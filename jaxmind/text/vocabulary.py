@@ -50,6 +50,17 @@ def describe_vocabulary(tokenizer: Tokenizer, size: int, eos: int, *, named: boo
         ) from None
 
 
+def spell_tokens(tokenizer: Tokenizer, vocabulary: "LLTokenizer") -> list[bytes]:
+    """The text of every token, with the special ones under their real names."""
+    names = {token: text.encode() for text, token in tokenizer.added_ids.items()}
+    return [
+        names.get(token, b"")
+        if vocabulary.is_special_token(token)
+        else vocabulary.decode_bytes([token])
+        for token in range(vocabulary.vocab_size)
+    ]
+
+
 def _make_verbatim(spec: Spec) -> None:
     """Drop every step that changes text, but for SentencePiece's way of writing a space."""
     spaces = [step for step in _steps(spec["normalizer"]) if step.get("pattern") == {"String": " "}]

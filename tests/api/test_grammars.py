@@ -82,7 +82,7 @@ def test_forty_schemas_and_some_bad_ones_among_unconstrained_requests(llm):
         "unclosed group": regex("("),
         "missing": {"type": "lark", "lark": "start: missing"},
         "no output satisfies": regex("[a&&b]"),
-        "EOF": schema("{"),
+        "not JSON": schema("{"),
         "Unsatisfiable": schema({"type": "integer", "minimum": 2, "maximum": 1}),
     }
     free = SamplingParams(max_tokens=9, seed=1)

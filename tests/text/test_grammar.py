@@ -8,7 +8,8 @@ import pytest
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 from jaxmind.response_format import read_response_format
-from jaxmind.text.grammar import GrammarCompiler, GrammarError
+from jaxmind.text.grammar import GrammarCompiler
+from jaxmind.text.guide import GrammarError
 from jaxmind.text.masks import fill_masks
 from jaxmind.text.tokenizer import Tokenizer
 from tests.support import tokenizers

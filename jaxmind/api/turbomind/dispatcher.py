@@ -78,6 +78,7 @@ class Dispatcher:
             leaves_memo=lasting,
             decode=None if config.skip_special_tokens else self.decoder(config),
             bans_special_stops=True,
+            shows_stop=config.include_stop_str_in_output,
         )
         params = config.sampling_params(seed)
         [generation] = self.intake.generations(prompt, params, 0, extras)

@@ -59,7 +59,9 @@ def test_an_edited_history_is_recomputed_from_the_change(pipe):
 
 
 def test_text_that_shared_a_token_with_a_stop_word_stays_in_the_chat(pipe):
-    cut = GenerationConfig(response_format={"type": "choice", "choice": ["aEN"]}, stop_words=["N"])
+    choice = {"type": "choice", "choice": ["aEN", "aE"]}
+    lone_e = pipe.tokenizer.convert_tokens_to_ids("E")
+    cut = GenerationConfig(response_format=choice, stop_words=["N"], bad_token_ids=[lone_e])
     session = pipe.chat("one", gen_config=cut)
     assert (session.response.text, len(session.response.token_ids)) == ("aE", 1)
     assert_same_as_a_fresh_run(pipe, pipe.chat("two", session, SHORT))

@@ -21,9 +21,9 @@ def config(count=8, **fields):
     return GenerationConfig(max_new_tokens=count, **fields)
 
 
-def spell(text, **fields):
-    """A config under which the model can write nothing but `text`."""
-    return config(40, response_format={"type": "choice", "choice": [text]}, **fields)
+def spell(text, *cuts, **fields):
+    """A config under which the model can write nothing but `text`, and a stop may leave `cuts`."""
+    return config(40, response_format={"type": "choice", "choice": [text, *cuts]}, **fields)
 
 
 @pytest.fixture
@@ -123,7 +123,10 @@ def test_the_stop_token_counts_towards_min_new_tokens(pipe, greedy):
 def test_stop_words_span_tokens_and_never_leak_into_a_stream(pipe, stops, text, kept):
     whole = "a 🦜 b 🦜! EN c"
     ids = pipe.tokenizer.encode(whole, add_special_tokens=False)
-    asked = spell(whole, stop_words=stops, logprobs=1)
+    shown = (text + stops[0])[: len(whole)]
+    lone_e = pipe.tokenizer.convert_tokens_to_ids("E")  # So that "EN" is one token.
+    banned = [*pipe.engine.dispatcher.intake.eos_ids, lone_e]
+    asked = spell(whole, text, shown, stop_words=stops, bad_token_ids=banned, logprobs=1)
     response = pipe(PROMPT, asked)
     assert (response.text, response.token_ids) == (text, ids[:kept])
     assert len(response.logprobs) == response.generate_token_len == kept
@@ -134,7 +137,7 @@ def test_stop_words_span_tokens_and_never_leak_into_a_stream(pipe, stops, text, 
     ).tolist()
     assert reduce(Response.extend, parts) == response
     asked.include_stop_str_in_output = True
-    assert pipe(PROMPT, asked).text == (text + stops[0])[: len(whole)]
+    assert pipe(PROMPT, asked).text == shown
 
 
 def test_special_tokens_show_on_request_and_can_be_stop_words(pipe):
@@ -157,6 +160,14 @@ def test_a_special_stop_word_is_banned_short_of_min_new_tokens(pipe):
     asked = config(4, bad_token_ids=others, stop_words=["<s>"], min_new_tokens=9)
     for prompt in random_prompts(5, 6, 7, vocab=256):
         assert pipe(prompt, asked).token_ids == [0] * 4
+
+
+def test_a_stop_that_cuts_a_grammar_short_is_an_error_unless_it_is_kept(pipe):
+    closer = pipe.tokenizer.convert_tokens_to_ids("}")
+    for stop in ({"stop_words": ["}"]}, {"stop_token_ids": [closer]}):
+        assert pipe(PROMPT, spell("{}", **stop)).finish_reason == "error"
+        kept = pipe(PROMPT, spell("{}", include_stop_str_in_output=True, **stop))
+        assert (kept.text, kept.finish_reason) == ("{}", "stop")
 
 
 def test_bad_words_and_ids(pipe, greedy):
@@ -343,7 +354,9 @@ def test_a_tokenizer_like_gemmas_that_is_larger_than_the_model(tiny, tmp_path):
         plain = pipe("a if", config(ignore_eos=True))
         assert plain.token_ids == tiny().greedy(hf.encode("a if"), 8)
         # Both "\n" and "\n\n" are added tokens.
-        assert pipe("a", spell("b  if\n\na", stop_words=["\n", "<beyond>"])).text == "b  if"
+        cut = spell("b  if\n\na", "b  if", stop_words=["\n", "<beyond>"])
+        cut.bad_token_ids = [hf.eos_token_id]
+        assert pipe("a", cut).text == "b  if"
         assert "has token id 331" in pipe("<beyond>").text
 
 
@@ -356,8 +369,9 @@ def test_a_custom_template_logging_and_close(talker, greedy, caplog):
         talk = [*HELLO, {"role": "assistant", "content": "hi"}, *HELLO]
         ids = pipe.tokenizer.encode("S:kind;U:hello;A:hi.\nU:hello;A:")
         assert pipe(talk, config(ignore_eos=True)).token_ids == greedy(ids)
-        assert pipe("abcdefgh", spell("xyz")).text == "x"
-        assert pipe("a", spell("xyz", stop_words=["z"])).text == "xy"
+        ends = list(pipe.engine.dispatcher.intake.eos_ids)
+        assert pipe("abcdefgh", spell("xyz", "x", bad_token_ids=ends)).text == "x"
+        assert pipe("a", spell("xyz", "xy", stop_words=["z"], bad_token_ids=ends)).text == "xy"
         unfinished = pipe.stream_infer(
             [[1]] * 40, gen_config=config(stop_token_ids=np.array([3, 4]))
         )

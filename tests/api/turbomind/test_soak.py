@@ -1,6 +1,7 @@
 """2,000 requests from 16 threads, on a pool small enough to preempt."""
 
 import random
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,10 +9,15 @@ import numpy as np
 import pytest
 
 from jaxmind import Engine, RequestOutput, SessionParam, Status
+from tests.support import tokenizers
 from tests.support.turbomind import PATIENCE, assert_empty, send, small
 
 THREADS, REQUESTS, SESSIONS = 16, 2000, 24
 GRAMMAR = {"type": "regex_schema", "regex_schema": "[a-z]{1,5}"}
+HF = tokenizers.byte_level()
+THOUGHT = HF.encode("<think>\nSo.</think", add_special_tokens=False)
+THINKABLE = HF.encode(">\nab", add_special_tokens=False)
+ALL_BUT_TWO = [token for token in range(260) if token not in HF.encode("!")]  # And <s>.
 
 
 def random_request(rng):
@@ -27,9 +33,15 @@ def random_request(rng):
         [{}, {"tensors": rows}, {"output_logits": "all"}, {"response_format": GRAMMAR}],
         [7, 1, 1, 1],
     )[0]
+    if "response_format" in extra and rng.random() < 0.5:
+        ids = ids[:5] + THOUGHT
+        extra["bad_token_ids"] = [token for token in range(260) if token not in THINKABLE]
+    if not extra and rng.random() < 0.2:
+        ids = [token + 1 for token in ids]  # Without "!", with which the stop begins.
+        extra = {"ignore_eos": False, "stop_words": ["!<s>"], "bad_token_ids": ALL_BUT_TWO}
     if rng.random() < 0.1:
         ids = rng.choice([[], [-1], [0] * 200, [[1]]])
-    keywords = {"stream": rng.random() < 0.5, **extra}
+    keywords = {"stream": rng.random() < 0.5, "ignore_eos": True, **extra}
     return ids, rng.choice([1, 3, 8, 20]), session if rng.random() < 0.6 else None, keywords
 
 
@@ -48,7 +60,7 @@ def test_every_request_ends_once_and_every_block_returns(talker, tiny, monkeypat
         rng, results = random.Random(seed), []
         for _ in range(REQUESTS // THREADS):
             ids, count, session, keywords = random_request(rng)
-            request, output = send(engine, ids, count, session, ignore_eos=True, **keywords)
+            request, output = send(engine, ids, count, session, **keywords)
             if rng.random() < 0.2:
                 if rng.random() < 0.5:
                     next(iter(output))
@@ -76,3 +88,13 @@ def test_every_request_ends_once_and_every_block_returns(talker, tiny, monkeypat
             np.testing.assert_allclose(output.tensors["logits"], expected, atol=3e-4)
             checked += 1
     assert checked > 20
+
+    thoughts, stopped = [], []
+    for state, output, session, keywords in results:
+        if state.status == Status.FINISH and not session and "bad_token_ids" in keywords:
+            text = HF.decode(output.tensors["output_ids"][: state.seq_len].tolist())
+            (stopped if "stop_words" in keywords else thoughts).append(text)
+    assert all("!<s>" not in text[:-1] for text in stopped)
+    answers = [text.partition("</think>")[2] for text in thoughts]
+    assert all(re.fullmatch(r"\n{0,4}[ab]{0,5}", answer) for answer in answers)
+    assert any(answers) and any(text.endswith("!<s>") for text in stopped)

@@ -1,0 +1,39 @@
+"""Says why no token could be sampled. The device reports only that none was."""
+
+import numpy as np
+
+from jaxmind.runtime.recipe import Recipe
+from jaxmind.sampling.constraints import MAX_PHRASE_LEN, Constraints
+from jaxmind.scheduling.sequence import Sequence
+from jaxmind.text.guide import Guide
+from jaxmind.text.masks import allowed_tokens
+
+_BANS = "bad_words, bad_token_ids and the stops that min_tokens holds back"
+
+
+def explain_dead_end(seq: Sequence, recipe: Recipe, guide: Guide | None) -> str:
+    vocab = int(recipe.settings.vocab)
+    allowed = allowed_tokens(guide)[:vocab] if guide else np.ones(vocab, bool)
+    if guide and not allowed.any():
+        return "response_format cannot be followed: the model has no token for what must come next"
+    if recipe.constraints:
+        banned = _banned(recipe.constraints, seq)
+        allowed[banned[banned < vocab]] = False
+    if allowed.any():
+        return (
+            "no token could be sampled: the logits are not finite, which float16 or a "
+            "logits_processor can cause"
+        )
+    if guide:
+        return f"response_format allows only tokens that are banned: remove some of {_BANS}"
+    return f"bans leave no token to sample: remove some of {_BANS}"
+
+
+def _banned(constraints: Constraints, seq: Sequence) -> np.ndarray:
+    """The tokens that `constrain` bans at the end of the sequence."""
+    tokens, values, until, phrases, _ = map(np.asarray, constraints)
+    output = [-1] * MAX_PHRASE_LEN + seq.tokens[seq.prompt_len :]
+    leads, lasts = phrases[:, :-1], phrases[:, -1]
+    begun = ((leads == -1) | (leads == output[1 - MAX_PHRASE_LEN :])).all(axis=1)
+    is_ban = (values == -np.inf) & (len(seq.tokens) < until)
+    return np.concatenate([tokens[is_ban], lasts[begun & (lasts >= 0)]])

@@ -1,0 +1,96 @@
+"""One sequence's way through its grammar. Only the tokens that it keeps advance its matcher."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from jaxmind.text.preamble import Preamble
+from jaxmind.text.schema.check import SchemaCheck
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+
+class GrammarError(ValueError):
+    """A fault of one request's grammar, which must not disturb the others."""
+
+
+class CompiledGrammar(NamedTuple):
+    matcher: "LLMatcher"  # At the start. Only copies advance.
+    vocabulary: "LLTokenizer"
+    check: SchemaCheck | None  # For what the matcher cannot enforce.
+
+
+class Guide:
+    def __init__(
+        self,
+        grammar: CompiledGrammar,
+        eos_ids: Collection[int],
+        min_tokens: float,
+        preamble: Preamble | None,
+    ) -> None:
+        self._grammar, self.matcher = grammar, grammar.matcher.deep_copy()
+        self.eos_ids, self._min_tokens = eos_ids, min_tokens
+        self.preamble = preamble  # None once the answer has begun.
+        self._preamble_len = 0
+        self._answer: list[int] = []
+
+    @property
+    def vocab(self) -> int:
+        return self._grammar.vocabulary.vocab_size
+
+    @property
+    def is_thinking(self) -> bool:
+        return self.preamble is not None and self.preamble.is_thinking
+
+    def advance(self, token: int) -> bool:
+        """Take a sample. True if nothing may follow it."""
+        if token in self.eos_ids:
+            self.check()
+            return True
+        if self.preamble and (self.is_thinking or not self.matcher.validate_tokens([token])):
+            self.preamble.advance(token)
+            self._preamble_len += 1
+            return False
+        self.preamble = None
+        self._answer.append(token)
+        if not self.matcher.consume_token(token):
+            self.check()
+        return self.matcher.is_stopped()
+
+    def check(self) -> None:
+        if self.matcher.is_error():
+            raise GrammarError(f"response_format cannot be followed: {cause_of(self.matcher)}")
+
+    def may_end(self, mask: np.ndarray) -> bool:
+        """The end waits for the grammar, and for `min_tokens` if there is any other way on."""
+        if self.is_thinking or not self.matcher.is_accepting():
+            return False
+        return self._preamble_len + len(self._answer) >= self._min_tokens or not mask.any()
+
+    def is_whole(self, kept: int, overhang: str) -> bool:
+        """Whether the grammar is satisfied by what a stop leaves: the first `kept` tokens, and
+        then some text. If so, that is the answer from now on."""
+        vocabulary, kept = self._grammar.vocabulary, kept - self._preamble_len
+        if self.is_thinking or kept < 0:
+            return False
+        loses_text = not all(map(vocabulary.is_special_token, self._answer[kept:]))
+        if not loses_text and self.matcher.is_accepting():
+            return True
+        self._answer[kept:] = vocabulary.tokenize_str(overhang)
+        matcher = self._grammar.matcher.deep_copy()
+        return matcher.consume_tokens(self._answer) and matcher.is_accepting()
+
+    def schema_fault(self) -> str | None:
+        """What the finished answer has wrong, of all that the matcher could not enforce."""
+        _, vocabulary, check = self._grammar
+        return check.fault(vocabulary.decode_str(self._answer)) if check else None
+
+
+def cause_of(matcher: "LLMatcher") -> str:
+    error = matcher.get_error().replace("<non-verbose/>", "").strip()
+    if "NoExtension" in error:
+        return "no output satisfies it"
+    # The indented lines only quote the grammar, and point into it.
+    return " ".join(line for line in error.splitlines() if line[:1].strip())

@@ -1,0 +1,64 @@
+"""Finds out whether a prompt leaves the model in the middle of a thought."""
+
+import re
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+from jaxmind.text.tokenizer import Tokenizer
+
+# Each opening tag, and the one that ends its thought.
+TAGS = {
+    "<think>": "</think>",
+    "[THINK]": "[/THINK]",  # Magistral, Ministral
+    "<thought>": "</thought>",  # EXAONE Deep
+    "<seed:think>": "</seed:think>",
+    "◁think▷": "◁/think▷",  # Kimi
+    "<thinking>": "</thinking>",
+}
+_OPENING = re.compile("|".join(map(re.escape, TAGS)))
+_WITHIN_A_SENTENCE = re.compile(r"""([\w,] |["'`(])\Z""")
+_THEN_A_BREAK = re.compile(r" *(\n|\Z)")
+_QUESTION = "placeholderforthequestion"
+
+
+class OpenThought(NamedTuple):
+    end_tag: str
+    text: str  # What the prompt has of it.
+
+
+class ThoughtFinder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        tags = {*TAGS, *TAGS.values()}
+        # DeepSeek's role tokens are not special, but have bars as most families' do.
+        self._turn_marks = frozenset(
+            token
+            for text, token in tokenizer.added_ids.items()
+            if text not in tags
+            and (text in tokenizer.special_ids or re.fullmatch("<[|\uff5c].+>", text))
+        )
+
+    def open_thought(self, prompt: list[int]) -> OpenThought | None:
+        """Only the last turn counts, so that a user may mention a tag."""
+        start = len(prompt)
+        while start and prompt[start - 1] not in self._turn_marks:
+            start -= 1
+        text = self._tokenizer.decode_with_special(prompt[start:])
+        if not _OPENING.search(text):
+            return None
+        for boundary in filter(None, (self._reply_header, *TAGS.values())):
+            text = text.rpartition(boundary)[2]
+        for tag in _OPENING.finditer(text):
+            before = text[max(0, tag.start() - 2) : tag.start()]
+            if _THEN_A_BREAK.match(text, tag.end()) or not _WITHIN_A_SENTENCE.search(before):
+                return OpenThought(TAGS[tag[0]], text[tag.end() :])
+        return None
+
+    @cached_property
+    def _reply_header(self) -> str:
+        """What the chat template puts between a question and its reply. It may be plain text."""
+        with suppress(ValueError):  # The model may have no template.
+            chat = self._tokenizer.render_chat([{"role": "user", "content": _QUESTION}], {})
+            return _OPENING.split(chat.rpartition(_QUESTION)[2])[0].strip()
+        return ""
