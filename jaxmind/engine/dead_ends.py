@@ -15,7 +15,10 @@ def explain_dead_end(seq: Sequence, recipe: Recipe, guide: Guide | None) -> str:
     vocab = int(recipe.settings.vocab)
     allowed = allowed_tokens(guide)[:vocab] if guide else np.ones(vocab, bool)
     if guide and not allowed.any():
-        return "response_format cannot be followed: the model has no token for what must come next"
+        return (
+            "response_format cannot be followed: it demands EOS, or a token that the model lacks, "
+            "before its end; leave that token out"
+        )
     if recipe.constraints:
         banned = _banned(recipe.constraints, seq)
         allowed[banned[banned < vocab]] = False

@@ -65,7 +65,7 @@ class Guide:
 
     def may_end(self, mask: np.ndarray) -> bool:
         """The end waits for the grammar, and for `min_tokens` if there is any other way on."""
-        if self.is_thinking or not self.matcher.is_accepting():
+        if not self.matcher.is_accepting() or self.is_thinking:
             return False
         return self._preamble_len + len(self._answer) >= self._min_tokens or not mask.any()
 

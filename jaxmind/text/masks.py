@@ -21,12 +21,13 @@ def fill_masks(guides: Mapping[int, Guide], masks: np.ndarray) -> None:
     """Set, in each guide's row, a bit for every token that may come next. Others are spoilt."""
     if not guides:
         return
-    if answering := {row: guide for row, guide in guides.items() if not guide.is_thinking}:
-        _compute_masks(answering, masks)
+    preambles = {row: guide.preamble for row, guide in guides.items() if guide.preamble}
+    thinking = {row for row, preamble in preambles.items() if preamble.is_thinking}
+    if len(thinking) < len(guides):
+        _compute_masks({row: guides[row] for row in guides if row not in thinking}, masks)
     bits, first = masks.view(np.uint32), next(iter(guides.values()))
-    for row, guide in guides.items():
-        if guide.preamble:
-            bits[row] = guide.preamble.mask() | (bits[row] if row in answering else 0)
+    for row, preamble in preambles.items():
+        bits[row] = preamble.mask() if row in thinking else preamble.mask() | bits[row]
     ends = [(token >> 5, np.uint32(1 << (token & 31))) for token in first.eos_ids]
     for word, bit in ends:
         bits[:, word] &= ~bit

@@ -58,7 +58,10 @@ class ThoughtFinder:
     @cached_property
     def _reply_header(self) -> str:
         """What the chat template puts between a question and its reply. It may be plain text."""
-        with suppress(ValueError):  # The model may have no template.
-            chat = self._tokenizer.render_chat([{"role": "user", "content": _QUESTION}], {})
+        question = [{"role": "user", "content": _QUESTION}]
+        with suppress(Exception):  # There may be no template, and a template can raise anything.
+            chat = self._tokenizer.hf.apply_chat_template(
+                question, tokenize=False, add_generation_prompt=True
+            )
             return _OPENING.split(chat.rpartition(_QUESTION)[2])[0].strip()
         return ""

@@ -10,8 +10,6 @@ from jaxmind.protocol.errors import RequestError, check_outcome
 from tests.support import tokenizers
 from tests.support.checkpoints import SMALL
 
-EOS = 259
-
 
 def schema(value):
     return {"type": "json_schema", "json_schema": {"schema": value}}
@@ -88,6 +86,7 @@ def test_a_stop_is_an_error_unless_what_it_leaves_satisfies_the_grammar(llm):
 def test_bans_that_leave_no_token_are_the_requests_fault(llm):
     assert_refused(run(llm, choice("a"), bad_words=["a"]), "^response_format .* banned")
     assert_refused(run(llm, choice("ab"), bad_words=["ab"]), "^response_format .* banned")
+    assert_refused(run(llm, {"type": "lark", "lark": 'start: "a" </s>'}), "demands EOS")
     assert_refused(run(llm, None, stop_token_ids=range(260), min_tokens=1), "^bans leave no token")
 
 

@@ -1,6 +1,7 @@
 """A real checkpoint, from the hub."""
 
 import pytest
+from pydantic import BaseModel
 
 from jaxmind import LLM, SamplingParams
 from tests.support.checkpoints import SMOLLM, Checkpoint
@@ -11,6 +12,10 @@ STORY = "Once upon a time, in a village by the sea, there lived an old fisherman
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n", STORY, STORY + " Every morning, he"]
 SETTINGS = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "kvcache_block_size": 16}
 COUNT = 24
+
+
+class City(BaseModel):
+    city: str
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +41,12 @@ def test_greedy_text_and_chat_under_chunking_hits_and_preemption(reference):
 
         conversation = [{"role": "user", "content": "What is the capital of Spain?"}]
         [reply] = llm.chat(conversation, SamplingParams(0, 40))
+
+        [stopped] = llm.generate(["Hi"], SamplingParams(stop=["<|im_start|>"], logit_bias={1: 100}))
+        assert (stopped.token_ids, stopped.text, stopped.finish_reason) == ([1], "", "stop")
+        schema = {"type": "json_schema", "json_schema": {"schema": City.model_json_schema()}}
+        [city] = llm.chat(conversation, SamplingParams(0, 40, response_format=schema))
+        assert City.model_validate_json(city.text, extra="forbid").city == "Madrid"
     prompt = tokenizer.apply_chat_template(conversation, add_generation_prompt=True)["input_ids"]
     assert reply.prompt_token_ids == prompt
     assert reply.token_ids == model.greedy(prompt, 40)

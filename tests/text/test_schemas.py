@@ -233,6 +233,7 @@ OLD = {"$schema": "http://json-schema.org/draft-04/schema#"}
         ({"propertyNames": {"maxLength": 1}}, A, {"aa": 1}),
         ({"prefixItems": [{}], "unevaluatedItems": False}, [1], [1, 2]),
         ({"pattern": r"^(?!ab)[a-c]+(?<!c)$"}, "ba", "aba"),
+        ({"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, "-1.5", "-."),  # pydantic 2.12's Decimal.
         ({"pattern": r"^(a|b)\1$"}, "aa", "ab"),
         ({"pattern": r"\bcat\b"}, "a cat", "cats"),
         ({"format": "date"}, "2024-02-29", "2023-02-29"),
@@ -282,7 +283,7 @@ def test_a_check_that_takes_too_long_is_a_failure(monkeypatch):
         ({"pattern": "("}, "cannot be read"),
         ({"properties": {"a": 1}}, "1 is not a schema"),
         ({"required": True}, "required is True"),
-        ({"$dynamicRef": "#a"}, r"\$dynamicRef"),
+        ({"not": {"$dynamicRef": "#a"}}, r"\$dynamicRef"),
         ({"allOf": [listing(f"k{i}") for i in range(50)]}, "too complex"),
         (False, "nsatisfiable"),
     ],

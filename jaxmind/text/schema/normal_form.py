@@ -28,7 +28,7 @@ _KEYWORDS: dict[str, Any] = {
     **dict.fromkeys([*_SCHEMA_LISTS, "enum", "required"], list),
     **dict.fromkeys([*_SCHEMA_MAPS, "dependentRequired", "discriminator"], dict),
     **dict.fromkeys([*_COUNTS, *BOUNDS, "multipleOf"], int | float),
-    **dict.fromkeys(["$ref", "$dynamicRef", "$recursiveRef", "pattern", "format"], str),
+    **dict.fromkeys(["$ref", "pattern", "format"], str),
     "type": str | list,
     "uniqueItems": bool,
     "const": object,
@@ -98,6 +98,8 @@ class _References:
             raise ValueError(f"{brief(schema)} is not a schema: use an object, true or false")
         node = {}
         for keyword, value in _modernise(schema).items():
+            if keyword in ("$dynamicRef", "$recursiveRef"):
+                raise ValueError(f"{keyword} is not supported: use $ref")
             if keyword not in _KEYWORDS:
                 continue
             if not isinstance(value, _KEYWORDS[keyword]):
