@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxmind.text.grammar import Guide
+from jaxmind.text.guide import Guide
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor
@@ -21,14 +21,26 @@ def fill_masks(guides: Mapping[int, Guide], masks: np.ndarray) -> None:
     """Set, in each guide's row, a bit for every token that may come next. Others are spoilt."""
     if not guides:
         return
-    _compute_masks(guides, masks)
+    preambles = {row: guide.preamble for row, guide in guides.items() if guide.preamble}
+    thinking = {row for row, preamble in preambles.items() if preamble.is_thinking}
+    if len(thinking) < len(guides):
+        _compute_masks({row: guides[row] for row in guides if row not in thinking}, masks)
     bits, first = masks.view(np.uint32), next(iter(guides.values()))
+    for row, preamble in preambles.items():
+        bits[row] = preamble.mask() if row in thinking else preamble.mask() | bits[row]
     ends = [(token >> 5, np.uint32(1 << (token & 31))) for token in first.eos_ids]
     for word, bit in ends:
         bits[:, word] &= ~bit
     ending = [row for row, guide in guides.items() if guide.may_end(bits[row])]
     for word, bit in ends:
         bits[ending, word] |= bit
+
+
+def allowed_tokens(guide: Guide) -> np.ndarray:
+    """One guide's mask, as a bool for each of the model's logits."""
+    masks = np.zeros((1, -(-guide.vocab // 32)), np.int32)
+    fill_masks({0: guide}, masks)
+    return np.unpackbits(masks.view(np.uint8), count=guide.vocab, bitorder="little").astype(bool)
 
 
 def _compute_masks(guides: Mapping[int, Guide], masks: np.ndarray) -> None:

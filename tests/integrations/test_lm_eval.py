@@ -126,14 +126,14 @@ def test_repeats_differ_and_reruns_agree(backends):
     assert runs[0] == runs[1] and len({*runs[0], *runs[2]}) == 6
 
 
-def test_a_template_that_refuses_a_system_message_goes_without(backends, monkeypatch):
+def test_a_template_that_refuses_a_system_message_gets_it_in_the_users_turn(backends, monkeypatch):
     template = (
         "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' else m.content }}"
     )
     chat = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
-    for lm in backends():
-        monkeypatch.setattr(lm.tokenizer, "chat_template", template + "{% endfor %}")
-        assert lm.apply_chat_template(chat) == "b"
+    ours, _ = backends()
+    monkeypatch.setattr(ours.tokenizer, "chat_template", template + "{% endfor %}")
+    assert ours.apply_chat_template(chat) == "a\n\nb"
 
 
 @pytest.mark.parametrize(
