@@ -169,7 +169,7 @@ def test_a_tied_model_that_was_saved_without_its_outer_module(tiny, tmp_path):
 
 def test_a_batch_jobs_fingerprint_follows_the_weights_that_are_loaded(tiny, tmp_path):
     def fingerprint(folder):
-        return describe_model(Source(folder), EngineConfig())["weights"]
+        return describe_model(Source(folder), EngineConfig(), 1)["weights"]
 
     tiny().model.save_pretrained(tmp_path, **SHARDED)
     expected = fingerprint(tiny().folder)

@@ -4,7 +4,7 @@ Stored jobs are compared with these values, so computing one differently needs a
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -35,15 +35,19 @@ _SIDE_FILES = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "merges.txt"),
 )
-_WINDOWS, _WINDOW_BYTES = 16, 4096  # Of each tensor: 19 MB in all for an 8B Llama.
+_CHUNK_BYTES = 1 << 20
+_WINDOWS, _WINDOW_BYTES = 16, 4096  # What format version 1 reads of each tensor.
 
 
-def describe_model(source: Source, config: EngineConfig) -> dict[str, str]:
+def describe_model(source: Source, config: EngineConfig, format_version: int) -> dict[str, str]:
     paths = [source.folder / name for name in _SIDE_FILES]
     files = {path.name: digest_file(path) for path in paths if path.is_file()}
     if config.load_format == "dummy":
         return files | {"weights": "dummy"}
-    tensors = source.read_json(MANIFEST).get("digests") if is_converted(source) else _sample(source)
+    if is_converted(source):
+        tensors = source.read_json(MANIFEST).get("digests")
+    else:
+        tensors = _tensors(source, _digest_windows if format_version == 1 else _digest_whole)
     return files | {
         "weights": xxhash.xxh3_128_hexdigest(json.dumps(tensors, sort_keys=True).encode())
     }
@@ -61,7 +65,7 @@ def describe_settings(config: EngineConfig, sampling: Mapping[str, Any]) -> dict
 def digest_file(path: Path) -> str:
     digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
+        while chunk := file.read(_CHUNK_BYTES):
             digest.update(chunk)
     return digest.hexdigest()
 
@@ -89,8 +93,7 @@ def _settings(config: EngineConfig, sampling: Mapping[str, Any]) -> dict[str, An
     return json.loads(json.dumps(kept))
 
 
-def _sample(source: Source) -> dict[str, Any]:
-    """Some of every tensor, since fine-tuning may change only a few of them."""
+def _tensors(source: Source, digest: Callable[[IO[bytes], int, int], str]) -> dict[str, Any]:
     tensors = {}
     # The reader fetches the files, and checks their headers.
     for path in sorted(set(SafetensorsReader(source).files.values())):
@@ -100,8 +103,17 @@ def _sample(source: Source) -> dict[str, Any]:
             base = file.tell()
             for name, tensor in header.items():
                 start, end = (base + offset for offset in tensor["data_offsets"])
-                tensors[name] = tensor["dtype"], tensor["shape"], _digest_windows(file, start, end)
+                tensors[name] = tensor["dtype"], tensor["shape"], digest(file, start, end)
     return tensors
+
+
+def _digest_whole(file: IO[bytes], start: int, end: int) -> str:
+    """Fine-tuning may change only a few rows, such as those of new tokens."""
+    digest = xxhash.xxh3_64()
+    file.seek(start)
+    for at in range(start, end, _CHUNK_BYTES):
+        digest.update(file.read(min(_CHUNK_BYTES, end - at)))
+    return digest.hexdigest()
 
 
 def _digest_windows(file: IO[bytes], start: int, end: int) -> str:

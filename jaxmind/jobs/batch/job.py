@@ -4,7 +4,7 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from tqdm import tqdm
@@ -27,7 +27,7 @@ from jaxmind.jobs.batch.index import Index
 from jaxmind.jobs.batch.journal import Journal
 from jaxmind.jobs.batch.progress import Outcome, Progress
 from jaxmind.jobs.batch.spec import Job
-from jaxmind.jobs.batch.state import State, earlier_state, write_state
+from jaxmind.jobs.batch.state import FORMAT_VERSION, State, earlier_state, write_state
 from jaxmind.models.families import read_spec
 from jaxmind.protocol.plain import rehearse
 from jaxmind.sampling_defaults import read_sampling_defaults
@@ -54,7 +54,8 @@ class EngineFailure(RuntimeError):
 
 def run_job(job: Job) -> Summary:
     earlier = stored = earlier_state(job.output)
-    if stored and stored.format_version == 1:
+    version = stored.format_version if stored else FORMAT_VERSION
+    if stored and version == 1:
         job, earlier = version1.migrate(job, stored)
     settings = {"max_model_len": None, **job.settings}
     config = EngineConfig.from_keywords(settings)
@@ -62,7 +63,7 @@ def run_job(job: Job) -> Summary:
     form = choose_format(rows, job.reading.parser(), job.sampling, job.model)
     index = Index(rows, form)
     source, hf_config = find_model(job.model, config)
-    fingerprint = _fingerprint(job, source, config, form)
+    fingerprint = _fingerprint(job, source, config, form, version)
     context = _longest_context(config, hf_config)
     index.check_unchanged()
     with closing(Journal(job.output)) as journal:
@@ -76,9 +77,7 @@ def run_job(job: Job) -> Summary:
         with jaxmind.LLM(job.model, **settings) as llm:
             rehearse(llm, SamplingParams(**form.sampling), job.reading.chat)
             progress.reopen(llm.max_model_len)
-            state = State(fingerprint, llm.max_model_len)
-            if earlier:
-                state = replace(state, format_version=earlier.format_version)
+            state = State(version, fingerprint, llm.max_model_len)
             if state != earlier:
                 write_state(job.output, state)
             summary, tasks = _summary(progress), index.tasks(progress.flags(Outcome.TO_DO))
@@ -86,7 +85,9 @@ def run_job(job: Job) -> Summary:
     return summary
 
 
-def _fingerprint(job: Job, source: Source, config: EngineConfig, form: Format) -> Fingerprint:
+def _fingerprint(
+    job: Job, source: Source, config: EngineConfig, form: Format, version: int
+) -> Fingerprint:
     defaults = {}
     if config.generation_config == "auto":
         defaults = read_sampling_defaults(source.read_json("generation_config.json", optional=True))
@@ -98,7 +99,11 @@ def _fingerprint(job: Job, source: Source, config: EngineConfig, form: Format) -
         "shard": f"{job.shard}/{job.shards}",
         **asdict(job.reading),
     }
-    return {"model": describe_model(source, config), "input": reading, "settings": settings}
+    return {
+        "model": describe_model(source, config, version),
+        "input": reading,
+        "settings": settings,
+    }
 
 
 def _longest_context(config: EngineConfig, hf_config: dict[str, Any]) -> int:

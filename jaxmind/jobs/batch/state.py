@@ -13,9 +13,9 @@ FORMAT_VERSION = 2
 
 @dataclass(frozen=True)
 class State:
+    format_version: int  # A job keeps the one that it began with.
     fingerprint: Fingerprint
     context_tokens: int  # `max_model_len` as it was in force: a small KV pool lowers it.
-    format_version: int = FORMAT_VERSION  # A job keeps the one that it began with.
 
 
 def earlier_state(output: Path) -> State | None:
@@ -64,5 +64,5 @@ def _read_state(output: Path) -> State | None:
             "fingerprint": {"model": {}, "input": {}, "settings": {}} as fingerprint,
             "context_tokens": int(tokens),
         }:
-            return State(fingerprint, tokens, version)
+            return State(version, fingerprint, tokens)
     raise ValueError(f"{path} is damaged, or is not a job's state: choose another output")

@@ -191,7 +191,7 @@ def test_large_tensors_are_sampled_as_in_format_version_1(tmp_path):
             old.unlink()
         for number, tensors in enumerate(shards):
             save_file(tensors, tmp_path / f"model-{number}.safetensors")
-        return describe_model(Source(tmp_path), EngineConfig())["weights"]
+        return describe_model(Source(tmp_path), EngineConfig(), 1)["weights"]
 
     large, small = np.arange(100_000, dtype="<f4"), np.ones(3, "<f4")
     stored = "ada8ced958a2fe4122a416643bf9a677"
@@ -200,13 +200,24 @@ def test_large_tensors_are_sampled_as_in_format_version_1(tmp_path):
     assert identity({"a": large, "b": small}) != stored
 
 
+def test_a_new_job_notices_one_changed_weight(tmp_path):
+    def identity():
+        save_file({"a": large}, tmp_path / "model.safetensors")
+        return describe_model(Source(tmp_path), EngineConfig(), 2)["weights"]
+
+    large = np.arange(300_000, dtype="<f4")
+    before = identity()
+    large[270_000] = 0
+    assert identity() != before
+
+
 def test_a_converted_model_is_known_by_its_checksums(tmp_path):
     folder = shutil.copytree(DATA / "converted-v1", tmp_path / "model")
-    before = describe_model(Source(folder), EngineConfig())
+    before = describe_model(Source(folder), EngineConfig(), 2)
     manifest = json.loads((folder / "jaxmind.json").read_text())
     manifest["digests"]["norm.scale"] = "0"
     (folder / "jaxmind.json").write_text(json.dumps(manifest))
-    assert describe_model(Source(folder), EngineConfig())["weights"] != before["weights"]
+    assert describe_model(Source(folder), EngineConfig(), 2)["weights"] != before["weights"]
 
 
 @pytest.mark.integration
