@@ -76,7 +76,7 @@ class Dispatcher:
             taps={tap: firsts[extent] for tap, extent in wanted.items() if extent},
             memo=history.memo,
             leaves_memo=lasting,
-            decode=None if config.skip_special_tokens else self.decoder(config),
+            decode=self._decoder(config),
             bans_special_stops=True,
             shows_stop=config.include_stop_str_in_output,
         )
@@ -86,11 +86,10 @@ class Dispatcher:
             raise ValueError(generation.error)
         return generation
 
-    def decoder(self, config: GenerationConfig) -> Callable[[list[int]], str] | None:
-        if (tokenizer := self.intake.tokenizer) is None:
+    def _decoder(self, config: GenerationConfig) -> Callable[[list[int]], str] | None:
+        """None for the engine's own, which skips special tokens."""
+        if config.skip_special_tokens or (tokenizer := self.intake.tokenizer) is None:
             return None
-        if config.skip_special_tokens:
-            return tokenizer.decode
         return partial(tokenizer.decode_with_special, spaced=config.spaces_between_special_tokens)
 
     def _hear(

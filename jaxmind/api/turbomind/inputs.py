@@ -1,6 +1,5 @@
 """Reads a request's tensors: TurboMind's InputProcessor, as far as it runs on the host."""
 
-import logging
 from collections.abc import Mapping, Sized
 from typing import Any
 
@@ -11,8 +10,6 @@ from jaxmind.api.turbomind.status import Refusal, Status
 from jaxmind.engine.intake import Intake
 from jaxmind.runtime.embeddings import Span
 from jaxmind.validation import as_array, brief, check_names
-
-logger = logging.getLogger(__name__)
 
 _NAMES = ("input_ids", "input_embeddings", "input_embedding_ranges")
 
@@ -26,7 +23,7 @@ def read_inputs(tensors: object, intake: Intake) -> tuple[list[int], tuple[Span,
     ids = read_ids(given, intake)
     if ranges is None:
         if embeddings is not None:
-            logger.warning("input_embeddings replace nothing without input_embedding_ranges")
+            raise ValueError("input_embeddings need input_embedding_ranges")
         return ids, ()
     if embeddings is None:
         raise ValueError("input_embedding_ranges need input_embeddings")

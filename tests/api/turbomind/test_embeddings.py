@@ -110,7 +110,8 @@ def test_bad_embeddings_are_invalid(engine, tensors, message):
     assert re.search(message, state.message)
 
 
-def test_without_ranges_nothing_is_replaced(engine, tiny, caplog):
-    for tensors in ({"input_embeddings": ROWS}, patch(ROWS) | {"input_embedding_ranges": []}):
-        assert run(engine, MORE, tensors=tensors).tokens == MORE + tiny().greedy(MORE, 6)
-    assert "replace nothing" in caplog.text
+def test_embeddings_need_ranges_which_may_be_none_at_all(engine, tiny):
+    state = send(engine, MORE, 1, tensors={"input_embeddings": ROWS})[1].wait(0)
+    assert state.status == Status.INVALID and "need input_embedding_ranges" in state.message
+    tensors = patch(ROWS) | {"input_embedding_ranges": []}
+    assert run(engine, MORE, tensors=tensors).tokens == MORE + tiny().greedy(MORE, 6)
