@@ -1,4 +1,6 @@
+import logging
 import os
+import signal
 
 import jax
 import pytest
@@ -11,6 +13,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # PyTorch's idle threads spin, an
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
     if config.option.markexpr != "gpu":
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 8)
@@ -47,6 +50,13 @@ def quick_compilation(request, monkeypatch):
         if jax.__version_info__ < (0, 11):
             options["xla_cpu_use_fusion_emitters"] = False
         monkeypatch.setattr(Programs, "_options", lambda *_: options)
+
+
+@pytest.fixture(autouse=True)
+def usual_log_level():
+    """The command and the pipeline set it for the whole process."""
+    yield
+    logging.getLogger("jaxmind").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from tests.support.eval_tasks import write_stand_in_datasets
 from tests.support.pages import anchors, blocks, examples, links, run_examples
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Naming `bash` or `py` must not get an example past the tests.
 LANGUAGES = {"sh", "python", "json", "yaml", "toml", "jinja", "text", ""}
 
