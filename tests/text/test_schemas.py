@@ -205,6 +205,7 @@ def test_an_object_that_lists_properties_gets_no_others(schema, listed, invented
         ({"$id": "urn:x", "$ref": "#/$defs/a~1b%20", "$defs": {"a/b ": {"const": 1}}}, 1),
         ({"$id": "https://a.test/x", "$ref": "y", "$defs": {"y": {"$id": "y", "const": 1}}}, 1),
         ({"type": "array", "items": {"$ref": "#"}}, [[[]], []]),
+        ({"items": {"id": "label", "$ref": "#/$defs/x"}, "$defs": {"x": {"const": 1}}}, [1]),
     ],
 )  # fmt: skip
 def test_what_a_schema_allows_expressly_stays_allowed(schema, value):
@@ -238,6 +239,11 @@ OLD = {"$schema": "http://json-schema.org/draft-04/schema#"}
         ({"pattern": r"\bcat\b"}, "a cat", "cats"),
         ({"format": "date"}, "2024-02-29", "2023-02-29"),
         ({"maximum": 2**60 - 1, "type": "integer"}, 5, 2**60),
+        (
+            OLD | {"items": {"$ref": "#x"}, "definitions": {"x": {"id": "#x", "enum": [1]}}},
+            [1],
+            [2],
+        ),
         (OLD | {"minimum": 1, "exclusiveMinimum": True}, 2, 1),
         (OLD | listing("a", "b", dependencies={"b": ["a"]}), AB, {"b": 1}),
         ({"not": {"const": 1}, "x-guidance": {"lenient": True}}, 2, 1),

@@ -65,6 +65,9 @@ class _References:
         self._bases: dict[int, str] = {}  # What each object's references are relative to.
         self._targets: list[Any] = []
         self._numbers: dict[int, int] = {}
+        # After draft 4, "id" is no keyword, and people use it as a label.
+        draft = str(document.get("$schema")) if isinstance(document, dict) else ""
+        self._id_keyword = "id" if "draft-04" in draft else "$id"
         self._index(document, "")
 
     def read(self) -> Node:
@@ -78,7 +81,7 @@ class _References:
             for item in value:
                 self._index(item, base)
         elif isinstance(value, dict):
-            if isinstance(name := value.get("$id", value.get("id")), str):
+            if isinstance(name := value.get("$id", value.get(self._id_keyword)), str):
                 uri = urljoin(base, name).removesuffix("#")
                 self._named.setdefault(uri, value)
                 base = urldefrag(uri).url
