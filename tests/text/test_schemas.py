@@ -256,6 +256,13 @@ def test_no_keyword_is_ignored(schema, good, bad):
     assert verdict(schema, good) == "fine" != verdict(schema, bad)
 
 
+@pytest.mark.parametrize("value", [{}, A, {"b": 1}, AB])
+def test_a_property_may_say_itself_that_it_is_required(value):
+    marked = {name: {"type": "integer", "required": name == "a"} for name in "ab"}
+    schema = {"type": "object", "properties": marked}
+    assert (verdict(schema, value) == "fine") == jsonschema.Draft3Validator(schema).is_valid(value)
+
+
 def test_keywords_newer_than_the_declared_draft_count_too():
     assert verdict(OLD | {"const": 1}, 2) == "masked"
 
@@ -288,7 +295,7 @@ def test_a_check_that_takes_too_long_is_a_failure(monkeypatch):
         ({"$ref": "#/$defs/missing"}, "is not in the schema"),
         ({"pattern": "("}, "cannot be read"),
         ({"properties": {"a": 1}}, "1 is not a schema"),
-        ({"required": True}, "required is True"),
+        ({"required": "a"}, "required is 'a'"),
         ({"not": {"$dynamicRef": "#a"}}, r"\$dynamicRef"),
         ({"allOf": [listing(f"k{i}") for i in range(50)]}, "too complex"),
         (False, "nsatisfiable"),

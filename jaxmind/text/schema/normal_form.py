@@ -139,6 +139,11 @@ class _References:
 def _modernise(schema: Node) -> Node:
     """Older drafts' ways to say the same."""
     node = dict(schema)
+    if isinstance(node.get("required"), bool):  # Draft 3 marks the property itself.
+        del node["required"]
+    if marked := _marked_as_required(node.get("properties")):
+        listed = node.get("required", [])
+        node["required"] = list(dict.fromkeys(listed + marked))
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
@@ -150,3 +155,8 @@ def _modernise(schema: Node) -> Node:
     if isinstance(node.get("discriminator"), str):
         node["discriminator"] = {"propertyName": node["discriminator"]}
     return node
+
+
+def _marked_as_required(properties: Any) -> list[str]:
+    parts = properties.items() if isinstance(properties, dict) else ()
+    return [name for name, part in parts if isinstance(part, dict) and part.get("required") is True]
