@@ -238,7 +238,10 @@ OLD = {"$schema": "http://json-schema.org/draft-04/schema#"}
         ({"pattern": r"^(a|b)\1$"}, "aa", "ab"),
         ({"pattern": r"\bcat\b"}, "a cat", "cats"),
         ({"format": "date"}, "2024-02-29", "2023-02-29"),
+        ({"maximum": 2**59 - 1, "type": "integer"}, 5, 2**59),
         ({"maximum": 2**60 - 1, "type": "integer"}, 5, 2**60),
+        ({"minimum": -(2**63), "maximum": 2**63 - 1, "type": "integer"}, -5, 2**63),
+        ({"minimum": -3.4e38, "exclusiveMaximum": 3.4e38, "type": "number"}, 0.5, -1e39),
         (
             OLD | {"items": {"$ref": "#x"}, "definitions": {"x": {"id": "#x", "enum": [1]}}},
             [1],

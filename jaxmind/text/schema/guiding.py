@@ -17,6 +17,7 @@ _UNGUIDED |= {"dependentRequired", "dependentSchemas", "propertyNames"}
 _UNGUIDED |= {"unevaluatedItems", "unevaluatedProperties"}
 _IN_PLACE = ("$ref", "allOf", "anyOf", "oneOf")  # Their schemas apply to the value itself.
 _EXACT_INTEGERS = 2**53  # llguidance holds numbers as floats.
+_MAX_BOUND = 10**18  # llguidance cannot spell a range whose ends outgrow 64 bits.
 _MAX_SPELLED_SET = 5  # Five members make 326 arrays.
 _MAX_STEPS = 1_000_000  # Partners can multiply. This is a second or two.
 
@@ -120,6 +121,7 @@ class _Rewriter:
         if "uniqueItems" in node and self._guide_set(node, out):
             lost.remove("uniqueItems")
         kept = [not lost, _guide_string(out), _guide_size(out, partners), _has_exact_numbers(out)]
+        kept.append(_guide_range(out))
         self._is_enough &= all(kept)
         return out
 
@@ -238,6 +240,15 @@ def _guide_size(out: Node, partners: list[Node]) -> bool:
     for key in counts:
         del out[key]
     return False
+
+
+def _guide_range(out: Node) -> bool:
+    """Drop bounds that are too far out, such as those of int64 or float32. True if none was."""
+    far = [key for key in ("minimum", "exclusiveMinimum") if out.get(key, 0) < -_MAX_BOUND]
+    far += [key for key in ("maximum", "exclusiveMaximum") if out.get(key, 0) > _MAX_BOUND]
+    for key in far:
+        del out[key]
+    return not far
 
 
 def _has_exact_numbers(out: Node) -> bool:
