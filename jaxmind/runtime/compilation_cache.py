@@ -33,22 +33,26 @@ def cache_folder(platform: str) -> Path | None:
     return caches / "jaxmind" / "programs"
 
 
-def evict(folder: Path) -> None:
-    """Deletes the least recently used files until the rest fit. Other processes may do so too."""
+def evict(folder: Path) -> int:
+    """Deletes the least recently used files until the rest fit, and returns the bytes left free.
+    Other processes may do so too."""
     files = []
     for parent, _, names in os.walk(folder):
         for path in (Path(parent, name) for name in names):
             with suppress(OSError):
                 status = path.lstat()
                 files.append((status.st_mtime, status.st_size, path))
-    excess = sum(size for _, size, _ in files) - _max_bytes()
+    room = _max_bytes() - sum(size for _, size, _ in files)
+    if room >= 0:
+        return room
     for _, size, path in sorted(files):
-        if excess <= 0:
-            return
-        excess -= size
+        if room >= _max_bytes() // 10:  # With less, a full cache would be scanned at every write.
+            break
+        room += size
         with suppress(OSError):
             path.unlink()
             path.parent.rmdir()  # Succeeds only after an engine's last program.
+    return room
 
 
 def _max_bytes() -> int:

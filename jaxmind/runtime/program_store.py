@@ -11,6 +11,7 @@ import pickle
 import platform
 import re
 import tempfile
+import threading
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -46,6 +47,8 @@ class ProgramStore:
         self._place = {"backend": own[0].client, "execution_devices": own}
         self._folder: Path | None = None
         self._writable = True
+        self._room = 0  # Bytes that may be written before the cache is scanned, which is slow.
+        self._counting = threading.Lock()
         if (root := cache_folder(own[0].platform)) is None:
             return
         if not _all_is_as_imported():
@@ -87,7 +90,7 @@ class ProgramStore:
             program = lowered.compile(options)
         if self._writable and _all_is_as_imported():
             try:
-                _write(self._folder / name, pickle.dumps(serialize_executable.serialize(program)))
+                self._keep(self._folder / name, program)
             except Exception as error:
                 logger.warning(
                     "Cannot keep compiled programs in %s, so every start compiles: %s",
@@ -95,7 +98,6 @@ class ProgramStore:
                     error,
                 )
                 self._writable = False
-            evict(self._folder.parent)
         return program
 
     def load_or_compile(self, name: str, lowered: Lowered, options: dict[str, Any]) -> Compiled:
@@ -104,6 +106,16 @@ class ProgramStore:
             return lowered.compile(options)
         name = _digest(name, text)
         return self.load(name) or self.compile(name, lowered, options)
+
+    def _keep(self, path: Path, program: Compiled) -> None:
+        stored = pickle.dumps(serialize_executable.serialize(program))
+        try:
+            _write(path, stored)
+        finally:  # The disk may be full of old programs.
+            with self._counting:
+                self._room -= _DIGEST_BYTES + len(stored)
+                if self._room < 0:
+                    self._room = evict(path.parents[1])
 
 
 def _write(path: Path, stored: bytes) -> None:

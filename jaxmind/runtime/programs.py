@@ -35,6 +35,7 @@ _HOST_SETTINGS = {
     "load_format",
     "logits_processor",
     "max_prefill_iters",
+    "mix_prompt_into_seed",
     "num_tokens_per_iter",
     "parse_special_tokens",
     "revision",

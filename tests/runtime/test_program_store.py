@@ -107,6 +107,27 @@ def test_the_least_recently_used_programs_make_room(engines, start):
     assert [path.parent.exists() for path in idle] == [True, False, False]
 
 
+def test_how_seeds_are_made_shapes_no_program(engines, start):
+    assert start() > 0
+    assert start(mix_prompt_into_seed=False) == 0
+
+
+def test_a_start_scans_even_a_full_cache_once(engines, start, monkeypatch):
+    limit, size = 10**8, 10**5
+    (engines / "idle").mkdir(parents=True)
+    for name in range(limit // size):
+        with (engines / "idle" / str(name)).open("wb") as file:
+            file.truncate(size)
+    scans = []
+    monkeypatch.setattr(
+        program_store, "evict", lambda root: scans.append(root) or compilation_cache.evict(root)
+    )
+    with config.compilation_cache_max_size(limit):
+        assert start() > 1
+    assert scans == [engines]
+    assert 0.8 * limit < sum(path.stat().st_size for path in engines.glob("*/*")) <= limit
+
+
 def test_a_logits_processor_is_known_by_what_it_does(engines, tiny):
     def run(token, speak=False):
         def force(logits, _):
