@@ -52,11 +52,12 @@ def _is_optimizers(name: str) -> bool:
 def _may_be_weights(node: Any) -> bool:
     """Counters, random keys, scalars and text are not. `node` may be a pytree of any class."""
     arrays = (leaf for leaf in jax.tree.leaves(node) if getattr(leaf, "shape", None))
-    return any(not _is_counter_or_key(array.dtype) for array in arrays)
+    return any(not _is_bookkeeping(array.dtype) for array in arrays)
 
 
-def _is_counter_or_key(dtype: Any) -> bool:
+def _is_bookkeeping(dtype: Any) -> bool:
+    kinds = jnp.integer, bool, jax.dtypes.prng_key, jnp.character
     try:
-        return any(jnp.issubdtype(dtype, kind) for kind in (jnp.integer, bool, jax.dtypes.prng_key))
+        return any(jnp.issubdtype(dtype, kind) for kind in kinds)
     except TypeError:  # Another library's dtype.
         return False

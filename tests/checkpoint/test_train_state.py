@@ -36,6 +36,7 @@ def test_an_optimizers_state_and_bookkeeping_are_left_out(key):
         {"state": adam},
         {"m": OTHERS, "v": OTHERS},
         {"step": 3, "loss": jnp.float32(1), "name": "run", "ema": None, "tx": optax.sgd(1)},
+        {"files": np.array(["a.jsonl", "b.jsonl"])},
         {"rng": jax.random.PRNGKey(0), "keys": jax.random.split(jax.random.key(0))},
     ):
         assert taken({key: WEIGHTS, **rest})[NORM] is WEIGHTS[NORM]
