@@ -266,6 +266,11 @@ def test_a_property_may_say_itself_that_it_is_required(value):
     assert (verdict(schema, value) == "fine") == jsonschema.Draft3Validator(schema).is_valid(value)
 
 
+def test_the_digits_of_an_int64_come_to_an_end():
+    int64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+    assert [verdict(int64, value) for value in (9 * 10**18, 10**19)] == ["fine", "masked"]
+
+
 def test_keywords_newer_than_the_declared_draft_count_too():
     assert verdict(OLD | {"const": 1}, 2) == "masked"
 

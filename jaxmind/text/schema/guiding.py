@@ -245,7 +245,8 @@ def _guide_size(out: Node, partners: list[Node]) -> bool:
 def _guide_range(out: Node) -> bool:
     """Drop bounds that are too far out, such as those of int64 or float32. True if none was."""
     far = [key for key in ("minimum", "exclusiveMinimum") if out.get(key, 0) < -_MAX_BOUND]
-    far += [key for key in ("maximum", "exclusiveMaximum") if out.get(key, 0) > _MAX_BOUND]
+    if out.get("type") != "integer":  # An integer's upper bound compiles, and ends its digits.
+        far += [key for key in ("maximum", "exclusiveMaximum") if out.get(key, 0) > _MAX_BOUND]
     for key in far:
         del out[key]
     return not far
