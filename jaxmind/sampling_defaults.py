@@ -32,11 +32,10 @@ _UNSUPPORTED = {
 
 def read_sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     """Keywords for SamplingParams. The file's length limit is left out, as it would cut answers."""
-    defaults = {
-        name: value
-        for name in _FIELDS
-        if (value := generation_config.get(name)) is not None and _is_valid(name, value)
-    }
+    given = {name: generation_config.get(name) for name in _FIELDS}
+    if isinstance(top_k := given["top_k"], float) and top_k.is_integer():
+        given["top_k"] = int(top_k)
+    defaults = {name: value for name, value in given.items() if _is_valid(name, value)}
     if generation_config.get("do_sample") is False:
         defaults["temperature"] = 0.0
     return defaults
@@ -66,7 +65,7 @@ def _is_valid(name: str, value: Any) -> bool:
         SamplingParams(**{name: value})
     except ValueError:
         return False
-    return True
+    return value is not None
 
 
 def _listed(settings: Mapping[str, Any]) -> str:

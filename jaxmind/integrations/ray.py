@@ -68,6 +68,7 @@ class GenerateStage:
         self._parser = RowParser(Columns(prompt_column, data, used, as_flags=False), chat)
         self._llm = jaxmind.LLM(model, **{"max_model_len": None, **settings})
         self._sampling, self._id_column = {"seed": None, "max_tokens": None, **given}, id_column
+        self._is_first_batch = True
         rehearse(self._llm, params, chat)
 
     def __call__(self, batch: Any) -> "pyarrow.Table":
@@ -82,8 +83,10 @@ class GenerateStage:
         prompts, settings = find_columns(names, columns.prompts), columns.settings(names)
         used = {self._id_column, *prompts.values(), *settings.values()}
         rows = table.select([name for name in names if name in used]).to_pylist()
-        for row in rows:
-            columns.check(row, "arrow")
+        if self._is_first_batch:  # Later, one odd cell should not end a job that is under way.
+            for row in rows:
+                columns.check(row, "arrow")
+            self._is_first_batch = False
         waits = [self._start(row) for row in rows]
         results = pyarrow.Table.from_pylist([wait() for wait in waits], _result_schema())
         kept = [unclashed(name, results.column_names, names) for name in names]
@@ -103,6 +106,7 @@ class GenerateStage:
         """Returns a function that waits for the row's result."""
         heard: SimpleQueue[Delta] = SimpleQueue()
         try:
+            self._parser.columns.check(row, "arrow")
             defaults = seeded(self._sampling, self._id_of(row))
             prompt, params, _ = self._parser.parse(row, "arrow", defaults, self._llm)
             self._llm.submit(prompt, params, heard.put)

@@ -1,6 +1,7 @@
 """From the way that a table spells a value to the one that JSON would give."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +12,7 @@ _FLAG_FIELDS = (
     *("ignore_eos", "do_sample", "enable_thinking", "add_special_tokens"),
     *("add_generation_prompt", "continue_final_message"),
 )
+_THOUSANDS = re.compile(r"\s*[1-9]\d{0,2}\.000\s*")
 
 
 def is_blank(value: object) -> bool:
@@ -22,6 +24,8 @@ def read_setting(field: str, cell: Any) -> Any:
     """Tables spell a setting as text, or an integer as 64.0 where its column has gaps."""
     if field in _TEXT_FIELDS:
         return cell
+    if field.endswith("_tokens") and _THOUSANDS.fullmatch(cell if isinstance(cell, str) else ""):
+        return cell  # It could be 2 or 2,000, so the field's check is to refuse it.
     value = from_text(cell)
     match field, value:
         case "stop" | "bad_words", [str(), *_] | []:
@@ -43,6 +47,15 @@ def from_text(cell: Any) -> Any:
         with suppress(ValueError, RecursionError):
             return json.loads(cell.lower() if cell.lower() in ("true", "false") else cell)
     return cell
+
+
+def conversation_in(text: str) -> list[Any] | None:
+    """A table holds a conversation as JSON text. Any other text is a prompt."""
+    value = from_text(text) if text.lstrip().startswith("[") else None
+    keys = {"role", "content"}
+    if isinstance(value, list) and all(isinstance(m, dict) and m.keys() >= keys for m in value):
+        return value or None
+    return None
 
 
 def from_arrow(value: Any) -> Any:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
-from jaxmind.protocol.cells import from_arrow, from_text, is_blank
+from jaxmind.protocol.cells import from_text, is_blank
 from jaxmind.protocol.field_names import (
     ALIASES,
     CHAT_FIELDS,
@@ -20,7 +20,8 @@ from jaxmind.validation import brief
 Layout = Literal["json", "csv", "arrow"]
 
 PROMPT_COLUMNS = ("prompt", "messages", "prompt_token_ids")
-NESTED_COLUMNS = ("sampling_params", "extra_body")  # Objects that hold further fields.
+# Objects that hold further fields.
+NESTED_COLUMNS = ("sampling_params", "extra_body", "gen_config", "generation_config")
 SETTING_COLUMNS = (
     *REQUEST_FIELDS,
     *GRAMMAR_FIELDS,
@@ -30,10 +31,15 @@ SETTING_COLUMNS = (
     *NESTED_COLUMNS,
     *("top_logprobs", "do_sample"),
 )
-# Fields whose names are also those of ordinary data. A key of a JSON row that is spelt exactly
-# as one of the first kind is meant as the field.
-_DATA_IN_TABLES = ("n", "stop", "seed", "random_seed", "stop_words", "temperature", "logprobs")
-_DATA_ANYWHERE = ("documents", "echo", "functions", "modalities", "suffix", "verbosity")
+# Fields whose names are also those of ordinary data, by where they are in doubt.
+_DOUBTFUL_IF_RESPELT = ("system", "tools")
+_DOUBTFUL_IF_RESPELT_OR_IN_A_TABLE = (
+    *("n", "stop", "stop_words", "seed", "random_seed", "temperature", "logprobs"),
+)
+_ALWAYS_DOUBTFUL = (
+    *("documents", "echo", "functions", "generation_config", "json_schema", "modalities"),
+    *("regex", "suffix", "verbosity"),
+)
 _HOTTEST = 2  # The highest temperature that OpenAI's API takes.
 
 
@@ -65,9 +71,11 @@ class Columns:
         """Refuses to guess about a column that could as well be data."""
         settled = find_columns(cells, self.setting_columns).values()
         for field, name in self.settings(cells).items():
-            if name not in settled and _could_be_data(field, name, cells[name], layout):
+            # Ray gives a tensor as an array, which is neither equal nor unequal to anything.
+            cell = cells[name].tolist() if hasattr(cells[name], "tolist") else cells[name]
+            if name not in settled and _could_be_data(field, name, cell, layout):
                 raise ValueError(
-                    f"the column {name!r}, with {brief(cells[name])}, could be data or a request's "
+                    f"the column {name!r}, with {brief(cell)}, could be data or a request's "
                     f"{field}: give {self.advice('data', name)} or {self.advice('setting', name)}"
                 )
 
@@ -95,17 +103,21 @@ def unclashed(name: str, reserved: Collection[str], taken: Collection[str]) -> s
 
 
 def _could_be_data(field: str, name: str, cell: Any, layout: Layout) -> bool:
-    if field not in _DATA_IN_TABLES + _DATA_ANYWHERE or is_blank(cell := from_arrow(cell)):
+    if field in _DOUBTFUL_IF_RESPELT:
+        return name != field and not is_blank(cell)
+    if field not in _DOUBTFUL_IF_RESPELT_OR_IN_A_TABLE:
+        return field in _ALWAYS_DOUBTFUL and not is_blank(cell)
+    if is_blank(value := from_text(cell)):
         return False
-    value = from_text(cell)
-    if field in _DATA_IN_TABLES and layout == "json" and name == field:
+    if name == field and layout == "json":
         return field == "seed" and isinstance(value, str)  # A text to start from.
-    if field == "temperature":
-        # With a decimal comma it is still a setting, which fails its own row.
-        value = from_text(value.replace(",", ".")) if isinstance(value, str) else value
-        return not (isinstance(value, int | float) and 0 <= value <= _HOTTEST)
-    if field == "logprobs":  # Earlier results have a list under this name.
-        return isinstance(value, list | dict)
+    match field, value:
+        case "temperature", int() | float():
+            return not 0 <= value <= _HOTTEST
+        case "temperature", _:  # A word such as "hot". A mistyped number fails only its own row.
+            return isinstance(value, str) and value.isalpha()
+        case "logprobs", _:  # Earlier results have a list under this name.
+            return isinstance(value, list | dict)
     return True
 
 

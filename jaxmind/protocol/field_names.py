@@ -1,4 +1,4 @@
-"""The names that a request's fields have, here and in OpenAI's API, vLLM, LMDeploy and SGLang."""
+"""The names that a request's fields have, here and in OpenAI's API and other engines."""
 
 from dataclasses import fields
 from typing import Any
@@ -22,9 +22,13 @@ ALIASES = {
     "max_output_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "random_seed": "seed",
+    "num_return_sequences": "n",
     "stop_sequences": "stop",
+    "stop_strings": "stop",
     "stop_words": "stop",
     "guided_decoding": "structured_outputs",
+    "json_schema": "guided_json",
+    "regex": "guided_regex",
     "system_prompt": "system",
 }
 
@@ -34,8 +38,10 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "add_special_tokens": (False,),  # Of a chat: a text prompt supports it.
     "allowed_token_ids": (),
     "bad_token_ids": ([],),
+    "bad_words_ids": ([],),
     "best_of": (),  # Equal to `n`, it asks for nothing.
     "chat_template": (),
+    "ebnf": (),
     "echo": (False,),  # The completions endpoint supports it.
     "function_call": ("none", "auto"),
     "functions": ([],),
@@ -52,11 +58,13 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "num_beams": (1,),
     "parallel_tool_calls": (True, False),  # Moot without tools.
     "skip_special_tokens": (True,),
+    "stop_regex": (),
     "structural_tag": (),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),  # A plain row's chat supports them.
     "truncate_prompt_tokens": (),
+    "typical_p": (1,),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
     "web_search_options": (),

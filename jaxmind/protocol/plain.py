@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import xxhash
 
 from jaxmind.outputs import Completion, Delta
-from jaxmind.protocol.cells import from_arrow, from_text, is_blank, read_setting
+from jaxmind.protocol.cells import conversation_in, from_arrow, from_text, is_blank, read_setting
 from jaxmind.protocol.columns import NESTED_COLUMNS, Columns, Layout, find_columns
 from jaxmind.protocol.errors import RequestError
 from jaxmind.protocol.field_names import ALIASES, CHAT_FIELDS
@@ -37,8 +37,7 @@ class RowParser:
     def parse(
         self, cells: Mapping[str, Any], layout: Layout, defaults: Mapping[str, Any], llm: "LLM"
     ) -> PlainRequest:
-        """The row's fields override `defaults`, and those the model's. Raises INPUT_FAULTS."""
-        defaults = {**llm.sampling_defaults, **defaults}
+        """The row's fields override `defaults`. Raises one of INPUT_FAULTS."""
         try:
             prompt, fields = self.select(cells, layout)
             return self._request(prompt, open_request(fields), defaults, llm)
@@ -56,14 +55,14 @@ class RowParser:
             found = {field: read(cells[name]) for field, name in columns.items()}
             return {field: cell for field, cell in found.items() if not is_blank(cell)}
 
-        prompt = self._prompt(filled(find_columns(cells, self.columns.prompts)))
+        prompt = self._prompt(filled(find_columns(cells, self.columns.prompts)), layout)
         fields = {}
         for name, cell in filled(self.columns.settings(cells)).items():
             if not is_blank(value := read_setting(ALIASES.get(name, name), cell)):
                 fields[name] = value
         return prompt, _flattened(fields)
 
-    def _prompt(self, cells: Mapping[str, Any]) -> Any:
+    def _prompt(self, cells: Mapping[str, Any], layout: Layout) -> Any:
         if not cells:
             raise ValueError(f"the row has no {' or '.join(self.columns.prompts)}")
         if len(cells) > 1:
@@ -73,14 +72,17 @@ class RowParser:
         if find_columns([name], ("messages", "conversations", "prompt_token_ids")):
             if not isinstance(prompt := from_text(prompt), list):
                 raise ValueError(f"{name}={brief(prompt)} is invalid: use a list, in JSON")
-        elif self.chat and isinstance(prompt, str):
-            return [{"role": "user", "content": prompt}]
+        elif isinstance(prompt, str):
+            if layout == "csv" and (conversation := conversation_in(prompt)):
+                return conversation
+            if self.chat:
+                return [{"role": "user", "content": prompt}]
         return prompt
 
     def _request(
         self, prompt: Any, body: Fields, defaults: Mapping[str, Any], llm: "LLM"
     ) -> PlainRequest:
-        params = SamplingParams(**read_sampling(body, defaults, (int, bool)))
+        params = SamplingParams(**read_sampling(body, defaults, llm, (int, bool)))
         if is_conversation(prompt):
             chat = read_chat(body, prompt, llm)
             if tools := _read_tools(body):

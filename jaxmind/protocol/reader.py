@@ -47,9 +47,12 @@ def open_request(body: object) -> Fields:
 
 
 def read_sampling(
-    body: Fields, defaults: Mapping[str, Any], logprobs_kinds: tuple[type, ...]
+    body: Fields, defaults: Mapping[str, Any], llm: "LLM", logprobs_kinds: tuple[type, ...]
 ) -> dict[str, Any]:
-    """The keywords for SamplingParams. `logprobs` is a count, a flag, or either."""
+    """The keywords for SamplingParams: the body's, then `defaults`, then the model's.
+
+    `logprobs_kinds` says whether that field is a count, a flag, or either.
+    """
     names = [name for name in REQUEST_FIELDS if name != "logprobs"]
     given = {name: body.take(name, *_KINDS.get(name, ())) for name in names}
     formats = [*filter(None, _vllm_formats(body))]
@@ -57,12 +60,13 @@ def read_sampling(
         raise RequestError("give only one of response_format, structured_outputs and guided_*")
     if formats:
         [given["response_format"]] = formats
-    sampling = {**defaults, **{name: value for name, value in given.items() if value is not None}}
+    stated = {name: value for name, value in given.items() if value is not None}
+    sampling = {**llm.sampling_defaults, **defaults, **stated}
     do_sample = body.take("do_sample", bool)
     if do_sample is False:
         sampling["temperature"] = 0
     elif do_sample and given["temperature"] is None and sampling.get("temperature") == 0:
-        sampling["temperature"] = SamplingParams.temperature
+        sampling["temperature"] = llm.sampling_defaults.get("temperature") or 1.0
     return sampling | {"logprobs": _logprobs(body, defaults.get("logprobs"), logprobs_kinds)}
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 COMPLETIONS_URL, CHAT_URL = "/v1/completions", "/v1/chat/completions"
 
-_COMPLETION_TOKENS = 16  # OpenAI's default. A chat's is to fill the context.
+COMPLETION_TOKENS = 16  # OpenAI's default. A chat's is to fill the context.
 # The engine's loop looks for every stop after every token, while other requests wait.
 _MAX_STOPS, _MAX_STOP_CHARS = 64, 1024
 
@@ -60,7 +60,7 @@ def parse_request(url: str, body: object, llm: "LLM", defaults: Mapping[str, Any
         )
     read = _chat if url == CHAT_URL else _completion
     try:
-        return read(open_request(body), llm, {**llm.sampling_defaults, **defaults})
+        return read(open_request(body), llm, defaults)
     except RequestError:
         raise
     except INPUT_FAULTS as error:
@@ -72,7 +72,7 @@ def parse_request(url: str, body: object, llm: "LLM", defaults: Mapping[str, Any
 def _completion(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> Request:
     prompts, echo = _read_prompts(body), body.take("echo", bool, default=False)
     add_special_tokens = body.take("add_special_tokens", bool, default=True)
-    sampling = read_sampling(body, {"max_tokens": _COMPLETION_TOKENS, **defaults}, (int,))
+    sampling = read_sampling(body, {"max_tokens": COMPLETION_TOKENS, **defaults}, llm, (int,))
     if echo_only := echo and sampling["max_tokens"] == 0:
         sampling |= {"max_tokens": 1}
     request = _unprompted(body, sampling)
@@ -116,7 +116,7 @@ def _chat(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> Request:
             raise RequestError(
                 f"chat_template_kwargs may not set {name}", param="chat_template_kwargs"
             )
-    request = _unprompted(body, read_sampling(body, {"max_tokens": None, **defaults}, (bool,)))
+    request = _unprompted(body, read_sampling(body, {"max_tokens": None, **defaults}, llm, (bool,)))
     return replace(request, prompts=[chat.encode(llm)], chat=True)
 
 

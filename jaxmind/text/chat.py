@@ -33,7 +33,7 @@ _TRUSTED_ROLES = ("system", "developer", "assistant", "gpt")
 _ATTACHMENTS = ("tools", "documents")
 _OPTIONS = ("add_generation_prompt", "continue_final_message", "chat_template")
 # Put after a message's text or a called function's name, to see whether the template writes it.
-_TRACER = re.compile(rf"{MARKER}(text|call)(\d+)z")
+_TRACER = re.compile(rf"{MARKER}(\d+text|\d+call\d+)z")
 _MAX_WARNINGS = 100  # Clients choose the names of variables.
 
 
@@ -84,6 +84,8 @@ class ChatTemplate:
         if not isinstance(given, Mapping | None):
             raise ValueError(f"chat_template_kwargs={brief(given)} is invalid: use a dict")
         variables = plain_data(given or {})
+        if not isinstance(own := variables.get("chat_template"), str | None):
+            raise ValueError(f"chat_template={brief(own)} is invalid: use a template's text")
         if variables.get("tools") == []:  # Some templates ask only whether it is None.
             del variables["tools"]
         for name in variables.keys() - {*_OPTIONS, *_ATTACHMENTS}:
@@ -137,15 +139,17 @@ class ChatTemplate:
         traced = [_with_tracers(message, place) for place, message in enumerate(messages)]
         found = set(_TRACER.findall(self._apply(traced, variables)))
         for place, message in enumerate(messages):
-            if ("call", str(place)) in found:
-                continue
-            if message["content"].strip() and ("text", str(place)) not in found:
+            calls = [f"{place}call{i}" in found for i in range(len(called_functions(message)))]
+            lost_text = bool(message["content"].strip()) and f"{place}text" not in found
+            if lost_text and not any(calls):
                 raise ValueError(
                     f"the chat template leaves out message {place}, whose role is "
                     f"{brief(message['role'])}: change its role, or put its text in another message"
                 )
-            if "tool_calls" in message:
-                self._warn_once("The chat template leaves out the tool_calls of earlier messages")
+            if lost_text:
+                self._warn_once("The chat template leaves out the text beside a tool call")
+            if not all(calls):
+                self._warn_once("The chat template leaves out tool_calls of earlier messages")
 
     def _apply(self, messages: list[Message], variables: Variables) -> str:
         if self._custom:
@@ -194,7 +198,7 @@ def effort_variables(reasoning_effort: object) -> dict[str, Any]:
 def _with_tracers(message: Message, place: int) -> Message:
     traced = plain_data(message)
     if traced["content"].strip():
-        traced["content"] += f"{MARKER}text{place}z"
-    for function in called_functions(traced):
-        function["name"] += f"{MARKER}call{place}z"
+        traced["content"] += f"{MARKER}{place}textz"
+    for i, function in enumerate(called_functions(traced)):
+        function["name"] += f"{MARKER}{place}call{i}z"
     return traced

@@ -74,6 +74,10 @@ def _read_message(given: Any) -> Message:
         message["role"], message["content"] = message.pop("from"), message.pop("value")
     if not isinstance(message.get("role"), str):
         raise ValueError(f"{brief(given)} is not a message: use {{'role': ..., 'content': ...}}")
+    if "function_call" in message:  # OpenAI's earlier form.
+        message.setdefault(
+            "tool_calls", [{"type": "function", "function": message["function_call"]}]
+        )
     # Templates ask only whether the key is there.
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = _read_tool_calls(calls)

@@ -62,6 +62,7 @@ def test_they_are_logged_once_and_can_be_turned_off(folder, caplog):
 def test_what_cannot_be_applied_is_named(caplog):
     declared = {"top_p": 7, "top_k": None, "min_p": 0.1, "typical_p": 0.5, "num_beams": 1}
     assert read_sampling_defaults(declared | {"max_new_tokens": 5}) == {"min_p": 0.1}
+    assert read_sampling_defaults({"top_k": 20.0}) == {"top_k": 20}
     log_sampling_defaults(declared)
     assert "has top_p=7, typical_p=0.5, which cannot" in caplog.text
 

@@ -174,7 +174,9 @@ def test_a_rows_result_does_not_depend_on_its_neighbours_or_the_format(ray, seed
 def test_a_column_that_could_be_data_is_not_guessed_at(ray, seeded_stage):
     batch = {"id": np.array([1]), "prompt_token_ids": np.array([[5]]), "N": np.array([3])}
     with pytest.raises(ValueError, match=r"data_columns=\['N'\] or setting_columns=\['N'\]"):
-        seeded_stage(batch)
+        GenerateStage(MODEL, SEEDED, **SMALL)(batch)
+    seeded_stage(batch | {"N": np.array([np.nan])})
+    assert "could be data" in seeded_stage(batch)["error"].to_pylist()[0]
     [row] = GenerateStage(MODEL, SEEDED, data_columns=["N"], **SMALL)(batch).to_pylist()
     assert (row["N"], row["samples"], row["completion_tokens"]) == (3, None, 6)
 

@@ -118,10 +118,24 @@ def test_arguments_are_not_printed_as_python(styled):
 def test_a_template_without_tools_says_what_it_leaves_out(smollm, caplog):
     talk = [U, tool_call(OSLO, None), RESULT]
     assert ours(smollm, talk, thinkng=True) == theirs(smollm, [U, tool_call(OSLO), RESULT])
-    assert "leaves out the tool_calls" in caplog.text and "no use for 'thinkng'" in caplog.text
+    assert "leaves out tool_calls" in caplog.text and "no use for 'thinkng'" in caplog.text
     for name in ("tools", "documents"):
         with pytest.raises(ValueError, match=f"no place for {name}"):
             ours(smollm, [U], **{name: [WEATHER]})
+
+
+def test_each_part_of_a_message_with_calls_is_traced(styled, caplog):
+    first_call = "{% for m in messages %}{{ m.tool_calls[0].function.name }}{% endfor %}"
+    call = tool_call(OSLO)
+    ours(styled(first_call), [call])
+    assert not caplog.text
+    ours(styled(first_call), [call | {"content": "Hm", "tool_calls": call["tool_calls"] * 2}])
+    assert "the text beside a tool call" in caplog.text and "leaves out tool_calls" in caplog.text
+
+
+def test_openais_earlier_form_of_a_call_is_a_tool_call(styled):
+    earlier = {"role": "assistant", "function_call": {"name": "weather", "arguments": "{}"}}
+    assert ours(styled(TOOLS), [U, earlier]) == theirs(styled(TOOLS), [U, tool_call({})])
 
 
 def test_a_final_message_is_continued(smollm):

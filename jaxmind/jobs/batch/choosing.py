@@ -19,7 +19,11 @@ logger = logging.getLogger(__name__)
 def choose_format(
     source: Input, parser: RowParser, sampling: Mapping[str, Any], model: str
 ) -> Format:
-    paths = {_is_plain(file, parser): file.path for file in source.files}
+    # Data that is saved in parts often has some empty ones.
+    filled = [file for file in source.files if any(file.rows())]
+    if not filled:
+        raise ValueError(f"{source.files[0].path} holds no rows")
+    paths = {_is_plain(file, parser): file.path for file in filled}
     if len(paths) > 1:
         raise ValueError(
             f"{paths[False]} is in OpenAI's batch format, and {paths[True]} is not: "
@@ -31,7 +35,6 @@ def choose_format(
 
 
 def _is_plain(file: InputFile, parser: RowParser) -> bool:
-    first = None
     for row in file.rows():
         if find_columns(row.cells, file.prompt_columns):
             _report(row, file, parser.columns)
@@ -41,9 +44,7 @@ def _is_plain(file: InputFile, parser: RowParser) -> bool:
                 flag = "--chat" if parser.chat else "--prompt-column"
                 raise ValueError(f"{file.path} is in OpenAI's batch format: leave out {flag}")
             return False
-        first = first or row
-    if first is None:
-        raise ValueError(f"{file.path} holds no rows")
+    first = next(file.rows())
     raise ValueError(f"{file.path} has no row with a prompt; {_diagnosis(first, file)}")
 
 

@@ -37,7 +37,9 @@ class Receipt(NamedTuple):
     id: Id | None
     failed: bool
     cut: bool = False  # Whether a sample ended at a length limit.
-    tokens: int = 0  # Of the prompts and all their samples.
+    prompt_tokens: int = 0
+    completion_tokens: int = 0  # Of all samples together.
+    samples: int = 1
 
 
 class Format(Protocol):

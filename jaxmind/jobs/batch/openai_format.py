@@ -64,7 +64,9 @@ class OpenAIFormat:
             return Receipt(number, record["custom_id"], failed=True)
         body = record["response"]["body"]
         cut = any(choice["finish_reason"] == "length" for choice in body["choices"])
-        return Receipt(number, record["custom_id"], False, cut, body["usage"]["total_tokens"])
+        usage = body["usage"]
+        counts = usage["prompt_tokens"], usage["completion_tokens"], len(body["choices"])
+        return Receipt(number, record["custom_id"], False, cut, *counts)
 
 
 def _record(task: Task, status: int, body: Record) -> Record:

@@ -49,9 +49,10 @@ class PlainFormat:
     def receipt(self, record: Record) -> Receipt:
         if "error" in record:
             return Receipt(record["row"], record["id"], failed=True)
-        cut = any(sample["finish_reason"] == "length" for sample in record.get("samples", [record]))
-        tokens = record["prompt_tokens"] + record["completion_tokens"]
-        return Receipt(record["row"], record["id"], False, cut, tokens)
+        samples = record.get("samples", [record])
+        cut = any(sample["finish_reason"] == "length" for sample in samples)
+        counts = record["prompt_tokens"], record["completion_tokens"], len(samples)
+        return Receipt(record["row"], record["id"], False, cut, *counts)
 
     def _answer(self, task: Task, request: PlainRequest, completions: list[list[Delta]]) -> Record:
         [samples] = completions

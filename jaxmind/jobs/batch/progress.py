@@ -5,10 +5,11 @@ run again, as do those that a smaller context had cut.
 """
 
 import json
+import math
 from dataclasses import dataclass, fields
 from enum import IntEnum
 from itertools import compress, zip_longest
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from jaxmind.jobs.batch.fingerprint import Fingerprint, differences
 from jaxmind.jobs.batch.formats import Format, Receipt
@@ -19,6 +20,7 @@ from jaxmind.jobs.batch.spec import Job, Reading
 from jaxmind.jobs.batch.state import State
 from jaxmind.protocol.errors import INPUT_FAULTS
 from jaxmind.protocol.plain import RowParser
+from jaxmind.protocol.requests import COMPLETION_TOKENS
 
 _READING = {field.name for field in fields(Reading)}
 _CONTEXT = {"max_model_len", "allow_long_max_model_len"}
@@ -30,10 +32,11 @@ class Outcome(IntEnum):
     WHOLE = 2
     CUT_BY_MAX_TOKENS = 3
     CUT_BY_CONTEXT = 4
-    FAILED = 5
+    CUT_BY_OWN_LIMIT = 5
+    FAILED = 6
 
 
-_CUT = (Outcome.CUT_BY_MAX_TOKENS, Outcome.CUT_BY_CONTEXT)
+_CUT = (Outcome.CUT_BY_MAX_TOKENS, Outcome.CUT_BY_CONTEXT, Outcome.CUT_BY_OWN_LIMIT)
 
 
 @dataclass
@@ -44,7 +47,9 @@ class Progress:
     outcomes: bytearray  # By row number.
     earlier: State | None
     changes: dict[str, str]
-    longest: int = 0  # No sequence of a row that succeeded had more tokens.
+    # Upper bounds in tokens, among the rows that succeeded.
+    longest: int = 0
+    longest_answer: int = 0
 
     @classmethod
     def read(
@@ -63,7 +68,7 @@ class Progress:
         if changes.keys() & {"content", "shard"}:
             progress._refuse()
         if earlier:
-            progress._take_stock(index, earlier.context_tokens)
+            progress._take_stock(index, earlier)
         return progress
 
     def count(self, *outcomes: Outcome) -> int:
@@ -91,8 +96,10 @@ class Progress:
         if changed & _CONTEXT and context < self.earlier.context_tokens:
             self._refuse()
         if "max_tokens" in changed:
-            before, now = (each["settings"].get("max_tokens") for each in (stored, fingerprint))
-            if not _is_higher(now, before):
+            before, now = _max_tokens(stored), _max_tokens(fingerprint)
+            # Where the limit was unset, a chat in OpenAI's format had none.
+            may_cut_sooner = now < before or stored["settings"].get("max_tokens") == "unset"
+            if may_cut_sooner and self.longest_answer > now:
                 self._refuse()
             if cut := self.count(Outcome.CUT_BY_MAX_TOKENS):
                 self._refuse(f"delete the lines of the {cut:,} rows that it cut, ")
@@ -130,7 +137,8 @@ class Progress:
             return Outcome.FAILED, Outcome.CUT_BY_CONTEXT
         return (Outcome.FAILED,) if self.changes else ()
 
-    def _take_stock(self, index: Index, context: int) -> None:
+    def _take_stock(self, index: Index, earlier: State) -> None:
+        limit = _max_tokens(earlier.fingerprint)
         for place, line in self.journal.lines():
             try:
                 receipt = self._receipt(line)
@@ -152,8 +160,9 @@ class Progress:
                     f"line {place} of {self.journal.path} is damaged, repeated or not this job's: "
                     "delete that line, or choose another output"
                 )
-            self.outcomes[receipt.number] = _outcome(receipt, context)
-            self.longest = max(self.longest, receipt.tokens)
+            self.outcomes[receipt.number] = _outcome(receipt, limit, earlier.context_tokens)
+            self.longest = max(self.longest, receipt.prompt_tokens + receipt.completion_tokens)
+            self.longest_answer = max(self.longest_answer, receipt.completion_tokens)
 
     def _receipt(self, line: bytes) -> Receipt:
         return self.form.receipt(json.loads(line))
@@ -175,17 +184,24 @@ class Progress:
         )
 
 
-def _outcome(receipt: Receipt, context: int) -> Outcome:
+def _outcome(receipt: Receipt, max_tokens: float, context: int) -> Outcome:
     if receipt.failed:
         return Outcome.FAILED
     if not receipt.cut:
         return Outcome.WHOLE
-    return Outcome.CUT_BY_CONTEXT if receipt.tokens >= context else Outcome.CUT_BY_MAX_TOKENS
+    made = receipt.completion_tokens
+    at_limit = made == max_tokens if receipt.samples == 1 else made >= max_tokens
+    if at_limit and receipt.prompt_tokens + max_tokens < context:
+        return Outcome.CUT_BY_MAX_TOKENS
+    if receipt.prompt_tokens + made >= context:
+        return Outcome.CUT_BY_CONTEXT
+    return Outcome.CUT_BY_OWN_LIMIT
 
 
-def _is_higher(now: Any, before: Any) -> bool:
-    """None is no limit. OpenAI's rows have "unset", which is none for a chat and 16 otherwise."""
-    return isinstance(before, int) and (now is None or (isinstance(now, int) and now > before))
+def _max_tokens(fingerprint: Fingerprint) -> float:
+    """The lowest limit that the job gives a row without one of its own."""
+    stored = fingerprint["settings"].get("max_tokens")
+    return COMPLETION_TOKENS if stored == "unset" else stored or math.inf
 
 
 def _meaning(row: Row | None, parser: RowParser) -> str | None:

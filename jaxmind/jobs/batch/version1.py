@@ -33,7 +33,7 @@ def migrate(job: Job, state: State) -> tuple[Job, State]:
     logger.warning(
         "This job keeps the defaults of the release that began it: max_tokens=%s, no "
         "generation_config.json, and columns such as system and tools only copied. "
-        "For today's, choose another output",
+        "Other fixes apply to its remaining rows. For today's defaults, choose another output",
         length,
     )
     data, used = job.reading.data_columns, job.reading.setting_columns

@@ -43,6 +43,28 @@ def test_following_an_errors_advice_runs_the_failed_rows_again(
     assert batch(content, *flags, advice, name=name)[:2] == (0, fresh)
 
 
+def completion(**body):
+    return {"url": "/v1/completions", "body": {"prompt": "a", **body}}
+
+
+@pytest.mark.parametrize(
+    ("rows", "before", "resumes"),
+    [
+        ([{"prompt": "a", "max_tokens": 2}], ["--max-tokens=10"], True),
+        ([{"prompt": "a", "n": 8}], ["--max-tokens=20"], False),
+        ([{"prompt": "a", "guided_regex": "a{3}"}], [], True),
+        ([{"prompt": "a", "guided_regex": "a{50}"}], [], False),
+        ([completion(guided_regex="a"), completion(guided_regex="a{30}")], [], True),
+        ([completion()], [], False),
+    ],
+)
+def test_max_tokens_may_change_if_it_would_end_no_finished_row_elsewhere(
+    batch, shared_engine, rows, before, resumes
+):
+    batch(rows, *GREEDY, *before)
+    assert batch(rows, *GREEDY, "--max-tokens=40").status == (0 if resumes else 1)
+
+
 @pytest.mark.parametrize("change", ["--encoding=cp1252", "--chat", "--data-column=max_tokens"])
 def test_a_change_to_how_a_finished_row_reads_is_refused(batch, shared_engine, tmp_path, change):
     rows = '{"prompt": "café", "max_tokens": 1}\n{"prompt": 5}\n'

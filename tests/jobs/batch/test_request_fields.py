@@ -70,6 +70,10 @@ def test_what_cannot_be_applied_fails_its_row(batch):
         ({"messages": HELLO, "tools": [WEATHER], "tool_choice": "required"}, "tool_choice="),
         ({"prompt": "a", "system": "b"}, "needs messages, or --chat; if it is only data, give"),
         ({"messages": [{"role": "system", "content": "a"}, *HELLO], "system": "b"}, "differ"),
+        ({"messages": HELLO, "chat_template_kwargs": {"chat_template": True}}, "template's text"),
+        ({"prompt": "a", "stop": json.loads("[" * 600 + "]" * 600)}, ""),
+        ({"prompt": "a", "gen_config": {"typical_p": 0.5}}, "typical_p=0.5 is not supported"),
+        ({"prompt": "a", "max_tokens": "2.000"}, "max_tokens='2.000' is invalid"),
         ({"prompt": "a", "best_of": 4}, "best_of=4 is not supported"),
         ({"prompt": "a", "lora_request": "mine"}, "--data-column lora_request"),
         ({"prompt": "a", "max_tokens": 1, "max_completion_tokens": 2}, "differ"),
@@ -80,7 +84,7 @@ def test_what_cannot_be_applied_fails_its_row(batch):
     status, [*failed, fine], log = batch([*(row for row, _ in faults), data], *SHORT)
     for record, (_, cause) in zip(failed, faults, strict=True):
         assert cause in record["error"]
-    assert status == 3 and fine["prediction"] == "p" and "9 failed; 1 cut short" in log
+    assert status == 3 and fine["prediction"] == "p" and "13 failed; 1 cut short" in log
 
 
 def test_an_openai_row_cut_under_a_schema_has_failed(batch):
@@ -96,6 +100,9 @@ def test_an_openai_row_cut_under_a_schema_has_failed(batch):
         ("csv", "Stop", "Main Street"),
         ("csv", "seed", "sunflower"),
         ("csv", "temperature", "21.5"),
+        ("csv", "temperature", "hot"),
+        ("csv", "System", "Windows 11"),
+        ("jsonl", "regex", "a+"),
         ("parquet", "seed", 4),
         ("jsonl", "N", 3),
         ("jsonl", "seed", "Write a poem"),
@@ -118,14 +125,26 @@ def test_a_column_can_be_declared_a_setting(batch):
     assert "names no field" in batch(table, "--setting-column=M", name="in.csv").log
 
 
+def test_a_mistyped_temperature_fails_only_its_row(batch):
+    _, [bad, good], _ = batch('prompt,temperature\na,"0,7"\nb,0\n', *SHORT, name="in.csv")
+    assert "temperature='0,7' is invalid" in bad["error"] and "error" not in good
+
+
+def test_a_tables_prompt_may_be_a_conversation(batch):
+    rows = [{"prompt": HELLO}, {"prompt": "Hi"}, {"prompt": '[{"a": 1}]'}]
+    as_table = batch(as_file(rows, "csv"), *SHORT, "--chat", name="in.csv").records
+    assert as_table == batch(rows, *SHORT, "--chat", out="json.jsonl").records
+
+
 def test_every_input_runs(batch, tmp_path):
     (tmp_path / "b.parquet").write_bytes(as_file([{"prompt": "b", "of": 2}, {"of": 2}], "parquet"))
     (tmp_path / "c.csv").write_text("prompt,of\nc,3\n")
-    more = ["-i", str(tmp_path / "b.parquet"), "-i", str(tmp_path / "c.csv"), *SHORT]
+    (tmp_path / "empty.jsonl").touch()
+    more = [f"-i{tmp_path / name}" for name in ("b.parquet", "empty.jsonl", "c.csv")] + SHORT
     status, records, _ = batch([{"prompt": "a", "of": 1}], *more)
     assert [(r["row"], r.get("of")) for r in records] == [(1, 1), (2, 2), (3, None), (4, "3")]
     assert (status, records[2]["file"], records[2]["line"]) == (3, str(tmp_path / "b.parquet"), 2)
     assert batch([{"prompt": "a", "of": 1}], *more)[:2] == (status, records)
-    assert "content changed" in batch([{"prompt": "a", "of": 1}], *more[2:]).log
+    assert "content changed" in batch([{"prompt": "a", "of": 1}], *more[1:]).log
     assert "each its own job" in batch([{"url": "", "body": {}}], *more).log
     assert "give it once" in batch([], "-o", "other.jsonl").log
