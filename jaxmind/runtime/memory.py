@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ import jax
 from jaxmind.config import EngineConfig
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime.devices import MAX_FRACTION, allocator_bytes, allocator_fraction
+from jaxmind.scheduling.limits import Limits, capacity
 from jaxmind.validation import check_int
 
 logger = logging.getLogger(__name__)
@@ -66,7 +68,16 @@ def count_pages(model: Decoder, config: EngineConfig, max_len: int) -> int:
         useful = min(useful, max(1, modest, min(pages_per_seq, 2 * modest)))
     else:
         allowed, free = _device_bytes(model, config)
-        room = allowed - workspace_bytes(model, config, max_len)
+
+        def room_beside(context: int) -> int:
+            return allowed - workspace_bytes(model, config, context)
+
+        def is_all_that_fits(context: int) -> bool:
+            pages = asked or max(room_beside(context), 0) // page_bytes
+            return _capacity(model, config, pages) <= context
+
+        # The workspace grows with the context, which the pool may cap far below the model's own.
+        room = room_beside(bisect_left(range(max_len), True, key=is_all_that_fits))
         if share:
             if share * free > room:
                 logger.warning(
@@ -121,6 +132,13 @@ def shard_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:
         * jax.dtypes.itemsize_bits(array.dtype)
         // 8
     )
+
+
+def _capacity(model: Decoder, config: EngineConfig, pages: int) -> int:
+    """The longest sequence that a pool of this many pages holds."""
+    windows = model.spec.cache_groups.windows
+    size = pages * len(windows), config.kvcache_block_size
+    return capacity(Limits(config.max_num_batched_tokens, config.slots, *size, windows=windows))
 
 
 def _weight_bytes(model: Decoder) -> int:

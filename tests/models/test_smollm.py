@@ -67,3 +67,11 @@ def test_nine_heads_on_several_devices(reference, settings):
     with LLM(SMOLLM, num_kvcache_blocks=16, **SETTINGS, **settings) as llm:
         outputs = llm.generate(PROMPTS, SamplingParams(0, COUNT))
     assert [output.token_ids for output in outputs] == reference[2]
+
+
+@pytest.mark.integration
+def test_under_one_seed_prompts_that_are_alike_get_different_completions():
+    prompts = [f"Story {i}: Yesterday I saw a" for i in range(32)]
+    with LLM(SMOLLM, num_kvcache_blocks=16, **SETTINGS) as llm:
+        outputs = llm.generate(prompts, SamplingParams(max_tokens=3, seed=0))
+    assert len({output.text for output in outputs}) >= 30

@@ -34,7 +34,8 @@ def pool_bytes(monkeypatch):
         model = Decoder(spec, Placement(Mesh(np.array(cpus), (TP,)), jnp.dtype("bfloat16"), "xla"))
         monkeypatch.setattr(Placement, "platform", platform)
         monkeypatch.setattr(type(cpus[0]), "memory_stats", lambda cpu: reports and stats[cpu.id])
-        pages = count_pages(model, EngineConfig(**settings), 4096)
+        config = EngineConfig(**settings)
+        pages = count_pages(model, config, config.max_model_len)
         return (pages + 1) * PAGE // len(in_use)
 
     return size
@@ -75,6 +76,15 @@ def test_a_fraction_is_of_what_the_weights_leave_of_the_whole_card(pool_bytes, c
     assert not caplog.text
     assert pool_bytes(0.75, kvcache_memory_fraction=0.8) < 0.75 * CARD - WEIGHTS
     assert "Cutting kvcache_memory_fraction from 0.8" in caplog.text
+
+
+def test_a_context_that_the_pool_cannot_hold_takes_no_room_from_it(pool_bytes):
+    """As on a small card, where a workspace for a million tokens would leave no pool at all."""
+    crowded = {"in_use": (62 * GIB,)}
+    pool = pool_bytes(**crowded, max_model_len=2**20)
+    tokens = pool // PAGE * 256
+    assert 0 < tokens < 2**20
+    assert 0 <= pool_bytes(**crowded, max_model_len=tokens) - pool <= GIB // 4
 
 
 def test_a_few_stray_arrays_seldom_change_the_pools_shape(pool_bytes):
