@@ -45,8 +45,8 @@ def log_sampling_defaults(generation_config: Mapping[str, Any]) -> None:
     defaults = read_sampling_defaults(generation_config)
     if defaults:
         logger.warning(
-            "generation_config.json makes %s the default; a SamplingParams of your own replaces "
-            "that, and generation_config='none' turns it off",
+            "Sampling defaults from generation_config.json: %s. A flag or a field overrides one, "
+            "a SamplingParams replaces them all, and generation_config='none' turns them off",
             _listed(defaults),
         )
     unapplied = {
