@@ -113,8 +113,10 @@ def rehearse(llm: "LLM", params: SamplingParams, chat: bool) -> None:
     if chat:
         llm.encode_chats([[{"role": "user", "content": "Hello"}]])
     trial = replace(params, n=1, min_tokens=0, max_tokens=1)
-    if error := llm.generate([[0]], trial, use_tqdm=False)[0].error:
-        raise ValueError(error)
+    [output] = llm.generate([[0]], trial, use_tqdm=False)
+    # An error that comes with a token is about this trial's own answer.
+    if output.error and not output.token_ids:
+        raise ValueError(output.error)
 
 
 def check_samples(samples: Sequence[Completion], params: SamplingParams) -> None:

@@ -93,6 +93,12 @@ def test_a_flag_that_the_model_cannot_take_is_not_blamed_on_the_rows(batch, tmp_
     assert batch([{"prompt": "a"}], *GREEDY).status == 0
 
 
+def test_the_rehearsals_own_answer_does_not_refuse_the_job(batch):
+    flags = ['--response-format={"type": "choice", "choice": ["ab"]}', "--stop=a"]
+    status, [record], _ = batch([{"prompt": "a", "stop": "z"}], *GREEDY, *flags)
+    assert (status, record["text"]) == (0, "ab")
+
+
 def test_samples_and_logprobs_appear(batch, tiny):
     flags = ["--n=3", "--logprobs=2", "--prompt-logprobs=0", "--seed=1", *GREEDY[1:]]
     _, [record], _ = batch([{"prompt_token_ids": [5, 6, 7]}], *flags)
