@@ -130,9 +130,8 @@ def _named_leaves(params: Any) -> Iterator[tuple[str, Any]]:
 
 def _leaves(name: str, node: Any) -> Iterator[tuple[str, Any]]:
     node = node.get_value() if isinstance(node, nnx.Variable) else node
-    if isinstance(node, tuple) and hasattr(
-        node, "_asdict"
-    ):  # The fields tell optax's states apart.
+    # The names of the fields tell optax's states apart.
+    if isinstance(node, tuple) and hasattr(node, "_asdict"):
         node = node._asdict()
     if isinstance(node, Mapping | list | tuple):
         for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):

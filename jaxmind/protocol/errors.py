@@ -3,6 +3,7 @@
 from typing import Any
 
 from jaxmind.outputs import Completion
+from jaxmind.response_format import blames_response_format
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -31,7 +32,7 @@ def check_outcome(completion: Completion) -> None:
         raise RequestError(completion.error or "the request was cancelled", 503)
     if completion.finish_reason == "error":
         cause = str(completion.error)
-        if cause.startswith("response_format"):
+        if blames_response_format(cause):
             raise RequestError(cause, param="response_format")
         if cause.startswith("bans"):
             raise RequestError(cause, param="bad_words")

@@ -1,6 +1,5 @@
 """The model's tokenizer, as transformers applies it."""
 
-import logging
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
@@ -13,8 +12,6 @@ from jaxmind.validation import brief
 
 if TYPE_CHECKING:
     from jaxmind.text.sentencepiece import SentencePieceTokenizer
-
-logger = logging.getLogger(__name__)
 
 
 class Tokenizer:
@@ -37,10 +34,9 @@ class Tokenizer:
         cls, folder: Path, trust_remote_code: bool, *, native: bool = False
     ) -> "Tokenizer | None":
         """With `native`, a tokenizer.model is read by us, in place of the repository's code."""
+        native = native and (folder / "tokenizer.model").is_file()
         hf = read_tokenizer(folder, trust_remote_code, native=native)
-        if hf is None:
-            return None
-        return cls(hf, native=native and (folder / "tokenizer.model").is_file())
+        return None if hf is None else cls(hf, native=native)
 
     @classmethod
     def wrap(cls, hf_tokenizer: object) -> "Tokenizer":

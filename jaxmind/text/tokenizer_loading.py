@@ -38,12 +38,12 @@ _GPT4_PATTERN_START = "(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
 
 
 def read_tokenizer(folder: Path, trust_remote_code: bool, *, native: bool) -> Any | None:
-    """With `native`, a tokenizer.model is read by us, in place of the repository's code."""
+    """With `native`, its tokenizer.model is read by us, in place of the repository's code."""
     if not any((folder / name).is_file() for name in _FILES):
         return None
     _hush_transformers()
     try:
-        if native and (folder / "tokenizer.model").is_file():
+        if native:
             from jaxmind.text.sentencepiece import SentencePieceTokenizer
 
             hf = SentencePieceTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxmind.engine.generation import Generation, News
 from jaxmind.outputs import FinishReason
+from jaxmind.response_format import blames_response_format
 from jaxmind.runtime.recipe import Tap
 from jaxmind.text.detokenizer import Detokenizer
 from jaxmind.text.tokenizer import Tokenizer
@@ -67,7 +68,7 @@ class Responder:
         if added.finish_reason == "error":
             cause = added.error or ""
             code: ErrorCode = (
-                "invalid_request" if cause.startswith("response_format") else "internal_error"
+                "invalid_request" if blames_response_format(cause) else "internal_error"
             )
             return Response.failure(code, cause, self._shown, self._input_len, self._index)
         seq, text = generation.seq, added.text
