@@ -4,22 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from jaxmind import shipped as shipped  # First, since it notes the time.
-from jaxmind.api.turbomind.chat_template import ChatTemplateConfig
-from jaxmind.api.turbomind.engine_config import TurbomindEngineConfig
-from jaxmind.api.turbomind.generation_config import GenerationConfig
-from jaxmind.api.turbomind.status import Status
+from jaxmind.lmdeploy.chat_template import ChatTemplateConfig
+from jaxmind.lmdeploy.engine_config import TurbomindEngineConfig
+from jaxmind.lmdeploy.generation_config import GenerationConfig
+from jaxmind.lmdeploy.status import Status
 from jaxmind.outputs import Completion, Delta, Metrics, Output, ScheduleMetrics, Score
 from jaxmind.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from jaxmind.api.differentiable import token_logprobs
     from jaxmind.api.llm import LLM
-    from jaxmind.api.turbomind.engine import Engine, ModelRequest
-    from jaxmind.api.turbomind.histories import SessionParam
-    from jaxmind.api.turbomind.pipeline import Pipeline, pipeline
-    from jaxmind.api.turbomind.request import RequestOutput, State
-    from jaxmind.api.turbomind.response import Response
-    from jaxmind.api.turbomind.session import Session
+    from jaxmind.lmdeploy.engine import Engine, ModelRequest
+    from jaxmind.lmdeploy.histories import SessionParam
+    from jaxmind.lmdeploy.pipeline import Pipeline, pipeline
+    from jaxmind.lmdeploy.request import RequestOutput, State
+    from jaxmind.lmdeploy.response import Response
+    from jaxmind.lmdeploy.session import Session
     from jaxmind.sampling.processor import SequenceState
 
 __all__ = [
@@ -52,15 +52,15 @@ __version__ = "0.1.0"
 # JAX takes seconds to import, and neither `jaxmind --help` nor the scheduler needs it.
 _LAZY = {
     "LLM": "api.llm",
-    "Engine": "api.turbomind.engine",
-    "ModelRequest": "api.turbomind.engine",
-    "Pipeline": "api.turbomind.pipeline",
-    "pipeline": "api.turbomind.pipeline",
-    "RequestOutput": "api.turbomind.request",
-    "State": "api.turbomind.request",
-    "Response": "api.turbomind.response",
-    "Session": "api.turbomind.session",
-    "SessionParam": "api.turbomind.histories",
+    "Engine": "lmdeploy.engine",
+    "ModelRequest": "lmdeploy.engine",
+    "Pipeline": "lmdeploy.pipeline",
+    "pipeline": "lmdeploy.pipeline",
+    "RequestOutput": "lmdeploy.request",
+    "State": "lmdeploy.request",
+    "Response": "lmdeploy.response",
+    "Session": "lmdeploy.session",
+    "SessionParam": "lmdeploy.histories",
     "SequenceState": "sampling.processor",
     "token_logprobs": "api.differentiable",
 }

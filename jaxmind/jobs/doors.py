@@ -7,10 +7,10 @@ from dataclasses import fields
 from typing import Any, NamedTuple
 
 from jaxmind.api.llm import LLM
-from jaxmind.api.turbomind.engine_config import OWN_SETTINGS, TurbomindEngineConfig
-from jaxmind.api.turbomind.generation_config import GenerationConfig
-from jaxmind.api.turbomind.pipeline import pipeline
 from jaxmind.jobs.workloads import TEMPERATURE, Run, Workload
+from jaxmind.lmdeploy.engine_config import OWN_SETTINGS, TurbomindEngineConfig
+from jaxmind.lmdeploy.generation_config import GenerationConfig
+from jaxmind.lmdeploy.pipeline import pipeline
 from jaxmind.sampling_params import SamplingParams
 
 _TURBOMIND_NAMES = {

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxmind import ChatTemplateConfig, Engine, GenerationConfig, Response, pipeline
-from jaxmind.api.turbomind.prompter import Prompter
+from jaxmind.lmdeploy.prompter import Prompter
 from tests.support import tokenizers
 from tests.support.checkpoints import VOCAB, random_prompts
 from tests.support.turbomind import held, small

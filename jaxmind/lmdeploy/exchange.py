@@ -9,15 +9,15 @@ from queue import SimpleQueue
 from threading import Event
 from typing import Any, NamedTuple
 
-from jaxmind.api.turbomind.dispatcher import Dispatcher
-from jaxmind.api.turbomind.generation_config import GenerationConfig
-from jaxmind.api.turbomind.histories import SessionParam
-from jaxmind.api.turbomind.prompter import Prompter
-from jaxmind.api.turbomind.response import ErrorCode, Responder, Response
-from jaxmind.api.turbomind.session import Running, Session
-from jaxmind.api.turbomind.status import Refusal, Status
 from jaxmind.engine.generation import Generation, News
 from jaxmind.interrupts import uninterrupted
+from jaxmind.lmdeploy.dispatcher import Dispatcher
+from jaxmind.lmdeploy.generation_config import GenerationConfig
+from jaxmind.lmdeploy.histories import SessionParam
+from jaxmind.lmdeploy.prompter import Prompter
+from jaxmind.lmdeploy.response import ErrorCode, Responder, Response
+from jaxmind.lmdeploy.session import Running, Session
+from jaxmind.lmdeploy.status import Refusal, Status
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
 
-from jaxmind.api.turbomind.keywords import Keywords
 from jaxmind.config import EngineConfig
+from jaxmind.lmdeploy.keywords import Keywords
 from jaxmind.validation import check_choice, check_flag, check_float, check_int
 
 logger = logging.getLogger(__name__)

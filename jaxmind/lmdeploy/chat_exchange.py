@@ -5,9 +5,9 @@ A turn joins the conversation once it has been read to its end, unless another h
 
 from dataclasses import replace
 
-from jaxmind.api.turbomind.conversation import Turn
-from jaxmind.api.turbomind.exchange import Ask, Exchange, Input
-from jaxmind.api.turbomind.response import Response
+from jaxmind.lmdeploy.conversation import Turn
+from jaxmind.lmdeploy.exchange import Ask, Exchange, Input
+from jaxmind.lmdeploy.response import Response
 
 
 class ChatExchange(Exchange):

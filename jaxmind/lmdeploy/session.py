@@ -4,11 +4,11 @@ from itertools import count
 from threading import Event
 from typing import Any, NamedTuple
 
-from jaxmind.api.turbomind.conversation import Conversation, Pairs
-from jaxmind.api.turbomind.dispatcher import Dispatcher
-from jaxmind.api.turbomind.prompter import Prompter
-from jaxmind.api.turbomind.response import Response
 from jaxmind.engine.generation import Generation
+from jaxmind.lmdeploy.conversation import Conversation, Pairs
+from jaxmind.lmdeploy.dispatcher import Dispatcher
+from jaxmind.lmdeploy.prompter import Prompter
+from jaxmind.lmdeploy.response import Response
 
 _session_ids = count(1)
 

@@ -7,12 +7,12 @@ from functools import partial
 
 import xxhash
 
-from jaxmind.api.turbomind.generation_config import GenerationConfig
-from jaxmind.api.turbomind.histories import History, SessionParam, Sessions
-from jaxmind.api.turbomind.inputs import check_length
 from jaxmind.engine.gateway import Gateway
 from jaxmind.engine.generation import Generation, News
 from jaxmind.engine.intake import Extras, Intake
+from jaxmind.lmdeploy.generation_config import GenerationConfig
+from jaxmind.lmdeploy.histories import History, SessionParam, Sessions
+from jaxmind.lmdeploy.inputs import check_length
 from jaxmind.runtime.embeddings import Span
 from jaxmind.runtime.recipe import Tap
 

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxmind.api.turbomind.dispatcher import Dispatcher
-from jaxmind.api.turbomind.histories import SessionParam
-from jaxmind.api.turbomind.prompter import Prompter, as_messages, ends_with_reply, is_textual
+from jaxmind.lmdeploy.dispatcher import Dispatcher
+from jaxmind.lmdeploy.histories import SessionParam
+from jaxmind.lmdeploy.prompter import Prompter, as_messages, ends_with_reply, is_textual
 from jaxmind.text.tokenizer import shared_length
 
 Pairs = list[tuple[Any, str]]  # Each turn's prompt and reply.

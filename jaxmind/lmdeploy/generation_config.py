@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from jaxmind.api.turbomind.keywords import Keywords
+from jaxmind.lmdeploy.keywords import Keywords
 from jaxmind.response_format import read_response_format
 from jaxmind.sampling_params import MAX_LOGPROBS, SamplingParams
 from jaxmind.validation import (

@@ -10,16 +10,16 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from jaxmind.api.turbomind.chat_exchange import ChatExchange
-from jaxmind.api.turbomind.chat_template import ChatTemplateConfig
-from jaxmind.api.turbomind.engine import Engine
-from jaxmind.api.turbomind.engine_config import OWN_SETTINGS, TurbomindEngineConfig
-from jaxmind.api.turbomind.exchange import Ask, Exchange
-from jaxmind.api.turbomind.generation_config import GenerationConfig
-from jaxmind.api.turbomind.perplexity import cross_entropies
-from jaxmind.api.turbomind.prompter import Prompter, is_textual
-from jaxmind.api.turbomind.response import Response
-from jaxmind.api.turbomind.session import Session
+from jaxmind.lmdeploy.chat_exchange import ChatExchange
+from jaxmind.lmdeploy.chat_template import ChatTemplateConfig
+from jaxmind.lmdeploy.engine import Engine
+from jaxmind.lmdeploy.engine_config import OWN_SETTINGS, TurbomindEngineConfig
+from jaxmind.lmdeploy.exchange import Ask, Exchange
+from jaxmind.lmdeploy.generation_config import GenerationConfig
+from jaxmind.lmdeploy.perplexity import cross_entropies
+from jaxmind.lmdeploy.prompter import Prompter, is_textual
+from jaxmind.lmdeploy.response import Response
+from jaxmind.lmdeploy.session import Session
 from jaxmind.text.chat import effort_variables
 from jaxmind.validation import (
     brief,

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass, field, replace
 
-from jaxmind.api.turbomind.status import Refusal, Status
+from jaxmind.lmdeploy.status import Refusal, Status
 from jaxmind.runtime.embeddings import Span, clip_spans
 from jaxmind.scheduling.sequence import Memo
 from jaxmind.validation import brief, check_flag, check_int

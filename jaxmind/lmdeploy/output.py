@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxmind.api.turbomind.status import Status
-from jaxmind.api.turbomind.tensors import Tensors
 from jaxmind.engine.generation import Generation, News
+from jaxmind.lmdeploy.status import Status
+from jaxmind.lmdeploy.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 

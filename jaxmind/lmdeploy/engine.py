@@ -6,14 +6,14 @@ from typing import Any, Self
 
 import jax
 
-from jaxmind.api.turbomind.callbacks import Callbacks
-from jaxmind.api.turbomind.dispatcher import Dispatcher
-from jaxmind.api.turbomind.engine_config import OWN_SETTINGS, TurbomindEngineConfig
-from jaxmind.api.turbomind.request import ModelRequest
 from jaxmind.checkpoint.finding import find_model
 from jaxmind.engine.gateway import total
 from jaxmind.engine.origins import Files
 from jaxmind.engine.startup import start_engine
+from jaxmind.lmdeploy.callbacks import Callbacks
+from jaxmind.lmdeploy.dispatcher import Dispatcher
+from jaxmind.lmdeploy.engine_config import OWN_SETTINGS, TurbomindEngineConfig
+from jaxmind.lmdeploy.request import ModelRequest
 from jaxmind.models.families import default_context
 from jaxmind.outputs import ScheduleMetrics
 from jaxmind.runtime.devices import MAX_FRACTION, start_backend

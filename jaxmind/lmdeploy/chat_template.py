@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from jaxmind.api.turbomind.keywords import Keywords
+from jaxmind.lmdeploy.keywords import Keywords
 from jaxmind.validation import brief, check_choice, check_strings
 
 _MAX_BYTES = 1 << 20

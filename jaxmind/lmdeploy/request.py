@@ -5,15 +5,15 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
 
-from jaxmind.api.turbomind.callbacks import Callbacks
-from jaxmind.api.turbomind.dispatcher import Dispatcher
-from jaxmind.api.turbomind.generation_config import GenerationConfig
-from jaxmind.api.turbomind.histories import SessionParam
-from jaxmind.api.turbomind.inputs import read_inputs
-from jaxmind.api.turbomind.output import RequestOutput, State
-from jaxmind.api.turbomind.status import Refusal, Status
 from jaxmind.engine.generation import Generation
 from jaxmind.interrupts import uninterrupted
+from jaxmind.lmdeploy.callbacks import Callbacks
+from jaxmind.lmdeploy.dispatcher import Dispatcher
+from jaxmind.lmdeploy.generation_config import GenerationConfig
+from jaxmind.lmdeploy.histories import SessionParam
+from jaxmind.lmdeploy.inputs import read_inputs
+from jaxmind.lmdeploy.output import RequestOutput, State
+from jaxmind.lmdeploy.status import Refusal, Status
 from jaxmind.validation import brief, check_instance
 
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from jaxmind.api.turbomind.chat_template import ChatTemplateConfig
-from jaxmind.api.turbomind.inputs import read_ids, too_long
 from jaxmind.engine.intake import Intake
+from jaxmind.lmdeploy.chat_template import ChatTemplateConfig
+from jaxmind.lmdeploy.inputs import read_ids, too_long
 from jaxmind.text.chat import ChatTemplate
 from jaxmind.text.messages import Message, is_conversation, read_messages, standard_role
 
