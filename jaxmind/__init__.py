@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from jaxmind import shipped as shipped  # First, since it notes the time.
+from jaxmind import _package as _package  # First, since it notes the time.
 from jaxmind.lmdeploy.chat_template import ChatTemplateConfig
 from jaxmind.lmdeploy.engine_config import TurbomindEngineConfig
 from jaxmind.lmdeploy.generation_config import GenerationConfig

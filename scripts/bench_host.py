@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from jaxmind import LLM, SamplingParams
-from jaxmind.shipped import CONFIGS
+from jaxmind._package import CONFIGS
 
 TINY = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "vocab_size": 512}
 TINY |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}

@@ -17,11 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmind import LLM, SamplingParams, token_logprobs
+from jaxmind._package import CONFIGS
 from jaxmind.checkpoint.rules import weight_rules
 from jaxmind.checkpoint.safetensors_reader import SafetensorsReader
 from jaxmind.checkpoint.source import Source
 from jaxmind.models.families import read_spec
-from jaxmind.shipped import CONFIGS
 
 LOGIT_SPREAD = 2.5  # Of random weights' logits. Rounding errors grow with it.
 SEQS, PROMPT, OUTPUT = 16, 64, 192

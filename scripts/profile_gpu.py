@@ -14,8 +14,8 @@ from pathlib import Path
 import jax
 
 from jaxmind import LLM, SamplingParams
+from jaxmind._package import CONFIGS
 from jaxmind.jobs.workloads import TEMPERATURE, Workload, make_workload
-from jaxmind.shipped import CONFIGS
 
 TRACED_STEPS = 4  # Tracing slows the host, and a whole run's trace takes minutes to write.
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmind.checkpoint.params import Catalogue, Params, Tensors
 from jaxmind.checkpoint.rules import EMBEDDING, HEAD
-from jaxmind.checkpoint.spreading import Spreads
+from jaxmind.checkpoint.shard_layout import Spreads
 from jaxmind.layers.attention import Whole
 from jaxmind.layers.causal import in_chunks
 from jaxmind.layers.sharding import Unplaced

@@ -19,13 +19,13 @@ from jaxmind.api.results import delta_of, output_of
 from jaxmind.checkpoint.finding import configured, find_model
 from jaxmind.checkpoint.params import Params
 from jaxmind.config import EngineConfig
+from jaxmind.engine.client import total
 from jaxmind.engine.fingerprint import digest, engine_fingerprint
-from jaxmind.engine.gateway import total
-from jaxmind.engine.generation import Generation, News
-from jaxmind.engine.intake import Extras, Prompt
-from jaxmind.engine.origins import Arrays, Files, Origin
+from jaxmind.engine.input_processor import Extras, Prompt
+from jaxmind.engine.request_state import Generation, News
 from jaxmind.engine.startup import start_engine
-from jaxmind.engine.updater import Updater
+from jaxmind.engine.weight_source import Arrays, Files, Origin
+from jaxmind.engine.weight_updater import Updater
 from jaxmind.models.hf_config import as_dict
 from jaxmind.outputs import Delta, Metrics, Output, Score
 from jaxmind.runtime.devices import on_mesh

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxmind.engine.generation import Generation, News
+from jaxmind.engine.request_state import Generation, News
 from jaxmind.outputs import Completion, Delta, Output
 
 

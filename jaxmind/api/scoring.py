@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
-from jaxmind.engine.generation import Generation
-from jaxmind.engine.intake import Extras, Intake, Prompt
+from jaxmind.engine.input_processor import Extras, Intake, Prompt
+from jaxmind.engine.request_state import Generation
 from jaxmind.outputs import Score
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.text.tokenizer import shared_length

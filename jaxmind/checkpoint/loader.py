@@ -10,9 +10,9 @@ from jaxmind.checkpoint.converted import MANIFEST, ConvertedCheckpoint, is_conve
 from jaxmind.checkpoint.hugging_face import HuggingFaceCheckpoint
 from jaxmind.checkpoint.int4 import Int4Matrix
 from jaxmind.checkpoint.rules import Shape
+from jaxmind.checkpoint.shard_layout import Spreads
 from jaxmind.checkpoint.siblings import explain_unused, orbax_markers
 from jaxmind.checkpoint.source import Source
-from jaxmind.checkpoint.spreading import Spreads
 from jaxmind.checkpoint.weight_files import WeightFiles
 from jaxmind.layers.int4_linear import Int4Linear
 from jaxmind.layers.sharding import Placement

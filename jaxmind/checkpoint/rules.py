@@ -1,6 +1,6 @@
 """The one table from Hugging Face tensors to the decoder's parameters, as one device holds them.
 
-A rule renames and fuses. `spreading.py` then lays the result out for several devices.
+A rule renames and fuses. `shard_layout.py` then lays the result out for several devices.
 """
 
 from collections.abc import Callable, Collection, Iterator

@@ -11,9 +11,9 @@ import click
 import yaml
 
 import jaxmind
+from jaxmind._package import CONFIGS
 from jaxmind.config import EngineConfig
 from jaxmind.sampling_params import SamplingParams
-from jaxmind.shipped import CONFIGS
 from jaxmind.validation import check_names
 
 if TYPE_CHECKING:

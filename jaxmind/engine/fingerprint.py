@@ -8,8 +8,8 @@ from typing import Any
 import xxhash
 
 from jaxmind.config import EngineConfig
-from jaxmind.engine.gateway import Gateway
-from jaxmind.engine.intake import Intake
+from jaxmind.engine.client import Gateway
+from jaxmind.engine.input_processor import Intake
 from jaxmind.runtime.weights_digest import describe_weights
 from jaxmind.text.tokenizer import Tokenizer
 

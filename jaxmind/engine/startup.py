@@ -8,10 +8,10 @@ from typing import Any
 
 from jaxmind.checkpoint.dummy import declared_decoder
 from jaxmind.config import EngineConfig
-from jaxmind.engine.gateway import Gateway
-from jaxmind.engine.intake import Intake
-from jaxmind.engine.loop import Loop
-from jaxmind.engine.origins import Origin
+from jaxmind.engine.client import Gateway
+from jaxmind.engine.core import Loop
+from jaxmind.engine.input_processor import Intake
+from jaxmind.engine.weight_source import Origin
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.families import read_spec
 from jaxmind.runtime.devices import choose_placements, own_jax_settings

@@ -12,10 +12,11 @@ from typing import Any
 
 import jax
 
+from jaxmind._package import CONFIGS
 from jaxmind.checkpoint.finding import find_model
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
-from jaxmind.jobs.doors import Door, open_llm, open_pipeline, pipeline_arguments
+from jaxmind.jobs.engines import Door, open_llm, open_pipeline, pipeline_arguments
 from jaxmind.jobs.roofline import Ceilings, measure_ceilings, roofline_seconds
 from jaxmind.jobs.workloads import (
     HIGHEST_ID,
@@ -27,7 +28,6 @@ from jaxmind.jobs.workloads import (
 )
 from jaxmind.models.families import read_spec
 from jaxmind.runtime.devices import MAX_FRACTION, choose_dtype, start_backend
-from jaxmind.shipped import CONFIGS
 
 _SCHEMA_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

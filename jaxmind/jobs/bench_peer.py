@@ -9,12 +9,12 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import groupby
 from pathlib import Path
 
+from jaxmind._package import CONFIGS
 from jaxmind.checkpoint.source import Source
 from jaxmind.jobs import peers
 from jaxmind.jobs.bench import Result, time_workload
-from jaxmind.jobs.doors import Door
+from jaxmind.jobs.engines import Door
 from jaxmind.jobs.workloads import BASIC_KINDS, check_workloads, kind_of, make_workload, shape_of
-from jaxmind.shipped import CONFIGS
 
 
 def run_peer(peer: str, names: Sequence[str], model: str | None) -> Iterator[Result]:

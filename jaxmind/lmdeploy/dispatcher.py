@@ -7,9 +7,9 @@ from functools import partial
 
 import xxhash
 
-from jaxmind.engine.gateway import Gateway
-from jaxmind.engine.generation import Generation, News
-from jaxmind.engine.intake import Extras, Intake
+from jaxmind.engine.client import Gateway
+from jaxmind.engine.input_processor import Extras, Intake
+from jaxmind.engine.request_state import Generation, News
 from jaxmind.lmdeploy.generation_config import GenerationConfig
 from jaxmind.lmdeploy.histories import History, SessionParam, Sessions
 from jaxmind.lmdeploy.inputs import check_length

@@ -7,9 +7,9 @@ from typing import Any, Self
 import jax
 
 from jaxmind.checkpoint.finding import find_model
-from jaxmind.engine.gateway import total
-from jaxmind.engine.origins import Files
+from jaxmind.engine.client import total
 from jaxmind.engine.startup import start_engine
+from jaxmind.engine.weight_source import Files
 from jaxmind.lmdeploy.callbacks import Callbacks
 from jaxmind.lmdeploy.dispatcher import Dispatcher
 from jaxmind.lmdeploy.engine_config import OWN_SETTINGS, TurbomindEngineConfig

@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from threading import Event
 from typing import Any, NamedTuple
 
-from jaxmind.engine.generation import Generation, News
+from jaxmind.engine.request_state import Generation, News
 from jaxmind.interrupts import uninterrupted
 from jaxmind.lmdeploy.dispatcher import Dispatcher
 from jaxmind.lmdeploy.generation_config import GenerationConfig

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmind.engine.intake import Intake
+from jaxmind.engine.input_processor import Intake
 from jaxmind.lmdeploy.status import Refusal, Status
 from jaxmind.runtime.embeddings import Span
 from jaxmind.validation import as_array, brief, check_names

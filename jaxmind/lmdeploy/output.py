@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmind.engine.generation import Generation, News
+from jaxmind.engine.request_state import Generation, News
 from jaxmind.lmdeploy.status import Status
 from jaxmind.lmdeploy.tensors import Tensors
 

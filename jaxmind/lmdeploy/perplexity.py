@@ -3,9 +3,9 @@
 import statistics
 from queue import SimpleQueue
 
-from jaxmind.engine.gateway import Gateway
-from jaxmind.engine.generation import News
-from jaxmind.engine.intake import Intake
+from jaxmind.engine.client import Gateway
+from jaxmind.engine.input_processor import Intake
+from jaxmind.engine.request_state import News
 from jaxmind.sampling_params import SamplingParams
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from jaxmind.engine.intake import Intake
+from jaxmind.engine.input_processor import Intake
 from jaxmind.lmdeploy.chat_template import ChatTemplateConfig
 from jaxmind.lmdeploy.inputs import read_ids, too_long
 from jaxmind.text.chat import ChatTemplate

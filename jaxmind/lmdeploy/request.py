@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
 
-from jaxmind.engine.generation import Generation
+from jaxmind.engine.request_state import Generation
 from jaxmind.interrupts import uninterrupted
 from jaxmind.lmdeploy.callbacks import Callbacks
 from jaxmind.lmdeploy.dispatcher import Dispatcher

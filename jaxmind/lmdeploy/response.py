@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 import numpy as np
 
-from jaxmind.engine.generation import Generation, News
+from jaxmind.engine.request_state import Generation, News
 from jaxmind.outputs import FinishReason
 from jaxmind.response_format import blames_response_format
 from jaxmind.runtime.recipe import Tap

@@ -4,7 +4,7 @@ from itertools import count
 from threading import Event
 from typing import Any, NamedTuple
 
-from jaxmind.engine.generation import Generation
+from jaxmind.engine.request_state import Generation
 from jaxmind.lmdeploy.conversation import Conversation, Pairs
 from jaxmind.lmdeploy.dispatcher import Dispatcher
 from jaxmind.lmdeploy.prompter import Prompter

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jaxmind.engine.generation import Generation
 from jaxmind.engine.logs import RowLog
+from jaxmind.engine.request_state import Generation
 from jaxmind.outputs import Completion
 from jaxmind.sampling_params import MAX_LOGPROBS
 

@@ -21,7 +21,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxmind.checkpoint.params import Catalogue, Tensors, Use
 from jaxmind.checkpoint.rules import Rule, rows_of
-from jaxmind.checkpoint.spreading import Spread, Spreads
+from jaxmind.checkpoint.shard_layout import Spread, Spreads
 from jaxmind.interrupts import uninterrupted
 from jaxmind.layers.int4_linear import Int4Linear
 from jaxmind.layers.sharding import Placement, zeros_like

@@ -27,9 +27,9 @@ from jax.experimental import serialize_executable
 from jax.stages import Compiled, Lowered
 
 import pallas_kernels
+from jaxmind._package import IMPORTED_AT, IMPORTED_FROM, PACKAGE, XLA_FLAGS_AT_IMPORT
 from jaxmind.layers.sharding import Placement
 from jaxmind.runtime.compilation_cache import cache_folder, evict
-from jaxmind.shipped import IMPORTED_AT, IMPORTED_FROM, PACKAGE, XLA_FLAGS_AT_IMPORT
 from pallas_kernels.backends import load_runtime
 
 logger = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from jaxmind.runtime.length_limit import length_limit
 from jaxmind.runtime.memory import count_pages
 from jaxmind.runtime.packing import Packer, pack_patches, pack_tokens
 from jaxmind.runtime.programs import Key, Programs, Shapes, top_width
+from jaxmind.runtime.prompt_outputs import Reports, Scored, Tapped
 from jaxmind.runtime.recipe import Owners, Recipe
-from jaxmind.runtime.reports import Reports, Scored, Tapped
 from jaxmind.runtime.steps import Samples
 from jaxmind.sampling.sampler import Logprobs
 from jaxmind.scheduling.limits import Limits, capacity

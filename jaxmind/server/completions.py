@@ -12,8 +12,8 @@ from starlette.types import Receive, Scope, Send
 
 from jaxmind.outputs import Delta
 from jaxmind.protocol import Request, RequestError, ResponseStream, build_response
+from jaxmind.server.request_stream import News, Stay
 from jaxmind.server.service import Service
-from jaxmind.server.stay import News, Stay
 from jaxmind.server.wire import EVENT_HEADERS, LAST_EVENT, events, json_response, read_body
 from jaxmind.validation import brief
 

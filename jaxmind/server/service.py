@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 from jaxmind.protocol import Request, RequestError, parse_request
 from jaxmind.server.metrics import ServerMetrics
 from jaxmind.server.relay import Relay
+from jaxmind.server.request_stream import Stay
 from jaxmind.server.settings import ServerSettings
-from jaxmind.server.stay import Stay
 from jaxmind.server.wire import parse_json
 from jaxmind.validation import brief
 

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxmind import LLM, SamplingParams
-from jaxmind.engine.generation import Generation
+from jaxmind.engine.request_state import Generation
 from tests.support.checkpoints import SMALL, VOCAB, random_prompts
 
 GREEDY = SamplingParams(0, 10, ignore_eos=True)

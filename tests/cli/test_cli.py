@@ -7,11 +7,11 @@ import sys
 import pytest
 
 from jaxmind import LLM, SamplingParams
+from jaxmind._package import CONFIGS
 from jaxmind.cli import main
 from jaxmind.cli.options import read_preset, resolve
 from jaxmind.config import EngineConfig
 from jaxmind.jobs.roofline import Ceilings
-from jaxmind.shipped import CONFIGS
 from tests.support.checkpoints import SMALL
 
 SMALL_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]

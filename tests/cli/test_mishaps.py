@@ -124,7 +124,7 @@ def test_too_little_memory(ending, talker, monkeypatch, error):
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr("jaxmind.engine.origins.load_decoder", fail)
+    monkeypatch.setattr("jaxmind.engine.weight_source.load_decoder", fail)
     status, line = ending("generate", talker, "--prompt=a")
     assert status == 1 and "memory: free some" in line
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxmind import LLM, SamplingParams
-from jaxmind.shipped import CONFIGS
+from jaxmind._package import CONFIGS
 from tests.support.checkpoints import GPU_SHAPE, random_prompts
 from tests.support.compiles import assert_pool_stays_in_place, compilations
 

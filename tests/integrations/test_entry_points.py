@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 import jaxmind
 from jaxmind import LLM, GenerationConfig, SamplingParams, TurbomindEngineConfig
 from jaxmind.cli import main
-from jaxmind.engine.intake import Intake
+from jaxmind.engine.input_processor import Intake
 from jaxmind.integrations.ray import GenerateStage
 from tests.support import templates
 from tests.support.checkpoints import SMOLLM

@@ -1,7 +1,7 @@
 import pytest
 
 from jaxmind.jobs.bench import run_benchmarks, time_workload
-from jaxmind.jobs.doors import Door, pipeline_arguments
+from jaxmind.jobs.engines import Door, pipeline_arguments
 from jaxmind.jobs.roofline import Ceilings, roofline_seconds
 from jaxmind.jobs.workloads import KINDS, make_workload
 from tests.support.checkpoints import shipped_spec

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 import pytest
 
 from jaxmind import LLM
-from jaxmind.engine.loop import Loop
+from jaxmind.engine.core import Loop
 from jaxmind.server.listening import listen
 from jaxmind.server.settings import ServerSettings
 from jaxmind.text.tokenizer import Tokenizer

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxmind._package import CONFIGS
 from jaxmind.models.families import read_spec
-from jaxmind.shipped import CONFIGS
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 331

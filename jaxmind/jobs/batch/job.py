@@ -14,7 +14,7 @@ from jaxmind.checkpoint.finding import find_model
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
 from jaxmind.jobs.batch import version1
-from jaxmind.jobs.batch.choosing import choose_format
+from jaxmind.jobs.batch.detect_format import choose_format
 from jaxmind.jobs.batch.feeder import Feeder, Line
 from jaxmind.jobs.batch.fingerprint import (
     Fingerprint,

@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 
 from jaxmind.jobs.batch import read_csv, read_json
-from jaxmind.jobs.batch.choosing import choose_format
+from jaxmind.jobs.batch.detect_format import choose_format
 from jaxmind.jobs.batch.index import Index
 from jaxmind.jobs.batch.input_file import Input, InputFile
 from jaxmind.jobs.batch.journal import Journal, as_line

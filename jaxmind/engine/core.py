@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from jaxmind.config import EngineConfig
-from jaxmind.engine.generation import Generation, News
+from jaxmind.engine.request_state import Generation, News
 from jaxmind.interrupts import uninterrupted
 from jaxmind.outputs import FinishReason, Metrics
 from jaxmind.runtime.runner import InFlight, Results, Runner

@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from jaxmind.checkpoint.params import Catalogue, Params, Tensors
-from jaxmind.engine.gateway import Gateway
+from jaxmind.engine.client import Gateway
 from jaxmind.interrupts import uninterrupted
 from jaxmind.runtime.live_weights import WeightWriter
 

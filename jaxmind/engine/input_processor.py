@@ -15,8 +15,8 @@ import numpy as np
 import xxhash
 
 from jaxmind.config import EngineConfig
-from jaxmind.engine.generation import Generation, Stops
 from jaxmind.engine.logs import RowLog
+from jaxmind.engine.request_state import Generation, Stops
 from jaxmind.models.spec import ModelSpec
 from jaxmind.response_format import read_response_format
 from jaxmind.runtime.embeddings import Span

@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields
 
-from jaxmind.engine.driver import Driver
-from jaxmind.engine.generation import Generation
-from jaxmind.engine.loop import CLOSED, Loop, Work
+from jaxmind.engine.core import CLOSED, Loop, Work
+from jaxmind.engine.request_state import Generation
+from jaxmind.engine.thread import Driver
 from jaxmind.interrupts import uninterrupted
 from jaxmind.outputs import Metrics
 from jaxmind.runtime.memory import explain_exhaustion

@@ -9,8 +9,8 @@ import numpy as np
 from jaxmind.engine.dead_ends import explain_dead_end
 from jaxmind.engine.logs import LogprobLog, RowLog
 from jaxmind.outputs import Completion, FinishReason, HiddenStates
+from jaxmind.runtime.prompt_outputs import Scored, Tapped
 from jaxmind.runtime.recipe import Recipe, Tap
-from jaxmind.runtime.reports import Scored, Tapped
 from jaxmind.sampling.sampler import FAILED, Logprobs
 from jaxmind.scheduling.sequence import Sequence
 from jaxmind.text.guide import GrammarError, Guide

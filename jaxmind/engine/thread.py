@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
-from jaxmind.engine.loop import Loop, Work
+from jaxmind.engine.core import Loop, Work
 
 logger = logging.getLogger(__name__)
 
