@@ -150,7 +150,7 @@ class EngineConfig:
             len(devices) == len({check_int("devices", index, 0) for index in devices}) == count
         ):
             remedy = f"list {count} different indexes, tensor_parallel_size x data_parallel_size"
-            raise ValueError(f"devices={brief(devices)} is invalid: {self.spell(remedy)}")
+            raise ValueError(f"devices={brief(devices)} is invalid: {self.with_aliases(remedy)}")
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
@@ -174,6 +174,6 @@ class EngineConfig:
         return min(self.max_num_seqs, self.max_num_batched_tokens)
 
     @classmethod
-    def spell(cls, message: str) -> str:
+    def with_aliases(cls, message: str) -> str:
         """`message`, with these fields under the names that the user knows."""
         return re.sub(r"\w+", lambda word: cls.aliases.get(word[0], word[0]), message)

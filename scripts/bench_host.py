@@ -37,7 +37,7 @@ def millis_per_step(running: int, waiting: int) -> float:
         for _ in range(4):
             llm.step()
         # The whole step, less the call of the compiled program, which is JAX's work.
-        programs: Any = llm._gateway.loops[0].runner.programs
+        programs: Any = llm._client.cores[0].runner.programs
         programs.compiled = {key: clocked(program) for key, program in programs.compiled.items()}
         steps = []
         for _ in range(40):

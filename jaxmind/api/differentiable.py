@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from jaxmind.checkpoint.params import Catalogue, Params, Tensors
 from jaxmind.checkpoint.rules import EMBEDDING, HEAD
 from jaxmind.checkpoint.shard_layout import Spreads
-from jaxmind.layers.attention import Whole
+from jaxmind.layers.attention import DenseBatch
 from jaxmind.layers.causal import in_chunks
 from jaxmind.layers.sharding import Unplaced
 from jaxmind.models.decoder import Decoder
@@ -156,7 +156,7 @@ def _logprobs(
 
 def _decoder(spec: ModelSpec, dtype: jnp.dtype, arrays: dict[str, Array]) -> Decoder:
     model = Decoder(spec, Unplaced(dtype))
-    spreads, catalogue = Spreads(spec, model.on), Catalogue(spec)
+    spreads, catalogue = Spreads(spec, model.placement), Catalogue(spec)
     if catalogue.tied_head in arrays:
         logger.warning(
             "Ignoring %s, so its gradient is 0: the config ties it to %s. Leave it out, or to "
@@ -182,10 +182,10 @@ def _score(
     vocab: int,
 ) -> Float[Array, "seqs length-1"]:
     (seqs, length), groups = ids[:, 1:].shape, model.spec.cache_groups
-    stretch = jnp.broadcast_to(model.spec.rope.stretch(lengths), seqs).astype(jnp.float32)
+    rope_scale = jnp.broadcast_to(model.spec.rope.rope_scale(lengths), seqs).astype(jnp.float32)
     positions = jnp.tile(jnp.arange(length, dtype=jnp.int32), seqs)
-    batches = [Whole(length)] * len(groups.windows)
-    contexts = model.contexts(positions, stretch.repeat(length), batches)
+    batches = [DenseBatch(length)] * len(groups.windows)
+    contexts = model.contexts(positions, rope_scale.repeat(length), batches)
     hidden, _ = model(ids[:, :-1].ravel(), [None] * groups.arrays, contexts)
 
     def chosen(hidden: Array, targets: Array) -> Array:

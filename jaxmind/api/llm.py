@@ -22,10 +22,10 @@ from jaxmind.config import EngineConfig
 from jaxmind.engine.client import total
 from jaxmind.engine.fingerprint import digest, engine_fingerprint
 from jaxmind.engine.input_processor import Extras, Prompt
-from jaxmind.engine.request_state import Generation, News
+from jaxmind.engine.request_state import News, RequestState
 from jaxmind.engine.startup import start_engine
-from jaxmind.engine.weight_source import Arrays, Files, Origin
-from jaxmind.engine.weight_updater import Updater
+from jaxmind.engine.weight_source import ArrayWeights, FileWeights, WeightSource
+from jaxmind.engine.weight_updater import WeightUpdater
 from jaxmind.models.hf_config import as_dict
 from jaxmind.outputs import Delta, Metrics, Output, Score
 from jaxmind.runtime.devices import on_mesh
@@ -54,7 +54,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         config = EngineConfig.from_keywords(settings)
         source, hf_config = find_model(model, config)
-        self._start(Files(source, config), hf_config, config)
+        self._start(FileWeights(source, config), hf_config, config)
 
     @classmethod
     def from_params(
@@ -74,43 +74,45 @@ class LLM:
         config = EngineConfig.from_keywords(settings if mesh is None else on_mesh(mesh, settings))
         llm = cls.__new__(cls)
         llm._start(
-            Arrays(params, tokenizer, config), configured(as_dict(hf_config), config), config
+            ArrayWeights(params, tokenizer, config), configured(as_dict(hf_config), config), config
         )
         return llm
 
-    def _start(self, origin: Origin, hf_config: dict[str, Any], config: EngineConfig) -> None:
+    def _start(
+        self, weights: WeightSource, hf_config: dict[str, Any], config: EngineConfig
+    ) -> None:
         self.config = config
-        self._intake, self._gateway = start_engine(origin, hf_config, config)
-        declared = origin.generation_config() if config.generation_config == "auto" else {}
+        self._inputs, self._client = start_engine(weights, hf_config, config)
+        declared = weights.generation_config() if config.generation_config == "auto" else {}
         log_sampling_defaults(declared)
         self._sampling_defaults = read_sampling_defaults(declared)
         if self.config.data_parallel_size > 1:
-            self._gateway.start()
-        self._updater = Updater(self._gateway)
+            self._client.start()
+        self._updater = WeightUpdater(self._client)
         self._request_ids = count()
-        self._stepped: set[Generation] = set()  # From add_request, until step reports them.
+        self._stepped: set[RequestState] = set()  # From add_request, until step reports them.
         self._stepped_mailbox: deque[News] = deque()
 
     @property
     def tokenizer(self) -> Any:
         """The transformers tokenizer, or None if the model has none."""
-        return self._intake.tokenizer and self._intake.tokenizer.hf
+        return self._inputs.tokenizer and self._inputs.tokenizer.hf
 
     @property
     def codec(self) -> Tokenizer | None:
         """The tokenizer as the engine applies it, for code that must spell tokens the same way."""
-        return self._intake.tokenizer
+        return self._inputs.tokenizer
 
     @cached_property
     def chat_template(self) -> ChatTemplate:
         """The model's chat template as the engine applies it."""
-        tokenizer = self._intake.require_tokenizer("chat")
+        tokenizer = self._inputs.require_tokenizer("chat")
         return ChatTemplate(tokenizer, parse_special_tokens=self.config.parse_special_tokens)
 
     @property
     def max_model_len(self) -> int:
         """The limit in force on prompt plus output, after any capping."""
-        return self._intake.length_limit.tokens
+        return self._inputs.length_limit.tokens
 
     @property
     def sampling_defaults(self) -> Mapping[str, Any]:
@@ -120,12 +122,12 @@ class LLM:
     @property
     def weight_version(self) -> int:
         """How many times the weights have been updated."""
-        return self._gateway.loops[0].weight_version
+        return self._client.cores[0].weight_version
 
     @property
     def healthy(self) -> bool:
         """Whether every replica can still take requests."""
-        return not any(loop.verdict for loop in self._gateway.loops)
+        return not any(loop.fatal_error for loop in self._client.cores)
 
     def generate(
         self,
@@ -164,7 +166,7 @@ class LLM:
     ) -> list[list[int]]:
         """The checked token ids that `generate` would run."""
         batch = [prompts] if isinstance(prompts, str) else prompts
-        return self._intake.encode(batch, add_special_tokens=add_special_tokens)
+        return self._inputs.encode(batch, add_special_tokens=add_special_tokens)
 
     def encode_chats(
         self,
@@ -173,7 +175,7 @@ class LLM:
     ) -> list[list[int]]:
         """The prompts that `chat` would run, to pass to `stream` or `add_request`."""
         texts = [self.chat_template.render(c, chat_template_kwargs) for c in conversations]
-        return self._intake.encode(texts, add_special_tokens=False)
+        return self._inputs.encode(texts, add_special_tokens=False)
 
     def stream(
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Sampling = None
@@ -198,13 +200,13 @@ class LLM:
         `listener` hears each sample whole, or with `stream` as it grows, and last of all its
         `finish_reason`. It runs inside the engine's loop, so it must be brief and must not raise.
         """
-        self._gateway.start()
+        self._client.start()
         generations, reported = self._take_one(prompt, sampling_params, 0), set[int]()
         for generation in generations:
             generation.listener = lambda news: listener(delta_of(*news, reported))
             generation.streaming = stream
-        self._gateway.submit([generations])
-        return partial(self._gateway.cancel, generations)
+        self._client.submit([generations])
+        return partial(self._client.cancel, generations)
 
     def score(
         self,
@@ -214,11 +216,11 @@ class LLM:
     ) -> list[Score]:
         """How likely each continuation is after its context. Either may be one for all."""
 
-        def take_in(groups: list[list[scoring.Pair]], _: int) -> list[list[Generation]]:
-            return [[scoring.generation_for(self._intake, p) for p in group] for group in groups]
+        def take_in(groups: list[list[scoring.Pair]], _: int) -> list[list[RequestState]]:
+            return [[scoring.generation_for(self._inputs, p) for p in group] for group in groups]
 
-        self._gateway.check_open()
-        pairs = scoring.encode_pairs(self._intake, contexts, continuations)
+        self._client.check_open()
+        pairs = scoring.encode_pairs(self._inputs, contexts, continuations)
         groups, scores = list(scoring.in_groups(pairs)), [Score(0.0, [], True) for _ in pairs]
         # A pair in the engine has a copy of its context, so the rest wait here.
         backlog = 4 * self.config.slots * self.config.data_parallel_size
@@ -232,19 +234,19 @@ class LLM:
 
     def add_request(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> int:
         """Queue one prompt for `step`, and return the id under which it will finish."""
-        self._gateway.check_open()
+        self._client.check_open()
         request_id = next(self._request_ids)
         generations = self._take_one(prompt, sampling_params, request_id)
         for generation in generations:
             generation.listener = self._stepped_mailbox.append
         self._stepped.update(generations)
-        self._gateway.submit([generations])
+        self._client.submit([generations])
         return request_id
 
     def step(self) -> tuple[list[tuple[int, list[int]]], int]:
         """Run one step. Returns `(id, token ids)` for each completion that has finished, and
         the tokens computed if the step had a prompt to read, else minus the tokens sampled."""
-        work = self._gateway.step()
+        work = self._client.step()
         finished = []
         while self._stepped_mailbox:
             generation, completion = self._stepped_mailbox.popleft()
@@ -263,27 +265,27 @@ class LLM:
 
         Cached prefixes are dropped. Open requests go on from their tokens, with the new weights.
         """
-        self._gateway.check_open()
+        self._client.check_open()
         return self._updater.update(params)
 
     def sleep(self) -> None:
         """Free the KV pool until `wake`. Open requests wait, and the weights can be updated."""
-        self._gateway.sleep()
+        self._client.sleep()
 
     def wake(self) -> None:
-        self._gateway.wake()
+        self._client.wake()
 
     def metrics(self) -> Metrics:
-        return total(self._gateway.metrics())
+        return total(self._client.metrics())
 
     def close(self) -> None:
         """Free the weights and the KV pool."""
-        self._gateway.close()
+        self._client.close()
 
     def fingerprint(self) -> str:
         """A digest of the present weights, the tokenizer and the settings that change results."""
-        self._gateway.check_open()
-        engine = engine_fingerprint(self._intake, self._gateway, self.config)
+        self._client.check_open()
+        engine = engine_fingerprint(self._inputs, self._client, self.config)
         return digest([engine, dict(self.sampling_defaults)])
 
     def __enter__(self) -> Self:
@@ -295,14 +297,14 @@ class LLM:
     def _run(
         self,
         requests: list[T],
-        take_in: Callable[[list[T], int], list[list[Generation]]],
+        take_in: Callable[[list[T], int], list[list[RequestState]]],
         *,
         streaming: bool = False,
         backlog: float = math.inf,
     ) -> Generator[News, None, None]:
         """However this ends, none of its requests stays behind in the engine."""
         mailbox: deque[News] = deque()
-        unfinished: set[Generation] = set()
+        unfinished: set[RequestState] = set()
         taken = 0
         try:
             while unfinished or taken < len(requests):
@@ -312,10 +314,10 @@ class LLM:
                     for generation in chain.from_iterable(groups):
                         generation.listener, generation.streaming = mailbox.append, streaming
                         unfinished.add(generation)
-                    self._gateway.submit(groups)
+                    self._client.submit(groups)
                     taken += len(batch)
                 if not mailbox:
-                    self._gateway.step()
+                    self._client.step()
                 while mailbox:
                     generation, news = mailbox.popleft()
                     if news.finish_reason == "abort":
@@ -324,28 +326,28 @@ class LLM:
                         unfinished.discard(generation)
                     yield generation, news
         finally:
-            self._gateway.cancel(unfinished)
+            self._client.cancel(unfinished)
 
     def _take_one(
         self, prompt: Prompt, sampling_params: SamplingParams | None, index: int
-    ) -> list[Generation]:
+    ) -> list[RequestState]:
         [(_, params)] = self._pair([prompt], sampling_params)
-        [ids] = self._intake.encode([prompt])
-        return self._intake.generations(ids, params, index)
+        [ids] = self._inputs.encode([prompt])
+        return self._inputs.generations(ids, params, index)
 
     def _take_in(
         self, streams: Counter[object], batch: list[tuple[Prompt, SamplingParams]], first: int
-    ) -> list[list[Generation]]:
+    ) -> list[list[RequestState]]:
         """Equal prompts go together, to share a prefill. If their parameters are equal too, they
         draw as further samples would: `streams` counts those that the call has used."""
-        prompts = self._intake.encode([prompt for prompt, _ in batch], first=first)
-        twins: dict[tuple[int, ...], list[list[Generation]]] = {}
+        prompts = self._inputs.encode([prompt for prompt, _ in batch], first=first)
+        twins: dict[tuple[int, ...], list[list[RequestState]]] = {}
         for i, (prompt, (_, params)) in enumerate(zip(prompts, batch, strict=True)):
             key = tuple(prompt)
             request = None if params.seed is None else (key, repr(params))
             extras = Extras(first_stream=streams[request])
             streams[request] += params.n
-            samples = self._intake.generations(prompt, params, first + i, extras)
+            samples = self._inputs.generations(prompt, params, first + i, extras)
             twins.setdefault(key, []).append(samples)
         share = math.ceil(len(batch) / self.config.data_parallel_size)  # Or replicas would idle.
         return [

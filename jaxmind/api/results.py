@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from jaxmind.engine.request_state import Generation, News
+from jaxmind.engine.request_state import News, RequestState
 from jaxmind.outputs import Completion, Delta, Output
 
 
-def delta_of(generation: Generation, news: Completion, reported: set[int]) -> Delta:
+def delta_of(generation: RequestState, news: Completion, reported: set[int]) -> Delta:
     """`reported` holds the prompts whose own outputs have gone out."""
     first = generation.sample == 0 and generation.index not in reported
     if first:
@@ -29,7 +29,7 @@ def output_of(samples: dict[int, News]) -> Output:
     )
 
 
-def _about_prompt(generation: Generation | None) -> dict[str, Any]:
+def _about_prompt(generation: RequestState | None) -> dict[str, Any]:
     scores = generation and generation.prompt_logprobs
     return {
         "prompt_logprobs": scores and scores.chosen,

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
-from jaxmind.engine.input_processor import Extras, Intake, Prompt
-from jaxmind.engine.request_state import Generation
+from jaxmind.engine.input_processor import Extras, InputProcessor, Prompt
+from jaxmind.engine.request_state import RequestState
 from jaxmind.outputs import Score
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.text.tokenizer import shared_length
@@ -25,7 +25,7 @@ class Pair(NamedTuple):
     place: int
 
 
-def encode_pairs(intake: Intake, contexts: object, continuations: object) -> list[Pair]:
+def encode_pairs(inputs: InputProcessor, contexts: object, continuations: object) -> list[Pair]:
     lefts, lone_left = _listed("contexts", contexts)
     rights, lone_right = _listed("continuations", continuations)
     lefts = lefts * len(rights) if lone_left else lefts
@@ -34,7 +34,7 @@ def encode_pairs(intake: Intake, contexts: object, continuations: object) -> lis
         raise ValueError(
             f"{len(lefts)} contexts for {len(rights)} continuations: give one each, or one for all"
         )
-    encoder = _Encoder(intake)
+    encoder = _Encoder(inputs)
     pairs: list[Pair] = []
     for first in range(0, len(lefts), _ENCODED_AT_ONCE):
         some = slice(first, first + _ENCODED_AT_ONCE)
@@ -49,13 +49,13 @@ def in_groups(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
             yield group
 
 
-def generation_for(intake: Intake, pair: Pair) -> Generation:
+def generation_for(inputs: InputProcessor, pair: Pair) -> RequestState:
     *prompt, last = pair.context + pair.continuation
-    extras = Extras(context_len=len(pair.context), coda=(last,))
-    return intake.generations(prompt, _PARAMS, pair.place, extras)[0]
+    extras = Extras(context_len=len(pair.context), last_target=(last,))
+    return inputs.generations(prompt, _PARAMS, pair.place, extras)[0]
 
 
-def score_of(generation: Generation) -> Score:
+def score_of(generation: RequestState) -> Score:
     log = generation.prompt_logprobs
     assert log
     if generation.error or any(map(math.isnan, log.chosen)):
@@ -75,26 +75,26 @@ def _listed(name: str, given: Any) -> tuple[list[Any], bool]:
 class _Encoder:
     """Pairs with one context share one list for it."""
 
-    def __init__(self, intake: Intake) -> None:
-        self._intake = intake
+    def __init__(self, inputs: InputProcessor) -> None:
+        self._inputs = inputs
         self._contexts: dict[object, list[int]] = {}
 
     def encode(self, pairs: list[tuple[Prompt, Prompt]], first: int) -> Iterator[Pair]:
-        intake, wanted = self._intake, set()
+        inputs, wanted = self._inputs, set()
         for place, (left, right) in enumerate(pairs, first):
             text = "".join(part for part in (left, right) if isinstance(part, str))
-            if text and not intake.might_fit(text):
+            if text and not inputs.might_fit(text):
                 raise self._too_long(place, f"{len(text)} characters")
             if isinstance(left, str):
                 wanted |= {left, text}
         texts = list(wanted)
-        ids = intake.require_tokenizer("text").encode_openings(texts) if texts else []
+        ids = inputs.require_tokenizer("text").encode_openings(texts) if texts else []
         known = dict(zip(texts, ids, strict=True))
         for place, (left, right) in enumerate(pairs, first):
             context, continuation = self._split(left, right, known, place)
             if not context:
                 raise ValueError(f"context {place} is empty: give at least one token, such as BOS")
-            if (length := len(context) + len(continuation)) > intake.length_limit.tokens + 1:
+            if (length := len(context) + len(continuation)) > inputs.length_limit.tokens + 1:
                 raise self._too_long(place, f"{length} tokens")
             yield Pair(context, continuation, place)
 
@@ -103,7 +103,7 @@ class _Encoder:
     ) -> tuple[list[int], list[int]]:
         if not isinstance(left, str):
             if id(left) not in self._contexts:
-                self._contexts[id(left)] = self._intake.token_ids(left, f"context {place}")
+                self._contexts[id(left)] = self._inputs.token_ids(left, f"context {place}")
             context = self._contexts[id(left)]
         elif isinstance(right, str) and (n := shared_length(known[left], known[left + right])):
             # Together, as the model would have seen them. A token that spans both is scored.
@@ -112,17 +112,17 @@ class _Encoder:
             context = self._contexts.setdefault((left, len(known[left])), known[left])
         if isinstance(right, str):
             return context, self._following(context, right)
-        return context, self._intake.token_ids(right, f"continuation {place}")
+        return context, self._inputs.token_ids(right, f"continuation {place}")
 
     def _following(self, context: list[int], text: str) -> list[int]:
         """Alone, the text would get the space that some tokenizers put first."""
-        tokenizer = self._intake.require_tokenizer("text")
+        tokenizer = self._inputs.require_tokenizer("text")
         end = tokenizer.decode_with_special(context[-_RUN_UP:])
         before, both, alone = tokenizer.encode([end, end + text, text], add_special_tokens=False)
         return both[len(before) :] if both[: len(before)] == before else alone
 
     def _too_long(self, place: int, size: str) -> ValueError:
-        limit = self._intake.length_limit
+        limit = self._inputs.length_limit
         return ValueError(
             f"pair {place} has {size}, and all but its last token must fit in "
             f"{limit.tokens} ({limit.reason}): shorten it, or change {limit.remedy}"

@@ -15,9 +15,9 @@ from jaxmind.models.quantization import block_size
 from jaxmind.models.spec import ModelSpec
 
 
-def declared_decoder(spec: ModelSpec, on: Placement) -> Decoder:
+def declared_decoder(spec: ModelSpec, placement: Placement) -> Decoder:
     """Abstract, and quantized wherever the config says."""
-    model = Decoder(spec, on)
+    model = Decoder(spec, placement)
     if not (declared := spec.quantization):
         return model
     for path, rule in weight_rules(spec).items():
@@ -29,9 +29,9 @@ def declared_decoder(spec: ModelSpec, on: Placement) -> Decoder:
     return model
 
 
-def random_decoder(spec: ModelSpec, on: Placement) -> Decoder:
+def random_decoder(spec: ModelSpec, placement: Placement) -> Decoder:
     """Weights drawn on the devices, the same on every run."""
-    model = declared_decoder(spec, on)
+    model = declared_decoder(spec, placement)
     params = [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)]
     for seed, (path, param) in enumerate(params):
         param.set_value(_generator(path[-1], param.get_value())(seed))

@@ -33,9 +33,9 @@ def explain_siblings(source: Source) -> None:
         explain_unused(source, WeightFiles(source).names)
 
 
-def load_decoder(source: Source, spec: ModelSpec, on: Placement) -> Decoder:
+def load_decoder(source: Source, spec: ModelSpec, placement: Placement) -> Decoder:
     checkpoint = open_checkpoint(source, spec)
-    model, spreads = Decoder(checkpoint.spec, on), Spreads(spec, on)
+    model, spreads = Decoder(checkpoint.spec, placement), Spreads(spec, placement)
     for path in tqdm(checkpoint.paths, "Loading weights", unit="tensor", leave=False, delay=0.3):
         module, _, name = path.rpartition(".")
         weight = spreads[path].apply(checkpoint.read(path))

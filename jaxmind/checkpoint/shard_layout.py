@@ -40,16 +40,16 @@ class Spread(NamedTuple):
 class Spreads:
     """Each parameter's Spread, by its path. Most parameters stay as they are."""
 
-    def __init__(self, spec: ModelSpec, on: Placement) -> None:
-        self._by_module = _attention_spreads(spec, on.tp)
-        gated = {"mlp": (1, spec.mlp, spec.padded_mlp(on.tp))}
+    def __init__(self, spec: ModelSpec, placement: Placement) -> None:
+        self._by_module = _attention_spreads(spec, placement.tp)
+        gated = {"mlp": (1, spec.mlp, spec.padded_mlp(placement.tp))}
         if experts := spec.experts:
-            gated["experts"] = experts.count, experts.width, experts.padded_width(on)
+            gated["experts"] = experts.count, experts.width, experts.padded_width(placement)
             if shared := experts.shared_width:
-                gated["experts.shared"] = 1, shared, round_up(shared, on.tp)
+                gated["experts.shared"] = 1, shared, round_up(shared, placement.tp)
         for module, (count, width, padded) in gated.items():
             rows = _padded(np.arange(2 * count * width).reshape(-1, width), padded)
-            rows = rows.reshape(2 * count, on.tp, -1).swapaxes(0, 1)
+            rows = rows.reshape(2 * count, placement.tp, -1).swapaxes(0, 1)
             self._by_module[f"{module}.gate_up"] = Spread(rows.ravel())
 
     def __getitem__(self, path: str) -> Spread:

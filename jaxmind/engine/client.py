@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields
 
-from jaxmind.engine.core import CLOSED, Loop, Work
-from jaxmind.engine.request_state import Generation
-from jaxmind.engine.thread import Driver
+from jaxmind.engine.core import CLOSED, EngineCore, Work
+from jaxmind.engine.request_state import RequestState
+from jaxmind.engine.thread import EngineThread
 from jaxmind.interrupts import uninterrupted
 from jaxmind.outputs import Metrics
 from jaxmind.runtime.memory import explain_exhaustion
@@ -25,10 +25,10 @@ _POLL_SECONDS = 0.05  # A request can end without a step, as when its replica di
 _SHRINK_STEPS = "free some, or lower max_num_batched_tokens or gpu_memory_utilization"
 
 
-class Gateway:
-    def __init__(self, loops: list[Loop]) -> None:
-        self.loops = loops
-        self._drivers: list[Driver] = []
+class EngineClient:
+    def __init__(self, cores: list[EngineCore]) -> None:
+        self.cores = cores
+        self._drivers: list[EngineThread] = []
         self._progress = _Progress()
         self._lock = threading.Lock()
         self._last_chosen, self._closed = -1, False
@@ -42,35 +42,35 @@ class Gateway:
         with self._lock:
             self.check_open()
             if not self._drivers:
-                self._drivers += [Driver(loop, self._progress.add) for loop in self.loops]
+                self._drivers += [EngineThread(loop, self._progress.add) for loop in self.cores]
 
-    def submit(self, requests: Iterable[list[Generation]]) -> None:
+    def submit(self, requests: Iterable[list[RequestState]]) -> None:
         """The samples of one request stay together, to share its prefill. Those that come too
         late for a loop hear so at once."""
         with self._lock:
-            shares: list[list[Generation]] = [[] for _ in self.loops]
+            shares: list[list[RequestState]] = [[] for _ in self.cores]
             for samples in requests:
                 replica = self._choose(samples[0].replica, shares)
                 for generation in samples:
                     generation.replica = replica
                 shares[replica] += samples
-            for loop, share in zip(self.loops, shares, strict=True):
+            for loop, share in zip(self.cores, shares, strict=True):
                 if share:
                     loop.submit(share)
 
-    def cancel(self, generations: Iterable[Generation]) -> None:
+    def cancel(self, generations: Iterable[RequestState]) -> None:
         """Takes no lock. Each generation hears of it at its loop's next turn."""
         shares = defaultdict(list)
         for generation in generations:
             if generation.replica is not None and not generation.finish_reason:
                 shares[generation.replica].append(generation)
         for replica, share in shares.items():
-            self.loops[replica].cancel(share)
+            self.cores[replica].cancel(share)
 
     def apply_changes(self) -> None:
         """Let cancellations take effect even though nobody is turning the loops."""
         if not self._drivers:
-            for loop in self.loops:
+            for loop in self.cores:
                 loop.metrics()  # Applies them, and gives up if a long step is under way.
 
     def step(self) -> Work:
@@ -81,19 +81,19 @@ class Gateway:
             self._await_wake()
         if not self._drivers:
             with explain_exhaustion("a step", _SHRINK_STEPS):
-                return self.loops[0].step()
-        return self._progress.take(_POLL_SECONDS if any(loop.open for loop in self.loops) else 0)
+                return self.cores[0].step()
+        return self._progress.take(_POLL_SECONDS if any(loop.open for loop in self.cores) else 0)
 
     def metrics(self) -> list[Metrics]:
         """One for each replica."""
         self.check_open()
-        return [loop.metrics() for loop in self.loops]
+        return [loop.metrics() for loop in self.cores]
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         self._refuse_reentry()
         with ExitStack() as pauses:
-            for loop in self.loops:
+            for loop in self.cores:
                 pauses.enter_context(loop.paused())
             self._pauser = threading.current_thread()
             pauses.callback(setattr, self, "_pauser", None)
@@ -102,17 +102,17 @@ class Gateway:
     def sleep(self) -> None:
         with self.paused(), uninterrupted():
             self._sleeper = self._sleeper or threading.current_thread()
-            for loop in self.loops:
+            for loop in self.cores:
                 loop.sleep()
 
     def wake(self) -> None:
         with self.paused(), uninterrupted():
             try:
                 with explain_exhaustion("the KV pool", "free some, and call wake() again"):
-                    for loop in self.loops:
+                    for loop in self.cores:
                         loop.wake()
             except MemoryError:
-                for loop in self.loops:
+                for loop in self.cores:
                     loop.sleep()
                 raise
             self._sleeper = None
@@ -122,7 +122,7 @@ class Gateway:
         with self._lock:
             self._closed = True
         self._stop_drivers()
-        for loop in self.loops:
+        for loop in self.cores:
             loop.close()
 
     def check_open(self) -> None:
@@ -141,14 +141,14 @@ class Gateway:
             logger.warning("Another thread has put the engine to sleep: waiting for wake()")
         time.sleep(_POLL_SECONDS)
 
-    def _choose(self, wish: int | None, shares: list[list[Generation]]) -> int:
-        loops = self.loops
-        if wish is not None and not loops[wish].verdict:
+    def _choose(self, wish: int | None, shares: list[list[RequestState]]) -> int:
+        cores = self.cores
+        if wish is not None and not cores[wish].fatal_error:
             return wish
         # Equals take turns, so that sessions started one by one still spread out.
-        turns = [(self._last_chosen + 1 + i) % len(loops) for i in range(len(loops))]
+        turns = [(self._last_chosen + 1 + i) % len(cores) for i in range(len(cores))]
         self._last_chosen = min(
-            turns, key=lambda i: (bool(loops[i].verdict), len(loops[i].open) + len(shares[i]))
+            turns, key=lambda i: (bool(cores[i].fatal_error), len(cores[i].open) + len(shares[i]))
         )
         return self._last_chosen
 
@@ -182,6 +182,6 @@ class _Progress:
             return work
 
 
-def _stop(drivers: list[Driver]) -> None:
+def _stop(drivers: list[EngineThread]) -> None:
     for driver in drivers:
         driver.stop()

@@ -14,13 +14,13 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from jaxmind.config import EngineConfig
-from jaxmind.engine.request_state import Generation, News
+from jaxmind.engine.request_state import News, RequestState
 from jaxmind.interrupts import uninterrupted
 from jaxmind.outputs import FinishReason, Metrics
 from jaxmind.runtime.runner import InFlight, Results, Runner
 from jaxmind.scheduling.pacing import Pacer
 from jaxmind.scheduling.scheduler import Scheduler
-from jaxmind.scheduling.sequence import Grant, Memo, Sequence
+from jaxmind.scheduling.sequence import ScheduledSeq, Sequence, SessionKV
 from jaxmind.text.masks import fill_masks
 
 CLOSED = "the engine is closed: create a new one"
@@ -35,7 +35,7 @@ class Work(NamedTuple):
     prefill: bool = False
 
 
-class Loop:
+class EngineCore:
     def __init__(self, runner: Runner, config: EngineConfig) -> None:
         self.runner = runner
         pacer = None
@@ -44,8 +44,8 @@ class Loop:
                 floor, config.max_prefill_iters or -(-runner.length_limit.tokens // floor)
             )
         self.scheduler = Scheduler(runner.limits, pacer)
-        self.open: set[Generation] = set()  # Submitted, and not yet told that they have finished.
-        self.verdict: tuple[FinishReason, str] | None = None  # Why the loop has ended for good.
+        self.open: set[RequestState] = set()  # Submitted, and not yet told that they have finished.
+        self.fatal_error: tuple[FinishReason, str] | None = None  # Why the loop has ended for good.
         self.weight_version, self.asleep = 0, False
         # Changes wait here without a lock: a dropped stream cancels from wherever the garbage
         # collector happens to run, the middle of a step included.
@@ -53,7 +53,7 @@ class Loop:
         self.on_change: Callable[[], None] = lambda: None
 
         self._depth = 2 if config.async_scheduling else 1
-        self._live: dict[Sequence, Generation] = {}
+        self._live: dict[Sequence, RequestState] = {}
         self._in_flight: deque[InFlight] = deque()
         self._lock = threading.Lock()
         self._contended = self._interrupted = self._closed = False
@@ -63,17 +63,17 @@ class Loop:
     def idle(self) -> bool:
         return self.asleep or not self._live
 
-    def submit(self, generations: list[Generation]) -> None:
+    def submit(self, generations: list[RequestState]) -> None:
         self.open.update(generations)
         self._later(self._add, generations)
-        if self.verdict:
-            self._end_open_requests(*self.verdict)
+        if self.fatal_error:
+            self._end_open_requests(*self.fatal_error)
 
-    def cancel(self, generations: list[Generation]) -> None:
+    def cancel(self, generations: list[RequestState]) -> None:
         self._later(self._abort, generations)
 
-    def forget(self, memo: Memo) -> None:
-        self._later(self._forget, memo)
+    def forget(self, session_kv: SessionKV) -> None:
+        self._later(self._forget, session_kv)
 
     def step(self) -> Work:
         """Complete one step."""
@@ -110,8 +110,8 @@ class Loop:
     def paused(self) -> Iterator[None]:
         """No step runs meanwhile."""
         with self._turn():
-            if self.verdict:
-                raise RuntimeError(self.verdict[1])
+            if self.fatal_error:
+                raise RuntimeError(self.fatal_error[1])
             self._apply_changes()
             try:
                 yield
@@ -142,12 +142,12 @@ class Loop:
     def abandon(self, reason: FinishReason, cause: str) -> None:
         """End every request, now and in future."""
         with self._turn():
-            self.verdict = self.verdict or (reason, cause)
+            self.fatal_error = self.fatal_error or (reason, cause)
             self._in_flight.clear()
             self._live.clear()
             self.scheduler.clear()
             self._measure()
-            self._end_open_requests(*self.verdict)
+            self._end_open_requests(*self.fatal_error)
 
     def close(self) -> None:
         self.abandon("abort", CLOSED)
@@ -157,7 +157,7 @@ class Loop:
                 self.runner.close()
 
     def _later(self, change: Callable[..., None], argument: object) -> None:
-        if not self.verdict:
+        if not self.fatal_error:
             self._inbox.put(partial(change, argument))
             self.on_change()
 
@@ -169,7 +169,7 @@ class Loop:
         return self._lock
 
     def _apply_changes(self) -> None:
-        if self.verdict:
+        if self.fatal_error:
             return
         if self._interrupted:
             self._rebuild()
@@ -178,7 +178,7 @@ class Loop:
                 while not self._inbox.empty():
                     self._inbox.get()()
 
-    def _add(self, generations: list[Generation]) -> None:
+    def _add(self, generations: list[RequestState]) -> None:
         for generation in generations:
             if generation.error:
                 self._tell([(generation, generation.end("error", generation.error))])
@@ -187,14 +187,14 @@ class Loop:
                 self._live[generation.seq] = generation
                 generation.note_weights(self.weight_version)
 
-    def _abort(self, generations: list[Generation]) -> None:
+    def _abort(self, generations: list[RequestState]) -> None:
         live = [generation for generation in generations if generation.seq in self._live]
         for generation in live:
             self._drop(generation.seq)
         self._tell([(generation, generation.end("abort")) for generation in live])
 
-    def _forget(self, memo: Memo) -> None:
-        self.scheduler.pool.forget(memo.keys)
+    def _forget(self, session_kv: SessionKV) -> None:
+        self.scheduler.pool.forget(session_kv.keys)
 
     def _rebuild(self) -> None:
         """After Ctrl-C or a failed step nothing on the device can be trusted: recompute it all."""
@@ -241,7 +241,7 @@ class Loop:
         fill_masks(guides, masks)
         self.runner.sample(flight, masks)
 
-    def _collect(self, grants: list[Grant], results: Results) -> Work:
+    def _collect(self, grants: list[ScheduledSeq], results: Results) -> Work:
         for scored in results.scored:
             if generation := self._live.get(scored.seq):
                 generation.accept_scores(scored)
@@ -297,5 +297,5 @@ class Loop:
             preemptions=scheduler.preemptions,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
             compilations=len(self.runner.programs.compiled),
-            kernel_backend=self.runner.on.backend,
+            kernel_backend=self.runner.placement.backend,
         )

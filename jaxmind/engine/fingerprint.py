@@ -8,8 +8,8 @@ from typing import Any
 import xxhash
 
 from jaxmind.config import EngineConfig
-from jaxmind.engine.client import Gateway
-from jaxmind.engine.input_processor import Intake
+from jaxmind.engine.client import EngineClient
+from jaxmind.engine.input_processor import InputProcessor
 from jaxmind.runtime.weights_digest import describe_weights
 from jaxmind.text.tokenizer import Tokenizer
 
@@ -26,15 +26,15 @@ FREE_SETTINGS = frozenset(
 )
 
 
-def engine_fingerprint(intake: Intake, gateway: Gateway, config: EngineConfig) -> str:
+def engine_fingerprint(inputs: InputProcessor, client: EngineClient, config: EngineConfig) -> str:
     settings = {name: value for name, value in vars(config).items() if name not in FREE_SETTINGS}
     if config.logits_processor is not None:
         logger.warning("A logits_processor cannot be compared, so no earlier results are reused")
         settings["logits_processor"] = uuid.uuid4().hex
-    with gateway.paused():  # Or an update could free the arrays while they are read.
-        weights = describe_weights(gateway.loops[0].runner.model)
-    tokenizer = intake.tokenizer and _describe_tokenizer(intake.tokenizer)
-    return digest([repr(intake.spec), weights, tokenizer, sorted(intake.eos_ids), settings])
+    with client.paused():  # Or an update could free the arrays while they are read.
+        weights = describe_weights(client.cores[0].runner.model)
+    tokenizer = inputs.tokenizer and _describe_tokenizer(inputs.tokenizer)
+    return digest([repr(inputs.spec), weights, tokenizer, sorted(inputs.eos_ids), settings])
 
 
 def digest(content: Any) -> str:

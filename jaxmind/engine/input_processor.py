@@ -16,16 +16,16 @@ import xxhash
 
 from jaxmind.config import EngineConfig
 from jaxmind.engine.logs import RowLog
-from jaxmind.engine.request_state import Generation, Stops
+from jaxmind.engine.request_state import RequestState, Stops
 from jaxmind.models.spec import ModelSpec
 from jaxmind.response_format import read_response_format
-from jaxmind.runtime.embeddings import Span
+from jaxmind.runtime.embeddings import EmbedSpan
 from jaxmind.runtime.length_limit import LengthLimit
-from jaxmind.runtime.recipe import Recipe, Tap
+from jaxmind.runtime.recipe import OutputKind, Recipe
 from jaxmind.sampling.constraints import FOREVER, Bias, Constraints
 from jaxmind.sampling.translation import constraints_for, settings_for
 from jaxmind.sampling_params import SamplingParams
-from jaxmind.scheduling.sequence import Memo, Sequence
+from jaxmind.scheduling.sequence import Sequence, SessionKV
 from jaxmind.text.grammar import GrammarCompiler
 from jaxmind.text.guide import GrammarError, Guide
 from jaxmind.text.thinking import OpenThought
@@ -44,12 +44,12 @@ class Extras:
     """What a request may ask for beyond SamplingParams."""
 
     banned_ids: tuple[int, ...] = ()
-    spans: tuple[Span, ...] = ()
-    taps: abc.Mapping[Tap, int] = field(default_factory=dict)
-    memo: Memo | None = None
-    leaves_memo: bool = False
+    spans: tuple[EmbedSpan, ...] = ()
+    taps: abc.Mapping[OutputKind, int] = field(default_factory=dict)
+    session_kv: SessionKV | None = None
+    keeps_session_kv: bool = False
     context_len: int | None = None  # Leading tokens of the prompt that are not scored.
-    coda: tuple[int, ...] = ()
+    last_target: tuple[int, ...] = ()
     decode: abc.Callable[[list[int]], str] | None = None  # In place of the tokenizer's.
     bans_special_stops: bool = False  # Short of min_tokens, where others are passed over.
     shows_stop: bool = False  # The caller puts the stop back into the text.
@@ -59,7 +59,7 @@ class Extras:
 _NO_EXTRAS = Extras()
 
 
-class Intake:
+class InputProcessor:
     def __init__(
         self,
         spec: ModelSpec,
@@ -105,7 +105,7 @@ class Intake:
 
     def generations(
         self, prompt: list[int], params: SamplingParams, index: int, extras: Extras = _NO_EXTRAS
-    ) -> list[Generation]:
+    ) -> list[RequestState]:
         """One for each of the `n` samples. The first alone reports on the prompt."""
         self._check_hooks(params)
         stops, grammar = self._stops(params, extras), read_response_format(params.response_format)
@@ -138,15 +138,15 @@ class Intake:
                 taps["hidden_states"] = 0 if whole else len(prompt) - 1
             recipe = Recipe(
                 settings._replace(key_high=int(high), key_low=int(low)),
-                rope.stretch(len(prompt)),
+                rope.rope_scale(len(prompt)),
                 constraints,
                 params.logprobs,
                 params.prompt_logprobs if sample == 0 else None,
                 extras.spans,
                 taps,
-                extras.coda,
+                extras.last_target,
             )
-            generation = Generation(
+            generation = RequestState(
                 self._sequence(prompt, params, recipe, extras),
                 recipe,
                 stops,
@@ -159,7 +159,7 @@ class Intake:
             generation.reports_hidden = params.hidden_states
             generation.reports_prompt_hidden = whole
             if rope.switch_len and len(prompt) <= rope.switch_len:
-                generation.pause_at(rope.switch_len + 1, rope.stretch(rope.switch_len + 1))
+                generation.pause_at(rope.switch_len + 1, rope.rope_scale(rope.switch_len + 1))
             generations.append(generation)
         return generations
 
@@ -225,8 +225,8 @@ class Intake:
             plain_from=FOREVER if recipe.settings.guided else patched_until,
             shareable=not extras.spans,
             context_len=extras.context_len,
-            memo=extras.memo,
-            leaves_memo=extras.leaves_memo,
+            session_kv=extras.session_kv,
+            keeps_session_kv=extras.keeps_session_kv,
         )
 
     def _transcript(
@@ -258,7 +258,7 @@ class Intake:
                 self._grammars = GrammarCompiler(tokenizer, self.spec.vocab, self.eos_ids)
         return self._grammars
 
-    def _row_log(self, tap: Tap) -> RowLog:
+    def _row_log(self, tap: OutputKind) -> RowLog:
         layers = len(self._config.hidden_layers) if tap == "hidden_states" else 1
         width = self.spec.vocab if tap == "logits" else layers * self.spec.hidden
         return RowLog(np.empty((0, width), self.dtype))

@@ -10,14 +10,14 @@ from jaxmind.engine.dead_ends import explain_dead_end
 from jaxmind.engine.logs import LogprobLog, RowLog
 from jaxmind.outputs import Completion, FinishReason, HiddenStates
 from jaxmind.runtime.prompt_outputs import Scored, Tapped
-from jaxmind.runtime.recipe import Recipe, Tap
+from jaxmind.runtime.recipe import OutputKind, Recipe
 from jaxmind.sampling.sampler import FAILED, Logprobs
 from jaxmind.scheduling.sequence import Sequence
 from jaxmind.text.guide import GrammarError, Guide
 from jaxmind.text.transcript import Transcript
 from jaxmind.validation import brief
 
-News = tuple["Generation", Completion]
+News = tuple["RequestState", Completion]
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Stops:
     are_shown: bool  # Whether the caller puts the stop back into the text.
 
 
-class Generation:
+class RequestState:
     # Hears what each step has added, or, unless `streaming`, only the whole. It runs inside the
     # loop, so it must be brief. Exactly one call, the last, brings a finish reason.
     listener: Callable[[News], object]
@@ -44,7 +44,7 @@ class Generation:
         stops: Stops,
         transcript: Transcript | None,
         guide: Guide | None,
-        taps: dict[Tap, RowLog],
+        taps: dict[OutputKind, RowLog],
     ) -> None:
         self.seq, self.recipe, self.transcript = seq, recipe, transcript
         self.guide, self.taps = guide, taps
@@ -67,19 +67,19 @@ class Generation:
 
     def note_admission(self) -> None:
         if self.scheduled_at is None:
-            self.scheduled_at, self.cached_tokens = time.time(), self.seq.borrowed
+            self.scheduled_at, self.cached_tokens = time.time(), self.seq.num_cached_tokens
 
     def note_weights(self, version: int) -> None:
         """Tokens from here on are drawn with these."""
         self._versions, self._version = self._token_versions(), version
 
-    def pause_at(self, length: int, stretch: float) -> None:
+    def pause_at(self, length: int, rope_scale: float) -> None:
         """Have the scheduler stop where the sequence outgrows its RoPE, for this one."""
-        self.seq.max_len, self._later_stretch = min(length, self.max_len), stretch
+        self.seq.max_len, self._later_rope_scale = min(length, self.max_len), rope_scale
 
     def switch_rope(self) -> None:
         """After the pause, and outside the scheduler, since all KV is of no further use."""
-        self.recipe = replace(self.recipe, stretch=self._later_stretch)
+        self.recipe = replace(self.recipe, rope_scale=self._later_rope_scale)
         self.seq.max_len = self.max_len
         self.seq.resalt(self.recipe.salt)
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from jaxmind.checkpoint.dummy import declared_decoder
 from jaxmind.config import EngineConfig
-from jaxmind.engine.client import Gateway
-from jaxmind.engine.core import Loop
-from jaxmind.engine.input_processor import Intake
-from jaxmind.engine.weight_source import Origin
+from jaxmind.engine.client import EngineClient
+from jaxmind.engine.core import EngineCore
+from jaxmind.engine.input_processor import InputProcessor
+from jaxmind.engine.weight_source import WeightSource
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.families import read_spec
 from jaxmind.runtime.devices import choose_placements, own_jax_settings
@@ -23,8 +23,8 @@ logger = logging.getLogger(__name__)
 
 
 def start_engine(
-    origin: Origin, hf_config: dict[str, Any], config: EngineConfig
-) -> tuple[Intake, Gateway]:
+    weights: WeightSource, hf_config: dict[str, Any], config: EngineConfig
+) -> tuple[InputProcessor, EngineClient]:
     spec = replace(read_spec(hf_config), logn=config.use_logn_attn)
     placements = choose_placements(config, hf_config, spec.attention.padded_dim)
     check_weights_fit(declared_decoder(spec, placements[0]), len(placements))
@@ -32,31 +32,31 @@ def start_engine(
         check_int("hidden_layers", layer, -spec.layers - 1, spec.layers)
     if config.quant_policy == 4:
         logger.warning("quant_policy=4 costs some models most of their accuracy: compare with 8")
-    eos_ids = {*_eos_ids(hf_config), *_eos_ids(origin.generation_config())}
+    eos_ids = {*_eos_ids(hf_config), *_eos_ids(weights.generation_config())}
 
     knob = config.pool_sized_by
-    remedy = config.spell(f"free some, raise tensor_parallel_size, or adjust {knob}")
+    remedy = config.with_aliases(f"free some, raise tensor_parallel_size, or adjust {knob}")
     # Importing transformers takes as long as loading a small model does.
     with (
         explain_exhaustion("the model with its KV pool", remedy),
         ThreadPoolExecutor(1) as background,
     ):
-        loading = background.submit(origin.tokenizer, spec)
-        runners = [_start_runner(model, config) for model in origin.models(spec, placements)]
+        loading = background.submit(weights.tokenizer, spec)
+        runners = [_start_runner(model, config) for model in weights.models(spec, placements)]
         tokenizer = loading.result()
     if tokenizer and tokenizer.eos_id is not None:
         eos_ids.add(tokenizer.eos_id)
     # Some configs give -1, or an id past the vocabulary, to say that there is none.
     eos_ids = {token for token in eos_ids if 0 <= token < spec.vocab}
     limit = min(runner.length_limit for runner in runners)
-    intake = Intake(spec, placements[0].dtype, tokenizer, frozenset(eos_ids), limit, config)
-    return intake, Gateway([Loop(runner, config) for runner in runners])
+    inputs = InputProcessor(spec, placements[0].dtype, tokenizer, frozenset(eos_ids), limit, config)
+    return inputs, EngineClient([EngineCore(runner, config) for runner in runners])
 
 
 def _start_runner(model: Decoder, config: EngineConfig) -> Runner:
-    if model.on.backend != "xla" and (slow := model.layers_without_kernels()):
+    if model.placement.backend != "xla" and (slow := model.layers_without_kernels()):
         logger.warning("%d layers have shapes that no kernel takes, and will be slow", slow)
-    with own_jax_settings(model.on):
+    with own_jax_settings(model.placement):
         return Runner(model, config)
 
 

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
-from jaxmind.engine.core import Loop, Work
+from jaxmind.engine.core import EngineCore, Work
 
 logger = logging.getLogger(__name__)
 
 
-class Driver:
-    def __init__(self, loop: Loop, on_step: Callable[[Work], None]) -> None:
+class EngineThread:
+    def __init__(self, loop: EngineCore, on_step: Callable[[Work], None]) -> None:
         self._loop, self._on_step, self._stopping = loop, on_step, False
         # Unlike an Event, this is safe to ring from inside the garbage collector.
         self._doorbell: SimpleQueue[None] = SimpleQueue()

@@ -23,7 +23,7 @@ from jaxmind.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 
-class Origin(Protocol):
+class WeightSource(Protocol):
     def models(self, spec: ModelSpec, placements: list[Placement]) -> list[Decoder]: ...
 
     def tokenizer(self, spec: ModelSpec) -> Tokenizer | None: ...
@@ -32,7 +32,7 @@ class Origin(Protocol):
 
 
 @dataclass(frozen=True)
-class Files:
+class FileWeights:
     source: Source
     config: EngineConfig
 
@@ -45,7 +45,7 @@ class Files:
             return _from_params(source.folder, spec, placements)
         if load_format != "dummy":
             explain_siblings(source)
-        return [self._model(spec, on) for on in placements]
+        return [self._model(spec, placement) for placement in placements]
 
     def tokenizer(self, spec: ModelSpec) -> Tokenizer | None:
         if trusted := self.config.trust_remote_code:
@@ -55,13 +55,17 @@ class Files:
     def generation_config(self) -> dict[str, Any]:
         return self.source.read_json("generation_config.json", optional=True)
 
-    def _model(self, spec: ModelSpec, on: Placement) -> Decoder:
-        with own_jax_settings(on):
+    def _model(self, spec: ModelSpec, placement: Placement) -> Decoder:
+        with own_jax_settings(placement):
             dummy = self.config.load_format == "dummy"
-            return random_decoder(spec, on) if dummy else load_decoder(self.source, spec, on)
+            return (
+                random_decoder(spec, placement)
+                if dummy
+                else load_decoder(self.source, spec, placement)
+            )
 
 
-class Arrays:
+class ArrayWeights:
     def __init__(self, params: Params, tokenizer: Any, config: EngineConfig) -> None:
         named = isinstance(tokenizer, str | os.PathLike)
         unused = ["load_format", "model_format"]
@@ -71,7 +75,7 @@ class Arrays:
                 raise ValueError(f"{name} is for files, and from_params reads none: leave it out")
         self._params, self._files, self._tokenizer = params, None, None
         if named:
-            self._files = Files(
+            self._files = FileWeights(
                 Source.find(tokenizer, config.revision, config.download_dir), config
             )
         elif tokenizer is not None:
@@ -114,6 +118,6 @@ def _from_params(params: Params, spec: ModelSpec, placements: list[Placement]) -
     tensors = Tensors(params, catalogue)
     if tensors.headers is not None:
         catalogue.check_complete(tensors.headers)
-    models = [blank_decoder(Decoder(spec, on)) for on in placements]
+    models = [blank_decoder(Decoder(spec, placement)) for placement in placements]
     catalogue.check_complete(WeightWriter(models, catalogue).write(tensors))
     return models

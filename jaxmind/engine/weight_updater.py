@@ -3,22 +3,22 @@
 from functools import cached_property
 
 from jaxmind.checkpoint.params import Catalogue, Params, Tensors
-from jaxmind.engine.client import Gateway
+from jaxmind.engine.client import EngineClient
 from jaxmind.interrupts import uninterrupted
 from jaxmind.runtime.live_weights import WeightWriter
 
 
-class Updater:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
+class WeightUpdater:
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
 
     def update(self, params: Params) -> int:
         """Returns the new version. An update that fails half-way gets one too."""
-        writer, loops = self._writer, self._gateway.loops
+        writer, cores = self._writer, self._client.cores
         tensors = Tensors(params, writer.catalogue)
         for name, header in (tensors.headers or {}).items():
             writer.check_writable(name, header)
-        with self._gateway.paused():
+        with self._client.paused():
             before = writer.writes
             try:
                 if not writer.write(tensors):
@@ -30,11 +30,11 @@ class Updater:
             finally:
                 if writer.writes > before:
                     with uninterrupted():
-                        for loop in loops:
+                        for loop in cores:
                             loop.take_weights()
-            return loops[0].weight_version
+            return cores[0].weight_version
 
     @cached_property
     def _writer(self) -> WeightWriter:
-        models = [loop.runner.model for loop in self._gateway.loops]
+        models = [loop.runner.model for loop in self._client.cores]
         return WeightWriter(models, Catalogue(models[0].spec))

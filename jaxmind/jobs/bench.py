@@ -16,7 +16,7 @@ from jaxmind._package import CONFIGS
 from jaxmind.checkpoint.finding import find_model
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
-from jaxmind.jobs.engines import Door, open_llm, open_pipeline, pipeline_arguments
+from jaxmind.jobs.engines import BenchEngine, open_llm, open_pipeline, pipeline_arguments
 from jaxmind.jobs.roofline import Ceilings, measure_ceilings, roofline_seconds
 from jaxmind.jobs.workloads import (
     HIGHEST_ID,
@@ -93,7 +93,7 @@ def run_benchmarks(
                     yield Result("jaxmind", name, device.device_kind, *figures)
 
 
-def time_workload(door: Door, workload: Workload, *, lazy: bool) -> float:
+def time_workload(door: BenchEngine, workload: Workload, *, lazy: bool) -> float:
     longest = max(len(p) + n for p, n in zip(workload.prompts, workload.output_lens, strict=True))
     if longest > door.max_len:
         raise ValueError(f"this workload needs max_model_len={longest}, and it is {door.max_len}")

@@ -13,7 +13,7 @@ from jaxmind._package import CONFIGS
 from jaxmind.checkpoint.source import Source
 from jaxmind.jobs import peers
 from jaxmind.jobs.bench import Result, time_workload
-from jaxmind.jobs.engines import Door
+from jaxmind.jobs.engines import BenchEngine
 from jaxmind.jobs.workloads import BASIC_KINDS, check_workloads, kind_of, make_workload, shape_of
 
 
@@ -48,7 +48,7 @@ def _time_peer(peer: str, names: list[str], model: str | None, shape: str) -> li
         else:
             peers.write_random_checkpoint(CONFIGS / "models" / shape, Path(folder))
         start = time.perf_counter()
-        door = Door(peers.MAX_LEN, peers.PEERS[peer](folder))
+        door = BenchEngine(peers.MAX_LEN, peers.PEERS[peer](folder))
         startup, results = time.perf_counter() - start, []
         for name in names:
             workload = make_workload(kind_of(name))

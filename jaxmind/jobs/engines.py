@@ -32,13 +32,13 @@ _PIPELINE_REMEDIES = {
 }
 
 
-class Door(NamedTuple):
+class BenchEngine(NamedTuple):
     max_len: int
     run: Run
 
 
 @contextmanager
-def open_llm(model: str | os.PathLike[str], settings: Mapping[str, Any]) -> Iterator[Door]:
+def open_llm(model: str | os.PathLike[str], settings: Mapping[str, Any]) -> Iterator[BenchEngine]:
     def run(workload: Workload) -> list[int]:
         params = [SamplingParams(TEMPERATURE, n, **workload.sampling) for n in workload.output_lens]
         outputs = llm.generate(workload.prompts, params, use_tqdm=False)
@@ -46,11 +46,13 @@ def open_llm(model: str | os.PathLike[str], settings: Mapping[str, Any]) -> Iter
         return [len(output.token_ids) for output in outputs]
 
     with LLM(model, **settings) as llm:
-        yield Door(llm.max_model_len, run)
+        yield BenchEngine(llm.max_model_len, run)
 
 
 @contextmanager
-def open_pipeline(model: str | os.PathLike[str], settings: Mapping[str, Any]) -> Iterator[Door]:
+def open_pipeline(
+    model: str | os.PathLike[str], settings: Mapping[str, Any]
+) -> Iterator[BenchEngine]:
     def run(workload: Workload) -> list[int]:
         sampling: Any = {"do_sample": True, "temperature": TEMPERATURE, "top_k": 0}
         sampling |= workload.sampling
@@ -61,7 +63,7 @@ def open_pipeline(model: str | os.PathLike[str], settings: Mapping[str, Any]) ->
 
     backend_config, keywords = pipeline_arguments(settings)
     with pipeline(model, backend_config, **keywords) as pipe:
-        yield Door(pipe.engine.dispatcher.intake.length_limit.tokens, run)
+        yield BenchEngine(pipe.engine.dispatcher.inputs.length_limit.tokens, run)
 
 
 def pipeline_arguments(settings: Mapping[str, Any]) -> tuple[TurbomindEngineConfig, dict[str, Any]]:

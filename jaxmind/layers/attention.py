@@ -37,7 +37,7 @@ class AttentionSpec:
         return 128 if 64 < self.head_dim < 128 and not self.qk_norm else self.head_dim
 
 
-class Paged(NamedTuple):
+class PagedBatch(NamedTuple):
     """A ragged batch, whose earlier keys are in the cache."""
 
     cells: Int32[Array, " tokens"]  # Where each token's KV goes.
@@ -46,7 +46,7 @@ class Paged(NamedTuple):
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Whole:
+class DenseBatch:
     """Whole sequences of one length, one after another. They need no cache."""
 
     length: int
@@ -57,25 +57,38 @@ class Context(NamedTuple):
 
     rotation: Rotation
     query_gain: Float[Array, " tokens"] | None
-    batch: Paged | Whole
+    batch: PagedBatch | DenseBatch
 
 
 class Attention(nnx.Module):
     def __init__(
-        self, spec: AttentionSpec, hidden: int, window: int | None, norm: NormSpec, on: Placement
+        self,
+        spec: AttentionSpec,
+        hidden: int,
+        window: int | None,
+        norm: NormSpec,
+        placement: Placement,
     ) -> None:
-        self.on, self.window, self.scale = on, window, spec.scale or spec.head_dim**-0.5
-        layout = spec.layout(on.tp)
+        self.placement, self.window, self.scale = (
+            placement,
+            window,
+            spec.scale or spec.head_dim**-0.5,
+        )
+        layout = spec.layout(placement.tp)
         self.kv_heads, self.head_dim = layout.kv_heads, spec.padded_dim
         width = layout.kv_heads * self.head_dim
         # Each KV head's rows are its query heads, then K, then V.
         self.qkv = Linear(
-            on, kv_heads=width * (layout.group + 2), hidden=hidden, bias=spec.qkv_bias
+            placement, kv_heads=width * (layout.group + 2), hidden=hidden, bias=spec.qkv_bias
         )
-        self.out = Linear(on, hidden=hidden, kv_heads=width * layout.group, bias=spec.out_bias)
+        self.out = Linear(
+            placement, hidden=hidden, kv_heads=width * layout.group, bias=spec.out_bias
+        )
         # A row of scales for each member; that of V is padding.
         self.qk_norm = (
-            RMSNorm(norm, on, members=layout.group + 2, dim=self.head_dim) if spec.qk_norm else None
+            RMSNorm(norm, placement, qkv_heads=layout.group + 2, dim=self.head_dim)
+            if spec.qk_norm
+            else None
         )
 
     def __call__(
@@ -83,29 +96,34 @@ class Attention(nnx.Module):
     ) -> tuple[Float[Array, "tokens hidden"], Cache | None]:
         qkv = self.qkv(x).reshape(len(x.x), self.kv_heads, -1, self.head_dim)
         norm = None if self.qk_norm is None else HeadNorm(self.qk_norm.factors, self.qk_norm.eps)
-        if isinstance(context.batch, Whole):
+        if isinstance(context.batch, DenseBatch):
             qkv = norm_and_rotate(qkv, norm, context.rotation)
             seqs = qkv.reshape(-1, context.batch.length, *qkv.shape[1:])
             attended = causal_attention(seqs, self.window, self.scale).reshape(len(qkv), -1)
         else:
             heads, pool = partition("tokens", "kv_heads"), partition(*_CACHE_AXES)
-            attended, cache = self.on.on_each_device(
+            attended, cache = self.placement.on_each_device(
                 self._attend_locally, (heads, partition(), pool, partition()), (heads, pool)
             )(qkv, norm, cache, context)
         return self.out(attended, residual=residual), cache
 
     def abstract_cache(self, cells: int) -> Cache:
-        on = self.on
+        placement = self.placement
         shapes = cache_shapes(
-            cells, self.kv_heads, self.head_dim, on.dtype, on.platform, on.kv_bits
+            cells,
+            self.kv_heads,
+            self.head_dim,
+            placement.dtype,
+            placement.platform,
+            placement.kv_bits,
         )
-        return jax.tree.map(lambda x: x.update(sharding=on.sharding(*_CACHE_AXES)), shapes)
+        return jax.tree.map(lambda x: x.update(sharding=placement.sharding(*_CACHE_AXES)), shapes)
 
     def _attend_locally(
         self, qkv: Array, norm: HeadNorm | None, cache: Cache, context: Context
     ) -> tuple[Array, Cache]:
-        assert isinstance(context.batch, Paged)
-        backend, (cells, tiles) = self.on.backend, context.batch
+        assert isinstance(context.batch, PagedBatch)
+        backend, (cells, tiles) = self.placement.backend, context.batch
         q, cache = prepare_qkv(qkv, norm, context.rotation, cache, cells, backend=backend)
         if context.query_gain is not None:
             q = (q * context.query_gain[:, None, None]).astype(q.dtype)

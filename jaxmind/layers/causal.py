@@ -10,9 +10,9 @@ _CHUNK_TOKENS = 2048
 
 
 def causal_attention(
-    qkv: Float[Array, "seqs length kv_heads members head_dim"], window: int | None, scale: float
+    qkv: Float[Array, "seqs length kv_heads qkv_heads head_dim"], window: int | None, scale: float
 ) -> Float[Array, "seqs length kv_heads group head_dim"]:
-    """A KV head's members are its query heads, then K, then V."""
+    """`qkv_heads` holds a KV head's query heads, then K and V."""
     keys, values, key = qkv[..., -2, :], qkv[..., -1, :], jnp.arange(qkv.shape[1])
     precision = "highest" if qkv.dtype == jnp.float32 else None
 

@@ -22,29 +22,29 @@ class ExpertSpec:
     normalised: bool  # Whether the chosen experts' shares add up to one.
     shared_width: int = 0  # Of an expert that every token uses, behind a gate of its own.
 
-    def padded_width(self, on: Placement) -> int:
-        return round_up(self.width, on.tp * (1 if on.backend == "xla" else PANEL))
+    def padded_width(self, placement: Placement) -> int:
+        return round_up(self.width, placement.tp * (1 if placement.backend == "xla" else PANEL))
 
 
 class Experts(nnx.Module):
     """The experts lie one below another in plain matrices, which load as any other layer's do."""
 
-    def __init__(self, spec: ExpertSpec, hidden: int, on: Placement) -> None:
-        self.spec, self.on, width = spec, on, spec.padded_width(on)
-        self.router = Linear(on, experts=spec.count, hidden=hidden)
-        self.gate_up = on.param(mlp=spec.count * 2 * width, hidden=hidden)
-        self.down = on.param(hidden=spec.count * hidden, mlp=width)
-        self.has_kernel = kernels_take(hidden, width // on.tp)
-        shared = round_up(spec.shared_width, on.tp)
-        self.shared = GatedMLP(hidden, shared, on) if shared else None
-        self.shared_gate = Linear(on, experts=1, hidden=hidden) if shared else None
+    def __init__(self, spec: ExpertSpec, hidden: int, placement: Placement) -> None:
+        self.spec, self.placement, width = spec, placement, spec.padded_width(placement)
+        self.router = Linear(placement, experts=spec.count, hidden=hidden)
+        self.gate_up = placement.param(mlp=spec.count * 2 * width, hidden=hidden)
+        self.down = placement.param(hidden=spec.count * hidden, mlp=width)
+        self.has_kernel = kernels_take(hidden, width // placement.tp)
+        shared = round_up(spec.shared_width, placement.tp)
+        self.shared = GatedMLP(hidden, shared, placement) if shared else None
+        self.shared_gate = Linear(placement, experts=1, hidden=hidden) if shared else None
 
     def __call__(self, x: Normed, residual: Array | None) -> Float[Array, "tokens hidden"]:
         rows, logits = x.value(), self.router(x, jnp.float32)
         best, chosen = jax.lax.top_k(logits, self.spec.chosen)
         total = jax.nn.logsumexp(best if self.spec.normalised else logits, axis=1, keepdims=True)
         whole = partition()
-        by_device = self.on.on_each_device(
+        by_device = self.placement.on_each_device(
             self._mix_locally,
             (whole, whole, whole, partition("mlp", "hidden"), partition("hidden", "mlp")),
             partition("mlp"),
@@ -62,7 +62,7 @@ class Experts(nnx.Module):
         gate_up: Array,
         down: Array,
     ) -> Float[Array, "1 tokens hidden"]:
-        count, hidden, backend = self.spec.count, x.shape[1], self.on.backend
+        count, hidden, backend = self.spec.count, x.shape[1], self.placement.backend
         groups = plan_groups(chosen, count, backend)
         y = x.at[groups.token].get(mode="promise_in_bounds")
         for weights in (gate_up.reshape(count, 2, -1, hidden), down.reshape(count, 1, hidden, -1)):

@@ -20,33 +20,33 @@ class Int4Linear(Projection):
     gathers the activations to match.
     """
 
-    def __init__(self, dense: Linear, on: Placement, block: int, *, reordered: bool) -> None:
-        self.on, self.axes, self.bias = on, dense.axes, dense.bias
+    def __init__(self, dense: Linear, placement: Placement, block: int, *, reordered: bool) -> None:
+        self.placement, self.axes, self.bias = placement, dense.axes, dense.bias
         (out_axis, in_axis), (outputs, inputs) = dense.axes, dense.weight.shape
-        shards = on.tp if is_sharded(in_axis) else 1
+        shards = placement.tp if is_sharded(in_axis) else 1
         if reordered:
             inputs = round_up(inputs, block * shards)
         self.block = block = math.gcd(block, inputs // shards)
-        local = outputs // (on.tp if is_sharded(out_axis) else 1), inputs // shards
+        local = outputs // (placement.tp if is_sharded(out_axis) else 1), inputs // shards
         self.has_kernel = kernels_take(*local, block)
-        dtype = codes_dtype(on.backend, *local, block)
+        dtype = codes_dtype(placement.backend, *local, block)
         stored = inputs // (2 * dtype.itemsize)
-        self.codes = on.param(dtype, **{out_axis: outputs, in_axis: stored})
-        self.scales = on.param(**{in_axis: inputs // block, out_axis: outputs})
-        self.zeros = on.param(**{in_axis: inputs // block, out_axis: outputs})
-        self.order = on.param(jnp.int32, columns=inputs) if reordered else None
+        self.codes = placement.param(dtype, **{out_axis: outputs, in_axis: stored})
+        self.scales = placement.param(**{in_axis: inputs // block, out_axis: outputs})
+        self.zeros = placement.param(**{in_axis: inputs // block, out_axis: outputs})
+        self.order = placement.param(jnp.int32, columns=inputs) if reordered else None
 
     def multiply(self, x: Array, dtype: DTypeLike | None) -> Array:
         if self.order is not None:
             x = x.at[:, self.order[...]].get(mode="promise_in_bounds")
         outputs, inputs = self.axes
         by_block = partition(inputs, outputs)
-        return self.on.on_each_device(
+        return self.placement.on_each_device(
             self._multiply_locally,
             (partition("tokens", inputs), partition(outputs, inputs), by_block, by_block),
             partition("tokens", outputs),
         )(x, self.codes[...], self.scales[...], self.zeros[...]).astype(dtype or x.dtype)
 
     def _multiply_locally(self, x: Array, *weights: Array) -> Array:
-        y = int4_matmul(x, Int4Weights(*weights), backend=self.on.backend)
+        y = int4_matmul(x, Int4Weights(*weights), backend=self.placement.backend)
         return jax.lax.psum(y, TP) if is_sharded(self.axes[1]) else y

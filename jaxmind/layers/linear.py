@@ -19,11 +19,13 @@ _FEW_ROWS = 128
 
 
 class Linear(Projection):
-    def __init__(self, on: Placement, *, bias: bool = False, **outputs_then_inputs: int) -> None:
+    def __init__(
+        self, placement: Placement, *, bias: bool = False, **outputs_then_inputs: int
+    ) -> None:
         (axis, outputs), _ = outputs_then_inputs.items()
-        self.on, self.axes = on, tuple(outputs_then_inputs)
-        self.weight = on.param(**outputs_then_inputs)
-        self.bias = on.param(**{axis: outputs}) if bias else None
+        self.placement, self.axes = placement, tuple(outputs_then_inputs)
+        self.weight = placement.param(**outputs_then_inputs)
+        self.bias = placement.param(**{axis: outputs}) if bias else None
 
     def __call__(
         self,
@@ -35,8 +37,8 @@ class Linear(Projection):
     ) -> Array:
         rows, scale, eps = x if isinstance(x, Normed) else (x, None, 0)
         outputs, inputs = self.weight.shape
-        fits = len(rows) == self.on.tp == 1 and outputs % 8 == inputs % 64 == 0
-        if self.on.backend != "hopper" or not fits or (gate and self.bias is not None):
+        fits = len(rows) == self.placement.tp == 1 and outputs % 8 == inputs % 64 == 0
+        if self.placement.backend != "hopper" or not fits or (gate and self.bias is not None):
             return super().__call__(x, dtype, gate=gate, residual=residual)
         from pallas_kernels.matvec import matvec  # Mosaic GPU is slow to import.
 
@@ -52,7 +54,7 @@ class Linear(Projection):
         # Left alone, a GPU would multiply float32 in TF32.
         precision = "highest" if x.dtype == jnp.float32 else None
         product = partial(jnp.einsum, precision=precision, preferred_element_type=dtype)
-        if self.on.platform == "cpu" and 1 < len(x) <= _FEW_ROWS:
+        if self.placement.platform == "cpu" and 1 < len(x) <= _FEW_ROWS:
             # A CPU repacks the right operand on each call, so let that be the small one.
             # The barriers stop XLA from swapping them back.
             return barrier(product("oi,it->ot", self.weight[...], barrier(x.T))).T

@@ -11,11 +11,17 @@ from pallas_kernels.gates import Gate
 
 class GatedMLP(nnx.Module):
     def __init__(
-        self, hidden: int, width: int, on: Placement, *, bias: bool = False, gate: Gate = "silu"
+        self,
+        hidden: int,
+        width: int,
+        placement: Placement,
+        *,
+        bias: bool = False,
+        gate: Gate = "silu",
     ) -> None:
         self.gate = gate
-        self.gate_up = Linear(on, mlp=2 * width, hidden=hidden, bias=bias)
-        self.down = Linear(on, hidden=hidden, mlp=width, bias=bias)
+        self.gate_up = Linear(placement, mlp=2 * width, hidden=hidden, bias=bias)
+        self.down = Linear(placement, hidden=hidden, mlp=width, bias=bias)
 
     def __call__(self, x: Normed, residual: Array | None) -> Float[Array, "tokens hidden"]:
         return self.down(self.gate_up(x, gate=self.gate), residual=residual)

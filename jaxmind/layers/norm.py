@@ -29,9 +29,9 @@ class Normed(NamedTuple):
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, spec: NormSpec, on: Placement, **sizes: int) -> None:
+    def __init__(self, spec: NormSpec, placement: Placement, **sizes: int) -> None:
         self.eps, self.offset = spec
-        self.scale = on.param(**sizes)
+        self.scale = placement.param(**sizes)
 
     def __call__(self, x: Float[Array, "tokens width"]) -> Normed:
         return Normed(x, self.factors, self.eps)

@@ -13,7 +13,7 @@ from pallas_kernels.gates import Gate, apply_gate
 class Projection(nnx.Module):
     """What dense and int4 layers share."""
 
-    on: Placement
+    placement: Placement
     bias: nnx.Param | None
 
     def __call__(
@@ -29,7 +29,7 @@ class Projection(nnx.Module):
         if self.bias is not None:
             y += self.bias[...]
         if gate:
-            parts = jnp.split(y.reshape(len(y), self.on.tp, -1), 2, axis=2)
+            parts = jnp.split(y.reshape(len(y), self.placement.tp, -1), 2, axis=2)
             y = apply_gate(gate, *parts).reshape(len(y), -1)
         return y if residual is None else residual + y
 

@@ -19,9 +19,9 @@ class Rope:
     theta: float
 
     def rotation(
-        self, positions: Int32[Array, " tokens"], stretch: Float[Array, " tokens"], head_dim: int
+        self, positions: Int32[Array, " tokens"], rope_scale: Float[Array, " tokens"], head_dim: int
     ) -> Rotation:
-        angles = positions[:, None] * self.token_frequencies(stretch)
+        angles = positions[:, None] * self.token_frequencies(rope_scale)
         still = (0, 0), (0, (head_dim - self.dim) // 2)
         cos, sin = jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain
         return Rotation(jnp.pad(cos, still, constant_values=1), jnp.pad(sin, still))
@@ -29,10 +29,10 @@ class Rope:
     def frequencies(self) -> np.ndarray:
         return self.theta ** -(np.arange(0, self.dim, 2) / self.dim)
 
-    def token_frequencies(self, stretch: Float[Array, " tokens"]) -> Float[Array, "... half"]:
+    def token_frequencies(self, rope_scale: Float[Array, " tokens"]) -> Float[Array, "... half"]:
         return jnp.asarray(self.frequencies(), jnp.float32)
 
-    def stretch(self, length: Any) -> Any:
+    def rope_scale(self, length: Any) -> Any:
         """The one number by which a request's RoPE may differ from others'. It is set at admission,
         and again at `switch_len`. `length` is an integer, or an array of them."""
         return 1.0
@@ -62,13 +62,13 @@ class DynamicRope(Rope):
     factor: float
     trained_len: int
 
-    def stretch(self, length: Any) -> Any:
+    def rope_scale(self, length: Any) -> Any:
         grows = (length > self.trained_len) * (self.factor > 1)
         return 1.0 + grows * self.factor * (length / self.trained_len - 1)
 
-    def token_frequencies(self, stretch: Float[Array, " tokens"]) -> Float[Array, "... half"]:
+    def token_frequencies(self, rope_scale: Float[Array, " tokens"]) -> Float[Array, "... half"]:
         exponents = jnp.arange(0, self.dim, 2) / (self.dim - 2)
-        return super().token_frequencies(stretch) * stretch[:, None] ** -exponents
+        return super().token_frequencies(rope_scale) * rope_scale[:, None] ** -exponents
 
 
 @dataclass(frozen=True)
@@ -123,15 +123,15 @@ class LongRope(Rope):
     long_factors: tuple[float, ...]
     attention_factor: float
 
-    def stretch(self, length: Any) -> Any:
+    def rope_scale(self, length: Any) -> Any:
         return 1.0 + (length > self.trained_len)
 
-    def token_frequencies(self, stretch: Float[Array, " tokens"]) -> Float[Array, "... half"]:
+    def token_frequencies(self, rope_scale: Float[Array, " tokens"]) -> Float[Array, "... half"]:
         short, long = (
             jnp.asarray(self.frequencies() / factors, jnp.float32)
             for factors in (self.short_factors, self.long_factors)
         )
-        return jnp.where(stretch[:, None] > 1, long, short)
+        return jnp.where(rope_scale[:, None] > 1, long, short)
 
     @property
     def switch_len(self) -> int:

@@ -53,9 +53,9 @@ class Conversation:
         self.tokens, self._replies = turn.tokens + reply, _replies(history)
 
     def _messages(self, history: Pairs) -> list[dict[str, Any]]:
-        intake, messages = self._dispatcher.intake, []
-        added_ids = intake.require_tokenizer("a text prompt").added_ids
-        ends = [text for text, token in added_ids.items() if token in intake.eos_ids]
+        inputs, messages = self._dispatcher.inputs, []
+        added_ids = inputs.require_tokenizer("a text prompt").added_ids
+        ends = [text for text, token in added_ids.items() if token in inputs.eos_ids]
         for prompt, reply in history:
             messages += as_messages(prompt)
             for end in ends:  # The template writes its own.

@@ -9,7 +9,7 @@ import jax
 from jaxmind.checkpoint.finding import find_model
 from jaxmind.engine.client import total
 from jaxmind.engine.startup import start_engine
-from jaxmind.engine.weight_source import Files
+from jaxmind.engine.weight_source import FileWeights
 from jaxmind.lmdeploy.callbacks import Callbacks
 from jaxmind.lmdeploy.dispatcher import Dispatcher
 from jaxmind.lmdeploy.engine_config import OWN_SETTINGS, TurbomindEngineConfig
@@ -40,18 +40,18 @@ class Engine:
         shared = asked.engine_config(jax.local_devices()[0].device_kind, settings)
         source, hf_config = find_model(model, shared)
         shared = replace(shared, max_model_len=shared.max_model_len or default_context(hf_config))
-        intake, gateway = start_engine(Files(source, shared), hf_config, shared)
+        inputs, client = start_engine(FileWeights(source, shared), hf_config, shared)
         # As they are in force, with the defaults filled in.
         self.config = replace(
-            asked, session_len=intake.length_limit.tokens, max_batch_size=shared.slots
+            asked, session_len=inputs.length_limit.tokens, max_batch_size=shared.slots
         )
-        self.dispatcher = Dispatcher(intake, gateway)
+        self.dispatcher = Dispatcher(inputs, client)
         self._slots, self._callbacks = shared.slots, Callbacks()
 
     @property
     def tokenizer(self) -> Any:
         """The transformers tokenizer, or None if the model has none."""
-        return self.dispatcher.intake.tokenizer and self.dispatcher.intake.tokenizer.hf
+        return self.dispatcher.inputs.tokenizer and self.dispatcher.inputs.tokenizer.hf
 
     def start(self) -> Self:
         self.dispatcher.start()
@@ -59,16 +59,16 @@ class Engine:
 
     def close(self) -> None:
         """Cancel every open request, and free the weights and the KV pool."""
-        self.dispatcher.gateway.close()
+        self.dispatcher.client.close()
         self._callbacks.close()
 
     def create_request(self) -> ModelRequest:
-        self.dispatcher.gateway.check_open()
+        self.dispatcher.client.check_open()
         return ModelRequest(self.dispatcher, self._callbacks, self.config.enable_metrics)
 
     def get_schedule_metrics(self) -> ScheduleMetrics:
         """Summed over the replicas."""
-        replicas = self.dispatcher.gateway.metrics()
+        replicas = self.dispatcher.client.metrics()
         queued = sum(max(0, replica.total_seqs - self._slots) for replica in replicas)
         summed = total(replicas)
         seqs = summed.total_seqs - queued + self.dispatcher.sessions.idle

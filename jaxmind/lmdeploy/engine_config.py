@@ -135,7 +135,7 @@ class TurbomindEngineConfig(Keywords):
                 revision=self.revision,
             )
         except ValueError as error:
-            raise ValueError(_Aliased.spell(str(error))) from None
+            raise ValueError(_Aliased.with_aliases(str(error))) from None
 
 
 class _Aliased(EngineConfig):

@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from threading import Event
 from typing import Any, NamedTuple
 
-from jaxmind.engine.request_state import Generation, News
+from jaxmind.engine.request_state import News, RequestState
 from jaxmind.interrupts import uninterrupted
 from jaxmind.lmdeploy.dispatcher import Dispatcher
 from jaxmind.lmdeploy.generation_config import GenerationConfig
@@ -48,11 +48,11 @@ class Exchange:
         self._streaming = streaming
         self._max_log_len = 2**31 - 1 if max_log_len is None else max_log_len
         self._responses: SimpleQueue[Response] = SimpleQueue()
-        self._open: dict[int, Generation] = {}
+        self._open: dict[int, RequestState] = {}
 
     def start(self, asks: list[Ask]) -> Generator[Response, None, None]:
         """Work begins now, and not once somebody iterates."""
-        self._dispatcher.gateway.check_open()
+        self._dispatcher.client.check_open()
         responses: Generator[Any, None, None] = self._run(asks)
         next(responses)
         return responses
@@ -74,10 +74,10 @@ class Exchange:
                     self._open.pop(response.index, None)
                 yield response
         finally:
-            self._dispatcher.gateway.cancel(self._open.values())
+            self._dispatcher.client.cancel(self._open.values())
 
     def _submit(self, asks: list[Ask], first: int) -> int:
-        gateway = self._dispatcher.gateway
+        client = self._dispatcher.client
         for index, ask in enumerate(asks, first):
             logger.info("Prompt %d: %.*s", index, self._max_log_len, ask.prompt)
             if ask.session:
@@ -89,20 +89,20 @@ class Exchange:
                 self._open[running.generation.index] = running.generation
                 if session:
                     session.running = running
-            gateway.submit([running.generation] for _, running in ready)
+            client.submit([running.generation] for _, running in ready)
         return len(asks)
 
     def _prepare(self, ask: Ask, index: int) -> Running | None:
         """None if the response is already settled."""
-        intake, input_len = self._dispatcher.intake, 0
+        inputs, input_len = self._dispatcher.inputs, 0
         try:
             ids, place, input_len = self._encode(ask)
             length = len(ids) + (place.step if place else 0)
-            if ask.config.max_new_tokens is None and length >= intake.length_limit.tokens:
+            if ask.config.max_new_tokens is None and length >= inputs.length_limit.tokens:
                 self._responses.put(Response("", 0, input_len, "length", index=index))
                 return None
             include_stop, settled = ask.config.include_stop_str_in_output, Event()
-            responder = Responder(index, input_len, intake.tokenizer, include_stop=include_stop)
+            responder = Responder(index, input_len, inputs.tokenizer, include_stop=include_stop)
             listener = partial(self._hear, responder, settled)
             generation = self._dispatcher.prepare(ids, (), place, ask.config, listener)
         except (Refusal, ValueError) as error:

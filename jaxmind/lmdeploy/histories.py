@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass, field, replace
 
 from jaxmind.lmdeploy.status import Refusal, Status
-from jaxmind.runtime.embeddings import Span, clip_spans
-from jaxmind.scheduling.sequence import Memo
+from jaxmind.runtime.embeddings import EmbedSpan, clip_spans
+from jaxmind.scheduling.sequence import SessionKV
 from jaxmind.validation import brief, check_flag, check_int
 
 
@@ -31,8 +31,8 @@ class SessionParam:
 @dataclass(frozen=True)
 class History:
     tokens: list[int] = field(default_factory=list)
-    spans: tuple[Span, ...] = ()
-    memo: Memo | None = None
+    spans: tuple[EmbedSpan, ...] = ()
+    session_kv: SessionKV | None = None
     replica: int | None = None
     next_seed: int | None = None  # For a turn that brings none.
 
@@ -43,12 +43,13 @@ class History:
             self,
             tokens=self.tokens[:step],
             spans=clip_spans(self.spans, 0, step),
-            memo=self.memo and self.memo._replace(length=min(self.memo.length, step)),
+            session_kv=self.session_kv
+            and self.session_kv._replace(length=min(self.session_kv.length, step)),
         )
 
 
 class Sessions:
-    def __init__(self, forget: Callable[[int, Memo], None]) -> None:
+    def __init__(self, forget: Callable[[int, SessionKV], None]) -> None:
         self._forget = forget
         self._stored: dict[Hashable, History] = {}
         self._busy: dict[Hashable, bool] = {}  # True if the session ends with its turn.
@@ -101,6 +102,6 @@ class Sessions:
         old = self._stored.pop(key, None)
         if new:
             self._stored[key] = new
-        kept = new.memo.keys if new and new.memo else None
-        if old and old.memo and old.memo.keys is not kept and old.replica is not None:
-            self._forget(old.replica, old.memo)
+        kept = new.session_kv.keys if new and new.session_kv else None
+        if old and old.session_kv and old.session_kv.keys is not kept and old.replica is not None:
+            self._forget(old.replica, old.session_kv)

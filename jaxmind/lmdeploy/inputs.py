@@ -6,21 +6,21 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmind.engine.input_processor import Intake
+from jaxmind.engine.input_processor import InputProcessor
 from jaxmind.lmdeploy.status import Refusal, Status
-from jaxmind.runtime.embeddings import Span
+from jaxmind.runtime.embeddings import EmbedSpan
 from jaxmind.validation import as_array, brief, check_names
 
 _NAMES = ("input_ids", "input_embeddings", "input_embedding_ranges")
 
 
-def read_inputs(tensors: object, intake: Intake) -> tuple[list[int], tuple[Span, ...]]:
+def read_inputs(tensors: object, inputs: InputProcessor) -> tuple[list[int], tuple[EmbedSpan, ...]]:
     """The ids, and the embeddings by their position in them. Both are copies."""
     if not isinstance(tensors, Mapping):
         raise ValueError(f"the tensors are {brief(tensors)}: use {{'input_ids': [...]}}")
     check_names(tensors, _NAMES, "tensor")
     given, embeddings, ranges = map(tensors.get, _NAMES)
-    ids = read_ids(given, intake)
+    ids = read_ids(given, inputs)
     if ranges is None:
         if embeddings is not None:
             raise ValueError("input_embeddings need input_embedding_ranges")
@@ -28,35 +28,35 @@ def read_inputs(tensors: object, intake: Intake) -> tuple[list[int], tuple[Span,
     if embeddings is None:
         raise ValueError("input_embedding_ranges need input_embeddings")
     bounds = _read_ranges(ranges, len(ids))
-    rows = _read_embeddings(embeddings, len(bounds), intake.spec.hidden)
+    rows = _read_embeddings(embeddings, len(bounds), inputs.spec.hidden)
     needed = sum(end - start for start, end in bounds)
     if needed > len(rows):
         raise ValueError(f"the ranges need {needed} rows, and input_embeddings has {len(rows)}")
     with np.errstate(over="ignore"):
-        rows = rows[:needed].astype(intake.dtype)
+        rows = rows[:needed].astype(inputs.dtype)
     if not np.isfinite(rows).all():
-        raise ValueError(f"input_embeddings has values that are not finite in {intake.dtype}")
+        raise ValueError(f"input_embeddings has values that are not finite in {inputs.dtype}")
     spans = []
     for start, end in bounds:
         if end > start:
-            spans.append(Span(start, rows[: end - start]))
+            spans.append(EmbedSpan(start, rows[: end - start]))
             rows = rows[end - start :]
     return ids, tuple(spans)
 
 
-def read_ids(ids: object, intake: Intake) -> list[int]:
+def read_ids(ids: object, inputs: InputProcessor) -> list[int]:
     if isinstance(ids, Sized) and getattr(ids, "ndim", 1) == 1 and not isinstance(ids, str):
-        check_length(len(ids), intake)  # Before a long list costs anything.
-    return intake.token_ids(ids, "input_ids")
+        check_length(len(ids), inputs)  # Before a long list costs anything.
+    return inputs.token_ids(ids, "input_ids")
 
 
-def check_length(tokens: int, intake: Intake) -> None:
-    if tokens > intake.length_limit.tokens:
-        raise too_long(f"{tokens} tokens", intake)
+def check_length(tokens: int, inputs: InputProcessor) -> None:
+    if tokens > inputs.length_limit.tokens:
+        raise too_long(f"{tokens} tokens", inputs)
 
 
-def too_long(size: str, intake: Intake) -> Refusal:
-    limit = intake.length_limit
+def too_long(size: str, inputs: InputProcessor) -> Refusal:
+    limit = inputs.length_limit
     return Refusal(
         Status.TOO_LONG,
         f"history and input have {size}, and the limit is {limit.tokens} tokens ({limit.reason}): "

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmind.engine.request_state import Generation, News
+from jaxmind.engine.request_state import News, RequestState
 from jaxmind.lmdeploy.status import Status
 from jaxmind.lmdeploy.tensors import Tensors
 
@@ -39,7 +39,7 @@ class RequestMetrics:
 
     def __init__(self) -> None:
         self.enqueue_time = int(time.time() * 1e6)
-        self._generation: Generation | None = None
+        self._generation: RequestState | None = None
 
     @property
     def scheduled_time(self) -> int:
@@ -131,7 +131,7 @@ class RequestOutput:
         if self._state is None and not self._started.is_set():
             logger.warning("Waiting for an engine that has not been started: call engine.start()")
 
-    def _begin(self, generation: Generation) -> None:
+    def _begin(self, generation: RequestState) -> None:
         self._tensors.begin(generation)
         if self.metrics:
             self.metrics._generation = generation

@@ -64,7 +64,7 @@ class Pipeline:
         self.backend_config, self.tokenizer = self.engine.config, self.engine.tokenizer
         self._dispatcher, self._max_log_len = self.engine.dispatcher, max_log_len
         self._prompter = Prompter(
-            self._dispatcher.intake,
+            self._dispatcher.inputs,
             template,
             parse_special_tokens=settings.get("parse_special_tokens", False),
         )
@@ -137,7 +137,7 @@ class Pipeline:
     def get_ppl(self, input_ids: Any) -> list[float]:
         """For each list of ids, the mean cross-entropy of its next tokens, not exponentiated."""
         _, batch = _as_batch(input_ids)
-        return cross_entropies(batch, self._dispatcher.intake, self._dispatcher.gateway)
+        return cross_entropies(batch, self._dispatcher.inputs, self._dispatcher.client)
 
     def get_reward_score(self, input_ids: Any) -> list[float]:
         raise ValueError("get_reward_score needs a reward model, and those are not supported")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from jaxmind.engine.input_processor import Intake
+from jaxmind.engine.input_processor import InputProcessor
 from jaxmind.lmdeploy.chat_template import ChatTemplateConfig
 from jaxmind.lmdeploy.inputs import read_ids, too_long
 from jaxmind.text.chat import ChatTemplate
@@ -16,11 +16,11 @@ logger = logging.getLogger(__name__)
 
 class Prompter:
     def __init__(
-        self, intake: Intake, template: ChatTemplateConfig, *, parse_special_tokens: bool
+        self, inputs: InputProcessor, template: ChatTemplateConfig, *, parse_special_tokens: bool
     ) -> None:
-        self._intake, self._template = intake, template
+        self._inputs, self._template = inputs, template
         self._parse_special_tokens = parse_special_tokens
-        hf = intake.tokenizer and intake.tokenizer.hf
+        hf = inputs.tokenizer and inputs.tokenizer.hf
         self._from_model = bool(hf and hf.chat_template) and not template.is_custom
         if hf and not hf.chat_template and not template.is_custom:
             logger.warning("This model has no chat template, so prompts run as plain text")
@@ -29,7 +29,7 @@ class Prompter:
 
     def encode(self, prompt: Any, preprocess: bool, variables: Mapping[str, Any]) -> list[int]:
         if not is_textual(prompt):
-            return read_ids(prompt, self._intake)
+            return read_ids(prompt, self._inputs)
         messages = as_messages(prompt)
         bare = not preprocess or self._is_bare(messages)
         if variables and (bare or not self._from_model):
@@ -53,7 +53,7 @@ class Prompter:
     def _chat_template(self) -> ChatTemplate:
         has_turns = self._from_model or self._template.is_custom
         return ChatTemplate(
-            self._intake.require_tokenizer("a text prompt"),
+            self._inputs.require_tokenizer("a text prompt"),
             parse_special_tokens=self._parse_special_tokens or not has_turns,
             custom=None if self._from_model else self._template.render,
         )
@@ -63,13 +63,13 @@ class Prompter:
         return completes and all(standard_role(m["role"]) != "system" for m in messages)
 
     def _tokenize(self, text: str, *, opening: bool) -> list[int]:
-        tokenizer = self._intake.require_tokenizer("a text prompt")
-        if not self._intake.might_fit(text):
-            raise too_long(f"{len(text)} characters", self._intake)
+        tokenizer = self._inputs.require_tokenizer("a text prompt")
+        if not self._inputs.might_fit(text):
+            raise too_long(f"{len(text)} characters", self._inputs)
         bos = tokenizer.hf.bos_token
         opening = opening and not (bos and text.startswith(bos))
         [ids] = tokenizer.encode([text], add_special_tokens=opening)
-        return self._intake.token_ids(ids, "the prompt")
+        return self._inputs.token_ids(ids, "the prompt")
 
 
 def is_textual(prompt: object) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
 
-from jaxmind.engine.request_state import Generation
+from jaxmind.engine.request_state import RequestState
 from jaxmind.interrupts import uninterrupted
 from jaxmind.lmdeploy.callbacks import Callbacks
 from jaxmind.lmdeploy.dispatcher import Dispatcher
@@ -23,7 +23,7 @@ class ModelRequest:
     def __init__(self, dispatcher: Dispatcher, callbacks: Callbacks, metrics: bool) -> None:
         self._dispatcher, self._callbacks, self._metrics = dispatcher, callbacks, metrics
         self._grammar: Mapping[str, Any] | None = None
-        self._latest: Generation | None = None
+        self._latest: RequestState | None = None
 
     def set_grammar(self, response_format: Mapping[str, Any] | None) -> None:
         """For the next `forward` alone, in place of its config's `response_format`."""
@@ -41,7 +41,7 @@ class ModelRequest:
         """Returns at once. A fault in the tensors, session or grammar shows in the status."""
         config = check_instance("gen_config", gen_config, GenerationConfig)
         dispatcher = self._dispatcher
-        dispatcher.gateway.check_open()
+        dispatcher.client.check_open()
         if session is not None:
             check_instance("session", session, SessionParam)
         _check_callback(callback)
@@ -50,12 +50,12 @@ class ModelRequest:
         grammar, self._grammar, self._latest = self._grammar, None, None
         try:
             config = config.snapshot(grammar)
-            ids, spans = read_inputs(tensors, dispatcher.intake)
+            ids, spans = read_inputs(tensors, dispatcher.inputs)
             with uninterrupted():  # Or the session might stay claimed by a turn that never runs.
                 generation = dispatcher.prepare(ids, spans, session, config, output._hear)
                 generation.streaming, self._latest = bool(stream_output), generation
                 output._begin(generation)
-                dispatcher.gateway.submit([[generation]])
+                dispatcher.client.submit([[generation]])
         except (Refusal, ValueError) as error:
             status = error.status if isinstance(error, Refusal) else Status.INVALID
             output._post(State(status, 0, str(error)))
@@ -68,14 +68,14 @@ class ModelRequest:
     def cancel(self) -> None:
         """Ends the latest request with CANCEL, unless it has finished."""
         if latest := self._latest:
-            self._dispatcher.gateway.cancel([latest])
-            self._dispatcher.gateway.apply_changes()
+            self._dispatcher.client.cancel([latest])
+            self._dispatcher.client.apply_changes()
 
     def end(
         self, session_id: Hashable, callback: Callable[[Status], object] | None = None
     ) -> Status:
         """Frees a session: OK, INVALID if there is none, or CONFLICT if it is busy."""
-        self._dispatcher.gateway.check_open()
+        self._dispatcher.client.check_open()
         if isinstance(session_id, SessionParam) or not isinstance(session_id, Hashable):
             raise ValueError(f"session_id={brief(session_id)} is invalid: use a SessionParam's id")
         _check_callback(callback)

@@ -5,10 +5,10 @@ from typing import Literal, Self
 
 import numpy as np
 
-from jaxmind.engine.request_state import Generation, News
+from jaxmind.engine.request_state import News, RequestState
 from jaxmind.outputs import FinishReason
 from jaxmind.response_format import blames_response_format
-from jaxmind.runtime.recipe import Tap
+from jaxmind.runtime.recipe import OutputKind
 from jaxmind.text.detokenizer import Detokenizer
 from jaxmind.text.tokenizer import Tokenizer
 
@@ -98,7 +98,7 @@ class Responder:
             self._index,
         )
 
-    def _stop_text(self, generation: Generation) -> str:
+    def _stop_text(self, generation: RequestState) -> str:
         word = (generation.transcript and generation.transcript.stop) or ""
         if generation.stop_token is None or not self._tokenizer:
             return word
@@ -108,7 +108,7 @@ class Responder:
         # A stop word may begin in the text and end with the stop token.
         return word if word.endswith(token) else token
 
-    def _rows(self, generation: Generation, tap: Tap) -> np.ndarray | None:
+    def _rows(self, generation: RequestState, tap: OutputKind) -> np.ndarray | None:
         """Up to the row that predicts the last token shown."""
         if tap not in generation.taps:
             return None

@@ -4,7 +4,7 @@ from itertools import count
 from threading import Event
 from typing import Any, NamedTuple
 
-from jaxmind.engine.request_state import Generation
+from jaxmind.engine.request_state import RequestState
 from jaxmind.lmdeploy.conversation import Conversation, Pairs
 from jaxmind.lmdeploy.dispatcher import Dispatcher
 from jaxmind.lmdeploy.prompter import Prompter
@@ -14,7 +14,7 @@ _session_ids = count(1)
 
 
 class Running(NamedTuple):
-    generation: Generation
+    generation: RequestState
     settled: Event
 
 
@@ -35,7 +35,7 @@ class Session:
     def abort(self) -> None:
         """End the reply under way with the finish reason "abort"."""
         if running := self.running:
-            self.dispatcher.gateway.cancel([running.generation])
+            self.dispatcher.client.cancel([running.generation])
 
     def interrupt(self) -> None:
         """Abort a reply that nobody has read to its end, and leave it out of the chat."""

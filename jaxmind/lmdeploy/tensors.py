@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxmind.engine.logs import RowLog
-from jaxmind.engine.request_state import Generation
+from jaxmind.engine.request_state import RequestState
 from jaxmind.outputs import Completion
 from jaxmind.sampling_params import MAX_LOGPROBS
 
@@ -20,7 +20,7 @@ class Tensors:
         self._logs: dict[str, RowLog] = {}
         self._length = 0
 
-    def begin(self, generation: Generation) -> None:
+    def begin(self, generation: RequestState) -> None:
         seq = generation.seq
         self.by_name["output_ids"] = np.zeros(generation.max_len, np.int32)
         self._append(seq.tokens)

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 _MOST_GROUPS = 8  # Each costs the host a page table for every sequence.
 
 
-class Seat(NamedTuple):
+class CacheIndex(NamedTuple):
     group: int
     array: int
 
@@ -20,7 +20,7 @@ class Seat(NamedTuple):
 class CacheGroups:
     windows: tuple[int | None, ...]  # One for each group.
     arrays: int
-    seats: tuple[Seat, ...]  # One for each layer.
+    indexes: tuple[CacheIndex, ...]  # One for each layer.
 
     @classmethod
     def of(cls, layer_windows: tuple[int | None, ...]) -> Self:
@@ -37,8 +37,8 @@ class CacheGroups:
         size = min((n for n in largest_first if len(groups(n)) <= _MOST_GROUPS), key=cost)
         windows = groups(size)
         taken = (layer_windows[:i].count(window) for i, window in enumerate(layer_windows))
-        seats = (
-            Seat(windows.index(window) + before // size, before % size)
+        indexes = (
+            CacheIndex(windows.index(window) + before // size, before % size)
             for window, before in zip(layer_windows, taken, strict=True)
         )
-        return cls(windows, size, tuple(seats))
+        return cls(windows, size, tuple(indexes))

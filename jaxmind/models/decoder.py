@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
-from jaxmind.layers.attention import Attention, Context, Paged, Whole
+from jaxmind.layers.attention import Attention, Context, DenseBatch, PagedBatch
 from jaxmind.layers.experts import Experts
 from jaxmind.layers.int4_linear import Int4Linear
 from jaxmind.layers.linear import Linear
@@ -20,33 +20,35 @@ from jaxmind.layers.sharding import Placement
 from jaxmind.models.spec import ModelSpec
 from pallas_kernels.paged_attention import Cache
 
-PATCHED = -2  # In place of a token whose embedding the request supplies.
+EMBEDDED = -2  # In place of a token whose embedding the request supplies.
 
 
 class Decoder(nnx.Module):
-    def __init__(self, spec: ModelSpec, on: Placement) -> None:
-        self.spec, self.on = spec, on
-        self.embedding = Linear(on, vocab=spec.vocab, hidden=spec.hidden)
-        self.blocks = nnx.List([Block(spec, layer, on) for layer in range(spec.layers)])
-        self.norm = RMSNorm(spec.norm, on, hidden=spec.hidden)
-        self.head = None if spec.tied_head else Linear(on, vocab=spec.vocab, hidden=spec.hidden)
+    def __init__(self, spec: ModelSpec, placement: Placement) -> None:
+        self.spec, self.placement = spec, placement
+        self.embedding = Linear(placement, vocab=spec.vocab, hidden=spec.hidden)
+        self.blocks = nnx.List([Block(spec, layer, placement) for layer in range(spec.layers)])
+        self.norm = RMSNorm(spec.norm, placement, hidden=spec.hidden)
+        self.head = (
+            None if spec.tied_head else Linear(placement, vocab=spec.vocab, hidden=spec.hidden)
+        )
 
     def __call__(
         self,
         tokens: Int32[Array, " tokens"],
         caches: list[Any],
         contexts: list[Context],
-        patches: Float[Array, "tokens hidden"] | None = None,
+        input_embeds: Float[Array, "tokens hidden"] | None = None,
     ) -> tuple[list[Float[Array, "tokens hidden"]], list[Cache]]:
         """The hidden states are transformers': each block's input, then the normalised output."""
-        x = self.embedding.weight[...].at[tokens].get(mode="clip").astype(self.on.dtype)
+        x = self.embedding.weight[...].at[tokens].get(mode="clip").astype(self.placement.dtype)
         if self.spec.embedding_gain != 1:
             x *= jnp.asarray(self.spec.embedding_gain, x.dtype)
-        if patches is not None:
-            x = jnp.where(tokens[:, None] == PATCHED, patches, x)
+        if input_embeds is not None:
+            x = jnp.where(tokens[:, None] == EMBEDDED, input_embeds, x)
         hidden, caches = [], list(caches)
         # Unrolled, because scanning over the caches would copy them.
-        for block, (group, array) in zip(self.blocks, self.spec.cache_groups.seats, strict=True):
+        for block, (group, array) in zip(self.blocks, self.spec.cache_groups.indexes, strict=True):
             hidden.append(x)
             x, caches[array] = _run_block(block, x, caches[array], contexts[group])
         return [*hidden, self.norm(x).value()], caches
@@ -54,13 +56,15 @@ class Decoder(nnx.Module):
     def contexts(
         self,
         position: Int32[Array, " tokens"],
-        stretch: Float[Array, " tokens"],
-        batches: Sequence[Paged | Whole],
+        rope_scale: Float[Array, " tokens"],
+        batches: Sequence[PagedBatch | DenseBatch],
     ) -> list[Context]:
         """One for each cache group, as are the `batches`."""
         spec, dim = self.spec, self.spec.attention.padded_dim
-        full = spec.rope.rotation(position, stretch, dim)
-        sliding = spec.sliding_rope.rotation(position, stretch, dim) if spec.sliding_rope else full
+        full = spec.rope.rotation(position, rope_scale, dim)
+        sliding = (
+            spec.sliding_rope.rotation(position, rope_scale, dim) if spec.sliding_rope else full
+        )
         gain = logn_gain(position, spec.trained_len) if spec.logn else None
         return [
             Context(sliding if window else full, gain, batch)
@@ -70,7 +74,7 @@ class Decoder(nnx.Module):
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
         """In float32, and whole on every device."""
         logits = (self.head or self.embedding)(hidden, jnp.float32)
-        if whole := self.on.sharding():
+        if whole := self.placement.sharding():
             logits = jax.lax.with_sharding_constraint(logits, whole)
         logits, cap = logits[:, : self.spec.vocab], self.spec.logit_cap
         return jnp.tanh(logits / cap) * cap if cap else logits
@@ -84,7 +88,7 @@ class Decoder(nnx.Module):
     def pack(self, path: str, block: int, *, reordered: bool) -> Int4Linear:
         """Put an abstract int4 layer in the place of a dense one."""
         parent, _, name = path.rpartition(".")
-        layer = Int4Linear(self.module(path), self.on, block, reordered=reordered)
+        layer = Int4Linear(self.module(path), self.placement, block, reordered=reordered)
         setattr(self.module(parent), name, layer)
         return layer
 
@@ -100,15 +104,17 @@ class Decoder(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(self, spec: ModelSpec, layer: int, on: Placement) -> None:
-        norm = partial(RMSNorm, spec.norm, on, hidden=spec.hidden)
+    def __init__(self, spec: ModelSpec, layer: int, placement: Placement) -> None:
+        norm = partial(RMSNorm, spec.norm, placement, hidden=spec.hidden)
         self.attention_norm, self.mlp_norm = norm(), norm()
-        self.attention = Attention(spec.attention, spec.hidden, spec.windows[layer], spec.norm, on)
+        self.attention = Attention(
+            spec.attention, spec.hidden, spec.windows[layer], spec.norm, placement
+        )
         if experts := spec.experts_in(layer):
-            self.experts = Experts(experts, spec.hidden, on)
+            self.experts = Experts(experts, spec.hidden, placement)
         else:
-            width = spec.padded_mlp(on.tp)
-            self.mlp = GatedMLP(spec.hidden, width, on, bias=spec.mlp_bias, gate=spec.gate)
+            width = spec.padded_mlp(placement.tp)
+            self.mlp = GatedMLP(spec.hidden, width, placement, bias=spec.mlp_bias, gate=spec.gate)
         self.is_sparse, self.has_post_norms = bool(experts), spec.post_norms
         if spec.post_norms:
             self.attention_post_norm, self.mlp_post_norm = norm(), norm()
@@ -129,5 +135,7 @@ class Block(nnx.Module):
 @jax.jit
 def _run_block(block: Block, x: Array, cache: Any, context: Context) -> tuple[Array, Any]:
     # For a gradient, only each block's input is kept.
-    run = jax.checkpoint(Block.__call__) if isinstance(context.batch, Whole) else Block.__call__
+    run = (
+        jax.checkpoint(Block.__call__) if isinstance(context.batch, DenseBatch) else Block.__call__
+    )
     return run(block, x, cache, context)

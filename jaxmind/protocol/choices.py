@@ -11,13 +11,13 @@ from jaxmind.protocol.logprobs import (
     scored,
     vllm_prompt_logprobs,
 )
-from jaxmind.protocol.requests import Request
+from jaxmind.protocol.requests import ApiRequest
 from jaxmind.protocol.spelling import Cursor, Speller
 
 
 class ChoiceWriter:
     def __init__(
-        self, request: Request, index: int, prompt_scores: list[Scored], speller: Speller
+        self, request: ApiRequest, index: int, prompt_scores: list[Scored], speller: Speller
     ) -> None:
         """`index` is the prompt's."""
         self._request, self._index, self._speller = request, index, speller

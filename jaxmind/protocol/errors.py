@@ -11,7 +11,7 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 INPUT_FAULTS = (ValueError, OverflowError, RecursionError)
 
 
-class RequestError(ValueError):
+class ApiError(ValueError):
     def __init__(
         self, message: str, status: int = 400, *, param: str | None = None, code: str | None = None
     ) -> None:
@@ -29,11 +29,11 @@ class RequestError(ValueError):
 def check_outcome(completion: Completion) -> None:
     """OpenAI has no finish reason for a failure, so one failed sample fails its request."""
     if completion.finish_reason == "abort":
-        raise RequestError(completion.error or "the request was cancelled", 503)
+        raise ApiError(completion.error or "the request was cancelled", 503)
     if completion.finish_reason == "error":
         cause = str(completion.error)
         if blames_response_format(cause):
-            raise RequestError(cause, param="response_format")
+            raise ApiError(cause, param="response_format")
         if cause.startswith("bans"):
-            raise RequestError(cause, param="bad_words")
-        raise RequestError(cause, 500)
+            raise ApiError(cause, param="bad_words")
+        raise ApiError(cause, 500)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxmind.protocol.errors import RequestError
+from jaxmind.protocol.errors import ApiError
 from jaxmind.validation import brief, check_names
 
 _KINDS = {bool: "true or false", int: "an integer", str: "a string", list: "a list"}
@@ -14,13 +14,13 @@ class Fields:
 
     def __init__(self, body: object, name: str, aliases: Mapping[str, str] = {}) -> None:
         if not isinstance(body, Mapping):
-            raise RequestError(f"{name} must be a JSON object, not {brief(body)}")
+            raise ApiError(f"{name} must be a JSON object, not {brief(body)}")
         self._unread = {key: value for key, value in body.items() if value is not None}
         self._known: list[str] = []
         for alias in [key for key in self._unread if key in aliases]:
             value, usual = self._unread.pop(alias), aliases[alias]
             if self._unread.setdefault(usual, value) != value:
-                raise RequestError(f"{usual} and {alias} differ: give one of them", param=alias)
+                raise ApiError(f"{usual} and {alias} differ: give one of them", param=alias)
 
     def take(self, name: str, *kinds: type, default: Any = None) -> Any:
         self._known.append(name)
@@ -29,12 +29,12 @@ class Fields:
         value = self._unread.pop(name)
         if kinds and type(value) not in kinds:
             wanted = " or ".join(_KINDS.get(kind, "an object") for kind in kinds)
-            raise RequestError(f"{name}={brief(value)} is invalid: use {wanted}", param=name)
+            raise ApiError(f"{name}={brief(value)} is invalid: use {wanted}", param=name)
         return value
 
     def require(self, name: str, *kinds: type) -> Any:
         if (value := self.take(name, *kinds)) is None:
-            raise RequestError(f"{name} is required", param=name)
+            raise ApiError(f"{name} is required", param=name)
         return value
 
     def finish(self, neutral: Mapping[str, tuple[Any, ...]]) -> None:
@@ -44,9 +44,9 @@ class Fields:
                 try:
                     check_names([name[:60]], self._known, "field")
                 except ValueError as error:
-                    raise RequestError(str(error), param=name, code="unknown_parameter") from None
+                    raise ApiError(str(error), param=name, code="unknown_parameter") from None
             elif value not in neutral[name]:
-                raise RequestError(
+                raise ApiError(
                     f"{name}={brief(value)} is not supported: leave it out",
                     param=name,
                     code="unsupported_parameter",

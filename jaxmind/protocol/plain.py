@@ -10,7 +10,7 @@ import xxhash
 from jaxmind.outputs import Completion, Delta
 from jaxmind.protocol.cells import conversation_in, from_arrow, from_text, is_blank, read_setting
 from jaxmind.protocol.columns import NESTED_COLUMNS, Columns, Layout, find_columns
-from jaxmind.protocol.errors import RequestError
+from jaxmind.protocol.errors import ApiError
 from jaxmind.protocol.field_names import ALIASES, CHAT_FIELDS
 from jaxmind.protocol.fields import Fields
 from jaxmind.protocol.reader import open_request, read_chat, read_sampling, refuse_the_rest
@@ -41,7 +41,7 @@ class RowParser:
         try:
             prompt, fields = self.select(cells, layout)
             return self._request(prompt, open_request(fields), defaults, llm)
-        except RequestError as error:
+        except ApiError as error:
             if not (column := self.columns.settings(cells).get(error.param or "")):
                 raise
             advice = self.columns.advice("data", column)
@@ -92,7 +92,7 @@ class RowParser:
         for name in CHAT_FIELDS:
             if body.take(name) not in (None, [], {}):
                 option = self.columns.option("chat")
-                raise RequestError(f"{name} needs messages, or {option}", param=name)
+                raise ApiError(f"{name} needs messages, or {option}", param=name)
         add_special_tokens = body.take("add_special_tokens", bool, default=True)
         refuse_the_rest(body, params)
         [ids] = llm.encode([prompt], add_special_tokens=add_special_tokens)
@@ -147,7 +147,7 @@ def _flattened(fields: dict[str, Any]) -> dict[str, Any]:
     for column in NESTED_COLUMNS:
         nested = fields.pop(column, {})
         if not isinstance(nested, dict):
-            raise RequestError(f"{column}={brief(nested)} is invalid: use an object", param=column)
+            raise ApiError(f"{column}={brief(nested)} is invalid: use an object", param=column)
         for name, value in nested.items():
             if value is not None and fields.setdefault(name, value) != value:
                 raise ValueError(f"{name} differs from that in {column}: give one")
@@ -160,7 +160,7 @@ def _read_tools(body: Fields) -> list[Any]:
         return []
     choice = body.take("tool_choice", default="auto")
     if choice not in ("auto", "none"):
-        raise RequestError(f"tool_choice={brief(choice)} is not supported: use 'auto' or 'none'")
+        raise ApiError(f"tool_choice={brief(choice)} is not supported: use 'auto' or 'none'")
     if not body.take("parallel_tool_calls", bool, default=True):
-        raise RequestError("parallel_tool_calls=False is not supported: leave it out")
+        raise ApiError("parallel_tool_calls=False is not supported: leave it out")
     return tools if choice == "auto" else []

@@ -6,7 +6,7 @@ Each field is applied or refused. A caller takes its own fields, and ends with `
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jaxmind.protocol.errors import RequestError
+from jaxmind.protocol.errors import ApiError
 from jaxmind.protocol.field_names import (
     ALIASES,
     GRAMMARS,
@@ -57,7 +57,7 @@ def read_sampling(
     given = {name: body.take(name, *_KINDS.get(name, ())) for name in names}
     formats = [*filter(None, _vllm_formats(body))]
     if len(formats) + (given["response_format"] is not None) > 1:
-        raise RequestError("give only one of response_format, structured_outputs and guided_*")
+        raise ApiError("give only one of response_format, structured_outputs and guided_*")
     if formats:
         [given["response_format"]] = formats
     stated = {name: value for name, value in given.items() if value is not None}
@@ -76,18 +76,18 @@ def read_chat(body: Fields, conversation: object, llm: "LLM") -> Chat:
         if standard_role(messages[0]["role"]) != "system":
             messages.insert(0, {"role": "system", "content": system})
         elif messages[0]["content"] != system:
-            raise RequestError("system and the first message differ: give one", param="system")
+            raise ApiError("system and the first message differ: give one", param="system")
 
     given = {name: body.take(name, bool) for name in _TEMPLATE_FLAGS}
     given["documents"] = body.take("documents", list)
     variables = {name: value for name, value in given.items() if value is not None}
     for name, value in body.take("chat_template_kwargs", dict, default={}).items():
         if variables.setdefault(name, value) != value:
-            raise RequestError(f"{name} differs from chat_template_kwargs: give one", param=name)
+            raise ApiError(f"{name} differs from chat_template_kwargs: give one", param=name)
     if effort := body.take("reasoning_effort", str):
         implied = effort_variables(effort)
         if effort != "none" and not any(map(llm.chat_template.mentions, implied)):
-            raise RequestError(
+            raise ApiError(
                 f"reasoning_effort={brief(effort)} means nothing to this model: leave it out",
                 param="reasoning_effort",
                 code="unsupported_parameter",
@@ -108,7 +108,7 @@ def _logprobs(body: Fields, default: int | None, kinds: tuple[type, ...]) -> int
     wanted = default is not None if wanted is None else wanted
     top = body.take("top_logprobs") if bool in kinds else None
     if top is not None and check_int("top_logprobs", top, 0, MAX_LOGPROBS) and not wanted:
-        raise RequestError("top_logprobs needs logprobs=true", param="top_logprobs")
+        raise ApiError("top_logprobs needs logprobs=true", param="top_logprobs")
     return ((default or 0) if top is None else top) if wanted else None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from jaxmind.protocol.errors import INPUT_FAULTS, RequestError
+from jaxmind.protocol.errors import INPUT_FAULTS, ApiError
 from jaxmind.protocol.fields import Fields
 from jaxmind.protocol.reader import open_request, read_chat, read_sampling, refuse_the_rest
 from jaxmind.sampling_params import MAX_SAMPLES, SamplingParams
@@ -24,7 +24,7 @@ _MAX_STOPS, _MAX_STOP_CHARS = 64, 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class ApiRequest:
     prompts: list[list[int]]
     params: SamplingParams
     stream: bool = False
@@ -49,27 +49,27 @@ class Request:
         return len(self.prompts) * self.params.n
 
 
-def parse_request(url: str, body: object, llm: "LLM", defaults: Mapping[str, Any] = {}) -> Request:
+def parse_request(
+    url: str, body: object, llm: "LLM", defaults: Mapping[str, Any] = {}
+) -> ApiRequest:
     """`defaults` are SamplingParams fields: they override the model's, and the body overrides them.
 
-    Raises RequestError alone. Ids in `logit_bias` and the like are left for `LLM.submit` to check.
+    Raises ApiError alone. Ids in `logit_bias` and the like are left for `LLM.submit` to check.
     """
     if url not in (COMPLETIONS_URL, CHAT_URL):
-        raise RequestError(
-            f"url={brief(url)} is not served: use {COMPLETIONS_URL} or {CHAT_URL}", 404
-        )
+        raise ApiError(f"url={brief(url)} is not served: use {COMPLETIONS_URL} or {CHAT_URL}", 404)
     read = _chat if url == CHAT_URL else _completion
     try:
         return read(open_request(body), llm, defaults)
-    except RequestError:
+    except ApiError:
         raise
     except INPUT_FAULTS as error:
         # Clients shorten a conversation and try again when they see this code.
         code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
-        raise RequestError(str(error), code=code) from None
+        raise ApiError(str(error), code=code) from None
 
 
-def _completion(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> Request:
+def _completion(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> ApiRequest:
     prompts, echo = _read_prompts(body), body.take("echo", bool, default=False)
     add_special_tokens = body.take("add_special_tokens", bool, default=True)
     sampling = read_sampling(body, {"max_tokens": COMPLETION_TOKENS, **defaults}, llm, (int,))
@@ -78,7 +78,7 @@ def _completion(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> Reques
     request = _unprompted(body, sampling)
     params = request.params
     if len(prompts) * params.n > MAX_SAMPLES:
-        raise RequestError(f"{len(prompts)} prompts times n={params.n} is above {MAX_SAMPLES}")
+        raise ApiError(f"{len(prompts)} prompts times n={params.n} is above {MAX_SAMPLES}")
     if echo and params.logprobs is not None:
         params = replace(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
 
@@ -99,28 +99,26 @@ def _read_prompts(body: Fields) -> list[Any]:
     prompt = body.require("prompt", str, list)
     prompts = [prompt] if is_one(prompt) else prompt
     if not all(map(is_one, prompts)):
-        raise RequestError(
+        raise ApiError(
             f"prompt={brief(prompt)} is invalid: use a string, token ids, or a list of either",
             param="prompt",
         )
     return prompts
 
 
-def _chat(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> Request:
+def _chat(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> ApiRequest:
     chat = read_chat(body, body.require("messages", list), llm)
     for message in chat.messages:
         check_choice("a message's role", standard_role(message["role"]), ROLES)
     # The first would run the client's own program, and the second asks for tool calls.
     for name in ("chat_template", "tools"):
         if name in chat.variables:
-            raise RequestError(
-                f"chat_template_kwargs may not set {name}", param="chat_template_kwargs"
-            )
+            raise ApiError(f"chat_template_kwargs may not set {name}", param="chat_template_kwargs")
     request = _unprompted(body, read_sampling(body, {"max_tokens": None, **defaults}, llm, (bool,)))
     return replace(request, prompts=[chat.encode(llm)], chat=True)
 
 
-def _unprompted(body: Fields, sampling: dict[str, Any]) -> Request:
+def _unprompted(body: Fields, sampling: dict[str, Any]) -> ApiRequest:
     """Reads the rest of the body, so that every cheap check comes before tokenizing."""
     params = SamplingParams(**sampling)
     _check_stops(params)
@@ -130,7 +128,7 @@ def _unprompted(body: Fields, sampling: dict[str, Any]) -> Request:
     # These ask OpenAI to file the answer for its dashboard, and do not change it.
     body.take("store", bool)
     body.take("metadata", dict)
-    request = Request(
+    request = ApiRequest(
         prompts=[],
         params=params,
         stream=body.take("stream", bool, default=False),
@@ -144,14 +142,14 @@ def _unprompted(body: Fields, sampling: dict[str, Any]) -> Request:
     options.finish({"include_obfuscation": (False,)})
     refuse_the_rest(body, params)
     if (request.include_usage or request.continuous_usage) and not request.stream:
-        raise RequestError("stream_options needs stream=true", param="stream_options")
+        raise ApiError("stream_options needs stream=true", param="stream_options")
     return request
 
 
 def _check_stops(params: SamplingParams) -> None:
     stops = params.stop or ()
     if len(stops) > _MAX_STOPS or any(len(stop) > _MAX_STOP_CHARS for stop in stops):
-        raise RequestError(
+        raise ApiError(
             f"stop may hold {_MAX_STOPS} strings of up to {_MAX_STOP_CHARS} characters",
             param="stop",
         )

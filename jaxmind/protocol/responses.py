@@ -7,7 +7,7 @@ from jaxmind.outputs import Delta
 from jaxmind.protocol.choices import ChoiceWriter
 from jaxmind.protocol.errors import check_outcome
 from jaxmind.protocol.logprobs import Scored, scored
-from jaxmind.protocol.requests import Request
+from jaxmind.protocol.requests import ApiRequest
 from jaxmind.protocol.spelling import speller_for
 
 if TYPE_CHECKING:
@@ -16,8 +16,10 @@ if TYPE_CHECKING:
 _OF_THE_PROMPT = ("prompt_logprobs", "prompt_token_ids")
 
 
-def build_response(request: Request, completions: list[list[Delta]], llm: "LLM") -> dict[str, Any]:
-    """From each prompt's finished samples, in any order. Raises RequestError if one failed."""
+def build_response(
+    request: ApiRequest, completions: list[list[Delta]], llm: "LLM"
+) -> dict[str, Any]:
+    """From each prompt's finished samples, in any order. Raises ApiError if one failed."""
     response = _Response(request, llm, whole=True)
     choices = [
         choice
@@ -30,12 +32,12 @@ def build_response(request: Request, completions: list[list[Delta]], llm: "LLM")
 
 
 class ResponseStream:
-    def __init__(self, request: Request, llm: "LLM") -> None:
+    def __init__(self, request: ApiRequest, llm: "LLM") -> None:
         self._response = _Response(request, llm, whole=False)
         self._include_usage, self._continuous = request.include_usage, request.continuous_usage
 
     def chunks(self, index: int, delta: Delta) -> list[dict[str, Any]]:
-        """What a delta of the prompt at `index` adds. Raises RequestError if it failed."""
+        """What a delta of the prompt at `index` adds. Raises ApiError if it failed."""
         choices = self._response.choices(index, delta)
         usage: dict[str, Any] = {"usage": None} if self._include_usage else {}
         if self._continuous:
@@ -48,7 +50,7 @@ class ResponseStream:
 
 
 class _Response:
-    def __init__(self, request: Request, llm: "LLM", *, whole: bool) -> None:
+    def __init__(self, request: ApiRequest, llm: "LLM", *, whole: bool) -> None:
         self._request, self._whole = request, whole
         self._speller = speller_for(llm.codec)
         self._writers: dict[tuple[int, int], ChoiceWriter] = {}

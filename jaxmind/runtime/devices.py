@@ -112,10 +112,10 @@ def on_mesh(mesh: object, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def own_jax_settings(on: Placement) -> Iterator[None]:
+def own_jax_settings(placement: Placement) -> Iterator[None]:
     """Our callers use JAX too. Their mesh and other settings must not reach into our programs."""
     with (
-        jax.set_mesh(on.mesh),
+        jax.set_mesh(placement.mesh),
         jax.enable_x64(False),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
@@ -147,7 +147,9 @@ def _choose_devices(config: EngineConfig) -> list[jax.Device]:
     seen = f"JAX sees {len(devices)} ({devices[0].device_kind})"
     if tp * dp > len(devices):
         sizes = f"tensor_parallel_size={tp}" + f" with data_parallel_size={dp}" * (dp > 1)
-        raise ValueError(f"{config.spell(sizes)} needs {tp * dp} devices, and {seen}: lower it")
+        raise ValueError(
+            f"{config.with_aliases(sizes)} needs {tp * dp} devices, and {seen}: lower it"
+        )
     indexes = config.devices or range(tp * dp)
     if max(indexes) >= len(devices):
         raise ValueError(f"devices={config.devices} is invalid: {seen}, counted from 0")

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 
-class Span(NamedTuple):
+class EmbedSpan(NamedTuple):
     start: int  # A position in the whole sequence, history included.
     rows: Float[np.ndarray, "tokens hidden"]
 
@@ -16,10 +16,10 @@ class Span(NamedTuple):
         return self.start + len(self.rows)
 
 
-def clip_spans(spans: Iterable[Span], start: int, end: int) -> tuple[Span, ...]:
+def clip_spans(spans: Iterable[EmbedSpan], start: int, end: int) -> tuple[EmbedSpan, ...]:
     """The parts that lie within these positions."""
     return tuple(
-        Span(first, span.rows[first - span.start : end - span.start])
+        EmbedSpan(first, span.rows[first - span.start : end - span.start])
         for span in spans
         if (first := max(start, span.start)) < min(end, span.end)
     )

@@ -27,10 +27,10 @@ class LengthLimit(NamedTuple):
 
 
 def length_limit(spec: ModelSpec, config: EngineConfig) -> LengthLimit:
-    setting = config.spell("max_model_len")
+    setting = config.with_aliases("max_model_len")
     limit = LengthLimit(config.max_model_len or spec.max_len, setting, setting, setting)
     if config.allow_long_max_model_len:
         return limit
     return limit.capped(
-        spec.max_len, "the model's context", config.spell("allow_long_max_model_len")
+        spec.max_len, "the model's context", config.with_aliases("allow_long_max_model_len")
     )

@@ -43,7 +43,7 @@ class WeightWriter:
 
     def __init__(self, models: list[Decoder], catalogue: Catalogue) -> None:
         self._models, self.catalogue, first = models, catalogue, models[0]
-        self._spreads = Spreads(first.spec, first.on)
+        self._spreads = Spreads(first.spec, first.placement)
         self._routes: dict[object, list[_Route]] = {}
         # A piece exists where it is cut and where it lands, so two make a block.
         self._piece_size = sum(x.size for x in jax.tree.leaves(first.blocks[0])) // 2
@@ -82,8 +82,14 @@ class WeightWriter:
         for targets, piece in self._pieces(self._route(use), tensor):
             for model in self._models:
                 param: nnx.Param = model.module(use.path)
-                with own_jax_settings(model.on), uninterrupted():  # The old array is donated.
-                    landed, old = jax.device_put(piece, model.on.sharding()), param.get_value()
+                with (
+                    own_jax_settings(model.placement),
+                    uninterrupted(),
+                ):  # The old array is donated.
+                    landed, old = (
+                        jax.device_put(piece, model.placement.sharding()),
+                        param.get_value(),
+                    )
                     param.set_value(_put(old, targets, landed, columns, old.sharding))
                     self.writes += 1
             self._unawaited += piece.size
@@ -92,14 +98,14 @@ class WeightWriter:
                 self._unawaited = 0
 
     def _pieces(self, route: _Route, tensor: Any) -> Iterator[tuple[np.ndarray, Any]]:
-        on, rows = self._models[0].on, len(route.sources)
+        placement, rows = self._models[0].placement, len(route.sources)
         width = tensor.shape[len(rows_of(tensor.shape)) :]
         # Of one size, so that they share their programs. The last overlaps the one before.
         count = math.ceil(rows * math.prod(width) / self._piece_size)
         size = math.ceil(rows / count)
         for start in range(0, rows, size):
             sources, targets = (x[min(start, rows - size) :][:size] for x in route)
-            yield targets, _cut(tensor, sources, width, on)
+            yield targets, _cut(tensor, sources, width, placement)
 
     def _route(self, use: Use) -> _Route:
         # Blocks are alike, but for the two ways in which experts come.
@@ -112,15 +118,15 @@ class WeightWriter:
         model, route = self._models[0], self._route(self.catalogue.uses[self.catalogue.embedding])
         ours = self._pieces(route, model.embedding.weight.get_value())
         for (_, own), (_, piece) in zip(ours, self._pieces(route, tensor), strict=True):
-            with own_jax_settings(model.on):
-                if not jnp.array_equal(*jax.device_put((own, piece), model.on.sharding())):
+            with own_jax_settings(model.placement):
+                if not jnp.array_equal(*jax.device_put((own, piece), model.placement.sharding())):
                     return False
         return True
 
 
 def blank_decoder(model: Decoder) -> Decoder:
     """An abstract decoder, filled with the zeros that its padding must keep."""
-    with own_jax_settings(model.on):
+    with own_jax_settings(model.placement):
         return zeros_like(model)
 
 
@@ -137,19 +143,19 @@ def _routes(rule: Rule, spread: Spread) -> list[_Route]:
     return [_Route(origins[run] - first, run) for run, first in zip(by_source, firsts, strict=True)]
 
 
-def _cut(tensor: Any, rows: np.ndarray, width: tuple[int, ...], on: Placement) -> Any:
+def _cut(tensor: Any, rows: np.ndarray, width: tuple[int, ...], placement: Placement) -> Any:
     """Whole on each of the tensor's devices: from any other sharding, `device_put` may go by way
     of the host."""
     if isinstance(tensor, np.ndarray):
-        return tensor.reshape(-1, *width)[rows].astype(on.dtype)
+        return tensor.reshape(-1, *width)[rows].astype(placement.dtype)
     if isinstance(sharding := tensor.sharding, NamedSharding):
         automatic = (AxisType.Auto,) * len(sharding.mesh.axis_names)
         mesh, spec = sharding.mesh.update(axis_types=automatic), sharding.spec
     else:
         mesh, spec = Mesh(np.array(list(sharding.device_set)), ("all",)), PartitionSpec()
-    with own_jax_settings(replace(on, mesh=mesh)):
+    with own_jax_settings(replace(placement, mesh=mesh)):
         relabelled = jax.device_put(tensor, NamedSharding(mesh, spec))
-        return _take(relabelled, rows, width, on.dtype)
+        return _take(relabelled, rows, width, placement.dtype)
 
 
 @partial(jax.jit, static_argnums=(2, 3), out_shardings=PartitionSpec())

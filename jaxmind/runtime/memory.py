@@ -29,11 +29,11 @@ _POOL_STEP_BYTES = _GIB // 4
 
 def check_weights_fit(model: Decoder, replicas: int) -> None:
     """Refuse an abstract model that loading would only get the process killed for."""
-    needed = _weight_bytes(model) * model.on.tp * replicas
-    if model.on.platform == "cpu" and needed > _host_bytes():
+    needed = _weight_bytes(model) * model.placement.tp * replicas
+    if model.placement.platform == "cpu" and needed > _host_bytes():
         raise MemoryError(
-            f"the weights take {needed / _GIB:.0f} GiB in {model.on.dtype}, and this machine has "
-            f"{_host_bytes() / _GIB:.0f}: use a smaller model or dtype"
+            f"the weights take {needed / _GIB:.0f} GiB in {model.placement.dtype}, "
+            f"and this machine has {_host_bytes() / _GIB:.0f}: use a smaller model or dtype"
         )
 
 
@@ -58,8 +58,8 @@ def count_pages(model: Decoder, config: EngineConfig, max_len: int) -> int:
         asked = budget // page_bytes - 1
     pages_per_seq, share = -(-max_len // page_size), config.kvcache_memory_fraction
     useful = config.slots * pages_per_seq
-    if model.on.platform == "cpu":
-        devices = model.on.tp * config.data_parallel_size  # They share the host's memory.
+    if model.placement.platform == "cpu":
+        devices = model.placement.tp * config.data_parallel_size  # They share the host's memory.
         room = int(_host_bytes() * config.gpu_memory_utilization) // devices
         if share:
             room = min(room, int(share * (_host_bytes() // devices - _weight_bytes(model))))
@@ -82,7 +82,7 @@ def count_pages(model: Decoder, config: EngineConfig, max_len: int) -> int:
             if share * free > room:
                 logger.warning(
                     "Cutting %s from %g to %.2f, which is all that JAX's share of the GPU leaves",
-                    config.spell("kvcache_memory_fraction"),
+                    config.with_aliases("kvcache_memory_fraction"),
                     share,
                     max(room, 0) / free,
                 )
@@ -95,7 +95,7 @@ def count_pages(model: Decoder, config: EngineConfig, max_len: int) -> int:
         knob = config.pool_sized_by
         wanted = f"{knob}={getattr(config, knob)}" if asked else "even one KV page"
         raise ValueError(
-            config.spell(
+            config.with_aliases(
                 f"there is no room for {wanted}: a page takes {page_bytes / 2**20:.1f} MiB, and "
                 f"{max(room, 0) / 2**20:.0f} MiB are left; adjust {knob}, raise "
                 "tensor_parallel_size, lower max_num_batched_tokens or max_num_seqs, "
@@ -107,18 +107,18 @@ def count_pages(model: Decoder, config: EngineConfig, max_len: int) -> int:
 
 def workspace_bytes(model: Decoder, config: EngineConfig, max_len: int) -> int:
     """An upper bound on what one device needs besides weights and pool."""
-    spec, tp = model.spec, model.on.tp
+    spec, tp = model.spec, model.placement.tp
     layout = spec.attention.layout(tp)
     qkv = layout.kv_heads * (layout.group + 2) * spec.attention.padded_dim
     states = 6 + 3 * len(config.hidden_layers)
     per_token, copies = states * spec.hidden + (3 * spec.mlp + 4 * qkv) // tp, 0
     if experts := spec.experts:
-        width = experts.padded_width(model.on) // tp
+        width = experts.padded_width(model.placement) // tp
         per_token += experts.chosen * 3 * (spec.hidden + width) + 8 * experts.count
         per_token += 3 * experts.shared_width // tp
-        if model.on.backend == "xla" or model.layers_without_kernels():
+        if model.placement.backend == "xla" or model.layers_without_kernels():
             copies = 2 * experts.count * 3 * width * spec.hidden  # One for each tile.
-    per_token, copies = (n * model.on.dtype.itemsize for n in (per_token, copies))
+    per_token, copies = (n * model.placement.dtype.itemsize for n in (per_token, copies))
     per_slot = 4 * (6 * spec.vocab + 6 * max_len + 2**14)
     # A large batch dequantizes one layer at a time.
     packed = max((shard_bytes(x.codes.get_value()) for x in model.packed_layers()), default=0)
@@ -155,7 +155,7 @@ def _host_bytes() -> int:
 
 def _device_bytes(model: Decoder, config: EngineConfig) -> tuple[int, int]:
     """What we may still take on the fullest device, and what our arrays leave of all of it."""
-    platform = model.on.platform
+    platform = model.placement.platform
     wanted, granted = min(config.gpu_memory_utilization, MAX_FRACTION), allocator_fraction(platform)
     if granted < wanted and not config.pool_settings:
         logger.warning(
@@ -165,7 +165,7 @@ def _device_bytes(model: Decoder, config: EngineConfig) -> tuple[int, int]:
             config.gpu_memory_utilization,
         )
     jax.block_until_ready(model)
-    stats = [device.memory_stats() for device in model.on.mesh.devices.flat]
+    stats = [device.memory_stats() for device in model.placement.mesh.devices.flat]
     if not all(s and s.get("bytes_limit") for s in stats):
         raise ValueError(
             "JAX's allocator reports no memory limit: unset XLA_PYTHON_CLIENT_ALLOCATOR"

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int32
 
-from jaxmind.models.decoder import PATCHED
+from jaxmind.models.decoder import EMBEDDED
 from jaxmind.runtime.embeddings import clip_spans
 from jaxmind.runtime.recipe import Owners
 from jaxmind.sampling.settings import GREEDY, Settings
-from jaxmind.scheduling.sequence import Grant, Sequence
+from jaxmind.scheduling.sequence import ScheduledSeq, Sequence
 
 ON_DEVICE = -1  # In place of a token that the host has not read yet.
 
@@ -25,13 +25,13 @@ class Rows(NamedTuple):
     size: Int32[Array, " rows"]
     draws: Int32[Array, " rows"]
     first_token: Int32[Array, " rows"]
-    stretch: Float[Array, " rows"]
+    rope_scale: Float[Array, " rows"]
     settings: Settings[Array]
     page_tables: list[Int32[Array, "rows max_pages"]]  # One for each cache group.
 
 
-_STRETCH = Rows._fields.index("stretch")
-_SETTINGS = slice(_STRETCH + 1, _STRETCH + 1 + len(GREEDY))
+_ROPE_SCALE = Rows._fields.index("rope_scale")
+_SETTINGS = slice(_ROPE_SCALE + 1, _ROPE_SCALE + 1 + len(GREEDY))
 _IS_FLOAT = [isinstance(value, float) for value in GREEDY]
 
 
@@ -45,16 +45,16 @@ class Packer:
         self._padding = slots
         self.assign(self._padding, GREEDY, 1.0)
 
-    def assign(self, slot: int, settings: Settings[float], stretch: float) -> None:
+    def assign(self, slot: int, settings: Settings[float], rope_scale: float) -> None:
         row = self._table[slot]
         row[:] = 0
         floats = row.view(np.float32)
-        floats[_STRETCH] = stretch
+        floats[_ROPE_SCALE] = rope_scale
         for i, value in enumerate(settings):
             (floats if _IS_FLOAT[i] else row)[_SETTINGS.start + i] = value
         self._pages_written[slot] = 0
 
-    def rows(self, grants: list[Grant], bucket: int) -> np.ndarray:
+    def rows(self, grants: list[ScheduledSeq], bucket: int) -> np.ndarray:
         columns: list[int] = []
         for seq, start, size, draws in grants:
             if len(seq.tables[0]) > self._pages_written[seq.slot]:
@@ -64,7 +64,7 @@ class Packer:
         columns += [self._padding, 0, 0, 0, 0] * (bucket - len(grants))
         changing = np.array(columns, np.int32).reshape(bucket, -1)
         rows = self._table[changing[:, 0]]
-        rows[:, :_STRETCH] = changing
+        rows[:, :_ROPE_SCALE] = changing
         return rows
 
     def _write_pages(self, seq: Sequence) -> None:
@@ -75,7 +75,7 @@ class Packer:
         self._pages_written[seq.slot] = len(seq.tables[0])
 
 
-def pack_tokens(grants: list[Grant], bucket: int) -> np.ndarray:
+def pack_tokens(grants: list[ScheduledSeq], bucket: int) -> np.ndarray:
     tokens, at = np.zeros(bucket, np.int32), 0
     for seq, start, size, _ in grants:
         tokens[at : at + size] = seq.tokens[start : start + size] or ON_DEVICE
@@ -83,24 +83,26 @@ def pack_tokens(grants: list[Grant], bucket: int) -> np.ndarray:
     return tokens
 
 
-def pack_patches(grants: list[Grant], owners: Owners, tokens: np.ndarray) -> np.ndarray | None:
+def pack_input_embeds(
+    grants: list[ScheduledSeq], owners: Owners, tokens: np.ndarray
+) -> np.ndarray | None:
     """The supplied embeddings that fall in this step, if any. Marks their places in `tokens`."""
-    patches, at = None, 0
+    input_embeds, at = None, 0
     for seq, start, size, _ in grants:
         spans = owners[seq].recipe.spans
         for span in clip_spans(spans, start, start + size) if spans else ():
-            if patches is None:
-                patches = np.zeros((len(tokens), span.rows.shape[1]), span.rows.dtype)
+            if input_embeds is None:
+                input_embeds = np.zeros((len(tokens), span.rows.shape[1]), span.rows.dtype)
             place = slice(at + span.start - start, at + span.end - start)
-            patches[place], tokens[place] = span.rows, PATCHED
+            input_embeds[place], tokens[place] = span.rows, EMBEDDED
         at += size
-    return patches
+    return input_embeds
 
 
 def unpack(packed: Int32[Array, "rows width"], groups: int) -> Rows:
-    slot, start, size, draws, first_token = packed[:, :_STRETCH].T
+    slot, start, size, draws, first_token = packed[:, :_ROPE_SCALE].T
     columns = zip(packed[:, _SETTINGS].T, _IS_FLOAT, strict=True)
     settings = Settings(*(x.view(jnp.float32) if is_float else x for x, is_float in columns))
-    stretch = packed[:, _STRETCH].view(jnp.float32)
+    rope_scale = packed[:, _ROPE_SCALE].view(jnp.float32)
     tables = jnp.split(packed[:, _SETTINGS.stop :], groups, axis=1)
-    return Rows(slot, start, size, draws, first_token, stretch, settings, tables)
+    return Rows(slot, start, size, draws, first_token, rope_scale, settings, tables)

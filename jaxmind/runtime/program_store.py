@@ -42,8 +42,8 @@ _HOST_CALLBACK = re.compile(r"python_\w*callback|is_host_transfer")
 class ProgramStore:
     """One engine's folder inside the compilation cache. Without that, it keeps nothing."""
 
-    def __init__(self, on: Placement, *ingredients: object) -> None:
-        own = list(on.mesh.devices.flat)
+    def __init__(self, placement: Placement, *ingredients: object) -> None:
+        own = list(placement.mesh.devices.flat)
         self._place = {"backend": own[0].client, "execution_devices": own}
         self._folder: Path | None = None
         self._writable = True
@@ -56,9 +56,16 @@ class ProgramStore:
             return
         devices = [(d.id, d.device_kind, d.client.platform_version) for d in own]
         hardware = devices, own[0].platform == "cpu" and _instruction_set()
-        name = _digest(_software(), hardware, on.dtype, on.backend, on.kv_bits, ingredients)
+        name = _digest(
+            _software(),
+            hardware,
+            placement.dtype,
+            placement.backend,
+            placement.kv_bits,
+            ingredients,
+        )
         self._folder = root / name
-        load_runtime(on.backend)
+        load_runtime(placement.backend)
 
     def name(self, *ingredients: object) -> str:
         """Of a program that is lowered now, on this thread, whose settings count too."""

@@ -46,7 +46,7 @@ _HOST_SETTINGS = {
 class Key(NamedTuple):
     kind: Literal[
         "forward",
-        "patched_forward",
+        "embedded_forward",
         "sample",
         "decode",
         "score",
@@ -69,7 +69,7 @@ class Programs:
     def __init__(self, model: Decoder, config: EngineConfig, shapes: Shapes) -> None:
         self.buckets = Buckets.covering(config)
         self.compiled: dict[Key, Compiled] = {}
-        self._config, self._shapes, self._on = config, shapes, model.on
+        self._config, self._shapes, self._placement = config, shapes, model.placement
         self.hidden, self.mask_words = model.spec.hidden, -(-model.spec.vocab // 32)
         weights, self._structure = jax.tree.flatten(model)
         self._weights = [
@@ -81,7 +81,7 @@ class Programs:
         self._processor = processor and trace_once(processor, model.spec.vocab, shapes.max_len)
         layout = [(path, w.shape, w.dtype) for path, w in jax.tree.leaves_with_path(model)]
         settings = [item for item in vars(config).items() if item[0] not in _HOST_SETTINGS]
-        self._store = ProgramStore(model.on, model.spec, layout, settings, shapes)
+        self._store = ProgramStore(model.placement, model.spec, layout, settings, shapes)
 
     def __getitem__(self, key: Key) -> Compiled:
         if key not in self.compiled:
@@ -92,7 +92,7 @@ class Programs:
         """Tokens per decode dispatch: enough to hide the host, few enough to waste little."""
         if self._config.decode_burst:
             return self._config.decode_burst
-        return 1 if self._on.platform == "cpu" else 8 if rows <= 16 else 4
+        return 1 if self._placement.platform == "cpu" else 8 if rows <= 16 else 4
 
     def ordinary(self) -> list[Key]:
         """All that generation needs, short of embeddings, reports and many alternatives."""
@@ -121,7 +121,7 @@ class Programs:
             threads.shutdown(cancel_futures=True)
 
     def _name(self, key: Key) -> str:
-        with own_jax_settings(self._on):
+        with own_jax_settings(self._placement):
             return self._store.name(key, self._options(key), self._runs_processor(key))
 
     def _runs_processor(self, key: Key) -> bool:
@@ -134,7 +134,7 @@ class Programs:
         return partial(finish, self._name(key), self.lower(key), self._options(key))
 
     def lower(self, key: Key, platform: str | None = None) -> Lowered:
-        with own_jax_settings(self._on):
+        with own_jax_settings(self._placement):
             step, arguments = self._signature(key)
             return step.trace(*arguments).lower(
                 lowering_platforms=(platform,) if platform else None
@@ -144,16 +144,16 @@ class Programs:
         kind, size, top = key
         weights, caches, slots, array = self._weights, self.caches, self.slots, self._array
         rows = array(min(size, self._config.slots), self._shapes.row_width)
-        whole, pool = self._on.sharding(), jax.tree.map(lambda x: x.sharding, caches)
+        whole, pool = self._placement.sharding(), jax.tree.map(lambda x: x.sharding, caches)
         paged: dict[str, Any] = {"page_size": self._config.kvcache_block_size}
         chunk, layers = REPORT_ROWS.sizes[-1], self._config.hidden_layers
         drawing: dict[str, Any] = {"top": top, "processor": self._processor}
         states = partial(self._hidden, layers=1 + len(layers))
         match kind:
-            case "forward" | "patched_forward":
+            case "forward" | "embedded_forward":
                 step = self._jit(steps.forward, [1], (pool, whole, whole), layers=layers, **paged)
-                patches = () if kind == "forward" else (self._hidden(size),)
-                return step, (weights, caches, slots, rows, array(size), *patches)
+                input_embeds = () if kind == "forward" else (self._hidden(size),)
+                return step, (weights, caches, slots, rows, array(size), *input_embeds)
             case "sample":
                 step = self._jit(steps.sample, [1], whole, **drawing)
                 hidden, masks = self._hidden(self._config.slots), array(size, self.mask_words)
@@ -193,7 +193,7 @@ class Programs:
         return jax.jit(with_weights, donate_argnums=donated, out_shardings=outputs)
 
     def _options(self, key: Key) -> dict[str, Any]:
-        if self._on.platform == "cpu":
+        if self._placement.platform == "cpu":
             return {}
         # Our sorts are small, and XLA's own sort kernel is sure to fit in a CUDA graph.
         options: dict[str, Any] = {"xla_gpu_enable_cub_radix_sort": False}
@@ -204,10 +204,10 @@ class Programs:
         return options
 
     def _array(self, *shape: int, dtype: Any = jnp.int32) -> Any:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._on.sharding())
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._placement.sharding())
 
     def _hidden(self, rows: int, layers: int = 1) -> Any:
-        return self._array(rows, layers * self.hidden, dtype=self._on.dtype)
+        return self._array(rows, layers * self.hidden, dtype=self._placement.dtype)
 
     def _slots(self, *leading: int) -> steps.Slots:
         row = Constraints.build()

@@ -12,9 +12,9 @@ import numpy as np
 
 from jaxmind.runtime.buckets import REPORT_ROWS
 from jaxmind.runtime.programs import Key, Programs, top_width
-from jaxmind.runtime.recipe import Owners, Tap
+from jaxmind.runtime.recipe import OutputKind, Owners
 from jaxmind.sampling.sampler import Logprobs
-from jaxmind.scheduling.sequence import Grant, Sequence
+from jaxmind.scheduling.sequence import ScheduledSeq, Sequence
 
 _CHUNK = REPORT_ROWS.sizes[-1]
 
@@ -33,7 +33,7 @@ class Tapped(NamedTuple):
 
     seq: Sequence
     start: int
-    tap: Tap
+    tap: OutputKind
     rows: np.ndarray
 
 
@@ -45,7 +45,7 @@ class _Run(NamedTuple):
     at: range  # Their places in the batch.
 
 
-class Reports:
+class PromptOutputs:
     """One step's. Creating them starts the work, and `read` waits for it."""
 
     def __init__(
@@ -53,17 +53,17 @@ class Reports:
         programs: Programs,
         weights: list[jax.Array],
         hidden: jax.Array,
-        grants: list[Grant],
+        grants: list[ScheduledSeq],
         owners: Owners,
     ) -> None:
         self._programs, self._weights = programs, weights
-        self._columns: dict[Tap, slice] = {
+        self._columns: dict[OutputKind, slice] = {
             "logits": slice(None),
             "last_hidden_state": slice(programs.hidden),
             "hidden_states": slice(programs.hidden, None),
         }
         scored: list[_Run] = []
-        tapped: dict[Tap, list[_Run]] = {}
+        tapped: dict[OutputKind, list[_Run]] = {}
         for (seq, start, size, _), end in zip(
             grants, accumulate(grant.size for grant in grants), strict=True
         ):
@@ -72,12 +72,12 @@ class Reports:
             recipe, run = owners[seq].recipe, _Run(seq, start, range(end - size, end))
             run = _part(run, seq.report_from, start + size)
             if recipe.prompt_top is not None:
-                scored.append(_part(run, start, seq.prompt_len - 1 + len(recipe.coda)))
+                scored.append(_part(run, start, seq.prompt_len - 1 + len(recipe.last_target)))
             for tap, first in recipe.taps.items():
                 tapped.setdefault(tap, []).append(_part(run, first, start + size))
 
         self._scores = [(chunk, self._score(chunk, hidden, owners)) for chunk in _in_chunks(scored)]
-        self._chunks: list[tuple[Tap, list[_Run], jax.Array, bool]] = []
+        self._chunks: list[tuple[OutputKind, list[_Run], jax.Array, bool]] = []
         for tap, runs in tapped.items():
             for i, chunk in enumerate(_in_chunks(runs)):
                 rows = self._gather(hidden, chunk)

@@ -13,14 +13,14 @@ from jaxmind.models.decoder import Decoder
 from jaxmind.runtime.devices import allow_host_transfers, own_jax_settings
 from jaxmind.runtime.length_limit import length_limit
 from jaxmind.runtime.memory import count_pages
-from jaxmind.runtime.packing import Packer, pack_patches, pack_tokens
+from jaxmind.runtime.packing import Packer, pack_input_embeds, pack_tokens
 from jaxmind.runtime.programs import Key, Programs, Shapes, top_width
-from jaxmind.runtime.prompt_outputs import Reports, Scored, Tapped
+from jaxmind.runtime.prompt_outputs import PromptOutputs, Scored, Tapped
 from jaxmind.runtime.recipe import Owners, Recipe
 from jaxmind.runtime.steps import Samples
 from jaxmind.sampling.sampler import Logprobs
 from jaxmind.scheduling.limits import Limits, capacity
-from jaxmind.scheduling.sequence import Grant, Sequence, Step
+from jaxmind.scheduling.sequence import ScheduledSeq, SchedulerOutput, Sequence
 from pallas_kernels.paged_attention import Cache
 
 
@@ -42,12 +42,12 @@ class Unsampled(NamedTuple):
 
 @dataclass
 class InFlight:
-    grants: list[Grant]
+    grants: list[ScheduledSeq]
     top: int | None  # The most alternatives that a row wants; None if none wants logprobs.
     unsampled: Unsampled | None = None  # Until `Runner.sample` has been given grammars' masks.
     tokens: jax.Array | None = None  # [rows, draws]
     logprobs: Logprobs | None = None
-    reports: Reports | None = None
+    reports: PromptOutputs | None = None
 
     def expect(self, samples: Samples) -> None:
         self.unsampled, self.tokens = None, samples.tokens
@@ -65,7 +65,7 @@ class InFlight:
 
 class Runner:
     def __init__(self, model: Decoder, config: EngineConfig) -> None:
-        self.model, self.on = model, model.on
+        self.model, self.placement = model, model.placement
         page_size, limit = config.kvcache_block_size, length_limit(model.spec, config)
         windows = model.spec.cache_groups.windows
         limits = Limits(
@@ -77,7 +77,7 @@ class Runner:
             windows=windows,
         )
         # A second way to size the pool would clash with the one that was given.
-        remedy = config.spell(next(iter(config.pool_settings), "num_kvcache_blocks"))
+        remedy = config.with_aliases(next(iter(config.pool_settings), "num_kvcache_blocks"))
         self.length_limit = limit.capped(capacity(limits), "what the KV pool holds", remedy)
 
         self.take_weights()
@@ -90,7 +90,7 @@ class Runner:
         # Reused, since touching fresh megabytes takes longer than filling them.
         self._masks = np.zeros((config.slots, self.programs.mask_words), np.int32)
         # On a CPU, compiling on first use brings the first answer sooner.
-        if config.enforce_eager or self.on.platform == "cpu":
+        if config.enforce_eager or self.placement.platform == "cpu":
             self.reset()
         else:
             self.warm_up()
@@ -102,7 +102,7 @@ class Runner:
     def reset(self) -> None:
         """Start afresh. A call that fails half-way takes its donated arrays with it."""
         _delete(self.caches)
-        with own_jax_settings(self.on):
+        with own_jax_settings(self.placement):
             self.caches, self._slots = zeros_like((self.programs.caches, self.programs.slots))
 
     def free_pool(self) -> None:
@@ -128,7 +128,7 @@ class Runner:
         jax.block_until_ready(self.caches)
 
     @allow_host_transfers()
-    def dispatch(self, step: Step, owners: Owners) -> InFlight:
+    def dispatch(self, step: SchedulerOutput, owners: Owners) -> InFlight:
         """Start a step. If a grammar guides one of its draws, it stops short of sampling."""
         for seq in step.admitted:
             self._admit(seq, owners[seq].recipe)
@@ -150,7 +150,7 @@ class Runner:
                 if not any(recipe.settings.guided for recipe in drawing):
                     self.sample(flight)
             if any(grant.seq.report_from is not None for grant in grants):
-                flight.reports = Reports(self.programs, self._weights, hidden, grants, owners)
+                flight.reports = PromptOutputs(self.programs, self._weights, hidden, grants, owners)
         self._copy_pages(step.copies_after)
         return flight
 
@@ -169,7 +169,7 @@ class Runner:
         flight.expect(self._sample(flight.unsampled, flight.top, masks))
 
     def _admit(self, seq: Sequence, recipe: Recipe) -> None:
-        self._packer.assign(seq.slot, recipe.settings, recipe.stretch)
+        self._packer.assign(seq.slot, recipe.settings, recipe.rope_scale)
         if recipe.constraints is not None:
             history = np.zeros(self.length_limit.tokens, np.int32)
             history[: len(seq.tokens)] = seq.tokens
@@ -181,11 +181,11 @@ class Runner:
             self.caches = self.programs[Key("copy_page")](self.caches, np.array(pair, np.int32))
 
     def _forward(
-        self, grants: list[Grant], rows: np.ndarray, bucket: int, owners: Owners
+        self, grants: list[ScheduledSeq], rows: np.ndarray, bucket: int, owners: Owners
     ) -> tuple[jax.Array, jax.Array]:
         key, inputs = Key("forward", bucket), [pack_tokens(grants, bucket)]
-        if (patches := pack_patches(grants, owners, inputs[0])) is not None:
-            key, inputs = Key("patched_forward", bucket), [*inputs, patches]
+        if (input_embeds := pack_input_embeds(grants, owners, inputs[0])) is not None:
+            key, inputs = Key("embedded_forward", bucket), [*inputs, input_embeds]
         self.caches, hidden, last_hidden = self.programs[key](
             self._weights, self.caches, self._slots, rows, *inputs
         )
@@ -197,7 +197,7 @@ class Runner:
         bucket = len(unsampled.rows)
         if masks is None and bucket not in self._no_masks:
             blank = np.zeros((bucket, self.programs.mask_words), np.int32)
-            self._no_masks[bucket] = jax.device_put(blank, self.on.sharding())
+            self._no_masks[bucket] = jax.device_put(blank, self.placement.sharding())
         self._slots, samples = self.programs[Key("sample", bucket, top_width(top))](
             self._weights,
             self._slots,
@@ -206,7 +206,7 @@ class Runner:
         )
         return samples
 
-    def _decode(self, grants: list[Grant], bucket: int, top: int | None) -> Samples:
+    def _decode(self, grants: list[ScheduledSeq], bucket: int, top: int | None) -> Samples:
         self.caches, self._slots, samples = self.programs[Key("decode", bucket, top_width(top))](
             self._weights, self.caches, self._slots, self._packer.rows(grants, bucket)
         )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxmind.layers.attention import Paged
+from jaxmind.layers.attention import PagedBatch
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime.packing import ON_DEVICE, Rows, unpack
 from jaxmind.sampling import sampler
@@ -41,7 +41,7 @@ def forward(
     slots: Slots,
     packed: Int32[Array, "rows width"],
     tokens: Int32[Array, " tokens"],
-    patches: Float[Array, "tokens hidden"] | None = None,
+    input_embeds: Float[Array, "tokens hidden"] | None = None,
     *,
     page_size: int,
     layers: Sequence[int],
@@ -50,7 +50,7 @@ def forward(
     it, and each row's last."""
     rows, index = _unpack(model, packed), jnp.arange(len(tokens))
     row, offset = unravel(rows.size, index)
-    group = model.spec.attention.layout(model.on.tp).group
+    group = model.spec.attention.layout(model.placement.tp).group
     tiles = plan_ragged(
         rows.size,
         rows.start + rows.size,
@@ -61,7 +61,9 @@ def forward(
     )
     live = index < rows.size.sum()
     position = rows.start[row] + offset
-    hidden, caches = _run(model, caches, slots, rows, row, position, live, tokens, tiles, patches)
+    hidden, caches = _run(
+        model, caches, slots, rows, row, position, live, tokens, tiles, input_embeds
+    )
     last = jnp.pad(jnp.cumsum(rows.size) - 1, (0, len(slots.history) - len(packed)))
     return caches, jnp.hstack([hidden[layer] for layer in (-1, *layers)]), hidden[-1][last]
 
@@ -138,7 +140,7 @@ def gather(
 def logits(
     model: Decoder, hidden: Float[Array, "chunk states"], *, rows: int
 ) -> Float[Array, "rows vocab"]:
-    return model.logits(hidden[:rows, : model.spec.hidden]).astype(model.on.dtype)
+    return model.logits(hidden[:rows, : model.spec.hidden]).astype(model.placement.dtype)
 
 
 def install(slots: Slots, slot: Int32[Array, ""], row: tuple[Array, Constraints]) -> Slots:
@@ -167,7 +169,7 @@ def _run(
     live: Bool[Array, " tokens"],
     tokens: Int32[Array, " tokens"],
     tiles: Tiles,
-    patches: Float[Array, "tokens hidden"] | None = None,
+    input_embeds: Float[Array, "tokens hidden"] | None = None,
 ) -> tuple[list[Float[Array, "tokens hidden"]], list[Cache]]:
     page_size = tiles.page_size
     tokens = jnp.where(tokens == ON_DEVICE, slots.history[rows.slot[row], position], tokens)
@@ -175,10 +177,10 @@ def _run(
     for table in rows.page_tables:
         page = jnp.where(live, table[row, position // page_size], 0)
         cells = page * page_size + position % page_size
-        batches.append(Paged(cells, replace(tiles, page_table=table)))
+        batches.append(PagedBatch(cells, replace(tiles, page_table=table)))
     # Left free, XLA would recompute the sines and cosines inside every layer.
-    contexts = lax.optimization_barrier(model.contexts(position, rows.stretch[row], batches))
-    return model(tokens, caches, contexts, patches)
+    contexts = lax.optimization_barrier(model.contexts(position, rows.rope_scale[row], batches))
+    return model(tokens, caches, contexts, input_embeds)
 
 
 def _draw(

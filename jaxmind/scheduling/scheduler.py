@@ -15,8 +15,8 @@ from itertools import islice
 
 from jaxmind.scheduling.limits import Limits, capacity
 from jaxmind.scheduling.pacing import Pacer
-from jaxmind.scheduling.page_tables import Loan, PageTables
-from jaxmind.scheduling.sequence import Grant, Sequence, Step
+from jaxmind.scheduling.page_tables import PageTables, PrefixHit
+from jaxmind.scheduling.sequence import ScheduledSeq, SchedulerOutput, Sequence
 
 
 class Scheduler:
@@ -33,7 +33,7 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}  # Oldest first.
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._free_slots = list(reversed(range(self.limits.slots)))
-        self._by_stem: dict[object, dict[Sequence, None]] = {}  # The running ones.
+        self._by_shared_prefix: dict[object, dict[Sequence, None]] = {}  # The running ones.
 
     def add(self, seq: Sequence, *, first: bool = False) -> None:
         # The last token is sampled but never computed, so it needs no room.
@@ -46,15 +46,15 @@ class Scheduler:
     def remove(self, seq: Sequence, *, tainted: bool = False) -> None:
         """End a sequence in any state. The pages of a `tainted` one are not kept for reuse."""
         if seq in self.running:
-            self._tables.close(seq, tainted=tainted, memo=seq.leaves_memo)
+            self._tables.close(seq, tainted=tainted, session_kv=seq.keeps_session_kv)
             self._vacate(seq)
         self.waiting.pop(seq, None)
 
-    def schedule(self) -> Step:
+    def schedule(self) -> SchedulerOutput:
         """Plan the next step, once the last has been dispatched. It has no grants if nothing can
         run until results arrive."""
         self._tables.slide(self.running)
-        step, preemptions = Step(), self.preemptions
+        step, preemptions = SchedulerOutput(), self.preemptions
         budget, page_size = self._budget(), self.limits.page_size
         for seq in list(self.running):
             if not (budget and seq.tables):  # Preempted, as are all later ones.
@@ -81,26 +81,28 @@ class Scheduler:
             return self.limits.tokens
         next_up = islice(self.waiting, len(self._free_slots))
         backlogs = [seq.length - seq.computed for seq in self.running]
-        backlogs += [max(1, seq.length - (seq.memo.length if seq.memo else 0)) for seq in next_up]
+        backlogs += [
+            max(1, seq.length - (seq.session_kv.length if seq.session_kv else 0)) for seq in next_up
+        ]
         return min(self._pacer.budget(backlogs), self.limits.tokens)
 
-    def _grant(self, step: Step, seq: Sequence, length: int, budget: int) -> int:
+    def _grant(self, step: SchedulerOutput, seq: Sequence, length: int, budget: int) -> int:
         start = seq.computed
         draws = 1 if length - start <= budget else 0
         seq.computed = end = length if draws else start + budget
         seq.pending += draws
-        step.grants.append(Grant(seq, start, end - start, draws))
+        step.grants.append(ScheduledSeq(seq, start, end - start, draws))
         if end // self.limits.page_size > seq.published:
             self._tables.publish(seq)
         return end - start
 
-    def _grow_and_grant(self, step: Step, seq: Sequence, budget: int) -> int:
+    def _grow_and_grant(self, step: SchedulerOutput, seq: Sequence, budget: int) -> int:
         """Grant what the pool has pages for. A chunk that is cut short spends the whole budget,
         so that nothing newer overtakes it."""
         length, tables = seq.length, self._tables
         end = min(length, seq.computed + budget)
-        if seq.computed < seq.stem_len <= end and self._crowds_out_forks(seq, end):
-            end = seq.stem_len - 1
+        if seq.computed < seq.shared_prefix_len <= end and self._crowds_out_forks(seq, end):
+            end = seq.shared_prefix_len - 1
         tables.grow(seq, min(tables.missing_columns(seq, end), tables.spare_columns))
         end = min(end, len(seq.tables[0]) * self.limits.page_size)
         size = self._grant(step, seq, length, end - seq.computed)
@@ -113,12 +115,12 @@ class Scheduler:
         spare = self._tables.spare_columns - self._tables.missing_columns(seq, end)
         return (
             next_up is not None
-            and next_up.stem_key == seq.stem_key
-            and limits.first_visible(seq.stem_len - 1) > seq.behind
+            and next_up.shared_prefix_key == seq.shared_prefix_key
+            and limits.first_visible(seq.shared_prefix_len - 1) > seq.num_evicted_pages
             and spare < limits.slots  # Each sequence may want one more column.
         )
 
-    def _admit_waiting(self, step: Step, budget: int) -> None:
+    def _admit_waiting(self, step: SchedulerOutput, budget: int) -> None:
         """In order of arrival. A fork takes no budget, but needs a step for its copy to follow."""
         if not (self.waiting and self._free_slots):
             return
@@ -131,18 +133,22 @@ class Scheduler:
             parent = self._parent(seq) if step.grants else None
             if not (parent or budget):
                 return
-            loan = Loan(parent.tables, seq.stem_len - 1) if parent else tables.best_loan(seq)
-            if tables.cost(seq, loan) + owed > self.pool.available:
+            hit = (
+                PrefixHit(parent.tables, seq.shared_prefix_len - 1)
+                if parent
+                else tables.best_hit(seq)
+            )
+            if tables.cost(seq, hit) + owed > self.pool.available:
                 return
-            self._seat(step, seq, loan)
+            self._seat(step, seq, hit)
             if parent:
-                step.copies_after += tables.open(seq, loan)
+                step.copies_after += tables.open(seq, hit)
             else:
-                step.copies_before += tables.open(seq, loan)
+                step.copies_before += tables.open(seq, hit)
                 budget -= self._grow_and_grant(step, seq, budget)
             owed += tables.owed(seq)
 
-    def _extend_to_burst(self, grants: list[Grant]) -> None:
+    def _extend_to_burst(self, grants: list[ScheduledSeq]) -> None:
         """When every row decodes and pages are to spare, sample several tokens in one dispatch."""
         burst, page_size = self.limits.burst(len(grants)), self.limits.page_size
         if burst == 1:
@@ -168,9 +174,9 @@ class Scheduler:
             start = seq.computed - 1
             seq.pending += end - seq.computed
             seq.computed = end
-            grants[i] = Grant(seq, start, 1, end - start)
+            grants[i] = ScheduledSeq(seq, start, 1, end - start)
 
-    def _make_room(self, step: Step, seq: Sequence) -> bool:
+    def _make_room(self, step: SchedulerOutput, seq: Sequence) -> bool:
         """Find pages for one more token, preempting the newest sequences. False if `seq` has to
         sit this step out."""
         missing = self._tables.missing_columns(seq, seq.computed + 1)
@@ -190,24 +196,27 @@ class Scheduler:
     def _parent(self, seq: Sequence) -> Sequence | None:
         """A running sequence that has computed the same stem and still holds what its last token
         sees, if `seq` may borrow all of it."""
-        if not 0 < seq.borrowable == seq.stem_len - 1:
+        if not 0 < seq.num_cacheable == seq.shared_prefix_len - 1:
             return None
-        visible = self.limits.first_visible(seq.borrowable)
-        for twin in self._by_stem.get(seq.stem_key, ()):
-            if twin.computed >= twin.stem_len and twin.behind <= visible:
-                return twin
+        visible = self.limits.first_visible(seq.num_cacheable)
+        for duplicate in self._by_shared_prefix.get(seq.shared_prefix_key, ()):
+            if (
+                duplicate.computed >= duplicate.shared_prefix_len
+                and duplicate.num_evicted_pages <= visible
+            ):
+                return duplicate
         return None
 
-    def _seat(self, step: Step, seq: Sequence, loan: Loan) -> None:
+    def _seat(self, step: SchedulerOutput, seq: Sequence, hit: PrefixHit) -> None:
         del self.waiting[seq]
         seq.slot = self._free_slots.pop()
         self.running[seq] = None
-        self._by_stem.setdefault(seq.stem_key, {})[seq] = None
-        self.prefix_hit_tokens += loan.length
+        self._by_shared_prefix.setdefault(seq.shared_prefix_key, {})[seq] = None
+        self.prefix_hit_tokens += hit.length
         step.admitted.append(seq)
 
     def _vacate(self, seq: Sequence) -> None:
         self._free_slots.append(seq.slot)
-        del self.running[seq], self._by_stem[seq.stem_key][seq]
-        if not self._by_stem[seq.stem_key]:
-            del self._by_stem[seq.stem_key]
+        del self.running[seq], self._by_shared_prefix[seq.shared_prefix_key][seq]
+        if not self._by_shared_prefix[seq.shared_prefix_key]:
+            del self._by_shared_prefix[seq.shared_prefix_key]

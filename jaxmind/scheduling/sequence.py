@@ -7,7 +7,7 @@ from typing import NamedTuple
 import xxhash
 
 
-class Memo(NamedTuple):
+class SessionKV(NamedTuple):
     """The KV that a session's last turn left behind. It holds no page: it names them in the
     pool's index, where they last until they are evicted."""
 
@@ -26,33 +26,37 @@ class Sequence:
     plain_from: int = 0  # Before this position, steps need more from the host than a token.
     shareable: bool = True  # Whether tokens and salt say all that there is to say about the KV.
     context_len: int | None = None  # If a continuation is scored, the tokens before it.
-    memo: Memo | None = None
-    leaves_memo: bool = False
+    session_kv: SessionKV | None = None
+    keeps_session_kv: bool = False
 
     prompt_len: int = field(init=False)
-    stem_len: int = field(init=False)  # The context, or else the prompt: what twins have in common.
-    stem_key: object = field(init=False)
+    shared_prefix_len: int = field(
+        init=False
+    )  # The context, or else the prompt: what twins have in common.
+    shared_prefix_key: object = field(init=False)
     computed: int = field(default=0, init=False)  # Positions whose KV is written or scheduled.
     pending: int = field(default=0, init=False)  # Samples still on the device.
     slot: int = field(default=-1, init=False)
     # For each group of layers, the page of each column, which is a run of `page_size` positions.
     tables: list[list[int]] = field(default_factory=list, init=False)
-    behind: int = field(default=0, init=False)  # Columns that have left the sliding window.
+    num_evicted_pages: int = field(
+        default=0, init=False
+    )  # Columns that have left the sliding window.
     published: int = field(default=0, init=False)  # Columns offered to the prefix index.
     tenure: object = field(default=None, init=False)  # New at each admission; in its memo's keys.
-    borrowed: int = field(default=0, init=False)  # Positions found computed at admission.
+    num_cached_tokens: int = field(default=0, init=False)  # Positions found computed at admission.
     _page_keys: list[bytes] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
-        self.stem_len = self.context_len or self.prompt_len
+        self.shared_prefix_len = self.context_len or self.prompt_len
         self.resalt(self.salt)
 
     def resalt(self, salt: bytes) -> None:
         """Ask for KV of another kind. Not while a scheduler has the sequence."""
         self.salt, self._page_keys = salt, []
-        stem = self.tokens[: self.stem_len]
-        self.stem_key = ("stem", _digest(salt, stem)) if self.shareable else object()
+        stem = self.tokens[: self.shared_prefix_len]
+        self.shared_prefix_key = ("stem", _digest(salt, stem)) if self.shareable else object()
 
     @property
     def length(self) -> int:
@@ -64,7 +68,7 @@ class Sequence:
         return min(self.computed, len(self.tokens))
 
     @property
-    def borrowable(self) -> int:
+    def num_cacheable(self) -> int:
         """Leading positions that need no outputs. The last always does: it yields the sample."""
         last = len(self.tokens) - 1
         return last if self.report_from is None else min(self.report_from, last)
@@ -80,7 +84,7 @@ class Sequence:
         return keys[index]
 
 
-class Grant(NamedTuple):
+class ScheduledSeq(NamedTuple):
     """Compute `size` tokens from position `start`, then sample `draws` tokens, one by one."""
 
     seq: Sequence
@@ -97,8 +101,8 @@ class Grant(NamedTuple):
 
 
 @dataclass
-class Step:
-    grants: list[Grant] = field(default_factory=list)
+class SchedulerOutput:
+    grants: list[ScheduledSeq] = field(default_factory=list)
     only_decodes: bool = False  # As every grant does.
     admitted: list[Sequence] = field(default_factory=list)  # These have just taken their slots.
     # Pages to copy, as (from, to) and in order.

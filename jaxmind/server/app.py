@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from jaxmind.protocol import CHAT_URL, COMPLETIONS_URL, RequestError
+from jaxmind.protocol import CHAT_URL, COMPLETIONS_URL, ApiError
 from jaxmind.server.auth import RequireKey
 from jaxmind.server.completions import CompletionsEndpoint
 from jaxmind.server.metrics import CONTENT_TYPE
@@ -17,7 +17,7 @@ from jaxmind.validation import brief
 
 
 def create_app(service: Service) -> FastAPI:
-    handlers: dict[Any, Any] = dict.fromkeys((RequestError, HTTPException, Exception), _explain)
+    handlers: dict[Any, Any] = dict.fromkeys((ApiError, HTTPException, Exception), _explain)
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers=handlers)
     if key := service.settings.api_key:
         app.add_middleware(RequireKey, key=key, exempt="/health")
@@ -55,9 +55,9 @@ def create_app(service: Service) -> FastAPI:
 
 
 async def _explain(request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestError):
+    if isinstance(error, ApiError):
         return error_response(error)
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {brief(request.scope['path'])}"
-        return error_response(RequestError(message, error.status_code), error.headers)
-    return error_response(RequestError("the server has failed: its log has the cause", 500))
+        return error_response(ApiError(message, error.status_code), error.headers)
+    return error_response(ApiError("the server has failed: its log has the cause", 500))

@@ -5,7 +5,7 @@ import hmac
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from jaxmind.protocol import RequestError
+from jaxmind.protocol import ApiError
 from jaxmind.server.wire import error_response
 
 
@@ -20,7 +20,7 @@ class RequireKey:
             await self._app(scope, receive, send)
         else:
             message = "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'"
-            error = RequestError(message, 401, code="invalid_api_key")
+            error = ApiError(message, 401, code="invalid_api_key")
             await error_response(error)(scope, receive, send)
 
 

@@ -11,8 +11,8 @@ from starlette.requests import Request as Http
 from starlette.types import Receive, Scope, Send
 
 from jaxmind.outputs import Delta
-from jaxmind.protocol import Request, RequestError, ResponseStream, build_response
-from jaxmind.server.request_stream import News, Stay
+from jaxmind.protocol import ApiError, ApiRequest, ResponseStream, build_response
+from jaxmind.server.request_stream import News, RequestStream
 from jaxmind.server.service import Service
 from jaxmind.server.wire import EVENT_HEADERS, LAST_EVENT, events, json_response, read_body
 from jaxmind.validation import brief
@@ -37,13 +37,13 @@ class CompletionsEndpoint:
                 status = await _while_connected(self._answer(stay, body, http, send), receive)
             except ClientDisconnect:
                 status = _CLIENT_LEFT
-            except RequestError as error:
+            except ApiError as error:
                 status = error.status
                 raise
             finally:
                 self._record(stay, status)
 
-    async def _answer(self, stay: Stay, body: bytearray, http: Http, send: Send) -> int:
+    async def _answer(self, stay: RequestStream, body: bytearray, http: Http, send: Send) -> int:
         request = await self._service.start(stay, self._url, body)
         body.clear()
         if request.stream:
@@ -58,7 +58,7 @@ class CompletionsEndpoint:
         await response(http.scope, http.receive, send)
         return 200
 
-    async def _stream(self, stay: Stay, request: Request, send: Send) -> int:
+    async def _stream(self, stay: RequestStream, request: ApiRequest, send: Send) -> int:
         stream, updates = ResponseStream(request, self._service.llm), stay.follow()
         scored = request.params.logprobs is not None or request.show_prompt_logprobs
 
@@ -78,12 +78,12 @@ class CompletionsEndpoint:
             async for news in updates:
                 await write(news)
             status, closing = 200, stream.closing_chunks()
-        except RequestError as error:
+        except ApiError as error:
             status, closing = error.status, [error.body()]
         await send({"type": "http.response.body", "body": events(closing) + LAST_EVENT})
         return status
 
-    def _record(self, stay: Stay, status: int) -> None:
+    def _record(self, stay: RequestStream, status: int) -> None:
         seconds, metrics = time.monotonic() - stay.arrived, self._service.metrics
         metrics.requests.labels(self._url, status).inc()
         line = f"{self._url} {status} in {seconds:.2f} s"

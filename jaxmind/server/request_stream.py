@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from jaxmind.outputs import Delta
-from jaxmind.protocol import Request, RequestError
+from jaxmind.protocol import ApiError, ApiRequest
 from jaxmind.protocol.errors import check_outcome
 from jaxmind.server.metrics import ServerMetrics
 from jaxmind.server.relay import Relay
@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 News = list[tuple[int, Delta]]  # Each with the index of its prompt.
 
 
-class Stay:
+class RequestStream:
     """News piles up here for as long as the client takes to read it, so the engine never waits."""
 
     def __init__(self, relay: Relay, metrics: ServerMetrics) -> None:
-        self.request: Request | None = None  # Until it has been parsed.
+        self.request: ApiRequest | None = None  # Until it has been parsed.
         self.arrived = time.monotonic()
         self.generated = 0
         self._relay, self._metrics = relay, metrics
@@ -30,10 +30,10 @@ class Stay:
         self._news: News = []
         self._heard: set[int] = set()
         self._changed = asyncio.Event()
-        self._failure: RequestError | None = None
+        self._failure: ApiError | None = None
         self._unfinished, self._closed = 0, False
 
-    def submit(self, request: Request, llm: "LLM") -> None:
+    def submit(self, request: ApiRequest, llm: "LLM") -> None:
         """Runs in a worker thread, since a grammar takes time to compile."""
         self._unfinished = request.sequences
         for index, prompt in enumerate(request.prompts):
@@ -41,7 +41,7 @@ class Stay:
             try:
                 cancel = llm.submit(prompt, request.params, listener, stream=request.stream)
             except ValueError as error:
-                raise RequestError(str(error)) from None
+                raise ApiError(str(error)) from None
             self._cancels.append(cancel)
             if self._closed:  # Meanwhile, and so perhaps without seeing this prompt.
                 cancel()
@@ -59,7 +59,7 @@ class Stay:
                 await self._changed.wait()
                 self._changed.clear()
 
-    def fail(self, error: RequestError) -> None:
+    def fail(self, error: ApiError) -> None:
         self._failure = self._failure or error
         self._changed.set()
         self.close()
@@ -76,14 +76,14 @@ class Stay:
             return
         try:
             check_outcome(delta)
-        except RequestError as error:
+        except ApiError as error:
             self.fail(error)
         else:
             self._unfinished -= delta.finish_reason is not None
             self._news.append((index, delta))
             self._changed.set()
 
-    def _count(self, request: Request, index: int, tokens: int) -> None:
+    def _count(self, request: ApiRequest, index: int, tokens: int) -> None:
         if request.stream and not self._heard:
             self._metrics.first_token_seconds.observe(time.monotonic() - self.arrived)
         if index not in self._heard:

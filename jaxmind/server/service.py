@@ -11,10 +11,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from jaxmind.protocol import Request, RequestError, parse_request
+from jaxmind.protocol import ApiError, ApiRequest, parse_request
 from jaxmind.server.metrics import ServerMetrics
 from jaxmind.server.relay import Relay
-from jaxmind.server.request_stream import Stay
+from jaxmind.server.request_stream import RequestStream
 from jaxmind.server.settings import ServerSettings
 from jaxmind.server.wire import parse_json
 from jaxmind.validation import brief
@@ -27,16 +27,16 @@ class Service:
     def __init__(self, llm: "LLM", settings: ServerSettings) -> None:
         self.llm, self.settings = llm, settings
         self._capacity = llm.config.slots * llm.config.data_parallel_size + settings.max_queue
-        self._stays: dict[Stay, int] = {}  # With the sequences that each counts for.
+        self._stays: dict[RequestStream, int] = {}  # With the sequences that each counts for.
         self._admitted = 0
         self.metrics = ServerMetrics(llm, lambda: self._admitted)
         # A pool of its own, so that long prompts and grammars cannot hold up responses.
         self._intake = ThreadPoolExecutor(thread_name_prefix="jaxmind-intake")
 
     @contextmanager
-    def stay(self) -> Iterator[Stay]:
+    def stay(self) -> Iterator[RequestStream]:
         """It keeps its room until its response has gone out, which bounds what piles up."""
-        stay = Stay(self._relay, self.metrics)
+        stay = RequestStream(self._relay, self.metrics)
         self._stays[stay] = 0
         try:
             yield stay
@@ -44,7 +44,7 @@ class Service:
             stay.close()
             self._admitted -= self._stays.pop(stay)
 
-    async def start(self, stay: Stay, url: str, body: bytearray) -> Request:
+    async def start(self, stay: RequestStream, url: str, body: bytearray) -> ApiRequest:
         in_thread = asyncio.get_running_loop().run_in_executor
         self._admit(stay, 1)  # A full server need not even tokenize.
         stay.request = request = await in_thread(self._intake, self._parse, url, body)
@@ -55,16 +55,16 @@ class Service:
     def check_model(self, name: str) -> None:
         if name != (served := self.settings.served_model_name):
             message = f"model={brief(name)} is not served here: use {served!r}"
-            raise RequestError(message, 404, param="model", code="model_not_found")
+            raise ApiError(message, 404, param="model", code="model_not_found")
 
     def check_health(self) -> None:
         # The cause stays in the log, since /health needs no key.
         if not self.llm.healthy:
-            raise RequestError("the engine's loop has died: restart the server", 503)
+            raise ApiError("the engine's loop has died: restart the server", 503)
 
     def cut_off(self) -> None:
         for stay in self._stays:
-            stay.fail(RequestError("the server is shutting down", 503))
+            stay.fail(ApiError("the server is shutting down", 503))
 
     def close(self) -> None:
         self._intake.shutdown(cancel_futures=True)
@@ -73,19 +73,19 @@ class Service:
     def _relay(self) -> Relay:
         return Relay()  # Not before the event loop runs.
 
-    def _parse(self, url: str, body: bytearray) -> Request:
+    def _parse(self, url: str, body: bytearray) -> ApiRequest:
         request = parse_request(url, parse_json(body), self.llm, self.settings.defaults)
         if request.model:
             self.check_model(request.model)
         return replace(request, model=self.settings.served_model_name)
 
-    def _admit(self, stay: Stay, sequences: int) -> None:
+    def _admit(self, stay: RequestStream, sequences: int) -> None:
         if sequences > self._capacity:  # No 429, since trying again could never help.
-            raise RequestError(
+            raise ApiError(
                 f"the request asks for {sequences} completions, and the server holds "
                 f"{self._capacity} at once (--max-queue): split it"
             )
         admitted = self._admitted - self._stays[stay] + sequences
         if admitted > self._capacity:
-            raise RequestError("the queue is full: try again later", 429, code="queue_full")
+            raise ApiError("the queue is full: try again later", 429, code="queue_full")
         self._admitted, self._stays[stay] = admitted, sequences

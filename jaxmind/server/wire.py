@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from starlette.requests import Request
 from starlette.responses import Response
 
-from jaxmind.protocol import RequestError
+from jaxmind.protocol import ApiError
 
 EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -22,7 +22,7 @@ _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}
 async def read_body(request: Request, limit: int) -> bytearray:
     def check(size: int) -> None:
         if size > limit:
-            raise RequestError(f"the body is larger than {limit} bytes (--max-body-bytes)", 413)
+            raise ApiError(f"the body is larger than {limit} bytes (--max-body-bytes)", 413)
 
     check(int(request.headers.get("content-length", 0)))
     body = bytearray()
@@ -36,14 +36,14 @@ def parse_json(body: bytearray) -> object:
     try:
         return json.loads(body, parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
+        raise ApiError(f"the body is not valid JSON: {error}") from None
 
 
 def json_response(content: object) -> Response:
     return Response(_dump(content), media_type="application/json")
 
 
-def error_response(error: RequestError, headers: Mapping[str, str] | None = None) -> Response:
+def error_response(error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
     headers = headers or _ERROR_HEADERS.get(error.status)
     return Response(_dump(error.body()), error.status, headers, "application/json")
 

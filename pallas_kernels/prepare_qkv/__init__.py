@@ -14,7 +14,7 @@ __all__ = ["HeadNorm", "Rotation", "norm_and_rotate", "prepare_qkv"]
 
 
 def prepare_qkv(
-    qkv: Float[Array, "tokens kv_heads members head_dim"],
+    qkv: Float[Array, "tokens kv_heads qkv_heads head_dim"],
     norm: HeadNorm | None,
     rotation: Rotation,
     cache: Cache,
@@ -22,13 +22,13 @@ def prepare_qkv(
     *,
     backend: Backend = "xla",
 ) -> tuple[Float[Array, "tokens heads head_dim"], Cache]:
-    """A KV head's members are its query heads, then K, then V. Returns the queries, and the cache
+    """`qkv_heads` holds a KV head's query heads, then K and V. Returns the queries, and the cache
     with each token's keys and values at its cell."""
-    tokens, _, members, head_dim = qkv.shape
+    tokens, _, qkv_heads, head_dim = qkv.shape
     chex.assert_shape(list(rotation), (tokens, head_dim // 2))
     chex.assert_shape(cells, (tokens,))
     if norm is not None:
-        chex.assert_shape(norm.scales, (members, head_dim))
+        chex.assert_shape(norm.scales, (qkv_heads, head_dim))
     fused = backend == "hopper" and not isinstance(cache, QuantizedCache)
     module = importlib.import_module(f"{__name__}.{backend if fused else 'xla'}")
     q, cache = module.prepare_qkv(qkv, norm, rotation, cache, cells)

@@ -21,12 +21,12 @@ from pallas_kernels.prepare_qkv.operands import HeadNorm, Rotation
 def prepare_qkv(
     qkv: Array, norm: HeadNorm | None, rotation: Rotation, cache: Array, cells: Array
 ) -> tuple[Array, Array]:
-    tokens, kv_heads, members, head_dim = qkv.shape
+    tokens, kv_heads, qkv_heads, head_dim = qkv.shape
     pool = jax.new_ref(cache.reshape(-1, kv_heads, 2, head_dim))
     q = plgpu.kernel(
         partial(_kernel, pool),
-        out_type=jax.ShapeDtypeStruct((tokens, kv_heads, members - 2, head_dim), qkv.dtype),
-        grid=(tokens * members,),
+        out_type=jax.ShapeDtypeStruct((tokens, kv_heads, qkv_heads - 2, head_dim), qkv.dtype),
+        grid=(tokens * qkv_heads,),
         grid_names=("block",),
         compiler_params=mosaic.options(unsafe_no_auto_barriers=True),
         kernel_name="prepare_qkv",
@@ -37,8 +37,8 @@ def prepare_qkv(
 def _kernel(
     pool_ref: Ref, qkv_ref: Ref, norm: Any, rotation: Any, cells_ref: Ref, q_ref: Ref
 ) -> None:
-    _, kv_heads, members, head_dim = qkv_ref.shape
-    token, member = mosaic.divide(lax.axis_index("block"), members)
+    _, kv_heads, qkv_heads, head_dim = qkv_ref.shape
+    token, member = mosaic.divide(lax.axis_index("block"), qkv_heads)
     shape = kv_heads, head_dim // 2
     halves = [pl.ds(0, head_dim // 2), pl.ds(head_dim // 2, head_dim // 2)]
     layout = mosaic.rows_in_warps(kv_heads, lanes=head_dim // 8, run=4)
@@ -57,6 +57,6 @@ def _kernel(
         for half, part in zip(halves, parts, strict=True):
             mosaic.store(target.at[:, half], part)
 
-    pl.when(member < members - 2)(lambda: store(q_ref.at[token, :, member], turned))
-    pl.when(member == members - 2)(lambda: store(pool_ref.at[cell, :, 0], turned))
-    pl.when(member == members - 1)(lambda: store(pool_ref.at[cell, :, 1], plain))
+    pl.when(member < qkv_heads - 2)(lambda: store(q_ref.at[token, :, member], turned))
+    pl.when(member == qkv_heads - 2)(lambda: store(pool_ref.at[cell, :, 0], turned))
+    pl.when(member == qkv_heads - 1)(lambda: store(pool_ref.at[cell, :, 1], plain))

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 class HeadNorm:
     """RMS normalisation of each head."""
 
-    scales: Float[Array, "members head_dim"]  # The row of V is padding.
+    scales: Float[Array, "qkv_heads head_dim"]  # The row of V is padding.
     eps: float = field(metadata={"static": True})
 
 

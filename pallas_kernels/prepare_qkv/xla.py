@@ -17,11 +17,11 @@ def prepare_qkv(
 
 
 def norm_and_rotate(qkv: Array, norm: HeadNorm | None, rotation: Rotation) -> Array:
-    members, wide = qkv.shape[2], qkv.astype(jnp.float32)
+    qkv_heads, wide = qkv.shape[2], qkv.astype(jnp.float32)
     if norm is not None:
         wide *= lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + norm.eps)
         wide *= norm.scales
     rotation = Rotation(*(table[:, None, None] for table in rotation))
     turned = jnp.concatenate(rotation.turn(*jnp.split(wide, 2, axis=-1)), axis=-1)
     # Turning V as well, and then putting it back, spares a kernel that would slice it off.
-    return jnp.where(jnp.arange(members)[:, None] < members - 1, turned.astype(qkv.dtype), qkv)
+    return jnp.where(jnp.arange(qkv_heads)[:, None] < qkv_heads - 1, turned.astype(qkv.dtype), qkv)

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import AddedToken
 
 from jaxmind import LLM, GenerationConfig, SamplingParams
-from jaxmind.protocol.errors import RequestError, check_outcome
+from jaxmind.protocol.errors import ApiError, check_outcome
 from tests.support import tokenizers
 from tests.support.checkpoints import SMALL
 
@@ -34,7 +34,7 @@ def run(llm, response_format, prompt="a", likes=(), **fields):
 
 
 def assert_refused(output, cause):
-    with pytest.raises(RequestError, match=cause) as refusal:
+    with pytest.raises(ApiError, match=cause) as refusal:
         check_outcome(output)
     assert refusal.value.status == 400 and "float16" not in output.error
 

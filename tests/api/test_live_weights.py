@@ -42,7 +42,7 @@ def trained(checkpoint, names=None, seed=1):
 
 
 def weights_of(llm):
-    return [[np.asarray(w) for w in loop.runner._weights] for loop in llm._gateway.loops]
+    return [[np.asarray(w) for w in loop.runner._weights] for loop in llm._client.cores]
 
 
 def assert_loads_as_its_files_do(llm, checkpoint, **settings):
@@ -221,7 +221,7 @@ def test_a_tokenizer_object_brings_its_generation_config(base, talker):
 
 def test_sleep_frees_the_pool_and_wake_compiles_nothing(llm, base):
     assert_follows(llm, base)
-    pool = llm._gateway.loops[0].runner.caches
+    pool = llm._client.cores[0].runner.caches
     with compilations() as seen:
         llm.sleep()
         llm.sleep()
@@ -278,8 +278,11 @@ def test_a_trainers_mesh_and_shardings(base, monkeypatch):
         llm.update_weights(second)
     llm.wake()
     assert heard.get(timeout=300).token_ids == new.greedy(PROMPT, 5)
-    replicas = [loop.runner for loop in llm._gateway.loops]
-    assert [[d.id for d in runner.on.mesh.devices] for runner in replicas] == [[7, 5], [6, 4]]
+    replicas = [loop.runner for loop in llm._client.cores]
+    assert [[d.id for d in runner.placement.mesh.devices] for runner in replicas] == [
+        [7, 5],
+        [6, 4],
+    ]
     jax.tree.map(np.testing.assert_array_equal, *weights_of(llm))
     llm.close()
     with pytest.raises(RuntimeError, match="closed"):
@@ -362,7 +365,7 @@ def test_the_pool_can_be_sized_in_bytes(base):
     settings = SMALL | {"num_kvcache_blocks": None}
     llm = LLM(base.folder, kv_cache_memory_bytes=200_000, **settings)
     page = 2 * 16 * 2 * 2 * 16 * 4  # Layers, tokens, K and V, heads, their size, and bytes.
-    assert 200_000 - page < sum(x.nbytes for x in llm._gateway.loops[0].runner.caches) <= 200_000
+    assert 200_000 - page < sum(x.nbytes for x in llm._client.cores[0].runner.caches) <= 200_000
     small = LLM(base.folder, kv_cache_memory_bytes=2 * page, **settings)
     with pytest.raises(ValueError, match=r"what the KV pool holds.* kv_cache_memory_bytes"):
         small.generate([[1] * 20])

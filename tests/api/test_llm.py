@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxmind import LLM, SamplingParams
-from jaxmind.engine.request_state import Generation
+from jaxmind.engine.request_state import RequestState
 from tests.support.checkpoints import SMALL, VOCAB, random_prompts
 
 GREEDY = SamplingParams(0, 10, ignore_eos=True)
@@ -182,7 +182,7 @@ def test_a_small_pool_caps_the_context(talker, cramped_llm, caplog):
 def test_a_failure_after_donation_costs_only_the_failing_call(llm, expected, monkeypatch, error):
     bystander = llm.stream(PROMPTS[:1], GREEDY)
     tokens = next(bystander).token_ids
-    runner = llm._gateway.loops[0].runner
+    runner = llm._client.cores[0].runner
 
     def fail(*_):
         runner.caches[0].delete()
@@ -197,7 +197,7 @@ def test_a_failure_after_donation_costs_only_the_failing_call(llm, expected, mon
 
 
 def test_ctrl_c_while_results_are_recorded_loses_nothing(llm, expected, monkeypatch):
-    request, append = llm.add_request(PROMPTS[0], GREEDY), Generation._append
+    request, append = llm.add_request(PROMPTS[0], GREEDY), RequestState._append
 
     def interrupted(self, tokens):
         append(self, tokens[:1])
@@ -205,7 +205,7 @@ def test_ctrl_c_while_results_are_recorded_loses_nothing(llm, expected, monkeypa
         append(self, tokens[1:])
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Generation, "_append", interrupted)
+        patch.setattr(RequestState, "_append", interrupted)
         while not llm.is_finished():
             llm.step()
     finished = []
@@ -215,7 +215,7 @@ def test_ctrl_c_while_results_are_recorded_loses_nothing(llm, expected, monkeypa
 
 
 def test_a_tokenizer_that_raises_fails_one_request(llm, expected, monkeypatch):
-    tokenizer = llm._intake.tokenizer
+    tokenizer = llm._inputs.tokenizer
     decode = tokenizer.decode
     monkeypatch.setattr(
         tokenizer, "decode", lambda ids: 1 / 0 if ids[-2:] == [3, 3] else decode(ids)
@@ -257,7 +257,7 @@ def test_without_a_tokenizer_only_ids_are_served(tiny):
         ):
             with pytest.raises(ValueError, match="needs a tokenizer"):
                 call()
-        caches = llm._gateway.loops[0].runner.caches
+        caches = llm._client.cores[0].runner.caches
     assert all(cache.is_deleted() for cache in caches)
     llm.close()
     with pytest.raises(RuntimeError, match="closed"):

@@ -114,7 +114,7 @@ def test_stop_token_ids(llm):
     assert (stopped.token_ids, stopped.finish_reason) == (free[: free.index(free[7]) + 1], "stop")
 
 
-def spell(llm, *pieces, **params):
+def with_aliases(llm, *pieces, **params):
     """Makes the model say these tokens in turn: each is favoured until it has been said."""
     ids = llm.tokenizer.convert_tokens_to_ids(list(pieces))
     bias = {token: 100 - 15 * i for i, token in enumerate(ids)}
@@ -125,15 +125,19 @@ def spell(llm, *pieces, **params):
 
 
 def test_stop_strings(llm):
-    assert spell(llm, "a", "EN", "D!", "b", stop=["END", "b"]) == ("a", 3, "stop")
-    assert spell(llm, "a", "EN", "x", "E", stop="END") == ("aENxE", 4, "length")
-    assert spell(llm, "a", "EN", "D!", "b", stop=["END", "b"], min_tokens=3) == ("aEND!", 4, "stop")
+    assert with_aliases(llm, "a", "EN", "D!", "b", stop=["END", "b"]) == ("a", 3, "stop")
+    assert with_aliases(llm, "a", "EN", "x", "E", stop="END") == ("aENxE", 4, "length")
+    assert with_aliases(llm, "a", "EN", "D!", "b", stop=["END", "b"], min_tokens=3) == (
+        "aEND!",
+        4,
+        "stop",
+    )
 
 
 def test_bad_words(llm):
-    assert spell(llm, "a", "b", "c", "d")[0] == "abcd"
-    assert spell(llm, "a", "b", "c", "d", bad_words=["abc"])[0] == "abdc"
-    assert spell(llm, "a", "b", "c", "d", bad_words=[" b"])[0][:3] == "acd"
+    assert with_aliases(llm, "a", "b", "c", "d")[0] == "abcd"
+    assert with_aliases(llm, "a", "b", "c", "d", bad_words=["abc"])[0] == "abdc"
+    assert with_aliases(llm, "a", "b", "c", "d", bad_words=[" b"])[0][:3] == "acd"
 
 
 @pytest.mark.parametrize("top", [0, 3, 40])

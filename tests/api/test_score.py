@@ -91,9 +91,7 @@ def test_no_program_spans_tokens_and_vocabulary(tiny):
     pair = random_prompts(3, 250, seed=16)
     with LLM(tiny().folder, **settings, data_parallel_size=2) as llm:
         assert_scores(llm.score(*pair), [pair], tiny())
-        programs = [
-            p for loop in llm._gateway.loops for p in loop.runner.programs.compiled.values()
-        ]
+        programs = [p for loop in llm._client.cores for p in loop.runner.programs.compiled.values()]
     texts = "".join(program.as_text() for program in programs)
     assert f"[{REPORT_ROWS.sizes[-1]},{VOCAB}]" in texts and f"[256,{VOCAB}]" not in texts
 

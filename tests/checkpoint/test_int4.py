@@ -248,12 +248,12 @@ def test_random_weights_honour_the_config(dense):
 
 @pytest.mark.parametrize("backend", ["hopper", "portable"])
 def test_packed_layers_take_at_most_28_percent_of_bfloat16(backend):
-    on = Placement(jax.make_mesh((1,), ("tp",)), jax.numpy.dtype("bfloat16"), backend)
+    placement = Placement(jax.make_mesh((1,), ("tp",)), jax.numpy.dtype("bfloat16"), backend)
     sizes = [
         sum(
             map(
                 shard_bytes,
-                jax.tree.leaves(declared_decoder(shipped_spec("8b", **extra), on).blocks),
+                jax.tree.leaves(declared_decoder(shipped_spec("8b", **extra), placement).blocks),
             )
         )
         for extra in ({}, {"quantization_config": declaration(awq, 128, False, False)})

@@ -16,7 +16,7 @@ EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.no
 
 def weights_of(folder, **settings):
     return [
-        np.asarray(w) for w in LLM(folder, **SMALL, **settings)._gateway.loops[0].runner._weights
+        np.asarray(w) for w in LLM(folder, **SMALL, **settings)._client.cores[0].runner._weights
     ]
 
 
@@ -99,7 +99,7 @@ def test_a_tied_head_that_differs_is_used_with_a_warning(tiny, tmp_path, caplog)
 
 def test_scarce_kv_heads_are_repeated_in_order(tiny):
     llm = LLM(tiny().folder, tensor_parallel_size=4, **SMALL)
-    qkv = next(w for w in llm._gateway.loops[0].runner._weights if w.shape == (4 * 4 * 16, 48))
+    qkv = next(w for w in llm._client.cores[0].runner._weights if w.shape == (4 * 4 * 16, 48))
     keys = load_file(tiny().folder / "model.safetensors")["model.layers.0.self_attn.k_proj.weight"]
     for shard, head in zip(qkv.addressable_shards, [0, 0, 1, 1], strict=True):
         np.testing.assert_array_equal(shard.data[32:48], keys[16 * head : 16 * head + 16])

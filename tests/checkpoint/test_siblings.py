@@ -56,7 +56,7 @@ def assert_loads_what_transformers_loads(name, folder):
     from transformers import AutoModelForCausalLM
 
     expected = AutoModelForCausalLM.from_pretrained(folder).model
-    ours = LLM(name, **SMALL)._gateway.loops[0].runner.model
+    ours = LLM(name, **SMALL)._client.cores[0].runner.model
     np.testing.assert_array_equal(ours.norm.scale[...], expected.norm.weight.detach())
     np.testing.assert_array_equal(ours.embedding.weight[...], expected.embed_tokens.weight.detach())
 

@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 import jaxmind
 from jaxmind import LLM, GenerationConfig, SamplingParams, TurbomindEngineConfig
 from jaxmind.cli import main
-from jaxmind.engine.input_processor import Intake
+from jaxmind.engine.input_processor import InputProcessor
 from jaxmind.integrations.ray import GenerateStage
 from tests.support import templates
 from tests.support.checkpoints import SMOLLM
@@ -74,13 +74,13 @@ def folder(tiny, tmp_path_factory):
 @pytest.fixture
 def prompts(monkeypatch):
     """What the engines have been asked to continue."""
-    seen, generations = [], Intake.generations
+    seen, generations = [], InputProcessor.generations
 
     def record(self, prompt, *rest):
         seen.append(list(prompt))
         return generations(self, prompt, *rest)
 
-    monkeypatch.setattr(Intake, "generations", record)
+    monkeypatch.setattr(InputProcessor, "generations", record)
     return seen
 
 

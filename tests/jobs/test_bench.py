@@ -1,7 +1,7 @@
 import pytest
 
 from jaxmind.jobs.bench import run_benchmarks, time_workload
-from jaxmind.jobs.engines import Door, pipeline_arguments
+from jaxmind.jobs.engines import BenchEngine, pipeline_arguments
 from jaxmind.jobs.roofline import Ceilings, roofline_seconds
 from jaxmind.jobs.workloads import KINDS, make_workload
 from tests.support.checkpoints import shipped_spec
@@ -33,7 +33,7 @@ def test_variants_keep_the_lengths_of_mixed(kind):
 
 def test_an_engine_that_stops_early_gets_no_figure():
     with pytest.raises(ValueError, match="511 tokens came out, not 512"):
-        time_workload(Door(4096, lambda _: [511]), make_workload("single"), lazy=False)
+        time_workload(BenchEngine(4096, lambda _: [511]), make_workload("single"), lazy=False)
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,10 @@ def patch(rows, *ranges):
     return {"input_embeddings": rows, "input_embedding_ranges": np.array(ranges, np.int32)}
 
 
-def assert_patched(tiny, output, patches):
-    expected = tiny().patched_logits(output.tokens[:-1], patches)[-len(output.tensors["logits"]) :]
+def assert_patched(tiny, output, input_embeds):
+    expected = tiny().patched_logits(output.tokens[:-1], input_embeds)[
+        -len(output.tensors["logits"]) :
+    ]
     np.testing.assert_allclose(output.tensors["logits"], expected, atol=2e-4)
 
 
@@ -76,11 +78,11 @@ def test_equal_placeholders_never_share_kv(caching_engine, tiny):
             send(caching_engine, PROMPT, 9, tensors=patch(v[2], [2, 7]) if v else {})[1]
             for v in variants
         ]
-        for output, patches in zip(outputs, variants, strict=True):
+        for output, input_embeds in zip(outputs, variants, strict=True):
             tokens = output.tensors["output_ids"][: output.wait(PATIENCE).seq_len].tolist()
-            expected = tiny().patched_logits(tokens[:-1], patches)[36:].argmax(axis=1)
+            expected = tiny().patched_logits(tokens[:-1], input_embeds)[36:].argmax(axis=1)
             assert tokens[37:] == expected.tolist()
-            assert not (patches and output.metrics.cached_tokens)
+            assert not (input_embeds and output.metrics.cached_tokens)
     assert outputs[0].metrics.cached_tokens == 32
 
 

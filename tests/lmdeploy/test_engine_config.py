@@ -174,7 +174,7 @@ def test_dtype_and_enable_metrics(tiny):
 
 def test_tp_dp_and_devices(tiny):
     with start(tiny().folder, tp=2, dp=2, devices=[7, 5, 2, 0], max_prefill_token_num=11) as engine:
-        held_on = [[d.id for d in runner(engine, i).on.mesh.devices] for i in range(2)]
+        held_on = [[d.id for d in runner(engine, i).placement.mesh.devices] for i in range(2)]
         assert held_on == [[7, 5], [2, 0]]
         assert runner(engine, 1).caches[0].devices() == {jax.devices()[2], jax.devices()[0]}
         assert runner(engine).programs.buckets.tokens.sizes[-1] == 16

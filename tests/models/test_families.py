@@ -95,8 +95,8 @@ def test_gemmas_layers_share_arrays_with_few_empty_seats(layers, empty):
     spec = read_spec(LLAMA | {"model_type": "gemma3_text", "num_hidden_layers": layers})
     shared = spec.cache_groups
     assert len(shared.windows) * shared.arrays == layers + empty
-    assert len(set(shared.seats)) == layers
-    assert tuple(shared.windows[seat.group] for seat in shared.seats) == spec.windows
+    assert len(set(shared.indexes)) == layers
+    assert tuple(shared.windows[seat.group] for seat in shared.indexes) == spec.windows
 
 
 @pytest.mark.parametrize(

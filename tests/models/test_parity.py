@@ -83,7 +83,7 @@ def test_tensor_parallelism(tiny, tp, family, config):
     checkpoint = tiny(family, **config)
     llm = LLM(checkpoint.folder, tensor_parallel_size=tp, **SMALL)
     assert_matches(llm, checkpoint, [*PROMPTS, PROMPTS[-1]])
-    for cache in llm._gateway.loops[0].runner.caches:
+    for cache in llm._client.cores[0].runner.caches:
         assert cache.addressable_shards[0].data.size * tp == cache.size
 
 

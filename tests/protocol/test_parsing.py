@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from jaxmind import SamplingParams
-from jaxmind.protocol import CHAT_URL, COMPLETIONS_URL, RequestError, parse_request
+from jaxmind.protocol import CHAT_URL, COMPLETIONS_URL, ApiError, parse_request
 from tests.support.tokenizers import byte_level
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -117,7 +117,7 @@ def test_a_null_in_a_message_is_left_out(llm, monkeypatch):
 
 @pytest.mark.parametrize("prompt", [[1] * 128, "a" * 100_000])
 def test_an_overlong_prompt_has_openais_code(llm, prompt):
-    with pytest.raises(RequestError) as caught:
+    with pytest.raises(ApiError) as caught:
         completion(llm, prompt=prompt)
     assert caught.value.code == "context_length_exceeded"
 
@@ -129,7 +129,7 @@ def test_every_field_of_openais_client_is_known(llm):
 
     for parse, module in ((completion, plain), (chat, chats)):
         for name in module.CompletionCreateParamsBase.__annotations__:
-            with pytest.raises(RequestError) as caught:
+            with pytest.raises(ApiError) as caught:
                 parse(llm, **{name: [{"no": "field takes this"}]})
             assert caught.value.code != "unknown_parameter", name
 
@@ -180,7 +180,7 @@ def test_every_field_of_openais_client_is_known(llm):
     ],
 )
 def test_a_bad_request_is_told_what_is_wrong(llm, parse, fields, message):
-    with pytest.raises(RequestError, match=message) as caught:
+    with pytest.raises(ApiError, match=message) as caught:
         parse(llm, **fields)
     assert caught.value.status == 400
     assert caught.value.body()["error"]["type"] == "invalid_request_error"
@@ -188,7 +188,7 @@ def test_a_bad_request_is_told_what_is_wrong(llm, parse, fields, message):
 
 @pytest.mark.parametrize(("url", "status"), [(CHAT_URL, 400), ("/v1/embeddings", 404)])
 def test_a_body_must_be_an_object_for_a_known_url(llm, url, status):
-    with pytest.raises(RequestError) as caught:
+    with pytest.raises(ApiError) as caught:
         parse_request(url, [], llm)
     assert caught.value.status == status
 

@@ -9,7 +9,7 @@ from jaxmind import Delta
 from jaxmind.protocol import (
     CHAT_URL,
     COMPLETIONS_URL,
-    RequestError,
+    ApiError,
     ResponseStream,
     build_response,
     parse_request,
@@ -62,7 +62,7 @@ def test_a_chat_lists_only_the_alternatives_asked_for_and_no_infinity(llm):
 )
 def test_one_failed_sample_fails_the_response(llm, reason, cause, status):
     failed = replace(UNSCORED, finish_reason=reason, error=cause)
-    with pytest.raises(RequestError, match=cause) as caught:
+    with pytest.raises(ApiError, match=cause) as caught:
         build_response(parse_request(COMPLETIONS_URL, ECHO, llm), [[SCORED, failed]], llm)
     assert caught.value.status == status
 

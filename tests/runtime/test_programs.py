@@ -36,7 +36,7 @@ def test_buckets_cover_every_step(seqs, tokens):
 def test_after_warm_up_nothing_compiles_and_the_pool_is_never_copied(tiny, dtype, tp):
     settings = SMALL | {"num_kvcache_blocks": 4096, "max_num_seqs": 3, "decode_burst": 2}
     llm = LLM(tiny().folder, dtype=dtype, tensor_parallel_size=tp, **settings)
-    runner = llm._gateway.loops[0].runner
+    runner = llm._client.cores[0].runner
     runner.warm_up()
     # Warm-up is nothing but padding, which may write to page 0 alone.
     assert not any(np.asarray(cache)[16:].any() for cache in runner.caches)
@@ -88,7 +88,7 @@ def test_a_cpu_pool_is_modest(tiny):
 def test_weights_and_pool_go_straight_into_their_shards(tiny):
     with jax.transfer_guard_device_to_device("disallow"):
         llm = LLM(tiny().folder, tensor_parallel_size=4, **SMALL)
-    assert len(llm._gateway.loops[0].runner.caches[0].devices()) == 4
+    assert len(llm._client.cores[0].runner.caches[0].devices()) == 4
 
 
 def test_the_users_xla_flags_are_left_alone(tiny, monkeypatch):
@@ -138,7 +138,7 @@ def test_a_step_without_memory_says_what_to_lower(tiny, monkeypatch):
 
     llm = LLM(tiny().folder, **SMALL)
     with monkeypatch.context() as patch, pytest.raises(MemoryError, match="lower max_num_batched"):
-        patch.setattr(llm._gateway.loops[0].runner, "dispatch", exhausted)
+        patch.setattr(llm._client.cores[0].runner, "dispatch", exhausted)
         llm.generate([[1]])
     assert llm.generate([[1]], SamplingParams(0, 1))[0].token_ids == tiny().greedy([1], 1)
 
@@ -150,7 +150,7 @@ def as_if_on_a_gpu(folder, monkeypatch, shape, **settings):
     shape = SHAPE | {"model_type": "qwen3", "head_dim": 128} | shape
     (folder / "config.json").write_text(json.dumps(shape))
     llm = LLM(folder, load_format="dummy", dtype="bfloat16", enforce_eager=True, **settings)
-    return llm._gateway.loops[0].runner
+    return llm._client.cores[0].runner
 
 
 @pytest.mark.mosaic
@@ -165,7 +165,7 @@ def test_whole_steps_lower_for_cuda(tmp_path, monkeypatch, tp):
         Key("decode", 256),
         Key("forward", 16),
         Key("forward", 16384),
-        Key("patched_forward", 16),
+        Key("embedded_forward", 16),
         Key("sample", 32),
         Key("logits", 16),
     ):

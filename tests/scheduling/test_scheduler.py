@@ -98,6 +98,6 @@ def test_a_new_salt_matches_nothing_from_before():
     advance(scheduler)
     scheduler.remove(seq)
     seq.resalt(b"long")
-    assert seq.stem_key == Sequence(list(range(40)), 48, b"long").stem_key
+    assert seq.shared_prefix_key == Sequence(list(range(40)), 48, b"long").shared_prefix_key
     scheduler.add(seq)
     assert advance(scheduler) == [(0, 41, 1)]

@@ -58,7 +58,7 @@ class Engine(RuleBasedStateMachine):
     def add(self, prompt, output, salt, stops_early, steps=0, session=False, **fields):
         prompt = prompt[: self.longest]
         max_len = min(len(prompt) + output, self.longest + 1)
-        seq = Sequence(list(prompt), max_len, salt, leaves_memo=session, **fields)
+        seq = Sequence(list(prompt), max_len, salt, keeps_session_kv=session, **fields)
         self.sessions += [seq] * session
         self.live[seq] = max(len(prompt) + 1, max_len - 2 * stops_early)
         self.added.append(seq)
@@ -95,8 +95,10 @@ class Engine(RuleBasedStateMachine):
         while last in self.live:
             self.step(1)
         kept = max(0, min(len(last.tokens) - rewind, self.longest - len(more)))
-        memo = last.memo and last.memo._replace(length=min(last.memo.length, kept))
-        self.add(last.tokens[:kept] + more, output, salt, True, session=True, memo=memo)
+        session_kv = last.session_kv and last.session_kv._replace(
+            length=min(last.session_kv.length, kept)
+        )
+        self.add(last.tokens[:kept] + more, output, salt, True, session=True, session_kv=session_kv)
 
     @precondition(lambda self: self.live)
     @rule(which=st.integers(0, 20), tainted=st.booleans())
@@ -133,7 +135,7 @@ class Engine(RuleBasedStateMachine):
         oldest, starts = next(iter(running), None), {seq: seq.computed for seq in running}
         step = self.scheduler.schedule()
         assert self.squeezed or oldest is None or oldest in running
-        starts |= {seq: seq.borrowed for seq in step.admitted}
+        starts |= {seq: seq.num_cached_tokens for seq in step.admitted}
         for seq in step.admitted:
             self.tables[seq.slot] = [[] for _ in seq.tables]
         for seq in running:
@@ -231,7 +233,7 @@ class Engine(RuleBasedStateMachine):
             assert not self.live
             assert self.scheduler.pool.available == self.scheduler.pool.size
             for seq in self.sessions:
-                self.scheduler.pool.forget(seq.memo.keys if seq.memo else ())
+                self.scheduler.pool.forget(seq.session_kv.keys if seq.session_kv else ())
             assert self.scheduler.limits.prefix_caching or not self.scheduler.pool.cached
 
 

@@ -83,7 +83,7 @@ def test_a_context_stays_cached_behind_a_long_continuation():
 
 
 def test_a_tainted_sequence_leaves_nothing_behind_its_window():
-    scheduler, seq = start(MISTRAL, 64, tokens=32), request(200, leaves_memo=True)
+    scheduler, seq = start(MISTRAL, 64, tokens=32), request(200, keeps_session_kv=True)
     scheduler.add(seq)
     for _ in range(5):
         scheduler.schedule()
@@ -94,9 +94,12 @@ def test_a_tainted_sequence_leaves_nothing_behind_its_window():
 
 @pytest.mark.parametrize(("pages", "resumes_at"), [(64, 20), (16, 0)])
 def test_a_rewind_behind_the_window_uses_what_has_not_been_evicted(pages, resumes_at):
-    scheduler, turn = start(GEMMA, pages, prefix_caching=False), request(130, 5, leaves_memo=True)
+    scheduler, turn = (
+        start(GEMMA, pages, prefix_caching=False),
+        request(130, 5, keeps_session_kv=True),
+    )
     run(scheduler, turn)
-    rewound = request(25, memo=turn.memo._replace(length=20))
+    rewound = request(25, session_kv=turn.session_kv._replace(length=20))
     assert run(scheduler, rewound) == [(resumes_at, 25 - resumes_at)]
-    scheduler.pool.forget(turn.memo.keys)
+    scheduler.pool.forget(turn.session_kv.keys)
     assert not scheduler.pool.cached

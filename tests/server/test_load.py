@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 import pytest
 
 from jaxmind import LLM
-from jaxmind.engine.core import Loop
+from jaxmind.engine.core import EngineCore
 from jaxmind.server.listening import listen
 from jaxmind.server.settings import ServerSettings
 from jaxmind.text.tokenizer import Tokenizer
@@ -69,7 +69,7 @@ def held(owner, name, after=0):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_frees_the_pages(llm, stream):
     with serving(llm) as served:
-        with held(Loop, "_fill_pipeline", after=4) as waiting:
+        with held(EngineCore, "_fill_pipeline", after=4) as waiting:
             with closing(served.send(*POST, LONG | {"n": 6, "stream": stream})):
                 wait_for(lambda: waiting() and llm.metrics().active_blocks)
             wait_for(lambda: served.metric("requests_total", status="499"))
@@ -78,7 +78,7 @@ def test_a_disconnect_frees_the_pages(llm, stream):
 
 
 def test_a_disconnect_while_submitting_leaves_nothing_behind(llm):
-    with serving(llm) as served, held(Loop, "step"):
+    with serving(llm) as served, held(EngineCore, "step"):
         with held(LLM, "submit") as waiting:
             with closing(served.send(*POST, LONG | {"prompt": [[1], [2], [3]]})):
                 wait_for(waiting)
@@ -91,7 +91,7 @@ def test_a_full_queue_answers_429_until_there_is_room(llm):
     import openai
 
     with serving(llm, max_queue=2) as served, ExitStack() as connections:
-        with held(Loop, "step"):
+        with held(EngineCore, "step"):
             first = connections.enter_context(closing(served.send(*POST, {"prompt": "a", "n": 5})))
             wait_for(lambda: served.metric("admitted_seqs") == 5)
             with pytest.raises(openai.RateLimitError, match="queue is full") as caught:
@@ -128,7 +128,7 @@ def test_a_client_that_does_not_read_holds_up_nobody_else_and_loses_nothing(llm)
 def test_requests_that_outlast_the_shutdown_are_told_so(llm):
     import openai
 
-    with serving(llm, shutdown_timeout=0) as served, held(Loop, "_fill_pipeline", after=4):
+    with serving(llm, shutdown_timeout=0) as served, held(EngineCore, "_fill_pipeline", after=4):
         stream = served.complete([1], {"ignore_eos": True}, max_tokens=100, stream=True)
         with closing(served.send(*POST, LONG)) as whole:
             wait_for(lambda: served.metric("admitted_seqs") == 2)
@@ -162,7 +162,7 @@ def test_a_dead_loop_fails_its_requests_and_the_health_check(talker, monkeypatch
 
     with LLM(talker, **SMALL) as llm, serving(llm) as served:
         assert served.ask("GET", "/health")[0] == 200
-        monkeypatch.setattr(Loop, "_fill_pipeline", lambda _: 1 / 0)
+        monkeypatch.setattr(EngineCore, "_fill_pipeline", lambda _: 1 / 0)
         for stream in (False, True):
             with pytest.raises(openai.InternalServerError, match="loop has died"):
                 served.complete(stream=stream)

@@ -111,13 +111,13 @@ class Checkpoint:
         with torch.no_grad():
             return self.model.model(torch.tensor([tokens])).last_hidden_state[0].numpy()
 
-    def patched_logits(self, tokens, patches):
+    def patched_logits(self, tokens, input_embeds):
         """`patches` maps a position to the rows that replace the embeddings from there on."""
         import torch
 
         with torch.no_grad():
             embedded = self.model.get_input_embeddings()(torch.tensor([tokens]))
-            for start, rows in patches.items():
+            for start, rows in input_embeds.items():
                 embedded[0, start : start + len(rows)] = torch.tensor(rows)
             return self.model(inputs_embeds=embedded).logits[0].numpy()
 

@@ -22,7 +22,7 @@ def compilations():
 
 def assert_pool_stays_in_place(llm):
     """Every compiled program updates the pool in place, and has no scratch as big as a layer's."""
-    runner = llm._gateway.loops[0].runner
+    runner = llm._client.cores[0].runner
     sizes = [pool.addressable_shards[0].data.nbytes for pool in jax.tree.leaves(runner.caches)]
     keys = [
         key for key in runner.programs.compiled if key.kind in ("forward", "decode", "copy_page")

@@ -49,7 +49,7 @@ def later(session_id, step=-1, end=False):
 
 
 def runner(engine, replica=0):
-    return engine.dispatcher.gateway.loops[replica].runner
+    return engine.dispatcher.client.cores[replica].runner
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from jaxmind.jobs.batch.formats import Receipt, Record, Task, Work, carried
 from jaxmind.jobs.batch.rows import Row
 from jaxmind.outputs import Delta
-from jaxmind.protocol import RequestError, build_response, parse_request
+from jaxmind.protocol import ApiError, build_response, parse_request
 from jaxmind.protocol.cells import from_arrow
 from jaxmind.protocol.plain import check_samples, seeded
 from jaxmind.validation import check_choice
@@ -41,7 +41,7 @@ class OpenAIFormat:
         defaults = seeded(self.sampling, task.id)
         request = parse_request(cells.get("url", ""), cells.get("body"), llm, defaults)
         if request.stream:
-            raise RequestError("a batch cannot stream: leave it out", param="stream")
+            raise ApiError("a batch cannot stream: leave it out", param="stream")
 
         def answer(completions: list[list[Delta]]) -> Record:
             response = build_response(replace(request, model=self.model), completions, llm)
@@ -52,7 +52,7 @@ class OpenAIFormat:
         return Work(request.prompts, request.params, answer)
 
     def failure(self, task: Task, error: Exception) -> Record:
-        fault = error if isinstance(error, RequestError) else RequestError(str(error))
+        fault = error if isinstance(error, ApiError) else ApiError(str(error))
         body = fault.body()
         code = body["error"]["code"] or body["error"]["type"]
         summary = {"code": code, "message": str(fault), **task.row.where()}
