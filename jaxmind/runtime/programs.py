@@ -19,6 +19,7 @@ from jaxmind.models.decoder import Decoder
 from jaxmind.runtime import steps
 from jaxmind.runtime.buckets import REPORT_ROWS, Buckets
 from jaxmind.runtime.devices import own_jax_settings
+from jaxmind.runtime.platforms import platform_defaults
 from jaxmind.runtime.program_store import ProgramStore
 from jaxmind.sampling.constraints import Constraints
 from jaxmind.sampling.processor import trace_once
@@ -92,7 +93,8 @@ class Programs:
         """Tokens per decode dispatch: enough to hide the host, few enough to waste little."""
         if self._config.decode_burst:
             return self._config.decode_burst
-        return 1 if self._placement.platform == "cpu" else 8 if rows <= 16 else 4
+        bursts = platform_defaults(self._placement.platform).bursts
+        return next(length for most_rows, length in bursts if rows <= most_rows)
 
     def ordinary(self) -> list[Key]:
         """All that generation needs, short of embeddings, reports and many alternatives."""

@@ -14,6 +14,7 @@ from jaxmind.runtime.devices import allow_host_transfers, own_jax_settings
 from jaxmind.runtime.length_limit import length_limit
 from jaxmind.runtime.memory import count_pages
 from jaxmind.runtime.packing import Packer, pack_input_embeds, pack_tokens
+from jaxmind.runtime.platforms import platform_defaults
 from jaxmind.runtime.programs import Key, Programs, Shapes, top_width
 from jaxmind.runtime.prompt_outputs import PromptOutputs, Scored, Tapped
 from jaxmind.runtime.recipe import Owners, Recipe
@@ -89,8 +90,7 @@ class Runner:
         self._no_masks: dict[int, jax.Array] = {}  # Resident, so only grammars pay for an upload.
         # Reused, since touching fresh megabytes takes longer than filling them.
         self._masks = np.zeros((config.slots, self.programs.mask_words), np.int32)
-        # On a CPU, compiling on first use brings the first answer sooner.
-        if config.enforce_eager or self.placement.platform == "cpu":
+        if config.enforce_eager or not platform_defaults(self.placement.platform).warms_up:
             self.reset()
         else:
             self.warm_up()
