@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from jaxmind.checkpoint.params import Catalogue, Params, Tensors
 from jaxmind.checkpoint.rules import EMBEDDING, HEAD
 from jaxmind.checkpoint.shard_layout import Spreads
-from jaxmind.layers.attention import DenseBatch
+from jaxmind.layers.batch import DenseBatch
 from jaxmind.layers.causal import in_chunks
 from jaxmind.layers.sharding import Unplaced
 from jaxmind.models.decoder import Decoder
@@ -184,9 +184,8 @@ def _score(
     (seqs, length), groups = ids[:, 1:].shape, model.spec.cache_groups
     rope_scale = jnp.broadcast_to(model.spec.rope.rope_scale(lengths), seqs).astype(jnp.float32)
     positions = jnp.tile(jnp.arange(length, dtype=jnp.int32), seqs)
-    batches = [DenseBatch(length)] * len(groups.windows)
-    contexts = model.contexts(positions, rope_scale.repeat(length), batches)
-    hidden, _ = model(ids[:, :-1].ravel(), [None] * groups.arrays, contexts)
+    batch = DenseBatch(positions, rope_scale.repeat(length), length)
+    hidden, _ = model(ids[:, :-1].ravel(), [None] * groups.arrays, batch)
 
     def chosen(hidden: Array, targets: Array) -> Array:
         logits = model.logits(hidden.reshape(targets.size, -1))[:, :vocab] / jnp.float32(

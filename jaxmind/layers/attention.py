@@ -1,15 +1,16 @@
 """Self-attention. Each device attends with its own KV heads alone."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import jax
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
+from jaxmind.layers.batch import BatchPlanner, DenseBatch
 from jaxmind.layers.causal import causal_attention
 from jaxmind.layers.linear import Linear
 from jaxmind.layers.norm import Normed, NormSpec, RMSNorm
+from jaxmind.layers.rope import Rope
 from jaxmind.layers.sharding import HeadLayout, Placement, partition
 from pallas_kernels.paged_attention import Cache, Tiles, cache_shapes, paged_attention
 from pallas_kernels.prepare_qkv import HeadNorm, Rotation, norm_and_rotate, prepare_qkv
@@ -37,27 +38,16 @@ class AttentionSpec:
         return 128 if 64 < self.head_dim < 128 and not self.qk_norm else self.head_dim
 
 
-class PagedBatch(NamedTuple):
-    """A ragged batch, whose earlier keys are in the cache."""
-
-    cells: Int32[Array, " tokens"]  # Where each token's KV goes.
-    tiles: Tiles
-
-
-@jax.tree_util.register_static
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class DenseBatch:
-    """Whole sequences of one length, one after another. They need no cache."""
-
-    length: int
-
-
-class Context(NamedTuple):
-    """What a layer knows about the tokens of one forward pass."""
+class AttentionMetadata:
+    """What attention needs from a batch: cells and tiles if that is paged, or else `seq_len`."""
 
     rotation: Rotation
     query_gain: Float[Array, " tokens"] | None
-    batch: PagedBatch | DenseBatch
+    cells: Int32[Array, " tokens"] | None = None
+    tiles: Tiles | None = None
+    seq_len: int | None = field(default=None, metadata={"static": True})
 
 
 class Attention(nnx.Module):
@@ -76,6 +66,7 @@ class Attention(nnx.Module):
         )
         layout = spec.layout(placement.tp)
         self.kv_heads, self.head_dim = layout.kv_heads, spec.padded_dim
+        self.group = layout.group
         width = layout.kv_heads * self.head_dim
         # Each KV head's rows are its query heads, then K, then V.
         self.qkv = Linear(
@@ -92,20 +83,27 @@ class Attention(nnx.Module):
         )
 
     def __call__(
-        self, x: Normed, cache: Cache | None, context: Context, residual: Array | None
+        self, x: Normed, cache: Cache | None, metadata: AttentionMetadata, residual: Array | None
     ) -> tuple[Float[Array, "tokens hidden"], Cache | None]:
         qkv = self.qkv(x).reshape(len(x.x), self.kv_heads, -1, self.head_dim)
         norm = None if self.qk_norm is None else HeadNorm(self.qk_norm.factors, self.qk_norm.eps)
-        if isinstance(context.batch, DenseBatch):
-            qkv = norm_and_rotate(qkv, norm, context.rotation)
-            seqs = qkv.reshape(-1, context.batch.length, *qkv.shape[1:])
+        if metadata.seq_len is not None:
+            qkv = norm_and_rotate(qkv, norm, metadata.rotation)
+            seqs = qkv.reshape(-1, metadata.seq_len, *qkv.shape[1:])
             attended = causal_attention(seqs, self.window, self.scale).reshape(len(qkv), -1)
         else:
             heads, pool = partition("tokens", "kv_heads"), partition(*_CACHE_AXES)
             attended, cache = self.placement.on_each_device(
                 self._attend_locally, (heads, partition(), pool, partition()), (heads, pool)
-            )(qkv, norm, cache, context)
+            )(qkv, norm, cache, metadata)
         return self.out(attended, residual=residual), cache
+
+    def plan(self, planner: BatchPlanner, rope: Rope, cache_group: int) -> AttentionMetadata:
+        rotation, gain = planner.rotation(rope, self.head_dim), planner.query_gain
+        if isinstance(planner.batch, DenseBatch):
+            return AttentionMetadata(rotation, gain, seq_len=planner.batch.seq_len)
+        tiles = planner.tiles(cache_group, self.group)
+        return AttentionMetadata(rotation, gain, planner.cells(cache_group), tiles)
 
     def abstract_cache(self, cells: int) -> Cache:
         placement = self.placement
@@ -120,13 +118,13 @@ class Attention(nnx.Module):
         return jax.tree.map(lambda x: x.update(sharding=placement.sharding(*_CACHE_AXES)), shapes)
 
     def _attend_locally(
-        self, qkv: Array, norm: HeadNorm | None, cache: Cache, context: Context
+        self, qkv: Array, norm: HeadNorm | None, cache: Cache, metadata: AttentionMetadata
     ) -> tuple[Array, Cache]:
-        assert isinstance(context.batch, PagedBatch)
-        backend, (cells, tiles) = self.placement.backend, context.batch
-        q, cache = prepare_qkv(qkv, norm, context.rotation, cache, cells, backend=backend)
-        if context.query_gain is not None:
-            q = (q * context.query_gain[:, None, None]).astype(q.dtype)
+        assert metadata.cells is not None and metadata.tiles is not None
+        backend, cells, tiles = self.placement.backend, metadata.cells, metadata.tiles
+        q, cache = prepare_qkv(qkv, norm, metadata.rotation, cache, cells, backend=backend)
+        if metadata.query_gain is not None:
+            q = (q * metadata.query_gain[:, None, None]).astype(q.dtype)
         out = paged_attention(
             q, cache, tiles, window=self.window, scale=self.scale, backend=backend
         )

@@ -1,6 +1,5 @@
 """The decoder-only transformer that every family shares."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,13 +8,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
-from jaxmind.layers.attention import Attention, Context, DenseBatch, PagedBatch
+from jaxmind.layers.attention import Attention, AttentionMetadata
+from jaxmind.layers.batch import Batch, BatchPlanner, PagedBatch
 from jaxmind.layers.experts import Experts
 from jaxmind.layers.int4_linear import Int4Linear
 from jaxmind.layers.linear import Linear
 from jaxmind.layers.mlp import GatedMLP
 from jaxmind.layers.norm import RMSNorm
-from jaxmind.layers.rope import logn_gain
 from jaxmind.layers.sharding import Placement
 from jaxmind.models.spec import ModelSpec
 from pallas_kernels.paged_attention import Cache
@@ -37,10 +36,11 @@ class Decoder(nnx.Module):
         self,
         tokens: Int32[Array, " tokens"],
         caches: list[Any],
-        contexts: list[Context],
+        batch: Batch,
         input_embeds: Float[Array, "tokens hidden"] | None = None,
     ) -> tuple[list[Float[Array, "tokens hidden"]], list[Cache]]:
         """The hidden states are transformers': each block's input, then the normalised output."""
+        plans = self._plan(batch)
         x = self.embedding.weight[...].at[tokens].get(mode="clip").astype(self.placement.dtype)
         if self.spec.embedding_gain != 1:
             x *= jnp.asarray(self.spec.embedding_gain, x.dtype)
@@ -50,26 +50,19 @@ class Decoder(nnx.Module):
         # Unrolled, because scanning over the caches would copy them.
         for block, (group, array) in zip(self.blocks, self.spec.cache_groups.indexes, strict=True):
             hidden.append(x)
-            x, caches[array] = _run_block(block, x, caches[array], contexts[group])
+            x, caches[array] = _run_block(block, x, caches[array], plans[group])
         return [*hidden, self.norm(x).value()], caches
 
-    def contexts(
-        self,
-        position: Int32[Array, " tokens"],
-        rope_scale: Float[Array, " tokens"],
-        batches: Sequence[PagedBatch | DenseBatch],
-    ) -> list[Context]:
-        """One for each cache group, as are the `batches`."""
-        spec, dim = self.spec, self.spec.attention.padded_dim
-        full = spec.rope.rotation(position, rope_scale, dim)
-        sliding = (
-            spec.sliding_rope.rotation(position, rope_scale, dim) if spec.sliding_rope else full
-        )
-        gain = logn_gain(position, spec.trained_len) if spec.logn else None
-        return [
-            Context(sliding if window else full, gain, batch)
-            for window, batch in zip(spec.cache_groups.windows, batches, strict=True)
+    def _plan(self, batch: Batch) -> list[AttentionMetadata]:
+        """One for each cache group."""
+        spec, attention = self.spec, self.blocks[0].attention
+        planner = BatchPlanner(batch, spec.trained_len if spec.logn else None)
+        plans = [
+            attention.plan(planner, (spec.sliding_rope if window else None) or spec.rope, group)
+            for group, window in enumerate(spec.cache_groups.windows)
         ]
+        # Left free, XLA would recompute the sines and cosines inside every layer.
+        return jax.lax.optimization_barrier(plans) if isinstance(batch, PagedBatch) else plans
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
         """In float32, and whole on every device."""
@@ -120,22 +113,22 @@ class Block(nnx.Module):
             self.attention_post_norm, self.mlp_post_norm = norm(), norm()
 
     def __call__(
-        self, x: Float[Array, "tokens hidden"], cache: Cache | None, context: Context
+        self, x: Float[Array, "tokens hidden"], cache: Cache | None, metadata: AttentionMetadata
     ) -> tuple[Float[Array, "tokens hidden"], Cache | None]:
         mlp = self.experts if self.is_sparse else self.mlp
         if not self.has_post_norms:  # Each layer's last matmul can then take in the addition.
-            x, cache = self.attention(self.attention_norm(x), cache, context, residual=x)
+            x, cache = self.attention(self.attention_norm(x), cache, metadata, residual=x)
             return mlp(self.mlp_norm(x), residual=x), cache
-        y, cache = self.attention(self.attention_norm(x), cache, context, residual=None)
+        y, cache = self.attention(self.attention_norm(x), cache, metadata, residual=None)
         x += self.attention_post_norm(y).value()
         return x + self.mlp_post_norm(mlp(self.mlp_norm(x), residual=None)).value(), cache
 
 
 # Blocks that are alike are traced and lowered once.
 @jax.jit
-def _run_block(block: Block, x: Array, cache: Any, context: Context) -> tuple[Array, Any]:
+def _run_block(
+    block: Block, x: Array, cache: Any, metadata: AttentionMetadata
+) -> tuple[Array, Any]:
     # For a gradient, only each block's input is kept.
-    run = (
-        jax.checkpoint(Block.__call__) if isinstance(context.batch, DenseBatch) else Block.__call__
-    )
-    return run(block, x, cache, context)
+    run = jax.checkpoint(Block.__call__) if metadata.seq_len else Block.__call__
+    return run(block, x, cache, metadata)

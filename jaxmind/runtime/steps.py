@@ -1,23 +1,22 @@
 """What runs on the device: pure functions that take the state and return it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, Float, Int32
 
-from jaxmind.layers.attention import PagedBatch
+from jaxmind.layers.batch import PagedBatch
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime.packing import ON_DEVICE, Rows, unpack
 from jaxmind.sampling import sampler
 from jaxmind.sampling.constraints import Constraints, constrain
 from jaxmind.sampling.processor import Processor, SequenceState, process
 from jaxmind.sampling.sampler import Logprobs
-from pallas_kernels.paged_attention import Cache, Tiles, plan_decode, plan_ragged, unravel
+from pallas_kernels.paged_attention import Cache, unravel
 
 
 class Slots(NamedTuple):
@@ -50,20 +49,17 @@ def forward(
     it, and each row's last."""
     rows, index = _unpack(model, packed), jnp.arange(len(tokens))
     row, offset = unravel(rows.size, index)
-    group = model.spec.attention.layout(model.placement.tp).group
-    tiles = plan_ragged(
-        rows.size,
-        rows.start + rows.size,
-        rows.page_tables[0],
+    batch = PagedBatch(
+        position=rows.start[row] + offset,
+        rope_scale=rows.rope_scale[row],
+        row=row,
+        live=index < rows.size.sum(),
+        query_lens=rows.size,
+        kv_lens=rows.start + rows.size,
+        page_tables=tuple(rows.page_tables),
         page_size=page_size,
-        tokens=len(tokens),
-        group=group,
     )
-    live = index < rows.size.sum()
-    position = rows.start[row] + offset
-    hidden, caches = _run(
-        model, caches, slots, rows, row, position, live, tokens, tiles, input_embeds
-    )
+    hidden, caches = model(_fill_tokens(tokens, slots, rows, batch), caches, batch, input_embeds)
     last = jnp.pad(jnp.cumsum(rows.size) - 1, (0, len(slots.history) - len(packed)))
     return caches, jnp.hstack([hidden[layer] for layer in (-1, *layers)]), hidden[-1][last]
 
@@ -103,10 +99,18 @@ def decode(
     def one_token(i: Array, state: Decoded) -> Decoded:
         caches, slots, samples = state
         live, position = i < rows.draws, rows.start + i
-        lengths = jnp.where(live, position + 1, 0)
-        tiles = plan_decode(lengths, rows.page_tables[0], page_size=page_size)
+        batch = PagedBatch(
+            position=position,
+            rope_scale=rows.rope_scale[row],
+            row=row,
+            live=live,
+            query_lens=None,
+            kv_lens=jnp.where(live, position + 1, 0),
+            page_tables=tuple(rows.page_tables),
+            page_size=page_size,
+        )
         tokens = jnp.where(i == 0, rows.first_token, ON_DEVICE)
-        hidden, caches = _run(model, caches, slots, rows, row, position, live, tokens, tiles)
+        hidden, caches = model(_fill_tokens(tokens, slots, rows, batch), caches, batch)
         logits = model.logits(hidden[-1])
         slots, drawn = _draw(slots, rows, logits, position + 1, live, top, processor)
         # A write at offset i would make XLA patch its CUDA graph on every turn; a select does not.
@@ -159,28 +163,12 @@ def _unpack(model: Decoder, packed: Int32[Array, "rows width"]) -> Rows:
     return unpack(packed, len(model.spec.cache_groups.windows))
 
 
-def _run(
-    model: Decoder,
-    caches: list[Cache],
-    slots: Slots,
-    rows: Rows,
-    row: Int32[Array, " tokens"],
-    position: Int32[Array, " tokens"],
-    live: Bool[Array, " tokens"],
-    tokens: Int32[Array, " tokens"],
-    tiles: Tiles,
-    input_embeds: Float[Array, "tokens hidden"] | None = None,
-) -> tuple[list[Float[Array, "tokens hidden"]], list[Cache]]:
-    page_size = tiles.page_size
-    tokens = jnp.where(tokens == ON_DEVICE, slots.history[rows.slot[row], position], tokens)
-    batches = []
-    for table in rows.page_tables:
-        page = jnp.where(live, table[row, position // page_size], 0)
-        cells = page * page_size + position % page_size
-        batches.append(PagedBatch(cells, replace(tiles, page_table=table)))
-    # Left free, XLA would recompute the sines and cosines inside every layer.
-    contexts = lax.optimization_barrier(model.contexts(position, rows.rope_scale[row], batches))
-    return model(tokens, caches, contexts, input_embeds)
+def _fill_tokens(
+    tokens: Int32[Array, " tokens"], slots: Slots, rows: Rows, batch: PagedBatch
+) -> Int32[Array, " tokens"]:
+    """Take the tokens that the host has not seen yet from the history."""
+    sampled = slots.history[rows.slot[batch.row], batch.position]
+    return jnp.where(tokens == ON_DEVICE, sampled, tokens)
 
 
 def _draw(

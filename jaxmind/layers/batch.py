@@ -1,0 +1,91 @@
+"""What one forward pass knows about its tokens, and the plans that layers derive from that."""
+
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int32
+
+from jaxmind.layers.rope import Rope, logn_gain
+from pallas_kernels.paged_attention import Tiles, plan_decode, plan_ragged
+from pallas_kernels.prepare_qkv import Rotation
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PagedBatch:
+    """A ragged batch: each row's new tokens in turn, then padding. Earlier keys are in the cache.
+
+    Padding tokens write their KV to page 0. A padding row has a `kv_lens` of 0.
+    """
+
+    position: Int32[Array, " tokens"]
+    rope_scale: Float[Array, " tokens"]
+    row: Int32[Array, " tokens"]
+    live: Bool[Array, " tokens"]  # False for padding.
+    query_lens: Int32[Array, " rows"] | None  # None if token i is the one new token of row i.
+    kv_lens: Int32[Array, " rows"]  # The new tokens included.
+    page_tables: tuple[Int32[Array, "rows max_pages"], ...]  # One for each cache group.
+    page_size: int = field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class DenseBatch:
+    """Whole sequences of one length, one after another. They need no cache."""
+
+    position: Int32[Array, " tokens"]
+    rope_scale: Float[Array, " tokens"]
+    seq_len: int = field(metadata={"static": True})
+
+
+Batch = PagedBatch | DenseBatch
+
+
+class BatchPlanner:
+    """Computes what layers need from a batch. Layers that ask for the same thing share a result."""
+
+    def __init__(self, batch: Batch, logn_len: int | None) -> None:
+        """Queries at positions past `logn_len` are scaled up."""
+        self.batch, self._logn_len = batch, logn_len
+        self.rotation = cache(self._rotation)
+        self.cells = cache(self._cells)
+        self._shared_tiles = cache(self._plan_tiles)
+
+    @cached_property
+    def query_gain(self) -> Float[Array, " tokens"] | None:
+        return logn_gain(self.batch.position, self._logn_len) if self._logn_len else None
+
+    def tiles(self, cache_group: int, queries_per_kv_head: int) -> Tiles:
+        batch = self._paged
+        # A decode tile is one token, however many query heads that has.
+        tiles = self._shared_tiles(1 if batch.query_lens is None else queries_per_kv_head)
+        return replace(tiles, page_table=batch.page_tables[cache_group])
+
+    @property
+    def _paged(self) -> PagedBatch:
+        assert isinstance(self.batch, PagedBatch)
+        return self.batch
+
+    def _rotation(self, rope: Rope, head_dim: int) -> Rotation:
+        return rope.rotation(self.batch.position, self.batch.rope_scale, head_dim)
+
+    def _cells(self, cache_group: int) -> Int32[Array, " tokens"]:
+        """Where each token's KV goes in the pool. vLLM calls this the slot mapping."""
+        batch = self._paged
+        page = batch.page_tables[cache_group][batch.row, batch.position // batch.page_size]
+        return jnp.where(batch.live, page, 0) * batch.page_size + batch.position % batch.page_size
+
+    def _plan_tiles(self, queries_per_kv_head: int) -> Tiles:
+        batch = self._paged
+        if batch.query_lens is None:
+            return plan_decode(batch.kv_lens, batch.page_tables[0], page_size=batch.page_size)
+        return plan_ragged(
+            batch.query_lens,
+            batch.kv_lens,
+            batch.page_tables[0],
+            page_size=batch.page_size,
+            tokens=len(batch.position),
+            group=queries_per_kv_head,
+        )
