@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jaxmind.errors import ErrorCode
+
 FinishReason = Literal["stop", "length", "abort", "error"]
 HiddenStates = dict[int, np.ndarray]  # For each of the engine's hidden_layers, a row to a token.
 
@@ -36,6 +38,7 @@ class Completion(_Record):
     top_logprobs: list[dict[int, float]] | None
     error: str | None  # Why `finish_reason` is "error".
     _: KW_ONLY
+    error_code: ErrorCode | None = None  # The kind of `error`.
     weight_version: int = 0  # Updates that the weights had had when the last token was drawn.
     token_versions: list[int] | None = None  # The same for each token.
     hidden_states: HiddenStates | None = None  # Those that each token was drawn from.

@@ -37,11 +37,6 @@ def read_response_format(response_format: object) -> Grammar | None:
         raise ValueError(_TOO_DEEP) from None
 
 
-def blames_response_format(error: str) -> bool:
-    """Whether a completion's error is its request's fault, and not the engine's."""
-    return error.startswith("response_format")
-
-
 def copy_response_format(response_format: T) -> T:
     try:
         return copy.deepcopy(response_format)

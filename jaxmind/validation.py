@@ -11,10 +11,6 @@ import numpy as np
 T = TypeVar("T")
 
 
-class PromptTooLong(ValueError):
-    """A prompt leaves no room for output."""
-
-
 def check_names(given: Iterable[object], valid: Collection[str], what: str) -> None:
     for name in given:
         if name not in valid:

@@ -3,10 +3,11 @@
 import logging
 import math
 import os
-from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+import weakref
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain, count
 from types import MappingProxyType
 from typing import Any, Self, TypeVar
@@ -15,19 +16,24 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 from jaxmind.api import scoring
-from jaxmind.api.results import delta_of, output_of
+from jaxmind.api.listeners import Listening
+from jaxmind.api.results import delta_of, output_of, raise_engine_error
 from jaxmind.checkpoint.finding import configured, find_model
 from jaxmind.checkpoint.params import Params
 from jaxmind.config import EngineConfig
+from jaxmind.engine.callbacks import Callbacks
 from jaxmind.engine.client import total
+from jaxmind.engine.collector import Collector, Groups
 from jaxmind.engine.fingerprint import digest, engine_fingerprint
-from jaxmind.engine.input_processor import Extras, Prompt
-from jaxmind.engine.request_state import News, RequestState
+from jaxmind.engine.input_processor import Prompt
+from jaxmind.engine.request_state import RequestState, RequestUpdate
 from jaxmind.engine.startup import start_engine
 from jaxmind.engine.weight_source import ArrayWeights, FileWeights, WeightSource
 from jaxmind.engine.weight_updater import WeightUpdater
+from jaxmind.interrupts import uninterrupted
 from jaxmind.models.hf_config import as_dict
 from jaxmind.outputs import Delta, Metrics, Output, Score
+from jaxmind.request import Request
 from jaxmind.runtime.devices import on_mesh
 from jaxmind.sampling_defaults import log_sampling_defaults, read_sampling_defaults
 from jaxmind.sampling_params import SamplingParams
@@ -42,7 +48,7 @@ T = TypeVar("T")
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 # Prompts tokenized between two steps. The device waits for the first batch alone.
-_FIRST_BATCH, _INTAKE_BATCH = 64, 256
+_FIRST_BATCH, _LATER_BATCH = 64, 256
 
 
 class LLM:
@@ -86,12 +92,13 @@ class LLM:
         declared = weights.generation_config() if config.generation_config == "auto" else {}
         log_sampling_defaults(declared)
         self._sampling_defaults = read_sampling_defaults(declared)
-        if self.config.data_parallel_size > 1:
-            self._client.start()
-        self._updater = WeightUpdater(self._client)
+        self._client.start()
+        self._updater, self._callbacks = WeightUpdater(self._client), Callbacks()
         self._request_ids = count()
-        self._stepped: set[RequestState] = set()  # From add_request, until step reports them.
-        self._stepped_mailbox: deque[News] = deque()
+        self._stepped = Collector(self._client)  # For add_request and step.
+        self._unreported: list[tuple[int, list[int]]] = []  # Outlasts a step that raises.
+        # Open requests keep the engine alive, and nobody could step these any more.
+        weakref.finalize(self, self._stepped.cancel)
 
     @property
     def tokenizer(self) -> Any:
@@ -122,12 +129,12 @@ class LLM:
     @property
     def weight_version(self) -> int:
         """How many times the weights have been updated."""
-        return self._client.cores[0].weight_version
+        return self._client.cores[0].runner.weight_version
 
     @property
     def healthy(self) -> bool:
         """Whether every replica can still take requests."""
-        return not any(loop.fatal_error for loop in self._client.cores)
+        return self._client.healthy
 
     def generate(
         self,
@@ -136,16 +143,23 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[Output]:
         """One output for each prompt, in order. A prompt is text or token ids."""
-        requests = self._pair(prompts, sampling_params)
-        results: list[dict[int, News]] = [{} for _ in requests]
-        expected = sum(params.n for _, params in requests)
+        pairs = self._pair(prompts, sampling_params)
+        results: list[dict[int, RequestUpdate]] = [{} for _ in pairs]
+        outputs: list[Any] = [None] * len(pairs)
+        expected = sum(params.n for _, params in pairs)
         with (
-            closing(self._run(requests, partial(self._take_in, Counter()))) as finished,
+            closing(Collector(self._client).run(self._batches(pairs))) as finished,
             tqdm(finished, "Generating", expected, unit="seq", disable=not use_tqdm) as bar,
         ):
-            for generation, completion in bar:
-                results[generation.index][generation.sample] = generation, completion
-        return [output_of(samples) for samples in results]
+            for update in bar:
+                raise_engine_error(update)
+                request = update.state.request
+                samples = results[request.index]
+                samples[update.state.sample] = update
+                if len(samples) == request.params.n:  # Converted now, while the device works.
+                    outputs[request.index] = output_of(samples)
+                    samples.clear()
+        return outputs
 
     def chat(
         self,
@@ -181,11 +195,11 @@ class LLM:
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Sampling = None
     ) -> Generator[Delta, None, None]:
         """Yield completions as they grow, interleaved. Dropping the iterator cancels the rest."""
-        requests, reported = self._pair(prompts, sampling_params), set[int]()
-        take_in = partial(self._take_in, Counter())
-        with closing(self._run(requests, take_in, streaming=True)) as updates:
-            for generation, news in updates:
-                yield delta_of(generation, news, reported)
+        batches = self._batches(self._pair(prompts, sampling_params), streaming=True)
+        with closing(Collector(self._client).run(batches, lazy=True)) as updates:
+            for update in updates:
+                raise_engine_error(update)
+                yield delta_of(update)
 
     def submit(
         self,
@@ -198,15 +212,12 @@ class LLM:
         """Run one prompt in the background. Returns a function that cancels it.
 
         `listener` hears each sample whole, or with `stream` as it grows, and last of all its
-        `finish_reason`. It runs inside the engine's loop, so it must be brief and must not raise.
+        `finish_reason`. All listeners share one thread. If one raises, its request is cancelled.
         """
-        self._client.start()
-        generations, reported = self._take_one(prompt, sampling_params, 0), set[int]()
-        for generation in generations:
-            generation.listener = lambda news: listener(delta_of(*news, reported))
-            generation.streaming = stream
-        self._client.submit([generations])
-        return partial(self._client.cancel, generations)
+        states = self._process_one(prompt, sampling_params, 0, streaming=stream)
+        listening = Listening(self._client, self._callbacks, states, listener)
+        self._client.submit([states], listening)
+        return listening.cancel
 
     def score(
         self,
@@ -215,50 +226,50 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[Score]:
         """How likely each continuation is after its context. Either may be one for all."""
-
-        def take_in(groups: list[list[scoring.Pair]], _: int) -> list[list[RequestState]]:
-            return [[scoring.generation_for(self._inputs, p) for p in group] for group in groups]
-
         self._client.check_open()
         pairs = scoring.encode_pairs(self._inputs, contexts, continuations)
         groups, scores = list(scoring.in_groups(pairs)), [Score(0.0, [], True) for _ in pairs]
+        batches = (
+            [scoring.process_group(self._inputs, group) for group in batch]
+            for _, batch in _in_batches(groups)
+        )
         # A pair in the engine has a copy of its context, so the rest wait here.
         backlog = 4 * self.config.slots * self.config.data_parallel_size
         with (
-            closing(self._run(groups, take_in, backlog=backlog)) as finished,
+            closing(Collector(self._client).run(batches, backlog=backlog)) as finished,
             tqdm(finished, "Scoring", sum(map(len, groups)), disable=not use_tqdm) as bar,
         ):
-            for generation, _ in bar:
-                scores[generation.index] = scoring.score_of(generation)
+            for update in bar:
+                raise_engine_error(update)
+                scores[update.state.request.index] = scoring.score_of(update.state)
         return scores
 
     def add_request(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> int:
         """Queue one prompt for `step`, and return the id under which it will finish."""
         self._client.check_open()
         request_id = next(self._request_ids)
-        generations = self._take_one(prompt, sampling_params, request_id)
-        for generation in generations:
-            generation.listener = self._stepped_mailbox.append
-        self._stepped.update(generations)
-        self._client.submit([generations])
+        states = self._process_one(prompt, sampling_params, request_id)
+        with uninterrupted():  # Or `is_finished` might wait for a request that never ran.
+            self._stepped.submit([states], background=False)
         return request_id
 
     def step(self) -> tuple[list[tuple[int, list[int]]], int]:
         """Run one step. Returns `(id, token ids)` for each completion that has finished, and
         the tokens computed if the step had a prompt to read, else minus the tokens sampled."""
-        work = self._client.step()
-        finished = []
-        while self._stepped_mailbox:
-            generation, completion = self._stepped_mailbox.popleft()
-            self._stepped.discard(generation)
-            if completion.error:
-                logger.error("Request %d failed: %s", generation.index, completion.error)
-            finished.append((generation.index, completion.token_ids))
-        return finished, work.computed if work.prefill else -work.sampled
+        stats = self._client.step()
+        with uninterrupted():
+            for update in self._stepped.ready():
+                raise_engine_error(update)
+                request_id = update.state.request.index
+                if update.error:
+                    logger.error("Request %d failed: %s", request_id, update.error)
+                self._unreported.append((request_id, update.token_ids))
+        finished, self._unreported = self._unreported, []
+        return finished, stats.num_computed if stats.has_prefill else -stats.num_sampled
 
     def is_finished(self) -> bool:
         """Whether `step` has reported everything that `add_request` queued."""
-        return not self._stepped
+        return not (self._stepped.unfinished or self._unreported)
 
     def update_weights(self, params: Params) -> int:
         """Copy in some or all of the weights, given as to `from_params`. Returns the new version.
@@ -281,6 +292,7 @@ class LLM:
     def close(self) -> None:
         """Free the weights and the KV pool."""
         self._client.close()
+        self._callbacks.close()
 
     def fingerprint(self) -> str:
         """A digest of the present weights, the tokenizer and the settings that change results."""
@@ -294,67 +306,37 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(
-        self,
-        requests: list[T],
-        take_in: Callable[[list[T], int], list[list[RequestState]]],
-        *,
-        streaming: bool = False,
-        backlog: float = math.inf,
-    ) -> Generator[News, None, None]:
-        """However this ends, none of its requests stays behind in the engine."""
-        mailbox: deque[News] = deque()
-        unfinished: set[RequestState] = set()
-        taken = 0
-        try:
-            while unfinished or taken < len(requests):
-                size = _INTAKE_BATCH if taken else _FIRST_BATCH
-                if len(unfinished) < backlog and (batch := requests[taken : taken + size]):
-                    groups = take_in(batch, taken)
-                    for generation in chain.from_iterable(groups):
-                        generation.listener, generation.streaming = mailbox.append, streaming
-                        unfinished.add(generation)
-                    self._client.submit(groups)
-                    taken += len(batch)
-                if not mailbox:
-                    self._client.step()
-                while mailbox:
-                    generation, news = mailbox.popleft()
-                    if news.finish_reason == "abort":
-                        raise RuntimeError(news.error)
-                    if news.finish_reason:
-                        unfinished.discard(generation)
-                    yield generation, news
-        finally:
-            self._client.cancel(unfinished)
-
-    def _take_one(
-        self, prompt: Prompt, sampling_params: SamplingParams | None, index: int
+    def _process_one(
+        self, prompt: Prompt, params: SamplingParams | None, index: int, *, streaming: bool = False
     ) -> list[RequestState]:
-        [(_, params)] = self._pair([prompt], sampling_params)
+        [(_, params)] = self._pair([prompt], params)
         [ids] = self._inputs.encode([prompt])
-        return self._inputs.generations(ids, params, index)
+        return self._inputs.process(Request(ids, params, index, streaming=streaming))
 
-    def _take_in(
-        self, streams: Counter[object], batch: list[tuple[Prompt, SamplingParams]], first: int
-    ) -> list[list[RequestState]]:
+    def _batches(
+        self, pairs: list[tuple[Prompt, SamplingParams]], *, streaming: bool = False
+    ) -> Iterator[Groups]:
         """Equal prompts go together, to share a prefill. If their parameters are equal too, they
-        draw as further samples would: `streams` counts those that the call has used."""
-        prompts = self._inputs.encode([prompt for prompt, _ in batch], first=first)
-        twins: dict[tuple[int, ...], list[list[RequestState]]] = {}
-        for i, (prompt, (_, params)) in enumerate(zip(prompts, batch, strict=True)):
-            key = tuple(prompt)
-            request = None if params.seed is None else (key, repr(params))
-            extras = Extras(first_stream=streams[request])
-            streams[request] += params.n
-            samples = self._inputs.generations(prompt, params, first + i, extras)
-            twins.setdefault(key, []).append(samples)
-        share = math.ceil(len(batch) / self.config.data_parallel_size)  # Or replicas would idle.
-        return [
-            list(chain.from_iterable(group[start : start + share]))
-            for group in twins.values()
-            for start in range(0, len(group), share)
-        ]
+        draw as further samples would."""
+        streams_used: Counter[object] = Counter()
+        for first, batch in _in_batches(pairs):
+            prompts = self._inputs.encode([prompt for prompt, _ in batch], first=first)
+            duplicates: dict[tuple[int, ...], Groups] = {}
+            for index, (prompt, (_, params)) in enumerate(zip(prompts, batch, strict=True), first):
+                tokens = tuple(prompt)
+                key = None if params.seed is None else (tokens, repr(params))
+                request = Request(
+                    prompt, params, index, streaming=streaming, first_stream=streams_used[key]
+                )
+                streams_used[key] += params.n
+                duplicates.setdefault(tokens, []).append(self._inputs.process(request))
+            # No more than this many stay together, or other replicas would idle.
+            share = math.ceil(len(batch) / self.config.data_parallel_size)
+            yield [
+                list(chain.from_iterable(group[start : start + share]))
+                for group in duplicates.values()
+                for start in range(0, len(group), share)
+            ]
 
     def _pair(self, prompts: Any, params: Sampling) -> list[tuple[Prompt, SamplingParams]]:
         batch, _ = list_prompts("prompts", prompts)
@@ -370,6 +352,14 @@ class LLM:
                     f"sampling_params={brief(item)} is invalid: use jaxmind.SamplingParams"
                 )
         return list(zip(batch, each, strict=True))
+
+
+def _in_batches(items: list[T]) -> Iterator[tuple[int, list[T]]]:
+    """Each with the index of its first item."""
+    first = 0
+    while batch := items[first : first + (_LATER_BATCH if first else _FIRST_BATCH)]:
+        yield first, batch
+        first += len(batch)
 
 
 def _as_conversations(messages: Any) -> list[Any]:

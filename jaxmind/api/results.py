@@ -1,38 +1,75 @@
-"""Puts what generations report together into the records that `LLM` returns."""
+"""Turns the engine's updates into the records that `LLM` returns, in the reader's thread."""
 
 from typing import Any
 
-from jaxmind.engine.request_state import News, RequestState
-from jaxmind.outputs import Completion, Delta, Output
+import numpy as np
+
+from jaxmind.engine.request_state import RequestState, RequestUpdate
+from jaxmind.outputs import Completion, Delta, HiddenStates, Output
+
+_NO_PROMPT_FIELDS = dict.fromkeys(("prompt_logprobs", "prompt_top_logprobs"))
 
 
-def delta_of(generation: RequestState, news: Completion, reported: set[int]) -> Delta:
-    """`reported` holds the prompts whose own outputs have gone out."""
-    first = generation.sample == 0 and generation.index not in reported
-    if first:
-        reported.add(generation.index)
+def delta_of(update: RequestUpdate) -> Delta:
+    state = update.state
+    is_first = state.sample == 0 and update.start == 0
     return Delta(
-        **vars(news),
-        **_about_prompt(generation if first else None),
-        index=generation.index,
-        sample=generation.sample,
+        **_completion_fields(update),
+        **(_prompt_fields(state) if is_first else _NO_PROMPT_FIELDS),
+        index=state.request.index,
+        sample=state.sample,
     )
 
 
-def output_of(samples: dict[int, News]) -> Output:
-    generation, first = samples[0]
+def output_of(updates: dict[int, RequestUpdate]) -> Output:
+    """`updates` has the only update of each sample."""
+    samples = [Completion(**_completion_fields(updates[i])) for i in range(len(updates))]
+    first = updates[0].state
     return Output(
-        **vars(first),
-        **_about_prompt(generation),
-        prompt_token_ids=generation.seq.tokens[: generation.seq.prompt_len],
-        samples=[samples[sample][1] for sample in range(len(samples))],
+        **vars(samples[0]),
+        **_prompt_fields(first),
+        prompt_token_ids=first.request.prompt,
+        samples=samples,
     )
 
 
-def _about_prompt(generation: RequestState | None) -> dict[str, Any]:
-    scores = generation and generation.prompt_logprobs
+def raise_engine_error(update: RequestUpdate) -> None:
+    """A request's own faults end it quietly, but the engine's are raised in its caller."""
+    if (error := update.error) and error.code == "engine_error":
+        raise error.__cause__ or RuntimeError(str(error))
+
+
+def _completion_fields(update: RequestUpdate) -> dict[str, Any]:
+    state, tokens, log, error = update.state, update.token_ids, update.logprobs, update.error
+    hidden_states = None
+    if state.request.params.hidden_states:
+        first = len(state.request.prompt) - 1 + update.start  # The position that drew tokens[0].
+        hidden_states = _hidden_states(state, first, first + len(tokens))
     return {
-        "prompt_logprobs": scores and scores.chosen,
-        "prompt_top_logprobs": scores and scores.alternatives,
-        "prompt_hidden_states": generation and generation.prompt_hidden_states(),
+        "text": update.text,
+        "token_ids": tokens,
+        "finish_reason": update.finish_reason,
+        "logprobs": None if log is None else log.chosen(),
+        "top_logprobs": None if log is None else log.alternatives(tokens),
+        "error": error and str(error),
+        "error_code": error and error.code,
+        "weight_version": update.weight_version,
+        "token_versions": update.token_versions,
+        "hidden_states": hidden_states,
     }
+
+
+def _prompt_fields(state: RequestState) -> dict[str, Any]:
+    request, fields = state.request, dict(_NO_PROMPT_FIELDS)
+    if (log := state.prompt_logprobs) is not None:
+        fields["prompt_logprobs"] = log.chosen()
+        fields["prompt_top_logprobs"] = log.alternatives(request.targets(0, len(log)))
+    if request.params.prompt_hidden_states:
+        fields["prompt_hidden_states"] = _hidden_states(state, 0, len(request.prompt))
+    return fields
+
+
+def _hidden_states(state: RequestState, start: int, end: int) -> HiddenStates:
+    log, layers = state.row_logs["hidden_states"], state.hidden_layers
+    rows = log.rows[start - log.first : end - log.first]
+    return dict(zip(layers, np.hsplit(rows, len(layers)), strict=True))

@@ -1,18 +1,19 @@
-"""Turns contexts and continuations into generations that only score their prompts."""
+"""Turns contexts and continuations into requests that only score their prompts."""
 
 import math
 from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
-from jaxmind.engine.input_processor import Extras, InputProcessor, Prompt
+from jaxmind.engine.input_processor import InputProcessor, Prompt
 from jaxmind.engine.request_state import RequestState
 from jaxmind.outputs import Score
+from jaxmind.request import Request
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.text.tokenizer import shared_length
 from jaxmind.validation import as_array, list_prompts
 
-# One alternative tells whether a token is the likeliest. The sample only ends the generation.
+# One alternative tells whether a token is the likeliest. The sample only ends the request.
 _PARAMS = SamplingParams(temperature=0, max_tokens=1, ignore_eos=True, prompt_logprobs=1)
 _GROUP = 32  # So that several replicas can share the continuations of one context.
 _ENCODED_AT_ONCE = 64  # A tokenizer needs hundreds of bytes for each token of a batch.
@@ -49,20 +50,24 @@ def in_groups(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
             yield group
 
 
-def generation_for(inputs: InputProcessor, pair: Pair) -> RequestState:
-    *prompt, last = pair.context + pair.continuation
-    extras = Extras(context_len=len(pair.context), last_target=(last,))
-    return inputs.generations(prompt, _PARAMS, pair.place, extras)[0]
+def process_group(inputs: InputProcessor, group: list[Pair]) -> list[RequestState]:
+    states = []
+    for context, continuation, place in group:
+        *prompt, last = context + continuation
+        request = Request(prompt, _PARAMS, place, context_len=len(context), last_target=last)
+        states += inputs.process(request)
+    return states
 
 
-def score_of(generation: RequestState) -> Score:
-    log = generation.prompt_logprobs
-    assert log
-    if generation.error or any(map(math.isnan, log.chosen)):
-        raise RuntimeError(
-            f"pair {generation.index} failed: {generation.error or 'the logits are not finite'}"
-        )
-    return Score(math.fsum(log.chosen), log.chosen, all(len(top) == 1 for top in log.alternatives))
+def score_of(state: RequestState) -> Score:
+    request, log = state.request, state.prompt_logprobs
+    assert log is not None
+    logprobs, positions = log.chosen(), request.scored_positions
+    if state.error or any(map(math.isnan, logprobs)):
+        cause = state.error or "the logits are not finite"
+        raise RuntimeError(f"pair {request.index} failed: {cause}")
+    tops = log.alternatives(request.targets(positions.start, positions.stop))
+    return Score(math.fsum(logprobs), logprobs, all(len(top) == 1 for top in tops))
 
 
 def _listed(name: str, given: Any) -> tuple[list[Any], bool]:

@@ -1,154 +1,195 @@
-"""Feeds the replicas. New work goes to the least loaded, and a session stays with its KV.
+"""The engine as its callers see it, from any thread. It sends commands to the replicas' threads.
 
-Callers turn a lone replica's loop themselves, until `start` gives every replica a thread.
+New work goes to the least loaded replica, and a session stays with its KV.
 """
 
 import logging
+import os
 import threading
 import time
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import fields
 
-from jaxmind.engine.core import CLOSED, EngineCore, Work
-from jaxmind.engine.request_state import RequestState
-from jaxmind.engine.thread import EngineThread
+from jaxmind.engine import engine_thread as commands
+from jaxmind.engine.core import EngineCore
+from jaxmind.engine.engine_thread import CLOSED, Command, EngineThread, StepStats
+from jaxmind.engine.request_state import Receiver, RequestState
 from jaxmind.interrupts import uninterrupted
 from jaxmind.outputs import Metrics
+from jaxmind.request import SessionKV
+from jaxmind.runtime.forks import FORKED
 from jaxmind.runtime.memory import explain_exhaustion
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.05  # A request can end without a step, as when its replica dies.
-_SHRINK_STEPS = "free some, or lower max_num_batched_tokens or gpu_memory_utilization"
+_METRICS_PATIENCE = 0.5  # Seconds. A step that compiles takes far longer.
+_WAKE_POLL_SECONDS = 0.05
 
 
 class EngineClient:
     def __init__(self, cores: list[EngineCore]) -> None:
-        self.cores = cores
-        self._drivers: list[EngineThread] = []
-        self._progress = _Progress()
-        self._lock = threading.Lock()
-        self._last_chosen, self._closed = -1, False
-        self._sleeper: threading.Thread | None = None  # Who has put the loops to sleep.
+        self.cores, self.replicas = cores, [EngineThread(core) for core in cores]
+        # Commands that expect an answer are sent under this lock. So every replica gets them in
+        # one order, and none comes after the Stop.
+        self._lock = threading.RLock()
+        self._process, self._closed, self._last_chosen = os.getpid(), False, -1
+        self._sleeper: threading.Thread | None = None  # Who has put the engine to sleep.
         self._pauser: threading.Thread | None = None
-        self._has_waited = False
+        self._has_warned_of_sleep = False
         # A thread that is still inside XLA when Python exits would abort the process.
-        self._stop_drivers = weakref.finalize(self, _stop, self._drivers)
+        self._finalizer = weakref.finalize(self, _stop, self.replicas, closes=False)
+
+    @property
+    def healthy(self) -> bool:
+        is_usable = os.getpid() == self._process and not self._closed
+        return is_usable and not any(replica.fatal_error for replica in self.replicas)
 
     def start(self) -> None:
-        with self._lock:
-            self.check_open()
-            if not self._drivers:
-                self._drivers += [EngineThread(loop, self._progress.add) for loop in self.cores]
+        self._send_to_all([commands.Start() for _ in self.replicas])
 
-    def submit(self, requests: Iterable[list[RequestState]]) -> None:
-        """The samples of one request stay together, to share its prefill. Those that come too
-        late for a loop hear so at once."""
-        with self._lock:
-            shares: list[list[RequestState]] = [[] for _ in self.cores]
-            for samples in requests:
-                replica = self._choose(samples[0].replica, shares)
-                for generation in samples:
-                    generation.replica = replica
-                shares[replica] += samples
-            for loop, share in zip(self.cores, shares, strict=True):
-                if share:
-                    loop.submit(share)
-
-    def cancel(self, generations: Iterable[RequestState]) -> None:
-        """Takes no lock. Each generation hears of it at its loop's next turn."""
-        shares = defaultdict(list)
-        for generation in generations:
-            if generation.replica is not None and not generation.finish_reason:
-                shares[generation.replica].append(generation)
-        for replica, share in shares.items():
-            self.cores[replica].cancel(share)
-
-    def apply_changes(self) -> None:
-        """Let cancellations take effect even though nobody is turning the loops."""
-        if not self._drivers:
-            for loop in self.cores:
-                loop.metrics()  # Applies them, and gives up if a long step is under way.
-
-    def step(self) -> Work:
-        """Turn the loop once, or, if threads do that, wait for what they have done."""
+    def submit(
+        self, groups: Iterable[list[RequestState]], receiver: Receiver, *, background: bool = True
+    ) -> None:
+        """Each group stays on one replica, to share its prefill. Unless they run in the
+        `background`, these advance only through `step`, or beside others that do."""
         self.check_open()
-        self._refuse_reentry()
-        if self._sleeper:
-            self._await_wake()
-        if not self._drivers:
-            with explain_exhaustion("a step", _SHRINK_STEPS):
-                return self.cores[0].step()
-        return self._progress.take(_POLL_SECONDS if any(loop.open for loop in self.cores) else 0)
+        with self._lock, uninterrupted():
+            self.check_open()
+            shares: dict[int, list[RequestState]] = defaultdict(list)
+            for group in groups:
+                index = self._choose(group[0].request.replica)
+                for state in group:
+                    state.replica, state.receiver = index, receiver
+                    self.replicas[index].outputs.states[state.seq.id] = state
+                shares[index] += group
+            for index, states in shares.items():
+                inbox = self.replicas[index].inbox
+                inbox.put(commands.Add([state.seq for state in states if not state.error]))
+                if failed := [state.seq.id for state in states if state.error]:
+                    inbox.put(commands.Abort(failed))  # Their callers then hear the error.
+                if background:
+                    inbox.put(commands.RunInBackground([state.seq.id for state in states]))
+
+    def run_in_background(self, states: Iterable[RequestState]) -> None:
+        for index, seq_ids in _by_replica(states).items():
+            self.replicas[index].inbox.put(commands.RunInBackground(seq_ids))
+
+    def cancel(self, states: Iterable[RequestState]) -> None:
+        """Takes no lock, and does not wait. Each sample still gets its last update."""
+        for index, seq_ids in _by_replica(states).items():
+            self.replicas[index].inbox.put(commands.Abort(seq_ids))
+
+    def forget(self, replica: int, session_kv: SessionKV) -> None:
+        self.replicas[replica].inbox.put(commands.ForgetKV(session_kv))
+
+    def step(self) -> StepStats:
+        """Have every replica complete a step, and wait until its updates have been delivered."""
+        if self.check_may_wait():
+            time.sleep(_WAKE_POLL_SECONDS)
+        steps = [commands.Step(Future()) for _ in self.replicas]
+        self._send_to_all(steps)
+        computed, sampled, prefills = zip(*(step.done.result() for step in steps), strict=True)
+        return StepStats(sum(computed), sum(sampled), any(prefills))
 
     def metrics(self) -> list[Metrics]:
-        """One for each replica."""
-        self.check_open()
-        return [loop.metrics() for loop in self.cores]
+        """For each replica, as of now, or, if a step is taking long, as of its start."""
+        syncs = [commands.Sync(threading.Event()) for _ in self.replicas]
+        self._send_to_all(syncs)
+        deadline = time.monotonic() + _METRICS_PATIENCE
+        for sync in syncs:
+            sync.done.wait(deadline - time.monotonic())
+        return [core.metrics for core in self.cores]
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self, *, drops_kv: bool = False) -> Iterator[None]:
+        """No step runs meanwhile, so the caller may use the cores. If it `drops_kv`, sequences
+        that are still recovering from the last time first get as far as a new token."""
         self._refuse_reentry()
-        with ExitStack() as pauses:
-            for loop in self.cores:
-                pauses.enter_context(loop.paused())
+        resumed = threading.Event()
+        pauses = [commands.Pause(threading.Event(), resumed, drops_kv) for _ in self.replicas]
+        try:
+            self._send_to_all(pauses)
+            for replica, pause in zip(self.replicas, pauses, strict=True):
+                pause.paused.wait()
+                if replica.fatal_error:
+                    raise RuntimeError(str(replica.fatal_error.error))
             self._pauser = threading.current_thread()
-            pauses.callback(setattr, self, "_pauser", None)
             yield
+        finally:
+            if self._pauser is threading.current_thread():
+                self._pauser = None
+            resumed.set()
 
     def sleep(self) -> None:
-        with self.paused(), uninterrupted():
+        with self.paused(drops_kv=True), uninterrupted():
             self._sleeper = self._sleeper or threading.current_thread()
-            for loop in self.cores:
-                loop.sleep()
+            for core in self.cores:
+                core.sleep()
 
     def wake(self) -> None:
         with self.paused(), uninterrupted():
             try:
                 with explain_exhaustion("the KV pool", "free some, and call wake() again"):
-                    for loop in self.cores:
-                        loop.wake()
+                    for core in self.cores:
+                        core.wake()
             except MemoryError:
-                for loop in self.cores:
-                    loop.sleep()
+                for core in self.cores:
+                    core.sleep()
                 raise
             self._sleeper = None
 
     def close(self) -> None:
+        self._refuse_fork()
         self._refuse_reentry()
         with self._lock:
             self._closed = True
-        self._stop_drivers()
-        for loop in self.cores:
-            loop.close()
+        _stop(self.replicas, closes=True)
 
     def check_open(self) -> None:
+        self._refuse_fork()
         if self._closed:
             raise RuntimeError(CLOSED)
+
+    def check_may_wait(self) -> bool:
+        """Raise if this thread would wait for itself. Returns whether the engine is asleep."""
+        self._refuse_fork()
+        self._refuse_reentry()
+        if self._closed or self._sleeper is None:
+            return False
+        if self._sleeper is threading.current_thread():
+            raise RuntimeError("the engine is asleep: call wake() first")
+        if not self._has_warned_of_sleep:
+            self._has_warned_of_sleep = True
+            logger.warning("Another thread has put the engine to sleep: waiting for wake()")
+        return True
+
+    def _send_to_all(self, one_each: Iterable[Command]) -> None:
+        self._refuse_fork()  # Before the lock, which the parent may have held.
+        with self._lock:
+            self.check_open()
+            for replica, command in zip(self.replicas, one_each, strict=True):
+                replica.inbox.put(command)
+
+    def _refuse_fork(self) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError(FORKED)
 
     def _refuse_reentry(self) -> None:
         if self._pauser is threading.current_thread():
             raise RuntimeError("the engine cannot be used by the iterator of its own weights")
 
-    def _await_wake(self) -> None:
-        if self._sleeper is threading.current_thread():
-            raise RuntimeError("the engine is asleep: call wake() first")
-        if not self._has_waited:
-            self._has_waited = True
-            logger.warning("Another thread has put the engine to sleep: waiting for wake()")
-        time.sleep(_POLL_SECONDS)
-
-    def _choose(self, wish: int | None, shares: list[list[RequestState]]) -> int:
-        cores = self.cores
-        if wish is not None and not cores[wish].fatal_error:
-            return wish
+    def _choose(self, preferred: int | None) -> int:
+        replicas = self.replicas
+        if preferred is not None and not replicas[preferred].fatal_error:
+            return preferred
         # Equals take turns, so that sessions started one by one still spread out.
-        turns = [(self._last_chosen + 1 + i) % len(cores) for i in range(len(cores))]
+        turns = [(self._last_chosen + 1 + i) % len(replicas) for i in range(len(replicas))]
         self._last_chosen = min(
-            turns, key=lambda i: (bool(cores[i].fatal_error), len(cores[i].open) + len(shares[i]))
+            turns, key=lambda i: (bool(replicas[i].fatal_error), len(replicas[i].outputs.states))
         )
         return self._last_chosen
 
@@ -159,29 +200,17 @@ def total(replicas: list[Metrics]) -> Metrics:
     return Metrics(**sums, kernel_backend=replicas[0].kernel_backend)
 
 
-class _Progress:
-    """The work that the threads have done since somebody last asked."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._work = Work()
-
-    def add(self, work: Work) -> None:
-        with self._changed:
-            computed, sampled, prefill = self._work
-            self._work = Work(
-                computed + work.computed, sampled + work.sampled, prefill or work.prefill
-            )
-            self._changed.notify_all()
-
-    def take(self, timeout: float) -> Work:
-        with self._changed:
-            if not self._work.computed:
-                self._changed.wait(timeout)
-            work, self._work = self._work, Work()
-            return work
+def _by_replica(states: Iterable[RequestState]) -> dict[int, list[int]]:
+    """The sequence ids of those that have been submitted and have not finished."""
+    seq_ids = defaultdict(list)
+    for state in states:
+        if state.replica is not None and state.receiver is not None:
+            seq_ids[state.replica].append(state.seq.id)
+    return seq_ids
 
 
-def _stop(drivers: list[EngineThread]) -> None:
-    for driver in drivers:
-        driver.stop()
+def _stop(replicas: list[EngineThread], *, closes: bool) -> None:
+    for replica in replicas:
+        replica.inbox.put(commands.Stop(closes))
+    for replica in replicas:
+        replica.join()

@@ -1,293 +1,141 @@
-"""The engine loop: dispatch step N+1, then read step N.
+"""One replica's engine loop: schedule and execute step N+1, then read step N and update.
 
 Stops are therefore seen a step late, and the surplus is dropped. Synchronous mode is the same
-loop with nothing left in flight. Any thread may turn the loop, one at a time.
+loop with nothing left in flight. Only the engine thread uses a core, or whoever has paused it.
 """
 
-import threading
-import time
+import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
-from queue import SimpleQueue
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxmind.config import EngineConfig
-from jaxmind.engine.request_state import News, RequestState
-from jaxmind.interrupts import uninterrupted
-from jaxmind.outputs import FinishReason, Metrics
-from jaxmind.runtime.runner import InFlight, Results, Runner
+from jaxmind.engine.guided_rows import advance_guides, compute_masks
+from jaxmind.engine.recovery import Recovery
+from jaxmind.errors import RequestError
+from jaxmind.outputs import Metrics
+from jaxmind.runtime.memory import explain_exhaustion
+from jaxmind.runtime.runner import InFlight, Runner
 from jaxmind.scheduling.pacing import Pacer
 from jaxmind.scheduling.scheduler import Scheduler
-from jaxmind.scheduling.sequence import ScheduledSeq, Sequence, SessionKV
-from jaxmind.text.masks import fill_masks
+from jaxmind.scheduling.sequence import NO_SLOT, Sequence
+from jaxmind.scheduling.step import Finish, SchedulerOutput, StepOutput
 
-CLOSED = "the engine is closed: create a new one"
-_METRICS_PATIENCE = 0.1  # Seconds. A step that compiles takes far longer.
+logger = logging.getLogger(__name__)
+
+_SHRINK_STEPS = "free some, or lower max_num_batched_tokens or gpu_memory_utilization"
 
 
-class Work(NamedTuple):
-    """What one step did."""
+class CoreOutput(NamedTuple):
+    """What the core has to tell the output thread."""
 
-    computed: int = 0
-    sampled: int = 0
-    prefill: bool = False
+    finished: dict[int, Finish]  # By sequence id. The core has let go of these.
+    weight_version: int
+    step: SchedulerOutput | None = None
+    output: StepOutput | None = None
 
 
 class EngineCore:
     def __init__(self, runner: Runner, config: EngineConfig) -> None:
-        self.runner = runner
         pacer = None
         if floor := config.num_tokens_per_iter:
-            pacer = Pacer(
-                floor, config.max_prefill_iters or -(-runner.length_limit.tokens // floor)
-            )
-        self.scheduler = Scheduler(runner.limits, pacer)
-        self.open: set[RequestState] = set()  # Submitted, and not yet told that they have finished.
-        self.fatal_error: tuple[FinishReason, str] | None = None  # Why the loop has ended for good.
-        self.weight_version, self.asleep = 0, False
-        # Changes wait here without a lock: a dropped stream cancels from wherever the garbage
-        # collector happens to run, the middle of a step included.
-        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self.on_change: Callable[[], None] = lambda: None
-
+            steps = config.max_prefill_iters or -(-runner.length_limit.tokens // floor)
+            pacer = Pacer(floor, steps)
+        self.runner, self.scheduler = runner, Scheduler(runner.limits, pacer)
+        self.asleep = False
         self._depth = 2 if config.async_scheduling else 1
-        self._live: dict[Sequence, RequestState] = {}
         self._in_flight: deque[InFlight] = deque()
-        self._lock = threading.Lock()
-        self._contended = self._interrupted = self._closed = False
-        self._measure()
+        self._recovery = Recovery(self.scheduler)
+        # The sequences whose KV the last restart dropped, each with its length at that time.
+        self._set_back: dict[Sequence, int] = {}
+        self.measure()
+
+    def step(self) -> CoreOutput:
+        """Complete one step, while the device goes on with the next."""
+        if self._recovery.trial_is_over:
+            self._recovery.next_trial()
+            self._restart()
+        try:
+            with explain_exhaustion("a step", _SHRINK_STEPS):
+                self._fill_pipeline()
+                if not self._in_flight:
+                    return self._output({})
+                flight = self._in_flight.popleft()
+                output = flight.read()
+        except Exception as error:
+            return self._recover(error)
+        ended = advance_guides(flight.step, self.scheduler.seqs, output)
+        finished = self.scheduler.update(flight.step, output, ended)
+        return self._output(finished, flight.step, output)
+
+    def _fill_pipeline(self) -> None:
+        num_programs = len(self.runner.programs.compiled)
+        while True:
+            # Grammars need every earlier token, so only the oldest step can have its masks.
+            if self._in_flight and (oldest := self._in_flight[0]).awaits_masks:
+                masks = self.runner.mask_buffer(oldest)
+                compute_masks(oldest.step, self.scheduler.seqs, masks)
+                self.runner.sample(oldest, masks)
+            # If this step compiled, the next may too, and these results should not wait for it.
+            has_compiled = len(self.runner.programs.compiled) > num_programs
+            if len(self._in_flight) == self._depth or has_compiled:
+                return
+            if (step := self.scheduler.schedule()) is None:
+                return
+            if step.admissions:
+                self.measure()
+            self._in_flight.append(self.runner.execute(step))
+
+    def end(self, seq_ids: Iterable[int], finish: Finish) -> CoreOutput:
+        """An id that the core does not have is reported too, so that its caller always hears."""
+        finished = dict.fromkeys(seq_ids, finish)
+        for seq_id in finished:
+            if seq := self.scheduler.seqs.get(seq_id):
+                self.scheduler.remove(seq, tainted=finish.reason == "error")
+        return self._output(finished)
+
+    def abandon(self, finish: Finish) -> CoreOutput:
+        """End every sequence, without trusting the scheduler's records of them."""
+        finished = dict.fromkeys(self.scheduler.seqs, finish)
+        self.scheduler = Scheduler(self.runner.limits)
+        self._set_back = {}
+        return self._output(finished)
 
     @property
-    def idle(self) -> bool:
-        return self.asleep or not self._live
-
-    def submit(self, generations: list[RequestState]) -> None:
-        self.open.update(generations)
-        self._later(self._add, generations)
-        if self.fatal_error:
-            self._end_open_requests(*self.fatal_error)
-
-    def cancel(self, generations: list[RequestState]) -> None:
-        self._later(self._abort, generations)
-
-    def forget(self, session_kv: SessionKV) -> None:
-        self._later(self._forget, session_kv)
-
-    def step(self) -> Work:
-        """Complete one step."""
-        with self._turn():
-            if self._closed:
-                raise RuntimeError(CLOSED)
-            self._apply_changes()
-            if self.asleep:
-                return Work()
-            self._interrupted = True
-            self._fill_pipeline()
-            work = Work()
-            if self._in_flight:
-                flight = self._in_flight.popleft()
-                results = flight.read()
-                with uninterrupted():
-                    work = self._collect(flight.grants, results)
-            if not self._live:
-                self._in_flight.clear()
-            self._interrupted = False
-            return work
-
-    def metrics(self) -> Metrics:
-        """As of now, or, if a step is taking long, as of its start."""
-        if self._turn().acquire(timeout=_METRICS_PATIENCE):
-            try:
-                self._apply_changes()
-                self._measure()
-            finally:
-                self._lock.release()
-        return self._metrics
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """No step runs meanwhile."""
-        with self._turn():
-            if self.fatal_error:
-                raise RuntimeError(self.fatal_error[1])
-            self._apply_changes()
-            try:
-                yield
-            finally:
-                self._measure()
-                self.on_change()
+    def is_catching_up(self) -> bool:
+        """Whether a sequence is recomputing what the last restart cost it, and has no new token to
+        show yet. Another restart now could go on to starve it."""
+        return any(
+            seq.slot != NO_SLOT and self.scheduler.num_known(seq) == length
+            for seq, length in self._set_back.items()
+            if seq.id in self.scheduler.seqs
+        )
 
     def take_weights(self) -> None:
-        """While paused, after an update. Open requests go on, from KV that is computed anew."""
+        """Use the updated parameters. Open requests go on, from KV that is computed anew."""
         self.runner.take_weights()
-        self.weight_version += 1
-        self._requeue()
-        for generation in self._live.values():
-            generation.note_weights(self.weight_version)
+        self._restart()
 
     def sleep(self) -> None:
-        """While paused."""
+        """Free the KV pool. Open requests wait for `wake`."""
         self.asleep = True
-        self._requeue()
+        self._restart()
         self.runner.free_pool()
 
     def wake(self) -> None:
-        """While paused."""
         if self.asleep:
             self.runner.reset()
             self.asleep = False
 
-    def abandon(self, reason: FinishReason, cause: str) -> None:
-        """End every request, now and in future."""
-        with self._turn():
-            self.fatal_error = self.fatal_error or (reason, cause)
-            self._in_flight.clear()
-            self._live.clear()
-            self.scheduler.clear()
-            self._measure()
-            self._end_open_requests(*self.fatal_error)
-
-    def close(self) -> None:
-        self.abandon("abort", CLOSED)
-        with self._turn():
-            if not self._closed:
-                self._closed = True
-                self.runner.close()
-
-    def _later(self, change: Callable[..., None], argument: object) -> None:
-        if not self.fatal_error:
-            self._inbox.put(partial(change, argument))
-            self.on_change()
-
-    def _turn(self) -> threading.Lock:
-        """The lock. It is not fair, so whoever has just released it first lets a waiter in."""
-        if self._contended and not self._lock.locked():
-            time.sleep(1e-4)
-        self._contended = self._lock.locked()
-        return self._lock
-
-    def _apply_changes(self) -> None:
-        if self.fatal_error:
-            return
-        if self._interrupted:
-            self._rebuild()
-        if not self._inbox.empty():
-            with uninterrupted():
-                while not self._inbox.empty():
-                    self._inbox.get()()
-
-    def _add(self, generations: list[RequestState]) -> None:
-        for generation in generations:
-            if generation.error:
-                self._tell([(generation, generation.end("error", generation.error))])
-            else:
-                self.scheduler.add(generation.seq)
-                self._live[generation.seq] = generation
-                generation.note_weights(self.weight_version)
-
-    def _abort(self, generations: list[RequestState]) -> None:
-        live = [generation for generation in generations if generation.seq in self._live]
-        for generation in live:
-            self._drop(generation.seq)
-        self._tell([(generation, generation.end("abort")) for generation in live])
-
-    def _forget(self, session_kv: SessionKV) -> None:
-        self.scheduler.pool.forget(session_kv.keys)
-
-    def _rebuild(self) -> None:
-        """After Ctrl-C or a failed step nothing on the device can be trusted: recompute it all."""
-        self.runner.reset()
-        self._requeue()
-        self._interrupted = False
-
-    def _requeue(self) -> None:
-        """Forget all KV, and the samples that have not been read."""
-        self._in_flight.clear()
-        self.scheduler.clear()
-        for seq in self._live:
-            self.scheduler.add(seq)
-
-    def _drop(self, seq: Sequence, *, tainted: bool = False) -> None:
-        del self._live[seq]
-        self.scheduler.remove(seq, tainted=tainted)
-
-    def _fill_pipeline(self) -> None:
-        compiled = self.runner.programs.compiled
-        programs = len(compiled)
-        while True:
-            # Grammars need every earlier token, so only the oldest step can have its masks.
-            if self._in_flight and self._in_flight[0].unsampled:
-                self._sample_with_masks(self._in_flight[0])
-            # If this step compiled, the next may too, and these results should not wait for it.
-            if len(self._in_flight) == self._depth or len(compiled) > programs:
-                return
-            if not (step := self.scheduler.schedule()).grants:
-                return
-            for seq in step.admitted:
-                self._live[seq].note_admission()
-            self._measure()
-            self._in_flight.append(self.runner.dispatch(step, self._live))
-
-    def _sample_with_masks(self, flight: InFlight) -> None:
-        """The device runs the flight's forward pass meanwhile."""
-        guides = {
-            row: generation.guide
-            for row, grant in enumerate(flight.grants)
-            if grant.draws and (generation := self._live.get(grant.seq)) and generation.guide
-        }
-        masks = self.runner.room_for_masks(flight)
-        fill_masks(guides, masks)
-        self.runner.sample(flight, masks)
-
-    def _collect(self, grants: list[ScheduledSeq], results: Results) -> Work:
-        for scored in results.scored:
-            if generation := self._live.get(scored.seq):
-                generation.accept_scores(scored)
-        for tapped in results.tapped:
-            if generation := self._live.get(tapped.seq):
-                generation.accept_rows(tapped)
-        computed, sampled, news = 0, 0, []
-        for row, (seq, _, size, draws) in enumerate(grants):
-            computed += size
-            if draws and (generation := self._live.get(seq)):
-                before = len(seq.tokens)
-                seq.pending -= draws
-                if added := generation.accept(results.tokens[row][:draws], results.logprobs, row):
-                    news.append((generation, added))
-                sampled += len(seq.tokens) - before
-                if generation.finish_reason:
-                    self._drop(seq, tainted=generation.finish_reason == "error")
-                elif len(seq.tokens) == seq.max_len:  # Paused, having outgrown its RoPE.
-                    self.scheduler.remove(seq)
-                    generation.switch_rope()
-                    self.scheduler.add(seq, first=True)
-        self._tell(news)
-        prefill = any(size > 1 or start < seq.prompt_len for seq, start, size, _ in grants)
-        return Work(computed, sampled, prefill)
-
-    def _tell(self, news: Iterable[News]) -> None:
-        """Whoever hears of a finish may at once rely on the load and the metrics."""
-        self._measure()
-        for generation, added in news:
-            if added.finish_reason:
-                self.open.remove(generation)
-            generation.tell(added)
-
-    def _end_open_requests(self, reason: FinishReason, cause: str) -> None:
-        with suppress(KeyError):  # Several threads may be here, and each pop is atomic.
-            while generation := self.open.pop():
-                generation.tell(generation.end(reason, cause))
-
-    def _measure(self) -> None:
+    def measure(self) -> None:
+        """Refresh `metrics`, which any thread may read."""
         scheduler, pool = self.scheduler, self.scheduler.pool
         # In pages across all layers, as num_kvcache_blocks counts.
         groups = len(scheduler.limits.windows)
         total, active = pool.size // groups, -(-len(pool.holders) // groups)
         free = len(pool.free) // groups
-        self._metrics = Metrics(
-            total_seqs=len(self._live),
+        self.metrics = Metrics(
+            total_seqs=len(scheduler.seqs),
             active_seqs=len(scheduler.running),
             waiting_seqs=len(scheduler.waiting),
             total_blocks=total,
@@ -299,3 +147,45 @@ class EngineCore:
             compilations=len(self.runner.programs.compiled),
             kernel_backend=self.runner.placement.backend,
         )
+
+    def _output(
+        self,
+        finished: dict[int, Finish],
+        step: SchedulerOutput | None = None,
+        output: StepOutput | None = None,
+    ) -> CoreOutput:
+        if not self.scheduler.seqs:  # What is still in flight is surplus.
+            self._in_flight.clear()
+            self._set_back.clear()
+        self.measure()  # Whoever hears of a finish may at once rely on the metrics.
+        return CoreOutput(finished, self.runner.weight_version, step, output)
+
+    def _restart(self) -> None:
+        """Forget all KV, and the samples that have not been read."""
+        scheduler = self.scheduler
+        self._set_back = {
+            seq: length for seq, length in self._set_back.items() if seq.id in scheduler.seqs
+        } | {seq: scheduler.num_known(seq) for seq in scheduler.running}
+        self._in_flight.clear()
+        scheduler.restart(alone=self._recovery.on_trial)
+
+    def _recover(self, cause: Exception) -> CoreOutput:
+        """After a failed step nothing on the device can be trusted, so all of it is rebuilt."""
+        blamed = self._recovery.blame()
+        logger.error("A step failed, and ends %d requests", len(blamed), exc_info=cause)
+        _forget_frames(cause)
+        error = RequestError(f"a step failed: {cause!r}", "engine_error")
+        error.__cause__ = cause
+        self._restart()
+        for seq in blamed:
+            self.scheduler.remove(seq)
+        self._recovery.next_trial()
+        self._restart()
+        self.runner.reset()
+        return self._output({seq.id: Finish("error", error) for seq in blamed})
+
+
+def _forget_frames(error: BaseException | None) -> None:
+    """The frames of a traceback would keep the failed step's device arrays alive."""
+    while error:
+        error = error.with_traceback(None).__context__

@@ -2,40 +2,47 @@
 
 import numpy as np
 
-from jaxmind.runtime.recipe import Recipe
+from jaxmind.errors import GrammarError, RequestError
 from jaxmind.sampling.constraints import MAX_PHRASE_LEN, Constraints
 from jaxmind.scheduling.sequence import Sequence
-from jaxmind.text.guide import Guide
 from jaxmind.text.masks import allowed_tokens
 
 _BANS = "bad_words, bad_token_ids and the stops that min_tokens holds back"
 
 
-def explain_dead_end(seq: Sequence, recipe: Recipe, guide: Guide | None) -> str:
-    vocab = int(recipe.settings.vocab)
+def explain_dead_end(seq: Sequence) -> RequestError:
+    """The sequence must have left the scheduler."""
+    assert seq.settings
+    vocab, guide = int(seq.settings.vocab), seq.guide
+    if guide:
+        guide.check()
     allowed = allowed_tokens(guide)[:vocab] if guide else np.ones(vocab, bool)
     if guide and not allowed.any():
-        return (
+        return GrammarError(
             "response_format cannot be followed: it demands EOS, or a token that the model lacks, "
             "before its end; leave that token out"
         )
-    if recipe.constraints:
-        banned = _banned(recipe.constraints, seq)
+    if seq.constraints:
+        banned = _banned(seq.constraints, seq)
         allowed[banned[banned < vocab]] = False
     if allowed.any():
-        return (
+        return RequestError(
             "no token could be sampled: the logits are not finite, which float16 or a "
-            "logits_processor can cause"
+            "logits_processor can cause",
+            "internal_error",
         )
     if guide:
-        return f"response_format allows only tokens that are banned: remove some of {_BANS}"
-    return f"bans leave no token to sample: remove some of {_BANS}"
+        return GrammarError(
+            f"response_format allows only tokens that are banned: remove some of {_BANS}"
+        )
+    message = f"bans leave no token to sample: remove some of {_BANS}"
+    return RequestError(message, "all_tokens_banned")
 
 
 def _banned(constraints: Constraints, seq: Sequence) -> np.ndarray:
     """The tokens that `constrain` bans at the end of the sequence."""
     tokens, values, until, phrases, _ = map(np.asarray, constraints)
-    output = [-1] * MAX_PHRASE_LEN + seq.tokens[seq.prompt_len :]
+    output = [-1] * MAX_PHRASE_LEN + seq.tokens[len(seq.request.prompt) :]
     leads, lasts = phrases[:, :-1], phrases[:, -1]
     begun = ((leads == -1) | (leads == output[1 - MAX_PHRASE_LEN :])).all(axis=1)
     is_ban = (values == -np.inf) & (len(seq.tokens) < until)

@@ -1,14 +1,13 @@
-"""Checks prompts and their parameters, and turns them into generations.
+"""Checks requests, and turns each into a sequence for the scheduler and a state for its outputs.
 
-All that can be wrong with a request shows here, before the scheduler has seen it. It raises,
-except that a bad grammar makes generations that have already failed.
+All that can be wrong with a request shows here, in the caller's thread. It raises, except that a
+bad grammar makes states that have already failed.
 """
 
 import math
 import secrets
 import threading
 from collections import abc
-from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 
 import numpy as np
@@ -16,47 +15,27 @@ import xxhash
 
 from jaxmind.config import EngineConfig
 from jaxmind.engine.logs import RowLog
-from jaxmind.engine.request_state import RequestState, Stops
+from jaxmind.engine.request_state import RequestState
+from jaxmind.errors import GrammarError, RequestError
 from jaxmind.models.spec import ModelSpec
+from jaxmind.request import OutputKind, Request
 from jaxmind.response_format import read_response_format
-from jaxmind.runtime.embeddings import EmbedSpan
 from jaxmind.runtime.length_limit import LengthLimit
-from jaxmind.runtime.recipe import OutputKind, Recipe
-from jaxmind.sampling.constraints import FOREVER, Bias, Constraints
+from jaxmind.sampling.constraints import Bias, Constraints
 from jaxmind.sampling.translation import constraints_for, settings_for
 from jaxmind.sampling_params import SamplingParams
-from jaxmind.scheduling.sequence import Sequence, SessionKV
+from jaxmind.scheduling.sequence import RopeSwitch, Sequence
 from jaxmind.text.grammar import GrammarCompiler
-from jaxmind.text.guide import GrammarError, Guide
+from jaxmind.text.guide import Guide
 from jaxmind.text.thinking import OpenThought
 from jaxmind.text.tokenizer import Tokenizer
 from jaxmind.text.transcript import Transcript
-from jaxmind.validation import PromptTooLong, as_array, brief
+from jaxmind.validation import as_array, brief
 
 Prompt = str | abc.Sequence[int] | np.ndarray
 
 # Normalisation can shorten text: composing Hangul turns three characters into one.
 _MAX_SHRINK = 4
-
-
-@dataclass(frozen=True, kw_only=True)
-class Extras:
-    """What a request may ask for beyond SamplingParams."""
-
-    banned_ids: tuple[int, ...] = ()
-    spans: tuple[EmbedSpan, ...] = ()
-    taps: abc.Mapping[OutputKind, int] = field(default_factory=dict)
-    session_kv: SessionKV | None = None
-    keeps_session_kv: bool = False
-    context_len: int | None = None  # Leading tokens of the prompt that are not scored.
-    last_target: tuple[int, ...] = ()
-    decode: abc.Callable[[list[int]], str] | None = None  # In place of the tokenizer's.
-    bans_special_stops: bool = False  # Short of min_tokens, where others are passed over.
-    shows_stop: bool = False  # The caller puts the stop back into the text.
-    first_stream: int = 0  # Of the seed's random streams, one of which goes to each sample.
-
-
-_NO_EXTRAS = Extras()
 
 
 class InputProcessor:
@@ -75,21 +54,26 @@ class InputProcessor:
         self._making_grammars = threading.Lock()
 
     def encode(
-        self, prompts: abc.Sequence[Prompt], *, first: int = 0, add_special_tokens: bool = True
+        self,
+        prompts: abc.Sequence[Prompt],
+        *,
+        first: int | None = None,
+        add_special_tokens: bool = True,
     ) -> list[list[int]]:
-        """Checked token ids for each prompt. Errors count the prompts from `first`."""
+        """Checked token ids for each prompt. If they are part of a longer list, errors count them
+        from `first`."""
+        is_lone = first is None and len(prompts) == 1
+        names = ["the prompt"] if is_lone else _numbered(first or 0, len(prompts))
         texts = {i: prompt for i, prompt in enumerate(prompts) if isinstance(prompt, str)}
         encoded: dict[int, list[int]] = {}
         if texts:
             tokenizer = self.require_tokenizer("a text prompt")
             for i, text in texts.items():
                 if not self.might_fit(text):
-                    raise self._too_long(first + i, f"{len(text)} characters")
+                    raise self._too_long(names[i], f"{len(text)} characters")
             ids = tokenizer.encode(list(texts.values()), add_special_tokens=add_special_tokens)
             encoded = dict(zip(texts, ids, strict=True))
-        return [
-            self._checked(encoded.get(i, prompt), first + i) for i, prompt in enumerate(prompts)
-        ]
+        return [self._checked(encoded.get(i, prompt), names[i]) for i, prompt in enumerate(prompts)]
 
     def might_fit(self, text: str) -> bool:
         """False if the text is too long to be worth tokenizing."""
@@ -103,19 +87,17 @@ class InputProcessor:
         self._check_ids(name, [int(array.min()), int(array.max())] if array.size else [])
         return array.tolist()
 
-    def generations(
-        self, prompt: list[int], params: SamplingParams, index: int, extras: Extras = _NO_EXTRAS
-    ) -> list[RequestState]:
+    def process(self, request: Request) -> list[RequestState]:
         """One for each of the `n` samples. The first alone reports on the prompt."""
+        prompt, params = request.prompt, request.params
         self._check_hooks(params)
-        stops, grammar = self._stops(params, extras), read_response_format(params.response_format)
+        stop_tokens = self._stop_tokens(params)
+        grammar = read_response_format(params.response_format)
         self._check_ids("logit_bias", params.logit_bias or ())
-        self._check_ids("bad_token_ids", extras.banned_ids)
-        constraints = self._constraints(params, stops, len(prompt), extras, bool(grammar))
-        rope = self.spec.rope
-        seed = self._seed(params, prompt, extras)
-        spelt = self.tokenizer.size if self.tokenizer else self.spec.vocab
-        settings = settings_for(params, len(prompt), min(self.spec.vocab, spelt))._replace(
+        self._check_ids("bad_token_ids", request.banned_ids)
+        constraints = self._constraints(request, stop_tokens, guided=grammar is not None)
+        known_tokens = self.tokenizer.size if self.tokenizer else self.spec.vocab
+        settings = settings_for(params, len(prompt), min(self.spec.vocab, known_tokens))._replace(
             constrained=constraints is not None, guided=grammar is not None
         )
         guides: list[Guide | None] = [None] * params.n
@@ -127,57 +109,57 @@ class InputProcessor:
             try:
                 guides = [compiler.guide(grammar, least, thought) for _ in range(params.n)]
             except GrammarError as fault:
-                error = str(fault)
+                error = fault.with_traceback(None)
 
-        generations = []
+        room = max(1, self.length_limit.tokens - len(prompt))
+        seed, states = self._seed(request), []
         for sample, guide in enumerate(guides):
-            key = xxhash.xxh3_64_digest(f"{seed} {extras.first_stream + sample}".encode())
-            high, low = np.frombuffer(key, "<i4")
-            taps, whole = dict(extras.taps), params.prompt_hidden_states and sample == 0
-            if whole or params.hidden_states:
-                taps["hidden_states"] = 0 if whole else len(prompt) - 1
-            recipe = Recipe(
-                settings._replace(key_high=int(high), key_low=int(low)),
-                rope.rope_scale(len(prompt)),
-                constraints,
-                params.logprobs,
-                params.prompt_logprobs if sample == 0 else None,
-                extras.spans,
-                taps,
-                extras.last_target,
+            key = xxhash.xxh3_64_digest(f"{seed} {request.first_stream + sample}".encode())
+            high, low = np.frombuffer(key, "<i4").tolist()
+            outputs = _wanted_outputs(request, sample)
+            seq = Sequence(
+                request,
+                len(prompt) + min(room, params.max_tokens or room),
+                stop_tokens=stop_tokens,
+                rope_scale=self.spec.rope.rope_scale(len(prompt)),
+                rope_switch=self._rope_switch(len(prompt)),
+                missing_outputs=outputs,
+                settings=settings._replace(key_high=high, key_low=low),
+                constraints=constraints,
+                guide=guide,
             )
-            generation = RequestState(
-                self._sequence(prompt, params, recipe, extras),
-                recipe,
-                stops,
-                self._transcript(prompt, params, extras, thought),
-                guide,
-                {tap: self._row_log(tap) for tap in taps},
-            )
-            generation.index, generation.sample, generation.error = index, sample, error
-            generation.hidden_layers = tuple(self._config.hidden_layers)
-            generation.reports_hidden = params.hidden_states
-            generation.reports_prompt_hidden = whole
-            if rope.switch_len and len(prompt) <= rope.switch_len:
-                generation.pause_at(rope.switch_len + 1, rope.rope_scale(rope.switch_len + 1))
-            generations.append(generation)
-        return generations
+            logs: dict[OutputKind, RowLog] = {
+                kind: self._row_log(kind, first)
+                for kind, first in outputs.items()
+                if kind != "logprobs"
+            }
+            transcript = self._transcript(request, thought)
+            states.append(RequestState(seq, sample, transcript, logs, self._config.hidden_layers))
+            if error:
+                states[-1].fail(error)
+        return states
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             raise ValueError(f"{purpose} needs a tokenizer, and this model has none: use token ids")
         return self.tokenizer
 
-    def _seed(self, params: SamplingParams, prompt: list[int], extras: Extras) -> str:
+    def _seed(self, request: Request) -> str:
         """With equal noise, prompts that are alike would mostly get the same completion."""
-        if params.seed is None:
+        if (seed := request.params.seed) is None:
             return secrets.token_hex(8)
         if not self._config.mix_prompt_into_seed:
-            return str(params.seed)
-        digest = xxhash.xxh3_64(np.asarray(prompt, "<i4").tobytes())
-        for span in extras.spans:
+            return str(seed)
+        digest = xxhash.xxh3_64(np.asarray(request.prompt, "<i4").tobytes())
+        for span in request.input_embeds:
             digest.update(np.asarray(span.rows).tobytes())
-        return f"{params.seed} {digest.hexdigest()}"
+        return f"{seed} {digest.hexdigest()}"
+
+    def _rope_switch(self, prompt_len: int) -> RopeSwitch | None:
+        rope = self.spec.rope
+        if rope.switch_len is None or prompt_len > rope.switch_len:
+            return None
+        return RopeSwitch(rope.switch_len + 1, rope.rope_scale(rope.switch_len + 1))
 
     def _check_hooks(self, params: SamplingParams) -> None:
         for asked, hook in (
@@ -188,24 +170,24 @@ class InputProcessor:
             if getattr(params, asked) and not getattr(self._config, hook):
                 raise ValueError(f"{asked} needs an engine that was created with {hook}")
 
-    def _checked(self, prompt: object, index: int) -> list[int]:
+    def _checked(self, prompt: object, name: str) -> list[int]:
         is_list = isinstance(prompt, list | tuple | range) or getattr(prompt, "ndim", 0) == 1
         if not is_list or not isinstance(prompt, abc.Sized):
             raise ValueError(
-                f"prompt {index} must be a string or a flat list of integer token ids, "
-                f"not {brief(prompt)}"
+                f"{name} must be a string or a flat list of integer token ids, not {brief(prompt)}"
             )
         if not len(prompt):
-            raise ValueError(f"prompt {index} is empty: give at least one token")
+            raise ValueError(f"{name} is empty: give at least one token")
         if len(prompt) >= self.length_limit.tokens:
-            raise self._too_long(index, f"{len(prompt)} tokens")
-        return self.token_ids(prompt, f"prompt {index}")
+            raise self._too_long(name, f"{len(prompt)} tokens")
+        return self.token_ids(prompt, name)
 
-    def _too_long(self, index: int, size: str) -> PromptTooLong:
+    def _too_long(self, name: str, size: str) -> RequestError:
         tokens, reason, _, remedy = self.length_limit
-        return PromptTooLong(
-            f"prompt {index} has {size}, which leaves no room for output within "
-            f"{tokens} tokens ({reason}): shorten it, or change {remedy}"
+        return RequestError(
+            f"{name} has {size}, which leaves no room for output within "
+            f"{tokens} tokens ({reason}): shorten it, or change {remedy}",
+            "context_length_exceeded",
         )
 
     def _check_ids(self, where: str, ids: abc.Iterable[int]) -> None:
@@ -213,32 +195,15 @@ class InputProcessor:
             if not 0 <= token < self.spec.vocab:
                 raise ValueError(f"{where} has token id {token}: use 0 to {self.spec.vocab - 1}")
 
-    def _sequence(
-        self, prompt: list[int], params: SamplingParams, recipe: Recipe, extras: Extras
-    ) -> Sequence:
-        room = max(1, self.length_limit.tokens - len(prompt))
-        patched_until = extras.spans[-1].end if extras.spans else 0
-        return Sequence(
-            list(prompt),
-            max_len=len(prompt) + min(room, params.max_tokens or room),
-            salt=recipe.salt,
-            plain_from=FOREVER if recipe.settings.guided else patched_until,
-            shareable=not extras.spans,
-            context_len=extras.context_len,
-            session_kv=extras.session_kv,
-            keeps_session_kv=extras.keeps_session_kv,
-        )
-
-    def _transcript(
-        self, prompt: list[int], params: SamplingParams, extras: Extras, thought: OpenThought | None
-    ) -> Transcript | None:
+    def _transcript(self, request: Request, thought: OpenThought | None) -> Transcript | None:
         if self.tokenizer is None:
             return None
         decode: abc.Callable[[list[int]], str] = self.tokenizer.decode
         if thought and thought.end_tag in self.tokenizer.special_ids:
             # Without the tag, nothing in the text would tell the answer from the thought.
             decode = partial(self._decode_showing, self.tokenizer, thought.end_tag)
-        return Transcript(extras.decode or decode, prompt, params.stop or (), self._special_tokens)
+        stops = request.params.stop or ()
+        return Transcript(request.decode or decode, request.prompt, stops, self._special_tokens)
 
     def _decode_showing(self, tokenizer: Tokenizer, tag: str, ids: list[int]) -> str:
         """Without special tokens, except for `tag`."""
@@ -258,27 +223,26 @@ class InputProcessor:
                 self._grammars = GrammarCompiler(tokenizer, self.spec.vocab, self.eos_ids)
         return self._grammars
 
-    def _row_log(self, tap: OutputKind) -> RowLog:
-        layers = len(self._config.hidden_layers) if tap == "hidden_states" else 1
-        width = self.spec.vocab if tap == "logits" else layers * self.spec.hidden
-        return RowLog(np.empty((0, width), self.dtype))
+    def _row_log(self, kind: OutputKind, first: int) -> RowLog:
+        layers = len(self._config.hidden_layers) if kind == "hidden_states" else 1
+        width = self.spec.vocab if kind == "logits" else layers * self.spec.hidden
+        return RowLog(np.empty((0, width), self.dtype), first)
 
-    def _stops(self, params: SamplingParams, extras: Extras) -> Stops:
+    def _stop_tokens(self, params: SamplingParams) -> frozenset[int]:
         tokens = frozenset(params.stop_token_ids or ())
         self._check_ids("stop_token_ids", tokens)
         if params.stop:
             self.require_tokenizer("stop")
-        eos = frozenset() if params.ignore_eos else self.eos_ids
-        return Stops(tokens | eos, params.min_tokens, extras.shows_stop)
+        return tokens if params.ignore_eos else tokens | self.eos_ids
 
     def _constraints(
-        self, params: SamplingParams, stops: Stops, prompt_len: int, extras: Extras, guided: bool
+        self, request: Request, stop_tokens: frozenset[int], *, guided: bool
     ) -> Constraints | None:
-        bans = [Bias(token, -math.inf) for token in extras.banned_ids]
+        params, bans = request.params, [Bias(token, -math.inf) for token in request.banned_ids]
         if params.min_tokens:
-            until = min(prompt_len + params.min_tokens, self.length_limit.tokens)
-            held = stops.tokens
-            if extras.bans_special_stops and params.stop:
+            until = min(len(request.prompt) + params.min_tokens, self.length_limit.tokens)
+            held = stop_tokens
+            if request.bans_special_stops and params.stop:
                 held |= {t for t, text in self._special_tokens.items() if text in params.stop}
             # A guide holds back the end itself, since only it knows when nothing else is left.
             if guided:
@@ -288,6 +252,22 @@ class InputProcessor:
         if params.bad_words:
             words = _spellings(self.require_tokenizer("bad_words"), tuple(params.bad_words))
         return constraints_for(params, bans, words, processed=bool(self._config.logits_processor))
+
+
+def _numbered(first: int, count: int) -> list[str]:
+    return [f"prompt {index}" for index in range(first, first + count)]
+
+
+def _wanted_outputs(request: Request, sample: int) -> dict[OutputKind, int]:
+    """The first position of each."""
+    params, wanted = request.params, dict(request.outputs)
+    if params.prompt_hidden_states and sample == 0:
+        wanted["hidden_states"] = 0
+    elif params.hidden_states:
+        wanted["hidden_states"] = len(request.prompt) - 1
+    if params.prompt_logprobs is not None and sample == 0 and request.scored_positions:
+        wanted["logprobs"] = request.scored_positions.start
+    return wanted
 
 
 @lru_cache(maxsize=16)

@@ -7,29 +7,56 @@ import numpy as np
 from jaxmind.sampling.sampler import Logprobs
 
 
+def pack_logprobs(logprobs: Logprobs, top: int) -> np.ndarray:
+    """For each token its logprob, and then the id and logprob of each of the `top` likeliest, all
+    as int32 bits. Whoever wants fewer alternatives takes a shorter slice."""
+    chosen, top_tokens, top_values = map(np.asarray, logprobs)
+    packed = np.empty((*chosen.shape, 1 + 2 * top), np.int32)
+    packed[..., 0] = chosen.view(np.int32)
+    packed[..., 1::2], packed[..., 2::2] = (
+        top_tokens[..., :top],
+        top_values[..., :top].view(np.int32),
+    )
+    return packed
+
+
 class LogprobLog:
-    """Each token's log-probability, alone and among the `top` likeliest."""
+    """Rows of `pack_logprobs`. They become Python's floats and dicts only when an API asks."""
 
     def __init__(self, top: int) -> None:
-        self.top = top
-        self.chosen: list[float] = []
-        self.alternatives: list[dict[int, float]] = []
+        self.top, self._width, self._packed = top, 1 + 2 * top, bytearray()
 
-    def extend(self, tokens: list[int], logprobs: Logprobs, first: int = 0) -> None:
-        rows = slice(first, first + len(tokens))
-        chosen = logprobs.chosen[rows].tolist()
-        ids, values = (x[rows, : self.top].tolist() for x in logprobs[1:])
-        self.chosen += chosen
-        for i, token in enumerate(tokens):
-            possible = {t: v for t, v in zip(ids[i], values[i], strict=True) if v > -math.inf}
-            self.alternatives.append(possible | {token: chosen[i]})
+    def __len__(self) -> int:
+        return len(self._packed) // (4 * self._width)
+
+    def extend(self, packed: np.ndarray) -> None:
+        self._packed += packed[:, : self._width].tobytes()
+
+    def chosen(self) -> list[float]:
+        return self._columns(np.float32)[:, 0].tolist()
+
+    def alternatives(self, tokens: list[int]) -> list[dict[int, float]]:
+        """For each of the log's `tokens`, the likeliest tokens and itself."""
+        tops: list[dict[int, float]] = [{} for _ in tokens]
+        if self.top:
+            ids, values = self._columns(np.int32)[:, 1::2], self._columns(np.float32)[:, 2::2]
+            for top, pairs in zip(tops, map(zip, ids.tolist(), values.tolist()), strict=True):
+                top.update((token, value) for token, value in pairs if value > -math.inf)
+        for top, token, value in zip(tops, tokens, self.chosen(), strict=True):
+            top[token] = value
+        return tops
+
+    def _columns(self, dtype: type) -> np.ndarray:
+        return np.frombuffer(self._packed, dtype).reshape(-1, self._width)
 
 
 class RowLog:
-    """An array that grows by rows. One thread may extend it while others read."""
+    """An array with a row for each position from `first`. One thread may extend it while others
+    read."""
 
-    def __init__(self, empty: np.ndarray) -> None:
+    def __init__(self, empty: np.ndarray, first: int = 0) -> None:
         self.rows = self._storage = empty
+        self.first = first
 
     def extend(self, rows: np.ndarray) -> None:
         start, end = len(self.rows), len(self.rows) + len(rows)

@@ -18,7 +18,7 @@ class WeightUpdater:
         tensors = Tensors(params, writer.catalogue)
         for name, header in (tensors.headers or {}).items():
             writer.check_writable(name, header)
-        with self._client.paused():
+        with self._client.paused(drops_kv=True):
             before = writer.writes
             try:
                 if not writer.write(tensors):
@@ -30,11 +30,11 @@ class WeightUpdater:
             finally:
                 if writer.writes > before:
                     with uninterrupted():
-                        for loop in cores:
-                            loop.take_weights()
-            return cores[0].weight_version
+                        for core in cores:
+                            core.take_weights()
+            return cores[0].runner.weight_version
 
     @cached_property
     def _writer(self) -> WeightWriter:
-        models = [loop.runner.model for loop in self._client.cores]
+        models = [core.runner.model for core in self._client.cores]
         return WeightWriter(models, Catalogue(models[0].spec))

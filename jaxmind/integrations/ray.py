@@ -19,7 +19,6 @@ from jaxmind.protocol.field_names import ARRAY_FIELDS
 from jaxmind.protocol.plain import (
     RowParser,
     check_samples,
-    describe_fault,
     engine_failure,
     rehearse,
     seeded,
@@ -111,7 +110,7 @@ class GenerateStage:
             prompt, params, _ = self._parser.parse(row, "arrow", defaults, self._llm)
             self._llm.submit(prompt, params, heard.put)
         except INPUT_FAULTS as error:
-            failure = {"error": describe_fault(error)}
+            failure = {"error": str(error)}
             return lambda: failure
         return lambda: self._result([heard.get() for _ in range(params.n)], params, len(prompt))
 
@@ -125,7 +124,7 @@ class GenerateStage:
     def _result(self, samples: list[Delta], params: SamplingParams, prompt_tokens: int) -> Result:
         samples.sort(key=lambda sample: sample.sample)
         for sample in samples:
-            if cause := engine_failure(sample, self._llm):
+            if cause := engine_failure(sample):
                 raise RuntimeError(cause)
         try:
             check_samples(samples, params)

@@ -1,1 +1,1 @@
-"""LMDeploy's front doors: `pipeline`, and TurboMind's request-level `Engine` under it."""
+"""LMDeploy's API: `pipeline`, and TurboMind's request-level `Engine` under it."""

@@ -6,7 +6,7 @@ A turn joins the conversation once it has been read to its end, unless another h
 from dataclasses import replace
 
 from jaxmind.lmdeploy.conversation import Turn
-from jaxmind.lmdeploy.exchange import Ask, Exchange, Input
+from jaxmind.lmdeploy.exchange import Call, EncodedPrompt, Exchange
 from jaxmind.lmdeploy.response import Response
 
 
@@ -14,23 +14,24 @@ class ChatExchange(Exchange):
     _turn: Turn
     _reply: Response | None = None
 
-    def _encode(self, ask: Ask) -> Input:
-        session = ask.session
+    def _encode(self, call: Call) -> EncodedPrompt:
+        session = call.session
         assert session
-        session.prompt, session.response = ask.prompt, None
-        self._turn = turn = session.conversation.plan(session.history, ask.prompt, ask.variables)
+        session.prompt, session.response = call.prompt, None
+        self._turn = turn = session.conversation.plan(session.history, call.prompt, call.variables)
         place = session.conversation.locate(turn)
-        return Input(turn.tokens[place.step :], place, len(turn.tokens) - turn.kept)
+        return EncodedPrompt(turn.tokens[place.step :], place, len(turn.tokens) - turn.kept)
 
-    def _note(self, ask: Ask, response: Response) -> None:
-        session, failed = ask.session, response.finish_reason == "error"
+    def _note(self, call: Call, response: Response) -> None:
+        session, failed = call.session, response.finish_reason == "error"
         assert session
         reply = replace(response) if failed or not self._reply else self._reply.extend(response)
         self._reply, submitted = reply, self._open.get(0)
-        is_latest = not submitted or (session.running and session.running.generation is submitted)
+        running = session.running
+        is_latest = not submitted or (running and running.state is submitted.state)
         if not response.finish_reason or not is_latest:
             return
         session.response, session.running = reply, None
         if submitted and not failed:
-            session.history.append((ask.prompt, reply.text))
+            session.history.append((call.prompt, reply.text))
             session.conversation.commit(self._turn, session.history, reply.token_ids)

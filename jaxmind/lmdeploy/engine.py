@@ -1,4 +1,4 @@
-"""`Engine`: TurboMind's request-level interface, over loops that run in the background."""
+"""`Engine`: TurboMind's request-level interface, over replicas that run in the background."""
 
 import os
 from dataclasses import asdict, replace
@@ -7,10 +7,10 @@ from typing import Any, Self
 import jax
 
 from jaxmind.checkpoint.finding import find_model
+from jaxmind.engine.callbacks import Callbacks
 from jaxmind.engine.client import total
 from jaxmind.engine.startup import start_engine
 from jaxmind.engine.weight_source import FileWeights
-from jaxmind.lmdeploy.callbacks import Callbacks
 from jaxmind.lmdeploy.dispatcher import Dispatcher
 from jaxmind.lmdeploy.engine_config import OWN_SETTINGS, TurbomindEngineConfig
 from jaxmind.lmdeploy.request import ModelRequest

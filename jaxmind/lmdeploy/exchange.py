@@ -2,31 +2,33 @@
 its requests stays behind in the engine."""
 
 import logging
-from collections.abc import Generator, Mapping
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
-from queue import SimpleQueue
 from threading import Event
 from typing import Any, NamedTuple
 
-from jaxmind.engine.request_state import News, RequestState
+from jaxmind.engine.collector import Collector
+from jaxmind.engine.request_state import RequestState, RequestUpdate
+from jaxmind.errors import code_of
 from jaxmind.interrupts import uninterrupted
-from jaxmind.lmdeploy.dispatcher import Dispatcher
+from jaxmind.lmdeploy.dispatcher import Dispatcher, TurnInput
 from jaxmind.lmdeploy.generation_config import GenerationConfig
 from jaxmind.lmdeploy.histories import SessionParam
 from jaxmind.lmdeploy.prompter import Prompter
-from jaxmind.lmdeploy.response import ErrorCode, Responder, Response
+from jaxmind.lmdeploy.response import Responder, Response
 from jaxmind.lmdeploy.session import Running, Session
-from jaxmind.lmdeploy.status import Refusal, Status
 
 logger = logging.getLogger(__name__)
 
 # Prompts tokenized between two submissions. The device works on earlier ones meanwhile.
-_INTAKE_BATCH = 32
+_BATCH = 32
 
 
 @dataclass(frozen=True)
-class Ask:
+class Call:
+    """One prompt, with the arguments that it was passed with."""
+
     prompt: Any
     config: GenerationConfig
     session: Session | None
@@ -34,10 +36,25 @@ class Ask:
     variables: Mapping[str, Any]  # For the chat template.
 
 
-class Input(NamedTuple):
+class EncodedPrompt(NamedTuple):
     ids: list[int]  # What the engine does not have yet.
     session: SessionParam | None
     input_len: int  # As the response counts it.
+
+
+class _TurnCollector(Collector):
+    """Ends each turn as soon as it finishes, whether or not anybody reads its response."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__(dispatcher.client)
+        self._dispatcher = dispatcher
+        self.turn_ends: dict[RequestState, Event] = {}
+
+    def receive(self, update: RequestUpdate) -> None:
+        if update.finish_reason:
+            self._dispatcher.end_turn(update.state)
+            self.turn_ends.pop(update.state).set()
+        super().receive(update)
 
 
 class Exchange:
@@ -47,88 +64,77 @@ class Exchange:
         self._dispatcher, self._prompter = dispatcher, prompter
         self._streaming = streaming
         self._max_log_len = 2**31 - 1 if max_log_len is None else max_log_len
-        self._responses: SimpleQueue[Response] = SimpleQueue()
-        self._open: dict[int, RequestState] = {}
+        self._collector = _TurnCollector(dispatcher)
+        self._open: dict[int, Responder] = {}
+        self._never_run: deque[Response] = deque()  # For prompts that the engine does not get.
 
-    def start(self, asks: list[Ask]) -> Generator[Response, None, None]:
+    def start(self, calls: list[Call]) -> Generator[Response, None, None]:
         """Work begins now, and not once somebody iterates."""
         self._dispatcher.client.check_open()
-        responses: Generator[Any, None, None] = self._run(asks)
+        responses: Generator[Any, None, None] = self._run(calls)
         next(responses)
         return responses
 
-    def _run(self, asks: list[Ask]) -> Generator[Response | None, None, None]:
+    def _run(self, calls: list[Call]) -> Generator[Response | None, None, None]:
         # A session can abort only what has been submitted.
-        size = len(asks) if asks and asks[0].session else _INTAKE_BATCH
+        size = len(calls) if calls and calls[0].session else _BATCH
         try:
-            taken, unfinished = self._submit(asks[:size], 0), len(asks)
+            self._submit(calls[:size], 0)
             yield None
-            while unfinished:
-                if taken < len(asks) and self._responses.empty():
-                    taken += self._submit(asks[taken : taken + size], taken)
-                    continue
-                response = self._responses.get()
-                self._note(asks[response.index], response)
-                if response.finish_reason:
-                    unfinished -= 1
-                    self._open.pop(response.index, None)
-                yield response
+            for first in range(size, len(calls), size):
+                yield from self._responses(calls, self._collector.ready())
+                self._submit(calls[first : first + size], first)
+            yield from self._responses(calls, self._collector.wait())
         finally:
-            self._dispatcher.client.cancel(self._open.values())
+            self._collector.cancel()
 
-    def _submit(self, asks: list[Ask], first: int) -> int:
-        client = self._dispatcher.client
-        for index, ask in enumerate(asks, first):
-            logger.info("Prompt %d: %.*s", index, self._max_log_len, ask.prompt)
-            if ask.session:
-                ask.session.interrupt()
+    def _submit(self, calls: list[Call], first: int) -> None:
+        for index, call in enumerate(calls, first):
+            logger.info("Prompt %d: %.*s", index, self._max_log_len, call.prompt)
+            if call.session:
+                call.session.interrupt()
         with uninterrupted():  # Or a session might stay claimed by a turn that never runs.
-            prepared = [(ask, self._prepare(ask, i)) for i, ask in enumerate(asks, first)]
-            ready = [(ask.session, running) for ask, running in prepared if running]
-            for session, running in ready:
-                self._open[running.generation.index] = running.generation
-                if session:
-                    session.running = running
-            client.submit([running.generation] for _, running in ready)
-        return len(asks)
+            states = [self._begin(call, index) for index, call in enumerate(calls, first)]
+            self._collector.submit([[state] for state in states if state])
 
-    def _prepare(self, ask: Ask, index: int) -> Running | None:
-        """None if the response is already settled."""
-        inputs, input_len = self._dispatcher.inputs, 0
+    def _begin(self, call: Call, index: int) -> RequestState | None:
+        """None if the prompt is answered without the engine."""
+        inputs, config, input_len = self._dispatcher.inputs, call.config, 0
         try:
-            ids, place, input_len = self._encode(ask)
-            length = len(ids) + (place.step if place else 0)
-            if ask.config.max_new_tokens is None and length >= inputs.length_limit.tokens:
-                self._responses.put(Response("", 0, input_len, "length", index=index))
+            ids, session, input_len = self._encode(call)
+            length = len(ids) + (session.step if session else 0)
+            if config.max_new_tokens is None and length >= inputs.length_limit.tokens:
+                self._never_run.append(Response("", 0, input_len, "length", index=index))
                 return None
-            include_stop, settled = ask.config.include_stop_str_in_output, Event()
-            responder = Responder(index, input_len, inputs.tokenizer, include_stop=include_stop)
-            listener = partial(self._hear, responder, settled)
-            generation = self._dispatcher.prepare(ids, (), place, ask.config, listener)
-        except (Refusal, ValueError) as error:
-            self._responses.put(Response.failure(_code_of(error), str(error), 0, input_len, index))
+            turn = TurnInput(ids, (), session, config, self._streaming, index)
+            state = self._dispatcher.begin_turn(turn)
+        except ValueError as error:
+            self._never_run.append(
+                Response.failure(code_of(error), str(error), 0, input_len, index)
+            )
             return None
-        generation.index, generation.streaming = index, self._streaming
-        return Running(generation, settled)
+        self._open[index] = Responder(state, input_len, inputs.tokenizer)
+        self._collector.turn_ends[state] = ended = Event()
+        if call.session:
+            call.session.running = Running(state, ended)
+        return state
 
-    def _encode(self, ask: Ask) -> Input:
-        ids = self._prompter.encode(ask.prompt, ask.preprocess, ask.variables)
-        return Input(ids, None, len(ids))
+    def _responses(self, calls: list[Call], updates: Iterator[RequestUpdate]) -> Iterator[Response]:
+        while self._never_run:
+            response = self._never_run.popleft()
+            self._note(calls[response.index], response)
+            yield response
+        for update in updates:
+            index = update.state.request.index
+            if answer := self._open[index].respond(update):
+                self._note(calls[index], answer)
+                if answer.finish_reason:
+                    del self._open[index]
+                yield answer
 
-    def _note(self, ask: Ask, response: Response) -> None:
+    def _encode(self, call: Call) -> EncodedPrompt:
+        ids = self._prompter.encode(call.prompt, call.preprocess, call.variables)
+        return EncodedPrompt(ids, None, len(ids))
+
+    def _note(self, call: Call, response: Response) -> None:
         """Runs in the reader's thread, just before it gets `response`."""
-
-    def _hear(self, responder: Responder, settled: Event, news: News) -> None:
-        if response := responder.respond(news):
-            self._responses.put(response)
-            if response.finish_reason:
-                settled.set()
-
-
-def _code_of(error: Exception) -> ErrorCode:
-    match error:
-        case Refusal(status=Status.TOO_LONG):
-            return "context_length_exceeded"
-        case Refusal(status=Status.CONFLICT):
-            return "request_conflict"
-    return "invalid_request"

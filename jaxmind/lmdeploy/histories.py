@@ -1,13 +1,13 @@
-"""What sessions keep between turns. Tokens and embeddings last until the session ends; its KV is
-only a memo, which the pool may evict at any time."""
+"""What sessions keep between turns. Tokens and embeddings last until the session ends; the pool
+may evict its KV at any time."""
 
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass, field, replace
 
-from jaxmind.lmdeploy.status import Refusal, Status
-from jaxmind.runtime.embeddings import EmbedSpan, clip_spans
-from jaxmind.scheduling.sequence import SessionKV
+from jaxmind.errors import RequestError
+from jaxmind.lmdeploy.status import Status
+from jaxmind.request import EmbedSpan, SessionKV, clip_spans
 from jaxmind.validation import brief, check_flag, check_int
 
 
@@ -43,8 +43,7 @@ class History:
             self,
             tokens=self.tokens[:step],
             spans=clip_spans(self.spans, 0, step),
-            session_kv=self.session_kv
-            and self.session_kv._replace(length=min(self.session_kv.length, step)),
+            session_kv=self.session_kv and self.session_kv.truncated(step),
         )
 
 
@@ -68,10 +67,11 @@ class Sessions:
         """Begin a turn, and return the history that it builds on. `release` must follow."""
         with self._lock:
             if param.id in self._busy:
-                raise Refusal(Status.CONFLICT, f"session {param.id!r} has a request in flight")
+                message = f"session {param.id!r} has a request in flight"
+                raise RequestError(message, "request_conflict")
             history = History() if param.start_flag else self._stored.get(param.id)
             if history is None:
-                raise Refusal(Status.INVALID, f"there is no session {param.id!r}: set start_flag")
+                raise RequestError(f"there is no session {param.id!r}: set start_flag")
             self._busy[param.id] = False
             return history.rewound(int(param.step))
 

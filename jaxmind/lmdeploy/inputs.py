@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmind.engine.input_processor import InputProcessor
-from jaxmind.lmdeploy.status import Refusal, Status
-from jaxmind.runtime.embeddings import EmbedSpan
+from jaxmind.errors import RequestError
+from jaxmind.request import EmbedSpan
 from jaxmind.validation import as_array, brief, check_names
 
 _NAMES = ("input_ids", "input_embeddings", "input_embedding_ranges")
@@ -55,12 +55,12 @@ def check_length(tokens: int, inputs: InputProcessor) -> None:
         raise too_long(f"{tokens} tokens", inputs)
 
 
-def too_long(size: str, inputs: InputProcessor) -> Refusal:
+def too_long(size: str, inputs: InputProcessor) -> RequestError:
     limit = inputs.length_limit
-    return Refusal(
-        Status.TOO_LONG,
+    return RequestError(
         f"history and input have {size}, and the limit is {limit.tokens} tokens ({limit.reason}): "
         f"shorten them, or change {limit.remedy}",
+        "context_length_exceeded",
     )
 
 

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxmind.engine.request_state import News, RequestState
+from jaxmind.engine.request_state import RequestState, RequestUpdate
 from jaxmind.lmdeploy.status import Status
-from jaxmind.lmdeploy.tensors import Tensors
+from jaxmind.lmdeploy.tensors import OutputTensors
+from jaxmind.scheduling.sequence import Sequence
 
 logger = logging.getLogger(__name__)
 
@@ -39,17 +40,17 @@ class RequestMetrics:
 
     def __init__(self) -> None:
         self.enqueue_time = int(time.time() * 1e6)
-        self._generation: RequestState | None = None
+        self._seq: Sequence | None = None
 
     @property
     def scheduled_time(self) -> int:
         """When the request first ran; 0 until then."""
-        return int((self._generation.scheduled_at or 0) * 1e6) if self._generation else 0
+        return int((self._seq.scheduled_at or 0) * 1e6) if self._seq else 0
 
     @property
     def cached_tokens(self) -> int:
         """Tokens of history and input whose KV was already there."""
-        return self._generation.cached_tokens if self._generation else 0
+        return self._seq.num_cached_tokens if self._seq else 0
 
     def __repr__(self) -> str:
         names = ("enqueue_time", "scheduled_time", "cached_tokens")
@@ -64,7 +65,7 @@ class RequestOutput:
         self, notify: Callable[[], None] | None, started: threading.Event, *, metrics: bool
     ) -> None:
         self.metrics = RequestMetrics() if metrics else None
-        self._tensors = Tensors()
+        self._tensors = OutputTensors()
         self.tensors: dict[str, np.ndarray] = self._tensors.by_name
         self._notify, self._started = notify, started
         self._state: State | None = None
@@ -131,16 +132,17 @@ class RequestOutput:
         if self._state is None and not self._started.is_set():
             logger.warning("Waiting for an engine that has not been started: call engine.start()")
 
-    def _begin(self, generation: RequestState) -> None:
-        self._tensors.begin(generation)
+    def _begin(self, state: RequestState) -> None:
+        self._tensors.begin(state)
         if self.metrics:
-            self.metrics._generation = generation
+            self.metrics._seq = state.seq
 
-    def _hear(self, news: News) -> None:
-        generation, added = news
-        seq_len = 0 if generation.scheduled_at is None else len(generation.seq.tokens)
-        self._tensors.update(added, seq_len)
-        self._post(State(_STATUSES[added.finish_reason], seq_len, added.error or ""))
+    def _update(self, update: RequestUpdate) -> None:
+        state, seq_len = update.state, 0
+        if state.seq.scheduled_at is not None:
+            seq_len = len(state.request.prompt) + len(state.tokens)
+        self._tensors.update(update, seq_len)
+        self._post(State(_STATUSES[update.finish_reason], seq_len, str(update.error or "")))
 
     def _post(self, state: State) -> None:
         with self._changed:

@@ -14,7 +14,7 @@ from jaxmind.lmdeploy.chat_exchange import ChatExchange
 from jaxmind.lmdeploy.chat_template import ChatTemplateConfig
 from jaxmind.lmdeploy.engine import Engine
 from jaxmind.lmdeploy.engine_config import OWN_SETTINGS, TurbomindEngineConfig
-from jaxmind.lmdeploy.exchange import Ask, Exchange
+from jaxmind.lmdeploy.exchange import Call, Exchange
 from jaxmind.lmdeploy.generation_config import GenerationConfig
 from jaxmind.lmdeploy.perplexity import cross_entropies
 from jaxmind.lmdeploy.prompter import Prompter, is_textual
@@ -81,9 +81,9 @@ class Pipeline:
         """A Response for one prompt, or a list of them, in order, for a list."""
         single, batch = _as_batch(prompts)
         variables = _template_variables(self.infer, adapter_name, keywords)
-        asks = self._asks(batch, gen_config, None, do_preprocess, variables)
-        with closing(self._start(Exchange, asks, streaming=False)) as finished:
-            bar = tqdm(finished, "Generating", len(asks), unit="seq", disable=not use_tqdm)
+        calls = self._calls(batch, gen_config, None, do_preprocess, variables)
+        with closing(self._start(Exchange, calls, streaming=False)) as finished:
+            bar = tqdm(finished, "Generating", len(calls), unit="seq", disable=not use_tqdm)
             responses = sorted(bar, key=lambda response: response.index)
         return responses[0] if single else responses
 
@@ -105,8 +105,8 @@ class Pipeline:
         """
         _, batch = _as_batch(prompts)
         variables = _template_variables(self.stream_infer, adapter_name, keywords)
-        asks = self._asks(batch, gen_config, sessions, do_preprocess, variables)
-        return self._start(Exchange, asks, streaming=stream_response)
+        calls = self._calls(batch, gen_config, sessions, do_preprocess, variables)
+        return self._start(Exchange, calls, streaming=stream_response)
 
     def chat(
         self,
@@ -123,8 +123,8 @@ class Pipeline:
         """
         session = self.session() if session is None else session
         variables = _template_variables(self.chat, adapter_name, keywords)
-        asks = self._asks([prompt], gen_config, [session], True, variables)
-        responses = self._start(ChatExchange, asks, streaming=stream_response)
+        calls = self._calls([prompt], gen_config, [session], True, variables)
+        responses = self._start(ChatExchange, calls, streaming=stream_response)
         if stream_response:
             return responses
         for _ in responses:
@@ -151,14 +151,14 @@ class Pipeline:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _asks(
+    def _calls(
         self,
         prompts: list[Any],
         gen_config: Configs,
         sessions: Session | Sequence[Session] | None,
         preprocess: bool,
         variables: Mapping[str, Any],
-    ) -> list[Ask]:
+    ) -> list[Call]:
         check_flag("do_preprocess", preprocess)
         if isinstance(gen_config, list | tuple):
             configs = [self._own_copy(config) for config in gen_config]
@@ -169,7 +169,7 @@ class Pipeline:
             if len(each) != len(prompts):
                 raise ValueError(f"{name} has {len(each)} items for {len(prompts)} prompts")
         return [
-            Ask(prompt, config, owner, preprocess, variables)
+            Call(prompt, config, owner, preprocess, variables)
             for prompt, config, owner in zip(prompts, configs, owners, strict=True)
         ]
 
@@ -192,10 +192,10 @@ class Pipeline:
         return sessions
 
     def _start(
-        self, kind: type[Exchange], asks: list[Ask], *, streaming: bool
+        self, kind: type[Exchange], calls: list[Call], *, streaming: bool
     ) -> Generator[Response, None, None]:
         check_flag("stream_response", streaming)
-        return kind(self._dispatcher, self._prompter, streaming, self._max_log_len).start(asks)
+        return kind(self._dispatcher, self._prompter, streaming, self._max_log_len).start(calls)
 
 
 pipeline = Pipeline

@@ -1,20 +1,30 @@
-"""`ModelRequest`: from a caller's tensors to a submitted generation, or to a refusal."""
+"""`ModelRequest`: from a caller's tensors to a submitted request, or to a refusal."""
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxmind.engine.request_state import RequestState
+from jaxmind.engine.callbacks import Callbacks
+from jaxmind.engine.request_state import RequestState, RequestUpdate
 from jaxmind.interrupts import uninterrupted
-from jaxmind.lmdeploy.callbacks import Callbacks
-from jaxmind.lmdeploy.dispatcher import Dispatcher
+from jaxmind.lmdeploy.dispatcher import Dispatcher, TurnInput
 from jaxmind.lmdeploy.generation_config import GenerationConfig
 from jaxmind.lmdeploy.histories import SessionParam
 from jaxmind.lmdeploy.inputs import read_inputs
 from jaxmind.lmdeploy.output import RequestOutput, State
-from jaxmind.lmdeploy.status import Refusal, Status
+from jaxmind.lmdeploy.status import Status, status_of_refusal
 from jaxmind.validation import brief, check_instance
+
+
+class _Receiver(NamedTuple):
+    dispatcher: Dispatcher
+    output: RequestOutput
+
+    def receive(self, update: RequestUpdate) -> None:
+        if update.finish_reason:
+            self.dispatcher.end_turn(update.state)
+        self.output._update(update)
 
 
 class ModelRequest:
@@ -50,15 +60,14 @@ class ModelRequest:
         grammar, self._grammar, self._latest = self._grammar, None, None
         try:
             config = config.snapshot(grammar)
-            ids, spans = read_inputs(tensors, dispatcher.inputs)
+            ids, embeds = read_inputs(tensors, dispatcher.inputs)
+            turn = TurnInput(ids, embeds, session, config, bool(stream_output))
             with uninterrupted():  # Or the session might stay claimed by a turn that never runs.
-                generation = dispatcher.prepare(ids, spans, session, config, output._hear)
-                generation.streaming, self._latest = bool(stream_output), generation
-                output._begin(generation)
-                dispatcher.client.submit([[generation]])
-        except (Refusal, ValueError) as error:
-            status = error.status if isinstance(error, Refusal) else Status.INVALID
-            output._post(State(status, 0, str(error)))
+                self._latest = state = dispatcher.begin_turn(turn)
+                output._begin(state)
+                dispatcher.client.submit([[state]], _Receiver(dispatcher, output))
+        except ValueError as error:
+            output._post(State(status_of_refusal(error), 0, str(error)))
         except KeyboardInterrupt:
             # Nobody would hear of the request, and its session would be busy.
             self.cancel()
@@ -69,7 +78,6 @@ class ModelRequest:
         """Ends the latest request with CANCEL, unless it has finished."""
         if latest := self._latest:
             self._dispatcher.client.cancel([latest])
-            self._dispatcher.client.apply_changes()
 
     def end(
         self, session_id: Hashable, callback: Callable[[Status], object] | None = None

@@ -1,20 +1,29 @@
-"""What a pipeline gives back, and how a generation's news becomes that."""
+"""What a pipeline gives back, and how the engine's updates become that."""
 
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, Self
 
 import numpy as np
 
-from jaxmind.engine.request_state import News, RequestState
+from jaxmind import errors
+from jaxmind.engine.request_state import RequestState, RequestUpdate
 from jaxmind.outputs import FinishReason
-from jaxmind.response_format import blames_response_format
-from jaxmind.runtime.recipe import OutputKind
+from jaxmind.request import OutputKind
 from jaxmind.text.detokenizer import Detokenizer
 from jaxmind.text.tokenizer import Tokenizer
 
 ErrorCode = Literal[
     "invalid_request", "context_length_exceeded", "request_conflict", "internal_error"
 ]
+_LMDEPLOY_CODES: dict[errors.ErrorCode, ErrorCode] = {
+    "invalid_request": "invalid_request",
+    "grammar_error": "invalid_request",
+    "all_tokens_banned": "invalid_request",
+    "context_length_exceeded": "context_length_exceeded",
+    "request_conflict": "request_conflict",
+    "internal_error": "internal_error",
+    "engine_error": "internal_error",
+}
 
 
 @dataclass
@@ -37,10 +46,16 @@ class Response:
 
     @classmethod
     def failure(
-        cls, code: ErrorCode, message: str, generated: int, input_len: int, index: int
+        cls, code: errors.ErrorCode, message: str, generated: int, input_len: int, index: int
     ) -> Self:
         return cls(
-            "", generated, input_len, "error", index=index, error_code=code, error_message=message
+            "",
+            generated,
+            input_len,
+            "error",
+            index=index,
+            error_code=_LMDEPLOY_CODES[code],
+            error_message=message,
         )
 
     def extend(self, other: "Response") -> Self:
@@ -55,62 +70,52 @@ class Response:
 class Responder:
     """Leaves out the stop: tokens are held back for as long as they may be part of one."""
 
-    def __init__(
-        self, index: int, input_len: int, tokenizer: Tokenizer | None, *, include_stop: bool
-    ) -> None:
-        self._index, self._input_len = index, input_len
-        self._tokenizer, self._include_stop = tokenizer, include_stop
+    def __init__(self, state: RequestState, input_len: int, tokenizer: Tokenizer | None) -> None:
+        self.state, self._input_len, self._tokenizer = state, input_len, tokenizer
         self._shown = 0
         self._logprobs: list[dict[int, float]] = []  # Of the tokens not yet shown.
 
-    def respond(self, news: News) -> Response | None:
-        generation, added = news
-        if added.finish_reason == "error":
-            cause = added.error or ""
-            code: ErrorCode = (
-                "invalid_request" if blames_response_format(cause) else "internal_error"
-            )
-            return Response.failure(code, cause, self._shown, self._input_len, self._index)
-        seq, text = generation.seq, added.text
-        shown = len(seq.tokens) - seq.prompt_len
-        if self._include_stop and added.finish_reason:
-            text += self._stop_text(generation)
-        elif generation.transcript:
-            shown = generation.transcript.cleared
-        elif generation.stop_token is not None:
-            shown -= 1
-        self._logprobs += added.top_logprobs or []
-        if not (text or shown > self._shown or added.finish_reason):
+    def respond(self, update: RequestUpdate) -> Response | None:
+        request, text, shown = self.state.request, update.text, update.num_visible
+        if update.finish_reason == "error" and (error := update.error):
+            counts = self._shown, self._input_len
+            return Response.failure(error.code, str(error), *counts, request.index)
+        if request.shows_stop and update.finish_reason:
+            text, shown = text + self._stop_text(), len(self.state.tokens)
+        if update.logprobs is not None:
+            self._logprobs += update.logprobs.alternatives(update.token_ids)
+        if not (text or shown > self._shown or update.finish_reason):
             return None
 
-        tokens = seq.tokens[seq.prompt_len + self._shown : seq.prompt_len + shown]
+        tokens = self.state.tokens[self._shown : shown]
         logprobs, self._logprobs = self._logprobs[: len(tokens)], self._logprobs[len(tokens) :]
         self._shown = shown
         return Response(
             text,
             shown,
             self._input_len,
-            added.finish_reason,
+            update.finish_reason,
             tokens,
-            None if added.top_logprobs is None else logprobs,
-            self._rows(generation, "logits"),
-            self._rows(generation, "last_hidden_state"),
-            self._index,
+            None if update.logprobs is None else logprobs,
+            self._rows("logits"),
+            self._rows("last_hidden_state"),
+            request.index,
         )
 
-    def _stop_text(self, generation: RequestState) -> str:
-        word = (generation.transcript and generation.transcript.stop) or ""
-        if generation.stop_token is None or not self._tokenizer:
+    def _stop_text(self) -> str:
+        state = self.state
+        word = (state.transcript and state.transcript.stop) or ""
+        if state.stop_token is None or not self._tokenizer:
             return word
-        *before, stop = generation.seq.tokens
+        *before, stop = state.request.prompt + state.tokens
         detokenizer = Detokenizer(self._tokenizer.decode_with_special, before)
         token = detokenizer.push([stop]) + detokenizer.flush()
         # A stop word may begin in the text and end with the stop token.
         return word if word.endswith(token) else token
 
-    def _rows(self, generation: RequestState, tap: OutputKind) -> np.ndarray | None:
+    def _rows(self, kind: OutputKind) -> np.ndarray | None:
         """Up to the row that predicts the last token shown."""
-        if tap not in generation.taps:
+        if (log := self.state.row_logs.get(kind)) is None:
             return None
-        end = generation.seq.prompt_len - 1 + self._shown
-        return generation.taps[tap].rows[: max(0, end - generation.recipe.taps[tap])]
+        end = len(self.state.request.prompt) - 1 + self._shown
+        return log.rows[: max(0, end - log.first)]

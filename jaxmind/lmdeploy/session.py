@@ -14,8 +14,8 @@ _session_ids = count(1)
 
 
 class Running(NamedTuple):
-    generation: RequestState
-    settled: Event
+    state: RequestState
+    ended: Event
 
 
 class Session:
@@ -35,13 +35,13 @@ class Session:
     def abort(self) -> None:
         """End the reply under way with the finish reason "abort"."""
         if running := self.running:
-            self.dispatcher.client.cancel([running.generation])
+            self.dispatcher.client.cancel([running.state])
 
     def interrupt(self) -> None:
         """Abort a reply that nobody has read to its end, and leave it out of the chat."""
         if running := self.running:
             self.abort()
-            running.settled.wait()
+            running.ended.wait()
             self.running = None
 
     def close(self) -> None:

@@ -2,6 +2,8 @@
 
 from enum import IntEnum
 
+from jaxmind.errors import code_of
+
 
 class Status(IntEnum):
     """Every status but OK is final."""
@@ -15,9 +17,7 @@ class Status(IntEnum):
     CANCEL = 8
 
 
-class Refusal(Exception):
-    """A request that never reaches the scheduler, and changes nothing."""
-
-    def __init__(self, status: Status, message: str) -> None:
-        super().__init__(message)
-        self.status = status
+def status_of_refusal(error: ValueError) -> Status:
+    """For a request that never reached the scheduler."""
+    statuses = {"context_length_exceeded": Status.TOO_LONG, "request_conflict": Status.CONFLICT}
+    return statuses.get(code_of(error), Status.INVALID)

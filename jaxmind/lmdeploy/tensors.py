@@ -1,14 +1,13 @@
-"""A request's output tensors, kept up with its generation."""
+"""A request's output tensors, kept up with its updates."""
 
 import numpy as np
 
 from jaxmind.engine.logs import RowLog
-from jaxmind.engine.request_state import RequestState
-from jaxmind.outputs import Completion
+from jaxmind.engine.request_state import RequestState, RequestUpdate
 from jaxmind.sampling_params import MAX_LOGPROBS
 
 
-class Tensors:
+class OutputTensors:
     """`output_ids` and `sequence_length` are filled in place. The others hold only valid rows,
     and are replaced in `by_name` as they grow."""
 
@@ -20,19 +19,19 @@ class Tensors:
         self._logs: dict[str, RowLog] = {}
         self._length = 0
 
-    def begin(self, generation: RequestState) -> None:
-        seq = generation.seq
-        self.by_name["output_ids"] = np.zeros(generation.max_len, np.int32)
-        self._append(seq.tokens)
-        self._logs = {str(tap): log for tap, log in generation.taps.items()}
-        if generation.recipe.top is not None:
+    def begin(self, state: RequestState) -> None:
+        self.by_name["output_ids"] = np.zeros(state.seq.max_len, np.int32)
+        self._append(state.request.prompt)
+        self._logs = {str(kind): log for kind, log in state.row_logs.items()}
+        if state.request.params.logprobs is not None:
             self._logs |= {name: RowLog(rows) for name, rows in _logprob_rows([]).items()}
         self._publish()
 
-    def update(self, added: Completion, seq_len: int) -> None:
-        self._append(added.token_ids)
-        if added.top_logprobs:
-            for name, rows in _logprob_rows(added.top_logprobs).items():
+    def update(self, update: RequestUpdate, seq_len: int) -> None:
+        self._append(update.token_ids)
+        if update.logprobs:
+            tops = update.logprobs.alternatives(update.token_ids)
+            for name, rows in _logprob_rows(tops).items():
                 self._logs[name].extend(rows)
         self._publish()
         self.by_name["sequence_length"][0] = seq_len

@@ -3,9 +3,10 @@
 from typing import Any
 
 from jaxmind.outputs import Completion
-from jaxmind.response_format import blames_response_format
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+# The failures that a client can mend, each with the field to blame.
+_FIELDS_AT_FAULT = {"grammar_error": "response_format", "all_tokens_banned": "bad_words"}
 
 # What the contents of a request or a row can raise. Anything else is our fault.
 INPUT_FAULTS = (ValueError, OverflowError, RecursionError)
@@ -31,9 +32,5 @@ def check_outcome(completion: Completion) -> None:
     if completion.finish_reason == "abort":
         raise ApiError(completion.error or "the request was cancelled", 503)
     if completion.finish_reason == "error":
-        cause = str(completion.error)
-        if blames_response_format(cause):
-            raise ApiError(cause, param="response_format")
-        if cause.startswith("bans"):
-            raise ApiError(cause, param="bad_words")
-        raise ApiError(cause, 500)
+        field = _FIELDS_AT_FAULT.get(str(completion.error_code))
+        raise ApiError(str(completion.error), 400 if field else 500, param=field)

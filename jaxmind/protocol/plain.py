@@ -131,16 +131,11 @@ def check_samples(samples: Sequence[Completion], params: SamplingParams) -> None
             )
 
 
-def engine_failure(sample: Delta, llm: "LLM") -> str | None:
+def engine_failure(sample: Delta) -> str | None:
     """Why the sample failed, if that says nothing about its row."""
-    if sample.finish_reason == "abort" or (sample.error and not llm.healthy):
+    if sample.finish_reason == "abort" or sample.error_code == "engine_error":
         return sample.error or "the engine dropped a request"
     return None
-
-
-def describe_fault(error: Exception) -> str:
-    # The engine numbers the prompts of a call, and each row is a call of its own.
-    return str(error).replace("prompt 0 ", "the prompt ", 1)
 
 
 def _flattened(fields: dict[str, Any]) -> dict[str, Any]:

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from jaxmind.errors import code_of
 from jaxmind.protocol.errors import INPUT_FAULTS, ApiError
 from jaxmind.protocol.fields import Fields
 from jaxmind.protocol.reader import open_request, read_chat, read_sampling, refuse_the_rest
 from jaxmind.sampling_params import MAX_SAMPLES, SamplingParams
 from jaxmind.text.messages import ROLES, standard_role
-from jaxmind.validation import PromptTooLong, brief, check_choice
+from jaxmind.validation import brief, check_choice
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
@@ -65,7 +66,7 @@ def parse_request(
         raise
     except INPUT_FAULTS as error:
         # Clients shorten a conversation and try again when they see this code.
-        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+        code = "context_length_exceeded" if code_of(error) == "context_length_exceeded" else None
         raise ApiError(str(error), code=code) from None
 
 

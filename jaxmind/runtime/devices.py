@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import TP, Placement
 from jaxmind.models.families import overflows_float16
+from jaxmind.runtime.forks import refuse_forked_jax
 from jaxmind.validation import brief, check_int
 from pallas_kernels.backends import Backend, obstacle
 
@@ -31,6 +32,7 @@ _started_with: float | None = None
 def start_backend(memory_fraction: float, *, preallocate: bool = True) -> None:
     """JAX fixes its share of each GPU when it starts. Unless the user has chosen one, use ours."""
     global _started_with
+    refuse_forked_jax()
     if backends_are_initialized():
         return
     ours = {}

@@ -16,17 +16,20 @@ from tqdm import tqdm
 
 from jaxmind.config import EngineConfig
 from jaxmind.models.decoder import Decoder
-from jaxmind.runtime import steps
+from jaxmind.runtime import slot_state, steps
 from jaxmind.runtime.buckets import REPORT_ROWS, Buckets
 from jaxmind.runtime.devices import own_jax_settings
-from jaxmind.runtime.platforms import platform_defaults
 from jaxmind.runtime.program_store import ProgramStore
+from jaxmind.runtime.slot_state import ADMISSION_WIDTH, SlotState
 from jaxmind.sampling.constraints import Constraints
 from jaxmind.sampling.processor import trace_once
+from jaxmind.sampling.settings import Settings
+from jaxmind.scheduling.limits import Limits
 
 ORDINARY_TOP = 20  # Alternatives that every warm program can report.
 # Up to here XLA's tuned matmuls beat cuBLAS, by 5% on an 8B model. At 128 rows they lose.
 _TUNED_ROWS = 8
+_PAGE_ENTRIES = 512  # Written at once. A decode step adds at most about one for each row.
 # These shape no stored program, so engines that differ only in them share those.
 _HOST_SETTINGS = {
     "async_scheduling",
@@ -48,40 +51,40 @@ class Key(NamedTuple):
     kind: Literal[
         "forward",
         "embedded_forward",
+        "decode_forward",
         "sample",
         "decode",
         "score",
         "gather",
         "logits",
-        "install",
+        "admit",
+        "write_history",
+        "write_page_table",
+        "install_constraints",
         "copy_page",
     ]
     size: int = 0
     top: int = ORDINARY_TOP
 
 
-class Shapes(NamedTuple):
-    pages: int  # Page 0 included.
-    max_len: int
-    row_width: int
-
-
 class Programs:
-    def __init__(self, model: Decoder, config: EngineConfig, shapes: Shapes) -> None:
+    def __init__(self, model: Decoder, config: EngineConfig, limits: Limits, max_len: int) -> None:
         self.buckets = Buckets.covering(config)
         self.compiled: dict[Key, Compiled] = {}
-        self._config, self._shapes, self._placement = config, shapes, model.placement
+        self._config, self._limits, self._placement = config, limits, model.placement
         self.hidden, self.mask_words = model.spec.hidden, -(-model.spec.vocab // 32)
+        self.max_pages = limits.pages_for(max_len)
         weights, self._structure = jax.tree.flatten(model)
         self._weights = [
             jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=w.sharding) for w in weights
         ]
-        self.caches = model.abstract_caches(shapes.pages * config.kvcache_block_size)
-        self.slots = self._slots(config.slots)
+        self.caches = model.abstract_caches((limits.pages + 1) * limits.page_size)  # With page 0.
+        self.state = self._abstract_state(max_len, model.spec.vocab)
         processor = config.logits_processor
-        self._processor = processor and trace_once(processor, model.spec.vocab, shapes.max_len)
+        self._processor = processor and trace_once(processor, model.spec.vocab, max_len)
         layout = [(path, w.shape, w.dtype) for path, w in jax.tree.leaves_with_path(model)]
         settings = [item for item in vars(config).items() if item[0] not in _HOST_SETTINGS]
+        shapes = limits.pages, limits.bursts, max_len
         self._store = ProgramStore(model.placement, model.spec, layout, settings, shapes)
 
     def __getitem__(self, key: Key) -> Compiled:
@@ -89,20 +92,23 @@ class Programs:
             self.compiled[key] = self._store.load(self._name(key)) or self._compilation(key)()
         return self.compiled[key]
 
-    def burst(self, rows: int) -> int:
-        """Tokens per decode dispatch: enough to hide the host, few enough to waste little."""
-        if self._config.decode_burst:
-            return self._config.decode_burst
-        bursts = platform_defaults(self._placement.platform).bursts
-        return next(length for most_rows, length in bursts if rows <= most_rows)
+    def write_key(self, table: str) -> Key:
+        """The program that writes entries into this table of the slot state."""
+        if table == "history":
+            return Key("write_history", self._limits.tokens)
+        return Key("write_page_table", _PAGE_ENTRIES)
 
     def ordinary(self) -> list[Key]:
-        """All that generation needs, short of embeddings, reports and many alternatives."""
+        """All that generation needs, short of embeddings, prompt outputs and many alternatives."""
         return [  # The slowest to compile go first.
             *(Key("decode", size) for size in self.buckets.decode_rows.sizes),
             *(Key("sample", size) for size in self.buckets.sample_rows.sizes),
             *(Key("forward", size) for size in self.buckets.tokens.sizes),
-            Key("install"),
+            *(Key("decode_forward", size) for size in self.buckets.sample_rows.sizes),
+            Key("admit"),
+            self.write_key("history"),
+            self.write_key("page_table"),
+            Key("install_constraints"),
             Key("copy_page"),
         ]
 
@@ -144,26 +150,31 @@ class Programs:
 
     def _signature(self, key: Key) -> tuple[Wrapped, tuple[Any, ...]]:
         kind, size, top = key
-        weights, caches, slots, array = self._weights, self.caches, self.slots, self._array
-        rows = array(min(size, self._config.slots), self._shapes.row_width)
+        weights, caches, state, array = self._weights, self.caches, self.state, self._array
+        num_slots, layers = self._limits.slots, self._config.hidden_layers
+        rows, chunk = array(min(size, num_slots), 3), REPORT_ROWS.sizes[-1]
         whole, pool = self._placement.sharding(), jax.tree.map(lambda x: x.sharding, caches)
-        paged: dict[str, Any] = {"page_size": self._config.kvcache_block_size}
-        chunk, layers = REPORT_ROWS.sizes[-1], self._config.hidden_layers
+        paged: dict[str, Any] = {"page_size": self._limits.page_size}
         drawing: dict[str, Any] = {"top": top, "processor": self._processor}
         states = partial(self._hidden, layers=1 + len(layers))
+        in_place = partial(jax.jit, donate_argnums=0, out_shardings=whole)
         match kind:
-            case "forward" | "embedded_forward":
-                step = self._jit(steps.forward, [1], (pool, whole, whole), layers=layers, **paged)
-                input_embeds = () if kind == "forward" else (self._hidden(size),)
-                return step, (weights, caches, slots, rows, array(size), *input_embeds)
+            case "forward" | "embedded_forward" | "decode_forward":
+                static = {"size": None if kind == "decode_forward" else size, "layers": layers}
+                outputs = pool, whole, whole, whole
+                step = self._jit(steps.forward, [1, 2], outputs, **static, **paged)
+                embeds = None
+                if kind == "embedded_forward":
+                    embeds = steps.InputEmbeds(array(size, dtype=bool), self._hidden(size))
+                return step, (weights, caches, state, rows, embeds)
             case "sample":
                 step = self._jit(steps.sample, [1], whole, **drawing)
-                hidden, masks = self._hidden(self._config.slots), array(size, self.mask_words)
-                return step, (weights, slots, rows, hidden, masks)
+                hidden, masks = self._hidden(num_slots), array(size, self.mask_words)
+                return step, (weights, state, rows, hidden, masks)
             case "decode":
-                static = {"burst": self.burst(size), **drawing, **paged}
+                static = {"burst": self._limits.burst(size), **drawing, **paged}
                 step = self._jit(steps.decode, [1, 2], (pool, whole, whole), **static)
-                return step, (weights, caches, slots, rows)
+                return step, (weights, caches, state, rows)
             case "score":
                 step = self._jit(steps.score, [], whole, top=top)
                 return step, (weights, states(chunk), array(size))
@@ -173,9 +184,15 @@ class Programs:
             case "logits":
                 step = self._jit(steps.logits, [], whole, rows=size)
                 return step, (weights, states(chunk))
-            case "install":
-                step = jax.jit(steps.install, donate_argnums=0, out_shardings=whole)
-                return step, (slots, array(), tuple(self._slots()))
+            case "admit":
+                return in_place(slot_state.admit), (state, array(num_slots, ADMISSION_WIDTH))
+            case "write_history":
+                return in_place(slot_state.write_entries), (state.history, array(size, 3))
+            case "write_page_table":
+                return in_place(slot_state.write_entries), (state.page_table, array(size, 3))
+            case "install_constraints":
+                arguments = state, array(3), self._abstract_constraints()
+                return in_place(slot_state.install_constraints), arguments
             case "copy_page":
                 step = jax.jit(
                     partial(steps.copy_page, **paged), donate_argnums=0, out_shardings=pool
@@ -211,10 +228,21 @@ class Programs:
     def _hidden(self, rows: int, layers: int = 1) -> Any:
         return self._array(rows, layers * self.hidden, dtype=self._placement.dtype)
 
-    def _slots(self, *leading: int) -> steps.Slots:
-        row = Constraints.build()
-        tables = jax.tree.map(lambda x: self._array(*leading, *x.shape, dtype=x.dtype), row)
-        return steps.Slots(self._array(*leading, self._shapes.max_len), tables)
+    def _abstract_state(self, max_len: int, vocab: int) -> SlotState:
+        column = partial(self._array, self._limits.slots)
+        return SlotState(
+            num_computed=column(),
+            rope_scale=column(dtype=jnp.float32),
+            settings=column(len(Settings._fields)),
+            page_table=column(len(self._limits.windows) * self.max_pages),
+            history=column(max_len),
+            token_counts=column(vocab),
+            constraints=self._abstract_constraints(self._limits.slots),
+        )
+
+    def _abstract_constraints(self, *leading: int) -> Constraints:
+        empty = Constraints.build()
+        return jax.tree.map(lambda x: self._array(*leading, *x.shape, dtype=x.dtype), empty)
 
 
 def top_width(top: int | None) -> int:

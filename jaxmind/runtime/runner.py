@@ -1,8 +1,8 @@
-"""Owns the weights and the device state. `dispatch` starts a step; only `InFlight.read` waits."""
+"""Owns the weights and the device state. `execute` starts a step; only `InFlight.read` waits."""
 
+import sys
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import jax
 import numpy as np
@@ -10,207 +10,248 @@ import numpy as np
 from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import zeros_like
 from jaxmind.models.decoder import Decoder
+from jaxmind.request import EmbedSpan
 from jaxmind.runtime.devices import allow_host_transfers, own_jax_settings
 from jaxmind.runtime.length_limit import length_limit
 from jaxmind.runtime.memory import count_pages
-from jaxmind.runtime.packing import Packer, pack_input_embeds, pack_tokens
 from jaxmind.runtime.platforms import platform_defaults
-from jaxmind.runtime.programs import Key, Programs, Shapes, top_width
-from jaxmind.runtime.prompt_outputs import PromptOutputs, Scored, Tapped
-from jaxmind.runtime.recipe import Owners, Recipe
-from jaxmind.runtime.steps import Samples
-from jaxmind.sampling.sampler import Logprobs
+from jaxmind.runtime.programs import Key, Programs, top_width
+from jaxmind.runtime.prompt_outputs import PromptOutputs
+from jaxmind.runtime.slot_state import pack_admissions, page_entries, token_entries
+from jaxmind.runtime.steps import InputEmbeds, Samples
+from jaxmind.sampling.sampler import FAILED
 from jaxmind.scheduling.limits import Limits, capacity
-from jaxmind.scheduling.sequence import ScheduledSeq, SchedulerOutput, Sequence
+from jaxmind.scheduling.step import PageCopy, SchedulerOutput, StepOutput
 from pallas_kernels.paged_attention import Cache
-
-
-class Results(NamedTuple):
-    """A step's results, on the host."""
-
-    tokens: list[list[int]]  # By row, then by draw.
-    logprobs: Logprobs | None
-    scored: list[Scored]
-    tapped: list[Tapped]
-
-
-class Unsampled(NamedTuple):
-    """A forward pass, and what it takes to sample from it."""
-
-    rows: np.ndarray
-    last_hidden: jax.Array
 
 
 @dataclass
 class InFlight:
-    grants: list[ScheduledSeq]
-    top: int | None  # The most alternatives that a row wants; None if none wants logprobs.
-    unsampled: Unsampled | None = None  # Until `Runner.sample` has been given grammars' masks.
-    tokens: jax.Array | None = None  # [rows, draws]
-    logprobs: Logprobs | None = None
-    reports: PromptOutputs | None = None
+    """A step that the device has been given."""
 
-    def expect(self, samples: Samples) -> None:
-        self.unsampled, self.tokens = None, samples.tokens
-        self.logprobs = None if self.top is None else samples.logprobs
+    step: SchedulerOutput
+    weight_version: int
+    last_hidden: jax.Array | None = None  # Kept until the step has sampled.
+    samples: Samples | None = None
+    prompt_outputs: PromptOutputs | None = None
+
+    @property
+    def awaits_masks(self) -> bool:
+        return self.last_hidden is not None
+
+    def set_samples(self, samples: Samples) -> None:
+        if self.step.num_logprobs is None:
+            samples = samples._replace(logprobs=None)  # type: ignore[arg-type]
         # Asked for later, the copy would queue behind the next step.
-        jax.copy_to_host_async((self.tokens, self.logprobs))
+        self.last_hidden, self.samples = None, jax.copy_to_host_async(samples)
 
-    @allow_host_transfers()
-    def read(self) -> Results:
-        assert self.unsampled is None
-        tokens = [] if self.tokens is None else np.asarray(self.tokens).tolist()
-        scored, tapped = self.reports.read() if self.reports else ([], [])
-        return Results(tokens, jax.device_get(self.logprobs), scored, tapped)
+    def read(self) -> StepOutput:
+        assert not self.awaits_masks
+        rows = len(self.step.slots)
+        if self.samples is None:
+            tokens, counts, logprobs = np.zeros((rows, 1), np.int32), np.zeros(rows, int), None
+        else:
+            tokens, counts, logprobs = jax.tree.map(lambda x: np.asarray(x)[:rows], self.samples)
+        is_failure = tokens == FAILED
+        failed = is_failure.any(axis=1)
+        counts = np.where(failed, is_failure.argmax(axis=1), counts)
+        prompt_outputs = tuple(self.prompt_outputs.read()) if self.prompt_outputs else ()
+        return StepOutput(tokens, counts, failed, self.weight_version, logprobs, prompt_outputs)
 
 
 class Runner:
+    """The thread that calls `execute`, `sample` and `read` must allow transfers to and from the
+    host."""
+
     def __init__(self, model: Decoder, config: EngineConfig) -> None:
         self.model, self.placement = model, model.placement
-        page_size, limit = config.kvcache_block_size, length_limit(model.spec, config)
-        windows = model.spec.cache_groups.windows
-        limits = Limits(
+        limit, windows = length_limit(model.spec, config), model.spec.cache_groups.windows
+        defaults, burst = platform_defaults(self.placement.platform), config.decode_burst
+        self.limits = Limits(
             tokens=config.max_num_batched_tokens,
             slots=config.slots,
             pages=count_pages(model, config, limit.tokens) * len(windows),
-            page_size=page_size,
+            page_size=config.kvcache_block_size,
             prefix_caching=config.enable_prefix_caching,
+            bursts=((sys.maxsize, burst),) if burst else defaults.bursts,
             windows=windows,
         )
         # A second way to size the pool would clash with the one that was given.
         remedy = config.with_aliases(next(iter(config.pool_settings), "num_kvcache_blocks"))
-        self.length_limit = limit.capped(capacity(limits), "what the KV pool holds", remedy)
+        self.length_limit = limit.capped(capacity(self.limits), "what the KV pool holds", remedy)
 
-        self.take_weights()
-        self._packer = Packer(config.slots, len(windows), -(-self.length_limit.tokens // page_size))
-        shapes = Shapes(limits.pages + 1, self.length_limit.tokens, self._packer.width)
-        self.programs = Programs(model, config, shapes)
-        self.limits = replace(limits, burst=self.programs.burst)
+        self.weight_version, self._weights = 0, jax.tree.leaves(model)
+        self.programs = Programs(model, config, self.limits, self.length_limit.tokens)
         self.caches: list[Cache] = []
         self._no_masks: dict[int, jax.Array] = {}  # Resident, so only grammars pay for an upload.
         # Reused, since touching fresh megabytes takes longer than filling them.
         self._masks = np.zeros((config.slots, self.programs.mask_words), np.int32)
-        if config.enforce_eager or not platform_defaults(self.placement.platform).warms_up:
+        if config.enforce_eager or not defaults.warms_up:
             self.reset()
         else:
             self.warm_up()
 
+    def execute(self, step: SchedulerOutput) -> InFlight:
+        """Start a step. If it has guided rows it stops short of sampling, until `sample`."""
+        self._update_slots(step)
+        self._copy_pages(step.copies_before)
+        flight = InFlight(step, self.weight_version)
+        if step.is_burst:
+            bucket = self.programs.buckets.decode_rows.fit(len(step.slots))
+            flight.set_samples(self._decode(self._rows(step, bucket), step.num_logprobs))
+        else:
+            hidden, last_hidden = self._forward(*self._forward_inputs(step))
+            if step.max_samples.any():
+                flight.last_hidden = last_hidden
+                if not len(step.guided_rows):
+                    self.sample(flight)
+            if ranges := step.output_ranges:
+                flight.prompt_outputs = PromptOutputs(self.programs, self._weights, hidden, ranges)
+        self._copy_pages(step.copies_after)
+        return flight
+
+    def mask_buffer(self, flight: InFlight) -> np.ndarray:
+        """A row for each of the step's, and then padding. Every earlier step must have been read.
+
+        Rows hold leftovers, which the sampler ignores unless a row is guided.
+        """
+        return self._masks[: self._sample_bucket(flight.step)]
+
+    def sample(self, flight: InFlight, masks: np.ndarray | None = None) -> None:
+        """Complete a step. This must precede the next `execute`, which feeds on its samples."""
+        step, last_hidden = flight.step, flight.last_hidden
+        assert last_hidden is not None
+        rows = self._rows(step, self._sample_bucket(step))
+        flight.set_samples(self._sample(rows, last_hidden, step.num_logprobs, masks))
+
     def take_weights(self) -> None:
-        """Follow the model's parameters, which an update replaces."""
+        """Follow the model's parameters, which an update has replaced."""
         self._weights = jax.tree.leaves(self.model)
+        self.weight_version += 1
 
     def reset(self) -> None:
         """Start afresh. A call that fails half-way takes its donated arrays with it."""
-        _delete(self.caches)
+        if self.caches:
+            self.free_pool()
         with own_jax_settings(self.placement):
-            self.caches, self._slots = zeros_like((self.programs.caches, self.programs.slots))
+            self.caches, self.state = zeros_like((self.programs.caches, self.programs.state))
+        jax.block_until_ready(self.caches)  # So that a lost device shows here.
 
     def free_pool(self) -> None:
         """Until `reset`. The steps under way are awaited, since they hold on to it."""
         with suppress(RuntimeError, ValueError):  # One that failed has lost its arrays already.
             jax.block_until_ready(self.caches)
-        _delete([self.caches, self._slots])
+        _delete([self.caches, self.state])
 
     def close(self) -> None:
-        _delete([self.caches, self._slots, self._weights, self._no_masks])
+        _delete([self.caches, self.state, self._weights, self._no_masks])
 
+    @allow_host_transfers()
     def warm_up(self) -> None:
         """Compile while the pool's memory is free for tuning, then run each bucket on padding."""
-        self.programs.compile_all(self.programs.ordinary())
+        keys = self.programs.ordinary()
+        self.programs.compile_all(keys)
         self.reset()
-        buckets, padding = self.programs.buckets, self._packer.rows([], self.limits.slots)
-        for size in reversed(buckets.tokens.sizes):
-            _, last_hidden = self._forward([], padding[:size], size, {})
-        for size in buckets.sample_rows.sizes:
-            self._sample(Unsampled(padding[:size], last_hidden), None)
-        for size in buckets.decode_rows.sizes:
-            self._decode([], size, None)
+        for key in sorted(keys, key=lambda key: key.kind == "sample"):  # After a forward pass.
+            rows = self._padding(min(key.size, self.limits.slots))
+            if key.kind in ("forward", "decode_forward"):
+                _, last_hidden = self._forward(key, rows)
+            elif key.kind == "sample":
+                self._sample(rows, last_hidden, None, None)
+            elif key.kind == "decode":
+                self._decode(rows, None)
         jax.block_until_ready(self.caches)
 
-    @allow_host_transfers()
-    def dispatch(self, step: SchedulerOutput, owners: Owners) -> InFlight:
-        """Start a step. If a grammar guides one of its draws, it stops short of sampling."""
-        for seq in step.admitted:
-            self._admit(seq, owners[seq].recipe)
-        self._copy_pages(step.copies_before)
-        grants, buckets = step.grants, self.programs.buckets
-        drawing = [owners[grant.seq].recipe for grant in grants if grant.draws]
-        flight = InFlight(grants, max([r.top for r in drawing if r.top is not None], default=None))
+    # What the host sends.
 
-        # A decode program does exactly one thing, the length of its burst included.
-        if step.only_decodes and self.programs.burst(len(grants)) in [g.draws for g in grants]:
-            flight.expect(self._decode(grants, buckets.decode_rows.fit(len(grants)), flight.top))
-        else:
-            bucket = buckets.tokens.fit(sum(grant.size for grant in grants))
-            sample_bucket = buckets.sample_rows.fit(len(grants))
-            rows = self._packer.rows(grants, max(min(bucket, self.limits.slots), sample_bucket))
-            hidden, last_hidden = self._forward(grants, rows[:bucket], bucket, owners)
-            if drawing:
-                flight.unsampled = Unsampled(rows[:sample_bucket], last_hidden)
-                if not any(recipe.settings.guided for recipe in drawing):
-                    self.sample(flight)
-            if any(grant.seq.report_from is not None for grant in grants):
-                flight.reports = PromptOutputs(self.programs, self._weights, hidden, grants, owners)
-        self._copy_pages(step.copies_after)
-        return flight
+    def _update_slots(self, step: SchedulerOutput) -> None:
+        if admissions := step.admissions:
+            packed = pack_admissions(admissions, self.limits.slots)
+            self.state = self.programs[Key("admit")](self.state, packed)
+            self._write("history", token_entries(admissions))
+        for slot, _, tokens, _, settings, constraints in admissions:
+            if settings and constraints:
+                place = np.array([slot, len(tokens), settings.prompt_len], np.int32)
+                install = self.programs[Key("install_constraints")]
+                self.state = install(self.state, place, constraints)
+        if step.new_pages:
+            self._write("page_table", page_entries(step.new_pages, self.programs.max_pages))
 
-    def room_for_masks(self, flight: InFlight) -> np.ndarray:
-        """A row for each grant, and then padding. Every earlier flight must have been read.
+    def _write(self, table: str, entries: np.ndarray) -> None:
+        key = self.programs.write_key(table)
+        for first in range(0, len(entries), key.size):
+            some, padded = entries[first : first + key.size], self._padding(key.size)
+            padded[: len(some)] = some
+            written = self.programs[key](getattr(self.state, table), padded)
+            self.state = self.state._replace(**{table: written})
 
-        Rows hold leftovers, which the sampler ignores unless a row is guided.
-        """
-        assert flight.unsampled
-        return self._masks[: len(flight.unsampled.rows)]
-
-    @allow_host_transfers()
-    def sample(self, flight: InFlight, masks: np.ndarray | None = None) -> None:
-        """Complete a flight. This must precede the next dispatch, which feeds on its samples."""
-        assert flight.unsampled
-        flight.expect(self._sample(flight.unsampled, flight.top, masks))
-
-    def _admit(self, seq: Sequence, recipe: Recipe) -> None:
-        self._packer.assign(seq.slot, recipe.settings, recipe.rope_scale)
-        if recipe.constraints is not None:
-            history = np.zeros(self.length_limit.tokens, np.int32)
-            history[: len(seq.tokens)] = seq.tokens
-            row = history, recipe.constraints
-            self._slots = self.programs[Key("install")](self._slots, np.int32(seq.slot), row)
-
-    def _copy_pages(self, pairs: list[tuple[int, int]]) -> None:
+    def _copy_pages(self, pairs: list[PageCopy]) -> None:
         for pair in pairs:
             self.caches = self.programs[Key("copy_page")](self.caches, np.array(pair, np.int32))
 
+    def _padding(self, size: int) -> np.ndarray:
+        rows = np.zeros((size, 3), np.int32)
+        rows[:, 0] = self.limits.slots
+        return rows
+
+    def _rows(self, step: SchedulerOutput, bucket: int) -> np.ndarray:
+        rows = self._padding(bucket)
+        rows[: len(step.slots)].T[:] = step.slots, step.num_tokens, step.max_samples
+        return rows
+
+    def _sample_bucket(self, step: SchedulerOutput) -> int:
+        return self.programs.buckets.sample_rows.fit(len(step.slots))
+
+    def _forward_inputs(self, step: SchedulerOutput) -> tuple[Key, np.ndarray, InputEmbeds | None]:
+        total = int(step.num_tokens.sum())
+        if total == len(step.slots) and not step.input_embeds:
+            bucket = self._sample_bucket(step)
+            return Key("decode_forward", bucket), self._rows(step, bucket), None
+        bucket = self.programs.buckets.tokens.fit(total)
+        rows = self._rows(step, min(bucket, self.limits.slots))
+        if step.input_embeds:
+            return Key("embedded_forward", bucket), rows, _pack_embeds(step.input_embeds, bucket)
+        return Key("forward", bucket), rows, None
+
+    # The programs. Each rebinds the state that it donates.
+
     def _forward(
-        self, grants: list[ScheduledSeq], rows: np.ndarray, bucket: int, owners: Owners
+        self, key: Key, rows: np.ndarray, embeds: InputEmbeds | None = None
     ) -> tuple[jax.Array, jax.Array]:
-        key, inputs = Key("forward", bucket), [pack_tokens(grants, bucket)]
-        if (input_embeds := pack_input_embeds(grants, owners, inputs[0])) is not None:
-            key, inputs = Key("embedded_forward", bucket), [*inputs, input_embeds]
-        self.caches, hidden, last_hidden = self.programs[key](
-            self._weights, self.caches, self._slots, rows, *inputs
+        self.caches, self.state, hidden, last_hidden = self.programs[key](
+            self._weights, self.caches, self.state, rows, embeds
         )
         return hidden, last_hidden
 
     def _sample(
-        self, unsampled: Unsampled, top: int | None, masks: np.ndarray | None = None
+        self, rows: np.ndarray, last_hidden: jax.Array, top: int | None, masks: np.ndarray | None
     ) -> Samples:
-        bucket = len(unsampled.rows)
+        bucket = len(rows)
         if masks is None and bucket not in self._no_masks:
             blank = np.zeros((bucket, self.programs.mask_words), np.int32)
             self._no_masks[bucket] = jax.device_put(blank, self.placement.sharding())
-        self._slots, samples = self.programs[Key("sample", bucket, top_width(top))](
+        self.state, samples = self.programs[Key("sample", bucket, top_width(top))](
             self._weights,
-            self._slots,
-            *unsampled,
+            self.state,
+            rows,
+            last_hidden,
             self._no_masks[bucket] if masks is None else masks,
         )
         return samples
 
-    def _decode(self, grants: list[ScheduledSeq], bucket: int, top: int | None) -> Samples:
-        self.caches, self._slots, samples = self.programs[Key("decode", bucket, top_width(top))](
-            self._weights, self.caches, self._slots, self._packer.rows(grants, bucket)
+    def _decode(self, rows: np.ndarray, top: int | None) -> Samples:
+        self.caches, self.state, samples = self.programs[Key("decode", len(rows), top_width(top))](
+            self._weights, self.caches, self.state, rows
         )
         return samples
+
+
+def _pack_embeds(spans: list[EmbedSpan], size: int) -> InputEmbeds:
+    is_given = np.zeros(size, bool)
+    vectors = np.zeros((size, spans[0].rows.shape[1]), spans[0].rows.dtype)
+    for span in spans:
+        is_given[span.start : span.end], vectors[span.start : span.end] = True, span.rows
+    return InputEmbeds(is_given, vectors)  # type: ignore[arg-type]
 
 
 def _delete(arrays: object) -> None:

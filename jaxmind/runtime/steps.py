@@ -1,4 +1,8 @@
-"""What runs on the device: pure functions that take the state and return it."""
+"""What runs on the device: pure functions that take the state and return it.
+
+A step's only input from the host is `rows`: for each row its slot, the tokens to compute and the
+most to sample. A row of padding computes none: it reads nothing, and writes only to page 0.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,119 +11,125 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmind.layers.batch import PagedBatch
-from jaxmind.models.decoder import Decoder
-from jaxmind.runtime.packing import ON_DEVICE, Rows, unpack
+from jaxmind.models.decoder import EMBEDDED, Decoder
+from jaxmind.runtime.slot_state import SlotState
 from jaxmind.sampling import sampler
-from jaxmind.sampling.constraints import Constraints, constrain
+from jaxmind.sampling.constraints import GENERATED, MAX_PHRASE_LEN, constrain
 from jaxmind.sampling.processor import Processor, SequenceState, process
 from jaxmind.sampling.sampler import Logprobs
+from jaxmind.sampling.settings import Settings
 from pallas_kernels.paged_attention import Cache, unravel
 
 
-class Slots(NamedTuple):
-    """Each running sequence's row. Samples are fed back from `history` without a host trip."""
-
-    history: Int32[Array, "slots max_len"]
-    constraints: Constraints
-
-
 class Samples(NamedTuple):
-    tokens: Int32[Array, "rows draws"]
+    tokens: Int32[Array, "rows burst"]  # Past a row's count, zeros.
+    counts: Int32[Array, " rows"]
     logprobs: Logprobs
 
 
-Decoded = tuple[list[Cache], Slots, Samples]
+class InputEmbeds(NamedTuple):
+    is_given: Bool[Array, " tokens"]
+    vectors: Float[Array, "tokens hidden"]
 
 
 def forward(
     model: Decoder,
     caches: list[Cache],
-    slots: Slots,
-    packed: Int32[Array, "rows width"],
-    tokens: Int32[Array, " tokens"],
-    input_embeds: Float[Array, "tokens hidden"] | None = None,
+    state: SlotState,
+    rows: Int32[Array, "rows 3"],
+    embeds: InputEmbeds | None = None,
     *,
+    size: int | None,
     page_size: int,
     layers: Sequence[int],
-) -> tuple[list[Cache], Float[Array, "tokens states"], Float[Array, "slots hidden"]]:
-    """Run a ragged batch. Returns every token's final hidden state with those of `layers` beside
-    it, and each row's last."""
-    rows, index = _unpack(model, packed), jnp.arange(len(tokens))
-    row, offset = unravel(rows.size, index)
-    batch = PagedBatch(
-        position=rows.start[row] + offset,
-        rope_scale=rows.rope_scale[row],
-        row=row,
-        live=index < rows.size.sum(),
-        query_lens=rows.size,
-        kv_lens=rows.start + rows.size,
-        page_tables=tuple(rows.page_tables),
-        page_size=page_size,
-    )
-    hidden, caches = model(_fill_tokens(tokens, slots, rows, batch), caches, batch, input_embeds)
-    last = jnp.pad(jnp.cumsum(rows.size) - 1, (0, len(slots.history) - len(packed)))
-    return caches, jnp.hstack([hidden[layer] for layer in (-1, *layers)]), hidden[-1][last]
+) -> tuple[list[Cache], SlotState, Float[Array, "tokens states"], Float[Array, "slots hidden"]]:
+    """Run a ragged batch, padded to `size` tokens. None means one token for each row, and takes
+    the decode kernel.
+
+    Returns every token's final hidden state with those of `layers` beside it, and each row's last.
+    """
+    slot, num_tokens, _ = rows.T
+    start, rope_scale, page_tables = _locate(model, state, slot)
+    if size is None:
+        batch = _decode_batch(start, num_tokens > 0, rope_scale, page_tables, page_size)
+    else:
+        row, offset = unravel(num_tokens, jnp.arange(size))
+        batch = PagedBatch(
+            position=start[row] + offset,
+            rope_scale=rope_scale[row],
+            row=row,
+            live=jnp.arange(size) < num_tokens.sum(),
+            query_lens=num_tokens,
+            kv_lens=start + num_tokens,
+            page_tables=page_tables,
+            page_size=page_size,
+        )
+    tokens = _input_tokens(state, slot, batch)
+    if embeds is None:
+        hidden, caches = model(tokens, caches, batch)
+    else:
+        tokens = jnp.where(embeds.is_given, EMBEDDED, tokens)
+        hidden, caches = model(tokens, caches, batch, embeds.vectors)
+    last = jnp.pad(jnp.cumsum(num_tokens) - 1, (0, len(state.history) - len(rows)))
+    states = jnp.hstack([hidden[layer] for layer in (-1, *layers)])
+    return caches, _advance(state, slot, num_tokens), states, hidden[-1][last]
 
 
 def sample(
     model: Decoder,
-    slots: Slots,
-    packed: Int32[Array, "rows width"],
+    state: SlotState,
+    rows: Int32[Array, "rows 3"],
     last_hidden: Float[Array, "slots hidden"],
     masks: Int32[Array, "rows words"],
     *,
     top: int,
     processor: Processor | None,
-) -> tuple[Slots, Samples]:
-    """Draw a token for the rows of a ragged batch that have caught up."""
-    rows = _unpack(model, packed)
-    logits = model.logits(last_hidden[: len(packed)])
-    position = rows.start + rows.size
-    slots, drawn = _draw(slots, rows, logits, position, rows.draws > 0, top, processor, masks)
-    return slots, jax.tree.map(lambda x: x[:, None], drawn)
+) -> tuple[SlotState, Samples]:
+    """After `forward`, sample a token for each row that has caught up."""
+    slot, _, max_samples = rows.T
+    live, position = max_samples > 0, state.num_computed[slot]
+    logits, settings = model.logits(last_hidden[: len(rows)]), state.settings_of(slot, live)
+    state, drawn = _draw(state, slot, settings, logits, position, live, top, processor, masks)
+    tokens, logprobs = jax.tree.map(lambda column: column[:, None], drawn)
+    return state, Samples(tokens, live.astype(jnp.int32), logprobs)
 
 
 def decode(
     model: Decoder,
     caches: list[Cache],
-    slots: Slots,
-    packed: Int32[Array, "rows width"],
+    state: SlotState,
+    rows: Int32[Array, "rows 3"],
     *,
     page_size: int,
     burst: int,
     top: int,
     processor: Processor | None,
-) -> Decoded:
-    """Decode `burst` tokens for every row. A row becomes padding once it has had its draws."""
-    rows, row = _unpack(model, packed), jnp.arange(len(packed))
+) -> tuple[list[Cache], SlotState, Samples]:
+    """Decode `burst` tokens for every row. A row becomes padding once it has all its samples."""
+    slot, _, max_samples = rows.T
+    start, rope_scale, page_tables = _locate(model, state, slot)
+    settings = state.settings_of(slot, max_samples > 0)
+    Carry = tuple[list[Cache], SlotState, tuple[Array, Logprobs]]
 
-    def one_token(i: Array, state: Decoded) -> Decoded:
-        caches, slots, samples = state
-        live, position = i < rows.draws, rows.start + i
-        batch = PagedBatch(
-            position=position,
-            rope_scale=rows.rope_scale[row],
-            row=row,
-            live=live,
-            query_lens=None,
-            kv_lens=jnp.where(live, position + 1, 0),
-            page_tables=tuple(rows.page_tables),
-            page_size=page_size,
-        )
-        tokens = jnp.where(i == 0, rows.first_token, ON_DEVICE)
-        hidden, caches = model(_fill_tokens(tokens, slots, rows, batch), caches, batch)
+    def one_token(i: Array, carry: Carry) -> Carry:
+        caches, state, samples = carry
+        live, position = i < max_samples, start + i
+        batch = _decode_batch(position, live, rope_scale, page_tables, page_size)
+        hidden, caches = model(_input_tokens(state, slot, batch), caches, batch)
         logits = model.logits(hidden[-1])
-        slots, drawn = _draw(slots, rows, logits, position + 1, live, top, processor)
+        state, drawn = _draw(state, slot, settings, logits, position + 1, live, top, processor)
         # A write at offset i would make XLA patch its CUDA graph on every turn; a select does not.
-        return caches, slots, jax.tree.map(partial(_put_column, i), drawn, samples)
+        return caches, state, jax.tree.map(partial(_put_column, i), drawn, samples)
 
-    shape = len(packed), burst
-    empty = Samples(jnp.zeros(shape, jnp.int32), Logprobs.zeros(*shape, top=top))
+    shape = len(rows), burst
+    empty = jnp.zeros(shape, jnp.int32), Logprobs.zeros(*shape, top=top)
     # The length is static: a GPU would report to the host after each turn of a dynamic loop.
-    return lax.fori_loop(0, burst, one_token, (caches, slots, empty))
+    caches, state, (tokens, logprobs) = lax.fori_loop(0, burst, one_token, (caches, state, empty))
+    counts = jnp.minimum(max_samples, burst)
+    return caches, _advance(state, slot, counts), Samples(tokens, counts, logprobs)
 
 
 def score(
@@ -147,10 +157,6 @@ def logits(
     return model.logits(hidden[:rows, : model.spec.hidden]).astype(model.placement.dtype)
 
 
-def install(slots: Slots, slot: Int32[Array, ""], row: tuple[Array, Constraints]) -> Slots:
-    return jax.tree.map(lambda table, entry: table.at[slot].set(entry), slots, Slots(*row))
-
-
 def copy_page(caches: list[Cache], pages: Int32[Array, "2"], *, page_size: int) -> list[Cache]:
     source, target = pages * page_size
     read = jax.tree.map(lambda pool: lax.dynamic_slice_in_dim(pool, source, page_size), caches)
@@ -159,40 +165,74 @@ def copy_page(caches: list[Cache], pages: Int32[Array, "2"], *, page_size: int) 
     return jax.tree.map(write, caches, lax.optimization_barrier(read))
 
 
-def _unpack(model: Decoder, packed: Int32[Array, "rows width"]) -> Rows:
-    return unpack(packed, len(model.spec.cache_groups.windows))
+def _locate(
+    model: Decoder, state: SlotState, slot: Array
+) -> tuple[Array, Array, tuple[Array, ...]]:
+    """Each row's length and RoPE scale, and its page table in each cache group."""
+
+    def read(table: Array, for_padding: float) -> Array:
+        return table.at[slot].get(mode="fill", fill_value=for_padding)
+
+    groups = len(model.spec.cache_groups.windows)
+    page_tables = tuple(jnp.split(read(state.page_table, 0), groups, axis=1))
+    return read(state.num_computed, 0), read(state.rope_scale, 1), page_tables
 
 
-def _fill_tokens(
-    tokens: Int32[Array, " tokens"], slots: Slots, rows: Rows, batch: PagedBatch
-) -> Int32[Array, " tokens"]:
-    """Take the tokens that the host has not seen yet from the history."""
-    sampled = slots.history[rows.slot[batch.row], batch.position]
-    return jnp.where(tokens == ON_DEVICE, sampled, tokens)
+def _input_tokens(state: SlotState, slot: Array, batch: PagedBatch) -> Int32[Array, " tokens"]:
+    # Padding gets a fixed token, so that it cannot carry one request's NaN into page 0.
+    return jnp.where(batch.live, state.history[slot[batch.row], batch.position], 0)
+
+
+def _advance(state: SlotState, slot: Array, num_tokens: Array) -> SlotState:
+    return state._replace(num_computed=state.num_computed.at[slot].add(num_tokens, mode="drop"))
+
+
+def _decode_batch(
+    position: Array, live: Array, rope_scale: Array, page_tables: tuple[Array, ...], page_size: int
+) -> PagedBatch:
+    return PagedBatch(
+        position=position,
+        rope_scale=rope_scale,
+        row=jnp.arange(len(position)),
+        live=live,
+        query_lens=None,
+        kv_lens=jnp.where(live, position + 1, 0),
+        page_tables=page_tables,
+        page_size=page_size,
+    )
 
 
 def _draw(
-    slots: Slots,
-    rows: Rows,
+    state: SlotState,
+    slot: Array,
+    settings: Settings[Array],
     logits: Array,
     position: Array,
     live: Array,
     top: int,
     processor: Processor | None,
     masks: Array | None = None,
-) -> tuple[Slots, Samples]:
-    def constrained(logits: Array) -> Array:
-        own = jax.tree.map(lambda table: table[rows.slot], slots)
-        if processor:  # First, so that it cannot lift a ban.
-            args = own.constraints.processor_args
-            state = SequenceState(own.history, position, rows.settings.prompt_len, args)
-            logits = process(processor, logits, state)
-        return constrain(logits, rows.settings, own.constraints, own.history, position)
+) -> tuple[SlotState, tuple[Array, Logprobs]]:
+    """Sample the token at `position`, and add it to the live rows' history and counts."""
 
-    tokens, logprobs = sampler.sample(logits, rows.settings, position, constrained, masks, top=top)
-    slot = jnp.where(live, rows.slot, len(slots.history))
-    history = slots.history.at[slot, position].set(tokens, mode="drop")
-    return slots._replace(history=history), Samples(tokens, logprobs)
+    def constrained(logits: Array) -> Array:
+        constraints = jax.tree.map(lambda table: table[slot], state.constraints)
+        if processor:  # First, so that it cannot lift a ban.
+            args = constraints.processor_args
+            own = SequenceState(state.history[slot], position, settings.prompt_len, args)
+            logits = process(processor, logits, own)
+        before = position[:, None] + jnp.arange(1 - MAX_PHRASE_LEN, 0)
+        is_output = before >= settings.prompt_len[:, None]
+        recent = jnp.where(is_output, state.history[slot[:, None], before], -1)
+        return constrain(logits, settings, constraints, state.token_counts[slot], recent, position)
+
+    tokens, logprobs = sampler.sample(logits, settings, position, constrained, masks, top=top)
+    written = jnp.where(live, slot, len(state.history))
+    state = state._replace(
+        history=state.history.at[written, position].set(tokens, mode="drop"),
+        token_counts=state.token_counts.at[written, tokens].add(GENERATED, mode="drop"),
+    )
+    return state, (jnp.where(live, tokens, 0), logprobs)
 
 
 def _put_column(i: Array, column: Array, table: Array) -> Array:

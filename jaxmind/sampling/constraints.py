@@ -1,13 +1,15 @@
 """Changes to logits that depend on the request and its history: biases, bans and penalties.
 
-The history lives on the device, because the host learns of each token a step late.
+The history lives on the device, because the host learns of each token a step late. Penalties read
+a running count of each token, so their cost does not grow with the context.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int32
 
 from jaxmind.sampling.settings import Settings
@@ -15,6 +17,8 @@ from jaxmind.sampling_params import MAX_PROCESSOR_ARGS
 
 MAX_BIASES, MAX_PHRASES, MAX_PHRASE_LEN = 1024, 256, 16
 FOREVER = 2**31 - 1
+# A token's count is the sum of these: the first at most once, the second for each time.
+IN_PROMPT, GENERATED = 1, 2
 
 
 class Bias(NamedTuple):
@@ -60,43 +64,47 @@ class Constraints(NamedTuple):
         return cls(tokens, values, until, table, args[:MAX_PROCESSOR_ARGS])
 
 
+def count_tokens(
+    history: Int32[Array, " max_len"], length: Array, prompt_len: Array, vocab: int
+) -> Int32[Array, " vocab"]:
+    """The counts of a sequence so far. Each later sample adds GENERATED to its own."""
+    position, counts = jnp.arange(len(history)), jnp.zeros(vocab, jnp.int32)
+    prompt = jnp.where(position < prompt_len, history, vocab)
+    output = jnp.where((position >= prompt_len) & (position < length), history, vocab)
+    return counts.at[prompt].set(IN_PROMPT, mode="drop").at[output].add(GENERATED, mode="drop")
+
+
 def constrain(
     logits: Float[Array, "rows vocab"],
     settings: Settings[Array],
     constraints: Constraints,
-    history: Int32[Array, "rows max_len"],
+    counts: Int32[Array, "rows vocab"],
+    recent: Int32[Array, "rows recent"],
     position: Int32[Array, " rows"],
 ) -> Float[Array, "rows vocab"]:
-    """Adjust the logits for the token at `position`: biases and bans first, then penalties."""
+    """Adjust the logits for the token at `position`: biases and bans first, then penalties.
+
+    `recent` holds the MAX_PHRASE_LEN - 1 tokens before it, with -1 for any that is not output.
+    """
     rows, vocab = logits.shape
-    row, active = jnp.arange(rows)[:, None], settings.constrained[:, None] > 0
-    position, prompt_len = position[:, None], settings.prompt_len[:, None]
+    row, is_constrained = jnp.arange(rows)[:, None], settings.constrained[:, None] > 0
 
-    def aim(where: Array, tokens: Array | np.ndarray) -> Array:
+    def add(logits: Array, where: Array, tokens: Array | np.ndarray, values: ArrayLike) -> Array:
         # -1 would wrap around to the last token, so unused entries point past it.
-        return jnp.where(active & where & (tokens >= 0), tokens, vocab)
-
-    def add(logits: Array, targets: Array, values: Array | np.ndarray | float) -> Array:
+        targets = jnp.where(is_constrained & where & (tokens >= 0), tokens, vocab)
         return logits.at[row, targets].add(values, mode="drop")
 
-    def change_once(logits: Array, targets: Array, change: Callable[[Array], Array]) -> Array:
-        """However often a token is named, each time writes the same."""
-        changed = change(logits.at[row, targets].get(mode="clip"))
-        return logits.at[row, targets].set(changed, mode="drop")
-
-    biased = aim(position < constraints.bias_until, constraints.bias_tokens)
-    logits = add(logits, biased, constraints.bias_values)
+    in_force = position[:, None] < constraints.bias_until
+    logits = add(logits, in_force, constraints.bias_tokens, constraints.bias_values)
 
     # A phrase's last token is banned once the output ends with all its others.
-    behind = position + jnp.arange(1 - MAX_PHRASE_LEN, 0)
-    recent = jnp.where(behind >= prompt_len, history[row, behind], -1)
     lead = constraints.phrases[..., :-1]
     begun = jnp.all((lead == -1) | (lead == recent[:, None]), axis=-1)
-    logits = add(logits, aim(begun, constraints.phrases[..., -1]), -jnp.inf)
+    logits = add(logits, begun, constraints.phrases[..., -1], -jnp.inf)
 
-    at = jnp.arange(history.shape[1])
-    seen, generated = (aim((at >= first) & (at < position), history) for first in (0, prompt_len))
-    penalty = settings.repetition_penalty[:, None]
-    logits = change_once(logits, seen, lambda x: jnp.where(x > 0, x / penalty, x * penalty))
-    logits = add(logits, generated, -settings.frequency_penalty[:, None])
-    return change_once(logits, generated, lambda x: x - settings.presence_penalty[:, None])
+    counts = jnp.where(is_constrained, counts, 0)  # Those of other rows are stale.
+    repetition, times_generated = settings.repetition_penalty[:, None], counts // GENERATED
+    discouraged = jnp.where(logits > 0, logits / repetition, logits * repetition)
+    logits = jnp.where(counts > 0, discouraged, logits)
+    logits -= settings.frequency_penalty[:, None] * times_generated
+    return logits - settings.presence_penalty[:, None] * (times_generated > 0)

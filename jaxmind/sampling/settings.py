@@ -19,7 +19,7 @@ class Settings(NamedTuple, Generic[T]):
     prompt_len: T
     key_high: T
     key_low: T
-    constrained: T  # 1 if the row's slot holds its constraints, and its whole history.
+    constrained: T  # 1 if the row's slot holds its constraints, counts and whole history.
     guided: T  # 1 if the row has a grammar's mask.
     logprobs: T
 

@@ -11,7 +11,7 @@ class Pacer:
         # Remembered, or the shares would shrink with the backlog and never finish it in time.
         self._shares: deque[int] = deque(maxlen=steps)
 
-    def budget(self, backlogs: list[int]) -> int:
-        """For the next step, given each sequence's tokens left to compute."""
-        self._shares.append(-(-(sum(backlogs) - len(backlogs)) // self._steps))
-        return max(self._floor, len(backlogs) + max(self._shares))
+    def budget(self, num_seqs: int, backlog: int) -> int:
+        """For the next step, given the tokens that so many sequences have left to compute."""
+        self._shares.append(-(-(backlog - num_seqs) // self._steps))
+        return max(self._floor, num_seqs + max(self._shares))

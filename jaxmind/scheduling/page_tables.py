@@ -1,39 +1,48 @@
 """Which pages each running sequence holds, and the keys under which others find them again.
 
-A sequence has a table for each group of layers, all of one length. It holds every page that they
-name. In a sliding group, the columns before `seq.behind` have left the window, and name page 0.
+A sequence's page table (vLLM's block table) has a row for each cache group, all of one length. It
+holds every page that the table names. In a sliding group, the entries that have left the window
+name page 0.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
+import numpy as np
+
+from jaxmind.request import SessionKV
 from jaxmind.scheduling.block_pool import BlockPool
 from jaxmind.scheduling.limits import Limits
-from jaxmind.scheduling.sequence import Sequence, SessionKV
+from jaxmind.scheduling.sequence import Sequence
+from jaxmind.scheduling.slot_table import Slots, SlotTable
+from jaxmind.scheduling.step import PageCopy
 
 
 class PrefixHit(NamedTuple):
     """Pages that already hold all that a query at position `length` sees before itself."""
 
-    tables: list[list[int]]
+    page_table: list[list[int]]
     length: int
 
 
 class PageTables:
-    def __init__(self, limits: Limits) -> None:
-        self.limits, self.pool = limits, BlockPool(limits.pages)
+    def __init__(self, limits: Limits, running: SlotTable) -> None:
+        self.limits, self.pool, self._running = limits, BlockPool(limits.pages), running
         self._groups = range(len(limits.windows))
+        self._new_pages: list[tuple[int, int, int, int]] = []
+
+    def take_new_pages(self) -> list[tuple[int, int, int, int]]:
+        """The entries that the device's tables still lack: slot, group, page index and page."""
+        entries, self._new_pages = self._new_pages, []
+        return entries
 
     # Finding pages that are already computed.
 
     def best_hit(self, seq: Sequence) -> PrefixHit:
         """What is left of the session's last turn, or a cached prefix if that is longer."""
-        hit, session_kv = self._cached_prefix(seq), seq.session_kv
-        if session_kv and session_kv.salt == seq.salt:
-            turn = self._find(
-                lambda group, page_index: session_kv.keys[page_index * len(self._groups) + group],
-                min(session_kv.length, seq.num_cacheable),
-            )
+        hit, session = self._cached_prefix(seq), seq.session_kv
+        if session and session.rope_scale == seq.rope_scale:
+            turn = self._find(session.keys, min(session.length, seq.num_cacheable))
             if turn.length > hit.length:
                 return turn
         return hit
@@ -42,200 +51,212 @@ class PageTables:
         size = self.limits.page_size
         length = seq.num_cacheable if self._is_cacheable(seq) else 0
         whole = length // size
+        if length != seq.shared_prefix_len - 1:  # No other partial page is ever indexed.
+            length = whole * size
+        keys = (
+            (group, seq.page_key(index, size) if index < whole else seq.shared_prefix_key)
+            for index in range(self.limits.pages_for(length))
+            for group in self._groups
+        )
+        return self._find(keys, length)
 
-        def key(group: int, page_index: int) -> Hashable:
-            return group, seq.page_key(
-                page_index, size
-            ) if page_index < whole else seq.shared_prefix_key
-
-        # Only the end of a stem is indexed in a partial page.
-        return self._find(key, length if length == seq.shared_prefix_len - 1 else whole * size)
-
-    def _find(self, key: Callable[[int, int], Hashable], longest: int) -> PrefixHit:
-        """A gap in a full group ends the search; one in a sliding group can be left behind."""
-        limits = self.limits
-        tables: list[list[int]] = [[] for _ in self._groups]
+    def _find(self, keys: Iterable[Hashable], longest: int) -> PrefixHit:
+        """`keys` go by position, then by group. A gap in a full group ends the search. One in a
+        sliding group matters only until it has left the window."""
+        limits, pages = self.limits, map(self.pool.find, keys)
+        table: list[list[int]] = [[] for _ in self._groups]
         length = unbroken_from = 0
-        for page_index in range(limits.columns(longest)):
-            end = min((page_index + 1) * limits.page_size, longest)
-            for group, table in enumerate(tables):
-                table.append(page := self.pool.find(key(group, page_index)))
+        for index in range(limits.pages_for(longest)):
+            end = min((index + 1) * limits.page_size, longest)
+            for row, window in zip(table, limits.windows, strict=True):
+                row.append(page := next(pages))
                 if not page:
-                    if not limits.windows[group]:
-                        return PrefixHit(tables, length)
-                    unbroken_from = page_index + 1
-            if unbroken_from <= min(page_index, limits.first_visible(end)):
+                    if not window:
+                        return PrefixHit(table, length)
+                    unbroken_from = index + 1
+            if unbroken_from <= min(index, limits.first_visible(end)):
                 length = end
-        return PrefixHit(tables, length)
+        return PrefixHit(table, length)
 
     # Taking pages.
 
     def cost(self, seq: Sequence, hit: PrefixHit) -> int:
-        """The available pages that `seq` needs to get from `loan` through its known tokens."""
-        limits, columns = self.limits, self.limits.columns(seq.length)
-        shared = self._shared(hit)
-        revived = sum(page in self.pool.cached for table in shared for page in table)
-        fresh = limits.pages_to_compute(columns - len(shared[0]))
-        # Revived pages come back as they leave the window, so never more than with no loan.
-        return min(revived + fresh, limits.pages_to_compute(columns))
+        """The available pages that `seq` needs to get from `hit` through its known tokens."""
+        limits, needed = self.limits, self.limits.pages_for(len(seq.tokens))
+        shared = self._whole_pages(hit)
+        revived = sum(page in self.pool.cached for row in shared for page in row)
+        fresh = limits.pages_to_compute(needed - len(shared[0]))
+        # Revived pages come back as they leave the window, so never more than with no hit.
+        return min(revived + fresh, limits.pages_to_compute(needed))
 
-    def owed(self, seq: Sequence) -> int:
-        """The further pages that a running `seq` needs to catch up and to keep its window moving.
-        Borrowed ones are no help, since others may hold on to them."""
-        limits, num_cached_tokens = self.limits, seq.num_cached_tokens // self.limits.page_size
+    def owed(self, slots: Slots) -> int:
+        """The further pages that running sequences need to catch up and to keep their windows
+        moving. Those of a prefix hit are no help, since others may hold on to them."""
+        limits, running = self.limits, self._running
         if not limits.window:
-            return 0  # It took them all at admission.
-        own = (len(seq.tables[0]) - num_cached_tokens) * len(self._groups)
-        own -= max(0, seq.num_evicted_pages - num_cached_tokens) * len(limits.sliding_groups)
-        return max(0, limits.pages_to_compute(limits.columns(seq.length) - num_cached_tokens) - own)
+            return 0  # They took them all at admission.
+        hit = running.num_hit_pages[slots]
+        taken = (running.num_pages[slots] - hit) * len(self._groups)
+        evicted = np.maximum(running.num_evicted_pages[slots] - hit, 0) * len(limits.sliding_groups)
+        needed = limits.pages_to_compute(limits.pages_for(running.length(slots)) - hit)
+        return int(np.maximum(needed - (taken - evicted), 0).sum())
 
-    def open(self, seq: Sequence, hit: PrefixHit) -> list[tuple[int, int]]:
-        """Share the loan's whole pages. Returns the copies of its partial ones, which `seq` is
-        going to write."""
+    def open(self, seq: Sequence, hit: PrefixHit) -> list[PageCopy]:
+        """Share the hit's whole pages. Its partial ones are copied, since `seq` will write them."""
+        running, slot = self._running, seq.slot
         whole, rest = divmod(hit.length, self.limits.page_size)
-        seq.tables, seq.num_evicted_pages = self._shared(hit), self.limits.first_visible(hit.length)
-        seq.published, seq.computed, seq.num_cached_tokens = whole, hit.length, hit.length
-        seq.tenure = object()
+        seq.page_table, seq.run_key = self._whole_pages(hit), object()
+        running.num_pages[slot] = running.num_hit_pages[slot] = whole
+        running.num_published_pages[slot] = whole
+        running.num_evicted_pages[slot] = self.limits.first_visible(hit.length)
         self.pool.share(_held(seq))
-        copies = self._copy_column(seq, [table[whole] for table in hit.tables]) if rest else []
+        for group, row in enumerate(seq.page_table):
+            self._new_pages += [(slot, group, index, page) for index, page in enumerate(row)]
+        copies = self._copy(seq, [row[whole] for row in hit.page_table]) if rest else []
         if not self.limits.window:  # No page will come back, so there is no gain in waiting.
-            self.grow(seq, self.missing_columns(seq, seq.length))
+            self.grow(seq, self.missing(seq, len(seq.tokens)))
         return copies
 
     @property
-    def spare_columns(self) -> int:
+    def spare(self) -> int:
+        """The pages available for each group."""
         return self.pool.available // len(self._groups)
 
-    def missing_columns(self, seq: Sequence, positions: int) -> int:
-        return self.limits.columns(positions) - len(seq.tables[0])
+    def missing(self, seq: Sequence, positions: int) -> int:
+        """The pages that each group lacks to hold so many positions."""
+        return self.limits.pages_for(positions) - len(seq.page_table[0])
 
-    def grow(self, seq: Sequence, columns: int) -> None:
-        for _ in range(columns):
-            for table in seq.tables:
-                table.append(self.pool.take())
+    def grow(self, seq: Sequence, pages_per_group: int) -> None:
+        for _ in range(pages_per_group):
+            self._append(seq, self.pool.allocate(len(self._groups)))
 
-    def _shared(self, hit: PrefixHit) -> list[list[int]]:
-        whole, num_evicted_pages = (
-            hit.length // self.limits.page_size,
-            self.limits.first_visible(hit.length),
-        )
+    def _append(self, seq: Sequence, page_of_each_group: list[int]) -> None:
+        index = len(seq.page_table[0])
+        for group, page in enumerate(page_of_each_group):
+            seq.page_table[group].append(page)
+            self._new_pages.append((seq.slot, group, index, page))
+        self._running.num_pages[seq.slot] = index + 1
+
+    def _whole_pages(self, hit: PrefixHit) -> list[list[int]]:
+        whole, first = hit.length // self.limits.page_size, self.limits.first_visible(hit.length)
         return [
-            [0] * num_evicted_pages + table[num_evicted_pages:whole] if window else table[:whole]
-            for table, window in zip(hit.tables, self.limits.windows, strict=True)
+            [0] * first + row[first:whole] if window else row[:whole]
+            for row, window in zip(hit.page_table, self.limits.windows, strict=True)
         ]
 
-    def _copy_column(self, seq: Sequence, sources: list[int]) -> list[tuple[int, int]]:
+    def _copy(self, seq: Sequence, sources: list[int]) -> list[PageCopy]:
         # Allocating may evict a source. It then stays in its group, or another group's copy could
         # overwrite it before it is read. A later eviction is harmless: the copies come first.
         fresh = self.pool.allocate(len(sources))
         others = (page for page in fresh if page not in sources)
         targets = [source if source in fresh else next(others) for source in sources]
-        for table, target in zip(seq.tables, targets, strict=True):
-            table.append(target)
+        self._append(seq, targets)
         return list(zip(sources, targets, strict=True))
 
     # Giving pages back.
 
-    def slide(self, seqs: Iterable[Sequence]) -> None:
+    def slide(self) -> None:
         """Release what no later query sees. Every step so far must have been dispatched."""
-        if window := self.limits.window:
-            size = self.limits.page_size
-            for seq in seqs:
-                # Spelled out, since this runs for every row of every step.
-                if (
-                    num_evicted_pages := (seq.computed - window + 1) // size
-                ) > seq.num_evicted_pages:
-                    self._evict_behind_window(seq, num_evicted_pages)
+        if not (window := self.limits.window):
+            return
+        running, slots = self._running, self._running.oldest_first
+        first_visible = (running.num_confirmed[slots] - window + 1) // self.limits.page_size
+        for row in np.flatnonzero(first_visible > running.num_evicted_pages[slots]).tolist():
+            self._evict_before(running[slots[row]], int(first_visible[row]))
 
-    def _evict_behind_window(self, seq: Sequence, num_evicted_pages: int) -> None:
+    def _evict_before(self, seq: Sequence, end: int) -> None:
         self.publish(seq)
-        for page_index in range(
-            seq.num_evicted_pages, num_evicted_pages
-        ):  # So the oldest are evicted first.
-            if page_index == (seq.shared_prefix_len - 1) // self.limits.page_size:
+        # In this order, so that the pool reuses the oldest first.
+        for index in range(self._running.num_evicted_pages[seq.slot], end):
+            if index == (seq.shared_prefix_len - 1) // self.limits.page_size:
                 self._publish_context(seq)
             for group in self.limits.sliding_groups:
-                page, seq.tables[group][page_index] = seq.tables[group][page_index], 0
-                if (
-                    seq.keeps_session_kv
-                ):  # Stops are seen late, so the turn may yet end in sight of it.
-                    self.pool.publish(page, (seq.tenure, group, page_index))
+                page, seq.page_table[group][index] = seq.page_table[group][index], 0
+                # Stops are seen late, so the turn may yet end within sight of this page.
+                if seq.request.keeps_session_kv:
+                    self.pool.publish(page, (seq.run_key, group, index))
                 self.pool.release([page])
-        seq.num_evicted_pages = num_evicted_pages
+        self._running.num_evicted_pages[seq.slot] = end
 
-    def close(self, seq: Sequence, *, tainted: bool = False, session_kv: bool = False) -> None:
-        """Release every page. They stay indexed unless `tainted`, also as a `memo` if asked."""
-        remembered = 0
+    def close(self, seq: Sequence, *, tainted: bool = False, for_session: bool = False) -> None:
+        """Release every page. They stay indexed unless `tainted`, also for a session if asked."""
+        num_kept, num_evicted = 0, int(self._running.num_evicted_pages[seq.slot])
         if tainted:
-            self._withdraw(seq)
+            self._withdraw(seq, num_evicted)
         else:
             self.publish(seq)
             self._publish_context(seq)
-            if session_kv:
-                remembered = self.limits.columns(seq.settled)
-                self._keep_session_kv(seq, remembered)
-        if seq.keeps_session_kv:
-            self.pool.forget(self._session_keys(seq, range(remembered, seq.num_evicted_pages)))
+            if for_session:
+                num_kept = self._keep_session_kv(seq)
+        if seq.request.keeps_session_kv:
+            self.pool.forget(self._session_keys(seq, range(num_kept, num_evicted)))
         self.pool.release(_held(seq))
-        seq.tables, seq.computed = [], 0
+        seq.page_table = []
 
     # Indexing pages.
 
+    def publish_full_pages(self, slots: np.ndarray) -> None:
+        """`publish`, for those of these sequences that have filled another page."""
+        running = self._running
+        num_full = running.num_reusable(slots) // self.limits.page_size
+        for slot in slots[num_full > running.num_published_pages[slots]].tolist():
+            self.publish(running[slot])
+
     def publish(self, seq: Sequence) -> None:
         """Index the pages that are full of computed tokens which the host knows."""
-        size = self.limits.page_size
-        full = seq.settled // size if self._is_cacheable(seq) else 0
-        while seq.published < full:
-            self._publish_column(seq, seq.published, seq.page_key(seq.published, size))
-            seq.published += 1
+        running, size = self._running, self.limits.page_size
+        num_full = self._num_reusable(seq) // size
+        if self._is_cacheable(seq):
+            for index in range(running.num_published_pages[seq.slot], num_full):
+                self._publish_at(seq, index, seq.page_key(index, size))
+        running.num_published_pages[seq.slot] = num_full
 
     def _publish_context(self, seq: Sequence) -> None:
         """Index the partial page that a context ends in, for continuations that come later."""
-        page_index, rest = divmod(seq.shared_prefix_len - 1, self.limits.page_size)
-        if (
-            seq.context_len
-            and self._is_cacheable(seq)
-            and rest
-            and seq.settled >= seq.shared_prefix_len
-        ):
-            self._publish_column(seq, page_index, seq.shared_prefix_key)
+        if (length := seq.request.context_len) and self._is_cacheable(seq):
+            index, rest = divmod(length - 1, self.limits.page_size)
+            if rest and self._num_reusable(seq) >= length:
+                self._publish_at(seq, index, seq.shared_prefix_key)
 
-    def _publish_column(self, seq: Sequence, page_index: int, key: Hashable) -> None:
-        for group, table in enumerate(seq.tables):
-            if table[page_index]:
-                self.pool.publish(table[page_index], (group, key))
+    def _publish_at(self, seq: Sequence, index: int, key: Hashable) -> None:
+        for group, row in enumerate(seq.page_table):
+            if row[index]:
+                self.pool.publish(row[index], (group, key))
 
-    def _keep_session_kv(self, seq: Sequence, columns: int) -> None:
-        """Index the pages under keys that only the session knows, in place of its earlier ones."""
-        keys = self._session_keys(seq, range(columns))
+    def _keep_session_kv(self, seq: Sequence) -> int:
+        """Index the pages under keys that only the session knows, in place of its earlier ones.
+        Returns how many that is for each group."""
+        length = self._num_reusable(seq)
+        num_pages = self.limits.pages_for(length)
+        keys = self._session_keys(seq, range(num_pages))
         for key in keys:
-            _, group, page_index = key
-            if page := seq.tables[group][page_index]:
+            _, group, index = key
+            if page := seq.page_table[group][index]:
                 self.pool.publish(page, key)
         self.pool.forget(seq.session_kv.keys if seq.session_kv else ())
-        seq.session_kv = SessionKV(keys, seq.settled, seq.salt)
+        seq.session_kv = SessionKV(keys, length, seq.rope_scale)
+        return num_pages
 
-    def _session_keys(self, seq: Sequence, columns: range) -> tuple[tuple[object, int, int], ...]:
-        return tuple(
-            (seq.tenure, group, page_index) for page_index in columns for group in self._groups
-        )
+    def _session_keys(self, seq: Sequence, indexes: range) -> tuple[tuple[Hashable, int, int], ...]:
+        return tuple((seq.run_key, group, index) for index in indexes for group in self._groups)
 
-    def _withdraw(self, seq: Sequence) -> None:
+    def _withdraw(self, seq: Sequence, num_evicted: int) -> None:
         """Take the pages out of the index. Those behind the window are known only by their keys."""
         self.pool.withdraw(_held(seq))
-        if seq.num_evicted_pages:
-            columns = range(min(seq.num_evicted_pages, seq.published))
-            keys = [
-                seq.shared_prefix_key,
-                *(seq.page_key(i, self.limits.page_size) for i in columns),
-            ]
-            self.pool.forget((group, key) for key in keys for group in self.limits.sliding_groups)
+        if num_evicted:
+            indexes = range(min(num_evicted, self._running.num_published_pages[seq.slot]))
+            keys = [seq.page_key(index, self.limits.page_size) for index in indexes]
+            for key in (seq.shared_prefix_key, *keys):
+                self.pool.forget((group, key) for group in self.limits.sliding_groups)
             self.pool.forget(seq.session_kv.keys if seq.session_kv else ())
 
+    def _num_reusable(self, seq: Sequence) -> int:
+        return int(self._running.num_reusable(seq.slot))
+
     def _is_cacheable(self, seq: Sequence) -> bool:
-        return self.limits.prefix_caching and seq.shareable
+        return self.limits.prefix_caching and seq.is_shareable
 
 
 def _held(seq: Sequence) -> list[int]:
     """In order of position, so that eviction shortens all groups alike."""
-    return [page for page_index in zip(*seq.tables, strict=True) for page in page_index if page]
+    return [page for pages in zip(*seq.page_table, strict=True) for page in pages if page]

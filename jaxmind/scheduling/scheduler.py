@@ -2,6 +2,8 @@
 
 Decoding, chunked prefill, prefix hits, session turns and recomputation are one thing: a sequence
 catching up on tokens not computed yet. Running sequences go first, oldest first, then admission.
+Rows that only decode are handled as arrays. Python looks at a row only when it reads a prompt,
+crosses a page or ends.
 
 The device runs steps in order. So a page counts as written once its step is scheduled, and
 can change hands while an earlier step is still in flight.
@@ -10,213 +12,302 @@ With a sliding window, a prompt takes its pages chunk by chunk, and gives some b
 Admission leaves alone the pages that running sequences are still owed.
 """
 
+import time
 from collections import OrderedDict
 from itertools import islice
+
+import numpy as np
 
 from jaxmind.scheduling.limits import Limits, capacity
 from jaxmind.scheduling.pacing import Pacer
 from jaxmind.scheduling.page_tables import PageTables, PrefixHit
-from jaxmind.scheduling.sequence import ScheduledSeq, SchedulerOutput, Sequence
+from jaxmind.scheduling.sequence import NO_SLOT, Sequence
+from jaxmind.scheduling.slot_table import SlotTable
+from jaxmind.scheduling.step import Finish, SchedulerOutput, StepOutput
+from jaxmind.scheduling.step_builder import StepBuilder
+from jaxmind.scheduling.stop_tokens import StopTokens
 
 
 class Scheduler:
     def __init__(self, limits: Limits, pacer: Pacer | None = None) -> None:
         self.limits, self._pacer = limits, pacer
-        self.preemptions = 0
-        self.prefix_hit_tokens = 0
-        self.clear()
+        self.seqs: dict[int, Sequence] = {}  # Running or waiting, by id, in order of arrival.
+        self.running = SlotTable(limits)
+        self.preemptions = self.prefix_hit_tokens = 0
+        self._stop_tokens = StopTokens()
+        self.restart()
 
-    def clear(self) -> None:
-        """Forget every sequence and page."""
-        self._tables = PageTables(self.limits)
-        self.pool = self._tables.pool
-        self.running: dict[Sequence, None] = {}  # Oldest first.
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self._free_slots = list(reversed(range(self.limits.slots)))
-        self._by_shared_prefix: dict[object, dict[Sequence, None]] = {}  # The running ones.
-
-    def add(self, seq: Sequence, *, first: bool = False) -> None:
+    def add(self, seq: Sequence) -> None:
         # The last token is sampled but never computed, so it needs no room.
         assert len(seq.tokens) <= seq.max_len - 1 <= capacity(self.limits)
-        seq.computed = seq.pending = seq.published = 0
-        seq.tables = []
+        self.seqs[seq.id] = seq
         self.waiting[seq] = None
-        self.waiting.move_to_end(seq, last=not first)
+        self._stop_tokens.add(seq.stop_tokens)
 
     def remove(self, seq: Sequence, *, tainted: bool = False) -> None:
         """End a sequence in any state. The pages of a `tainted` one are not kept for reuse."""
-        if seq in self.running:
-            self._tables.close(seq, tainted=tainted, session_kv=seq.keeps_session_kv)
-            self._vacate(seq)
-        self.waiting.pop(seq, None)
+        if seq.slot == NO_SLOT:
+            del self.waiting[seq]
+        else:
+            self._vacate(seq, tainted=tainted, for_session=seq.request.keeps_session_kv)
+        del self.seqs[seq.id]
+        self._stop_tokens.remove(seq.stop_tokens)
 
-    def schedule(self) -> SchedulerOutput:
-        """Plan the next step, once the last has been dispatched. It has no grants if nothing can
-        run until results arrive."""
-        self._tables.slide(self.running)
-        step, preemptions = SchedulerOutput(), self.preemptions
-        budget, page_size = self._budget(), self.limits.page_size
+    def restart(self, alone: Sequence | None = None) -> None:
+        """Forget all KV and the steps in flight. Every sequence waits to be computed again, and if
+        one is to run `alone`, the others wait for the next restart."""
         for seq in list(self.running):
-            if not (budget and seq.tables):  # Preempted, as are all later ones.
-                break
-            length = seq.length
-            if length >= seq.max_len:
-                continue
-            if length <= len(seq.tables[0]) * page_size:
-                budget -= self._grant(step, seq, length, budget)
-            elif length == seq.computed + 1 and self._tables.spare_columns:  # Common, so direct.
-                self._tables.grow(seq, 1)
-                budget -= self._grant(step, seq, length, budget)
-            elif self._make_room(step, seq):
-                budget -= self._grow_and_grant(step, seq, budget)
+            self.running.remove(seq)
+        for seq in self.seqs.values():
+            seq.page_table, seq.num_in_flight = [], 0
+        self._pages = PageTables(self.limits, self.running)
+        self.pool = self._pages.pool
+        self.waiting = OrderedDict.fromkeys(self.seqs.values())
+        self._by_shared_prefix: dict[object, dict[Sequence, None]] = {}  # The running ones.
+        self._alone = alone
+        if alone:
+            self.waiting.move_to_end(alone, last=False)
+
+    def num_known(self, seq: Sequence) -> int:
+        """Its tokens so far, the prompt's included."""
+        return len(seq.tokens) if seq.slot == NO_SLOT else int(self.running.num_known[seq.slot])
+
+    def schedule(self) -> SchedulerOutput | None:
+        """Plan the next step, once the last has been dispatched. None if nothing can run until
+        results arrive."""
+        self._pages.slide()
+        preemptions = self.preemptions
+        step, budget = self._schedule_running(self._budget())
         if self.preemptions == preemptions:  # Otherwise there is no room.
             self._admit_waiting(step, budget)
-        step.only_decodes = all(grant.only_decodes for grant in step.grants)
-        if step.grants and step.only_decodes:
-            self._extend_to_burst(step.grants)
-        return step
+        if not len(step):
+            return None
+        only_decodes = step.finish_rows()
+        burst_samples = self._extend_to_burst(step.slots) if only_decodes else None
+        return step.build(burst_samples, self._pages.take_new_pages())
+
+    def update(
+        self, step: SchedulerOutput, output: StepOutput, ended: dict[int, Finish]
+    ) -> dict[int, Finish]:
+        """Take in the oldest step's output. `ended` has the rows that their grammars have ended.
+        Cuts `output.counts` to the tokens that count, and returns who has finished, by id."""
+        running, counts = self.running, output.counts
+        ends = {row: Finish("error") for row in np.flatnonzero(output.failed).tolist()} | ended
+        for row in self._stop_tokens.candidate_rows(output.tokens):
+            if count := self._count_to_stop(step.seq_ids[row], output.tokens[row, : counts[row]]):
+                counts[row], ends[row] = count, ended.get(row, Finish("stop"))
+
+        has_slot = running.seq_id[step.slots] == step.seq_ids
+        slots = step.slots[has_slot]
+        running.confirm(
+            slots, step.max_samples[has_slot], output.tokens[has_slot], counts[has_slot]
+        )
+        at_limit = step.seq_ids[has_slot][running.num_known[slots] == running.pause_len[slots]]
+        at_limit_ids = at_limit.tolist()
+        for row in np.flatnonzero(~has_slot).tolist():
+            if not (seq := self.seqs.get(step.seq_ids[row])):
+                counts[row] = 0  # It has ended meanwhile, so these tokens are surplus.
+            elif counts[row]:  # It has been preempted, and waits for them.
+                seq.tokens += output.tokens[row, : counts[row]].tolist()
+                seq.num_in_flight -= int(step.max_samples[row])
+                if len(seq.tokens) == seq.pause_len:
+                    at_limit_ids.append(seq.id)
+
+        self._note_prompt_outputs(step)
+        finishes = {int(step.seq_ids[row]): finish for row, finish in ends.items()}
+        return self._finish(finishes, at_limit_ids)
+
+    # Scheduling.
 
     def _budget(self) -> int:
         if self._pacer is None:
             return self.limits.tokens
-        next_up = islice(self.waiting, len(self._free_slots))
-        backlogs = [seq.length - seq.computed for seq in self.running]
-        backlogs += [
-            max(1, seq.length - (seq.session_kv.length if seq.session_kv else 0)) for seq in next_up
-        ]
-        return min(self._pacer.budget(backlogs), self.limits.tokens)
+        running, slots = self.running, self.running.oldest_first
+        next_up = list(islice(self.waiting, running.num_free))
+        backlog = int((running.length(slots) - running.num_reserved[slots]).sum())
+        for seq in next_up:
+            num_cached = seq.session_kv.length if seq.session_kv else 0
+            backlog += max(1, len(seq.tokens) + seq.num_in_flight - num_cached)
+        return min(self._pacer.budget(len(slots) + len(next_up), backlog), self.limits.tokens)
 
-    def _grant(self, step: SchedulerOutput, seq: Sequence, length: int, budget: int) -> int:
-        start = seq.computed
-        draws = 1 if length - start <= budget else 0
-        seq.computed = end = length if draws else start + budget
-        seq.pending += draws
-        step.grants.append(ScheduledSeq(seq, start, end - start, draws))
-        if end // self.limits.page_size > seq.published:
-            self._tables.publish(seq)
-        return end - start
+    def _schedule_running(self, budget: int) -> tuple[StepBuilder, int]:
+        """Returns the step so far, and what is left of the budget."""
+        running, slots = self.running, self.running.oldest_first
+        slots = slots[running.length(slots) < running.pause_len[slots]]
+        lengths = running.length(slots)
+        needs_pages = lengths > running.num_pages[slots] * self.limits.page_size
+        needs_a_look = needs_pages | (lengths - running.num_reserved[slots] > 1)
 
-    def _grow_and_grant(self, step: SchedulerOutput, seq: Sequence, budget: int) -> int:
-        """Grant what the pool has pages for. A chunk that is cut short spends the whole budget,
-        so that nothing newer overtakes it."""
-        length, tables = seq.length, self._tables
-        end = min(length, seq.computed + budget)
-        if seq.computed < seq.shared_prefix_len <= end and self._crowds_out_forks(seq, end):
-            end = seq.shared_prefix_len - 1
-        tables.grow(seq, min(tables.missing_columns(seq, end), tables.spare_columns))
-        end = min(end, len(seq.tables[0]) * self.limits.page_size)
-        size = self._grant(step, seq, length, end - seq.computed)
-        return size if end == length else budget
+        # Every other row decodes into a page that it has, and spends one token of the budget.
+        num_tokens, spent = np.ones((2, len(slots)), np.int64)
+        spent_beyond_one, has_chunk = 0, False
+        for row in np.flatnonzero(needs_a_look).tolist():
+            slot, left = int(slots[row]), budget - row - spent_beyond_one
+            if left <= 0 or running.seq_id[slot] < 0:  # If preempted, so are all later rows.
+                break
+            if needs_pages[row] and not self._make_room(running[slot], has_chunk):
+                num_tokens[row] = spent[row] = 0
+            else:
+                num_tokens[row], spent[row] = self._take_chunk(running[slot], left)
+            spent_beyond_one += int(spent[row]) - 1
+            has_chunk = has_chunk or num_tokens[row] > 1
+
+        is_affordable = np.cumsum(spent) <= budget
+        runs = is_affordable & (num_tokens > 0) & (running.seq_id[slots] >= 0)
+        slots, num_tokens = slots[runs], num_tokens[runs]
+        running.reserve(slots, num_tokens)
+        self._pages.publish_full_pages(slots)
+        return StepBuilder(running, slots, num_tokens), budget - int(spent[runs].sum())
+
+    def _take_chunk(self, seq: Sequence, budget: int) -> tuple[int, int]:
+        """Returns the tokens that the budget and the pool allow, and the budget that they spend.
+        A chunk that is cut short spends it all, so that nothing newer overtakes it."""
+        pages, page_size = self._pages, self.limits.page_size
+        start, length = int(self.running.num_reserved[seq.slot]), int(self.running.length(seq.slot))
+        end = min(length, start + budget)
+        if pages.missing(seq, length) > 0:
+            if start + 1 < seq.shared_prefix_len <= end and self._crowds_out_forks(seq, end):
+                end = seq.shared_prefix_len - 1
+            pages.grow(seq, min(pages.missing(seq, end), pages.spare))
+            end = min(end, len(seq.page_table[0]) * page_size)
+        return end - start, end - start if end == length else budget
 
     def _crowds_out_forks(self, seq: Sequence, end: int) -> bool:
-        """Twins must fork in the step that completes the stem, before the window moves on. If pages
-        are scarce, that step had better not also hold a long chunk's."""
+        """Duplicates must fork in the step that completes their shared prefix, before the window
+        moves on. If pages are scarce, that step should not also hold those of a long chunk."""
         limits, next_up = self.limits, next(iter(self.waiting), None)
-        spare = self._tables.spare_columns - self._tables.missing_columns(seq, end)
+        num_evicted = self.running.num_evicted_pages[seq.slot]
+        spare = self._pages.spare - self._pages.missing(seq, end)
         return (
             next_up is not None
             and next_up.shared_prefix_key == seq.shared_prefix_key
-            and limits.first_visible(seq.shared_prefix_len - 1) > seq.num_evicted_pages
-            and spare < limits.slots  # Each sequence may want one more column.
+            and limits.first_visible(seq.shared_prefix_len - 1) > num_evicted
+            and spare < limits.slots  # Each sequence may want one more page.
         )
 
-    def _admit_waiting(self, step: SchedulerOutput, budget: int) -> None:
-        """In order of arrival. A fork takes no budget, but needs a step for its copy to follow."""
-        if not (self.waiting and self._free_slots):
-            return
-        tables = self._tables
-        owed = sum(map(tables.owed, self.running)) if self.limits.window else 0
-        while self.waiting and self._free_slots:
-            seq = next(iter(self.waiting))
-            if seq.pending:  # A preempted sequence resumes from tokens that the host knows.
-                return
-            parent = self._parent(seq) if step.grants else None
-            if not (parent or budget):
-                return
-            hit = (
-                PrefixHit(parent.tables, seq.shared_prefix_len - 1)
-                if parent
-                else tables.best_hit(seq)
-            )
-            if tables.cost(seq, hit) + owed > self.pool.available:
-                return
-            self._seat(step, seq, hit)
-            if parent:
-                step.copies_after += tables.open(seq, hit)
-            else:
-                step.copies_before += tables.open(seq, hit)
-                budget -= self._grow_and_grant(step, seq, budget)
-            owed += tables.owed(seq)
-
-    def _extend_to_burst(self, grants: list[ScheduledSeq]) -> None:
-        """When every row decodes and pages are to spare, sample several tokens in one dispatch."""
-        burst, page_size = self.limits.burst(len(grants)), self.limits.page_size
-        if burst == 1:
-            return
-        # A sequence's last token is sampled but never computed.
-        ends = {
-            seq: start + burst if start + burst < seq.max_len else seq.max_len - 1  # Beats min().
-            for seq, start, _, _ in grants
-        }
-        missing = {
-            seq: self._tables.missing_columns(seq, end)
-            for seq, end in ends.items()
-            if end > len(seq.tables[0]) * page_size
-        }
-        # A burst always takes its full time, so some row must have a use for all of it.
-        if sum(missing.values()) > self._tables.spare_columns or all(
-            ends[seq] < start + burst for seq, start, _, _ in grants
-        ):
-            return
-        for seq, columns in missing.items():
-            self._tables.grow(seq, columns)
-        for i, (seq, end) in enumerate(ends.items()):
-            start = seq.computed - 1
-            seq.pending += end - seq.computed
-            seq.computed = end
-            grants[i] = ScheduledSeq(seq, start, 1, end - start)
-
-    def _make_room(self, step: SchedulerOutput, seq: Sequence) -> bool:
+    def _make_room(self, seq: Sequence, step_has_chunk: bool) -> bool:
         """Find pages for one more token, preempting the newest sequences. False if `seq` has to
         sit this step out."""
-        missing = self._tables.missing_columns(seq, seq.computed + 1)
-        while missing > self._tables.spare_columns:
-            if self.limits.window and any(grant.size > 1 for grant in step.grants):
-                return False  # That chunk is about to give pages back.
-            victim = next(reversed(self.running))
-            self._tables.close(victim)
-            self._vacate(victim)
-            self.waiting[victim] = None
-            self.waiting.move_to_end(victim, last=False)
+        running = self.running
+        missing = self._pages.missing(seq, int(running.num_reserved[seq.slot]) + 1)
+        while missing > self._pages.spare:
+            if self.limits.window and (step_has_chunk or self._has_unconfirmed_burst()):
+                return False  # The window is about to move on and give pages back.
+            victim = running.newest
+            self._requeue(victim)
             self.preemptions += 1
             if victim is seq:
                 return False
         return True
 
+    def _has_unconfirmed_burst(self) -> bool:
+        running, slots = self.running, self.running.oldest_first
+        return bool((running.num_reserved[slots] > running.num_confirmed[slots]).any())
+
+    def _admit_waiting(self, step: StepBuilder, budget: int) -> None:
+        """In order of arrival. A fork takes no budget, but needs a step for its copy to follow."""
+        pages, running = self._pages, self.running
+        if not (self.waiting and running.num_free):
+            return
+        owed = pages.owed(running.oldest_first)
+        while self.waiting and running.num_free:
+            seq = next(iter(self.waiting))
+            if seq.num_in_flight:  # A preempted sequence resumes from tokens that the host knows.
+                return
+            parent = self._parent(seq) if len(step) else None
+            if not (parent or budget) or self._alone not in (None, seq):
+                return
+            hit = PrefixHit(parent.page_table, seq.num_cacheable) if parent else pages.best_hit(seq)
+            if pages.cost(seq, hit) + owed > self.pool.available:
+                return
+            self._seat(seq, hit)
+            step.admit(seq, hit.length)
+            if parent:
+                step.copies_after += pages.open(seq, hit)
+            else:
+                step.copies_before += pages.open(seq, hit)
+                num_tokens, spent = self._take_chunk(seq, budget)
+                running.reserve(seq.slot, num_tokens)
+                pages.publish(seq)
+                step.add_row(seq.slot, num_tokens)
+                budget -= spent
+            owed += pages.owed(seq.slot)
+
     def _parent(self, seq: Sequence) -> Sequence | None:
-        """A running sequence that has computed the same stem and still holds what its last token
-        sees, if `seq` may borrow all of it."""
-        if not 0 < seq.num_cacheable == seq.shared_prefix_len - 1:
+        """A running sequence to fork from: it has computed the prefix that the two share, and still
+        holds the pages that the last token of that prefix sees."""
+        running = self.running
+        duplicates = self._by_shared_prefix.get(seq.shared_prefix_key)
+        if not duplicates or not 0 < seq.num_cacheable == seq.shared_prefix_len - 1:
             return None
-        visible = self.limits.first_visible(seq.num_cacheable)
-        for duplicate in self._by_shared_prefix.get(seq.shared_prefix_key, ()):
-            if (
-                duplicate.computed >= duplicate.shared_prefix_len
-                and duplicate.num_evicted_pages <= visible
-            ):
+        first_visible = self.limits.first_visible(seq.num_cacheable)
+        for duplicate in duplicates:
+            has_prefix = running.num_confirmed[duplicate.slot] >= duplicate.shared_prefix_len
+            if has_prefix and running.num_evicted_pages[duplicate.slot] <= first_visible:
                 return duplicate
         return None
 
-    def _seat(self, step: SchedulerOutput, seq: Sequence, hit: PrefixHit) -> None:
+    def _extend_to_burst(self, slots: np.ndarray) -> np.ndarray | None:
+        """When every row decodes and pages are to spare, sample several tokens in one step.
+        Returns the most that each row may sample."""
+        running, burst = self.running, self.limits.burst(len(slots))
+        num_extra = np.minimum(burst - 1, running.pause_len[slots] - running.length(slots))
+        needed = self.limits.pages_for(running.num_reserved[slots] + num_extra)
+        missing = np.maximum(needed - running.num_pages[slots], 0)
+        # A burst always takes its full time, so some row must have a use for all of it.
+        if missing.sum() > self._pages.spare or num_extra.max() < burst - 1:
+            return None
+        for row in np.flatnonzero(missing).tolist():
+            self._pages.grow(running[slots[row]], missing[row])
+        running.reserve_burst(slots, num_extra)
+        return num_extra + 1
+
+    # Taking in results.
+
+    def _count_to_stop(self, seq_id: int, tokens: np.ndarray) -> int:
+        """How many tokens there are up to and with the first stop token. 0 if there is none."""
+        stops = seq.stop_tokens if (seq := self.seqs.get(seq_id)) else frozenset()
+        return next((i + 1 for i, token in enumerate(tokens.tolist()) if token in stops), 0)
+
+    def _note_prompt_outputs(self, step: SchedulerOutput) -> None:
+        for part in step.output_ranges:
+            if seq := self.seqs.get(part.seq_id):
+                seq.note_output(part.kind, part.start + part.size)
+                if seq.slot != NO_SLOT:
+                    self.running.note_missing_outputs(seq)
+
+    def _finish(self, finishes: dict[int, Finish], at_limit: list[int]) -> dict[int, Finish]:
+        for seq in [self.seqs[seq_id] for seq_id in at_limit if seq_id not in finishes]:
+            if seq.pause_len == seq.max_len:
+                finishes[seq.id] = Finish("length")
+                continue
+            if seq.slot != NO_SLOT:
+                self._requeue(seq)
+            seq.switch_rope()
+        finishes = {seq_id: end for seq_id, end in finishes.items() if seq_id in self.seqs}
+        for seq_id, finish in finishes.items():
+            self.remove(self.seqs[seq_id], tainted=finish.reason == "error")
+        return finishes
+
+    # Taking and leaving slots.
+
+    def _seat(self, seq: Sequence, hit: PrefixHit) -> None:
         del self.waiting[seq]
-        seq.slot = self._free_slots.pop()
-        self.running[seq] = None
+        self.running.add(seq, hit.length)
         self._by_shared_prefix.setdefault(seq.shared_prefix_key, {})[seq] = None
         self.prefix_hit_tokens += hit.length
-        step.admitted.append(seq)
+        if seq.scheduled_at is None:
+            seq.scheduled_at, seq.num_cached_tokens = time.time(), hit.length
 
-    def _vacate(self, seq: Sequence) -> None:
-        self._free_slots.append(seq.slot)
-        del self.running[seq], self._by_shared_prefix[seq.shared_prefix_key][seq]
-        if not self._by_shared_prefix[seq.shared_prefix_key]:
+    def _requeue(self, seq: Sequence) -> None:
+        self._vacate(seq)
+        self.waiting[seq] = None
+        self.waiting.move_to_end(seq, last=False)
+
+    def _vacate(self, seq: Sequence, *, tainted: bool = False, for_session: bool = False) -> None:
+        self._pages.close(self.running[seq.slot], tainted=tainted, for_session=for_session)
+        self.running.remove(seq)
+        duplicates = self._by_shared_prefix[seq.shared_prefix_key]
+        del duplicates[seq]
+        if not duplicates:
             del self._by_shared_prefix[seq.shared_prefix_key]

@@ -1,113 +1,117 @@
-"""A sequence is its known tokens and a count of the computed ones; a step is a list of grants."""
+"""One sample of a request, as the scheduler sees it.
+
+While it runs, its counts and its newest tokens are in the `SlotTable`.
+"""
 
 from array import array
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Hashable
+from dataclasses import KW_ONLY, dataclass, field
+from itertools import count
+from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 
+from jaxmind.request import OutputKind, Request, SessionKV
 
-class SessionKV(NamedTuple):
-    """The KV that a session's last turn left behind. It holds no page: it names them in the
-    pool's index, where they last until they are evicted."""
+if TYPE_CHECKING:
+    from jaxmind.sampling.constraints import Constraints
+    from jaxmind.sampling.settings import Settings
+    from jaxmind.text.guide import Guide
 
-    keys: tuple[object, ...]  # One for each page: by position, then by group.
-    length: int  # Leading positions that are still the session's.
-    salt: bytes
+NO_SLOT = -1
+
+
+class RopeSwitch(NamedTuple):
+    """At `length` tokens a sequence outgrows its RoPE, and is computed again under this scale."""
+
+    length: int
+    rope_scale: float
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    tokens: list[int]  # The prompt, then the samples that have reached the host.
-    max_len: int
-    salt: bytes = b""  # Whatever shapes the KV besides the tokens.
-    # The first position whose outputs are wanted and missing. KV from there on is never borrowed.
-    report_from: int | None = None
-    plain_from: int = 0  # Before this position, steps need more from the host than a token.
-    shareable: bool = True  # Whether tokens and salt say all that there is to say about the KV.
-    context_len: int | None = None  # If a continuation is scored, the tokens before it.
-    session_kv: SessionKV | None = None
-    keeps_session_kv: bool = False
+    request: Request
+    max_len: int  # Of prompt plus output.
+    _: KW_ONLY
+    stop_tokens: frozenset[int] = frozenset()
+    rope_scale: float = 1.0
+    rope_switch: RopeSwitch | None = None
+    # For each kind of output that is wanted, the first position that has not been reported.
+    missing_outputs: dict[OutputKind, int] = field(default_factory=dict)
+    # The scheduler passes these on to the sampler.
+    settings: "Settings[float] | None" = None
+    constraints: "Constraints | None" = None
+    guide: "Guide | None" = None
 
-    prompt_len: int = field(init=False)
-    shared_prefix_len: int = field(
-        init=False
-    )  # The context, or else the prompt: what twins have in common.
-    shared_prefix_key: object = field(init=False)
-    computed: int = field(default=0, init=False)  # Positions whose KV is written or scheduled.
-    pending: int = field(default=0, init=False)  # Samples still on the device.
-    slot: int = field(default=-1, init=False)
-    # For each group of layers, the page of each column, which is a run of `page_size` positions.
-    tables: list[list[int]] = field(default_factory=list, init=False)
-    num_evicted_pages: int = field(
-        default=0, init=False
-    )  # Columns that have left the sliding window.
-    published: int = field(default=0, init=False)  # Columns offered to the prefix index.
-    tenure: object = field(default=None, init=False)  # New at each admission; in its memo's keys.
-    num_cached_tokens: int = field(default=0, init=False)  # Positions found computed at admission.
-    _page_keys: list[bytes] = field(default_factory=list, init=False)
+    id: int = field(default_factory=count().__next__, init=False)
+    tokens: list[int] = field(init=False)  # The prompt, then the samples that have been read.
+    slot: int = field(default=NO_SLOT, init=False)
+    num_in_flight: int = field(default=0, init=False)  # Unread samples, after a preemption.
+    scheduled_at: float | None = field(default=None, init=False)  # Its first admission.
+    num_cached_tokens: int = field(default=0, init=False)  # Found computed at that time.
+    # A row of pages for each cache group.
+    page_table: list[list[int]] = field(default_factory=list, init=False)
+    session_kv: SessionKV | None = field(init=False)  # The request's, and at the end its own.
+    run_key: Hashable = field(default=None, init=False)  # New at each admission.
+    # Equal for sequences that can fork from each other: samples, duplicates, and continuations of
+    # one context.
+    shared_prefix_key: Hashable = field(init=False)
+    _page_keys: list[bytes] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.prompt_len = len(self.tokens)
-        self.shared_prefix_len = self.context_len or self.prompt_len
-        self.resalt(self.salt)
-
-    def resalt(self, salt: bytes) -> None:
-        """Ask for KV of another kind. Not while a scheduler has the sequence."""
-        self.salt, self._page_keys = salt, []
-        stem = self.tokens[: self.shared_prefix_len]
-        self.shared_prefix_key = ("stem", _digest(salt, stem)) if self.shareable else object()
+        self.tokens, self.session_kv = list(self.request.prompt), self.request.session_kv
+        self._make_keys()
 
     @property
-    def length(self) -> int:
-        return len(self.tokens) + self.pending
+    def shared_prefix_len(self) -> int:
+        return self.request.context_len or len(self.request.prompt)
 
     @property
-    def settled(self) -> int:
-        """Positions computed from tokens that the host knows. Any further may be surplus."""
-        return min(self.computed, len(self.tokens))
+    def is_shareable(self) -> bool:
+        """Whether its tokens and its RoPE scale alone decide its KV."""
+        return not self.request.input_embeds
+
+    @property
+    def pause_len(self) -> int:
+        """The length at which it ends, or has to switch its RoPE."""
+        return min(self.rope_switch.length, self.max_len) if self.rope_switch else self.max_len
 
     @property
     def num_cacheable(self) -> int:
         """Leading positions that need no outputs. The last always does: it yields the sample."""
-        last = len(self.tokens) - 1
-        return last if self.report_from is None else min(self.report_from, last)
+        return min([len(self.tokens) - 1, *self.missing_outputs.values()])
+
+    def switch_rope(self) -> None:
+        """Its old KV is of no further use, so it must hold no pages."""
+        assert self.rope_switch and not self.page_table
+        self.rope_scale, self.rope_switch = self.rope_switch.rope_scale, None
+        self._make_keys()
+
+    def note_output(self, kind: OutputKind, end: int) -> None:
+        """Outputs of this kind have been read up to position `end`."""
+        if kind == "logprobs" and end == self.request.scored_positions.stop:
+            self.missing_outputs.pop(kind, None)
+        elif kind in self.missing_outputs:
+            self.missing_outputs[kind] = max(self.missing_outputs[kind], end)
 
     def page_key(self, index: int, page_size: int) -> bytes:
         """Identifies a full page by every token up to its end."""
         keys = self._page_keys
         while len(keys) <= index:
             start = len(keys) * page_size
-            keys.append(
-                _digest(keys[-1] if keys else self.salt, self.tokens[start : start + page_size])
-            )
+            tokens = self.tokens[start : start + page_size]
+            keys.append(_digest(keys[-1] if keys else self._salt, tokens))
         return keys[index]
 
-
-class ScheduledSeq(NamedTuple):
-    """Compute `size` tokens from position `start`, then sample `draws` tokens, one by one."""
-
-    seq: Sequence
-    start: int
-    size: int
-    draws: int  # 0 in the middle of a prompt; above 1 in a burst.
-
     @property
-    def only_decodes(self) -> bool:
-        """Whether a token goes in and a token comes out, and nothing else."""
-        seq = self.seq  # By name: unpacking a named tuple is slower.
-        one_for_one = self.size == 1 and self.draws > 0
-        return one_for_one and seq.report_from is None and self.start >= seq.plain_from
+    def _salt(self) -> bytes:
+        """Whatever shapes the KV besides the tokens."""
+        return str(self.rope_scale).encode()
 
-
-@dataclass
-class SchedulerOutput:
-    grants: list[ScheduledSeq] = field(default_factory=list)
-    only_decodes: bool = False  # As every grant does.
-    admitted: list[Sequence] = field(default_factory=list)  # These have just taken their slots.
-    # Pages to copy, as (from, to) and in order.
-    copies_before: list[tuple[int, int]] = field(default_factory=list)
-    copies_after: list[tuple[int, int]] = field(default_factory=list)
+    def _make_keys(self) -> None:
+        self._page_keys = []
+        digest = _digest(self._salt, self.tokens[: self.shared_prefix_len])
+        self.shared_prefix_key = ("prefix", digest) if self.is_shareable else object()
 
 
 def _digest(prefix: bytes, tokens: list[int]) -> bytes:

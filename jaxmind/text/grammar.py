@@ -8,8 +8,9 @@ from concurrent.futures import Future
 from functools import cache, cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
 
+from jaxmind.errors import GrammarError
 from jaxmind.response_format import Grammar
-from jaxmind.text.guide import CompiledGrammar, GrammarError, Guide, cause_of
+from jaxmind.text.guide import CompiledGrammar, Guide, cause_of
 from jaxmind.text.preamble import EndTag, Preamble
 from jaxmind.text.schema.check import SchemaCheck
 from jaxmind.text.schema.guiding import guiding_schema

@@ -1,19 +1,17 @@
-"""One sequence's way through its grammar. Only the tokens that it keeps advance its matcher."""
+"""Where one sequence stands in its grammar."""
 
+import copy
 from collections.abc import Collection
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from jaxmind.errors import GrammarError
 from jaxmind.text.preamble import Preamble
 from jaxmind.text.schema.check import SchemaCheck
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
-
-
-class GrammarError(ValueError):
-    """A fault of one request's grammar, which must not disturb the others."""
 
 
 class CompiledGrammar(NamedTuple):
@@ -33,7 +31,7 @@ class Guide:
         self._grammar, self.matcher = grammar, grammar.matcher.deep_copy()
         self.eos_ids, self._min_tokens = eos_ids, min_tokens
         self.preamble = preamble  # None once the answer has begun.
-        self._preamble_len = 0
+        self._fresh_preamble, self._preamble_len = copy.copy(preamble), 0
         self._answer: list[int] = []
 
     @property
@@ -59,12 +57,20 @@ class Guide:
             self.check()
         return self.matcher.is_stopped()
 
+    def replayed(self, tokens: list[int]) -> "Guide":
+        """A guide that has taken these samples and no others."""
+        preamble = copy.copy(self._fresh_preamble)
+        guide = Guide(self._grammar, self.eos_ids, self._min_tokens, preamble)
+        for token in tokens:
+            guide.advance(token)
+        return guide
+
     def check(self) -> None:
         if self.matcher.is_error():
             raise GrammarError(f"response_format cannot be followed: {cause_of(self.matcher)}")
 
     def may_end(self, mask: np.ndarray) -> bool:
-        """The end waits for the grammar, and for `min_tokens` if there is any other way on."""
+        """EOS needs a complete match, and also `min_tokens` unless no other token is allowed."""
         if not self.matcher.is_accepting() or self.is_thinking:
             return False
         return self._preamble_len + len(self._answer) >= self._min_tokens or not mask.any()

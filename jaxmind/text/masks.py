@@ -12,13 +12,14 @@ from jaxmind.text.guide import Guide
 if TYPE_CHECKING:
     from llguidance import LLExecutor
 
-# Masks stay on the calling thread while they take less than the first, plus the second for each.
+# Masks move to a thread pool once they have taken longer than waking it does, beyond what so many
+# cheap ones would take.
 _WAKING_SECONDS = 1e-3
 _CHEAP_MASK_SECONDS = 2e-5
 
 
 def fill_masks(guides: Mapping[int, Guide], masks: np.ndarray) -> None:
-    """Set, in each guide's row, a bit for every token that may come next. Others are spoilt."""
+    """In each guide's row, set a bit for every token that may come next. Other rows may change."""
     if not guides:
         return
     preambles = {row: guide.preamble for row, guide in guides.items() if guide.preamble}

@@ -1,3 +1,5 @@
+from queue import SimpleQueue
+
 import pytest
 
 from jaxmind import LLM, SamplingParams
@@ -35,18 +37,18 @@ def test_stepping_and_streaming(replicated, tiny):
 
 def test_new_work_goes_to_the_least_loaded(tiny):
     llm = LLM(tiny().folder, data_parallel_size=3, **SMALL)
-    llm._client._stop_drivers()  # So that the load stands still.
     for samples in (5, 1, 1, 2, 1, 1, 1):
         llm.add_request([1, 2], SamplingParams(n=samples))
     assert [replica.total_seqs for replica in llm._client.metrics()] == [5, 4, 3]
 
 
 def test_a_dead_replica_fails_its_own_requests_and_gets_no_more(replicated, tiny, monkeypatch):
-    monkeypatch.setattr(replicated._client.cores[0].runner, "dispatch", lambda *_: 1 / 0)
+    monkeypatch.setattr(replicated._client.cores[0], "step", lambda *_: 1 / 0)
     prompts = random_prompts(4, 6, seed=2)
-    assert sorted(o.finish_reason for o in replicated.generate(prompts, GREEDY)) == [
-        "error",
-        "length",
-    ]
+    heard = SimpleQueue()
+    for prompt in prompts:
+        replicated.submit(prompt, GREEDY, heard.put)
+    ends = {(delta.finish_reason, delta.error_code) for delta in (heard.get(), heard.get())}
+    assert ends == {("error", "engine_error"), ("length", None)} and not replicated.healthy
     outputs = replicated.generate(prompts, GREEDY)
     assert [output.token_ids for output in outputs] == [tiny().greedy(p, 8) for p in prompts]

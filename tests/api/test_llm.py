@@ -3,7 +3,8 @@ import logging
 import signal
 import subprocess
 import sys
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 from jaxmind import LLM, SamplingParams
 from jaxmind.engine.request_state import RequestState
 from tests.support.checkpoints import SMALL, VOCAB, random_prompts
+from tests.support.stepping import held_before_step
 
 GREEDY = SamplingParams(0, 10, ignore_eos=True)
 PROMPTS = random_prompts(20, 3, 33, 12, 18, 7, seed=9)
@@ -178,36 +180,17 @@ def test_a_small_pool_caps_the_context(talker, cramped_llm, caplog):
     assert "Capping max_model_len from 4096 to 256" in caplog.text
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
-def test_a_failure_after_donation_costs_only_the_failing_call(llm, expected, monkeypatch, error):
-    bystander = llm.stream(PROMPTS[:1], GREEDY)
-    tokens = next(bystander).token_ids
-    runner = llm._client.cores[0].runner
+def test_ctrl_c_during_a_step_loses_nothing(llm, expected, monkeypatch):
+    request, append = llm.add_request(PROMPTS[0], GREEDY), RequestState.append
 
-    def fail(*_):
-        runner.caches[0].delete()
-        raise error
+    def interrupted(*arguments):
+        RequestState.append = append
+        append(*arguments)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(runner, "dispatch", fail)
-        with pytest.raises(error):
-            llm.generate(PROMPTS, GREEDY)
-    assert tokens + [t for delta in bystander for t in delta.token_ids] == expected[0]
-    assert ids(llm.generate(PROMPTS, GREEDY)) == expected
-
-
-def test_ctrl_c_while_results_are_recorded_loses_nothing(llm, expected, monkeypatch):
-    request, append = llm.add_request(PROMPTS[0], GREEDY), RequestState._append
-
-    def interrupted(self, tokens):
-        append(self, tokens[:1])
-        signal.raise_signal(signal.SIGINT)
-        append(self, tokens[1:])
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(RequestState, "_append", interrupted)
-        while not llm.is_finished():
-            llm.step()
+    monkeypatch.setattr(RequestState, "append", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate(PROMPTS[1:], GREEDY)
     finished = []
     while not llm.is_finished():
         finished += llm.step()[0]
@@ -271,13 +254,9 @@ def test_submitted_prompts_run_in_the_background_until_cancelled(tiny):
         whole = heard.get(timeout=120)
         assert (whole.token_ids, whole.finish_reason) == (tiny().greedy(prompts[0], 4), "length")
 
-        submitted = Future()
-
-        def cancel_at_once(delta):
-            submitted.result(120)()
-            heard.put(delta.finish_reason)
-
-        params = SamplingParams(0, 100)
-        submitted.set_result(llm.submit(prompts[1], params, cancel_at_once, stream=True))
-        assert [heard.get(timeout=120) for _ in range(2)] == [None, "abort"]
+        with held_before_step(llm, 3) as reached:
+            cancel = llm.submit(prompts[1], SamplingParams(0, 100), heard.put, stream=True)
+            assert reached.wait(120)
+            cancel()
+        assert [heard.get(timeout=120).finish_reason for _ in range(4)] == [None] * 3 + ["abort"]
         assert llm.metrics().active_blocks == 0

@@ -74,13 +74,13 @@ def folder(tiny, tmp_path_factory):
 @pytest.fixture
 def prompts(monkeypatch):
     """What the engines have been asked to continue."""
-    seen, generations = [], InputProcessor.generations
+    seen, process = [], InputProcessor.process
 
-    def record(self, prompt, *rest):
-        seen.append(list(prompt))
-        return generations(self, prompt, *rest)
+    def record(self, request):
+        seen.append(list(request.prompt))
+        return process(self, request)
 
-    monkeypatch.setattr(InputProcessor, "generations", record)
+    monkeypatch.setattr(InputProcessor, "process", record)
     return seen
 
 

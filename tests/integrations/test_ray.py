@@ -217,7 +217,7 @@ def test_faults_that_are_no_rows_own_raise(ray, talker, monkeypatch):
         stage({"q": np.array(["a"])})
     batch = {"q": np.array(["a"]), "key": np.array([1])}
     assert stage(batch)["prompt_tokens"].to_pylist() == [1 + len("[user]a\n[assistant]\n\n")]
-    monkeypatch.setattr(Runner, "dispatch", lambda *_: 1 / 0)
+    monkeypatch.setattr(Runner, "execute", lambda *_: 1 / 0)
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         stage(batch)
 

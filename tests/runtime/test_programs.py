@@ -40,7 +40,7 @@ def test_after_warm_up_nothing_compiles_and_the_pool_is_never_copied(tiny, dtype
     runner.warm_up()
     # Warm-up is nothing but padding, which may write to page 0 alone.
     assert not any(np.asarray(cache)[16:].any() for cache in runner.caches)
-    assert not np.asarray(runner._slots.history).any()
+    assert not any(np.asarray(table).any() for table in jax.tree.leaves(runner.state))
 
     count = llm.metrics().compilations
     special = SamplingParams(max_tokens=6, n=2, top_k=4, top_p=0.5, presence_penalty=1, logprobs=20)
@@ -138,7 +138,7 @@ def test_a_step_without_memory_says_what_to_lower(tiny, monkeypatch):
 
     llm = LLM(tiny().folder, **SMALL)
     with monkeypatch.context() as patch, pytest.raises(MemoryError, match="lower max_num_batched"):
-        patch.setattr(llm._client.cores[0].runner, "dispatch", exhausted)
+        patch.setattr(llm._client.cores[0].runner, "execute", exhausted)
         llm.generate([[1]])
     assert llm.generate([[1]], SamplingParams(0, 1))[0].token_ids == tiny().greedy([1], 1)
 

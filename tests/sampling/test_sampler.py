@@ -6,7 +6,7 @@ import pytest
 from jax.extend.core import subjaxprs
 
 from jaxmind.sampling.blocks import largest
-from jaxmind.sampling.constraints import Bias, Constraints, constrain
+from jaxmind.sampling.constraints import Bias, Constraints, constrain, count_tokens
 from jaxmind.sampling.filters import find_floor, truncate
 from jaxmind.sampling.sampler import FAILED, sample
 from jaxmind.sampling.settings import GREEDY, RAW_LOGPROBS, SAMPLED_LOGPROBS, Settings
@@ -135,8 +135,8 @@ def test_constraints():
         [Bias(0, 5.0), Bias(1, -np.inf, until=6), Bias(2, -np.inf, until=5)],
         [[4, 4, 6], [3, 4, 4, 7], [8, 9]],
     )
-    history = np.int32([[5, 3, 4, 4, 4, 8, 8]] * 2)
-    history[:, 2] = 3  # The prompt is 5 3 3; the output so far, 4 4; the 8s are stale.
+    # The prompt is 5 3 3, the output so far is 4 4, and the 8s are stale.
+    counts = jax.jit(count_tokens, static_argnums=3)(np.int32([5, 3, 3, 4, 4, 8, 8]), 5, 3, 10)
     logits = np.float32([[1, 1, 1, -2, 4, 6, 1, 1, 1, 1]] * 2)
     penalties = {"repetition_penalty": 2, "frequency_penalty": 0.25, "presence_penalty": 1}
     both = jax.tree.map(lambda x: np.stack([x, x]), tables)
@@ -144,7 +144,8 @@ def test_constraints():
         logits,
         settings(2, prompt_len=3, constrained=[1, 0], **penalties),
         both,
-        history,
+        np.stack([counts] * 2),
+        np.int32([[-1] * 13 + [4, 4]] * 2),
         np.int32([5, 5]),
     )
     assert got[0].tolist() == [6, -np.inf, 1, -4, 4 / 2 - 2 * 0.25 - 1, 3, -np.inf, 1, 1, 1]

@@ -1,24 +1,19 @@
+import pickle
+
 from jaxmind.scheduling.block_pool import BlockPool
 from jaxmind.scheduling.limits import Limits
 from jaxmind.scheduling.scheduler import Scheduler
-from jaxmind.scheduling.sequence import Sequence
+from jaxmind.scheduling.sequence import RopeSwitch
+from jaxmind.scheduling.slot_table import SlotTable
+from tests.support.scheduling import advance, bursts_of, output_of, rows_of, sequence
 
 
-def start(*prompts, tokens=64, slots=4, pages=16, output=8, **limits):
+def start(*prompts, tokens=64, slots=4, pages=16, output=8, stop_tokens=(), **limits):
     scheduler = Scheduler(Limits(tokens, slots, pages, 16, **limits))
-    seqs = [Sequence(list(prompt), len(prompt) + output) for prompt in prompts]
+    seqs = [sequence(prompt, output, stop_tokens=stop_tokens) for prompt in prompts]
     for seq in seqs:
         scheduler.add(seq)
     return scheduler, seqs
-
-
-def advance(scheduler):
-    """Runs one step to its end, and returns each grant as (start, size, draws)."""
-    step = scheduler.schedule()
-    for seq, _, _, draws in step.grants:
-        seq.tokens += [7] * draws
-        seq.pending -= draws
-    return [grant[1:] for grant in step.grants]
 
 
 def test_decodes_go_first_and_a_prompt_takes_the_rest_of_the_budget():
@@ -31,7 +26,7 @@ def test_a_wholly_cached_prompt_recomputes_its_last_page():
     scheduler, [first] = start(range(32))
     advance(scheduler)
     scheduler.remove(first)
-    scheduler.add(Sequence(list(range(32)), 40))
+    scheduler.add(sequence(range(32), 8))
     assert advance(scheduler) == [(16, 16, 1)]
 
 
@@ -39,7 +34,7 @@ def test_a_cancelled_prefill_leaves_only_written_pages():
     scheduler, [first] = start(range(60), tokens=20)
     advance(scheduler)
     scheduler.remove(first)
-    scheduler.add(Sequence(list(range(60)), 64))
+    scheduler.add(sequence(range(60), 4))
     assert advance(scheduler) == [(16, 20, 0)]
 
 
@@ -48,17 +43,17 @@ def test_a_page_matches_only_behind_its_own_prefix():
     assert advance(scheduler) == [(0, 33, 1), (0, 33, 1)]
 
 
-def test_twins_share_a_prompt_shorter_than_a_page():
-    scheduler, (parent, *twins) = start(*[range(5)] * 3, prefix_caching=False)
+def test_duplicates_share_a_prompt_shorter_than_a_page():
+    scheduler, (parent, *forks) = start(*[range(5)] * 3, prefix_caching=False)
     step = scheduler.schedule()
-    assert [grant.seq for grant in step.grants] == [parent]
-    assert step.copies_after == [(parent.tables[0][0], twin.tables[0][0]) for twin in twins]
-    assert [grant[1:] for grant in scheduler.schedule().grants] == [(5, 1, 1), (4, 1, 1), (4, 1, 1)]
+    assert step.seq_ids.tolist() == [parent.id]
+    assert step.copies_after == [(parent.page_table[0][0], f.page_table[0][0]) for f in forks]
+    assert rows_of(scheduler, scheduler.schedule()) == [(5, 1, 1), (4, 1, 1), (4, 1, 1)]
 
 
-def test_a_twin_does_not_jump_the_queue():
+def test_a_duplicate_does_not_jump_the_queue():
     scheduler, (first, other, _) = start(range(5), range(100, 105), range(5), slots=2)
-    assert scheduler.schedule().admitted == [first, other]
+    assert [a.tokens for a in scheduler.schedule().admissions] == [first.tokens, other.tokens]
 
 
 def test_the_newest_is_preempted_and_resumes_on_its_cached_page():
@@ -71,11 +66,12 @@ def test_the_newest_is_preempted_and_resumes_on_its_cached_page():
 
 
 def test_a_burst_stops_at_each_limit():
-    scheduler, (short, _) = start(range(15), range(100, 103), output=7, burst=lambda rows: 4)
+    scheduler, (short, _) = start(range(15), range(100, 103), output=7, bursts=bursts_of(4))
     short.max_len = 18
     advance(scheduler)
     assert advance(scheduler) == [(15, 1, 2), (3, 1, 4)]
-    assert len(short.tables[0]) == 2
+    assert short.tokens[15:] == [7] * 3
+    assert len(scheduler.pool.holders) == 1
     assert advance(scheduler) == [(7, 1, 1)]
 
 
@@ -93,11 +89,39 @@ def test_eviction_takes_free_pages_then_the_oldest_tails():
     assert pool.allocate(1) == [c]
 
 
-def test_a_new_salt_matches_nothing_from_before():
+def test_a_new_rope_scale_matches_nothing_from_before():
     scheduler, [seq] = start(range(40))
+    seq.rope_switch = RopeSwitch(41, 2.0)
     advance(scheduler)
-    scheduler.remove(seq)
-    seq.resalt(b"long")
-    assert seq.shared_prefix_key == Sequence(list(range(40)), 48, b"long").shared_prefix_key
-    scheduler.add(seq)
+    assert seq.shared_prefix_key == sequence(range(40), 8, rope_scale=2.0).shared_prefix_key
     assert advance(scheduler) == [(0, 41, 1)]
+
+
+def test_a_stop_token_cuts_a_burst_and_the_next_step_is_surplus():
+    scheduler, (first, second) = start(
+        [1, 1], [2, 2], output=20, stop_tokens=[9], bursts=bursts_of(4)
+    )
+    advance(scheduler)
+    step, later = scheduler.schedule(), scheduler.schedule()
+    output = output_of([[3, 9, 4, 9], [3, 4, 5, 6]])
+    assert scheduler.update(step, output, {}) == {first.id: ("stop", None)}
+    assert (first.tokens, output.counts.tolist()) == ([1, 1, 7, 3, 9], [2, 4])
+    output = output_of([[9] * 4, [8] * 4])
+    assert (scheduler.update(later, output, {}), output.counts.tolist()) == ({}, [0, 4])
+    assert scheduler.running[second.slot].tokens == [2, 2, 7, 3, 4, 5, 6, 8, 8, 8, 8]
+
+
+def test_a_step_is_plain_data_and_names_each_page_once():
+    scheduler, (seq, _) = start(range(15), range(100, 120))
+    step = pickle.loads(pickle.dumps(scheduler.schedule()))
+    assert step.new_pages == [(0, 0, 0, 1), (1, 0, 0, 2), (1, 0, 1, 3)]
+    assert scheduler.schedule().new_pages == []
+    assert scheduler.schedule().new_pages == [(seq.slot, 0, 1, 4)]
+
+
+def test_python_looks_at_no_row_that_decodes_within_its_page(monkeypatch):
+    scheduler, _ = start(*([i] for i in range(50)), slots=50, pages=50, output=15, stop_tokens=[9])
+    advance(scheduler)
+    monkeypatch.setattr(SlotTable, "__getitem__", None)
+    for position in range(1, 14):
+        assert advance(scheduler) == [(position, 1, 1)] * 50

@@ -1,7 +1,9 @@
 """Drives the scheduler at random against a model of the device, in which each cell of the pool
-remembers its group, and the whole prefix that it was computed from."""
+remembers its group, and the whole prefix that it was computed from. It knows only what
+the steps tell it, and may end a burst early, as speculation will."""
 
 from collections import Counter, deque
+from types import SimpleNamespace
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -10,7 +12,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from jaxmind.scheduling.limits import Limits, capacity
 from jaxmind.scheduling.pacing import Pacer
 from jaxmind.scheduling.scheduler import Scheduler
-from jaxmind.scheduling.sequence import Sequence
+from jaxmind.scheduling.step import Finish
+from tests.support.scheduling import bursts_of, output_of, sequence
 
 PAGE = 4
 OUTPUTS = st.sampled_from([1, 2, 3, 7, 12])
@@ -22,7 +25,7 @@ WINDOWS = st.builds(
 
 
 def next_token(prefix, seq):
-    """Twins agree at first and then part ways."""
+    """Duplicates agree at first and then part ways."""
     return (sum(prefix) + (seq.max_len if len(prefix) % 3 == 0 else 0)) % 2
 
 
@@ -36,29 +39,33 @@ class Engine(RuleBasedStateMachine):
         burst=st.sampled_from([1, 3]),
         depth=st.sampled_from([2, 2, 1]),
         paced=st.booleans(),
+        cuts_bursts=st.booleans(),
     )
-    def start(self, tokens, slots, pages, windows, caching, burst, depth, paced):
+    def start(self, tokens, slots, pages, windows, caching, burst, depth, paced, cuts_bursts):
         limits = Limits(
-            tokens, slots, pages * len(windows), PAGE, caching, lambda _: burst, windows
+            tokens, slots, pages * len(windows), PAGE, caching, bursts_of(burst), windows
         )
         self.limits, self.longest, self.squeezed = limits, min(capacity(limits), 40), False
         self.scheduler = Scheduler(limits, Pacer(1, 3) if paced else None)
         self.depth, self.in_flight = depth, deque()
-        self.live, self.added, self.sessions = {}, [], []
-        self.cells, self.history, self.tables = {}, {}, {}
+        self.live, self.outputs, self.added, self.sessions = {}, {}, [], []
+        self.cuts_bursts = cuts_bursts
+        self.cells, self.slots = {}, {}
 
     @rule(
         prompt=st.lists(st.integers(0, 1), min_size=1, max_size=21),
         output=OUTPUTS,
-        salt=st.sampled_from([b"", b"", b"other"]),
+        rope_scale=st.sampled_from([1.0, 1.0, 2.0]),
         stops_early=st.booleans(),
         steps=st.integers(0, 2),
         session=st.booleans(),
     )
-    def add(self, prompt, output, salt, stops_early, steps=0, session=False, **fields):
+    def add(self, prompt, output, rope_scale, stops_early, steps=0, session=False, **fields):
         prompt = prompt[: self.longest]
         max_len = min(len(prompt) + output, self.longest + 1)
-        seq = Sequence(list(prompt), max_len, salt, keeps_session_kv=session, **fields)
+        fields |= {"rope_scale": rope_scale, "keeps_session_kv": session}
+        seq = sequence(prompt, max_len - len(prompt), **fields)
+        self.outputs[seq] = list(prompt)
         self.sessions += [seq] * session
         self.live[seq] = max(len(prompt) + 1, max_len - 2 * stops_early)
         self.added.append(seq)
@@ -70,7 +77,7 @@ class Engine(RuleBasedStateMachine):
     def fork(self, back, outputs):
         parent = self.added[-1 - back % len(self.added)]
         for output in outputs:
-            self.add(parent.tokens[: parent.prompt_len], output, parent.salt, False)
+            self.add(parent.request.prompt, output, parent.rope_scale, False)
 
     @rule(
         context=st.sampled_from([[0], [0, 1, 1], [0, 1, 1, 0, 1], [0, 1, 1, 0, 1, 1, 1]]),
@@ -79,8 +86,7 @@ class Engine(RuleBasedStateMachine):
     )
     def score(self, context, choices, steps):
         for choice in choices:
-            fields = {"context_len": len(context), "report_from": len(context) - 1}
-            self.add(context + choice, 1, b"", False, **fields)
+            self.add(context + choice, 1, 1.0, False, context_len=len(context), last_target=0)
         self.step(steps)
 
     @precondition(lambda self: self.sessions)
@@ -88,17 +94,17 @@ class Engine(RuleBasedStateMachine):
         rewind=st.sampled_from([0, 0, 1, 2, 5, 11]),
         more=st.lists(st.integers(0, 1), min_size=1, max_size=5),
         output=OUTPUTS,
-        salt=st.sampled_from([b"", b"", b"other"]),
+        rope_scale=st.sampled_from([1.0, 1.0, 2.0]),
     )
-    def next_turn(self, rewind, more, output, salt):
+    def next_turn(self, rewind, more, output, rope_scale):
         last = self.sessions.pop(0)
         while last in self.live:
             self.step(1)
         kept = max(0, min(len(last.tokens) - rewind, self.longest - len(more)))
-        session_kv = last.session_kv and last.session_kv._replace(
-            length=min(last.session_kv.length, kept)
+        session_kv = last.session_kv and last.session_kv.truncated(kept)
+        self.add(
+            last.tokens[:kept] + more, output, rope_scale, True, session=True, session_kv=session_kv
         )
-        self.add(last.tokens[:kept] + more, output, salt, True, session=True, session_kv=session_kv)
 
     @precondition(lambda self: self.live)
     @rule(which=st.integers(0, 20), tainted=st.booleans())
@@ -122,98 +128,108 @@ class Engine(RuleBasedStateMachine):
     def step(self, count):
         for _ in range(count):
             while len(self.in_flight) < self.depth:
-                step = self.schedule()
-                if not step.grants:
-                    assert not (step.admitted or step.copies_before or step.copies_after)
+                if (step := self.schedule()) is None:
                     break
-                self.in_flight.append(self.execute(step))
-            for seq, samples in self.in_flight.popleft() if self.in_flight else ():
-                self.collect(seq, samples)
+                self.in_flight.append((step, self.execute(step)))
+            if self.in_flight:
+                self.update(*self.in_flight.popleft())
 
     def schedule(self):
         running = self.scheduler.running
-        oldest, starts = next(iter(running), None), {seq: seq.computed for seq in running}
+        oldest, before = next(iter(running), None), set(running)
+        starts = {seq: running.num_confirmed[seq.slot] for seq in running}
         step = self.scheduler.schedule()
-        assert self.squeezed or oldest is None or oldest in running
-        starts |= {seq: seq.num_cached_tokens for seq in step.admitted}
-        for seq in step.admitted:
-            self.tables[seq.slot] = [[] for _ in seq.tables]
+        assert self.squeezed or oldest is None or oldest in set(running)
+        assert step or set(running) <= before
+        starts |= {running[a.slot]: a.num_computed for a in (step.admissions if step else ())}
         for seq in running:
-            self.check_tables(seq, starts[seq])
+            self.check_page_table(seq, starts[seq])
         return step
 
-    def check_tables(self, seq, start):
-        """A sliding group holds only what this step sees, or the next token is going to."""
-        assert len({len(table) for table in seq.tables}) == 1
-        for table, window in zip(seq.tables, self.limits.windows, strict=True):
+    def check_page_table(self, seq, start):
+        """A sliding group holds only what this step may see, or the next token is going to."""
+        assert len({len(row) for row in seq.page_table}) == 1
+        reserved = self.scheduler.running.num_reserved[seq.slot]
+        for row, window in zip(seq.page_table, self.limits.windows, strict=True):
             first = max(0, start - window + 1) // PAGE if window else 0
-            assert not any(table[:first]) and all(table[first:])
-            assert not window or len(table) <= seq.computed // PAGE + 1
+            assert not any(row[:first]) and all(row[first:])
+            assert not window or self.cuts_bursts or len(row) <= reserved // PAGE + 1
 
     def execute(self, step):
-        assert sum(grant.size for grant in step.grants) <= self.scheduler.limits.tokens
-        for seq in step.admitted:
-            self.history[seq.slot] = list(seq.tokens)
+        assert step.num_tokens.sum() <= self.limits.tokens and step.num_tokens.all()
+        for slot, num_computed, tokens, rope_scale, *_ in step.admissions:
+            seq = self.scheduler.running[slot]
+            self.slots[slot] = SimpleNamespace(
+                seq=seq, length=num_computed, history=list(tokens), scale=rope_scale, pages={}
+            )
+        for slot, group, index, page in step.new_pages:
+            self.slots[slot].pages[group, index] = page
         self.copy(step.copies_before)
         # As on the device, each pass writes for all of its rows before any of them reads.
-        passes = {}
-        for seq, start, size, draws in step.grants:
-            assert size > 0
-            assert self.history[seq.slot][: len(seq.tokens)] == seq.tokens
-            for packed, table in zip(self.tables[seq.slot], seq.tables, strict=True):
-                packed += table[len(packed) :]
-            for position in range(start, start + size + max(draws - 1, 0)):
-                passes.setdefault(max(0, position - start - size + 1), []).append((seq, position))
+        passes, ends, running = {}, [], self.scheduler.running
+        for slot, size, count in zip(step.slots, step.num_tokens, step.max_samples, strict=True):
+            own = self.slots[slot]
+            if self.cuts_bursts and count > 1:
+                count = 1 + (own.length + slot) % count
+            start, own.length = own.length, own.length + size + max(count - 1, 0)
+            assert running.num_confirmed[slot] <= own.length <= running.num_reserved[slot]
+            for position in range(start, own.length):
+                passes.setdefault(max(0, position - start - size + 1), []).append((own, position))
+            ends.append((own, start + size, count))
         for queries in passes.values():
-            for seq, position in queries:
-                self.write(seq, position)
-            for seq, position in queries:
-                self.attend(seq, position)
+            for own, position in queries:
+                self.write(own, position)
+            for own, position in queries:
+                self.attend(own, position)
         self.copy(step.copies_after)
-        return [
-            (seq, self.history[seq.slot][start + size : start + size + draws])
-            for seq, start, size, draws in step.grants
-        ]
+        return [own.history[end : end + count] for own, end, count in ends]
 
-    def write(self, seq, position):
-        for group in range(len(seq.tables)):
-            self.cells[self.cell(seq, group, position)] = self.kv(seq, group, position)
+    def write(self, own, position):
+        for group in range(len(self.limits.windows)):
+            self.cells[self.cell(own, group, position)] = self.kv(own, group, position)
 
-    def attend(self, seq, position):
+    def attend(self, own, position):
         for group, window in enumerate(self.limits.windows):
             for seen in range(max(0, position - window + 1) if window else 0, position + 1):
-                assert self.cells[self.cell(seq, group, seen)] == self.kv(seq, group, seen)
-        tokens = self.history[seq.slot]
-        if position == len(tokens) - 1:
-            tokens.append(next_token(tokens, seq))
+                assert self.cells[self.cell(own, group, seen)] == self.kv(own, group, seen)
+        if position == len(own.history) - 1:
+            own.history.append(next_token(own.history, own.seq))
 
-    def kv(self, seq, group, position):
-        return group, seq.salt, self.history[seq.slot][: position + 1]
+    def kv(self, own, group, position):
+        return group, own.scale, own.history[: position + 1]
 
     def copy(self, pages):
         for source, target in pages:
             self.cells |= {(target, i): self.cells.get((source, i)) for i in range(PAGE)}
 
-    def collect(self, seq, samples):
-        if seq not in self.live:
-            return
-        seq.pending -= len(samples)
-        for token in samples[: self.live[seq] - len(seq.tokens)]:
-            assert token == next_token(seq.tokens, seq)
-            seq.tokens.append(token)
-        if len(seq.tokens) == self.live[seq]:
+    def update(self, step, samples):
+        """A sequence that stops early is ended as a grammar would end it."""
+        ended, by_id = {}, {seq.id: seq for seq in self.live}
+        output = output_of(samples)
+        for row, seq_id in enumerate(step.seq_ids):
+            if seq := by_id.get(seq_id):
+                tokens = self.outputs[seq]
+                kept = samples[row][: self.live[seq] - len(tokens)]
+                for token in kept:
+                    assert token == next_token(tokens, seq)
+                    tokens.append(token)
+                if len(tokens) == self.live[seq] < seq.max_len:
+                    ended[row], output.counts[row] = Finish("stop"), len(kept)
+        finished = self.scheduler.update(step, output, ended)
+        assert set(finished) == {s.id for s, n in self.live.items() if len(self.outputs[s]) == n}
+        for seq in map(by_id.get, finished):
+            assert seq.tokens == self.outputs[seq]
             del self.live[seq]
-            self.scheduler.remove(seq)
 
-    def cell(self, seq, group, position):
-        page = self.tables[seq.slot][group][position // PAGE]
-        assert page == seq.tables[group][position // PAGE] != 0
+    def cell(self, own, group, position):
+        page = own.pages[group, position // PAGE]
+        assert page == own.seq.page_table[group][position // PAGE] != 0
         return page, position % PAGE
 
     @invariant()
     def every_page_and_sequence_is_in_one_place(self):
         pool, running = self.scheduler.pool, self.scheduler.running
-        held = [page for seq in running for table in seq.tables for page in table if page]
+        held = [page for seq in running for row in seq.page_table for page in row if page]
         assert pool.holders == Counter(held)
         assert sorted([*pool.holders, *pool.cached, *pool.free]) == list(range(1, pool.size + 1))
         assert Counter([*running, *self.scheduler.waiting]) == Counter(list(self.live))
@@ -221,11 +237,10 @@ class Engine(RuleBasedStateMachine):
 
     @invariant()
     def pages_still_to_be_written_are_private(self):
-        for seq in self.scheduler.running:
-            for table in seq.tables:
-                assert all(
-                    self.scheduler.pool.holders[p] == 1 for p in table[seq.computed // PAGE :]
-                )
+        running, holders = self.scheduler.running, self.scheduler.pool.holders
+        for seq in running:
+            first = running.num_confirmed[seq.slot] // PAGE
+            assert all(holders[page] == 1 for row in seq.page_table for page in row[first:])
 
     def teardown(self):
         if hasattr(self, "scheduler"):

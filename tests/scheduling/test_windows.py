@@ -2,7 +2,7 @@ import pytest
 
 from jaxmind.scheduling.limits import Limits, capacity
 from jaxmind.scheduling.scheduler import Scheduler
-from jaxmind.scheduling.sequence import Sequence
+from tests.support.scheduling import advance, sequence
 
 MISTRAL, GEMMA = (32,), (32, 32, None)
 
@@ -12,33 +12,28 @@ def start(windows, pages, tokens=16384, **limits):
 
 
 def request(length, output=1, first=0, **fields):
-    return Sequence(list(range(first, first + length)), length + output, **fields)
+    return sequence(range(first, first + length), output, **fields)
 
 
 def run(scheduler, *seqs):
-    """Runs sequences to their ends, and returns each grant as (start, size)."""
-    grants = []
+    """Runs sequences to their ends, and returns each row as (start, size)."""
+    chunks = []
     for seq in seqs:
         scheduler.add(seq)
-    while step := scheduler.schedule().grants:
-        for seq, start, size, draws in step:
-            grants.append((start, size))
-            seq.tokens += [7] * draws
-            seq.pending -= draws
-            if len(seq.tokens) == seq.max_len:
-                scheduler.remove(seq)
+    while rows := advance(scheduler):
+        chunks += [(start, size) for start, size, _ in rows]
     assert not (scheduler.running or scheduler.waiting or scheduler.pool.holders)
-    return grants
+    return chunks
 
 
 @pytest.mark.parametrize(
-    ("windows", "pages", "columns"),
+    ("windows", "pages", "pages_per_group"),
     [((None,), 10, 10), (MISTRAL, 2, 2), (GEMMA, 8, 2), (GEMMA, 9, 3), (GEMMA, 20, 14)],
 )
-def test_a_sequence_can_use_the_whole_capacity(windows, pages, columns):
+def test_a_sequence_can_use_the_whole_capacity(windows, pages, pages_per_group):
     scheduler = start(windows, pages)
-    assert capacity(scheduler.limits) == columns * 16
-    run(scheduler, request(columns * 16), request(1, columns * 16, first=1000))
+    assert capacity(scheduler.limits) == pages_per_group * 16
+    run(scheduler, request(pages_per_group * 16), request(1, pages_per_group * 16, first=1000))
 
 
 def test_chunks_are_cut_to_a_pool_that_is_smaller_than_the_prompt():
@@ -59,8 +54,8 @@ def test_a_prompt_waits_rather_than_being_preempted(windows, pages, tokens):
 def test_samples_share_one_prefill_wherever_the_window_ends(windows, pages):
     for length in range(100, 200):
         scheduler = start(windows, pages, prefix_caching=False)
-        grants = run(scheduler, *(request(length) for _ in range(3)))
-        assert sum(size for _, size in grants) == length + 2
+        chunks = run(scheduler, *(request(length) for _ in range(3)))
+        assert sum(size for _, size in chunks) == length + 2
 
 
 def test_a_hit_needs_only_the_window_of_a_sliding_group():
@@ -78,8 +73,8 @@ def test_pages_behind_the_window_stay_cached():
 
 def test_a_context_stays_cached_behind_a_long_continuation():
     scheduler = start(GEMMA, 64, tokens=32)
-    run(scheduler, request(150, context_len=40, report_from=39))
-    assert run(scheduler, request(45, context_len=40, report_from=39)) == [(39, 6)]
+    run(scheduler, request(150, context_len=40))
+    assert run(scheduler, request(45, context_len=40)) == [(39, 6)]
 
 
 def test_a_tainted_sequence_leaves_nothing_behind_its_window():
@@ -99,7 +94,7 @@ def test_a_rewind_behind_the_window_uses_what_has_not_been_evicted(pages, resume
         request(130, 5, keeps_session_kv=True),
     )
     run(scheduler, turn)
-    rewound = request(25, session_kv=turn.session_kv._replace(length=20))
+    rewound = request(25, session_kv=turn.session_kv.truncated(20))
     assert run(scheduler, rewound) == [(resumes_at, 25 - resumes_at)]
     scheduler.pool.forget(turn.session_kv.keys)
     assert not scheduler.pool.cached

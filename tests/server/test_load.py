@@ -66,6 +66,15 @@ def held(owner, name, after=0):
             released.set()
 
 
+@contextmanager
+def asleep(llm):
+    llm.sleep()
+    try:
+        yield
+    finally:
+        llm.wake()
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_frees_the_pages(llm, stream):
     with serving(llm) as served:
@@ -78,7 +87,7 @@ def test_a_disconnect_frees_the_pages(llm, stream):
 
 
 def test_a_disconnect_while_submitting_leaves_nothing_behind(llm):
-    with serving(llm) as served, held(EngineCore, "step"):
+    with serving(llm) as served, asleep(llm):
         with held(LLM, "submit") as waiting:
             with closing(served.send(*POST, LONG | {"prompt": [[1], [2], [3]]})):
                 wait_for(waiting)
@@ -162,7 +171,7 @@ def test_a_dead_loop_fails_its_requests_and_the_health_check(talker, monkeypatch
 
     with LLM(talker, **SMALL) as llm, serving(llm) as served:
         assert served.ask("GET", "/health")[0] == 200
-        monkeypatch.setattr(EngineCore, "_fill_pipeline", lambda _: 1 / 0)
+        monkeypatch.setattr(EngineCore, "step", lambda _: 1 / 0)
         for stream in (False, True):
             with pytest.raises(openai.InternalServerError, match="loop has died"):
                 served.complete(stream=stream)

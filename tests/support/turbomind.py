@@ -4,8 +4,9 @@ import threading
 from contextlib import contextmanager
 
 from jaxmind import Engine, GenerationConfig, SessionParam, Status, TurbomindEngineConfig
+from tests.support.scheduling import rows_of
 
-# The shapes of checkpoints.SMALL, so that both front doors share their compiled programs.
+# The shapes of checkpoints.SMALL, so that both APIs share their compiled programs.
 SMALL = {
     "session_len": 128,
     "max_batch_size": 4,
@@ -56,42 +57,42 @@ def runner(engine, replica=0):
 def steps_of(engine, replica=0):
     """Records each step as a list of (start, size)."""
     steps, target = [], runner(engine, replica)
-    dispatch = target.dispatch
+    execute, scheduler = target.execute, engine.dispatcher.client.cores[replica].scheduler
 
-    def record(step, owners):
-        steps.append([(grant.start, grant.size) for grant in step.grants])
-        return dispatch(step, owners)
+    def record(step):
+        steps.append([(start, size) for start, size, _ in rows_of(scheduler, step)])
+        return execute(step)
 
-    target.dispatch = record
+    target.execute = record
     try:
         yield steps
     finally:
-        del target.dispatch
+        del target.execute
 
 
 @contextmanager
 def held(engine, after=0, replica=0):
-    """Stalls a loop at a dispatch, so that a test can act while a request surely runs."""
+    """Stalls a replica as it starts a step, so that a test can act while a request surely runs."""
     target, reached, released, count = (
         runner(engine, replica),
         threading.Event(),
         threading.Event(),
         [0],
     )
-    dispatch = target.dispatch
+    execute = target.execute
 
-    def stall(step, owners):
+    def stall(step):
         count[0] += 1
         if count[0] > after:
             reached.set()
             assert released.wait(PATIENCE)
-        return dispatch(step, owners)
+        return execute(step)
 
-    target.dispatch = stall
+    target.execute = stall
     try:
         yield lambda: reached.wait(PATIENCE)
     finally:
-        del target.dispatch
+        del target.execute
         released.set()
 
 

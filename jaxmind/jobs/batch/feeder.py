@@ -95,7 +95,7 @@ class Feeder:
         self._heard.put((flight, prompt, delta))
 
     def _hear(self, flight: _Flight, prompt: int, delta: Delta) -> Line | None:
-        if cause := engine_failure(delta, self._llm):
+        if cause := engine_failure(delta):
             self.engine_failure = cause
             return None
         self.tokens += len(delta.token_ids)

@@ -10,7 +10,7 @@ from jaxmind.jobs.batch.rows import Row
 from jaxmind.outputs import Delta
 from jaxmind.protocol.cells import is_blank
 from jaxmind.protocol.columns import find_columns
-from jaxmind.protocol.plain import PlainRequest, RowParser, check_samples, describe_fault, seeded
+from jaxmind.protocol.plain import PlainRequest, RowParser, check_samples, seeded
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
@@ -43,7 +43,7 @@ class PlainFormat:
         return Work([request.prompt], request.params, partial(self._answer, task, request))
 
     def failure(self, task: Task, error: Exception) -> Record:
-        message = describe_fault(error)
+        message = str(error)
         return {"id": task.id, "row": task.number, **task.row.where(), "error": message}
 
     def receipt(self, record: Record) -> Receipt:

@@ -180,7 +180,7 @@ def test_rows_are_read_only_as_the_engine_makes_room(shared_engine):
 
     form = PlainFormat({"max_tokens": 4, "temperature": 0}, RowParser(Columns()))
     feeder, finished = Feeder(shared_engine, form, tasks()), 0
-    with shared_engine._client.cores[0]._lock:  # The engine stands still meanwhile.
+    with shared_engine._client.paused():  # The engine stands still meanwhile.
         for _ in range(100):
             assert not [*feeder.turn(0)]
     assert len(taken) == 4 + 64

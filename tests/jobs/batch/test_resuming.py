@@ -237,15 +237,15 @@ def test_a_pool_that_shortens_the_context_is_refused(resume):
 
 @pytest.mark.integration
 def test_an_engine_failure_is_no_rows_error(batch, tmp_path, monkeypatch):
-    rows, dispatch, out = [{"prompt": "Once"}] * 20, Runner.dispatch, tmp_path / "out.jsonl"
+    rows, execute, out = [{"prompt": "Once"}] * 20, Runner.execute, tmp_path / "out.jsonl"
 
     def failing(*arguments):
         if out.read_bytes():
             raise RuntimeError("the device is lost")
-        return dispatch(*arguments)
+        return execute(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "dispatch", failing)
+        patch.setattr(Runner, "execute", failing)
         status, _, log = batch(rows, "--seed=1")
     assert status == 1 and "the device is lost" in log and "the same command resumes" in log
     assert 0 < out.read_text().count("\n") < 20 and '"error"' not in out.read_text()

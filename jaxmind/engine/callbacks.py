@@ -1,4 +1,4 @@
-"""Runs users' callbacks in order, on a thread of their own, where they cannot stall a loop."""
+"""Runs users' callbacks in order, on a thread of their own, where they cannot stall the engine."""
 
 import logging
 import threading

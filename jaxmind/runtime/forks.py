@@ -1,0 +1,24 @@
+"""A forked child has none of its parent's threads, neither JAX's nor ours, so it would hang."""
+
+import os
+
+from jax._src.xla_bridge import backends_are_initialized  # Has no public twin.
+
+FORKED = (
+    "JAX cannot be used in a process that was forked after it started: use spawn, as in "
+    "multiprocessing.get_context('spawn'), and create the engine in the child"
+)
+_was_forked = False
+
+
+def refuse_forked_jax() -> None:
+    if _was_forked:
+        raise RuntimeError(FORKED)
+
+
+def _note_fork() -> None:
+    global _was_forked
+    _was_forked = backends_are_initialized()
+
+
+os.register_at_fork(after_in_child=_note_fork)
