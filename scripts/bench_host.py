@@ -1,54 +1,107 @@
-"""Times the host's own work in a decode step: scheduling, packing and taking in the results.
+"""Times the host's own work for one step of four tokens a row, without the device's.
 
-Usage: python scripts/bench_host.py   (needs no GPU: the device's time is left out)
+"loop" is how long the step holds the engine's thread: scheduling, packing and updating. "outputs"
+is the output thread's share, such as detokenizing. Both are the thread's CPU time, less its calls
+of compiled programs, and the median of 40 steps.
+
+Usage: python scripts/bench_host.py   (needs no GPU)
 """
 
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxmind import LLM, SamplingParams
-from jaxmind._package import CONFIGS
+from jaxmind.engine.collector import Collector
+from jaxmind.request import Request
 
-TINY = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "vocab_size": 512}
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # For its tokenizer.
+VOCAB, BURST, STEPS = 2048, 4, 40  # The burst is a GPU's.
+TINY = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "vocab_size": VOCAB}
 TINY |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}
-BURST = 4  # As on a GPU.
+TINY |= {"max_position_embeddings": 131072}
 
 
-def millis_per_step(running: int, waiting: int) -> float:
-    spent = [0.0]
+class Case(NamedTuple):
+    name: str
+    rows: int = 1024
+    waiting: int = 0
+    logprobs: int | None = None
+    streaming: bool = False
+    context: int = 4096
 
-    def clocked(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            start = time.perf_counter()
-            result = jax.block_until_ready(function(*arguments))
-            spent[-1] += time.perf_counter() - start
+
+CASES = [
+    Case("64 rows", rows=64),
+    Case("256 rows", rows=256),
+    Case("256 rows, 100,000 waiting", rows=256, waiting=100_000),
+    Case("1,024 rows"),
+    Case("1,024 rows, logprobs=0", logprobs=0),
+    Case("1,024 rows, logprobs=0, streamed", logprobs=0, streaming=True),
+    Case("1,024 rows, 128k context", context=131072),
+]
+
+
+class Clock:
+    """Adds up the CPU time that the calling threads spend in the functions that it wraps."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+
+    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any) -> Any:
+            start = time.thread_time()
+            result = function(*arguments)
+            self._seconds += time.thread_time() - start
             return result
 
-        return call
+        return timed
 
-    settings: Any = {"max_num_seqs": running, "decode_burst": BURST, "hf_overrides": TINY}
-    with LLM(CONFIGS / "models" / "0.6b", load_format="dummy", **settings) as llm:
-        for index in range(running + waiting):
-            llm.add_request([index % 512, index // 512], SamplingParams(0.6, 400, ignore_eos=True))
-        for _ in range(4):
+    def take_millis(self) -> float:
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds * 1e3
+
+
+def finished(program: Callable[..., Any]) -> Callable[..., Any]:
+    """Or a CPU would run the program while the loop is timed, and slow it."""
+    return lambda *arguments: jax.block_until_ready(program(*arguments))
+
+
+def measure(case: Case) -> tuple[float, float]:
+    """Milliseconds in the engine's loop, and in the output thread."""
+    settings: Any = {"max_num_seqs": case.rows, "max_model_len": case.context}
+    settings |= {"decode_burst": BURST, "num_kvcache_blocks": 4 * case.rows, "hf_overrides": TINY}
+    with LLM(MODEL, load_format="dummy", **settings) as llm:
+        params = SamplingParams(0.6, 1000, ignore_eos=True, logprobs=case.logprobs)
+        rng, collector = np.random.default_rng(0), Collector(llm._client)
+        for _ in range(case.rows + case.waiting):
+            # Of many lengths, so that some row crosses a page in most steps.
+            prompt = rng.integers(VOCAB, size=rng.integers(2, 256)).tolist()
+            states = llm._inputs.process(Request(prompt, params, streaming=case.streaming))
+            collector.submit([states], background=False)
+        while llm.step()[1] != -case.rows * BURST:
+            pass
+
+        loop, programs, outputs = Clock(), Clock(), Clock()
+        replica: Any = llm._client.replicas[0]
+        compiled = replica.core.runner.programs.compiled
+        compiled.update({key: programs.wrap(finished(each)) for key, each in compiled.items()})
+        replica._step = loop.wrap(replica._step)
+        replica.outputs._process = outputs.wrap(replica.outputs._process)
+        times = []
+        for _ in range(STEPS):
             llm.step()
-        # The whole step, less the call of the compiled program, which is JAX's work.
-        programs: Any = llm._client.cores[0].runner.programs
-        programs.compiled = {key: clocked(program) for key, program in programs.compiled.items()}
-        steps = []
-        for _ in range(40):
-            spent.append(0)
-            start = time.perf_counter()
-            llm.step()
-            steps.append(time.perf_counter() - start - spent[-1])
-    return statistics.median(steps) * 1e3
+            times.append((loop.take_millis() - programs.take_millis(), outputs.take_millis()))
+            list(collector.ready())
+    in_loop, in_outputs = map(statistics.median, zip(*times, strict=True))
+    return in_loop, in_outputs
 
 
 if __name__ == "__main__":
-    for running, waiting in ((64, 0), (256, 0), (1024, 0), (256, 100_000)):
-        took = millis_per_step(running, waiting)
-        print(f"{running} running, {waiting:,} waiting: {took:.2f} ms for {BURST} tokens each")
+    for case in CASES:
+        in_loop, in_outputs = measure(case)
+        print(f"{case.name}: loop {in_loop:.2f} ms, outputs {in_outputs:.2f} ms", flush=True)

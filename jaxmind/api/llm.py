@@ -214,6 +214,7 @@ class LLM:
         `listener` hears each sample whole, or with `stream` as it grows, and last of all its
         `finish_reason`. All listeners share one thread. If one raises, its request is cancelled.
         """
+        self._client.check_open()
         states = self._process_one(prompt, sampling_params, 0, streaming=stream)
         listening = Listening(self._client, self._callbacks, states, listener)
         self._client.submit([states], listening)

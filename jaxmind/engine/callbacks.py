@@ -21,7 +21,10 @@ class Callbacks:
         self._stop = weakref.finalize(self, self._queue.put, None)
 
     def run(self, callback: Callable[[], object]) -> None:
-        self._queue.put(callback)
+        if self._stop.alive:
+            self._queue.put(callback)
+        else:  # Its request came while the engine was closing.
+            callback()
 
     def close(self) -> None:
         """Waits for those that are queued."""

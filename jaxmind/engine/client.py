@@ -13,10 +13,11 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import fields
+from itertools import chain
 
 from jaxmind.engine import engine_thread as commands
 from jaxmind.engine.core import EngineCore
-from jaxmind.engine.engine_thread import CLOSED, Command, EngineThread, StepStats
+from jaxmind.engine.engine_thread import CLOSED, Command, EngineThread, StepStats, closing_finish
 from jaxmind.engine.request_state import Receiver, RequestState
 from jaxmind.interrupts import uninterrupted
 from jaxmind.outputs import Metrics
@@ -55,10 +56,13 @@ class EngineClient:
         self, groups: Iterable[list[RequestState]], receiver: Receiver, *, background: bool = True
     ) -> None:
         """Each group stays on one replica, to share its prefill. Unless they run in the
-        `background`, these advance only through `step`, or beside others that do."""
-        self.check_open()
+        `background`, these advance only through `step`, or beside others that do. Those that come
+        too late for a closed engine hear so at once."""
+        self._refuse_fork()
         with self._lock, uninterrupted():
-            self.check_open()
+            if self._closed:
+                _turn_away(groups, receiver)
+                return
             shares: dict[int, list[RequestState]] = defaultdict(list)
             for group in groups:
                 index = self._choose(group[0].request.replica)
@@ -198,6 +202,12 @@ def total(replicas: list[Metrics]) -> Metrics:
     counts = [field.name for field in fields(Metrics) if field.type is int]
     sums = {name: sum(metrics[name] for metrics in replicas) for name in counts}
     return Metrics(**sums, kernel_backend=replicas[0].kernel_backend)
+
+
+def _turn_away(groups: Iterable[list[RequestState]], receiver: Receiver) -> None:
+    for state in chain.from_iterable(groups):
+        state.finish(closing_finish())
+        receiver.receive(state.take_update(0, is_last=True))
 
 
 def _by_replica(states: Iterable[RequestState]) -> dict[int, list[int]]:

@@ -7,6 +7,7 @@ loop with nothing left in flight. Only the engine thread uses a core, or whoever
 import logging
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from jaxmind.config import EngineConfig
@@ -66,16 +67,16 @@ class EngineCore:
             return self._recover(error)
         ended = advance_guides(flight.step, self.scheduler.seqs, output)
         finished = self.scheduler.update(flight.step, output, ended)
+        # Masks are on the device's critical path, so they go before the output thread gets work.
+        with suppress(Exception):  # The next step would meet the failure again, and recover.
+            self._compute_masks()
         return self._output(finished, flight.step, output)
 
     def _fill_pipeline(self) -> None:
         num_programs = len(self.runner.programs.compiled)
         while True:
-            # Grammars need every earlier token, so only the oldest step can have its masks.
-            if self._in_flight and (oldest := self._in_flight[0]).awaits_masks:
-                masks = self.runner.mask_buffer(oldest)
-                compute_masks(oldest.step, self.scheduler.seqs, masks)
-                self.runner.sample(oldest, masks)
+            if guided := self._compute_masks():
+                self.runner.sample(guided)
             # If this step compiled, the next may too, and these results should not wait for it.
             has_compiled = len(self.runner.programs.compiled) > num_programs
             if len(self._in_flight) == self._depth or has_compiled:
@@ -85,6 +86,17 @@ class EngineCore:
             if step.admissions:
                 self.measure()
             self._in_flight.append(self.runner.execute(step))
+
+    def _compute_masks(self) -> InFlight | None:
+        """Grammars need every earlier token, so only the oldest step can have its masks. Returns
+        that step if it is waiting to sample."""
+        if not (self._in_flight and (oldest := self._in_flight[0]).awaits_sampling):
+            return None
+        if oldest.masks is None:
+            masks = self.runner.mask_buffer(oldest)
+            compute_masks(oldest.step, self.scheduler.seqs, masks)
+            oldest.masks = masks
+        return oldest
 
     def end(self, seq_ids: Iterable[int], finish: Finish) -> CoreOutput:
         """An id that the core does not have is reported too, so that its caller always hears."""

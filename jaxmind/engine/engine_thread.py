@@ -22,6 +22,10 @@ logger = logging.getLogger(__name__)
 CLOSED = "the engine is closed: create a new one"
 
 
+def closing_finish() -> Finish:
+    return Finish("abort", RequestError(CLOSED, "engine_error"))
+
+
 class StepStats(NamedTuple):
     num_computed: int = 0
     num_sampled: int = 0
@@ -147,7 +151,7 @@ class EngineThread:
             case Stop(closes):
                 self._has_started, self._has_stopped = False, True
                 if closes:
-                    self._end_all(Finish("abort", RequestError(CLOSED, "engine_error")))
+                    self._end_all(closing_finish())
                     core.runner.close()
 
     def _step(self) -> StepStats:

@@ -61,14 +61,13 @@ class Dispatcher:
         if (session := self._claims.pop(state, None)) is None:
             return
         request, session_kv, history = state.request, state.seq.session_kv, None
-        assert state.replica is not None
         if state.seq.scheduled_at is not None and state.finish_reason != "error":
             tokens = request.prompt + state.tokens
             # The engine may have gone on for a step or two after a stop string.
             session_kv = session_kv and session_kv.truncated(len(tokens))
             next_seed = xxhash.xxh3_64_intdigest(str(request.params.seed).encode())
             history = History(tokens, request.input_embeds, session_kv, state.replica, next_seed)
-        elif session_kv and session_kv is not request.session_kv:
+        elif session_kv and session_kv is not request.session_kv and state.replica is not None:
             self.client.forget(state.replica, session_kv)
         self.sessions.release(session.id, history, end=session.end_flag)
 

@@ -32,11 +32,12 @@ class InFlight:
     step: SchedulerOutput
     weight_version: int
     last_hidden: jax.Array | None = None  # Kept until the step has sampled.
+    masks: np.ndarray | None = None  # For its guided rows.
     samples: Samples | None = None
     prompt_outputs: PromptOutputs | None = None
 
     @property
-    def awaits_masks(self) -> bool:
+    def awaits_sampling(self) -> bool:
         return self.last_hidden is not None
 
     def set_samples(self, samples: Samples) -> None:
@@ -46,7 +47,7 @@ class InFlight:
         self.last_hidden, self.samples = None, jax.copy_to_host_async(samples)
 
     def read(self) -> StepOutput:
-        assert not self.awaits_masks
+        assert not self.awaits_sampling
         rows = len(self.step.slots)
         if self.samples is None:
             tokens, counts, logprobs = np.zeros((rows, 1), np.int32), np.zeros(rows, int), None
@@ -117,12 +118,12 @@ class Runner:
         """
         return self._masks[: self._sample_bucket(flight.step)]
 
-    def sample(self, flight: InFlight, masks: np.ndarray | None = None) -> None:
+    def sample(self, flight: InFlight) -> None:
         """Complete a step. This must precede the next `execute`, which feeds on its samples."""
         step, last_hidden = flight.step, flight.last_hidden
         assert last_hidden is not None
         rows = self._rows(step, self._sample_bucket(step))
-        flight.set_samples(self._sample(rows, last_hidden, step.num_logprobs, masks))
+        flight.set_samples(self._sample(rows, last_hidden, step.num_logprobs, flight.masks))
 
     def take_weights(self) -> None:
         """Follow the model's parameters, which an update has replaced."""

@@ -114,15 +114,15 @@ def test_an_aborted_turn_keeps_what_it_has(pipe, after):
 
 def test_ctrl_c_before_a_turn_is_submitted_leaves_the_session_usable(pipe, monkeypatch):
     session, dispatcher = pipe.chat("one", gen_config=SHORT), pipe.engine.dispatcher
-    prepare = dispatcher.prepare
+    begin_turn = dispatcher.begin_turn
 
     def interrupted(*arguments):
-        generation = prepare(*arguments)
+        state = begin_turn(*arguments)
         signal.raise_signal(signal.SIGINT)
-        return generation
+        return state
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(dispatcher, "prepare", interrupted)
+        patch.setattr(dispatcher, "begin_turn", interrupted)
         pipe.chat("never mind", session, LONG)
     assert_same_as_a_fresh_run(pipe, pipe.chat("two", session, SHORT))
     session.close()

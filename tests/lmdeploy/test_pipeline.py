@@ -21,7 +21,7 @@ def config(count=8, **fields):
     return GenerationConfig(max_new_tokens=count, **fields)
 
 
-def with_aliases(text, *cuts, **fields):
+def spell(text, *cuts, **fields):
     """A config under which the model can write nothing but `text`, and a stop may leave `cuts`."""
     return config(40, response_format={"type": "choice", "choice": [text, *cuts]}, **fields)
 
@@ -131,7 +131,7 @@ def test_stop_words_span_tokens_and_never_leak_into_a_stream(pipe, stops, text, 
     shown = (text + stops[0])[: len(whole)]
     lone_e = pipe.tokenizer.convert_tokens_to_ids("E")  # So that "EN" is one token.
     banned = [*pipe.engine.dispatcher.inputs.eos_ids, lone_e]
-    asked = with_aliases(whole, text, shown, stop_words=stops, bad_token_ids=banned, logprobs=1)
+    asked = spell(whole, text, shown, stop_words=stops, bad_token_ids=banned, logprobs=1)
     response = pipe(PROMPT, asked)
     assert (response.text, response.token_ids) == (text, ids[:kept])
     assert len(response.logprobs) == response.generate_token_len == kept
@@ -170,8 +170,8 @@ def test_a_special_stop_word_is_banned_short_of_min_new_tokens(pipe):
 def test_a_stop_that_cuts_a_grammar_short_is_an_error_unless_it_is_kept(pipe):
     closer = pipe.tokenizer.convert_tokens_to_ids("}")
     for stop in ({"stop_words": ["}"]}, {"stop_token_ids": [closer]}):
-        assert pipe(PROMPT, with_aliases("{}", **stop)).finish_reason == "error"
-        kept = pipe(PROMPT, with_aliases("{}", include_stop_str_in_output=True, **stop))
+        assert pipe(PROMPT, spell("{}", **stop)).finish_reason == "error"
+        kept = pipe(PROMPT, spell("{}", include_stop_str_in_output=True, **stop))
         assert (kept.text, kept.finish_reason) == ("{}", "stop")
 
 
@@ -360,7 +360,7 @@ def test_a_tokenizer_like_gemmas_that_is_larger_than_the_model(tiny, tmp_path):
         plain = pipe("a if", config(ignore_eos=True))
         assert plain.token_ids == tiny().greedy(hf.encode("a if"), 8)
         # Both "\n" and "\n\n" are added tokens.
-        cut = with_aliases("b  if\n\na", "b  if", stop_words=["\n", "<beyond>"])
+        cut = spell("b  if\n\na", "b  if", stop_words=["\n", "<beyond>"])
         cut.bad_token_ids = [hf.eos_token_id]
         assert pipe("a", cut).text == "b  if"
         assert "has token id 331" in pipe("<beyond>").error_message
@@ -376,10 +376,8 @@ def test_a_custom_template_logging_and_close(talker, greedy, caplog):
         ids = pipe.tokenizer.encode("S:kind;U:hello;A:hi.\nU:hello;A:")
         assert pipe(talk, config(ignore_eos=True)).token_ids == greedy(ids)
         ends = list(pipe.engine.dispatcher.inputs.eos_ids)
-        assert pipe("abcdefgh", with_aliases("xyz", "x", bad_token_ids=ends)).text == "x"
-        assert (
-            pipe("a", with_aliases("xyz", "xy", stop_words=["z"], bad_token_ids=ends)).text == "xy"
-        )
+        assert pipe("abcdefgh", spell("xyz", "x", bad_token_ids=ends)).text == "x"
+        assert pipe("a", spell("xyz", "xy", stop_words=["z"], bad_token_ids=ends)).text == "xy"
         unfinished = pipe.stream_infer(
             [[1]] * 40, gen_config=config(stop_token_ids=np.array([3, 4]))
         )

@@ -49,6 +49,9 @@ def test_plain_requests_run_no_program_for_outputs(tiny):
             "forward",
             "sample",
             "decode",
+            "admit",
+            "write_history",
+            "write_page_table",
         }
 
 
@@ -233,7 +236,8 @@ def test_requests_wait_for_start_and_close_cancels_them(tiny, caplog):
     engine = Engine(tiny().folder, small())
     requests, outputs = zip(*(send(engine, [i, 1], 100) for i in range(7)), strict=True)
     requests[0].cancel()
-    assert [output.state for output in outputs] == [State(Status.CANCEL, 0)] + [None] * 6
+    assert outputs[0].wait(PATIENCE) == State(Status.CANCEL, 0)
+    assert [output.state for output in outputs[1:]] == [None] * 6
     with pytest.raises(TimeoutError):
         outputs[1].wait(0)
     assert "call engine.start()" in caplog.text
@@ -256,11 +260,12 @@ def test_requests_wait_for_start_and_close_cancels_them(tiny, caplog):
 def test_if_the_loop_dies_every_waiter_gets_an_error(tiny, monkeypatch):
     with Engine(tiny().folder, small()) as engine:
         monkeypatch.setattr(runner(engine), "_forward", lambda *_: 1 / 0)
+        monkeypatch.setattr(runner(engine), "reset", lambda: 1 / 0)
         with held(engine) as reached:
             outputs = [send(engine, OTHER, 5, SessionParam(i))[1] for i in range(9)]
             reached()
         states = [output.wait(PATIENCE) for output in outputs]
-        states.append(send(engine, OTHER)[1].wait(0))
+        states.append(send(engine, OTHER)[1].wait(PATIENCE))
         assert all(s.status == Status.FAIL and "ZeroDivisionError" in s.message for s in states)
         assert engine.get_schedule_metrics().free_blocks == 32
 
@@ -293,17 +298,17 @@ def test_wrong_arguments_raise(engine):
 
 
 def test_ctrl_c_inside_forward_frees_the_session(engine, monkeypatch):
-    prepare, generations, ended = engine.dispatcher.prepare, [], threading.Event()
+    begin_turn, states, ended = engine.dispatcher.begin_turn, [], threading.Event()
 
     def interrupted(*arguments):
         signal.raise_signal(signal.SIGINT)
-        generations.append(prepare(*arguments))
-        return generations[0]
+        states.append(begin_turn(*arguments))
+        return states[0]
 
     with held(engine), monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine.dispatcher, "prepare", interrupted)
+        patch.setattr(engine.dispatcher, "begin_turn", interrupted)
         send(engine, OTHER, 100, SessionParam(1), callback=ended.set)
-    assert ended.wait(PATIENCE) and generations[0].finish_reason == "abort"
+    assert ended.wait(PATIENCE) and states[0].finish_reason == "abort"
     assert status(engine, OTHER, 1, SessionParam(1)) == Status.FINISH
 
 
