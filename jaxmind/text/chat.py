@@ -33,7 +33,7 @@ _TRUSTED_ROLES = ("system", "developer", "assistant", "gpt")
 _ATTACHMENTS = ("tools", "documents")
 _OPTIONS = ("add_generation_prompt", "continue_final_message", "chat_template")
 # Put after a message's text or a called function's name, to see whether the template writes it.
-_TRACER = re.compile(rf"{MARKER}(\d+text|\d+call\d+)z")
+_SENTINEL = re.compile(rf"{MARKER}(\d+text|\d+call\d+)z")
 _MAX_WARNINGS = 100  # Clients choose the names of variables.
 
 
@@ -57,12 +57,12 @@ class ChatTemplate:
         if not (self._custom or self._tokenizer.hf.chat_template):
             raise ValueError("this model has no chat template: use generate with a plain prompt")
         variables = self._read_variables(variables)
-        source = self._source(variables)
+        source = self._template_source(variables)
         messages = [self._prepare(message, source) for message in read_messages(conversation)]
         if "documents" in variables:
-            variables["documents"] = self._as_text(variables["documents"])
-        prompt = self._render_either_way(messages, variables)
-        self._check_traces(messages, variables)
+            variables["documents"] = self._escape_control_tokens(variables["documents"])
+        prompt = self._render_with_fallback(messages, variables)
+        self._check_nothing_is_dropped(messages, variables)
         for name in _ATTACHMENTS:
             if variables.get(name) and self._apply(messages, {**variables, name: None}) == prompt:
                 raise ValueError(
@@ -71,28 +71,28 @@ class ChatTemplate:
         return prompt
 
     def mentions(self, variable: str) -> bool:
-        return variable in self._source({})
+        return variable in self._template_source({})
 
-    def _source(self, variables: Variables) -> str:
+    def _template_source(self, variables: Variables) -> str:
         if self._custom:
             return ""
         named = self._tokenizer.hf.chat_template
-        own = variables.get("chat_template") or ""
-        return own + ("".join(named.values()) if isinstance(named, dict) else named or "")
+        override = variables.get("chat_template") or ""
+        return override + ("".join(named.values()) if isinstance(named, dict) else named or "")
 
     def _read_variables(self, given: Variables | None) -> dict[str, Any]:
         if not isinstance(given, Mapping | None):
             raise ValueError(f"chat_template_kwargs={brief(given)} is invalid: use a dict")
         variables = plain_data(given or {})
-        if not isinstance(own := variables.get("chat_template"), str | None):
-            raise ValueError(f"chat_template={brief(own)} is invalid: use a template's text")
+        if not isinstance(override := variables.get("chat_template"), str | None):
+            raise ValueError(f"chat_template={brief(override)} is invalid: use a template's text")
         if variables.get("tools") == []:  # Some templates ask only whether it is None.
             del variables["tools"]
         for name in variables.keys() - {*_OPTIONS, *_ATTACHMENTS}:
             if name in self._tokenizer_arguments:
                 raise ValueError(f"chat_template_kwargs may not set {name}: leave it out")
             # The effort also sets enable_thinking, which is the one to report.
-            if name != "reasoning_effort" and str(name) not in self._source(variables):
+            if name != "reasoning_effort" and str(name) not in self._template_source(variables):
                 self._warn_once(f"The chat template has no use for {brief(name)}")
         return {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
 
@@ -101,12 +101,14 @@ class ChatTemplate:
             return f"'{role}'" in source or f'"{role}"' in source
 
         message["role"] = standard_role(message["role"], is_known)
-        return message if message["role"] in _TRUSTED_ROLES else self._as_text(message)
+        return (
+            message if message["role"] in _TRUSTED_ROLES else self._escape_control_tokens(message)
+        )
 
-    def _as_text(self, value: Any) -> Any:
+    def _escape_control_tokens(self, value: Any) -> Any:
         return value if self._parse_special_tokens else escape(value, self._control_tokens)
 
-    def _render_either_way(self, messages: list[Message], variables: Variables) -> str:
+    def _render_with_fallback(self, messages: list[Message], variables: Variables) -> str:
         """Most templates take a call's arguments as a mapping. For one that fails on a mapping, or
         prints it as Python does, this changes them to JSON text in `messages`."""
         functions = [
@@ -133,17 +135,17 @@ class ChatTemplate:
             )
         return self._apply(messages, variables)
 
-    def _check_traces(self, messages: list[Message], variables: Variables) -> None:
+    def _check_nothing_is_dropped(self, messages: list[Message], variables: Variables) -> None:
         """Looking for a message's own text would not do: templates trim it, and it may be as
         short as a word of the template's."""
-        traced = [_with_tracers(message, place) for place, message in enumerate(messages)]
-        found = set(_TRACER.findall(self._apply(traced, variables)))
-        for place, message in enumerate(messages):
-            calls = [f"{place}call{i}" in found for i in range(len(called_functions(message)))]
-            lost_text = bool(message["content"].strip()) and f"{place}text" not in found
+        marked = [_with_sentinels(message, index) for index, message in enumerate(messages)]
+        found = set(_SENTINEL.findall(self._apply(marked, variables)))
+        for index, message in enumerate(messages):
+            calls = [f"{index}call{i}" in found for i in range(len(called_functions(message)))]
+            lost_text = bool(message["content"].strip()) and f"{index}text" not in found
             if lost_text and not any(calls):
                 raise ValueError(
-                    f"the chat template leaves out message {place}, whose role is "
+                    f"the chat template leaves out message {index}, whose role is "
                     f"{brief(message['role'])}: change its role, or put its text in another message"
                 )
             if lost_text:
@@ -168,10 +170,10 @@ class ChatTemplate:
     def _control_tokens(self) -> list[str]:
         """The spellings by which a message could pose as a part of the template."""
         tokenizer = self._tokenizer
-        spellings = {*tokenizer.special_ids, *self._turn_delimiters()}
+        token_texts = {*tokenizer.special_ids, *self._turn_delimiters()}
         if getattr(tokenizer.hf, "sanitize_control_tokens", False):
-            spellings |= {spelling for spelling in tokenizer.added_ids if self.mentions(spelling)}
-        return sorted(spelling for spelling in spellings if len(spelling.strip()) > 1)
+            token_texts |= {text for text in tokenizer.added_ids if self.mentions(text)}
+        return sorted(text for text in token_texts if len(text.strip()) > 1)
 
     def _turn_delimiters(self) -> Iterator[str]:
         """The added tokens next to a user's text. DeepSeek's are not marked as special."""
@@ -180,9 +182,9 @@ class ChatTemplate:
         except ValueError:
             return
         before, _, after = prompt.partition(MARKER)
-        for spelling in self._tokenizer.added_ids:
-            if before.rstrip().endswith(spelling) or after.lstrip().startswith(spelling):
-                yield spelling
+        for text in self._tokenizer.added_ids:
+            if before.rstrip().endswith(text) or after.lstrip().startswith(text):
+                yield text
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warned and len(self._warned) < _MAX_WARNINGS:
@@ -195,10 +197,10 @@ def effort_variables(reasoning_effort: object) -> dict[str, Any]:
     return {"reasoning_effort": reasoning_effort, "enable_thinking": reasoning_effort != "none"}
 
 
-def _with_tracers(message: Message, place: int) -> Message:
-    traced = plain_data(message)
-    if traced["content"].strip():
-        traced["content"] += f"{MARKER}{place}textz"
-    for i, function in enumerate(called_functions(traced)):
-        function["name"] += f"{MARKER}{place}call{i}z"
-    return traced
+def _with_sentinels(message: Message, index: int) -> Message:
+    marked = plain_data(message)
+    if marked["content"].strip():
+        marked["content"] += f"{MARKER}{index}textz"
+    for i, function in enumerate(called_functions(marked)):
+        function["name"] += f"{MARKER}{index}call{i}z"
+    return marked

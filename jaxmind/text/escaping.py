@@ -15,16 +15,16 @@ import xxhash
 MARKER = xxhash.xxh3_64_hexdigest(b"jaxmind: this is text")
 
 
-def escape(value: Any, spellings: Collection[str]) -> Any:
+def escape(value: Any, token_texts: Collection[str]) -> Any:
     """Every string in `value`, which is made of dicts and lists."""
     if isinstance(value, dict):
-        return {escape(key, spellings): escape(item, spellings) for key, item in value.items()}
+        return {escape(key, token_texts): escape(item, token_texts) for key, item in value.items()}
     if isinstance(value, list):
-        return [escape(item, spellings) for item in value]
+        return [escape(item, token_texts) for item in value]
     if isinstance(value, str):
-        for spelling in spellings:
-            if spelling in value:
-                value = value.replace(spelling, spelling[0] + MARKER + spelling[1:])
+        for token_text in token_texts:
+            if token_text in value:
+                value = value.replace(token_text, token_text[0] + MARKER + token_text[1:])
     return value
 
 
@@ -32,27 +32,29 @@ class EscapedEncoder:
     """Takes up to a second to make, so only a text with a marker should call for one."""
 
     def __init__(self, hf: Any, special_ids: dict[str, int]) -> None:
-        self._encode = (_in_rust if hasattr(hf, "backend_tokenizer") else _in_python)(hf)
+        self._encode = (_rust_encoder if hasattr(hf, "backend_tokenizer") else _python_encoder)(hf)
         self._special_ids = {
-            spelling: token for spelling, token in special_ids.items() if token != hf.unk_token_id
+            token_text: token
+            for token_text, token in special_ids.items()
+            if token != hf.unk_token_id
         }
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         ids = self._encode(text, add_special_tokens)
         # A vocabulary can also have the token as an ordinary piece.
         surrounding = self._encode("", add_special_tokens)
-        for spelling, token in self._special_ids.items():
-            if spelling[0] + MARKER + spelling[1:] in text and (
-                ids.count(token) > text.count(spelling) + surrounding.count(token)
+        for token_text, token in self._special_ids.items():
+            if token_text[0] + MARKER + token_text[1:] in text and (
+                ids.count(token) > text.count(token_text) + surrounding.count(token)
             ):
                 raise ValueError(
-                    f"a message spells {spelling}, and this tokenizer cannot write that as text: "
+                    f"a message spells {token_text}, and this tokenizer cannot write that as text: "
                     "take it out, or set parse_special_tokens"
                 )
         return ids
 
 
-def _in_rust(hf: Any) -> Callable[[str, bool], list[int]]:
+def _rust_encoder(hf: Any) -> Callable[[str, bool], list[int]]:
     from tokenizers import Tokenizer
 
     spec = json.loads(hf.backend_tokenizer.to_str())
@@ -65,8 +67,8 @@ def _in_rust(hf: Any) -> Callable[[str, bool], list[int]]:
     return lambda text, add: backend.encode(text, add_special_tokens=add).ids
 
 
-def _in_python(hf: Any) -> Callable[[str, bool], list[int]]:
+def _python_encoder(hf: Any) -> Callable[[str, bool], list[int]]:
     """transformers hands the text between added tokens to `_tokenize`."""
-    own = copy.copy(hf)
-    own._tokenize = lambda text, **options: hf._tokenize(text.replace(MARKER, ""), **options)
-    return lambda text, add: own.encode(text, add_special_tokens=add, verbose=False)
+    patched = copy.copy(hf)
+    patched._tokenize = lambda text, **options: hf._tokenize(text.replace(MARKER, ""), **options)
+    return lambda text, add: patched.encode(text, add_special_tokens=add, verbose=False)

@@ -16,7 +16,7 @@ from jaxmind.text.schema.guiding import guiding_schema
 from jaxmind.text.schema.normal_form import read_schema
 from jaxmind.text.thinking import OpenThought, ThoughtFinder
 from jaxmind.text.tokenizer import Tokenizer
-from jaxmind.text.vocabulary import describe_vocabulary, spell_tokens
+from jaxmind.text.vocabulary import describe_vocabulary, list_token_bytes
 
 if TYPE_CHECKING:
     from llguidance._lib import JsonCompileOptions
@@ -30,7 +30,7 @@ _JSON_STYLE: "JsonCompileOptions" = {
 # llguidance recurses along chains of definitions, and overflowing the stack kills the process.
 # This holds the longest chain that a grammar of the largest size can spell.
 _STACK_BYTES = 1 << 28
-_starting_thread = threading.Lock()
+_stack_size_lock = threading.Lock()
 _LARK_COMMENT = re.compile(r"^[ \t]*(//|#).*", re.MULTILINE)
 
 
@@ -41,8 +41,8 @@ class GrammarCompiler:
         self._tokenizer, self._eos_ids = tokenizer, eos_ids
         eos = next((token for token in eos_ids if token == tokenizer.eos_id), min(eos_ids))
         self._vocabulary = cache(partial(describe_vocabulary, tokenizer, vocab, eos))
-        self._vocabulary(named=False)
-        self._compiled = lru_cache(maxsize=64)(partial(_on_a_deep_stack, self._compile))
+        self._vocabulary(tags_by_name=False)
+        self._compiled = lru_cache(maxsize=64)(partial(_compile_on_large_stack, self._compile))
         self._thoughts = ThoughtFinder(tokenizer)
         self._end_tag = cache(lambda tag: EndTag(tag, self._token_bytes))
 
@@ -63,7 +63,7 @@ class GrammarCompiler:
 
     @cached_property
     def _token_bytes(self) -> list[bytes]:
-        return spell_tokens(self._tokenizer, self._vocabulary(named=False))
+        return list_token_bytes(self._tokenizer, self._vocabulary(tags_by_name=False))
 
     def _compile(self, grammar: Grammar) -> CompiledGrammar:
         from llguidance import LLMatcher, LLParserLimits, regex_to_lark
@@ -72,8 +72,8 @@ class GrammarCompiler:
         try:
             if language == "json_schema":
                 schema = read_schema(source)
-                guiding, is_enough = guiding_schema(schema)
-                check = None if is_enough else SchemaCheck(schema)
+                guiding, is_exact = guiding_schema(schema)
+                check = None if is_exact else SchemaCheck(schema)
                 source = LLMatcher.grammar_from_json_schema(json.dumps(guiding), _JSON_STYLE)
             elif language == "regex":
                 pattern = regex_to_lark(source, "d")  # Makes \d mean 0 to 9.
@@ -83,9 +83,9 @@ class GrammarCompiler:
         except (ValueError, TypeError, AttributeError) as error:  # A keyword may hold anything.
             raise GrammarError(f"response_format is invalid: {error}") from None
         match = partial(LLMatcher, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher = match(vocabulary := self._vocabulary(named=False), source)
+        matcher = match(vocabulary := self._vocabulary(tags_by_name=False), source)
         if "unknown special token" in matcher.get_error():  # Lark can name one, as in <think>.
-            matcher = match(vocabulary := self._vocabulary(named=True), source)
+            matcher = match(vocabulary := self._vocabulary(tags_by_name=True), source)
         # The first mask is the costliest. Here it delays no other request, and copies share it.
         matcher.compute_bitmask()
         if matcher.is_error():
@@ -100,7 +100,7 @@ def _describes_thinking(grammar: Grammar, end_tag: str) -> bool:
     return language != "json_schema" and end_tag in rules.replace("\\", "")
 
 
-def _on_a_deep_stack(
+def _compile_on_large_stack(
     compile: Callable[[Grammar], CompiledGrammar], grammar: Grammar
 ) -> CompiledGrammar:
     result: Future[CompiledGrammar] = Future()
@@ -111,10 +111,10 @@ def _on_a_deep_stack(
         except BaseException as error:
             result.set_exception(error)
 
-    with _starting_thread:
-        usual = threading.stack_size(_STACK_BYTES)  # Address space: only what is used is memory.
+    with _stack_size_lock:
+        previous = threading.stack_size(_STACK_BYTES)  # Address space: only what is used is memory.
         try:
             threading.Thread(target=work, name="jaxmind-grammar").start()
         finally:
-            threading.stack_size(usual)
+            threading.stack_size(previous)
     return result.result()

@@ -19,44 +19,48 @@ class EndTag:
         overrunning = [token for token, text in enumerate(token_bytes) if last in text[:-1]]
         # What may follow each beginning of the tag: any token that does not run into the answer.
         self.thought_masks: dict[bytes, np.ndarray] = {}
-        for begun in (self.tag[:length] for length in range(len(self.tag))):
-            rests = {t: (begun + token_bytes[t]).partition(self.tag)[2] for t in overrunning}
+        for prefix in (self.tag[:length] for length in range(len(self.tag))):
+            rests = {t: (prefix + token_bytes[t]).partition(self.tag)[2] for t in overrunning}
             banned = (token for token, rest in rests.items() if not _is_blank(rest, MAX_BLANK))
-            self.thought_masks[begun] = _mask(range(size), size) & ~_mask(banned, size)
+            self.thought_masks[prefix] = _mask(range(size), size) & ~_mask(banned, size)
         blanks = [t for t, text in enumerate(token_bytes) if text and _is_blank(text, MAX_BLANK)]
         self.blank_masks = [
-            _mask((token for token in blanks if len(token_bytes[token]) <= room), size)
-            for room in range(MAX_BLANK + 1)
+            _mask((token for token in blanks if len(token_bytes[token]) <= max_len), size)
+            for max_len in range(MAX_BLANK + 1)
         ]
 
-    def begun_in(self, text: bytes) -> bytes:
+    def prefix_at_end_of(self, text: bytes) -> bytes:
         """The longest beginning of the tag that the text ends with."""
-        return next(begun for begun in reversed(self.thought_masks) if text.endswith(begun))
+        return next(prefix for prefix in reversed(self.thought_masks) if text.endswith(prefix))
 
 
 class Preamble:
     """One sequence's way from an open thought to its answer."""
 
-    def __init__(self, end: EndTag, thought: str) -> None:
+    def __init__(self, end_tag: EndTag, thought: str) -> None:
         self.is_thinking = True
-        self._end, self._begun, self._room = end, end.begun_in(thought.encode()), MAX_BLANK
+        self._end_tag, self._tag_prefix, self._blanks_left = (
+            end_tag,
+            end_tag.prefix_at_end_of(thought.encode()),
+            MAX_BLANK,
+        )
 
     def advance(self, token: int) -> None:
-        text = self._end.token_bytes[token]
+        text = self._end_tag.token_bytes[token]
         if self.is_thinking:
-            thought, tag, text = (self._begun + text).partition(self._end.tag)
-            self.is_thinking, self._begun = not tag, self._end.begun_in(thought)
-        self._room -= len(text)
+            thought, tag, text = (self._tag_prefix + text).partition(self._end_tag.tag)
+            self.is_thinking, self._tag_prefix = not tag, self._end_tag.prefix_at_end_of(thought)
+        self._blanks_left -= len(text)
 
     def mask(self) -> np.ndarray:
         """The tokens that would go on with it, as a bit for each."""
         if self.is_thinking:
-            return self._end.thought_masks[self._begun]
-        return self._end.blank_masks[self._room]
+            return self._end_tag.thought_masks[self._tag_prefix]
+        return self._end_tag.blank_masks[self._blanks_left]
 
 
-def _is_blank(text: bytes, room: int) -> bool:
-    return len(text) <= room and not text.strip(b" \n")
+def _is_blank(text: bytes, max_len: int) -> bool:
+    return len(text) <= max_len and not text.strip(b" \n")
 
 
 def _mask(tokens: Iterable[int], size: int) -> np.ndarray:

@@ -83,8 +83,8 @@ class SentencePieceTokenizer(PreTrainedTokenizer):
     ) -> str:
         table, skipped = self.token_bytes, self.special_ids if skip_special_tokens else ()
         ids = [token_ids] if isinstance(token_ids, int) else token_ids
-        spelled = b"".join(table[i] for i in ids if i < len(table) and i not in skipped)
-        text = spelled.decode(errors="replace")
+        utf8 = b"".join(table[i] for i in ids if i < len(table) and i not in skipped)
+        text = utf8.decode(errors="replace")
         return text.removeprefix(" ") if self._proto.normalizer_spec.add_dummy_prefix else text
 
     def _tokenize(self, text: str, **_: Any) -> list[str]:

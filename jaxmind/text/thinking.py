@@ -32,7 +32,7 @@ class ThoughtFinder:
         self._tokenizer = tokenizer
         tags = {*TAGS, *TAGS.values()}
         # DeepSeek's role tokens are not special, but have bars as most families' do.
-        self._turn_marks = frozenset(
+        self._turn_delimiters = frozenset(
             token
             for text, token in tokenizer.added_ids.items()
             if text not in tags
@@ -42,7 +42,7 @@ class ThoughtFinder:
     def open_thought(self, prompt: list[int]) -> OpenThought | None:
         """Only the last turn counts, so that a user may mention a tag."""
         start = len(prompt)
-        while start and prompt[start - 1] not in self._turn_marks:
+        while start and prompt[start - 1] not in self._turn_delimiters:
             start -= 1
         text = self._tokenizer.decode_with_special(prompt[start:])
         if not _OPENING.search(text):

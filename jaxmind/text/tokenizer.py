@@ -67,7 +67,7 @@ class Tokenizer:
 
     def encode_openings(self, texts: list[str]) -> list[list[int]]:
         """Without the EOS that some tokenizers append, since more is to follow."""
-        return [ids[: len(ids) - self._closing_tokens] for ids in self.encode(texts)]
+        return [ids[: len(ids) - self._num_appended_tokens] for ids in self.encode(texts)]
 
     def decode(self, ids: list[int]) -> str:
         """Without special tokens, and with whitespace exactly as it was generated."""
@@ -108,7 +108,7 @@ class Tokenizer:
         return EscapedEncoder(self.hf, self.special_ids)
 
     @cached_property
-    def _closing_tokens(self) -> int:
+    def _num_appended_tokens(self) -> int:
         [whole], [plain] = (self.encode(["a"], add_special_tokens=add) for add in (True, False))
         return whole[::-1].index(plain[-1]) if plain else 0
 

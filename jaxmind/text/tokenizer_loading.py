@@ -41,7 +41,7 @@ def read_tokenizer(folder: Path, trust_remote_code: bool, *, native: bool) -> An
     """With `native`, its tokenizer.model is read by us, in place of the repository's code."""
     if not any((folder / name).is_file() for name in _FILES):
         return None
-    _hush_transformers()
+    _silence_transformers()
     try:
         if native:
             from jaxmind.text.sentencepiece import SentencePieceTokenizer
@@ -65,7 +65,7 @@ def read_tokenizer(folder: Path, trust_remote_code: bool, *, native: bool) -> An
 
 def copy_tokenizer(original: object) -> Any:
     """A checked copy of a tokenizer that the caller has loaded."""
-    _hush_transformers()
+    _silence_transformers()
     from transformers import PreTrainedTokenizerBase
 
     if not isinstance(original, PreTrainedTokenizerBase):
@@ -94,7 +94,7 @@ def copy_tokenizer(original: object) -> Any:
             "corrected: load yours with fix_mistral_regex=True to get the same ids",
             name,
         )
-    elif (path := _find_tokenizer_json(hf)) and _departs_from(path, hf):
+    elif (path := _find_tokenizer_json(hf)) and _differs_from_file(path, hf):
         logger.warning(
             "This %s does not split text as %s defines, so some ids may be wrong: %s",
             *(name, path, remedy),
@@ -111,7 +111,7 @@ def _read_with_transformers(folder: Path, trust_remote_code: bool) -> Any:
         folder, trust_remote_code=trust_remote_code, mistral_format=False, fix_mistral_regex=False
     )
     path = folder / "tokenizer.json"
-    if not (path.is_file() and _departs_from(path, hf)):
+    if not (path.is_file() and _differs_from_file(path, hf)):
         return hf
     logger.info("Following tokenizer.json, from which %s departs", type(hf).__name__)
     exact = PreTrainedTokenizerFast.from_pretrained(
@@ -124,7 +124,7 @@ def _read_with_transformers(folder: Path, trust_remote_code: bool) -> Any:
     return exact
 
 
-def _departs_from(path: Path, hf: Any) -> bool:
+def _differs_from_file(path: Path, hf: Any) -> bool:
     """Whether one of transformers' classes has put other rules in place of the file's."""
     if not type(hf).__module__.startswith("transformers.models.") or not hf.is_fast:
         return False
@@ -195,6 +195,6 @@ def _lacks_vocabulary(hf: Any) -> bool:
     return len(hf) <= len(hf.added_tokens_decoder) + 1
 
 
-def _hush_transformers() -> None:
+def _silence_transformers() -> None:
     """It would warn that PyTorch, which we do not need, is missing."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -20,15 +20,17 @@ Spec = dict[str, Any]  # A tokenizer.json, or a part of one.
 _PLAIN_TAG = re.compile("<[!-~]*>")  # Reads the same as text and as a byte-level piece.
 
 
-def describe_vocabulary(tokenizer: Tokenizer, size: int, eos: int, *, named: bool) -> "LLTokenizer":
+def describe_vocabulary(
+    tokenizer: Tokenizer, size: int, eos: int, *, tags_by_name: bool
+) -> "LLTokenizer":
     """llguidance takes every added token like <think> for a special one. A grammar can either
-    call these by name, if they are `named`, or have them in its text."""
+    call these by name, if they are `tags_by_name`, or have them in its text."""
     try:
         from llguidance import LLTokenizer, TokenizerWrapper
     except ImportError:
         raise ValueError("response_format needs llguidance: pip install llguidance") from None
     if pieces := tokenizer.sentencepiece:
-        described = _Described(
+        described = _LLGuidanceVocabulary(
             tokens=(pieces.token_bytes + [b""] * size)[:size],
             special_token_ids=sorted(token for token in pieces.special_ids if token < size),
             eos_token_id=eos,
@@ -41,7 +43,7 @@ def describe_vocabulary(tokenizer: Tokenizer, size: int, eos: int, *, named: boo
 
     spec = json.loads(tokenizer.backend.to_str())
     _make_verbatim(spec)
-    _revise_tokens(spec, size, named=named)
+    _revise_tokens(spec, size, tags_by_name=tags_by_name)
     try:
         return LLTokenizer(json.dumps(spec), n_vocab=size, eos_token=eos)
     except ValueError as error:
@@ -50,7 +52,7 @@ def describe_vocabulary(tokenizer: Tokenizer, size: int, eos: int, *, named: boo
         ) from None
 
 
-def spell_tokens(tokenizer: Tokenizer, vocabulary: "LLTokenizer") -> list[bytes]:
+def list_token_bytes(tokenizer: Tokenizer, vocabulary: "LLTokenizer") -> list[bytes]:
     """The text of every token, with the special ones under their real names."""
     names = {token: text.encode() for text, token in tokenizer.added_ids.items()}
     return [
@@ -81,8 +83,8 @@ def _steps(stage: Spec | None) -> Iterator[Spec]:
         yield stage
 
 
-def _revise_tokens(spec: Spec, size: int, *, named: bool) -> None:
-    """Drop the tokens past `size`. Unless they are `named`, tags that show in the output become
+def _revise_tokens(spec: Spec, size: int, *, tags_by_name: bool) -> None:
+    """Drop the tokens past `size`. Unless they are `tags_by_name`, tags that show in the output become
     ordinary tokens, and special ones get names that no text will have."""
     model, added = spec["model"], [token for token in spec["added_tokens"] if token["id"] < size]
     spec["added_tokens"] = added
@@ -93,7 +95,7 @@ def _revise_tokens(spec: Spec, size: int, *, named: bool) -> None:
     # Added tokens join the model's, or those that stay added would be numbered afresh.
     vocab = model["vocab"] | {token["content"]: token["id"] for token in added}
     dropped = {piece for piece, token in vocab.items() if token >= size}
-    if not named:
+    if not tags_by_name:
         spec["added_tokens"] = [token for token in added if not _is_text_tag(token)]
         for token in spec["added_tokens"]:
             if token["special"] or (token["content"][0], token["content"][-1]) == ("<", ">"):
@@ -112,7 +114,7 @@ def _is_text_tag(token: Spec) -> bool:
     return not token["special"] and bool(_PLAIN_TAG.fullmatch(token["content"]))
 
 
-class _Described(SimpleNamespace):
+class _LLGuidanceVocabulary(SimpleNamespace):
     """A vocabulary as llguidance takes it: these attributes, and callable."""
 
     def __call__(self, text: bytes) -> list[int]:

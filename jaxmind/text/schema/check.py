@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 MAX_SECONDS = 0.5  # Of the thread's own time, so that a busy machine changes no verdict.
 _MAX_MESSAGE = 200
 
-Keyword = Callable[[Any, Any, Any, Node], Any]  # Of a validator, a rule, a value and a schema.
+KeywordCheck = Callable[[Any, Any, Any, Node], Any]  # Of a validator, a rule, a value and a schema.
 
 _deadline: ContextVar[float] = ContextVar("deadline")
 
@@ -39,7 +39,7 @@ class SchemaCheck:
             raise ValueError("this schema needs jsonschema: pip install jsonschema") from None
         keywords: set[str] = set()
         for part in (schema, *schema["$defs"].values()):
-            _survey(part, keywords)
+            _collect_keywords(part, keywords)
         # jsonschema would match those patterns itself, with no limit on the time.
         if {"unevaluatedProperties", "patternProperties"} <= keywords:
             raise ValueError(
@@ -63,21 +63,21 @@ class SchemaCheck:
         return f"{error.json_path} breaks {error.validator}: {error.message:.{_MAX_MESSAGE}}"
 
 
-def _survey(schema: Any, keywords: set[str]) -> Any:
+def _collect_keywords(schema: Any, keywords: set[str]) -> Any:
     """Gather the keywords in use, and refuse now what could never be checked."""
     if isinstance(schema, dict):
         keywords.update(schema)
         for pattern in (schema.get("pattern", ""), *schema.get("patternProperties", ())):
             _compiled(pattern)
         for keyword, value in schema.items():
-            map_subschemas(keyword, value, lambda inner: _survey(inner, keywords))
+            map_subschemas(keyword, value, lambda inner: _collect_keywords(inner, keywords))
 
 
 @cache
 def _validator_class() -> Any:
     from jsonschema import Draft202012Validator, ValidationError, validators
 
-    def rule_for(kind: str, holds: Callable[[Any, Any], bool]) -> Keyword:
+    def rule_for(kind: str, holds: Callable[[Any, Any], bool]) -> KeywordCheck:
         def keyword(validator: Any, rule: Any, value: Any, _: Node) -> Iterator[Exception]:
             if validator.is_type(value, kind) and not holds(value, rule):
                 yield ValidationError(f"{brief(value)} does not fit {brief(rule)}")
@@ -100,7 +100,7 @@ def _validator_class() -> Any:
     return validators.extend(Draft202012Validator, {k: _timed(v) for k, v in keywords.items()})
 
 
-def _timed(keyword: Keyword) -> Keyword:
+def _timed(keyword: KeywordCheck) -> KeywordCheck:
     def timed(validator: Any, rule: Any, value: Any, schema: Node) -> Any:
         _seconds_left()
         return keyword(validator, rule, value, schema)

@@ -9,14 +9,21 @@ from collections.abc import Iterator, Sequence
 from jaxmind.text.schema.normal_form import Node, Schema
 from jaxmind.text.schema.unions import literals
 
-_MORE = ("additionalProperties", "unevaluatedProperties", "propertyNames")
-_INSIDE = ("items", "unevaluatedItems", "additionalProperties", "unevaluatedProperties")
-_SHAPING = {*_MORE, *_INSIDE, "prefixItems", "properties", "patternProperties", "required"}
-_SHAPING |= {"contains", "dependentRequired", "minProperties"}
-_WHOLE_VALUE: Node = {"const": {}}  # Stands for any part of a const or an enum.
+_EXTRA_KEY_KEYWORDS = ("additionalProperties", "unevaluatedProperties", "propertyNames")
+_CHILD_KEYWORDS = ("items", "unevaluatedItems", "additionalProperties", "unevaluatedProperties")
+_STRUCTURE_KEYWORDS = {
+    *_EXTRA_KEY_KEYWORDS,
+    *_CHILD_KEYWORDS,
+    "prefixItems",
+    "properties",
+    "patternProperties",
+    "required",
+}
+_STRUCTURE_KEYWORDS |= {"contains", "dependentRequired", "minProperties"}
+_COMPOUND_LITERAL: Node = {"const": {}}  # Stands for any part of a const or an enum.
 
 
-def closure(node: Node, partners: Sequence[Node]) -> Node:
+def closing_keywords(node: Node, partners: Sequence[Node]) -> Node:
     """The keywords to lay over a schema, so that it allows only what it or a partner names."""
     lists = "properties" in node or any(node.get("patternProperties", {}).values())
     if not lists or "additionalProperties" in node:
@@ -24,7 +31,9 @@ def closure(node: Node, partners: Sequence[Node]) -> Node:
     names: Node = {}
     patterns: Node = {}
     for part in (node, *partners):
-        if _has_whole_values(part) or any(part.get(key, False) is not False for key in _MORE):
+        if _has_compound_literals(part) or any(
+            part.get(key, False) is not False for key in _EXTRA_KEY_KEYWORDS
+        ):
             return {}
         needed = [name for each in part.get("dependentRequired", {}).values() for name in each]
         listed = [*part.get("properties", ()), *part.get("required", ()), *needed]
@@ -37,7 +46,7 @@ def closure(node: Node, partners: Sequence[Node]) -> Node:
 
 def is_partner(node: Node) -> bool:
     """Whether a schema's own keywords say anything about the parts of a value."""
-    return not _SHAPING.isdisjoint(node) or _has_whole_values(node)
+    return not _STRUCTURE_KEYWORDS.isdisjoint(node) or _has_compound_literals(node)
 
 
 def inner_schemas(partner: Node, name: str | None) -> Iterator[Schema]:
@@ -45,7 +54,7 @@ def inner_schemas(partner: Node, name: str | None) -> Iterator[Schema]:
     if name in partner.get("properties", ()):
         yield partner["properties"][name]
     else:
-        yield from (partner[keyword] for keyword in _INSIDE if keyword in partner)
+        yield from (partner[keyword] for keyword in _CHILD_KEYWORDS if keyword in partner)
         yield from partner.get("prefixItems", ())
     yield from partner.get("patternProperties", {}).values()
     yield from own_inner_partners(partner)
@@ -55,10 +64,10 @@ def own_inner_partners(node: Node) -> Iterator[Schema]:
     """Those that a schema applies to a part of its value beside that part's own schema."""
     if "contains" in node:
         yield node["contains"]
-    if _has_whole_values(node):
-        yield _WHOLE_VALUE
+    if _has_compound_literals(node):
+        yield _COMPOUND_LITERAL
 
 
-def _has_whole_values(node: Node) -> bool:
+def _has_compound_literals(node: Node) -> bool:
     """A const or an enum already says which keys there are."""
     return any(isinstance(value, dict | list) for value in literals(node) or ())

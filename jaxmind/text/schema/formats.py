@@ -24,11 +24,11 @@ _NARROWED = {"iri": "uri", "idn-email": "email", "name-email": "email", "idn-hos
 
 _HEX = "[0-9a-fA-F]"
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_MULTIPLE_OF_4 = "(0[48]|[2468][048]|[13579][26])"
 # llguidance's own allow February 29 in any year, and second 60 in any minute.
 _DATE = (
     f"({_YEAR}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)"
-    f"|(0[13578]|1[02])-31)|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
+    f"|(0[13578]|1[02])-31)|([0-9]{{2}}{_MULTIPLE_OF_4}|{_MULTIPLE_OF_4}00)-02-29)"
 )
 _MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_MINUTE}:[0-5][0-9](\.[0-9]+)?([zZ]|[+-]{_MINUTE})"
@@ -72,7 +72,7 @@ _UNIONS = {
 }
 
 
-def spell_out_format(node: dict[str, Any]) -> None:
+def expand_format(node: dict[str, Any]) -> None:
     """Replace a schema's format by other keywords, unless it is guided or checked by name."""
     if (name := node.pop("format", None)) is None or "string" not in node.get("type", "string"):
         return

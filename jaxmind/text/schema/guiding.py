@@ -5,7 +5,12 @@ from collections.abc import Iterable
 from itertools import permutations
 from typing import NamedTuple
 
-from jaxmind.text.schema.closing import closure, inner_schemas, is_partner, own_inner_partners
+from jaxmind.text.schema.closing import (
+    closing_keywords,
+    inner_schemas,
+    is_partner,
+    own_inner_partners,
+)
 from jaxmind.text.schema.formats import CHECKED_FORMATS
 from jaxmind.text.schema.normal_form import BOUNDS, DEFS, Node, Schema, map_subschemas
 from jaxmind.text.schema.patterns import guiding_pattern
@@ -18,23 +23,23 @@ _UNGUIDED |= {"unevaluatedItems", "unevaluatedProperties"}
 _IN_PLACE = ("$ref", "allOf", "anyOf", "oneOf")  # Their schemas apply to the value itself.
 _EXACT_INTEGERS = 2**53  # llguidance holds numbers as floats.
 _MAX_BOUND = 10**18  # llguidance cannot spell a range whose ends outgrow 64 bits.
-_MAX_SPELLED_SET = 5  # Five members make 326 arrays.
+_MAX_ENUMERATED_ITEMS = 5  # Five members make 326 arrays.
 _MAX_STEPS = 1_000_000  # Partners can multiply. This is a second or two.
 
 
-class Guiding(NamedTuple):
+class GuidingSchema(NamedTuple):
     schema: Node
-    is_enough: bool  # Whether every value that it allows is valid under the original.
+    is_exact: bool  # Whether every value that it allows is valid under the original.
 
 
-class _Place(NamedTuple):
+class _Context(NamedTuple):
     """What else is asked of the value that a schema describes."""
 
     partners: tuple[Node, ...] = ()
     tags: tuple[str, ...] = ()  # The discriminators of the unions that the schema is a branch of.
 
 
-def guiding_schema(root: Node) -> Guiding:
+def guiding_schema(root: Node) -> GuidingSchema:
     """`root` is in normal form."""
     return _Rewriter(root["$defs"]).run(root)
 
@@ -42,21 +47,21 @@ def guiding_schema(root: Node) -> Guiding:
 class _Rewriter:
     def __init__(self, defs: dict[str, Schema]) -> None:
         self._defs = defs
-        self._is_enough, self._steps = True, 0
+        self._is_exact, self._steps = True, 0
         # A definition is rewritten once for each kind of place that refers to it.
-        self._uses: list[tuple[Schema, _Place]] = []
+        self._uses: list[tuple[Schema, _Context]] = []
         self._numbers: dict[object, int] = {}
 
-    def run(self, root: Node) -> Guiding:
-        top = self._rewrite_node({k: v for k, v in root.items() if k != "$defs"}, _Place())
+    def run(self, root: Node) -> GuidingSchema:
+        top = self._rewrite_node({k: v for k, v in root.items() if k != "$defs"}, _Context())
         defs = {str(number): self._rewrite(*use) for number, use in enumerate(self._uses)}
-        return Guiding(top | {"$defs": defs}, self._is_enough)
+        return GuidingSchema(top | {"$defs": defs}, self._is_exact)
 
-    def _rewrite(self, schema: Schema, place: _Place) -> Schema:
-        return schema if isinstance(schema, bool) else self._rewrite_node(schema, place)
+    def _rewrite(self, schema: Schema, context: _Context) -> Schema:
+        return schema if isinstance(schema, bool) else self._rewrite_node(schema, context)
 
-    def _rewrite_node(self, node: Node, place: _Place) -> Node:
-        self._spend(1 + len(place.partners))
+    def _rewrite_node(self, node: Node, context: _Context) -> Node:
+        self._count_steps(1 + len(context.partners))
         groups = self._groups_in_place(node)
         own = [node] if is_partner(node) else []
         # A lone group, such as a bare $ref, is nobody's partner.
@@ -69,13 +74,13 @@ class _Rewriter:
 
         applied: Node = {}
         tag = node.get("discriminator", {}).get("propertyName")
-        tags = (*place.tags, tag) if tag and tag not in place.tags else place.tags
+        tags = (*context.tags, tag) if tag and tag not in context.tags else context.tags
         for key, group in groups.items():
-            self._spend(len(nested))
+            self._count_steps(len(nested))
             others = (partner for source, partner in nested if source != key)
-            inner = _Place((*place.partners, *own, *others), tags)
+            inner = _Context((*context.partners, *own, *others), tags)
             if key == "$ref":
-                applied |= self._refer(group[0], inner)
+                applied |= self._make_ref(group[0], inner)
             elif isinstance(key, int):
                 applied.setdefault("allOf", []).append(self._rewrite(group[0], inner))
             elif key in ("anyOf", "oneOf"):
@@ -84,10 +89,10 @@ class _Rewriter:
                     applied.setdefault("allOf", []).append(union)
                 else:
                     applied |= union
-        if "oneOf" in node and not are_exclusive(node["oneOf"], self._follow, tag):
-            self._is_enough = False
+        if "oneOf" in node and not are_exclusive(node["oneOf"], self._resolve_ref, tag):
+            self._is_exact = False
 
-        partners = [*place.partners, *(partner for _, partner in nested)]
+        partners = [*context.partners, *(partner for _, partner in nested)]
         rest = self._rewrite_own(node, partners, tags)
         # Properties are written in the order in which the keywords name them.
         first = next((key for key in node if key in (*_IN_PLACE, "properties")), None)
@@ -97,10 +102,10 @@ class _Rewriter:
         """The keywords that do not apply other schemas in place."""
 
         def rewrite_part(schema: Schema, name: str | None = None) -> Schema:
-            self._spend(len(partners))
+            self._count_steps(len(partners))
             inner = [each for partner in partners for each in inner_schemas(partner, name)]
             inner += own_inner_partners(node)
-            return self._rewrite(schema, _Place(tuple(self._partners_in(inner))))
+            return self._rewrite(schema, _Context(tuple(self._partners_in(inner))))
 
         out: Node = {}
         for keyword, value in node.items():
@@ -108,26 +113,31 @@ class _Rewriter:
                 out[keyword] = {name: rewrite_part(schema, name) for name, schema in value.items()}
             elif keyword not in (*_IN_PLACE, *_UNGUIDED, "discriminator"):
                 out[keyword] = map_subschemas(keyword, value, rewrite_part)
-        for keyword, value in closure(node, partners).items():
-            self._spend(len(value or ()))
+        for keyword, value in closing_keywords(node, partners).items():
+            self._count_steps(len(value or ()))
             out[keyword] = value and value | out.get(keyword, {})
         # pydantic needs the tag, but lists it as optional if it has a default.
         if present := [tag for tag in tags if tag in node.get("properties", ())]:
             out["required"] = list(dict.fromkeys([*out.get("required", ()), *present]))
 
         lost = _UNGUIDED & node.keys()
-        if "propertyNames" in node and self._guide_keys(node, out):
+        if "propertyNames" in node and self._guide_property_names(node, out):
             lost.remove("propertyNames")
-        if "uniqueItems" in node and self._guide_set(node, out):
+        if "uniqueItems" in node and self._guide_unique_items(node, out):
             lost.remove("uniqueItems")
-        kept = [not lost, _guide_string(out), _guide_size(out, partners), _has_exact_numbers(out)]
+        kept = [
+            not lost,
+            _guide_string(out),
+            _guide_property_count(out, partners),
+            _has_exact_numbers(out),
+        ]
         kept.append(_guide_range(out))
-        self._is_enough &= all(kept)
+        self._is_exact &= all(kept)
         return out
 
-    def _guide_keys(self, node: Node, out: Node) -> bool:
+    def _guide_property_names(self, node: Node, out: Node) -> bool:
         """Say `propertyNames` in other keywords, if that can be done. True if it is all said."""
-        keys = self._follow(node["propertyNames"])
+        keys = self._resolve_ref(node["propertyNames"])
         rules = {keyword: rule for keyword, rule in keys.items() if keyword != "type"}
         if not rules:
             return keys == {"type": "string"}
@@ -139,7 +149,7 @@ class _Rewriter:
             # of the finished value must agree, so this changes the original too.
             names = [key if isinstance(key, str) else json.dumps(key) for key in choices]
             node["propertyNames"] = {"enum": names} if names != choices else keys
-            self._spend(len(names) * len(json.dumps(value)) // 50)
+            self._count_steps(len(names) * len(json.dumps(value)) // 50)
             out["properties"] = {name: listed.get(name, value) for name in names}
             out["additionalProperties"] = False
             return len(rules) == 1
@@ -148,34 +158,34 @@ class _Rewriter:
         out["patternProperties"], out["additionalProperties"] = {pattern: value}, False
         return rules == {"pattern": pattern}
 
-    def _guide_set(self, node: Node, out: Node) -> bool:
+    def _guide_unique_items(self, node: Node, out: Node) -> bool:
         """Spell out every array of different items, if there are few. True if it is all said."""
         if not node["uniqueItems"]:
             return True
-        members = literals(self._follow(node.get("items", True)))
+        members = literals(self._resolve_ref(node.get("items", True)))
         if members is None or "prefixItems" in node:
             return False
         out["maxItems"] = min(len(members), out.get("maxItems", len(members)))
-        if len(members) > _MAX_SPELLED_SET or node.get("type") != "array" or literals(node):
+        if len(members) > _MAX_ENUMERATED_ITEMS or node.get("type") != "array" or literals(node):
             return False
         sizes = range(len(members) + 1)
         arrays = (list(each) for size in sizes for each in permutations(members, size))
         out["enum"] = [array for array in arrays if are_distinct(array)]
-        self._spend(len(json.dumps(out["enum"])) // 5)
+        self._count_steps(len(json.dumps(out["enum"])) // 5)
         return True
 
-    def _refer(self, target: Schema, place: _Place) -> Node:
-        key = id(target), frozenset(map(id, place.partners)), place.tags
+    def _make_ref(self, target: Schema, context: _Context) -> Node:
+        key = id(target), frozenset(map(id, context.partners)), context.tags
         if key not in self._numbers:
             self._numbers[key] = len(self._uses)
-            self._uses.append((target, place))
+            self._uses.append((target, context))
         return {"$ref": f"{DEFS}{self._numbers[key]}"}
 
     def _partners_in(self, schemas: Iterable[Schema]) -> list[Node]:
         """Those that shape a value, among these schemas and all that they apply in place."""
         found, seen, waiting = [], set(), list(schemas)
         for schema in waiting:
-            self._spend(1)
+            self._count_steps(1)
             if isinstance(schema, dict) and id(schema) not in seen:
                 seen.add(id(schema))
                 found += [schema] if is_partner(schema) else []
@@ -203,14 +213,14 @@ class _Rewriter:
     def _target(self, node: Node) -> Schema:
         return self._defs[node["$ref"].removeprefix(DEFS)]
 
-    def _follow(self, schema: Schema) -> Node:
+    def _resolve_ref(self, schema: Schema) -> Node:
         """What a bare $ref stands for. True and false are read as schemas that say nothing."""
         while isinstance(schema, dict) and schema.keys() == {"$ref"}:
-            self._spend(1)
+            self._count_steps(1)
             schema = self._target(schema)
         return schema if isinstance(schema, dict) else {}
 
-    def _spend(self, steps: int) -> None:
+    def _count_steps(self, steps: int) -> None:
         self._steps += steps
         if self._steps > _MAX_STEPS:
             raise ValueError("the schema is too complex: use fewer allOf and $ref with siblings")
@@ -218,16 +228,16 @@ class _Rewriter:
 
 def _guide_string(out: Node) -> bool:
     """Loosen a format or a pattern that llguidance lacks. True if there was none."""
-    is_enough = out.get("format") not in CHECKED_FORMATS
-    if not is_enough:
+    is_exact = out.get("format") not in CHECKED_FORMATS
+    if not is_exact:
         del out["format"]
     if "pattern" in out and (looser := guiding_pattern(out["pattern"])) != out["pattern"]:
-        is_enough = False
+        is_exact = False
         out["pattern"] = looser or ""
-    return is_enough
+    return is_exact
 
 
-def _guide_size(out: Node, partners: list[Node]) -> bool:
+def _guide_property_count(out: Node, partners: list[Node]) -> bool:
     """Drop a count of properties that llguidance cannot keep. True if it keeps them all."""
     counts = {key: out[key] for key in ("minProperties", "maxProperties") if key in out}
     if not counts:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
-from jaxmind.text.schema.formats import spell_out_format
+from jaxmind.text.schema.formats import expand_format
 from jaxmind.validation import brief
 
 Node = dict[str, Any]
@@ -33,7 +33,7 @@ _KEYWORDS: dict[str, Any] = {
     "uniqueItems": bool,
     "const": object,
 }
-_DATA = ("const", "enum", "default", "examples")
+_DATA_KEYWORDS = ("const", "enum", "default", "examples")
 
 
 def read_schema(source: str) -> Node:
@@ -91,7 +91,7 @@ class _References:
             for key, item in value.items():
                 if key in (*_SCHEMA_MAPS, "$defs", "definitions") and isinstance(item, dict):
                     self._index(list(item.values()), base)
-                elif key not in _DATA:
+                elif key not in _DATA_KEYWORDS:
                     self._index(item, base)
 
     def _normalise(self, schema: Any) -> Schema:
@@ -114,7 +114,7 @@ class _References:
                 self._numbers[id(target)] = len(self._targets)
                 self._targets.append(target)
             node["$ref"] = f"{DEFS}{self._numbers[id(target)]}"
-        spell_out_format(node)
+        expand_format(node)
         return False if node.get("not") in (True, {}) else node  # As zod writes "never".
 
     def _resolve(self, reference: str, base: str) -> Any:

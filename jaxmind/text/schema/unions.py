@@ -5,21 +5,23 @@ from typing import Any
 
 from jaxmind.text.schema.normal_form import Node, Schema
 
-Follow = Callable[[Schema], Node]  # Gives the schema that a bare $ref stands for.
+ResolveRef = Callable[[Schema], Node]  # Gives the schema that a bare $ref stands for.
 
 
-def are_exclusive(branches: list[Schema], follow: Follow, tag: str | None) -> bool:
+def are_exclusive(branches: list[Schema], resolve_ref: ResolveRef, tag: str | None) -> bool:
     """True only if no value can match two branches. A branch that lists `tag` requires it."""
-    nodes = [follow(branch) for branch in branches]
-    if _are_apart(map(literals, nodes)) or _are_apart(map(_types, nodes)):
+    nodes = [resolve_ref(branch) for branch in branches]
+    if _are_disjoint(map(literals, nodes)) or _are_disjoint(map(_types, nodes)):
         return True
     objects = [node for node in nodes if "object" in (_types(node) or ["object"])]
     others = [_types(node) for node in nodes if node.get("type") != "object"]
-    if not objects or not _are_apart([["object"], *others]):
+    if not objects or not _are_disjoint([["object"], *others]):
         return False
     tags = set.intersection(*({tag, *node.get("required", ())} for node in objects))
     return any(
-        _are_apart(literals(follow(node.get("properties", {}).get(name, True))) for node in objects)
+        _are_disjoint(
+            literals(resolve_ref(node.get("properties", {}).get(name, True))) for node in objects
+        )
         for name in tags
     )
 
@@ -30,7 +32,7 @@ def literals(node: Node) -> list[Any] | None:
 
 
 def are_distinct(values: list[Any]) -> bool:
-    return _are_apart([value] for value in values)
+    return _are_disjoint([value] for value in values)
 
 
 def _hashable(value: Any) -> Hashable:
@@ -49,7 +51,7 @@ def _types(node: Node) -> list[str] | None:
     return ["number" if name == "integer" else name for name in names]
 
 
-def _are_apart(groups: Iterable[list[Any] | None]) -> bool:
+def _are_disjoint(groups: Iterable[list[Any] | None]) -> bool:
     """None stands for any value."""
     seen: set[Hashable] = set()
     for group in groups:
