@@ -101,8 +101,8 @@ def report_attention(backends: list[Backend]) -> None:
                 f"{rate / ceiling:.0%} of {ceiling:,.0f} GB/s"
             )
         for bits in (8, 4):
-            narrow = time_paged(backend, seqs, keys, bits=bits)
-            print(f"The same on int{bits} KV: {narrow:.0f} us, {took / narrow:.2f}x")
+            quantized = time_paged(backend, seqs, keys, bits=bits)
+            print(f"The same on int{bits} KV: {quantized:.0f} us, {took / quantized:.2f}x")
         took = time_paged(backend, 8, 2048, queries=2048)
         print(
             f"Prefill attention, {backend}, 8 x 2048: {took:.0f} us, "

@@ -34,7 +34,7 @@ def load(model: str) -> tuple[dict[str, Any], dict[str, jax.Array]]:
         return source.read_json("config.json"), params
 
     @cache
-    def drawer(shape: tuple[int, ...]) -> Callable[[int], jax.Array]:
+    def initializer(shape: tuple[int, ...]) -> Callable[[int], jax.Array]:
         mean = float(len(shape) == 1)
         return jax.jit(
             lambda i: mean + 0.02 * jax.random.normal(jax.random.key(i), shape, "bfloat16")
@@ -43,7 +43,7 @@ def load(model: str) -> tuple[dict[str, Any], dict[str, jax.Array]]:
     config = json.loads((CONFIGS / "models" / model / "config.json").read_text())
     rules = weight_rules(read_spec(config), stacked=True).values()
     shapes = [item for rule in rules for item in rule.sources.items()]
-    params = {name: drawer(shape)(i) for i, (name, shape) in enumerate(shapes)}
+    params = {name: initializer(shape)(i) for i, (name, shape) in enumerate(shapes)}
     params["model.norm.weight"] *= LOGIT_SPREAD / (0.02 * config["hidden_size"] ** 0.5)
     return config, params
 
@@ -80,17 +80,17 @@ def gap(model: str) -> None:
         outputs = llm.generate(prompts, SamplingParams(1, OUTPUT, True, seed=0, logprobs=0))
     tokens = np.array([output.prompt_token_ids + output.token_ids for output in outputs])
     sampler = np.array([output.logprobs for output in outputs])
-    narrow, wide = (
+    bfloat16, float32 = (
         np.asarray(token_logprobs(config, params, tokens, dtype=dtype))[:, -OUTPUT:]
         for dtype in ("bfloat16", "float32")
     )
     for name, gaps in (
-        ("Sampler and scorer", sampler - narrow),
-        ("Sampler and float32", sampler - wide),
-        ("Scorer and float32", narrow - wide),
+        ("Sampler and scorer", sampler - bfloat16),
+        ("Sampler and float32", sampler - float32),
+        ("Scorer and float32", bfloat16 - float32),
     ):
-        usual, rare, worst = np.abs(gaps).mean(), *np.quantile(np.abs(gaps), [0.99, 1])
-        print(f"{name}: mean {usual:.4f}, 99th percentile {rare:.3f}, largest {worst:.3f}")
+        mean, p99, worst = np.abs(gaps).mean(), *np.quantile(np.abs(gaps), [0.99, 1])
+        print(f"{name}: mean {mean:.4f}, 99th percentile {p99:.3f}, largest {worst:.3f}")
 
 
 if __name__ == "__main__":

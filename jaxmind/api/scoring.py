@@ -79,51 +79,51 @@ class _Encoder:
         self._inputs = inputs
         self._contexts: dict[object, list[int]] = {}
 
-    def encode(self, pairs: list[tuple[Prompt, Prompt]], first: int) -> Iterator[Pair]:
-        inputs, wanted = self._inputs, set()
-        for place, (left, right) in enumerate(pairs, first):
+    def encode(self, pairs: list[tuple[Prompt, Prompt]], first_index: int) -> Iterator[Pair]:
+        inputs, unique_texts = self._inputs, set()
+        for index, (left, right) in enumerate(pairs, first_index):
             text = "".join(part for part in (left, right) if isinstance(part, str))
             if text and not inputs.might_fit(text):
-                raise self._too_long(place, f"{len(text)} characters")
+                raise self._too_long(index, f"{len(text)} characters")
             if isinstance(left, str):
-                wanted |= {left, text}
-        texts = list(wanted)
+                unique_texts |= {left, text}
+        texts = list(unique_texts)
         ids = inputs.require_tokenizer("text").encode_openings(texts) if texts else []
-        known = dict(zip(texts, ids, strict=True))
-        for place, (left, right) in enumerate(pairs, first):
-            context, continuation = self._split(left, right, known, place)
+        ids_of = dict(zip(texts, ids, strict=True))
+        for index, (left, right) in enumerate(pairs, first_index):
+            context, continuation = self._split(left, right, ids_of, index)
             if not context:
-                raise ValueError(f"context {place} is empty: give at least one token, such as BOS")
+                raise ValueError(f"context {index} is empty: give at least one token, such as BOS")
             if (length := len(context) + len(continuation)) > inputs.length_limit.tokens + 1:
-                raise self._too_long(place, f"{length} tokens")
-            yield Pair(context, continuation, place)
+                raise self._too_long(index, f"{length} tokens")
+            yield Pair(context, continuation, index)
 
     def _split(
-        self, left: Prompt, right: Prompt, known: dict[str, list[int]], place: int
+        self, left: Prompt, right: Prompt, ids_of: dict[str, list[int]], index: int
     ) -> tuple[list[int], list[int]]:
         if not isinstance(left, str):
             if id(left) not in self._contexts:
-                self._contexts[id(left)] = self._inputs.token_ids(left, f"context {place}")
+                self._contexts[id(left)] = self._inputs.token_ids(left, f"context {index}")
             context = self._contexts[id(left)]
-        elif isinstance(right, str) and (n := shared_length(known[left], known[left + right])):
+        elif isinstance(right, str) and (n := shared_length(ids_of[left], ids_of[left + right])):
             # Together, as the model would have seen them. A token that spans both is scored.
-            return self._contexts.setdefault((left, n), known[left][:n]), known[left + right][n:]
+            return self._contexts.setdefault((left, n), ids_of[left][:n]), ids_of[left + right][n:]
         else:
-            context = self._contexts.setdefault((left, len(known[left])), known[left])
+            context = self._contexts.setdefault((left, len(ids_of[left])), ids_of[left])
         if isinstance(right, str):
             return context, self._following(context, right)
-        return context, self._inputs.token_ids(right, f"continuation {place}")
+        return context, self._inputs.token_ids(right, f"continuation {index}")
 
     def _following(self, context: list[int], text: str) -> list[int]:
         """Alone, the text would get the space that some tokenizers put first."""
         tokenizer = self._inputs.require_tokenizer("text")
-        end = tokenizer.decode_with_special(context[-_RUN_UP:])
-        before, both, alone = tokenizer.encode([end, end + text, text], add_special_tokens=False)
+        tail = tokenizer.decode_with_special(context[-_RUN_UP:])
+        before, both, alone = tokenizer.encode([tail, tail + text, text], add_special_tokens=False)
         return both[len(before) :] if both[: len(before)] == before else alone
 
-    def _too_long(self, place: int, size: str) -> ValueError:
+    def _too_long(self, index: int, size: str) -> ValueError:
         limit = self._inputs.length_limit
         return ValueError(
-            f"pair {place} has {size}, and all but its last token must fit in "
+            f"pair {index} has {size}, and all but its last token must fit in "
             f"{limit.tokens} ({limit.reason}): shorten it, or change {limit.remedy}"
         )

@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logging.basicConfig(format="jaxmind: %(message)s")
     logging.getLogger("jaxmind").setLevel(logging.INFO)
     try:
-        with _insistent_interrupts():
+        with _resend_dropped_interrupts():
             jaxmind.main(arguments, prog_name="jaxmind", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
@@ -43,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 @contextmanager
-def _insistent_interrupts() -> Iterator[None]:
+def _resend_dropped_interrupts() -> Iterator[None]:
     """Python drops a Ctrl-C that lands in a callback of the garbage collector, and JAX has one."""
 
     def hook(dropped: "sys.UnraisableHookArgs") -> None:
@@ -51,13 +51,13 @@ def _insistent_interrupts() -> Iterator[None]:
             # From here it would only be dropped again.
             threading.Timer(0.05, _thread.interrupt_main).start()
         else:
-            usual(dropped)
+            previous(dropped)
 
-    usual, sys.unraisablehook = sys.unraisablehook, hook
+    previous, sys.unraisablehook = sys.unraisablehook, hook
     try:
         yield
     finally:
-        sys.unraisablehook = usual
+        sys.unraisablehook = previous
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

@@ -87,9 +87,11 @@ def batch(
     settings, sampling = resolve(**given)
     EngineConfig(**settings), whole_answer_params(sampling)  # Their checks need not wait for JAX.
     from jaxmind.jobs.batch.job import EngineFailure, run_job
-    from jaxmind.jobs.batch.spec import Job, Reading
+    from jaxmind.jobs.batch.spec import Job, ReadOptions
 
-    reading = Reading(prompt_column, encoding, chat, sorted(data_columns), sorted(setting_columns))
+    reading = ReadOptions(
+        prompt_column, encoding, chat, sorted(data_columns), sorted(setting_columns)
+    )
     try:
         summary = run_job(Job(model, inputs, output, reading, settings, sampling, *shard))
     except EngineFailure as error:

@@ -11,7 +11,7 @@ from jaxmind.jobs.peers import PEERS
 from jaxmind.jobs.workloads import BASIC_KINDS, STANDARD
 
 if TYPE_CHECKING:
-    from jaxmind.jobs.bench import Result
+    from jaxmind.jobs.bench import BenchResult
 
 
 @click.command()
@@ -44,25 +44,27 @@ def bench(
         click.echo(
             f"jaxmind: workloads fix their own sampling; not using {', '.join(sampling)}", err=True
         )
-    usual = BASIC_KINDS if model else STANDARD
+    defaults = BASIC_KINDS if model else STANDARD
     if engine == "jaxmind":
-        results = run_benchmarks(workloads or usual, model, settings, pipeline=pipeline)
+        results = run_benchmarks(workloads or defaults, model, settings, pipeline=pipeline)
     elif ours := [*settings, *["pipeline"] * pipeline]:
         raise ValueError(f"{engine} runs with its own defaults: leave out {', '.join(ours)}")
     else:
-        results = run_peer(engine, workloads or list(filter(suits_peers, usual)), model)
+        results = run_peer(engine, workloads or list(filter(suits_peers, defaults)), model)
     for result in results:
         rate = {"tokens_per_second": result.tokens / result.seconds}
         print(json.dumps(asdict(result) | rate) if as_json else _describe(result), flush=True)
 
 
-def _describe(result: "Result") -> str:
+def _describe(result: "BenchResult") -> str:
     line, setting = (
         f"{result.workload}: {result.tokens / result.seconds:,.0f} tokens/s",
         result.device,
     )
-    if (floor := result.roofline_seconds) and (ceilings := result.ceilings):
-        line += f", {floor / result.seconds:.0%} of the roofline's {result.tokens / floor:,.0f}"
+    if (roofline := result.roofline_seconds) and (ceilings := result.ceilings):
+        line += (
+            f", {roofline / result.seconds:.0%} of the roofline's {result.tokens / roofline:,.0f}"
+        )
         setting += f": {ceilings.bytes_per_second / 1e9:,.0f} GB/s"
         setting += f", {ceilings.flops_per_second / 1e12:.3g} TFLOP/s"
     return f"{line} ({setting}; {result.engine} started in {result.startup_seconds:.0f} s)"

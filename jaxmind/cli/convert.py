@@ -38,8 +38,8 @@ def convert(
 
     size = (128 if group_size is None else group_size) if quantize else None
     # Like Ctrl-C, a polite kill should take the half-written draft with it.
-    usual = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    previous = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         convert(model, out, EngineConfig(**settings), group_size=size, force=force)
     finally:
-        signal.signal(signal.SIGTERM, usual)
+        signal.signal(signal.SIGTERM, previous)

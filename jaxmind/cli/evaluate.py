@@ -34,10 +34,10 @@ def evaluate(model: str, harness_arguments: tuple[str, ...], **given: Any) -> No
 
     import_module("jaxmind.integrations.lm_eval")  # lm-eval 0.4.13 reads no entry points.
     ours = ["--model", "jaxmind", "--model_args", json.dumps({"pretrained": model, **settings})]
-    usual, sys.argv = sys.argv, ["jaxmind eval", "run", *ours, *harness_arguments]
+    previous, sys.argv = sys.argv, ["jaxmind eval", "run", *ours, *harness_arguments]
     try:
         cli_evaluate()
     except ModuleNotFoundError as error:  # Many tasks need an extra of lm-eval's.
         raise click.ClickException(f"a task needs another package: {error}") from None
     finally:
-        sys.argv = usual
+        sys.argv = previous

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
 
 # These have nowhere to appear in plain text.
-_REPORTING = ("logprobs", "prompt_logprobs", "logprobs_mode")
-_CHAT_FIELDS = {k: v for k, v in SAMPLING_FIELDS.items() if k not in (*_REPORTING, "n")}
+_JSON_ONLY_FIELDS = ("logprobs", "prompt_logprobs", "logprobs_mode")
+_CHAT_FIELDS = {k: v for k, v in SAMPLING_FIELDS.items() if k not in (*_JSON_ONLY_FIELDS, "n")}
 
 
 @click.command()
@@ -33,7 +33,7 @@ def generate(model: str, prompt: str, as_chat: bool, as_json: bool, **given: Any
     """Stream the continuation of one prompt."""
     settings, sampling = resolve(**given)
     whole_answer_params(sampling)  # Its checks need not wait for the model.
-    if not as_json and (unseen := [name for name in _REPORTING if name in sampling]):
+    if not as_json and (unseen := [name for name in _JSON_ONLY_FIELDS if name in sampling]):
         raise ValueError(f"{unseen[0]} shows only in JSON: add --json")
     text = sys.stdin.read() if prompt == "-" else prompt
     with start_llm(model, settings) as llm:
@@ -45,7 +45,7 @@ def generate(model: str, prompt: str, as_chat: bool, as_json: bool, **given: Any
         [output] = llm.generate([request], params, use_tqdm=False)
         # Flushed at exit, a closed pipe would get Python's own complaint.
         print(json.dumps(asdict(output), ensure_ascii=False), flush=True)
-        _check_endings(output.samples, params)
+        _check_finish_reasons(output.samples, params)
 
 
 @click.command()
@@ -58,19 +58,19 @@ def chat(model: str, system: str | None, **given: Any) -> None:
     if unused := sorted(sampling.keys() - _CHAT_FIELDS.keys()):
         raise ValueError(f"chat has no use for {unused[0]}: take it out of the preset")
     whole_answer_params(sampling)  # Its checks need not wait for the model.
-    opening = [_message("system", system)] if system else []
+    initial_history = [_message("system", system)] if system else []
     with start_llm(model, settings) as llm:
         params = whole_answer_params({**llm.sampling_defaults, **sampling})
-        llm.encode_chats([[*opening, _message("user", "")]])  # Fail now if it cannot chat.
-        history = opening
+        llm.encode_chats([[*initial_history, _message("user", "")]])  # Fail now if it cannot chat.
+        history = initial_history
         while (line := _read_turn()) not in (None, "/exit"):
             if line == "/clear":
-                history = opening
+                history = initial_history
             elif line:
                 history = _take_turn(llm, history, line, params)
 
 
-def _check_endings(samples: Sequence[Completion], params: SamplingParams) -> None:
+def _check_finish_reasons(samples: Sequence[Completion], params: SamplingParams) -> None:
     check_samples(samples, params)
     if any(sample.finish_reason == "length" for sample in samples):
         click.echo("jaxmind: the output was cut short by max_tokens or max_model_len", err=True)
@@ -78,7 +78,7 @@ def _check_endings(samples: Sequence[Completion], params: SamplingParams) -> Non
 
 def _print_stream(llm: "LLM", prompt: str | list[int], params: SamplingParams) -> str:
     """Print the first sample as it grows, then any others. Returns the first."""
-    texts, endings = [""] * params.n, []
+    texts, final_deltas = [""] * params.n, []
     try:
         for delta in llm.stream([prompt], params):
             texts[delta.sample] += delta.text
@@ -87,13 +87,13 @@ def _print_stream(llm: "LLM", prompt: str | list[int], params: SamplingParams) -
             if delta.error:
                 raise ValueError(delta.error)
             if delta.finish_reason:
-                endings.append(delta)
+                final_deltas.append(delta)
     finally:
         if texts[0]:
             print(flush=True)
     for text in texts[1:]:
         print("---", text, sep="\n")
-    _check_endings(endings, params)
+    _check_finish_reasons(final_deltas, params)
     return texts[0]
 
 

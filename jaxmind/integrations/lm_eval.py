@@ -25,8 +25,8 @@ from jaxmind.validation import check_int, check_names
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Pair = tuple[list[int], list[int]]  # A context and its continuation.
-Tokenized = tuple[tuple[str, str] | None, list[int], list[int]]
+TokenPair = tuple[list[int], list[int]]  # A context and its continuation.
+TokenizedRequest = tuple[tuple[str, str] | None, list[int], list[int]]
 
 _SAVE_EVERY = 8192  # Requests whose results reach the harness's cache together.
 _SAMPLING = [name for name in REQUEST_FIELDS if name not in ("n", "stop", "max_tokens")]
@@ -62,7 +62,7 @@ class JaxmindLM(TemplateLM):
         if max_length is not None:
             check_int("max_length", max_length, 1)
         if not isinstance(pretrained, LLM):
-            settings = {"max_model_len": max_length, **_on_device(device), **settings}
+            settings = {"max_model_len": max_length, **_device_settings(device), **settings}
             if max_batch_size:
                 settings["max_num_seqs"] = max_batch_size
             pretrained = LLM(pretrained, **settings)
@@ -160,19 +160,23 @@ class JaxmindLM(TemplateLM):
     def loglikelihood_rolling(
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[float]:
-        def totals(part: list[Instance]) -> list[float]:
-            windows = [self._windows(*request.args) for request in part]
+        def totals(chunk: list[Instance]) -> list[float]:
+            windows = [self._windows(*request.args) for request in chunk]
             split = sum(len(own) > 1 for own in windows)
-            self._report("texts", split, len(part), "are scored in several windows")
+            self._report_truncation("texts", split, len(chunk), "are scored in several windows")
             scores = iter(self._score([pair for own in windows for pair in own], disable_tqdm))
             return [sum(logprob for logprob, _ in islice(scores, len(own))) for own in windows]
 
         keys = [request.args for request in requests]
-        return self._saving("loglikelihood_rolling", totals, requests, keys, _SAVE_EVERY // 32)
+        return self._run_and_cache(
+            "loglikelihood_rolling", totals, requests, keys, _SAVE_EVERY // 32
+        )
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        def texts(part: list[Instance]) -> Iterator[str]:
-            whole, params, stops = zip(*(self._plan(*r.args) for r in part), strict=True)
+        def texts(chunk: list[Instance]) -> Iterator[str]:
+            whole, params, stops = zip(
+                *(self._prepare_generation(*r.args) for r in chunk), strict=True
+            )
             prompts = self._truncate("prompts", whole, [p.max_tokens for p in params])
             outputs = self.llm.generate(prompts, params, use_tqdm=not disable_tqdm)
             cut = 0
@@ -180,35 +184,35 @@ class JaxmindLM(TemplateLM):
                 if output.error:
                     raise RuntimeError(output.error)
                 # After thinking, an answer may have met its stop although the engine went on.
-                answer, stopped = self._answer(output.token_ids, until)
+                answer, stopped = self._extract_answer(output.token_ids, until)
                 cut += output.finish_reason == "length" and not stopped
                 yield answer
-            self._report("answers", cut, len(part), "are cut short")
+            self._report_truncation("answers", cut, len(chunk), "are cut short")
 
         keys = [request.args for request in requests]
-        return self._saving("generate_until", texts, requests, keys, _SAVE_EVERY)
+        return self._run_and_cache("generate_until", texts, requests, keys, _SAVE_EVERY)
 
     def _loglikelihood_tokens(
-        self, requests: list[Tokenized], disable_tqdm: bool = False
+        self, requests: list[TokenizedRequest], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
         keys, pairs = [request[0] for request in requests], [request[1:] for request in requests]
         score = partial(self._score, quiet=disable_tqdm)
-        return self._saving("loglikelihood", score, pairs, keys, _SAVE_EVERY)
+        return self._run_and_cache("loglikelihood", score, pairs, keys, _SAVE_EVERY)
 
-    def _saving(
+    def _run_and_cache(
         self,
         kind: str,
         work: Callable[[list[Any]], Iterable[T]],
         requests: list[Any],
         keys: list[Any],
-        every: int,
+        save_every: int,
     ) -> list[T]:
         """The engine takes all requests at once, unless --use_cache wants results on the way."""
-        size = len(requests) if self.cache_hook.dbdict is None else every
+        size = len(requests) if self.cache_hook.dbdict is None else save_every
         results: list[T] = []
         version = self.llm.weight_version
-        while part := requests[len(results) : len(results) + size]:
-            done = list(work(part))
+        while chunk := requests[len(results) : len(results) + size]:
+            done = list(work(chunk))
             if self.cache_hook.dbdict is not None and self.llm.weight_version != version:
                 raise RuntimeError(
                     "the weights changed while requests ran, so their results cannot be cached: "
@@ -227,7 +231,7 @@ class JaxmindLM(TemplateLM):
             self._cache_prefixes = {version: digest([self.llm.fingerprint(), lengths, options])}
         return self._cache_prefixes[version]
 
-    def _score(self, pairs: list[Pair], quiet: bool) -> list[tuple[float, bool]]:
+    def _score(self, pairs: list[TokenPair], quiet: bool) -> list[tuple[float, bool]]:
         continuations = [continuation for _, continuation in pairs]
         if (longest := max(map(len, continuations), default=0)) > self.max_length:
             raise ValueError(f"a continuation has {longest} tokens: {self._how_to_lengthen}")
@@ -243,10 +247,10 @@ class JaxmindLM(TemplateLM):
         """The end of each input, leaving `reserved` tokens of max_length for what follows it."""
         kept = [ids[room - self.max_length :] for ids, room in zip(inputs, reserved, strict=True)]
         cut = sum(len(end) < len(ids) for end, ids in zip(kept, inputs, strict=True))
-        self._report(kind, cut, len(inputs), "lose their beginning")
+        self._report_truncation(kind, cut, len(inputs), "lose their beginning")
         return kept
 
-    def _report(self, kind: str, cut: int, total: int, effect: str) -> None:
+    def _report_truncation(self, kind: str, cut: int, total: int, effect: str) -> None:
         if not cut:
             return
         self.truncated[kind] += cut
@@ -255,12 +259,12 @@ class JaxmindLM(TemplateLM):
             cause = "by max_gen_toks: raise it in --gen_kwargs"
         logger.warning("%d of %d %s %s, %s", cut, total, kind, effect, cause)
 
-    def _windows(self, text: str) -> list[Pair]:
+    def _windows(self, text: str) -> list[TokenPair]:
         ids = self.tok_encode(text)
         windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)
         return list(map(make_disjoint_window, windows))
 
-    def _plan(
+    def _prepare_generation(
         self, context: str, gen_kwargs: dict[str, Any]
     ) -> tuple[list[int], SamplingParams, list[str]]:
         """The whole prompt, its parameters, and the strings that end its answer."""
@@ -296,7 +300,7 @@ class JaxmindLM(TemplateLM):
         temperature = declared.get("temperature") or 1.0
         return {"top_k": _TRANSFORMERS_TOP_K, **inherited, "temperature": temperature}
 
-    def _answer(self, ids: list[int], until: list[str]) -> tuple[str, bool]:
+    def _extract_answer(self, ids: list[int], until: list[str]) -> tuple[str, bool]:
         """The text between the thinking and the first stop, and whether it has such a stop."""
         end = self._think_end
         if isinstance(end, int):
@@ -337,7 +341,7 @@ def _how_to_lengthen(llm: LLM) -> str:
     )
 
 
-def _on_device(device: str | None) -> dict[str, Any]:
+def _device_settings(device: str | None) -> dict[str, Any]:
     """The harness says cuda:0 unless told otherwise, even where there is no GPU."""
     kind, _, index = (device or "cuda").partition(":")
     if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():

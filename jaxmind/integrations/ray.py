@@ -30,7 +30,7 @@ from jaxmind.validation import brief, check_instance, check_strings
 if TYPE_CHECKING:
     import pyarrow
 
-Result = dict[str, Any]  # Some of the columns of `_result_schema`.
+ResultColumns = dict[str, Any]  # Some of the columns of `_result_schema`.
 
 
 class GenerateStage:
@@ -87,7 +87,7 @@ class GenerateStage:
             for row in rows:
                 columns.check(row, "arrow")
             self._is_first_batch = False
-        waits = [self._start(row) for row in rows]
+        waits = [self._submit(row) for row in rows]
         results = pyarrow.Table.from_pylist([wait() for wait in waits], _result_schema())
         kept = [unclashed(name, results.column_names, names) for name in names]
         return pyarrow.table([*table.columns, *results.columns], [*kept, *results.column_names])
@@ -102,18 +102,18 @@ class GenerateStage:
                 "add one, or set id_column"
             )
 
-    def _start(self, row: dict[str, Any]) -> Callable[[], Result]:
+    def _submit(self, row: dict[str, Any]) -> Callable[[], ResultColumns]:
         """Returns a function that waits for the row's result."""
-        heard: SimpleQueue[Delta] = SimpleQueue()
+        finished: SimpleQueue[Delta] = SimpleQueue()
         try:
             self._parser.columns.check(row, "arrow")
             defaults = seeded(self._sampling, self._id_of(row))
             prompt, params, _ = self._parser.parse(row, "arrow", defaults, self._llm)
-            self._llm.submit(prompt, params, heard.put)
+            self._llm.submit(prompt, params, finished.put)
         except INPUT_FAULTS as error:
             failure = {"error": describe_fault(error)}
             return lambda: failure
-        return lambda: self._result([heard.get() for _ in range(params.n)], params, len(prompt))
+        return lambda: self._result([finished.get() for _ in range(params.n)], params, len(prompt))
 
     def _id_of(self, row: dict[str, Any]) -> object:
         cell = from_arrow(row.get(self._id_column))
@@ -122,7 +122,9 @@ class GenerateStage:
         # In NumPy's format, one missing id turns the integers of its whole batch into floats.
         return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
 
-    def _result(self, samples: list[Delta], params: SamplingParams, prompt_tokens: int) -> Result:
+    def _result(
+        self, samples: list[Delta], params: SamplingParams, prompt_tokens: int
+    ) -> ResultColumns:
         samples.sort(key=lambda sample: sample.sample)
         for sample in samples:
             if cause := engine_failure(sample, self._llm):

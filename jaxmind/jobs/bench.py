@@ -33,7 +33,7 @@ _SCHEMA_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)
-class Result:
+class BenchResult:
     engine: str
     workload: str
     device: str
@@ -47,9 +47,9 @@ class Result:
 
 def run_benchmarks(
     names: Sequence[str], model: str | None, settings: Mapping[str, Any], *, pipeline: bool = False
-) -> Iterator[Result]:
+) -> Iterator[BenchResult]:
     """Names are like `mixed-8b`, run on random weights; or, with a `model`, like `mixed`."""
-    check_workloads(names, shaped=not model)
+    check_workloads(names, with_shape=not model)
     settings = dict(settings) if model else {"load_format": "dummy", **settings}
     config = EngineConfig.from_keywords(settings)
     if pipeline:
@@ -60,12 +60,12 @@ def run_benchmarks(
     device = jax.local_devices()[0]
     on_cpu = device.platform == "cpu"
     # Virtual devices share the cores.
-    shares = 1 if on_cpu else config.tensor_parallel_size * config.data_parallel_size
+    num_devices = 1 if on_cpu else config.tensor_parallel_size * config.data_parallel_size
 
-    def engine_for(name: str) -> tuple[str, bool]:
+    def engine_key(name: str) -> tuple[str, bool]:
         return shape_of(name), not model and kind_of(name) == "schema"
 
-    for (shape, needs_tokenizer), group in groupby(names, engine_for):
+    for (shape, needs_tokenizer), group in groupby(names, engine_key):
         path = model or CONFIGS / "models" / shape
         _, hf_config = find_model(path, config)
         spec, dtype = read_spec(hf_config), choose_dtype(config.dtype, hf_config, device)
@@ -73,33 +73,37 @@ def run_benchmarks(
             raise ValueError(
                 f"the workloads use token ids up to {HIGHEST_ID}, and this model has {spec.vocab}"
             )
-        one = measure_ceilings(device, dtype)
-        ceilings = Ceilings(one.bytes_per_second * shares, one.flops_per_second * shares)
+        per_device = measure_ceilings(device, dtype)
+        ceilings = Ceilings(
+            per_device.bytes_per_second * num_devices, per_device.flops_per_second * num_devices
+        )
 
         with (
             _with_tokenizer(Path(path), config) if needs_tokenizer else nullcontext(path) as folder
         ):
             start = time.perf_counter()
-            with (open_pipeline if pipeline else open_llm)(folder, settings) as door:
+            with (open_pipeline if pipeline else open_llm)(folder, settings) as engine:
                 startup = time.perf_counter() - start
                 for name in group:
                     workload = make_workload(kind_of(name))
                     # An engine that compiles on first use must meet every bucket beforehand.
-                    seconds = time_workload(door, workload, lazy=config.enforce_eager or on_cpu)
-                    floor = roofline_seconds(
+                    seconds = time_workload(
+                        engine, workload, compiles_lazily=config.enforce_eager or on_cpu
+                    )
+                    roofline = roofline_seconds(
                         workload, spec, dtype.itemsize, ceilings, config.quant_policy
                     )
-                    figures = workload.tokens, seconds, startup, floor, ceilings
-                    yield Result("jaxmind", name, device.device_kind, *figures)
+                    figures = workload.tokens, seconds, startup, roofline, ceilings
+                    yield BenchResult("jaxmind", name, device.device_kind, *figures)
 
 
-def time_workload(door: BenchEngine, workload: Workload, *, lazy: bool) -> float:
+def time_workload(engine: BenchEngine, workload: Workload, *, compiles_lazily: bool) -> float:
     longest = max(len(p) + n for p, n in zip(workload.prompts, workload.output_lens, strict=True))
-    if longest > door.max_len:
-        raise ValueError(f"this workload needs max_model_len={longest}, and it is {door.max_len}")
-    door.run(workload.rehearsal(whole=lazy))
+    if longest > engine.max_len:
+        raise ValueError(f"this workload needs max_model_len={longest}, and it is {engine.max_len}")
+    engine.run(workload.for_warm_up(full_length=compiles_lazily))
     start = time.perf_counter()
-    lengths = door.run(workload)
+    lengths = engine.run(workload)
     seconds = time.perf_counter() - start
     if lengths != workload.output_lens:
         raise ValueError(f"{sum(lengths):,} tokens came out, not {sum(workload.output_lens):,}")

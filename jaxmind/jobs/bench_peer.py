@@ -12,13 +12,13 @@ from pathlib import Path
 from jaxmind._package import CONFIGS
 from jaxmind.checkpoint.source import Source
 from jaxmind.jobs import peers
-from jaxmind.jobs.bench import Result, time_workload
+from jaxmind.jobs.bench import BenchResult, time_workload
 from jaxmind.jobs.engines import BenchEngine
 from jaxmind.jobs.workloads import BASIC_KINDS, check_workloads, kind_of, make_workload, shape_of
 
 
-def run_peer(peer: str, names: Sequence[str], model: str | None) -> Iterator[Result]:
-    check_workloads(names, shaped=not model)
+def run_peer(peer: str, names: Sequence[str], model: str | None) -> Iterator[BenchResult]:
+    check_workloads(names, with_shape=not model)
     for name in names:
         if not suits_peers(name):
             raise ValueError(
@@ -38,7 +38,7 @@ def suits_peers(name: str) -> bool:
     return kind_of(name) in BASIC_KINDS and not name.endswith("int4")
 
 
-def _time_peer(peer: str, names: list[str], model: str | None, shape: str) -> list[Result]:
+def _time_peer(peer: str, names: list[str], model: str | None, shape: str) -> list[BenchResult]:
     os.dup2(2, 1)  # Standard output is for results.
     with tempfile.TemporaryDirectory() as folder:
         if model:
@@ -48,12 +48,12 @@ def _time_peer(peer: str, names: list[str], model: str | None, shape: str) -> li
         else:
             peers.write_random_checkpoint(CONFIGS / "models" / shape, Path(folder))
         start = time.perf_counter()
-        door = BenchEngine(peers.MAX_LEN, peers.PEERS[peer](folder))
+        engine = BenchEngine(peers.MAX_LEN, peers.PEERS[peer](folder))
         startup, results = time.perf_counter() - start, []
         for name in names:
             workload = make_workload(kind_of(name))
-            seconds = time_workload(door, workload, lazy=False)
+            seconds = time_workload(engine, workload, compiles_lazily=False)
             results.append(
-                Result(peer, name, peers.device_name(), workload.tokens, seconds, startup)
+                BenchResult(peer, name, peers.device_name(), workload.tokens, seconds, startup)
             )
         return results

@@ -43,9 +43,9 @@ class Workload:
         """The same lengths, on prompts that share no prefix with these."""
         return replace(self, prompts=[[(t + by) % HIGHEST_ID for t in p] for p in self.prompts])
 
-    def rehearsal(self, *, whole: bool) -> "Workload":
+    def for_warm_up(self, *, full_length: bool) -> "Workload":
         other = self.shifted(1)
-        if whole:
+        if full_length:
             return other
         # Every prompt, since some engines compile for the shapes that they meet.
         return replace(other, output_lens=[min(16, length) for length in self.output_lens])
@@ -54,8 +54,8 @@ class Workload:
 Run = Callable[[Workload], list[int]]  # Returns each output's length.
 
 
-def check_workloads(names: Sequence[str], *, shaped: bool) -> None:
-    valid = [f"{kind}-{shape}" for kind in KINDS for shape in SHAPES] if shaped else KINDS
+def check_workloads(names: Sequence[str], *, with_shape: bool) -> None:
+    valid = [f"{kind}-{shape}" for kind in KINDS for shape in SHAPES] if with_shape else KINDS
     check_names(names, valid, "workload")
     if twice := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"{twice[0]} would find its prompts cached the second time: name it once")

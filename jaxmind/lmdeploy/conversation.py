@@ -32,13 +32,13 @@ class Conversation:
         self.discard = weakref.finalize(self, dispatcher.sessions.discard, self._key)
 
     def plan(self, history: Pairs, prompt: Any, variables: Mapping[str, Any]) -> Turn:
-        prompter, known = self._prompter, len(self.tokens)
+        prompter, num_known = self._prompter, len(self.tokens)
         if any(is_textual(earlier) != is_textual(prompt) for earlier, _ in history):
             raise ValueError("a session cannot mix token ids with text: start another")
         if not is_textual(prompt):
             if _replies(history) != self._replies:
                 raise ValueError("a history of token ids cannot be edited: start another session")
-            return Turn(self.tokens + prompter.encode(prompt, False, {}), known)
+            return Turn(self.tokens + prompter.encode(prompt, False, {}), num_known)
         messages = [*self._messages(history), *as_messages(prompt)]
         tokens = prompter.encode(messages, True, variables)
         return Turn(tokens, shared_length(self.tokens, tokens))
@@ -55,11 +55,11 @@ class Conversation:
     def _messages(self, history: Pairs) -> list[dict[str, Any]]:
         inputs, messages = self._dispatcher.inputs, []
         added_ids = inputs.require_tokenizer("a text prompt").added_ids
-        ends = [text for text, token in added_ids.items() if token in inputs.eos_ids]
+        eos_texts = [text for text, token in added_ids.items() if token in inputs.eos_ids]
         for prompt, reply in history:
             messages += as_messages(prompt)
-            for end in ends:  # The template writes its own.
-                reply = reply.removesuffix(end)
+            for eos_text in eos_texts:  # The template writes its own.
+                reply = reply.removesuffix(eos_text)
             if ends_with_reply(messages):
                 reply = messages.pop()["content"] + reply
             messages.append({"role": "assistant", "content": reply})

@@ -19,7 +19,7 @@ def test_mixed_is_nano_vllms_benchmark():
 
 def test_no_workload_can_hit_the_pages_of_another_or_of_a_rehearsal():
     workloads = [make_workload(kind) for kind in KINDS]
-    workloads += [workload.rehearsal(whole=True) for workload in workloads]
+    workloads += [workload.for_warm_up(full_length=True) for workload in workloads]
     openings = [tuple(prompt[:16]) for workload in workloads for prompt in workload.prompts]
     assert len(set(openings)) == len(openings)
 
@@ -33,7 +33,9 @@ def test_variants_keep_the_lengths_of_mixed(kind):
 
 def test_an_engine_that_stops_early_gets_no_figure():
     with pytest.raises(ValueError, match="511 tokens came out, not 512"):
-        time_workload(BenchEngine(4096, lambda _: [511]), make_workload("single"), lazy=False)
+        time_workload(
+            BenchEngine(4096, lambda _: [511]), make_workload("single"), compiles_lazily=False
+        )
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxmind.jobs.batch.formats import Format
-from jaxmind.jobs.batch.input_file import TABLES, Input, InputFile
+from jaxmind.jobs.batch.input_file import TABLES, InputFile, InputFiles
 from jaxmind.jobs.batch.openai_format import OpenAIFormat
 from jaxmind.jobs.batch.plain_format import PlainFormat
 from jaxmind.jobs.batch.rows import Row
@@ -17,13 +17,13 @@ logger = logging.getLogger(__name__)
 
 
 def choose_format(
-    source: Input, parser: RowParser, sampling: Mapping[str, Any], model: str
+    source: InputFiles, parser: RowParser, sampling: Mapping[str, Any], model: str
 ) -> Format:
     # Data that is saved in parts often has some empty ones.
-    filled = [file for file in source.files if any(file.rows())]
-    if not filled:
+    nonempty = [file for file in source.files if any(file.rows())]
+    if not nonempty:
         raise ValueError(f"{source.files[0].path} holds no rows")
-    paths = {_is_plain(file, parser): file.path for file in filled}
+    paths = {_is_plain(file, parser): file.path for file in nonempty}
     if len(paths) > 1:
         raise ValueError(
             f"{paths[False]} is in OpenAI's batch format, and {paths[True]} is not: "
@@ -37,7 +37,7 @@ def choose_format(
 def _is_plain(file: InputFile, parser: RowParser) -> bool:
     for row in file.rows():
         if find_columns(row.cells, file.prompt_columns):
-            _report(row, file, parser.columns)
+            _log_columns(row, file, parser.columns)
             return True
         if OpenAIFormat.fits(row):
             if parser.chat or file.prompt_column:
@@ -48,7 +48,7 @@ def _is_plain(file: InputFile, parser: RowParser) -> bool:
     raise ValueError(f"{file.path} has no row with a prompt; {_diagnosis(first, file)}")
 
 
-def _report(row: Row, file: InputFile, columns: Columns) -> None:
+def _log_columns(row: Row, file: InputFile, columns: Columns) -> None:
     """A setting can be misspelt."""
     used = [
         *find_columns(row.cells, ("id", *columns.prompts)).values(),

@@ -6,7 +6,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, NamedTuple
 
-from jaxmind.jobs.batch.formats import Format, Task, Work
+from jaxmind.jobs.batch.formats import Format, RowRequest, Task
 from jaxmind.jobs.batch.journal import as_line
 from jaxmind.outputs import Delta
 from jaxmind.protocol.errors import INPUT_FAULTS
@@ -31,7 +31,7 @@ class Line(NamedTuple):
 @dataclass
 class _Flight:
     task: Task
-    work: Work
+    work: RowRequest
     samples: dict[tuple[int, int], Delta] = field(default_factory=dict)  # By prompt and sample.
     abandoned: bool = False
 
@@ -78,7 +78,7 @@ class Feeder:
     def _submit(self, task: Task) -> None:
         if task.row.error:
             raise ValueError(task.row.error)
-        flight = _Flight(task, work := self._form.work(task, self._llm))
+        flight = _Flight(task, work := self._form.build_request(task, self._llm))
         cancels = []
         try:
             for index, prompt in enumerate(work.prompts):
@@ -105,7 +105,7 @@ class Feeder:
             return None
         try:
             record = flight.work.answer([[flight.samples[p, s] for s in samples] for p in prompts])
-            return Line(as_line(record), failed=False, cut=self._form.receipt(record).cut)
+            return Line(as_line(record), failed=False, cut=self._form.summarize(record).cut)
         except INPUT_FAULTS as error:
             return self._failure(flight.task, error)
 

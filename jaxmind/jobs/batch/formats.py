@@ -24,13 +24,13 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Work:
+class RowRequest:
     prompts: list[list[int]]
     params: SamplingParams
     answer: Callable[[list[list[Delta]]], Record]  # From each prompt's samples, in order.
 
 
-class Receipt(NamedTuple):
+class RecordSummary(NamedTuple):
     """What a record tells a later run."""
 
     number: int
@@ -53,14 +53,14 @@ class Format(Protocol):
     def own_id(self, row: Row) -> object:
         """The cell that holds the row's id, or None."""
 
-    def work(self, task: Task, llm: "LLM") -> Work:
+    def build_request(self, task: Task, llm: "LLM") -> RowRequest:
         """This and its `answer` raise ValueError for a fault of the row's."""
 
     def failure(self, task: Task, error: Exception) -> Record: ...
 
-    def receipt(self, record: Record) -> Receipt:
+    def summarize(self, record: Record) -> RecordSummary:
         """Raises ValueError, TypeError or KeyError for a record that is not of this format."""
 
 
-def carried(cells: Mapping[str, Any], reserved: frozenset[str]) -> Record:
+def copied_columns(cells: Mapping[str, Any], reserved: frozenset[str]) -> Record:
     return {unclashed(name, reserved, cells): value for name, value in cells.items()}

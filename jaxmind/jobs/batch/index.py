@@ -15,7 +15,7 @@ from uuid import UUID
 from tqdm import tqdm
 
 from jaxmind.jobs.batch.formats import Format, Id, Task
-from jaxmind.jobs.batch.input_file import Input
+from jaxmind.jobs.batch.input_file import InputFiles
 from jaxmind.protocol.cells import is_blank
 from jaxmind.validation import brief
 
@@ -24,19 +24,21 @@ _CHECK_EVERY = 32  # Rows.
 
 
 class Index:
-    def __init__(self, source: Input, form: Format) -> None:
-        self._source, self._form = source, form
+    def __init__(self, source: InputFiles, row_format: Format) -> None:
+        self._source, self._row_format = source, row_format
         self._stamps = {file: file.stamp() for file in source.files}
         self._own_ids: list[Id | None] = []
         self._lines = array("Q")
-        self._owners: dict[str, int] = {}  # By text: a table cannot tell the id 7 from "7".
+        self._first_row_by_id: dict[
+            str, int
+        ] = {}  # By text: a table cannot tell the id 7 from "7".
         for row in tqdm(source.rows(), "Reading the input", unit="row", leave=False, delay=1):
-            form.check(row)
-            own = _usable(form.own_id(row))
+            row_format.check(row)
+            own = _valid_id(row_format.own_id(row))
             self._own_ids.append(own)
             self._lines.append(row.line)
             if own is not None:
-                self._owners.setdefault(str(own), len(self))
+                self._first_row_by_id.setdefault(str(own), len(self))
 
     def __len__(self) -> int:
         return len(self._own_ids)
@@ -45,7 +47,7 @@ class Index:
         """The row's own, or else its number, unless that is another row's id."""
         if (own := self._own_ids[number - 1]) is not None:
             return own
-        return None if str(number) in self._owners else number
+        return None if str(number) in self._first_row_by_id else number
 
     def tasks(self, wanted: bytearray) -> Iterator[Task]:
         """The rows whose numbers are set in `wanted`, read afresh."""
@@ -53,7 +55,7 @@ class Index:
         while chunk := [*islice(numbered, _CHECK_EVERY)]:
             self.check_unchanged()
             for number, row in chunk:
-                fault = row.error or self._id_fault(number, self._form.own_id(row))
+                fault = row.error or self._id_fault(number, self._row_format.own_id(row))
                 yield Task(number, self.id_of(number), replace(row, error=fault))
         self.check_unchanged()
 
@@ -63,20 +65,20 @@ class Index:
                 raise ValueError(f"{file.path} was changed while the job was reading it")
 
     def _id_fault(self, number: int, cell: object) -> str | None:
-        own = _usable(cell)
+        own = _valid_id(cell)
         if own is None and not is_blank(cell):
             remedy = f"use a number, or text of up to {MAX_ID_CHARS} characters"
             return f"the id {brief(cell)} is invalid: {remedy}"
-        owner = self._owners.get(str(number if own is None else own), number)
-        if owner == number:
+        first_row = self._first_row_by_id.get(str(number if own is None else own), number)
+        if first_row == number:
             return None
-        other = f"row {owner}, on line {self._lines[owner - 1]}"
+        other = f"row {first_row}, on line {self._lines[first_row - 1]}"
         if own is None:
             return f"the row has no id, and its number is the id of {other}: give it an id"
         return f"duplicate id: {brief(own)} is also the id of {other}"
 
 
-def _usable(cell: object) -> Id | None:
+def _valid_id(cell: object) -> Id | None:
     cell = str(cell) if isinstance(cell, Decimal | UUID) else cell
     if isinstance(cell, bool) or not isinstance(cell, Id) or is_blank(cell) or cell in (inf, -inf):
         return None

@@ -78,7 +78,7 @@ class InputFile:
 
 
 @dataclass(frozen=True)
-class Input:
+class InputFiles:
     """Files whose rows count as those of one, in this order."""
 
     files: tuple[InputFile, ...]

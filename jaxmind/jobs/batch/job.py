@@ -27,7 +27,7 @@ from jaxmind.jobs.batch.index import Index
 from jaxmind.jobs.batch.journal import Journal
 from jaxmind.jobs.batch.progress import Outcome, Progress
 from jaxmind.jobs.batch.spec import Job
-from jaxmind.jobs.batch.state import FORMAT_VERSION, State, earlier_state, write_state
+from jaxmind.jobs.batch.state import FORMAT_VERSION, JobState, earlier_state, write_state
 from jaxmind.models.families import read_spec
 from jaxmind.protocol.plain import rehearse
 from jaxmind.sampling_defaults import read_sampling_defaults
@@ -60,40 +60,40 @@ def run_job(job: Job) -> Summary:
     settings = {"max_model_len": None, **job.settings}
     config = EngineConfig.from_keywords(settings)
     rows = job.reading.open(job.inputs)
-    form = choose_format(rows, job.reading.parser(), job.sampling, job.model)
-    index = Index(rows, form)
+    row_format = choose_format(rows, job.reading.parser(), job.sampling, job.model)
+    index = Index(rows, row_format)
     source, hf_config = find_model(job.model, config)
-    fingerprint = _fingerprint(job, source, config, form, version)
+    fingerprint = _fingerprint(job, source, config, row_format, version)
     context = _longest_context(config, hf_config)
     index.check_unchanged()
     with closing(Journal(job.output)) as journal:
         if earlier_state(job.output) != stored:
             raise ValueError(f"another process has begun to write {job.output}: run this again")
-        progress = Progress.read(job, journal, form, index, earlier, fingerprint)
+        progress = Progress.read(job, journal, row_format, index, earlier, fingerprint)
         progress.check_changes(fingerprint, context)
         journal.drop_torn_line()
         if not progress.has_work(context):
             return _summary(progress)
         with jaxmind.LLM(job.model, **settings) as llm:
-            rehearse(llm, SamplingParams(**form.sampling), job.reading.chat)
-            progress.reopen(llm.max_model_len)
-            state = State(version, fingerprint, llm.max_model_len)
+            rehearse(llm, SamplingParams(**row_format.sampling), job.reading.chat)
+            progress.requeue_rows(llm.max_model_len)
+            state = JobState(version, fingerprint, llm.max_model_len)
             if state != earlier:
                 write_state(job.output, state)
-            summary, tasks = _summary(progress), index.tasks(progress.flags(Outcome.TO_DO))
-            _generate(Feeder(llm, form, tasks), journal, summary)
+            summary, tasks = _summary(progress), index.tasks(progress.row_mask(Outcome.TO_DO))
+            _generate(Feeder(llm, row_format, tasks), journal, summary)
     return summary
 
 
 def _fingerprint(
-    job: Job, source: Source, config: EngineConfig, form: Format, version: int
+    job: Job, source: Source, config: EngineConfig, row_format: Format, version: int
 ) -> Fingerprint:
     defaults = {}
     if config.generation_config == "auto":
         defaults = read_sampling_defaults(source.read_json("generation_config.json", optional=True))
-    settings = describe_settings(config, {**defaults, **form.sampling})
+    settings = describe_settings(config, {**defaults, **row_format.sampling})
     # Left unset, the limit of a row in OpenAI's format depends on its URL.
-    settings["max_tokens"] = form.sampling.get("max_tokens", "unset")
+    settings["max_tokens"] = row_format.sampling.get("max_tokens", "unset")
     reading = {
         "content": " ".join(map(digest_file, job.inputs)),
         "shard": f"{job.shard}/{job.shards}",
@@ -136,7 +136,7 @@ def _generate(feeder: Feeder, journal: Journal, summary: Summary) -> None:
             write([*feeder.turn(_POLL_SECONDS)])
             journal.sync()
         write([*feeder.collect()])
-        journal.sync(patience=0)  # Now, since closing the engine waits for its step.
+        journal.sync(max_delay=0)  # Now, since closing the engine waits for its step.
     summary.tokens, summary.seconds = feeder.tokens, time.monotonic() - started
     if feeder.engine_failure:
         raise EngineFailure(
@@ -150,12 +150,12 @@ def _generate(feeder: Feeder, journal: Journal, summary: Summary) -> None:
 @contextmanager
 def _catching_signals() -> Iterator[list[signal.Signals]]:
     caught: list[signal.Signals] = []
-    usual = {
+    previous = {
         stop: signal.signal(stop, lambda number, _: caught.append(signal.Signals(number)))
         for stop in (signal.SIGINT, signal.SIGTERM)
     }
     try:
         yield caught
     finally:
-        for stop, handler in usual.items():
+        for stop, handler in previous.items():
             signal.signal(stop, handler)

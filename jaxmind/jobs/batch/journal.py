@@ -16,7 +16,7 @@ from typing import Any
 from jaxmind.jobs.batch.formats import Record
 
 SYNC_SECONDS = 1.0
-_OPENING = b'{"id": '  # Of every record.
+_RECORD_PREFIX = b'{"id": '  # Of every record.
 # JSON allows these in a string, but many readers take them for the end of a line.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
@@ -45,8 +45,8 @@ class Journal:
             file.seek(0)
             for number, line in enumerate(file, 1):
                 # After a power cut, what was not yet synced can read as zeros.
-                opening = line[: len(_OPENING)].rstrip(b"\0")
-                if not line.endswith(b"\n") and _OPENING.startswith(opening):
+                prefix = line[: len(_RECORD_PREFIX)].rstrip(b"\0")
+                if not line.endswith(b"\n") and _RECORD_PREFIX.startswith(prefix):
                     self._torn_at = file.tell() - len(line)
                 elif line.strip():
                     yield number, line
@@ -59,18 +59,18 @@ class Journal:
     def keep_only(self, keep: Callable[[bytes], bool]) -> None:
         """Replaces the file in one step, so that a kill leaves either all lines or the kept."""
         path = self.path.resolve()
-        draft = path.with_name(f".{path.name}.draft")
+        temp_path = path.with_name(f".{path.name}.draft")
         with self._writing():
-            with draft.open("wb") as file:
+            with temp_path.open("wb") as file:
                 file.writelines(line for _, line in self.lines() if keep(line))
                 file.flush()
                 os.fsync(file.fileno())
-            shutil.copymode(path, draft)
-            successor = draft.open("a+b", buffering=0)
-            fcntl.flock(successor, fcntl.LOCK_EX)
-            replace_durably(draft, path)
+            shutil.copymode(path, temp_path)
+            new_file = temp_path.open("a+b", buffering=0)
+            fcntl.flock(new_file, fcntl.LOCK_EX)
+            replace_durably(temp_path, path)
         self._file.close()
-        self._file, self._torn_at = successor, None
+        self._file, self._torn_at = new_file, None
 
     def append(self, lines: bytes) -> None:
         """Once this returns, the lines outlive the process; after `sync`, the machine too."""
@@ -79,8 +79,8 @@ class Journal:
                 lines = lines[self._file.write(lines) :]
         self._unsynced_since = self._unsynced_since or monotonic()
 
-    def sync(self, patience: float = SYNC_SECONDS) -> None:
-        if self._unsynced_since and monotonic() - self._unsynced_since >= patience:
+    def sync(self, max_delay: float = SYNC_SECONDS) -> None:
+        if self._unsynced_since and monotonic() - self._unsynced_since >= max_delay:
             self._unsynced_since = None
             with self._writing():
                 os.fsync(self._file.fileno())
@@ -90,7 +90,7 @@ class Journal:
 
     def close(self) -> None:
         with self._file:
-            self.sync(patience=0)
+            self.sync(max_delay=0)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -101,9 +101,9 @@ class Journal:
             raise OSError(f"{cause}; once that is mended, the same command resumes") from error
 
 
-def replace_durably(draft: Path, path: Path) -> None:
+def replace_durably(temp_path: Path, path: Path) -> None:
     """Syncs the folder too, or a power cut could keep later results and undo this."""
-    draft.replace(path)
+    temp_path.replace(path)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)

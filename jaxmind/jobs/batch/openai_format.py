@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from jaxmind.jobs.batch.formats import Receipt, Record, Task, Work, carried
+from jaxmind.jobs.batch.formats import Record, RecordSummary, RowRequest, Task, copied_columns
 from jaxmind.jobs.batch.rows import Row
 from jaxmind.outputs import Delta
 from jaxmind.protocol import ApiError, build_response, parse_request
@@ -35,7 +35,7 @@ class OpenAIFormat:
     def own_id(self, row: Row) -> object:
         return row.cells.get("custom_id")
 
-    def work(self, task: Task, llm: "LLM") -> Work:
+    def build_request(self, task: Task, llm: "LLM") -> RowRequest:
         cells = from_arrow(task.row.cells) if task.row.layout == "arrow" else task.row.cells
         check_choice("method", cells.get("method", "POST"), ("POST",))
         defaults = seeded(self.sampling, task.id)
@@ -49,7 +49,7 @@ class OpenAIFormat:
                 check_samples(samples, request.params)
             return _record(task, 200, response)
 
-        return Work(request.prompts, request.params, answer)
+        return RowRequest(request.prompts, request.params, answer)
 
     def failure(self, task: Task, error: Exception) -> Record:
         fault = error if isinstance(error, ApiError) else ApiError(str(error))
@@ -58,15 +58,15 @@ class OpenAIFormat:
         summary = {"code": code, "message": str(fault), **task.row.where()}
         return _record(task, fault.status, body) | {"error": summary}
 
-    def receipt(self, record: Record) -> Receipt:
+    def summarize(self, record: Record) -> RecordSummary:
         number = int(str(record["id"]).removeprefix(_ID_PREFIX))
         if record["error"] is not None:
-            return Receipt(number, record["custom_id"], failed=True)
+            return RecordSummary(number, record["custom_id"], failed=True)
         body = record["response"]["body"]
         cut = any(choice["finish_reason"] == "length" for choice in body["choices"])
         usage = body["usage"]
         counts = usage["prompt_tokens"], usage["completion_tokens"], len(body["choices"])
-        return Receipt(number, record["custom_id"], False, cut, *counts)
+        return RecordSummary(number, record["custom_id"], False, cut, *counts)
 
 
 def _record(task: Task, status: int, body: Record) -> Record:
@@ -76,5 +76,5 @@ def _record(task: Task, status: int, body: Record) -> Record:
         "custom_id": task.id,
         "response": {"status_code": status, "request_id": f"req_{task.number}", "body": body},
         "error": None,
-        **carried(others, _OUTPUT_FIELDS),
+        **copied_columns(others, _OUTPUT_FIELDS),
     }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from jaxmind.jobs.batch.formats import Receipt, Record, Task, Work, carried
+from jaxmind.jobs.batch.formats import Record, RecordSummary, RowRequest, Task, copied_columns
 from jaxmind.jobs.batch.rows import Row
 from jaxmind.outputs import Delta
 from jaxmind.protocol.cells import is_blank
@@ -37,22 +37,22 @@ class PlainFormat:
         cell = row.cells[name] if name else None
         return None if is_blank(cell) else cell
 
-    def work(self, task: Task, llm: "LLM") -> Work:
+    def build_request(self, task: Task, llm: "LLM") -> RowRequest:
         defaults = seeded(self.sampling, task.id)
         request = self.parser.parse(task.row.cells, task.row.layout, defaults, llm)
-        return Work([request.prompt], request.params, partial(self._answer, task, request))
+        return RowRequest([request.prompt], request.params, partial(self._answer, task, request))
 
     def failure(self, task: Task, error: Exception) -> Record:
         message = describe_fault(error)
         return {"id": task.id, "row": task.number, **task.row.where(), "error": message}
 
-    def receipt(self, record: Record) -> Receipt:
+    def summarize(self, record: Record) -> RecordSummary:
         if "error" in record:
-            return Receipt(record["row"], record["id"], failed=True)
+            return RecordSummary(record["row"], record["id"], failed=True)
         samples = record.get("samples", [record])
         cut = any(sample["finish_reason"] == "length" for sample in samples)
         counts = record["prompt_tokens"], record["completion_tokens"], len(samples)
-        return Receipt(record["row"], record["id"], False, cut, *counts)
+        return RecordSummary(record["row"], record["id"], False, cut, *counts)
 
     def _answer(self, task: Task, request: PlainRequest, completions: list[list[Delta]]) -> Record:
         [samples] = completions
@@ -68,7 +68,7 @@ class PlainFormat:
             "prompt_tokens": len(request.prompt),
             "completion_tokens": sum(len(sample.token_ids) for sample in samples),
             **({"samples": [_reported(each, *shown) for each in samples]} if samples[1:] else {}),
-            **carried(others, _OUTPUT_FIELDS),
+            **copied_columns(others, _OUTPUT_FIELDS),
         }
 
 

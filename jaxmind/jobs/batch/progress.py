@@ -12,24 +12,24 @@ from itertools import compress, zip_longest
 from typing import NoReturn
 
 from jaxmind.jobs.batch.fingerprint import Fingerprint, differences
-from jaxmind.jobs.batch.formats import Format, Receipt
+from jaxmind.jobs.batch.formats import Format, RecordSummary
 from jaxmind.jobs.batch.index import Index
 from jaxmind.jobs.batch.journal import Journal
 from jaxmind.jobs.batch.rows import Row
-from jaxmind.jobs.batch.spec import Job, Reading
-from jaxmind.jobs.batch.state import State
+from jaxmind.jobs.batch.spec import Job, ReadOptions
+from jaxmind.jobs.batch.state import JobState
 from jaxmind.protocol.errors import INPUT_FAULTS
 from jaxmind.protocol.plain import RowParser
 from jaxmind.protocol.requests import COMPLETION_TOKENS
 
-_READING = {field.name for field in fields(Reading)}
-_CONTEXT = {"max_model_len", "allow_long_max_model_len"}
+_READ_OPTIONS = {field.name for field in fields(ReadOptions)}
+_CONTEXT_SETTINGS = {"max_model_len", "allow_long_max_model_len"}
 
 
 class Outcome(IntEnum):
     OTHER_SHARD = 0
     TO_DO = 1
-    WHOLE = 2
+    COMPLETE = 2
     CUT_BY_MAX_TOKENS = 3
     CUT_BY_CONTEXT = 4
     CUT_BY_OWN_LIMIT = 5
@@ -43,9 +43,9 @@ _CUT = (Outcome.CUT_BY_MAX_TOKENS, Outcome.CUT_BY_CONTEXT, Outcome.CUT_BY_OWN_LI
 class Progress:
     job: Job
     journal: Journal
-    form: Format
+    row_format: Format
     outcomes: bytearray  # By row number.
-    earlier: State | None
+    earlier: JobState | None
     changes: dict[str, str]
     # Upper bounds in tokens, among the rows that succeeded.
     longest: int = 0
@@ -56,31 +56,31 @@ class Progress:
         cls,
         job: Job,
         journal: Journal,
-        form: Format,
+        row_format: Format,
         index: Index,
-        earlier: State | None,
+        earlier: JobState | None,
         fingerprint: Fingerprint,
     ) -> "Progress":
         ours = range(job.shard + 1, len(index) + 1, job.shards)
         outcomes = bytearray(number in ours for number in range(len(index) + 1))
         changes = differences(earlier.fingerprint, fingerprint) if earlier else {}
-        progress = cls(job, journal, form, outcomes, earlier, changes)
+        progress = cls(job, journal, row_format, outcomes, earlier, changes)
         if changes.keys() & {"content", "shard"}:
-            progress._refuse()
+            progress._reject_changes()
         if earlier:
-            progress._take_stock(index, earlier)
+            progress._read_outcomes(index, earlier)
         return progress
 
     def count(self, *outcomes: Outcome) -> int:
         return sum(map(self.outcomes.count, outcomes))
 
-    def flags(self, *outcomes: Outcome) -> bytearray:
+    def row_mask(self, *outcomes: Outcome) -> bytearray:
         """For each row number, whether it has one of these."""
         return self.outcomes.translate(bytes(code in outcomes for code in range(256)))
 
     @property
     def succeeded(self) -> int:
-        return self.count(Outcome.WHOLE, *_CUT)
+        return self.count(Outcome.COMPLETE, *_CUT)
 
     @property
     def cut(self) -> int:
@@ -91,29 +91,31 @@ class Progress:
         if not (self.earlier and self.changes and self.succeeded):
             return
         stored, changed = self.earlier.fingerprint, self.changes.keys()
-        if changed - {*_READING, *_CONTEXT, "max_tokens"}:
-            self._refuse()
-        if changed & _CONTEXT and context < self.earlier.context_tokens:
-            self._refuse()
+        if changed - {*_READ_OPTIONS, *_CONTEXT_SETTINGS, "max_tokens"}:
+            self._reject_changes()
+        if changed & _CONTEXT_SETTINGS and context < self.earlier.context_tokens:
+            self._reject_changes()
         if "max_tokens" in changed:
             before, now = _max_tokens(stored), _max_tokens(fingerprint)
             # Where the limit was unset, a chat in OpenAI's format had none.
             may_cut_sooner = now < before or stored["settings"].get("max_tokens") == "unset"
             if may_cut_sooner and self.longest_answer > now:
-                self._refuse()
+                self._reject_changes()
             if cut := self.count(Outcome.CUT_BY_MAX_TOKENS):
-                self._refuse(f"delete the lines of the {cut:,} rows that it cut, ")
-        if changed & _READING:
-            options = {name: value for name, value in stored["input"].items() if name in _READING}
-            if not self._reads_the_same(Reading(**options)):
-                self._refuse()
+                self._reject_changes(f"delete the lines of the {cut:,} rows that it cut, ")
+        if changed & _READ_OPTIONS:
+            options = {
+                name: value for name, value in stored["input"].items() if name in _READ_OPTIONS
+            }
+            if not self._reads_the_same(ReadOptions(**options)):
+                self._reject_changes()
 
     def has_work(self, context: int) -> bool:
         """Whether to load the model, which alone shows how much of `context` the pool holds."""
         may_grow = self.earlier is not None and context > self.earlier.context_tokens
         return self.count(Outcome.TO_DO, *self._to_retry(may_grow)) > 0
 
-    def reopen(self, context: int) -> None:
+    def requeue_rows(self, context: int) -> None:
         """Takes out the records of the rows that run again, with this context in force."""
         if not self.earlier:
             return
@@ -126,9 +128,9 @@ class Progress:
                     f"the KV pool now limits a row to {context} tokens, where the earlier results "
                     f"had {before}: size it as before, or choose another output"
                 )
-        again = self.flags(*self._to_retry(context > before))
+        again = self.row_mask(*self._to_retry(context > before))
         if any(again):
-            self.journal.keep_only(lambda line: not again[self._receipt(line).number])
+            self.journal.keep_only(lambda line: not again[self._summarize(line).number])
             for number in compress(range(len(again)), again):
                 self.outcomes[number] = Outcome.TO_DO
 
@@ -137,63 +139,63 @@ class Progress:
             return Outcome.FAILED, Outcome.CUT_BY_CONTEXT
         return (Outcome.FAILED,) if self.changes else ()
 
-    def _take_stock(self, index: Index, earlier: State) -> None:
+    def _read_outcomes(self, index: Index, earlier: JobState) -> None:
         limit = _max_tokens(earlier.fingerprint)
-        for place, line in self.journal.lines():
+        for line_number, line in self.journal.lines():
             try:
-                receipt = self._receipt(line)
+                summary = self._summarize(line)
                 # A row that could not be read had no id of its own, and may have one now.
                 is_ours = (
-                    receipt.number > 0
-                    and self.outcomes[receipt.number] == Outcome.TO_DO
+                    summary.number > 0
+                    and self.outcomes[summary.number] == Outcome.TO_DO
                     and (
-                        receipt.id == index.id_of(receipt.number)
-                        or (receipt.failed and bool(self.changes))
+                        summary.id == index.id_of(summary.number)
+                        or (summary.failed and bool(self.changes))
                     )
                 )
             except (ValueError, TypeError, LookupError):
                 is_ours = False
             if not is_ours and self.changes:
-                self._refuse()
+                self._reject_changes()
             if not is_ours or not line.endswith(b"\n"):
                 raise ValueError(
-                    f"line {place} of {self.journal.path} is damaged, repeated or not this job's: "
-                    "delete that line, or choose another output"
+                    f"line {line_number} of {self.journal.path} is damaged, repeated or not this "
+                    "job's: delete that line, or choose another output"
                 )
-            self.outcomes[receipt.number] = _outcome(receipt, limit, earlier.context_tokens)
-            self.longest = max(self.longest, receipt.prompt_tokens + receipt.completion_tokens)
-            self.longest_answer = max(self.longest_answer, receipt.completion_tokens)
+            self.outcomes[summary.number] = _outcome(summary, limit, earlier.context_tokens)
+            self.longest = max(self.longest, summary.prompt_tokens + summary.completion_tokens)
+            self.longest_answer = max(self.longest_answer, summary.completion_tokens)
 
-    def _receipt(self, line: bytes) -> Receipt:
-        return self.form.receipt(json.loads(line))
+    def _summarize(self, line: bytes) -> RecordSummary:
+        return self.row_format.summarize(json.loads(line))
 
-    def _reads_the_same(self, before: Reading) -> bool:
+    def _reads_the_same(self, before: ReadOptions) -> bool:
         now, paths = self.job.reading, self.job.inputs
         pairs = zip_longest(before.open(paths).rows(), now.open(paths).rows())
-        succeeded = self.flags(Outcome.WHOLE, *_CUT)[1:]
+        succeeded = self.row_mask(Outcome.COMPLETE, *_CUT)[1:]
         old_parser, new_parser = before.parser(), now.parser()
         return all(
-            _meaning(old, old_parser) == _meaning(new, new_parser)
+            _parsed_repr(old, old_parser) == _parsed_repr(new, new_parser)
             for old, new in compress(pairs, succeeded)
         )
 
-    def _refuse(self, remedy: str = "") -> NoReturn:
+    def _reject_changes(self, remedy: str = "") -> NoReturn:
         raise ValueError(
             f"{self.journal.path} holds the results of a different job "
             f"({'; '.join(self.changes.values())}): undo that, {remedy}or choose another output"
         )
 
 
-def _outcome(receipt: Receipt, max_tokens: float, context: int) -> Outcome:
-    if receipt.failed:
+def _outcome(summary: RecordSummary, max_tokens: float, context: int) -> Outcome:
+    if summary.failed:
         return Outcome.FAILED
-    if not receipt.cut:
-        return Outcome.WHOLE
-    made = receipt.completion_tokens
-    at_limit = made == max_tokens if receipt.samples == 1 else made >= max_tokens
-    if at_limit and receipt.prompt_tokens + max_tokens < context:
+    if not summary.cut:
+        return Outcome.COMPLETE
+    generated = summary.completion_tokens
+    at_limit = generated == max_tokens if summary.samples == 1 else generated >= max_tokens
+    if at_limit and summary.prompt_tokens + max_tokens < context:
         return Outcome.CUT_BY_MAX_TOKENS
-    if receipt.prompt_tokens + made >= context:
+    if summary.prompt_tokens + generated >= context:
         return Outcome.CUT_BY_CONTEXT
     return Outcome.CUT_BY_OWN_LIMIT
 
@@ -204,7 +206,7 @@ def _max_tokens(fingerprint: Fingerprint) -> float:
     return COMPLETION_TOKENS if stored == "unset" else stored or math.inf
 
 
-def _meaning(row: Row | None, parser: RowParser) -> str | None:
+def _parsed_repr(row: Row | None, parser: RowParser) -> str | None:
     """As text, in which NaN equals itself."""
     if row is None:
         return None

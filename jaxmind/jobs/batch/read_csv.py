@@ -18,11 +18,11 @@ _HEADER_WITHIN = 20  # Lines, which leaves room for a title and notes above it.
 def read_csv(text: TextIO, usual_delimiter: str, prompt_columns: tuple[str, ...]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     lines = _Lines(text)
-    heading, delimiter = _find_header(lines, usual_delimiter + _DELIMITERS, prompt_columns)
+    header_line, delimiter = _find_header(lines, usual_delimiter + _DELIMITERS, prompt_columns)
     # Spaces can be part of a prompt, unless the header shows that they pad every cell.
-    padded = heading.count(f"{delimiter} ") == heading.count(delimiter) > 0
+    padded = header_line.count(f"{delimiter} ") == header_line.count(delimiter) > 0
     records = csv.reader(
-        chain([heading], lines), delimiter=delimiter, skipinitialspace=padded, strict=True
+        chain([header_line], lines), delimiter=delimiter, skipinitialspace=padded, strict=True
     )
     header = next(records)
     names = _column_names(header)
@@ -44,7 +44,7 @@ def read_csv(text: TextIO, usual_delimiter: str, prompt_columns: tuple[str, ...]
                     f"line {line} looks like the header, and so does an earlier one: "
                     "delete the lines above the real header"
                 )
-            if delimiter == "\t" and _has_swallowed_rows(cells):
+            if delimiter == "\t" and _quote_spans_rows(cells):
                 raise ValueError(
                     f"line {line}: a quote joins lines that look like rows of their own: "
                     "quote the cells that hold quotes, and double those inside"
@@ -62,18 +62,18 @@ class _Lines:
         self.start_row()
 
     def start_row(self) -> int:
-        self._first, self._room = self.number + 1, MAX_ROW_SIZE
+        self._first, self._chars_left = self.number + 1, MAX_ROW_SIZE
         return self._first
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> str:
-        if not (line := self._text.readline(max(self._room, 0) + len("\r\n"))):
+        if not (line := self._text.readline(max(self._chars_left, 0) + len("\r\n"))):
             raise StopIteration
-        if len(line.rstrip("\r\n")) > self._room:
+        if len(line.rstrip("\r\n")) > self._chars_left:
             raise ValueError(f"line {self._first}: {TOO_LARGE}, or a quote is never closed")
-        self.number, self._room = self.number + 1, self._room - len(line)
+        self.number, self._chars_left = self.number + 1, self._chars_left - len(line)
         return line.lstrip("\ufeff") if self.number == self._first else line
 
 
@@ -102,11 +102,11 @@ def _is_a_better_header(cells: list[str], header: list[str], wanted: tuple[str, 
     """A title may happen to name a prompt column too."""
     if len(header) == len(cells) == 1:  # Such a title has not shown the delimiter.
         cells = re.split("[;\t|]", cells[0])
-    named, rival = ([*filter(str.strip, line)] for line in (header, cells))
-    return len(rival) > len(named) and bool(find_columns(rival, wanted))
+    named, candidate = ([*filter(str.strip, line)] for line in (header, cells))
+    return len(candidate) > len(named) and bool(find_columns(candidate, wanted))
 
 
-def _has_swallowed_rows(cells: list[str]) -> bool:
+def _quote_spans_rows(cells: list[str]) -> bool:
     """Many tools write TSV without quoting, and then a prompt's own quotes can span rows."""
     text = "".join(cells)
     return 0 < text.count("\t") == text.count("\n") * (len(cells) - 1) and "\n\t" not in text

@@ -9,20 +9,20 @@ from typing import Any, TextIO
 from jaxmind.jobs.batch.rows import MAX_ROW_SIZE, TOO_LARGE, Row, encoding_fault
 from jaxmind.validation import brief
 
-_SPACE, _ARRAY_OPENING = re.compile(r"\s*"), re.compile(r'\s*\[\s*[{"\]]')
+_SPACE, _ARRAY_START = re.compile(r"\s*"), re.compile(r'\s*\[\s*[{"\]]')
 # Within one array, a comma would have to come between the two lines.
 _TWO_ROWS = re.compile(r"\s*\[.*\][^\S\n]*\n[\s\ufeff]*[{\[]")
-_GLANCE = 4096
+_PEEK_CHARS = 4096
 
 
 def read_json(text: TextIO) -> Iterator[Row]:
     """People save lines as .json and arrays as .jsonl, so the opening decides."""
-    opening = text.read(_GLANCE)
-    is_array = _ARRAY_OPENING.match(opening) and not _TWO_ROWS.match(
-        opening + text.read(MAX_ROW_SIZE)
+    start_of_file = text.read(_PEEK_CHARS)
+    is_array = _ARRAY_START.match(start_of_file) and not _TWO_ROWS.match(
+        start_of_file + text.read(MAX_ROW_SIZE)
     )
     text.seek(0)
-    return _read_array(_Window(text)) if is_array else _read_lines(text)
+    return _read_array(_TextBuffer(text)) if is_array else _read_lines(text)
 
 
 def _read_lines(text: TextIO) -> Iterator[Row]:
@@ -38,69 +38,73 @@ def _read_lines(text: TextIO) -> Iterator[Row]:
                 yield Row(number, error=_not_json(line, error))
 
 
-def _read_array(window: "_Window") -> Iterator[Row]:
+def _read_array(buffer: "_TextBuffer") -> Iterator[Row]:
     """Past a mistake in an array nothing can be told apart, so that refuses the whole file."""
-    window.take("[")
-    while window.peek() not in ("]", ""):
-        yield window.row()
-        if not window.take(","):
+    buffer.take("[")
+    while buffer.peek() not in ("]", ""):
+        yield buffer.row()
+        if not buffer.take(","):
             break
-    if not window.take("]"):
-        found = repr(window.peek()) if window.peek() else "the end of the file"
-        raise ValueError(f"line {window.line}: the array needs ',' or ']', and has {found}")
-    if window.peek():
-        raise ValueError(f"line {window.line}: there is more after the end of the array")
+    if not buffer.take("]"):
+        found = repr(buffer.peek()) if buffer.peek() else "the end of the file"
+        raise ValueError(f"line {buffer.line}: the array needs ',' or ']', and has {found}")
+    if buffer.peek():
+        raise ValueError(f"line {buffer.line}: there is more after the end of the array")
 
 
-class _Window:
+class _TextBuffer:
     """A stretch of the text that reaches at least one whole row past the place being read."""
 
     def __init__(self, text: TextIO) -> None:
-        self._text, self._held, self._at, self._ended = text, "", 0, False
+        self._text, self._chars, self._position, self._ended = text, "", 0, False
         self.line = 1
 
     def peek(self) -> str:
         """The next character that is not white space."""
         while True:
-            if not self._ended and len(self._held) - self._at <= MAX_ROW_SIZE:
+            if not self._ended and len(self._chars) - self._position <= MAX_ROW_SIZE:
                 more = self._text.read(MAX_ROW_SIZE)
-                self._held, self._at, self._ended = self._held[self._at :] + more, 0, not more
-            elif (space := _SPACE.match(self._held, self._at)) and space[0]:
+                self._chars, self._position, self._ended = (
+                    self._chars[self._position :] + more,
+                    0,
+                    not more,
+                )
+            elif (space := _SPACE.match(self._chars, self._position)) and space[0]:
                 self._move(space.end())
             else:
-                return self._held[self._at : self._at + 1]
+                return self._chars[self._position : self._position + 1]
 
     def take(self, mark: str) -> bool:
         found = self.peek() == mark
-        self._at += found
+        self._position += found
         return found
 
     def row(self) -> Row:
-        line, start = self.line, self._at
+        line, start = self.line, self._position
         try:
-            value, end = _DECODER.raw_decode(self._held, start)
+            value, end = _DECODER.raw_decode(self._chars, start)
         except (ValueError, RecursionError) as error:
-            stuck = getattr(error, "pos", start)
-            reach = len(self._held) if "Unterminated string" in str(error) else stuck
+            error_position = getattr(error, "pos", start)
+            reach = len(self._chars) if "Unterminated string" in str(error) else error_position
             if reach - start > MAX_ROW_SIZE:
                 raise ValueError(f"line {line}: {TOO_LARGE}") from None
-            self._move(stuck)
-            cause = _not_json(self._held[start : stuck + 1], error)
+            self._move(error_position)
+            cause = _not_json(self._chars[start : error_position + 1], error)
             raise ValueError(f"line {self.line}: {cause}") from None
         if end - start > MAX_ROW_SIZE:
             raise ValueError(f"line {line}: {TOO_LARGE}")
         self._move(end)
-        return _row(line, value, self._held[start:end])
+        return _row(line, value, self._chars[start:end])
 
     def _move(self, to: int) -> None:
-        self.line += self._held.count("\n", self._at, to)
-        self._at = to
+        self.line += self._chars.count("\n", self._position, to)
+        self._position = to
 
 
 def _row(line: int, value: object, source: str) -> Row:
     if fault := encoding_fault(source):
         return Row(line, error=fault)
-    if isinstance(value, _Ambiguous):
+    if isinstance(value, _ObjectWithDuplicateKey):
         return Row(line, value, f"the row has the key {value.repeated!r} twice")
     if not isinstance(value, dict):
         return Row(line, error=f'the row is {brief(value)}: use an object, as {{"prompt": ...}}')
@@ -112,7 +116,7 @@ def _not_json(source: str, error: Exception) -> str:
     return encoding_fault(source) or f"the row {brief(source)} is not valid JSON: {cause}"
 
 
-class _Ambiguous(dict[str, Any]):
+class _ObjectWithDuplicateKey(dict[str, Any]):
     """An object of which `json` would silently drop a value."""
 
     repeated: str
@@ -121,9 +125,9 @@ class _Ambiguous(dict[str, Any]):
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(plain := dict(pairs)) == len(pairs):
         return plain
-    ambiguous = _Ambiguous(plain)
-    [(ambiguous.repeated, _)] = Counter(key for key, _ in pairs).most_common(1)
-    return ambiguous
+    result = _ObjectWithDuplicateKey(plain)
+    [(result.repeated, _)] = Counter(key for key, _ in pairs).most_common(1)
+    return result
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_object)

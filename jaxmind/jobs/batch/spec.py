@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from jaxmind.jobs.batch.input_file import TABLES, Input, InputFile
+from jaxmind.jobs.batch.input_file import TABLES, InputFile, InputFiles
 from jaxmind.protocol.columns import Columns
 from jaxmind.protocol.plain import RowParser
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """The options that decide how the input's rows become requests."""
 
     prompt_column: str | None = None
@@ -20,8 +20,10 @@ class Reading:
     data_columns: list[str] = field(default_factory=list)
     setting_columns: list[str] = field(default_factory=list)
 
-    def open(self, paths: tuple[Path, ...]) -> Input:
-        return Input(tuple(InputFile(path, self.prompt_column, self.encoding) for path in paths))
+    def open(self, paths: tuple[Path, ...]) -> InputFiles:
+        return InputFiles(
+            tuple(InputFile(path, self.prompt_column, self.encoding) for path in paths)
+        )
 
     def parser(self) -> RowParser:
         columns = Columns(self.prompt_column, (*self.data_columns,), (*self.setting_columns,))
@@ -33,7 +35,7 @@ class Job:
     model: str
     inputs: tuple[Path, ...]
     output: Path
-    reading: Reading = field(default_factory=Reading)
+    reading: ReadOptions = field(default_factory=ReadOptions)
     settings: Mapping[str, Any] = field(default_factory=dict)  # Only those that were given.
     sampling: Mapping[str, Any] = field(default_factory=dict)  # Likewise.
     shard: int = 0

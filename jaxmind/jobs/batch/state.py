@@ -12,13 +12,13 @@ FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
-class State:
+class JobState:
     format_version: int  # A job keeps the one that it began with.
     fingerprint: Fingerprint
     context_tokens: int  # `max_model_len` as it was in force: a small KV pool lowers it.
 
 
-def earlier_state(output: Path) -> State | None:
+def earlier_state(output: Path) -> JobState | None:
     """An empty output has nothing to lose, and is anyone's."""
     state = _read_state(output)
     if not (output.is_file() and output.stat().st_size):
@@ -31,22 +31,22 @@ def earlier_state(output: Path) -> State | None:
     return state
 
 
-def write_state(output: Path, state: State) -> None:
+def write_state(output: Path, state: JobState) -> None:
     """Only the holder of the output's lock may call this."""
     path = _state_path(output)
-    draft = path.with_name(f".{path.name}.draft")
-    with draft.open("w", encoding="utf-8") as file:
+    temp_path = path.with_name(f".{path.name}.draft")
+    with temp_path.open("w", encoding="utf-8") as file:
         print(json.dumps(asdict(state), indent=1), file=file)
         file.flush()
         os.fsync(file.fileno())
-    replace_durably(draft, path)
+    replace_durably(temp_path, path)
 
 
 def _state_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.state.json")
 
 
-def _read_state(output: Path) -> State | None:
+def _read_state(output: Path) -> JobState | None:
     if not (path := _state_path(output)).exists():
         return None
     try:
@@ -64,5 +64,5 @@ def _read_state(output: Path) -> State | None:
             "fingerprint": {"model": {}, "input": {}, "settings": {}} as fingerprint,
             "context_tokens": int(tokens),
         }:
-            return State(version, fingerprint, tokens)
+            return JobState(version, fingerprint, tokens)
     raise ValueError(f"{path} is damaged, or is not a job's state: choose another output")

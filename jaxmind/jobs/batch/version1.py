@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 
 from jaxmind.jobs.batch.spec import Job
-from jaxmind.jobs.batch.state import State
+from jaxmind.jobs.batch.state import JobState
 from jaxmind.protocol.columns import SETTING_COLUMNS, find_columns
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _APPLIED = [
 _COPIED = [name for name in SETTING_COLUMNS if name not in _APPLIED]
 
 
-def migrate(job: Job, state: State) -> tuple[Job, State]:
+def migrate(job: Job, state: JobState) -> tuple[Job, JobState]:
     """Spells out those defaults, in the state and wherever the command leaves a setting out."""
     stored = state.fingerprint["settings"]
     limits = {"max_model_len": stored.get("max_model_len", 4096)}

@@ -9,7 +9,7 @@ import pytest
 from jaxmind.jobs.batch import read_csv, read_json
 from jaxmind.jobs.batch.detect_format import choose_format
 from jaxmind.jobs.batch.index import Index
-from jaxmind.jobs.batch.input_file import Input, InputFile
+from jaxmind.jobs.batch.input_file import InputFile, InputFiles
 from jaxmind.jobs.batch.journal import Journal, as_line
 from jaxmind.jobs.batch.rows import MAX_ROW_SIZE
 from jaxmind.protocol.columns import Columns
@@ -36,7 +36,7 @@ def save(tmp_path):
 
 
 def index_of(file):
-    source = Input((file,))
+    source = InputFiles((file,))
     return Index(source, choose_format(source, RowParser(Columns(file.prompt_column)), {}, "m"))
 
 
