@@ -51,9 +51,11 @@ def main() -> None:
         for kind in options.kinds:
             for rows in options.rows:
                 source = write_input(model / f"{rows}.{kind}", rows)
-                (seconds, peak, summary), (again, idle, _) = run(model, source), run(model, source)
+                seconds, peak, summary = run(model, source)
+                rerun_seconds, rerun_peak, _ = run(model, source)
                 [rate] = re.findall(r"([\d,]+)\.\d rows/s", summary)
-                cells = f"{peak:.0f} MiB | {rate} | {seconds:.1f} s | {again:.1f} s, {idle:.0f} MiB"
+                cells = f"{peak:.0f} MiB | {rate} | {seconds:.1f} s"
+                cells += f" | {rerun_seconds:.1f} s, {rerun_peak:.0f} MiB"
                 print(f"| {kind} | {rows:,} | {cells} |", flush=True)
 
 

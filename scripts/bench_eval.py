@@ -27,8 +27,9 @@ def seconds(work: Callable[..., object], *arguments: object) -> float:
 
 
 def time_choices(llm: LLM, choices: int) -> float:
-    context, *rest = (rng.choices(range(1000), k=n) for n in (1000, *[5] * choices))
-    return seconds(llm.score, context, rest, False)
+    context = rng.choices(range(1000), k=1000)
+    continuations = [rng.choices(range(1000), k=5) for _ in range(choices)]
+    return seconds(llm.score, context, continuations, False)
 
 
 def questions(count: int) -> list[Any]:

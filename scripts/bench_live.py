@@ -89,7 +89,8 @@ def gap(model: str) -> None:
         ("Sampler and float32", sampler - float32),
         ("Scorer and float32", bfloat16 - float32),
     ):
-        mean, p99, worst = np.abs(gaps).mean(), *np.quantile(np.abs(gaps), [0.99, 1])
+        mean = np.abs(gaps).mean()
+        p99, worst = np.quantile(np.abs(gaps), [0.99, 1])
         print(f"{name}: mean {mean:.4f}, 99th percentile {p99:.3f}, largest {worst:.3f}")
 
 

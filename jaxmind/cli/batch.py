@@ -85,7 +85,9 @@ def batch(
     has not finished.
     """
     settings, sampling = resolve(**given)
-    EngineConfig(**settings), whole_answer_params(sampling)  # Their checks need not wait for JAX.
+    # Validate the options before the slow import of JAX.
+    EngineConfig(**settings)
+    whole_answer_params(sampling)
     from jaxmind.jobs.batch.job import EngineFailure, run_job
     from jaxmind.jobs.batch.spec import Job, ReadOptions
 

@@ -47,7 +47,8 @@ def bench(
     defaults = BASIC_KINDS if model else STANDARD
     if engine == "jaxmind":
         results = run_benchmarks(workloads or defaults, model, settings, pipeline=pipeline)
-    elif ours := [*settings, *["pipeline"] * pipeline]:
+    elif settings or pipeline:
+        ours = [*settings, "pipeline"] if pipeline else list(settings)
         raise ValueError(f"{engine} runs with its own defaults: leave out {', '.join(ours)}")
     else:
         results = run_peer(engine, workloads or list(filter(suits_peers, defaults)), model)
@@ -57,10 +58,8 @@ def bench(
 
 
 def _describe(result: "BenchResult") -> str:
-    line, setting = (
-        f"{result.workload}: {result.tokens / result.seconds:,.0f} tokens/s",
-        result.device,
-    )
+    line = f"{result.workload}: {result.tokens / result.seconds:,.0f} tokens/s"
+    setting = result.device
     if (roofline := result.roofline_seconds) and (ceilings := result.ceilings):
         line += (
             f", {roofline / result.seconds:.0%} of the roofline's {result.tokens / roofline:,.0f}"

@@ -66,12 +66,14 @@ class JaxmindLM(TemplateLM):
             if max_batch_size:
                 settings["max_num_seqs"] = max_batch_size
             pretrained = LLM(pretrained, **settings)
-        elif unused := [
-            *settings,
-            *(["max_batch_size"] if max_batch_size else []),
-            *(["device"] if device else []),
-        ]:
-            raise ValueError(f"this LLM is already running: leave out {', '.join(unused)}")
+        else:
+            unused = list(settings)
+            if max_batch_size:
+                unused.append("max_batch_size")
+            if device:
+                unused.append("device")
+            if unused:
+                raise ValueError(f"this LLM is already running: leave out {', '.join(unused)}")
         if pretrained.codec is None:
             raise ValueError("lm-eval needs a tokenizer, and this model has none")
         self.llm, self._codec, self.tokenizer = pretrained, pretrained.codec, pretrained.tokenizer
@@ -195,7 +197,8 @@ class JaxmindLM(TemplateLM):
     def _loglikelihood_tokens(
         self, requests: list[TokenizedRequest], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
-        keys, pairs = [request[0] for request in requests], [request[1:] for request in requests]
+        keys = [key for key, _, _ in requests]
+        pairs = [(context, continuation) for _, context, continuation in requests]
         score = partial(self._score, quiet=disable_tqdm)
         return self._run_and_cache("loglikelihood", score, pairs, keys, _SAVE_EVERY)
 
@@ -245,7 +248,8 @@ class JaxmindLM(TemplateLM):
         self, kind: str, inputs: Sequence[list[int]], reserved: Sequence[int]
     ) -> list[list[int]]:
         """The end of each input, leaving `reserved` tokens of max_length for what follows it."""
-        kept = [ids[room - self.max_length :] for ids, room in zip(inputs, reserved, strict=True)]
+        limits = [self.max_length - num_reserved for num_reserved in reserved]
+        kept = [ids[-limit:] for ids, limit in zip(inputs, limits, strict=True)]
         cut = sum(len(end) < len(ids) for end, ids in zip(kept, inputs, strict=True))
         self._report_truncation(kind, cut, len(inputs), "lose their beginning")
         return kept
@@ -272,7 +276,8 @@ class JaxmindLM(TemplateLM):
         given = dict(normalize_gen_kwargs(stated, self.max_gen_toks))
         if "min_new_tokens" in given:
             given["min_tokens"] = given.pop("min_new_tokens")
-        until, length = list(filter(None, given.pop("until"))), given.pop("max_gen_toks")
+        until = [stop for stop in given.pop("until") if stop]
+        length = given.pop("max_gen_toks")
         given = self._sampling_defaults(given.pop("do_sample")) | given
         if given.pop("num_beams", 1) != 1:
             raise ValueError("num_beams is not supported: leave it out")
@@ -305,7 +310,9 @@ class JaxmindLM(TemplateLM):
         end = self._think_end
         if isinstance(end, int):
             answering = end in ids
-            ids = ids[len(ids) - ids[::-1].index(end) :] if answering else ids
+            if answering:
+                answer_length = ids[::-1].index(end)  # The tokens after its last occurrence.
+                ids = ids[len(ids) - answer_length :]
             text, shown = self._decode(ids, until)
             text = text.lstrip()
         else:

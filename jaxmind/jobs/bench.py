@@ -78,11 +78,11 @@ def run_benchmarks(
             per_device.bytes_per_second * num_devices, per_device.flops_per_second * num_devices
         )
 
-        with (
-            _with_tokenizer(Path(path), config) if needs_tokenizer else nullcontext(path) as folder
-        ):
+        model_folder = _with_tokenizer(Path(path), config) if needs_tokenizer else nullcontext(path)
+        open_engine = open_pipeline if pipeline else open_llm
+        with model_folder as folder:
             start = time.perf_counter()
-            with (open_pipeline if pipeline else open_llm)(folder, settings) as engine:
+            with open_engine(folder, settings) as engine:
                 startup = time.perf_counter() - start
                 for name in group:
                     workload = make_workload(kind_of(name))

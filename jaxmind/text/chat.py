@@ -76,9 +76,10 @@ class ChatTemplate:
     def _template_source(self, variables: Variables) -> str:
         if self._custom:
             return ""
-        named = self._tokenizer.hf.chat_template
-        override = variables.get("chat_template") or ""
-        return override + ("".join(named.values()) if isinstance(named, dict) else named or "")
+        templates = self._tokenizer.hf.chat_template or ""
+        if isinstance(templates, dict):  # A tokenizer may have several, by name.
+            templates = "".join(templates.values())
+        return (variables.get("chat_template") or "") + templates
 
     def _read_variables(self, given: Variables | None) -> dict[str, Any]:
         if not isinstance(given, Mapping | None):
@@ -123,8 +124,12 @@ class ChatTemplate:
             if not functions:
                 raise
         else:
-            parsed = [f["arguments"] for f in functions]
-            if not any(isinstance(a, ParsedArguments) and a and repr(a) in prompt for a in parsed):
+            all_arguments = (function["arguments"] for function in functions)
+            has_python_repr = any(
+                isinstance(arguments, ParsedArguments) and arguments and repr(arguments) in prompt
+                for arguments in all_arguments
+            )
+            if not has_python_repr:
                 return prompt
         for function in functions:
             arguments = function["arguments"]

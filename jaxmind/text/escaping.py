@@ -24,7 +24,7 @@ def escape(value: Any, token_texts: Collection[str]) -> Any:
     if isinstance(value, str):
         for token_text in token_texts:
             if token_text in value:
-                value = value.replace(token_text, token_text[0] + MARKER + token_text[1:])
+                value = value.replace(token_text, _with_marker(token_text))
     return value
 
 
@@ -32,7 +32,8 @@ class EscapedEncoder:
     """Takes up to a second to make, so only a text with a marker should call for one."""
 
     def __init__(self, hf: Any, special_ids: dict[str, int]) -> None:
-        self._encode = (_rust_encoder if hasattr(hf, "backend_tokenizer") else _python_encoder)(hf)
+        has_backend = hasattr(hf, "backend_tokenizer")
+        self._encode = _rust_encoder(hf) if has_backend else _python_encoder(hf)
         self._special_ids = {
             token_text: token
             for token_text, token in special_ids.items()
@@ -44,9 +45,10 @@ class EscapedEncoder:
         # A vocabulary can also have the token as an ordinary piece.
         surrounding = self._encode("", add_special_tokens)
         for token_text, token in self._special_ids.items():
-            if token_text[0] + MARKER + token_text[1:] in text and (
-                ids.count(token) > text.count(token_text) + surrounding.count(token)
-            ):
+            if _with_marker(token_text) not in text:
+                continue
+            num_unescaped = text.count(token_text) + surrounding.count(token)
+            if ids.count(token) > num_unescaped:
                 raise ValueError(
                     f"a message spells {token_text}, and this tokenizer cannot write that as text: "
                     "take it out, or set parse_special_tokens"
@@ -54,12 +56,16 @@ class EscapedEncoder:
         return ids
 
 
+def _with_marker(token_text: str) -> str:
+    return token_text[0] + MARKER + token_text[1:]
+
+
 def _rust_encoder(hf: Any) -> Callable[[str, bool], list[int]]:
     from tokenizers import Tokenizer
 
     spec = json.loads(hf.backend_tokenizer.to_str())
     unescape = {"type": "Replace", "pattern": {"String": MARKER}, "content": ""}
-    steps = [unescape, *filter(None, [spec["normalizer"]])]
+    steps = [unescape, spec["normalizer"]] if spec["normalizer"] else [unescape]
     spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
     for token in spec["added_tokens"]:
         token["normalized"] = False  # Or it would be looked for after the marker has gone.

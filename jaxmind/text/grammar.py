@@ -39,9 +39,11 @@ class GrammarCompiler:
         if not eos_ids:
             raise ValueError("response_format needs an end-of-sequence token: this model has none")
         self._tokenizer, self._eos_ids = tokenizer, eos_ids
-        eos = next((token for token in eos_ids if token == tokenizer.eos_id), min(eos_ids))
+        eos = tokenizer.eos_id
+        if eos is None or eos not in eos_ids:
+            eos = min(eos_ids)
         self._vocabulary = cache(partial(describe_vocabulary, tokenizer, vocab, eos))
-        self._vocabulary(tags_by_name=False)
+        self._vocabulary(tags_by_name=False)  # Fails now if the tokenizer is unsupported.
         self._compiled = lru_cache(maxsize=64)(partial(_compile_on_large_stack, self._compile))
         self._thoughts = ThoughtFinder(tokenizer)
         self._end_tag = cache(lambda tag: EndTag(tag, self._token_bytes))
@@ -68,7 +70,8 @@ class GrammarCompiler:
     def _compile(self, grammar: Grammar) -> CompiledGrammar:
         from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
-        (language, source), check = grammar, None
+        language, source = grammar
+        check = None
         try:
             if language == "json_schema":
                 schema = read_schema(source)
@@ -82,10 +85,13 @@ class GrammarCompiler:
                 source = LLMatcher.grammar_from_lark(source)
         except (ValueError, TypeError, AttributeError) as error:  # A keyword may hold anything.
             raise GrammarError(f"response_format is invalid: {error}") from None
-        match = partial(LLMatcher, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher = match(vocabulary := self._vocabulary(tags_by_name=False), source)
-        if "unknown special token" in matcher.get_error():  # Lark can name one, as in <think>.
-            matcher = match(vocabulary := self._vocabulary(tags_by_name=True), source)
+        new_matcher = partial(LLMatcher, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        vocabulary = self._vocabulary(tags_by_name=False)
+        matcher = new_matcher(vocabulary, source)
+        if "unknown special token" in matcher.get_error():
+            # A Lark grammar can refer to a token by name, as in <think> without quotes.
+            vocabulary = self._vocabulary(tags_by_name=True)
+            matcher = new_matcher(vocabulary, source)
         # The first mask is the costliest. Here it delays no other request, and copies share it.
         matcher.compute_bitmask()
         if matcher.is_error():

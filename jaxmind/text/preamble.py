@@ -19,9 +19,12 @@ class EndTag:
         overrunning = [token for token, text in enumerate(token_bytes) if last in text[:-1]]
         # What may follow each beginning of the tag: any token that does not run into the answer.
         self.thought_masks: dict[bytes, np.ndarray] = {}
-        for prefix in (self.tag[:length] for length in range(len(self.tag))):
-            rests = {t: (prefix + token_bytes[t]).partition(self.tag)[2] for t in overrunning}
-            banned = (token for token, rest in rests.items() if not _is_blank(rest, MAX_BLANK))
+        for length in range(len(self.tag)):
+            prefix, banned = self.tag[:length], []
+            for token in overrunning:
+                _, _, after_tag = (prefix + token_bytes[token]).partition(self.tag)
+                if not _is_blank(after_tag, MAX_BLANK):
+                    banned.append(token)
             self.thought_masks[prefix] = _mask(range(size), size) & ~_mask(banned, size)
         blanks = [t for t, text in enumerate(token_bytes) if text and _is_blank(text, MAX_BLANK)]
         self.blank_masks = [
@@ -39,17 +42,16 @@ class Preamble:
 
     def __init__(self, end_tag: EndTag, thought: str) -> None:
         self.is_thinking = True
-        self._end_tag, self._tag_prefix, self._blanks_left = (
-            end_tag,
-            end_tag.prefix_at_end_of(thought.encode()),
-            MAX_BLANK,
-        )
+        self._end_tag = end_tag
+        self._tag_prefix = end_tag.prefix_at_end_of(thought.encode())
+        self._blanks_left = MAX_BLANK
 
     def advance(self, token: int) -> None:
         text = self._end_tag.token_bytes[token]
         if self.is_thinking:
             thought, tag, text = (self._tag_prefix + text).partition(self._end_tag.tag)
-            self.is_thinking, self._tag_prefix = not tag, self._end_tag.prefix_at_end_of(thought)
+            self.is_thinking = not tag
+            self._tag_prefix = self._end_tag.prefix_at_end_of(thought)
         self._blanks_left -= len(text)
 
     def mask(self) -> np.ndarray:
@@ -64,6 +66,7 @@ def _is_blank(text: bytes, max_len: int) -> bool:
 
 
 def _mask(tokens: Iterable[int], size: int) -> np.ndarray:
-    allowed = np.zeros(-(-size // 32) * 32, bool)
+    num_words = (size + 31) // 32
+    allowed = np.zeros(num_words * 32, bool)
     allowed[np.fromiter(tokens, int)] = True
     return np.packbits(allowed, bitorder="little").view(np.uint32)

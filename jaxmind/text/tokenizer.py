@@ -82,7 +82,10 @@ class Tokenizer:
         runs = [ids]
         if spaced and not self.sentencepiece:
             added = set(self.added_ids.values())
-            runs = [list(run) for _, run in groupby(ids, lambda i: i in added and object())]
+            runs = []
+            for is_added, group in groupby(ids, added.__contains__):
+                run = list(group)
+                runs += [[token] for token in run] if is_added else [run]
         return " ".join(self._decode_in_python(run, skip_special_tokens=False) for run in runs)
 
     @cached_property
@@ -109,11 +112,14 @@ class Tokenizer:
 
     @cached_property
     def _num_appended_tokens(self) -> int:
-        [whole], [plain] = (self.encode(["a"], add_special_tokens=add) for add in (True, False))
+        [whole] = self.encode(["a"], add_special_tokens=True)
+        [plain] = self.encode(["a"], add_special_tokens=False)
         return whole[::-1].index(plain[-1]) if plain else 0
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     """How many leading ids two encodings have in common."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
+    for index, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b:
+            return index
+    return min(len(first), len(second))

@@ -97,7 +97,9 @@ def copy_tokenizer(original: object) -> Any:
     elif (path := _find_tokenizer_json(hf)) and _differs_from_file(path, hf):
         logger.warning(
             "This %s does not split text as %s defines, so some ids may be wrong: %s",
-            *(name, path, remedy),
+            name,
+            path,
+            remedy,
         )
     return hf
 

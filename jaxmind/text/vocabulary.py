@@ -86,7 +86,8 @@ def _steps(stage: Spec | None) -> Iterator[Spec]:
 def _revise_tokens(spec: Spec, size: int, *, tags_by_name: bool) -> None:
     """Drop the tokens past `size`. Unless they are `tags_by_name`, tags that show in the output become
     ordinary tokens, and special ones get names that no text will have."""
-    model, added = spec["model"], [token for token in spec["added_tokens"] if token["id"] < size]
+    model = spec["model"]
+    added = [token for token in spec["added_tokens"] if token["id"] < size]
     spec["added_tokens"] = added
     if model["type"] == "Unigram":
         del model["vocab"][size:]
@@ -98,7 +99,8 @@ def _revise_tokens(spec: Spec, size: int, *, tags_by_name: bool) -> None:
     if not tags_by_name:
         spec["added_tokens"] = [token for token in added if not _is_text_tag(token)]
         for token in spec["added_tokens"]:
-            if token["special"] or (token["content"][0], token["content"][-1]) == ("<", ">"):
+            looks_like_tag = token["content"].startswith("<") and token["content"].endswith(">")
+            if token["special"] or looks_like_tag:
                 dropped.add(token["content"])
                 token["content"] = f"<\0{token['id']}>"
                 vocab[token["content"]] = token["id"]

@@ -23,13 +23,18 @@ def choose_format(
     nonempty = [file for file in source.files if any(file.rows())]
     if not nonempty:
         raise ValueError(f"{source.files[0].path} holds no rows")
-    paths = {_is_plain(file, parser): file.path for file in nonempty}
-    if len(paths) > 1:
+    plain_path = openai_path = None
+    for file in nonempty:
+        if _is_plain(file, parser):
+            plain_path = file.path
+        else:
+            openai_path = file.path
+    if plain_path and openai_path:
         raise ValueError(
-            f"{paths[False]} is in OpenAI's batch format, and {paths[True]} is not: "
+            f"{openai_path} is in OpenAI's batch format, and {plain_path} is not: "
             "give each its own job"
         )
-    if True in paths:
+    if plain_path:
         return PlainFormat({"max_tokens": None, **sampling}, parser)
     return OpenAIFormat(sampling, model)
 

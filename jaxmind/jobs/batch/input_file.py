@@ -49,9 +49,10 @@ class InputFile:
         zipped = self.path.suffix.lower() == ".gz"
         try:
             with gzip.open(self.path) if zipped else self.path.open("rb") as file:
-                yield from (
-                    self._parquet(file, zipped) if self.kind == ".parquet" else self._text(file)
-                )
+                if self.kind == ".parquet":
+                    yield from self._parquet(file, zipped)
+                else:
+                    yield from self._text(file)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise ValueError(f"{self.path} is not a whole gzip file: {error}") from None
         except (ValueError, LookupError) as error:

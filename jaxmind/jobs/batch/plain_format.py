@@ -57,19 +57,22 @@ class PlainFormat:
     def _answer(self, task: Task, request: PlainRequest, completions: list[list[Delta]]) -> Record:
         [samples] = completions
         check_samples(samples, request.params)
-        show_ids = request.gave_ids or request.params.logprobs is not None
-        shown = ["text", "finish_reason", *["token_ids"] * show_ids, "logprobs", "top_logprobs"]
+        shown = ["text", "finish_reason"]
+        if request.gave_ids or request.params.logprobs is not None:
+            shown.append("token_ids")
+        shown += ["logprobs", "top_logprobs"]
         used = find_columns(task.row.cells, ("id", *self.parser.columns.prompts)).values()
         others = {name: value for name, value in task.row.cells.items() if name not in used}
-        return {
+        record = {
             "id": task.id,
             "row": task.number,
             **_reported(samples[0], *shown, "prompt_logprobs", "prompt_top_logprobs"),
             "prompt_tokens": len(request.prompt),
             "completion_tokens": sum(len(sample.token_ids) for sample in samples),
-            **({"samples": [_reported(each, *shown) for each in samples]} if samples[1:] else {}),
-            **copied_columns(others, _OUTPUT_FIELDS),
         }
+        if len(samples) > 1:
+            record["samples"] = [_reported(sample, *shown) for sample in samples]
+        return record | copied_columns(others, _OUTPUT_FIELDS)
 
 
 def _reported(sample: Delta, *names: str) -> Record:

@@ -61,8 +61,9 @@ class Progress:
         earlier: JobState | None,
         fingerprint: Fingerprint,
     ) -> "Progress":
-        ours = range(job.shard + 1, len(index) + 1, job.shards)
-        outcomes = bytearray(number in ours for number in range(len(index) + 1))
+        outcomes = bytearray([Outcome.OTHER_SHARD]) * (len(index) + 1)  # Rows count from 1.
+        for number in range(job.shard + 1, len(index) + 1, job.shards):
+            outcomes[number] = Outcome.TO_DO
         changes = differences(earlier.fingerprint, fingerprint) if earlier else {}
         progress = cls(job, journal, row_format, outcomes, earlier, changes)
         if changes.keys() & {"content", "shard"}:
@@ -203,7 +204,9 @@ def _outcome(summary: RecordSummary, max_tokens: float, context: int) -> Outcome
 def _max_tokens(fingerprint: Fingerprint) -> float:
     """The lowest limit that the job gives a row without one of its own."""
     stored = fingerprint["settings"].get("max_tokens")
-    return COMPLETION_TOKENS if stored == "unset" else stored or math.inf
+    if stored == "unset":
+        return COMPLETION_TOKENS
+    return stored or math.inf
 
 
 def _parsed_repr(row: Row | None, parser: RowParser) -> str | None:

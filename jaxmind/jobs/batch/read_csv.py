@@ -50,7 +50,8 @@ def read_csv(text: TextIO, usual_delimiter: str, prompt_columns: tuple[str, ...]
                     "quote the cells that hold quotes, and double those inside"
                 )
             # A lone empty cell is a missing prompt. Spreadsheets end in rows of many.
-            if (any(map(str.strip, cells)) or cells == [""]) and not repeats_header:
+            is_row = cells == [""] or any(cell.strip() for cell in cells)
+            if is_row and not repeats_header:
                 yield _row(line, names, cells)
 
 
@@ -73,7 +74,8 @@ class _Lines:
             raise StopIteration
         if len(line.rstrip("\r\n")) > self._chars_left:
             raise ValueError(f"line {self._first}: {TOO_LARGE}, or a quote is never closed")
-        self.number, self._chars_left = self.number + 1, self._chars_left - len(line)
+        self.number += 1
+        self._chars_left -= len(line)
         return line.lstrip("\ufeff") if self.number == self._first else line
 
 
@@ -102,14 +104,18 @@ def _is_a_better_header(cells: list[str], header: list[str], wanted: tuple[str, 
     """A title may happen to name a prompt column too."""
     if len(header) == len(cells) == 1:  # Such a title has not shown the delimiter.
         cells = re.split("[;\t|]", cells[0])
-    named, candidate = ([*filter(str.strip, line)] for line in (header, cells))
+    named = [name for name in header if name.strip()]
+    candidate = [cell for cell in cells if cell.strip()]
     return len(candidate) > len(named) and bool(find_columns(candidate, wanted))
 
 
 def _quote_spans_rows(cells: list[str]) -> bool:
     """Many tools write TSV without quoting, and then a prompt's own quotes can span rows."""
     text = "".join(cells)
-    return 0 < text.count("\t") == text.count("\n") * (len(cells) - 1) and "\n\t" not in text
+    tabs, line_breaks = text.count("\t"), text.count("\n")
+    has_tabs_of_whole_rows = tabs > 0 and tabs == line_breaks * (len(cells) - 1)
+    is_indented_text = "\n\t" in text
+    return has_tabs_of_whole_rows and not is_indented_text
 
 
 def _column_names(header: list[str]) -> list[str | None]:
@@ -122,7 +128,8 @@ def _column_names(header: list[str]) -> list[str | None]:
 def _row(line: int, names: list[str | None], cells: list[str]) -> Row:
     if fault := encoding_fault("".join(cells)):
         return Row(line, error=fault)
-    if (len(cells) < len(names) and any(names[len(cells) :])) or any(cells[len(names) :]):
+    lacks_named_column, has_extra_cell = any(names[len(cells) :]), any(cells[len(names) :])
+    if lacks_named_column or has_extra_cell:
         fault = f"the header has {len(names)} cells, and the row {len(cells)}"
         return Row(line, error=f"{fault}: quote any cell that holds a delimiter or a line break")
     columns = enumerate(zip(names, cells, strict=False), 1)

@@ -56,7 +56,9 @@ class _TextBuffer:
     """A stretch of the text that reaches at least one whole row past the place being read."""
 
     def __init__(self, text: TextIO) -> None:
-        self._text, self._chars, self._position, self._ended = text, "", 0, False
+        self._text = text
+        self._chars, self._position = "", 0
+        self._ended = False
         self.line = 1
 
     def peek(self) -> str:
@@ -64,11 +66,8 @@ class _TextBuffer:
         while True:
             if not self._ended and len(self._chars) - self._position <= MAX_ROW_SIZE:
                 more = self._text.read(MAX_ROW_SIZE)
-                self._chars, self._position, self._ended = (
-                    self._chars[self._position :] + more,
-                    0,
-                    not more,
-                )
+                self._chars = self._chars[self._position :] + more
+                self._position, self._ended = 0, not more
             elif (space := _SPACE.match(self._chars, self._position)) and space[0]:
                 self._move(space.end())
             else:
@@ -76,7 +75,8 @@ class _TextBuffer:
 
     def take(self, mark: str) -> bool:
         found = self.peek() == mark
-        self._position += found
+        if found:
+            self._position += 1
         return found
 
     def row(self) -> Row:

@@ -90,9 +90,7 @@ def _validator_class() -> Any:
         # jsonschema's compares every pair of objects.
         "uniqueItems": rule_for("array", lambda items, unique: not unique or are_distinct(items)),
         # In floats, 0.07 is no multiple of 0.01.
-        "multipleOf": rule_for(
-            "number", lambda x, step: not Fraction(str(x)) % Fraction(str(step))
-        ),
+        "multipleOf": rule_for("number", _is_multiple),
         "patternProperties": _pattern_properties,
         "additionalProperties": _additional_properties,
     }
@@ -128,6 +126,10 @@ def _additional_properties(
     for key in value if isinstance(value, dict) else ():
         if key not in listed and not any(_matches(key, pattern) for pattern in patterns):
             yield from validator.descend(value[key], rule, path=key)
+
+
+def _is_multiple(value: float, step: float) -> bool:
+    return Fraction(str(value)) % Fraction(str(step)) == 0
 
 
 def _matches(text: str, pattern: str) -> bool:

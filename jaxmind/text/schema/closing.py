@@ -25,15 +25,14 @@ _COMPOUND_LITERAL: Node = {"const": {}}  # Stands for any part of a const or an 
 
 def closing_keywords(node: Node, partners: Sequence[Node]) -> Node:
     """The keywords to lay over a schema, so that it allows only what it or a partner names."""
-    lists = "properties" in node or any(node.get("patternProperties", {}).values())
-    if not lists or "additionalProperties" in node:
+    lists_keys = "properties" in node or any(node.get("patternProperties", {}).values())
+    if not lists_keys or "additionalProperties" in node:
         return {}
     names: Node = {}
     patterns: Node = {}
     for part in (node, *partners):
-        if _has_compound_literals(part) or any(
-            part.get(key, False) is not False for key in _EXTRA_KEY_KEYWORDS
-        ):
+        allows_extra = any(part.get(key, False) is not False for key in _EXTRA_KEY_KEYWORDS)
+        if allows_extra or _has_compound_literals(part):
             return {}
         needed = [name for each in part.get("dependentRequired", {}).values() for name in each]
         listed = [*part.get("properties", ()), *part.get("required", ()), *needed]

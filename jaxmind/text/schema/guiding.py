@@ -115,7 +115,7 @@ class _Rewriter:
                 out[keyword] = map_subschemas(keyword, value, rewrite_part)
         for keyword, value in closing_keywords(node, partners).items():
             self._count_steps(len(value or ()))
-            out[keyword] = value and value | out.get(keyword, {})
+            out[keyword] = (value | out.get(keyword, {})) if value else value
         # pydantic needs the tag, but lists it as optional if it has a default.
         if present := [tag for tag in tags if tag in node.get("properties", ())]:
             out["required"] = list(dict.fromkeys([*out.get("required", ()), *present]))
@@ -125,14 +125,15 @@ class _Rewriter:
             lost.remove("propertyNames")
         if "uniqueItems" in node and self._guide_unique_items(node, out):
             lost.remove("uniqueItems")
-        kept = [
+        # A list, because the `_guide` functions change `out`, and so must all run.
+        exact = [
             not lost,
             _guide_string(out),
             _guide_property_count(out, partners),
             _has_exact_numbers(out),
+            _guide_range(out),
         ]
-        kept.append(_guide_range(out))
-        self._is_exact &= all(kept)
+        self._is_exact &= all(exact)
         return out
 
     def _guide_property_names(self, node: Node, out: Node) -> bool:
@@ -188,7 +189,8 @@ class _Rewriter:
             self._count_steps(1)
             if isinstance(schema, dict) and id(schema) not in seen:
                 seen.add(id(schema))
-                found += [schema] if is_partner(schema) else []
+                if is_partner(schema):
+                    found.append(schema)
                 for group in self._groups_in_place(schema).values():
                     waiting += group
         return found

@@ -8,7 +8,10 @@ _PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|.", re.DOTALL)
 
 def guiding_pattern(pattern: str) -> str | None:
     """The pattern if llguidance can follow it, or else a looser one, or else None."""
-    return next(filter(_can_guide, (pattern, _without_assertions(pattern))), None)
+    for candidate in (pattern, _without_assertions(pattern)):
+        if _can_guide(candidate):
+            return candidate
+    return None
 
 
 def python_pattern(pattern: str) -> str:
@@ -23,7 +26,8 @@ def _without_assertions(pattern: str) -> str:
         if part.startswith("(?") or (depth and part == "("):
             depth += 1
         elif depth:
-            depth -= part == ")"
+            if part == ")":
+                depth -= 1
         elif part not in (r"\b", r"\B"):
             kept.append(part)
     return "".join(kept)

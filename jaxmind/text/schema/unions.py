@@ -17,13 +17,13 @@ def are_exclusive(branches: list[Schema], resolve_ref: ResolveRef, tag: str | No
     others = [_types(node) for node in nodes if node.get("type") != "object"]
     if not objects or not _are_disjoint([["object"], *others]):
         return False
-    tags = set.intersection(*({tag, *node.get("required", ())} for node in objects))
-    return any(
-        _are_disjoint(
-            literals(resolve_ref(node.get("properties", {}).get(name, True))) for node in objects
-        )
-        for name in tags
-    )
+    # Objects are exclusive if they all require one property, and allow different values for it.
+    required_by_all = set.intersection(*({tag, *node.get("required", ())} for node in objects))
+    for name in required_by_all:
+        schemas = (resolve_ref(node.get("properties", {}).get(name, True)) for node in objects)
+        if _are_disjoint(map(literals, schemas)):
+            return True
+    return False
 
 
 def literals(node: Node) -> list[Any] | None:
