@@ -31,7 +31,8 @@ FLAGS = [
     *("--max-num-seqs=64", "--max-num-batched-tokens=256"),
     *("--kvcache-block-size=16", "--num-kvcache-blocks=256"),
 ]
-PADDING = "x" * 1000  # So that holding the rows would show: 100 MB for 100,000.
+# Makes rows large enough to notice if they were all kept in memory: 100 MB for 100,000.
+PADDING = "x" * 1000
 
 
 def main() -> None:
@@ -43,7 +44,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = Path(scratch)
         (model / "config.json").write_text(json.dumps(CONFIG))
-        # Compiling takes more memory than any of the rest, so first fill the cache.
+        # Fill the compilation cache first, since compiling would otherwise set the peak memory.
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         run(model, write_input(model / "warm-up.jsonl", 10_000))
         print("| Input | Rows | Peak memory | Rows/s | Whole command | Rerun when finished |")
@@ -60,7 +61,7 @@ def main() -> None:
 
 
 def write_input(path: Path, count: int) -> Path:
-    """Row by row, since a child's peak memory starts from its parent's."""
+    """Write row by row to keep this process small: a child's peak memory starts at its parent's."""
     rows = (
         {"id": f"row-{i}", "prompt_token_ids": [*i.to_bytes(8)], "note": PADDING}
         for i in range(count)

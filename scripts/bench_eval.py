@@ -33,7 +33,7 @@ def time_choices(llm: LLM, choices: int) -> float:
 
 
 def questions(count: int) -> list[Any]:
-    """Five shots that all share, a question of each one's own, and four answers."""
+    """Multiple-choice requests: five shared examples, then a question, with four answers each."""
 
     def ask() -> str:
         a, b = rng.randrange(100), rng.randrange(100)

@@ -1,4 +1,4 @@
-"""Times the kernels on a GPU at Qwen3-8B's shapes, each beside what bounds or rivals it.
+"""Times the kernels on a GPU at Qwen3-8B's shapes, and compares each with a roofline or a baseline.
 
 Usage: python scripts/bench_kernels.py BACKEND...   (hopper, portable)
 """
@@ -22,16 +22,18 @@ from pallas_kernels.int4_matmul import Int4Weights, codes_dtype, int4_matmul
 from pallas_kernels.paged_attention import cache_shapes, paged_attention, plan_decode, plan_ragged
 
 LAYER = ((6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288))
-LAYERS = 8  # Together they overflow the L2 cache.
+LAYERS = 8  # This many layers' weights do not fit in the L2 cache.
 HEADS, KV_HEADS, HEAD_DIM, GROUP, PAGE = 32, 8, 128, 128, 256
 
 
 def compile_repeats(count: int, function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
-    """Repeated on the device: a call from the host can take longer than these kernels do."""
+    """Compile a loop that runs `function` `count` times on the device. One call from the host can
+    take longer than the kernel itself."""
 
     def repeat(first: Any, *rest: Any) -> Any:
         def again(_: int, state: tuple[Any, Any]) -> tuple[Any, Any]:
-            first, _ = lax.optimization_barrier(state)  # Or XLA would hoist the work.
+            # The barrier stops XLA from hoisting the work out of the loop.
+            first, _ = lax.optimization_barrier(state)
             return first, function(first, *rest)
 
         shapes = jax.eval_shape(function, first, *rest)
@@ -48,7 +50,7 @@ def micros_per_layer(count: int, run: Callable[[], Any]) -> float:
 
 @partial(jax.jit, static_argnums=(0, 1))
 def random(shape: tuple[int, ...], dtype: Any = jnp.bfloat16) -> jax.Array:
-    """Not zeros, which multiply faster."""
+    """Random values, because a GPU multiplies zeros faster."""
     if jnp.issubdtype(dtype, jnp.floating):
         return jax.random.uniform(jax.random.key(0), shape, dtype, -0.5, 0.5)
     return jax.random.bits(jax.random.key(0), shape, dtype)
@@ -124,7 +126,7 @@ def report_matmuls(backends: list[Backend]) -> None:
 
 
 def report_experts(backends: list[Backend]) -> None:
-    """At Qwen3-30B-A3B's shapes, with the sorting and gathering around the two matmuls."""
+    """Time Qwen3-30B-A3B's experts, including the sorting and gathering around the two matmuls."""
     experts, chosen, hidden, width = 128, 8, 2048, 768
     weights = [random((experts, 2, width, hidden)), random((experts, 1, hidden, width))]
 

@@ -23,7 +23,8 @@ from jaxmind.checkpoint.safetensors_reader import SafetensorsReader
 from jaxmind.checkpoint.source import Source
 from jaxmind.models.families import read_spec
 
-LOGIT_SPREAD = 2.5  # Of random weights' logits. Rounding errors grow with it.
+# The standard deviation of the random weights' logits. Rounding errors grow with it.
+LOGIT_SPREAD = 2.5
 SEQS, PROMPT, OUTPUT = 16, 64, 192
 
 

@@ -16,7 +16,7 @@ def draw(results: str, peer: str, chart: str) -> None:
         {row["workload"]: row["tokens_per_second"] for row in rows if row["engine"] == engine}
         for engine in ("jaxmind", peer)
     )
-    # Our int4 is set against the peer's bfloat16.
+    # jaxmind's int4 result is compared with the peer's bfloat16 one.
     pairs = {
         name: (rate, theirs[dense])
         for name, rate in ours.items()

@@ -21,7 +21,7 @@ from jaxmind import LLM, Completion, SamplingParams, token_logprobs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["My favourite food is", "Yesterday we went to", "The weather today", "She told me that"]
-GROUP, TOKENS = 8, 6  # Samples of each prompt, and their length.
+GROUP, TOKENS = 8, 6  # Samples for each prompt, and tokens in each sample.
 
 Params = dict[str, jax.Array]
 
@@ -35,7 +35,7 @@ def train(
     reward: Callable[[Completion], float],
     learning_rate: float,
 ) -> Iterator[float]:
-    """Takes a step for each mean reward that it yields."""
+    """Train without end, and yield each step's mean reward."""
     optimizer = optax.adam(learning_rate)
     state, width = optimizer.init(trained), max(map(len, prompts)) + TOKENS
 

@@ -16,7 +16,7 @@ WINDOW = 512
 
 
 def perplexity(model: str, text: str, quant_policy: int = 0) -> float:
-    """Over consecutive windows, each scored without the ones before it."""
+    """Perplexity over consecutive windows, each scored without the ones before it."""
     config = TurbomindEngineConfig(
         "float32", quant_policy=quant_policy, session_len=WINDOW, max_prefill_token_num=WINDOW
     )

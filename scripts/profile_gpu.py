@@ -26,7 +26,7 @@ def submit(llm: LLM, workload: Workload) -> None:
 
 
 def report_busy_share(llm: LLM, workload: Workload) -> int:
-    """By the driver's own count. Returns the number of steps."""
+    """Print the GPU's utilisation as nvidia-smi reports it. Returns the number of steps."""
     query = "nvidia-smi -i 0 --query-gpu=utilization.gpu --format=csv,noheader,nounits -lms 20"
     with subprocess.Popen(query.split(), stdout=subprocess.PIPE, text=True) as monitor:
         assert monitor.stdout

@@ -73,7 +73,7 @@ def _listed(name: str, given: Any) -> tuple[list[Any], bool]:
 
 
 class _Encoder:
-    """Pairs with one context share one list for it."""
+    """Tokenizes pairs. Those with the same context share one list of ids, to save memory."""
 
     def __init__(self, inputs: InputProcessor) -> None:
         self._inputs = inputs
@@ -106,7 +106,8 @@ class _Encoder:
                 self._contexts[id(left)] = self._inputs.token_ids(left, f"context {index}")
             context = self._contexts[id(left)]
         elif isinstance(right, str) and (n := shared_length(ids_of[left], ids_of[left + right])):
-            # Together, as the model would have seen them. A token that spans both is scored.
+            # The two texts were tokenized together, as the model would see them. A token that spans
+            # the boundary belongs to the continuation, and so is scored.
             return self._contexts.setdefault((left, n), ids_of[left][:n]), ids_of[left + right][n:]
         else:
             context = self._contexts.setdefault((left, len(ids_of[left])), ids_of[left])
@@ -115,7 +116,8 @@ class _Encoder:
         return context, self._inputs.token_ids(right, f"continuation {index}")
 
     def _following(self, context: list[int], text: str) -> list[int]:
-        """Alone, the text would get the space that some tokenizers put first."""
+        """Tokenize `text` as it would follow `context`. Tokenized alone, it would get the leading
+        space that some tokenizers add."""
         tokenizer = self._inputs.require_tokenizer("text")
         tail = tokenizer.decode_with_special(context[-_RUN_UP:])
         before, both, alone = tokenizer.encode([tail, tail + text, text], add_special_tokens=False)

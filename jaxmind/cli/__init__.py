@@ -12,7 +12,8 @@ import click
 
 from jaxmind.cli.commands import jaxmind
 
-# XLA gives this status to errors of several types, and to requests that it ends.
+# XLA puts this status in out-of-memory errors, which can be of several types. It also appears in
+# the error of a request that ran out of memory.
 _EXHAUSTED = "RESOURCE_EXHAUSTED"
 _SAVE_MEMORY = (
     "free some, lower --max-num-batched-tokens or --gpu-memory-utilization, or use a smaller model"
@@ -37,18 +38,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (ValueError, OSError, RuntimeError) as error:
         if _EXHAUSTED in str(error):
             _fail(f"out of memory: {_SAVE_MEMORY} ({str(error).splitlines()[0]})")
-        if isinstance(error, RuntimeError):  # A fault of ours, which needs its traceback.
+        if isinstance(error, RuntimeError):  # This is a bug in jaxmind, so show its traceback.
             raise
         _fail(str(error))
 
 
 @contextmanager
 def _resend_dropped_interrupts() -> Iterator[None]:
-    """Python drops a Ctrl-C that lands in a callback of the garbage collector, and JAX has one."""
+    """Python ignores a Ctrl-C that arrives during a garbage collector's callback, and JAX has such
+    a callback. This sends the interrupt again."""
 
     def hook(dropped: "sys.UnraisableHookArgs") -> None:
         if dropped.exc_type is KeyboardInterrupt:
-            # From here it would only be dropped again.
+            # Use a timer: an interrupt raised inside this hook would be ignored too.
             threading.Timer(0.05, _thread.interrupt_main).start()
         else:
             previous(dropped)

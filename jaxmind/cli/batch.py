@@ -14,7 +14,8 @@ from jaxmind.sampling_params import whole_answer_params
 if TYPE_CHECKING:
     from jaxmind.jobs.batch.job import Summary
 
-_ROWS_FAILED = 3  # 1 is a job that could not finish, and 2 a mistake in the command.
+# The exit code when some rows failed. 1 means an unfinished job, and 2 a mistake in the command.
+_ROWS_FAILED = 3
 
 
 def _read_shard(_context: click.Context, _option: click.Parameter, text: str) -> tuple[int, int]:

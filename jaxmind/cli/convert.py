@@ -38,7 +38,7 @@ def convert(
 
     if quantize and group_size is None:
         group_size = 128
-    # Like Ctrl-C, a polite kill should take the half-written draft with it.
+    # Treat SIGTERM as Ctrl-C, so that it too removes the half-written checkpoint.
     previous = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         convert(model, out, EngineConfig(**settings), group_size=group_size, force=force)

@@ -32,7 +32,8 @@ def evaluate(model: str, harness_arguments: tuple[str, ...], **given: Any) -> No
     require_extra("eval", "jaxmind eval", "lm_eval")
     from lm_eval.__main__ import cli_evaluate
 
-    import_module("jaxmind.integrations.lm_eval")  # lm-eval 0.4.13 reads no entry points.
+    # Importing registers the backend. lm-eval 0.4.13 does not read entry points.
+    import_module("jaxmind.integrations.lm_eval")
     ours = ["--model", "jaxmind", "--model_args", json.dumps({"pretrained": model, **settings})]
     previous, sys.argv = sys.argv, ["jaxmind eval", "run", *ours, *harness_arguments]
     try:

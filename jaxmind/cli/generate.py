@@ -16,7 +16,7 @@ from jaxmind.sampling_params import SamplingParams, whole_answer_params
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
 
-# These have nowhere to appear in plain text.
+# Plain text output cannot show these, so they need --json.
 _JSON_ONLY_FIELDS = ("logprobs", "prompt_logprobs", "logprobs_mode")
 _CHAT_FIELDS = {k: v for k, v in SAMPLING_FIELDS.items() if k not in (*_JSON_ONLY_FIELDS, "n")}
 
@@ -32,7 +32,7 @@ _CHAT_FIELDS = {k: v for k, v in SAMPLING_FIELDS.items() if k not in (*_JSON_ONL
 def generate(model: str, prompt: str, as_chat: bool, as_json: bool, **given: Any) -> None:
     """Stream the continuation of one prompt."""
     settings, sampling = resolve(**given)
-    whole_answer_params(sampling)  # Its checks need not wait for the model.
+    whole_answer_params(sampling)  # Validate before the model loads.
     if not as_json and (unseen := [name for name in _JSON_ONLY_FIELDS if name in sampling]):
         raise ValueError(f"{unseen[0]} shows only in JSON: add --json")
     text = sys.stdin.read() if prompt == "-" else prompt
@@ -43,7 +43,7 @@ def generate(model: str, prompt: str, as_chat: bool, as_json: bool, **given: Any
             _print_stream(llm, request, params)
             return
         [output] = llm.generate([request], params, use_tqdm=False)
-        # Flushed at exit, a closed pipe would get Python's own complaint.
+        # Flush now. If the pipe is closed, a flush at exit would print Python's own error.
         print(json.dumps(asdict(output), ensure_ascii=False), flush=True)
         _check_finish_reasons(output.samples, params)
 
@@ -57,7 +57,7 @@ def chat(model: str, system: str | None, **given: Any) -> None:
     settings, sampling = resolve(**given)
     if unused := sorted(sampling.keys() - _CHAT_FIELDS.keys()):
         raise ValueError(f"chat has no use for {unused[0]}: take it out of the preset")
-    whole_answer_params(sampling)  # Its checks need not wait for the model.
+    whole_answer_params(sampling)  # Validate before the model loads.
     initial_history = [_message("system", system)] if system else []
     with start_llm(model, settings) as llm:
         params = whole_answer_params({**llm.sampling_defaults, **sampling})

@@ -8,7 +8,9 @@ from itertools import count, islice
 from typing import Any, TypeVar
 
 import jax
-import lm_eval.models  # noqa: F401  The built-in backends load only into an empty registry.
+
+# The harness registers its own backends only if its registry is empty, so they must come first.
+import lm_eval.models  # noqa: F401
 import numpy as np
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import CacheHook, TemplateLM
@@ -28,16 +30,16 @@ T = TypeVar("T")
 TokenPair = tuple[list[int], list[int]]  # A context and its continuation.
 TokenizedRequest = tuple[tuple[str, str] | None, list[int], list[int]]
 
-_SAVE_EVERY = 8192  # Requests whose results reach the harness's cache together.
+_SAVE_EVERY = 8192  # Results are saved to the harness's cache after this many requests.
 _SAMPLING = [name for name in REQUEST_FIELDS if name not in ("n", "stop", "max_tokens")]
-# Of generation_config.json, the `hf` backend applies these wherever a task leaves them out.
+# The `hf` backend takes these from generation_config.json if a task does not set them.
 _INHERITED = ("top_k", "top_p", "min_p", "repetition_penalty")
 _TRANSFORMERS_TOP_K = 50  # What `generate` samples with when nothing sets top_k.
 
 
 @register_model("jaxmind")
 class JaxmindLM(TemplateLM):
-    """`pretrained` is a model, or an LLM that is running. Other keywords are LLM's."""
+    """`pretrained` is a folder, a hub id or a running LLM. Other keywords are passed to LLM."""
 
     def __init__(
         self,
@@ -57,7 +59,7 @@ class JaxmindLM(TemplateLM):
         **settings: Any,
     ) -> None:
         super().__init__()
-        if str(batch_size) not in ("1", "auto"):  # The harness always gives one.
+        if str(batch_size) not in ("1", "auto"):  # The harness always passes a batch size.
             logger.warning("jaxmind batches by itself: set max_batch_size in place of batch_size")
         if max_length is not None:
             check_int("max_length", max_length, 1)
@@ -84,7 +86,7 @@ class JaxmindLM(TemplateLM):
                 f"the engine takes: lower it, or {_how_to_lengthen(self.llm)}"
             )
         self._how_to_lengthen = "raise max_length" if max_length else _how_to_lengthen(self.llm)
-        self.truncated: Counter[str] = Counter()  # Requests that lost something, by kind.
+        self.truncated: Counter[str] = Counter()  # The number of truncated requests, by kind.
         self.max_gen_toks = check_int("max_gen_toks", max_gen_toks, 1)
         self._add_bos, self._prefix = add_bos_token, prefix_token_id
         is_id = isinstance(think_end_token, str) and think_end_token.isdecimal()
@@ -111,7 +113,8 @@ class JaxmindLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        """--cache_requests keeps rendered chats under this, so it covers all that shapes them."""
+        """The key under which --cache_requests stores rendered chats. It must therefore include
+        everything that affects the rendering."""
         template = [self.tokenizer.chat_template, self.tokenizer.special_tokens_map]
         name = self.tokenizer.name_or_path.replace("/", "__")
         options = self._template_args, self.llm.config.parse_special_tokens
@@ -148,7 +151,9 @@ class JaxmindLM(TemplateLM):
         try:
             return self.llm.chat_template.render(chat_history, variables)
         except ValueError as error:
-            # A task's description comes as a system message, and its user cannot change that.
+            # The template may have no system role. The harness sends a task's description as a
+            # system message, and the user cannot change that, so merge it into the first user's
+            # message and try again.
             if [message["role"] for message in chat_history[:2]] != ["system", "user"]:
                 raise
             system, first, *rest = chat_history
@@ -185,7 +190,8 @@ class JaxmindLM(TemplateLM):
             for output, until in zip(outputs, stops, strict=True):
                 if output.error:
                     raise RuntimeError(output.error)
-                # After thinking, an answer may have met its stop although the engine went on.
+                # With think_end_token the engine gets no stops, so it can run to the length limit
+                # although the answer has already reached a stop.
                 answer, stopped = self._extract_answer(output.token_ids, until)
                 cut += output.finish_reason == "length" and not stopped
                 yield answer
@@ -210,7 +216,8 @@ class JaxmindLM(TemplateLM):
         keys: list[Any],
         save_every: int,
     ) -> list[T]:
-        """The engine takes all requests at once, unless --use_cache wants results on the way."""
+        """Run `work` on all requests at once. With --use_cache, run them in chunks of `save_every`,
+        and save each chunk's results to the cache."""
         size = len(requests) if self.cache_hook.dbdict is None else save_every
         results: list[T] = []
         version = self.llm.weight_version
@@ -238,7 +245,7 @@ class JaxmindLM(TemplateLM):
         continuations = [continuation for _, continuation in pairs]
         if (longest := max(map(len, continuations), default=0)) > self.max_length:
             raise ValueError(f"a continuation has {longest} tokens: {self._how_to_lengthen}")
-        # A continuation's last token is scored without being read, and so takes no room.
+        # A continuation's last token is scored but is never an input, so it needs no room.
         reserved = [len(continuation) - 1 for continuation in continuations]
         contexts = self._truncate("contexts", [context for context, _ in pairs], reserved)
         scores = self.llm.score(contexts, continuations, use_tqdm=not quiet)
@@ -247,7 +254,7 @@ class JaxmindLM(TemplateLM):
     def _truncate(
         self, kind: str, inputs: Sequence[list[int]], reserved: Sequence[int]
     ) -> list[list[int]]:
-        """The end of each input, leaving `reserved` tokens of max_length for what follows it."""
+        """Cut the start off each input, so that it and its `reserved` tokens fit in max_length."""
         limits = [self.max_length - num_reserved for num_reserved in reserved]
         kept = [ids[-limit:] for ids, limit in zip(inputs, limits, strict=True)]
         cut = sum(len(end) < len(ids) for end, ids in zip(kept, inputs, strict=True))
@@ -288,8 +295,11 @@ class JaxmindLM(TemplateLM):
                 f"lower it, or {self._how_to_lengthen}"
             )
         if self.tokenizer.eos_token and not given.get("ignore_eos"):
-            until.append(self.tokenizer.eos_token)  # A model may spell it out in plain tokens.
-        stops = until if self._think_end is None else []  # A stop must not end the thinking.
+            # A model may write EOS's text in ordinary tokens.
+            until.append(self.tokenizer.eos_token)
+        # A stop must not end the thinking, so with think_end_token the stops are applied
+        # afterwards.
+        stops = until if self._think_end is None else []
         given.setdefault("seed", next(self._seeds))
         params = SamplingParams(max_tokens=length, stop=stops, **given)
         has_bos = self.tokenizer.bos_token and context.startswith(self.tokenizer.bos_token)
@@ -319,7 +329,8 @@ class JaxmindLM(TemplateLM):
             text, shown = self._decode(ids, [*until, end or ""])
             answering = not end or end in text
             text = postprocess_generated_text(text, None, end)
-        # Other stops wait until the special tokens are gone, or they could match inside one.
+        # Apply the stops that contain a special token first. The others are applied after the
+        # special tokens are removed, so that they cannot match inside one.
         special_stops = [stop for stop in until if any(token in stop for token in shown)]
         answer = postprocess_generated_text(text, special_stops, None)
         stopped = answer != text
@@ -329,7 +340,8 @@ class JaxmindLM(TemplateLM):
         return postprocess_generated_text(answer, until, None), answering and stopped
 
     def _decode(self, ids: list[int], markers: list[str]) -> tuple[str, list[str]]:
-        """The text with only those special tokens that `markers` mention, and which they are."""
+        """Decode, keeping only the special tokens that occur in `markers`. Returns the text, and
+        the special tokens that it kept."""
         generated = set(ids)
         special = {i: text for text, i in self._codec.special_ids.items() if i in generated}
         shown = {i: text for i, text in special.items() if any(text in m for m in markers)}
@@ -349,7 +361,8 @@ def _how_to_lengthen(llm: LLM) -> str:
 
 
 def _device_settings(device: str | None) -> dict[str, Any]:
-    """The harness says cuda:0 unless told otherwise, even where there is no GPU."""
+    """LLM's settings for the harness's --device. Its default is cuda:0 even without a GPU, so that
+    value selects whatever JAX has."""
     kind, _, index = (device or "cuda").partition(":")
     if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
         raise ValueError(f"device={device!r} is invalid: use cpu, cuda or cuda:N")

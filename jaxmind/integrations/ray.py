@@ -1,7 +1,7 @@
 """A Ray Data stage: `dataset.map_batches(GenerateStage, fn_constructor_kwargs=...)`.
 
-A row's result depends on the row alone, so Ray may retry any batch on any actor. Importing this
-starts neither JAX nor Ray, which leaves the driver's accelerators alone.
+A row's result depends only on that row, so Ray may retry any batch on any actor. Importing this
+module starts neither JAX nor Ray, so the driver does not claim an accelerator.
 """
 
 import os
@@ -62,7 +62,7 @@ class GenerateStage:
             raise ValueError(f"the results have no column for {arrays[0]}: leave it out")
         if id_column in _result_schema().names:
             raise ValueError(f"id_column={id_column!r} is a column of the results: rename it")
-        # The id column may have the name of a setting.
+        # Treat the id column as data, even if it has the name of a setting.
         data = (id_column, *check_strings("data_columns", data_columns))
         used = check_strings("setting_columns", setting_columns)
         self._parser = RowParser(Columns(prompt_column, data, used, as_flags=False), chat)
@@ -83,7 +83,9 @@ class GenerateStage:
         prompts, settings = find_columns(names, columns.prompts), columns.settings(names)
         used = {self._id_column, *prompts.values(), *settings.values()}
         rows = table.select([name for name in names if name in used]).to_pylist()
-        if self._is_first_batch:  # Later, one odd cell should not end a job that is under way.
+        # Only the first batch raises. Later, an ambiguous cell fails only its own row, so that it
+        # cannot end a running job.
+        if self._is_first_batch:
             for row in rows:
                 columns.check(row, "arrow")
             self._is_first_batch = False
@@ -103,7 +105,7 @@ class GenerateStage:
             )
 
     def _submit(self, row: dict[str, Any]) -> Callable[[], ResultColumns]:
-        """Returns a function that waits for the row's result."""
+        """Submit the row to the engine, and return a function that waits for its result."""
         finished: SimpleQueue[Delta] = SimpleQueue()
         try:
             self._parser.columns.check(row, "arrow")
@@ -149,7 +151,7 @@ def _ranked(tops: list[dict[int, float]] | None) -> list[list[dict[str, float]]]
 
 
 def _result_schema() -> "pyarrow.Schema":
-    """Fixed, so that a batch of nothing but errors has the same types as any other."""
+    """The schema is fixed, so that a batch with only errors has the same types as any other."""
     import pyarrow as pa
 
     logprobs = pa.list_(pa.float32())

@@ -1,4 +1,4 @@
-"""Times workloads through the public API, and sets each against its roofline."""
+"""Times workloads through the public API, and compares each with its roofline."""
 
 import shutil
 import tempfile
@@ -40,7 +40,7 @@ class BenchResult:
     tokens: int
     seconds: float
     startup_seconds: float
-    # A peer has neither: measuring the ceilings would start JAX on the peer's GPU.
+    # Both are None for another engine: measuring the ceilings would start JAX on its GPU.
     roofline_seconds: float | None = None
     ceilings: Ceilings | None = None
 
@@ -53,13 +53,14 @@ def run_benchmarks(
     settings = dict(settings) if model else {"load_format": "dummy", **settings}
     config = EngineConfig.from_keywords(settings)
     if pipeline:
-        pipeline_arguments(settings)  # Refuses before the ceilings are measured, which is slow.
-    # As the front door would have.
+        # Reject bad settings before the slow measurement of the ceilings.
+        pipeline_arguments(settings)
+    # Start JAX with the memory settings that `LLM` or `pipeline` would use.
     fraction = MAX_FRACTION if pipeline else config.gpu_memory_utilization
     start_backend(fraction, preallocate=not (pipeline or config.kvcache_memory_fraction))
     device = jax.local_devices()[0]
     on_cpu = device.platform == "cpu"
-    # Virtual devices share the cores.
+    # Virtual CPU devices share the same cores, so they count as one.
     num_devices = 1 if on_cpu else config.tensor_parallel_size * config.data_parallel_size
 
     def engine_key(name: str) -> tuple[str, bool]:
@@ -86,7 +87,7 @@ def run_benchmarks(
                 startup = time.perf_counter() - start
                 for name in group:
                     workload = make_workload(kind_of(name))
-                    # An engine that compiles on first use must meet every bucket beforehand.
+                    # If the engine compiles on first use, its warm-up must reach every bucket.
                     seconds = time_workload(
                         engine, workload, compiles_lazily=config.enforce_eager or on_cpu
                     )

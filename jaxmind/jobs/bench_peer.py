@@ -1,4 +1,4 @@
-"""Times workloads on a peer, in a process of its own, which gives the GPU back as it ends."""
+"""Times workloads on another engine, in a child process, so that its GPU memory is freed after."""
 
 import multiprocessing
 import os
@@ -30,7 +30,7 @@ def run_peer(peer: str, names: Sequence[str], model: str | None) -> Iterator[Ben
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             try:
                 yield from process.submit(_time_peer, peer, list(group), model, shape).result()
-            except Exception as error:  # Theirs are of every kind.
+            except Exception as error:  # Other engines raise errors of any type.
                 raise ValueError(f"{peer} failed: {error!r}") from error
 
 
@@ -39,7 +39,7 @@ def suits_peers(name: str) -> bool:
 
 
 def _time_peer(peer: str, names: list[str], model: str | None, shape: str) -> list[BenchResult]:
-    os.dup2(2, 1)  # Standard output is for results.
+    os.dup2(2, 1)  # Send the engine's prints to standard error. Standard output is for results.
     with tempfile.TemporaryDirectory() as folder:
         if model:
             source = Source.find(model, None, None)

@@ -1,6 +1,6 @@
-"""Runs a workload on another engine, with its default settings and the same sampling.
+"""Runs a workload on a peer (another engine), with its default settings and the same sampling.
 
-None is a dependency.
+No peer is a dependency of jaxmind, so each is imported only when it is used.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ def device_name() -> str:
 
 
 def write_random_checkpoint(shape: Path, folder: Path) -> None:
-    """Not every peer can make up weights, or do without a tokenizer."""
+    """Write random weights and a dummy tokenizer, since some peers cannot start without them."""
     import torch
     from tokenizers import Tokenizer, models
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -71,7 +71,7 @@ def _open_vllm(folder: str) -> Run:
 
 
 def _open_lmdeploy(folder: str) -> Run:
-    """TurboMind itself, since LMDeploy's pipeline takes no token ids."""
+    """Uses TurboMind directly, since LMDeploy's pipeline does not accept token ids."""
     from lmdeploy import GenerationConfig, TurbomindEngineConfig
     from lmdeploy.turbomind import TurboMind
 
@@ -95,7 +95,7 @@ def _open_lmdeploy(folder: str) -> Run:
 
 
 def _open_transformers(folder: str) -> Run:
-    """In static batches, where every row runs for as long as the longest."""
+    """Uses static batches, in which every row runs for as long as the longest."""
     import torch
     from transformers import AutoModelForCausalLM
 

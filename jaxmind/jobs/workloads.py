@@ -1,4 +1,4 @@
-"""The benchmark's workloads. `mixed` draws the very requests of nano-vllm's own benchmark."""
+"""The benchmark's workloads. `mixed` has exactly the requests of nano-vllm's own benchmark."""
 
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -36,7 +36,8 @@ class Workload:
 
     @property
     def tokens(self) -> int:
-        """What the rate is counted in."""
+        """The tokens that count towards throughput: the input's for prefill, otherwise the
+        output's."""
         return sum(map(len, self.prompts)) if self.counts_input else sum(self.output_lens)
 
     def shifted(self, by: int) -> "Workload":
@@ -44,10 +45,12 @@ class Workload:
         return replace(self, prompts=[[(t + by) % HIGHEST_ID for t in p] for p in self.prompts])
 
     def for_warm_up(self, *, full_length: bool) -> "Workload":
+        """A workload to run before this one is timed. It leaves none of this one's prompts
+        cached."""
         other = self.shifted(1)
         if full_length:
             return other
-        # Every prompt, since some engines compile for the shapes that they meet.
+        # Shorten the outputs but keep every prompt, since some engines compile for each shape.
         return replace(other, output_lens=[min(16, length) for length in self.output_lens])
 
 
@@ -73,7 +76,8 @@ def make_workload(kind: str) -> Workload:
     if kind in _VARIANTS:
         mixed = make_workload("mixed").shifted(2 * KINDS.index(kind))
         return replace(mixed, sampling=_VARIANTS[kind])
-    rng = random.Random(KINDS.index(kind))  # Distinct, or one would hit another's cached pages.
+    # Each kind has its own seed, so that none hits the prefix cache of another.
+    rng = random.Random(KINDS.index(kind))
 
     def prompt(length: int) -> list[int]:
         return [rng.randint(0, HIGHEST_ID) for _ in range(length)]

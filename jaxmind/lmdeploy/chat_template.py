@@ -19,7 +19,8 @@ _BUILT_INTO_LMDEPLOY = (
 
 @dataclass(slots=True)
 class ChatTemplateConfig(Keywords):
-    """Without markers, and named `hf` or nothing, it adjusts the model's own template."""
+    """A chat template made of markers. If no marker is set and `model_name` is `hf` or None, it
+    only adjusts the model's own template."""
 
     model_name: str | None = None
     model_path: None = None
@@ -80,7 +81,8 @@ class ChatTemplateConfig(Keywords):
         return self.model_name not in (None, "hf") or any(getattr(self, n) for n in _MARKERS)
 
     def render(self, messages: list[dict[str, Any]]) -> str:
-        """Up to where the assistant goes on: after its opening, or in its unfinished message."""
+        """The prompt up to where the assistant writes next: after its opening marker, or at the end
+        of the last message if that is the assistant's."""
         markers = {
             "system": (self.system, self.eosys),
             "user": (self.user, self.eoh),

@@ -1,7 +1,7 @@
-"""Keeps a chat's tokens in step with its text.
+"""Tracks a chat session's tokens from turn to turn.
 
-Each turn is the template's rendering of the whole history, since a template may rewrite earlier
-turns. The session's KV is reused as far as the new tokens agree with the old.
+Each turn renders the whole history again, since a template may rewrite earlier turns. The session's
+KV is reused for the prefix that the new tokens share with the old.
 """
 
 import weakref
@@ -20,15 +20,16 @@ Pairs = list[tuple[Any, str]]  # Each turn's prompt and reply.
 @dataclass(frozen=True)
 class Turn:
     tokens: list[int]  # The whole chat, up to where the reply begins.
-    kept: int  # How many of them earlier turns have supplied.
+    kept: int  # The length of the prefix that is unchanged since the last turn.
 
 
 class Conversation:
     def __init__(self, dispatcher: Dispatcher, prompter: Prompter) -> None:
         self._dispatcher, self._prompter = dispatcher, prompter
         self.tokens: list[int] = []
-        self._replies: list[str] = []  # As they were when `tokens` last changed.
-        self._key = object()  # No id that the engine's other users choose can equal it.
+        # The history's replies at the last `commit`, to detect edits.
+        self._replies: list[str] = []
+        self._key = object()  # The session's id. An object cannot collide with another caller's id.
         self.discard = weakref.finalize(self, dispatcher.sessions.discard, self._key)
 
     def plan(self, history: Pairs, prompt: Any, variables: Mapping[str, Any]) -> Turn:
@@ -44,7 +45,8 @@ class Conversation:
         return Turn(tokens, shared_length(self.tokens, tokens))
 
     def locate(self, turn: Turn) -> SessionParam:
-        """Where the engine's history, which keeps stops and abandoned turns, parts from `turn`."""
+        """The position from which the engine must compute `turn`. It may be before `turn.kept`,
+        because the engine's stored tokens also include stop tokens and abandoned turns."""
         stored = self._dispatcher.sessions.tokens(self._key)
         step = shared_length(stored or [], turn.tokens[: turn.kept])
         return SessionParam(self._key, step, start_flag=stored is None)
@@ -58,7 +60,7 @@ class Conversation:
         eos_texts = [text for text, token in added_ids.items() if token in inputs.eos_ids]
         for prompt, reply in history:
             messages += as_messages(prompt)
-            for eos_text in eos_texts:  # The template writes its own.
+            for eos_text in eos_texts:  # Strip EOS from the reply, since the template adds its own.
                 reply = reply.removesuffix(eos_text)
             if ends_with_reply(messages):
                 reply = messages.pop()["content"] + reply

@@ -1,4 +1,4 @@
-"""From what a pipeline's user passes as a prompt to token ids."""
+"""Converts a pipeline's prompt (a string, a conversation or token ids) to token ids."""
 
 import logging
 from collections.abc import Mapping
@@ -44,8 +44,9 @@ class Prompter:
         )
 
     def _render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
-        """A conversation that ends with the assistant's message is one for it to continue."""
-        # LMDeploy's own templates write the system markers even around no instruction.
+        """Apply the chat template. If the last message is the assistant's, the model continues
+        it."""
+        # LMDeploy's templates write the system markers even if there is no instruction.
         instruction = self._template.meta_instruction or (None if self._from_model else "")
         if instruction is not None and standard_role(messages[0]["role"]) != "system":
             messages = [{"role": "system", "content": instruction}, *messages]
@@ -77,7 +78,7 @@ class Prompter:
 
 
 def is_textual(prompt: object) -> bool:
-    """Whether it is a string or a list of messages."""
+    """Whether the prompt is a string or a list of messages, and not token ids."""
     return isinstance(prompt, str) or is_conversation(prompt)
 
 

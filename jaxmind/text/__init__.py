@@ -1,1 +1,1 @@
-"""Between text and tokens: the tokenizer, chat templates, incremental decoding and stops."""
+"""Converts between text and tokens: the tokenizer, chat templates, detokenizing and stops."""

@@ -1,7 +1,7 @@
 """Turns a conversation into a prompt, for every entry point.
 
-The prompt is the one that transformers renders, except that a user's or a tool's text stays text.
-A message that the template would leave out is an error.
+The prompt is the one that transformers renders, except that special tokens in a user's or a tool's
+message are encoded as ordinary text. If the template would leave a message out, that is an error.
 """
 
 import inspect
@@ -28,17 +28,18 @@ logger = logging.getLogger(__name__)
 
 Variables = Mapping[str, Any]
 
-# The roles whose text the caller vouches for. Any other may bring text from outside.
+# The caller writes these roles' messages. Any other role may carry untrusted text.
 _TRUSTED_ROLES = ("system", "developer", "assistant", "gpt")
 _ATTACHMENTS = ("tools", "documents")
 _OPTIONS = ("add_generation_prompt", "continue_final_message", "chat_template")
-# Put after a message's text or a called function's name, to see whether the template writes it.
+# A sentinel is appended to a message's text or to a called function's name. If it appears in the
+# prompt, the template has written that part.
 _SENTINEL = re.compile(rf"{MARKER}(\d+text|\d+call\d+)z")
-_MAX_WARNINGS = 100  # Clients choose the names of variables.
+_MAX_WARNINGS = 100  # Bounds the set of warnings, since clients can send any variable name.
 
 
 class ChatTemplate:
-    """The model's own template, or the function `custom` in its place."""
+    """Renders the model's own chat template, or calls the function `custom` instead."""
 
     def __init__(
         self,
@@ -52,8 +53,8 @@ class ChatTemplate:
         self._warned: set[str] = set()
 
     def render(self, conversation: object, variables: Variables | None = None) -> str:
-        """The prompt for the assistant's turn, with all its special tokens, and with the markers
-        of `escaping`. Only `Tokenizer.encode` reads those."""
+        """The prompt for the assistant's turn, with all its special tokens. It may contain
+        `escaping.MARKER`, so it must be tokenized with `Tokenizer.encode`, which removes that."""
         if not (self._custom or self._tokenizer.hf.chat_template):
             raise ValueError("this model has no chat template: use generate with a plain prompt")
         variables = self._read_variables(variables)
@@ -87,12 +88,12 @@ class ChatTemplate:
         variables = plain_data(given or {})
         if not isinstance(override := variables.get("chat_template"), str | None):
             raise ValueError(f"chat_template={brief(override)} is invalid: use a template's text")
-        if variables.get("tools") == []:  # Some templates ask only whether it is None.
+        if variables.get("tools") == []:  # Some templates treat any value but None as having tools.
             del variables["tools"]
         for name in variables.keys() - {*_OPTIONS, *_ATTACHMENTS}:
             if name in self._tokenizer_arguments:
                 raise ValueError(f"chat_template_kwargs may not set {name}: leave it out")
-            # The effort also sets enable_thinking, which is the one to report.
+            # `reasoning_effort` comes with `enable_thinking`, so warn only about the latter.
             if name != "reasoning_effort" and str(name) not in self._template_source(variables):
                 self._warn_once(f"The chat template has no use for {brief(name)}")
         return {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
@@ -110,8 +111,9 @@ class ChatTemplate:
         return value if self._parse_special_tokens else escape(value, self._control_tokens)
 
     def _render_with_fallback(self, messages: list[Message], variables: Variables) -> str:
-        """Most templates take a call's arguments as a mapping. For one that fails on a mapping, or
-        prints it as Python does, this changes them to JSON text in `messages`."""
+        """Render with each tool call's arguments as a mapping, which most templates expect. If the
+        template fails on that, or prints Python's repr of it, change the arguments to JSON text in
+        `messages` and render again."""
         functions = [
             function
             for message in messages
@@ -141,8 +143,9 @@ class ChatTemplate:
         return self._apply(messages, variables)
 
     def _check_nothing_is_dropped(self, messages: list[Message], variables: Variables) -> None:
-        """Looking for a message's own text would not do: templates trim it, and it may be as
-        short as a word of the template's."""
+        """Render again with a sentinel after each message and call, and report those that are lost.
+        Searching for a message's own text would be unreliable: templates trim it, and a short one
+        may also occur in the template itself."""
         marked = [_with_sentinels(message, index) for index, message in enumerate(messages)]
         found = set(_SENTINEL.findall(self._apply(marked, variables)))
         for index, message in enumerate(messages):
@@ -168,12 +171,13 @@ class ChatTemplate:
 
     @cached_property
     def _tokenizer_arguments(self) -> set[str]:
-        """Those of `apply_chat_template` that never reach the template."""
+        """The keywords that `apply_chat_template` uses itself, and does not pass to the
+        template."""
         return {*inspect.signature(self._tokenizer.hf.apply_chat_template).parameters}
 
     @cached_property
     def _control_tokens(self) -> list[str]:
-        """The spellings by which a message could pose as a part of the template."""
+        """The text of each token with which a message could imitate the template's own markup."""
         tokenizer = self._tokenizer
         token_texts = {*tokenizer.special_ids, *self._turn_delimiters()}
         if getattr(tokenizer.hf, "sanitize_control_tokens", False):
@@ -181,7 +185,8 @@ class ChatTemplate:
         return sorted(text for text in token_texts if len(text.strip()) > 1)
 
     def _turn_delimiters(self) -> Iterator[str]:
-        """The added tokens next to a user's text. DeepSeek's are not marked as special."""
+        """The added tokens that the template puts directly before and after a user's text. DeepSeek
+        does not mark these as special."""
         try:
             prompt = self._apply([{"role": "user", "content": MARKER}], self._read_variables(None))
         except ValueError:
@@ -198,7 +203,8 @@ class ChatTemplate:
 
 
 def effort_variables(reasoning_effort: object) -> dict[str, Any]:
-    """OpenAI's `reasoning_effort`, also under the name that most templates have for its switch."""
+    """The template variables for OpenAI's `reasoning_effort`. Most templates read only
+    `enable_thinking`, so that is set too."""
     return {"reasoning_effort": reasoning_effort, "enable_thinking": reasoning_effort != "none"}
 
 

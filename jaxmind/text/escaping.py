@@ -1,7 +1,8 @@
-"""Keeps a special token's spelling as text, on its way through a chat template.
+"""Makes a special token's text in a message encode as ordinary text.
 
-A marker goes inside the spelling, so that the tokenizer does not find the token there. The marker
-is deleted once the tokenizer has looked for added tokens, and the rest is encoded as usual.
+Before the chat template runs, a marker is inserted into the token's text, so that the tokenizer
+does not recognise the token. The marker is deleted once the tokenizer has looked for added tokens,
+and the rest is encoded as usual.
 """
 
 import copy
@@ -11,12 +12,13 @@ from typing import Any
 
 import xxhash
 
-# Letters and digits, which no template filter changes. Computed, so that no real text has it.
+# The marker has only letters and digits, which no template filter changes. It is computed, not
+# written out, so that no real text contains it.
 MARKER = xxhash.xxh3_64_hexdigest(b"jaxmind: this is text")
 
 
 def escape(value: Any, token_texts: Collection[str]) -> Any:
-    """Every string in `value`, which is made of dicts and lists."""
+    """Insert the marker into each of `token_texts`, in every string of nested dicts and lists."""
     if isinstance(value, dict):
         return {escape(key, token_texts): escape(item, token_texts) for key, item in value.items()}
     if isinstance(value, list):
@@ -29,7 +31,8 @@ def escape(value: Any, token_texts: Collection[str]) -> Any:
 
 
 class EscapedEncoder:
-    """Takes up to a second to make, so only a text with a marker should call for one."""
+    """Encodes text that contains markers. Building one takes up to a second, so do that only when a
+    text needs it."""
 
     def __init__(self, hf: Any, special_ids: dict[str, int]) -> None:
         has_backend = hasattr(hf, "backend_tokenizer")
@@ -42,7 +45,8 @@ class EscapedEncoder:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         ids = self._encode(text, add_special_tokens)
-        # A vocabulary can also have the token as an ordinary piece.
+        # The marker hides only added tokens. If the base vocabulary has the same token as an
+        # ordinary piece, the escaped text may still encode to it, and that must be an error.
         surrounding = self._encode("", add_special_tokens)
         for token_text, token in self._special_ids.items():
             if _with_marker(token_text) not in text:
@@ -68,13 +72,15 @@ def _rust_encoder(hf: Any) -> Callable[[str, bool], list[int]]:
     steps = [unescape, spec["normalizer"]] if spec["normalizer"] else [unescape]
     spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
     for token in spec["added_tokens"]:
-        token["normalized"] = False  # Or it would be looked for after the marker has gone.
+        # Normalized tokens are matched after the normalizer, which has deleted the marker by then.
+        token["normalized"] = False
     backend = Tokenizer.from_str(json.dumps(spec))
     return lambda text, add: backend.encode(text, add_special_tokens=add).ids
 
 
 def _python_encoder(hf: Any) -> Callable[[str, bool], list[int]]:
-    """transformers hands the text between added tokens to `_tokenize`."""
+    """Deletes the marker in `_tokenize`, which transformers calls on the text between added
+    tokens."""
     patched = copy.copy(hf)
     patched._tokenize = lambda text, **options: hf._tokenize(text.replace(MARKER, ""), **options)
     return lambda text, add: patched.encode(text, add_special_tokens=add, verbose=False)

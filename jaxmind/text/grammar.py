@@ -21,14 +21,14 @@ from jaxmind.text.vocabulary import describe_vocabulary, list_token_bytes
 if TYPE_CHECKING:
     from llguidance._lib import JsonCompileOptions
 
-# Given free whitespace, a model can fill its whole output with it.
+# Whitespace is limited, because a model that may write any amount can fill its output with it.
 _JSON_STYLE: "JsonCompileOptions" = {
     "whitespace_flexible": False,
     "item_separator": ", ?",
     "key_separator": ": ?",
 }
-# llguidance recurses along chains of definitions, and overflowing the stack kills the process.
-# This holds the longest chain that a grammar of the largest size can spell.
+# llguidance recurses along chains of definitions, and a stack overflow kills the process. This is
+# enough for the longest chain that fits in a grammar of the maximum size.
 _STACK_BYTES = 1 << 28
 _stack_size_lock = threading.Lock()
 _LARK_COMMENT = re.compile(r"^[ \t]*(//|#).*", re.MULTILINE)
@@ -49,7 +49,8 @@ class GrammarCompiler:
         self._end_tag = cache(lambda tag: EndTag(tag, self._token_bytes))
 
     def thought_before(self, grammar: Grammar, prompt: list[int]) -> OpenThought | None:
-        """The thought that must end before the grammar starts, if there is one."""
+        """The open thought in the prompt that must end before the grammar starts. None if there is
+        no such thought, or if the grammar itself describes the thinking."""
         if (thought := self._thoughts.open_thought(prompt)) is None:
             return None
         names = [thought.end_tag]
@@ -83,7 +84,8 @@ class GrammarCompiler:
                 source = LLMatcher.grammar_from_lark(f"start: /{pattern}/")
             else:
                 source = LLMatcher.grammar_from_lark(source)
-        except (ValueError, TypeError, AttributeError) as error:  # A keyword may hold anything.
+        # A schema's keywords may have values of any type.
+        except (ValueError, TypeError, AttributeError) as error:
             raise GrammarError(f"response_format is invalid: {error}") from None
         new_matcher = partial(LLMatcher, log_level=0, limits=LLParserLimits(verbose_errors=False))
         vocabulary = self._vocabulary(tags_by_name=False)
@@ -92,7 +94,8 @@ class GrammarCompiler:
             # A Lark grammar can refer to a token by name, as in <think> without quotes.
             vocabulary = self._vocabulary(tags_by_name=True)
             matcher = new_matcher(vocabulary, source)
-        # The first mask is the costliest. Here it delays no other request, and copies share it.
+        # The first mask is the slowest to compute. Computing it here delays no other request, and
+        # every copy of the matcher reuses it.
         matcher.compute_bitmask()
         if matcher.is_error():
             raise GrammarError(f"response_format is invalid: {cause_of(matcher)}")
@@ -100,7 +103,8 @@ class GrammarCompiler:
 
 
 def _describes_thinking(grammar: Grammar, end_tag: str) -> bool:
-    """Whether it spells or names the tag. A schema's text is never the output's."""
+    """Whether the grammar contains the end tag, as text or as a token's name. A JSON Schema never
+    counts, since its source does not describe the output literally."""
     language, source = grammar
     rules = _LARK_COMMENT.sub("", source) if language == "lark" else source
     return language != "json_schema" and end_tag in rules.replace("\\", "")
@@ -109,6 +113,7 @@ def _describes_thinking(grammar: Grammar, end_tag: str) -> bool:
 def _compile_on_large_stack(
     compile: Callable[[Grammar], CompiledGrammar], grammar: Grammar
 ) -> CompiledGrammar:
+    """Run `compile` in a new thread with a stack of `_STACK_BYTES`, and wait for it."""
     result: Future[CompiledGrammar] = Future()
 
     def work() -> None:
@@ -118,7 +123,8 @@ def _compile_on_large_stack(
             result.set_exception(error)
 
     with _stack_size_lock:
-        previous = threading.stack_size(_STACK_BYTES)  # Address space: only what is used is memory.
+        # This only reserves address space. Memory is taken as the stack grows.
+        previous = threading.stack_size(_STACK_BYTES)
         try:
             threading.Thread(target=work, name="jaxmind-grammar").start()
         finally:

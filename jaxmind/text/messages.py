@@ -1,4 +1,4 @@
-"""Puts a conversation into one plain form, whatever container and dialect it came in."""
+"""Converts a conversation to a list of plain dicts, from any supported container and format."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -10,16 +10,16 @@ import numpy as np
 
 from jaxmind.validation import brief
 
-Conversation = Sequence[Any]  # Of mappings, dataclasses or pydantic models.
+Conversation = Sequence[Any]  # Messages, as mappings, dataclasses or pydantic models.
 Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-# ShareGPT's names, and OpenAI's newer one for the system.
+# `human` and `gpt` are ShareGPT's names. `developer` is OpenAI's newer name for `system`.
 _ROLE_ALIASES = {"human": "user", "gpt": "assistant", "developer": "system"}
 
 
 def read_messages(conversation: object) -> list[Message]:
-    """Copies without nulls. Each has a role and a string for its content."""
+    """Copies of the messages without their null fields. Each has a role and string content."""
     if isinstance(conversation, np.ndarray):
         conversation = conversation.tolist()
     if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
@@ -41,7 +41,8 @@ def is_conversation(value: object) -> bool:
 
 
 def standard_role(role: str, is_known: Callable[[str], bool] = lambda _: False) -> str:
-    """An alias stays if the template knows it. Any other role is the template's own affair."""
+    """Normalise a role's letter case, and resolve an alias unless the template knows it. An unknown
+    role is returned unchanged, for the template to handle."""
     folded = role.strip().casefold()
     if folded in _ROLE_ALIASES:
         return folded if is_known(folded) else _ROLE_ALIASES[folded]
@@ -54,7 +55,7 @@ def called_functions(message: Message) -> list[dict[str, Any]]:
 
 
 def plain_data(value: Any) -> Any:
-    """A copy made of dicts and lists, where NumPy, pandas or a client library had its own types."""
+    """A deep copy in which the types of NumPy, pandas and client libraries are dicts and lists."""
     if isinstance(value, ParsedArguments):
         return value
     if isinstance(value, np.ndarray | np.generic):
@@ -78,7 +79,7 @@ def _read_message(given: Any) -> Message:
         message.setdefault(
             "tool_calls", [{"type": "function", "function": message["function_call"]}]
         )
-    # Templates ask only whether the key is there.
+    # Drop an empty `tool_calls`, because templates test only whether the key is present.
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = _read_tool_calls(calls)
         message.setdefault("content", "")
@@ -86,7 +87,7 @@ def _read_message(given: Any) -> Message:
 
 
 def _read_content(content: object) -> str:
-    """The templates of text models drop or garble a list of parts."""
+    """Join a list of text parts into one string: the templates of text models mishandle lists."""
     if isinstance(content, str):
         return content
     if isinstance(content, list) and all(
@@ -113,13 +114,15 @@ def _read_tool_calls(given: object) -> list[dict[str, Any]]:
 
 
 class ParsedArguments(dict[str, Any]):
-    """Arguments that came as JSON text, which a few templates want back."""
+    """A tool call's arguments, parsed from JSON. `text` keeps the JSON, for the few templates that
+    need it."""
 
     text: str
 
 
 def _read_arguments(arguments: object) -> object:
-    """OpenAI's API has them as JSON text, and most templates would quote that a second time."""
+    """Parse arguments that are JSON text, as in OpenAI's API. Most templates would otherwise encode
+    that text as JSON a second time."""
     if isinstance(arguments, str):
         text = arguments if arguments.strip() else "{}"
         with suppress(ValueError):
@@ -131,5 +134,6 @@ def _read_arguments(arguments: object) -> object:
 
 
 def _without_nulls(record: dict[str, Any]) -> dict[str, Any]:
-    """Clients and Arrow fill in absent keys with null, and pandas does with NaN."""
+    """Drop null and NaN values. Clients and Arrow write null for an absent key; pandas writes
+    NaN."""
     return {key: value for key, value in record.items() if value is not None and value == value}

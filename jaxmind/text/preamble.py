@@ -1,4 +1,5 @@
-"""What comes before a grammar starts: the rest of a thought, its end tag, and blank lines.
+"""The preamble is the output before a grammar starts: the rest of a thought, its end tag, and blank
+lines.
 
 The tag is matched as text, so it may be a special token, an added one, or several ordinary ones.
 """
@@ -7,17 +8,20 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-MAX_BLANK = 4  # Characters between the tag and the answer. A model could fill its output with them.
+# The most whitespace characters between the tag and the answer. Without a limit, a model could fill
+# its output with them.
+MAX_BLANK = 4
 
 
 class EndTag:
-    """One tag's masks over one vocabulary, which all sequences share."""
+    """The token masks for one end tag and one vocabulary. All sequences share them."""
 
     def __init__(self, tag: str, token_bytes: Sequence[bytes]) -> None:
         self.tag, self.token_bytes = tag.encode(), token_bytes
         size, last = len(token_bytes), self.tag[-1:]
         overrunning = [token for token, text in enumerate(token_bytes) if last in text[:-1]]
-        # What may follow each beginning of the tag: any token that does not run into the answer.
+        # A mask for each prefix of the tag that the thought may currently end with. It bans the
+        # tokens that would complete the tag and go on into the answer, unchecked by the grammar.
         self.thought_masks: dict[bytes, np.ndarray] = {}
         for length in range(len(self.tag)):
             prefix, banned = self.tag[:length], []
@@ -33,12 +37,12 @@ class EndTag:
         ]
 
     def prefix_at_end_of(self, text: bytes) -> bytes:
-        """The longest beginning of the tag that the text ends with."""
+        """The longest incomplete prefix of the tag that `text` ends with. It may be empty."""
         return next(prefix for prefix in reversed(self.thought_masks) if text.endswith(prefix))
 
 
 class Preamble:
-    """One sequence's way from an open thought to its answer."""
+    """Tracks one sequence's progress from an open thought to the start of its answer."""
 
     def __init__(self, end_tag: EndTag, thought: str) -> None:
         self.is_thinking = True
@@ -55,7 +59,7 @@ class Preamble:
         self._blanks_left -= len(text)
 
     def mask(self) -> np.ndarray:
-        """The tokens that would go on with it, as a bit for each."""
+        """A bitmask of the tokens that continue the preamble."""
         if self.is_thinking:
             return self._end_tag.thought_masks[self._tag_prefix]
         return self._end_tag.blank_masks[self._blanks_left]

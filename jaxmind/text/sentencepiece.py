@@ -1,5 +1,5 @@
-"""A tokenizer made of tokenizer.model and tokenizer_config.json alone, for repositories such as
-InternLM2's that otherwise bring their own code."""
+"""A tokenizer built from tokenizer.model and tokenizer_config.json alone. It avoids running the
+custom code of repositories such as InternLM2's."""
 
 from functools import cached_property
 from typing import Any, ClassVar
@@ -11,7 +11,7 @@ _SPACE = "▁"
 
 
 class SentencePieceTokenizer(PreTrainedTokenizer):
-    """An added token may take over the id of one of the model's spare pieces."""
+    """If an added token has the id of one of the model's unused pieces, it replaces that piece."""
 
     vocab_files_names: ClassVar[dict[str, str]] = {"vocab_file": "tokenizer.model"}
 
@@ -64,11 +64,13 @@ class SentencePieceTokenizer(PreTrainedTokenizer):
         return [table.get(token, b"") for token in range(max(table) + 1)]
 
     def encode_verbatim(self, text: bytes) -> list[int]:
-        """With no normalisation and no leading space, as in the middle of an output."""
+        """Encode with no normalisation and no leading space, as for text in the middle of an
+        output."""
         ids = self._verbatim.encode(text)
         if b"".join(self.token_bytes[token] for token in ids) == text:
             return ids
-        # The text has a piece that an added token has taken over, or SentencePiece's own space.
+        # The ids do not decode back to the text: it contains a piece that an added token replaces,
+        # or the character that SentencePiece uses for a space. Fall back to one token a byte.
         return [self._model.piece_to_id(f"<0x{byte:02X}>") for byte in text]
 
     def build_inputs_with_special_tokens(

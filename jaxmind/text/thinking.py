@@ -24,14 +24,15 @@ _QUESTION = "placeholderforthequestion"
 
 class OpenThought(NamedTuple):
     end_tag: str
-    text: str  # What the prompt has of it.
+    text: str  # The part of the thought that is already in the prompt.
 
 
 class ThoughtFinder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         tags = {*TAGS, *TAGS.values()}
-        # DeepSeek's role tokens are not special, but have bars as most families' do.
+        # The tokens that separate turns. DeepSeek's are not marked as special, so anything of the
+        # form <|...> counts too.
         self._turn_delimiters = frozenset(
             token
             for text, token in tokenizer.added_ids.items()
@@ -40,7 +41,8 @@ class ThoughtFinder:
         )
 
     def open_thought(self, prompt: list[int]) -> OpenThought | None:
-        """Only the last turn counts, so that a user may mention a tag."""
+        """The thought that the prompt opens and does not close, if any. Only the last turn is
+        searched, so that a tag in a user's message does not count."""
         start = len(prompt)
         while start and prompt[start - 1] not in self._turn_delimiters:
             start -= 1

@@ -18,10 +18,11 @@ class Tokenizer:
     def __init__(self, hf: Any, *, native: bool = False) -> None:
         self.hf = hf
         self.sentencepiece: SentencePieceTokenizer | None = hf if native else None
-        # Going through it is several times faster than through transformers.
+        # Calling the Rust backend directly is several times faster than calling transformers.
         self.backend: Any = getattr(hf, "backend_tokenizer", None)
         if self.backend is not None:
-            # Or the first call would, while other threads may be inside the tokenizer.
+            # Turn these off now. Otherwise transformers does it on the first call, which modifies
+            # the backend while other threads may be using it.
             self.backend.no_padding()
             self.backend.no_truncation()
         self.eos_id: int | None = hf.eos_token_id
@@ -33,15 +34,16 @@ class Tokenizer:
     def load(
         cls, folder: Path, trust_remote_code: bool, *, native: bool = False
     ) -> "Tokenizer | None":
-        """With `native`, a tokenizer.model is read by us, in place of the repository's code."""
+        """None if the folder has no tokenizer. With `native`, `SentencePieceTokenizer` reads
+        tokenizer.model, in place of the repository's code."""
         native = native and (folder / "tokenizer.model").is_file()
         hf = read_tokenizer(folder, trust_remote_code, native=native)
         return None if hf is None else cls(hf, native=native)
 
     @classmethod
     def wrap(cls, hf_tokenizer: object) -> "Tokenizer":
-        """Around a copy, so that the caller may go on using its own, from any thread. Each call
-        to a transformers tokenizer rewrites the padding and truncation that all calls share."""
+        """Wrap a copy of a transformers tokenizer, so that the caller can still use the original
+        from any thread. Sharing is unsafe: each call rewrites its padding and truncation."""
         hf = copy_tokenizer(hf_tokenizer)
         from jaxmind.text.sentencepiece import SentencePieceTokenizer
 
@@ -66,17 +68,18 @@ class Tokenizer:
         ]
 
     def encode_openings(self, texts: list[str]) -> list[list[int]]:
-        """Without the EOS that some tokenizers append, since more is to follow."""
+        """Encode texts that will be continued: the EOS that some tokenizers append is left out."""
         return [ids[: len(ids) - self._num_appended_tokens] for ids in self.encode(texts)]
 
     def decode(self, ids: list[int]) -> str:
-        """Without special tokens, and with whitespace exactly as it was generated."""
+        """Decode without special tokens, and with whitespace exactly as it was generated."""
         if self.backend is not None:
             return self.backend.decode(ids, skip_special_tokens=True)
         return self._decode_in_python(ids, skip_special_tokens=True)
 
     def decode_with_special(self, ids: list[int], *, spaced: bool = False) -> str:
-        """As in LMDeploy, `spaced` sets added tokens apart only for tokenizers in Python."""
+        """Decode with special tokens. `spaced` puts spaces around added tokens; as in LMDeploy, it
+        affects only tokenizers that are written in Python."""
         if self.backend is not None:
             return self.backend.decode(ids, skip_special_tokens=False)
         runs = [ids]
@@ -95,11 +98,12 @@ class Tokenizer:
 
     @cached_property
     def special_ids(self) -> dict[str, int]:
-        """Those of them that `decode` leaves out."""
+        """The special tokens, which `decode` leaves out, by their text."""
         return {t.content: token for token, t in self.hf.added_tokens_decoder.items() if t.special}
 
     def _decode_in_python(self, ids: list[int], *, skip_special_tokens: bool) -> str:
-        # A prompt may have ids that only the model knows. The backend skips those too.
+        # The model's vocabulary may be larger than the tokenizer's. Skip the extra ids, as the Rust
+        # backend does.
         return self.hf.decode(
             [token for token in ids if token < self.size],
             skip_special_tokens=skip_special_tokens,
@@ -112,6 +116,7 @@ class Tokenizer:
 
     @cached_property
     def _num_appended_tokens(self) -> int:
+        """How many special tokens, such as EOS, the tokenizer adds after a text."""
         [whole] = self.encode(["a"], add_special_tokens=True)
         [plain] = self.encode(["a"], add_special_tokens=False)
         return whole[::-1].index(plain[-1]) if plain else 0

@@ -1,7 +1,8 @@
-"""Gets a transformers tokenizer that splits text as the model was trained to expect.
+"""Loads a transformers tokenizer that splits text as it was split in the model's training.
 
-transformers 5 takes only the vocabulary from tokenizer.json, and the rules from the class that the
-repository names. Many name a class with other rules, so the result is checked against the file.
+transformers 5 takes only the vocabulary from tokenizer.json. It takes the splitting rules from the
+tokenizer class that the repository names. Many repositories name a class whose rules differ from
+their file's, so the loaded tokenizer is checked against the file.
 """
 
 import copy
@@ -21,8 +22,9 @@ logger = logging.getLogger(__name__)
 
 _FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
 
-# Text on which the usual normalizers and split patterns disagree. It has no special token and no
-# leading space, since there Llama's `legacy` flag rightly overrules tokenizer.json.
+# A text that the common normalizers and split patterns all treat differently. It has no special
+# token and no leading space, because for those Llama's `legacy` flag is right to override
+# tokenizer.json.
 _PROBE = (
     "It's HE'LL camelCase  12345 6.7\n\n8.\t(x)/\n/y, end.\r\n\n   a_b "
     "e\u0301 \u00e9 \ufb01\u00a0\uff21 你好abc नमस्ते 🦜 "
@@ -38,7 +40,8 @@ _GPT4_PATTERN_START = "(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
 
 
 def read_tokenizer(folder: Path, trust_remote_code: bool, *, native: bool) -> Any | None:
-    """With `native`, its tokenizer.model is read by us, in place of the repository's code."""
+    """None if the folder has no tokenizer. With `native`, `SentencePieceTokenizer` reads
+    tokenizer.model, in place of the repository's code."""
     if not any((folder / name).is_file() for name in _FILES):
         return None
     _silence_transformers()
@@ -107,8 +110,9 @@ def copy_tokenizer(original: object) -> Any:
 def _read_with_transformers(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    # With mistral-common installed, transformers would choose a tokenizer without a template.
-    # Its fix_mistral_regex goes by config.json, and so would also change other vocabularies.
+    # mistral_format=False: with mistral-common installed, transformers would otherwise choose a
+    # tokenizer that has no chat template. fix_mistral_regex=False: that fix decides by config.json,
+    # so it would also change vocabularies that do not need it.
     hf = AutoTokenizer.from_pretrained(
         folder, trust_remote_code=trust_remote_code, mistral_format=False, fix_mistral_regex=False
     )
@@ -119,7 +123,7 @@ def _read_with_transformers(folder: Path, trust_remote_code: bool) -> Any:
     exact = PreTrainedTokenizerFast.from_pretrained(
         folder, fix_mistral_regex=False, padding_side=hf.padding_side
     )
-    # A repository may leave it to its class to say which tokens are BOS and EOS.
+    # Some repositories do not name BOS and EOS, and rely on their class's defaults. Keep those.
     for role, token in hf.special_tokens_map.items():
         if role not in exact.special_tokens_map and token in exact.added_tokens_encoder:
             setattr(exact, role, token)
@@ -127,7 +131,8 @@ def _read_with_transformers(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def _differs_from_file(path: Path, hf: Any) -> bool:
-    """Whether one of transformers' classes has put other rules in place of the file's."""
+    """Whether a model-specific class of transformers treats text differently from
+    tokenizer.json."""
     if not type(hf).__module__.startswith("transformers.models.") or not hf.is_fast:
         return False
     defined = tokenizers.Tokenizer.from_file(str(path))
@@ -140,7 +145,8 @@ def _differs_from_file(path: Path, hf: Any) -> bool:
 
 
 def _behaviour(backend: Any, *, ignore_prefix_space: bool) -> tuple[object, ...]:
-    """What the rules do to the probe. Equal rules can be written in several ways."""
+    """How a tokenizer splits and decodes `_PROBE`. Comparing the rules themselves would not work,
+    since the same rules can be written in several ways."""
     words = _split(backend, _PROBE)
     if ignore_prefix_space:
         words[0] = words[0].removeprefix("▁")
@@ -157,7 +163,8 @@ def _split(backend: Any, text: str) -> list[str]:
 
 
 def _misreads_byte_level_vocabulary(hf: Any) -> bool:
-    """Such a vocabulary spells a space as Ġ. SentencePiece's may have Ġ too, but then has ▁."""
+    """Whether a byte-level vocabulary is paired with SentencePiece's rules. A byte-level vocabulary
+    writes a space as Ġ. A SentencePiece one may contain Ġ too, but it also has ▁."""
     if (backend := getattr(hf, "backend_tokenizer", None)) is None:
         return False
     id_of = backend.model.token_to_id
@@ -167,7 +174,8 @@ def _misreads_byte_level_vocabulary(hf: Any) -> bool:
 
 
 def _restore_tekken_pattern(hf: Any) -> bool:
-    """Older conversions of Tekken got GPT-4's split pattern. Returns whether this was one."""
+    """Older conversions of Mistral's Tekken tokenizer have GPT-4's split pattern by mistake.
+    Replace it in `hf`, and return whether that was needed."""
     backend = getattr(hf, "backend_tokenizer", None)
     if backend is None or not isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence):
         return False
@@ -193,10 +201,10 @@ def _find_tokenizer_json(hf: Any) -> Path | None:
 
 
 def _lacks_vocabulary(hf: Any) -> bool:
-    """Given only its config, transformers makes up a tokenizer of the special tokens."""
+    """Without vocabulary files, transformers builds a tokenizer that has only special tokens."""
     return len(hf) <= len(hf.added_tokens_decoder) + 1
 
 
 def _silence_transformers() -> None:
-    """It would warn that PyTorch, which we do not need, is missing."""
+    """Stop transformers from warning that PyTorch is missing. jaxmind does not need it."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -1,7 +1,7 @@
 """Describes a tokenizer to llguidance, with one entry for each of the model's logits.
 
-Where a grammar leaves no choice of text, llguidance tokenizes that text and allows only the
-result. So the tokenizer that it gets must spell any text exactly, in tokens that can be sampled.
+Where a grammar forces some text, llguidance tokenizes that text and allows only those tokens. So
+its tokenizer must encode any text without changing it, and only in tokens that can be sampled.
 """
 
 import json
@@ -17,14 +17,15 @@ if TYPE_CHECKING:
 
 Spec = dict[str, Any]  # A tokenizer.json, or a part of one.
 
-_PLAIN_TAG = re.compile("<[!-~]*>")  # Reads the same as text and as a byte-level piece.
+_PLAIN_TAG = re.compile("<[!-~]*>")  # Printable ASCII, which byte-level encoding leaves unchanged.
 
 
 def describe_vocabulary(
     tokenizer: Tokenizer, size: int, eos: int, *, tags_by_name: bool
 ) -> "LLTokenizer":
-    """llguidance takes every added token like <think> for a special one. A grammar can either
-    call these by name, if they are `tags_by_name`, or have them in its text."""
+    """llguidance treats every added token of the form <think> as special, and never matches it as
+    text. With `tags_by_name`, a grammar can refer to such tokens by name. Without it, they become
+    ordinary tokens that the grammar's text can match."""
     try:
         from llguidance import LLTokenizer, TokenizerWrapper
     except ImportError:
@@ -53,7 +54,8 @@ def describe_vocabulary(
 
 
 def list_token_bytes(tokenizer: Tokenizer, vocabulary: "LLTokenizer") -> list[bytes]:
-    """The text of every token, with the special ones under their real names."""
+    """The bytes of every token. Special tokens get their real text, not the placeholder that
+    `vocabulary` may have for them."""
     names = {token: text.encode() for text, token in tokenizer.added_ids.items()}
     return [
         names.get(token, b"")
@@ -64,7 +66,8 @@ def list_token_bytes(tokenizer: Tokenizer, vocabulary: "LLTokenizer") -> list[by
 
 
 def _make_verbatim(spec: Spec) -> None:
-    """Drop every step that changes text, but for SentencePiece's way of writing a space."""
+    """Drop every step that changes text, except the one that writes a space as SentencePiece's
+    ▁."""
     spaces = [step for step in _steps(spec["normalizer"]) if step.get("pattern") == {"String": " "}]
     spec["normalizer"] = {"type": "Sequence", "normalizers": spaces}
     spec |= {"padding": None, "truncation": None}
@@ -84,8 +87,9 @@ def _steps(stage: Spec | None) -> Iterator[Spec]:
 
 
 def _revise_tokens(spec: Spec, size: int, *, tags_by_name: bool) -> None:
-    """Drop the tokens past `size`. Unless they are `tags_by_name`, tags that show in the output become
-    ordinary tokens, and special ones get names that no text will have."""
+    """Drop the tokens with ids from `size` up. Unless `tags_by_name` is set, also make the tags
+    that appear in the output ordinary tokens, and give special tokens names that no text
+    contains."""
     model = spec["model"]
     added = [token for token in spec["added_tokens"] if token["id"] < size]
     spec["added_tokens"] = added
@@ -93,7 +97,8 @@ def _revise_tokens(spec: Spec, size: int, *, tags_by_name: bool) -> None:
         del model["vocab"][size:]
     if model["type"] != "BPE":
         return
-    # Added tokens join the model's, or those that stay added would be numbered afresh.
+    # Put the added tokens in the model's vocabulary too. Otherwise, when some are removed from
+    # `added_tokens`, the rest would get new ids.
     vocab = model["vocab"] | {token["content"]: token["id"] for token in added}
     dropped = {piece for piece, token in vocab.items() if token >= size}
     if not tags_by_name:
@@ -117,7 +122,7 @@ def _is_text_tag(token: Spec) -> bool:
 
 
 class _LLGuidanceVocabulary(SimpleNamespace):
-    """A vocabulary as llguidance takes it: these attributes, and callable."""
+    """What llguidance's TokenizerWrapper needs: a vocabulary's attributes, and a call to encode."""
 
     def __call__(self, text: bytes) -> list[int]:
         return self.encode(text)

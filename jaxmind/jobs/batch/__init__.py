@@ -1,1 +1,1 @@
-"""`jaxmind batch`: a file of prompts in, a file of results out, however often it is killed."""
+"""`jaxmind batch`: turns files of prompts into a file of results, and resumes if it is killed."""

@@ -1,4 +1,4 @@
-"""Chooses the input's row format, by each file's first row that is in either."""
+"""Detects whether the input has plain rows or OpenAI's, from each file's first recognisable row."""
 
 import logging
 from collections.abc import Mapping
@@ -54,7 +54,7 @@ def _is_plain(file: InputFile, parser: RowParser) -> bool:
 
 
 def _log_columns(row: Row, file: InputFile, columns: Columns) -> None:
-    """A setting can be misspelt."""
+    """Log which columns are used and which are only copied, so that a mistyped name is noticed."""
     used = [
         *find_columns(row.cells, ("id", *columns.prompts)).values(),
         *columns.settings(row.cells).values(),
@@ -67,6 +67,7 @@ def _log_columns(row: Row, file: InputFile, columns: Columns) -> None:
 
 
 def _diagnosis(row: Row, source: InputFile) -> str:
+    """Explain why `row`, the first of its file, has no prompt."""
     if not row.error:
         return f"the first has {brief([*row.cells])}: name its column with --prompt-column"
     found = f"on line {row.line}, {row.error}"

@@ -1,4 +1,4 @@
-"""What a row format must do. There are two: plain rows, and OpenAI's batch format."""
+"""The interface of a row format. There are two: plain rows, and OpenAI's batch format."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,20 +18,22 @@ Record = dict[str, Any]  # One line of the output.
 
 @dataclass(frozen=True)
 class Task:
-    number: int  # Among the rows of the whole input, from 1.
+    number: int  # The row's position in the whole input, from 1.
     id: Id | None  # None only if the row has an error.
     row: Row
 
 
 @dataclass(frozen=True)
 class RowRequest:
+    """What to generate for one row, and how to turn the samples into its record."""
+
     prompts: list[list[int]]
     params: SamplingParams
-    answer: Callable[[list[list[Delta]]], Record]  # From each prompt's samples, in order.
+    answer: Callable[[list[list[Delta]]], Record]  # Takes each prompt's samples, in order.
 
 
 class RecordSummary(NamedTuple):
-    """What a record tells a later run."""
+    """What a resumed job needs to know about a record in the output."""
 
     number: int
     id: Id | None
@@ -45,7 +47,7 @@ class RecordSummary(NamedTuple):
 class Format(Protocol):
     @property
     def sampling(self) -> Mapping[str, Any]:
-        """The job's fields of SamplingParams, which a row's override."""
+        """The job's defaults for SamplingParams. A row's own fields override them."""
 
     def check(self, row: Row) -> None:
         """Raises ValueError if the job must not start with this row."""
@@ -54,7 +56,7 @@ class Format(Protocol):
         """The cell that holds the row's id, or None."""
 
     def build_request(self, task: Task, llm: "LLM") -> RowRequest:
-        """This and its `answer` raise ValueError for a fault of the row's."""
+        """Raises ValueError if the row is invalid. So does the request's `answer`."""
 
     def failure(self, task: Task, error: Exception) -> Record: ...
 
@@ -63,4 +65,5 @@ class Format(Protocol):
 
 
 def copied_columns(cells: Mapping[str, Any], reserved: frozenset[str]) -> Record:
+    """Input columns to copy to the output, renamed where they clash with a `reserved` name."""
     return {unclashed(name, reserved, cells): value for name, value in cells.items()}

@@ -1,7 +1,8 @@
-"""A first pass over the input, which keeps each row's id and nothing else.
+"""A first pass over the input, which keeps only each row's id and line number.
 
-It finds all that could refuse the file before the model loads. Every shard indexes the whole
-input, so that all agree on row numbers and on which of two rows with one id is the duplicate.
+It runs before the model loads, and finds every error that rejects the whole file. Every shard
+indexes the whole input, so that all agree on row numbers and on which of two rows with the same id
+is the duplicate.
 """
 
 from array import array
@@ -20,7 +21,7 @@ from jaxmind.protocol.cells import is_blank
 from jaxmind.validation import brief
 
 MAX_ID_CHARS = 1024
-_CHECK_EVERY = 32  # Rows.
+_CHECK_EVERY = 32  # Rows between checks that the input files are unchanged.
 
 
 class Index:
@@ -31,7 +32,7 @@ class Index:
         self._lines = array("Q")
         self._first_row_by_id: dict[
             str, int
-        ] = {}  # By text: a table cannot tell the id 7 from "7".
+        ] = {}  # Ids are compared as text, because a table cannot distinguish 7 from "7".
         for row in tqdm(source.rows(), "Reading the input", unit="row", leave=False, delay=1):
             row_format.check(row)
             own = _valid_id(row_format.own_id(row))
@@ -44,13 +45,13 @@ class Index:
         return len(self._own_ids)
 
     def id_of(self, number: int) -> Id | None:
-        """The row's own, or else its number, unless that is another row's id."""
+        """The row's own id, or else its number. None if that number is another row's id."""
         if (own := self._own_ids[number - 1]) is not None:
             return own
         return None if str(number) in self._first_row_by_id else number
 
     def tasks(self, wanted: bytearray) -> Iterator[Task]:
-        """The rows whose numbers are set in `wanted`, read afresh."""
+        """Read the input again, and yield the rows whose numbers are set in `wanted`."""
         numbered = compress(enumerate(self._source.rows(), 1), wanted[1:])
         while chunk := [*islice(numbered, _CHECK_EVERY)]:
             self.check_unchanged()

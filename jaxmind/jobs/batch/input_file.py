@@ -1,4 +1,4 @@
-"""The input. Each file picks its reader by its name, and can be read as often as needed."""
+"""A job's input files. A file's extension selects its reader, and it can be read many times."""
 
 import codecs
 import gzip
@@ -40,12 +40,13 @@ class InputFile:
         return (self.prompt_column,) if self.prompt_column else PROMPT_COLUMNS
 
     def stamp(self) -> tuple[int, int]:
-        """Cheap, and changes when the file is written to."""
+        """The file's size and modification time: a cheap way to notice that it has changed."""
         status = self.path.stat()
         return status.st_size, status.st_mtime_ns
 
     def rows(self) -> Iterator[Row]:
-        """A bad row carries its error. ValueError means that the rows cannot be told apart."""
+        """A bad row is yielded with its error. Raises ValueError if the file cannot be split into
+        rows."""
         zipped = self.path.suffix.lower() == ".gz"
         try:
             with gzip.open(self.path) if zipped else self.path.open("rb") as file:
@@ -60,7 +61,8 @@ class InputFile:
 
     def _text(self, file: Any) -> Iterator[Row]:
         is_table = self.kind in (".csv", ".tsv")
-        newline = "" if is_table else None  # Line breaks within a cell are the user's text.
+        # In a table, line breaks within a cell are data, and must not be translated.
+        newline = "" if is_table else None
         encoding = codecs.lookup(self.encoding or "utf-8").name
         encoding = "utf-8-sig" if encoding == "utf-8" else encoding
         with io.TextIOWrapper(file, encoding, "surrogateescape", newline) as text:
@@ -73,14 +75,15 @@ class InputFile:
         if not zipped:
             yield from read_parquet(file)
             return
-        with tempfile.TemporaryFile() as plain:  # Parquet seeks, and each seek would unzip again.
+        # The Parquet reader seeks, and each seek in a gzip file would decompress it again.
+        with tempfile.TemporaryFile() as plain:
             shutil.copyfileobj(file, plain)
             yield from read_parquet(plain)
 
 
 @dataclass(frozen=True)
 class InputFiles:
-    """Files whose rows count as those of one, in this order."""
+    """Several files, read in order as one input."""
 
     files: tuple[InputFile, ...]
 

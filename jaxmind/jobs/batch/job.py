@@ -1,4 +1,4 @@
-"""Runs a batch job from wherever it stopped. It refuses what it must before the model loads."""
+"""Runs or resumes a batch job. Every check that needs no model runs before the model loads."""
 
 import signal
 import time
@@ -38,8 +38,8 @@ _POLL_SECONDS = 0.1
 
 @dataclass
 class Summary:
-    rows: int  # Of this shard.
-    done: int = 0  # By any run, the failed included.
+    rows: int  # The rows in this shard.
+    done: int = 0  # Finished in this run or an earlier one, including those that failed.
     failed: int = 0
     cut: int = 0  # Succeeded, but ended at a length limit.
     resumed: int = 0  # Done by earlier runs.
@@ -49,7 +49,7 @@ class Summary:
 
 
 class EngineFailure(RuntimeError):
-    """Says nothing about any row, so a rerun takes up those that were under way."""
+    """The engine failed, and no row is to blame. A rerun retries the rows that were in progress."""
 
 
 def run_job(job: Job) -> Summary:
@@ -92,7 +92,7 @@ def _fingerprint(
     if config.generation_config == "auto":
         defaults = read_sampling_defaults(source.read_json("generation_config.json", optional=True))
     settings = describe_settings(config, {**defaults, **row_format.sampling})
-    # Left unset, the limit of a row in OpenAI's format depends on its URL.
+    # Record "unset", because in OpenAI's format the default limit depends on each row's URL.
     settings["max_tokens"] = row_format.sampling.get("max_tokens", "unset")
     reading = {
         "content": " ".join(map(digest_file, job.inputs)),
@@ -136,7 +136,8 @@ def _generate(feeder: Feeder, journal: Journal, summary: Summary) -> None:
             write([*feeder.turn(_POLL_SECONDS)])
             journal.sync()
         write([*feeder.collect()])
-        journal.sync(max_delay=0)  # Now, since closing the engine waits for its step.
+        # Sync now, because closing the engine first waits for its current step.
+        journal.sync(max_delay=0)
     summary.tokens, summary.seconds = feeder.tokens, time.monotonic() - started
     if feeder.engine_failure:
         raise EngineFailure(

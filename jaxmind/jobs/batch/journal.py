@@ -1,4 +1,4 @@
-"""The output file. It grows by whole lines, and is itself the record of what is done."""
+"""The output file. Whole lines are appended to it, and it is the only record of progress."""
 
 import base64
 import errno
@@ -16,13 +16,13 @@ from typing import Any
 from jaxmind.jobs.batch.formats import Record
 
 SYNC_SECONDS = 1.0
-_RECORD_PREFIX = b'{"id": '  # Of every record.
+_RECORD_PREFIX = b'{"id": '  # Every record starts with this.
 # JSON allows these in a string, but many readers take them for the end of a line.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 class Journal:
-    """Holds a lock, which the system lifts however the process ends."""
+    """Holds a lock on the file. The system releases it when the process ends, even after a kill."""
 
     def __init__(self, path: Path) -> None:
         if path.exists() and not path.is_file():
@@ -40,7 +40,8 @@ class Journal:
             ) from None
 
     def lines(self) -> Iterator[tuple[int, bytes]]:
-        """Each whole line, with its number. Read them all before the first `append`."""
+        """Each line with its number, except a last one that was only partly written. Read them all
+        before the first `append`."""
         with open(self._file.fileno(), "rb", closefd=False) as file:
             file.seek(0)
             for number, line in enumerate(file, 1):
@@ -52,12 +53,14 @@ class Journal:
                     yield number, line
 
     def drop_torn_line(self) -> None:
+        """Remove the partly written last line, if `lines` found one."""
         if self._torn_at is not None:
             self._file.truncate(self._torn_at)
             self._torn_at = None
 
     def keep_only(self, keep: Callable[[bytes], bool]) -> None:
-        """Replaces the file in one step, so that a kill leaves either all lines or the kept."""
+        """Drop the lines that `keep` rejects. The file is replaced atomically, so a kill leaves
+        either the old file or the new one."""
         path = self.path.resolve()
         temp_path = path.with_name(f".{path.name}.draft")
         with self._writing():
@@ -73,18 +76,20 @@ class Journal:
         self._file, self._torn_at = new_file, None
 
     def append(self, lines: bytes) -> None:
-        """Once this returns, the lines outlive the process; after `sync`, the machine too."""
+        """Once this returns, the lines survive a kill. After `sync`, they survive a power cut
+        too."""
         with self._writing():
             while lines:
                 lines = lines[self._file.write(lines) :]
         self._unsynced_since = self._unsynced_since or monotonic()
 
     def sync(self, max_delay: float = SYNC_SECONDS) -> None:
+        """Flush to the disk, if the oldest unsynced line has waited `max_delay` seconds."""
         if self._unsynced_since and monotonic() - self._unsynced_since >= max_delay:
             self._unsynced_since = None
             with self._writing():
                 os.fsync(self._file.fileno())
-                # Editors save by replacing a file, and our lines would go on into the old one.
+                # An editor saves by replacing the file. Later lines would then go to the old one.
                 if not os.path.samestat(os.fstat(self._file.fileno()), self.path.stat()):
                     raise OSError(errno.ESTALE, "it was replaced while the job ran")
 
@@ -102,7 +107,8 @@ class Journal:
 
 
 def replace_durably(temp_path: Path, path: Path) -> None:
-    """Syncs the folder too, or a power cut could keep later results and undo this."""
+    """Rename atomically, and sync the folder. Without the sync, a power cut could undo the rename
+    but keep results that were written after it."""
     temp_path.replace(path)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
@@ -113,12 +119,13 @@ def replace_durably(temp_path: Path, path: Path) -> None:
 
 def as_line(record: Record) -> bytes:
     text = json.dumps(_as_json(record), ensure_ascii=False)
-    # Half a surrogate pair has no UTF-8, and Python's escape for it is JSON's too.
+    # A lone surrogate cannot be encoded as UTF-8. Python's backslash escape for it is valid JSON.
     return f"{text.translate(_LINE_BREAKS)}\n".encode(errors="backslashreplace")
 
 
 def _as_json(value: Any) -> Any:
-    """JSON lacks NaN and the infinities, and many of Parquet's types."""
+    """Convert the values that JSON cannot hold: NaN, the infinities, and many of Parquet's
+    types."""
     match value:
         case str() | int() | None:
             return value

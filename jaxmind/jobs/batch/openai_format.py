@@ -23,14 +23,15 @@ _ID_PREFIX = "batch_req_"
 @dataclass(frozen=True)
 class OpenAIFormat:
     sampling: Mapping[str, Any]
-    model: str  # The one that answers, whichever a row asks for.
+    model: str  # The model that the job runs. Responses name it, whichever model a row asks for.
 
     @staticmethod
     def fits(row: Row) -> bool:
         return isinstance(row.cells.get("body"), dict) and bool({"custom_id", "url"} & {*row.cells})
 
     def check(self, row: Row) -> None:
-        """Only `body` holds settings, so no column is in doubt."""
+        """Nothing to check: settings are only in `body`, so no column could be either data or a
+        setting."""
 
     def own_id(self, row: Row) -> object:
         return row.cells.get("custom_id")

@@ -1,7 +1,7 @@
-"""What the output holds so far, and whether that still stands under a changed command.
+"""Reads which rows the output already has, and decides whether a changed command may resume it.
 
-A change is accepted if every row that succeeded would come out the same. The rows that failed then
-run again, as do those that a smaller context had cut.
+A change is accepted if every row that succeeded would get the same result. The rows that failed
+then run again. If the context has grown, so do the rows that the old context cut short.
 """
 
 import json
@@ -47,7 +47,7 @@ class Progress:
     outcomes: bytearray  # By row number.
     earlier: JobState | None
     changes: dict[str, str]
-    # Upper bounds in tokens, among the rows that succeeded.
+    # Upper bounds in tokens on the length of a successful row, with and without its prompt.
     longest: int = 0
     longest_answer: int = 0
 
@@ -76,7 +76,7 @@ class Progress:
         return sum(map(self.outcomes.count, outcomes))
 
     def row_mask(self, *outcomes: Outcome) -> bytearray:
-        """For each row number, whether it has one of these."""
+        """For each row number, 1 if the row has one of these outcomes, and otherwise 0."""
         return self.outcomes.translate(bytes(code in outcomes for code in range(256)))
 
     @property
@@ -88,7 +88,8 @@ class Progress:
         return self.count(*_CUT)
 
     def check_changes(self, fingerprint: Fingerprint, context: int) -> None:
-        """`context` is the most tokens that the command lets a row have."""
+        """Raise ValueError if the command has changed in a way that could alter a successful row.
+        `context` is the most tokens that the new command allows in a row."""
         if not (self.earlier and self.changes and self.succeeded):
             return
         stored, changed = self.earlier.fingerprint, self.changes.keys()
@@ -98,7 +99,7 @@ class Progress:
             self._reject_changes()
         if "max_tokens" in changed:
             before, now = _max_tokens(stored), _max_tokens(fingerprint)
-            # Where the limit was unset, a chat in OpenAI's format had none.
+            # If max_tokens was unset, chats in OpenAI's format had no limit, so any limit is lower.
             may_cut_sooner = now < before or stored["settings"].get("max_tokens") == "unset"
             if may_cut_sooner and self.longest_answer > now:
                 self._reject_changes()
@@ -112,17 +113,20 @@ class Progress:
                 self._reject_changes()
 
     def has_work(self, context: int) -> bool:
-        """Whether to load the model, which alone shows how much of `context` the pool holds."""
+        """Whether any row may need to run. If `context` has grown, the model must be loaded to
+        learn how much of it fits in the KV pool."""
         may_grow = self.earlier is not None and context > self.earlier.context_tokens
         return self.count(Outcome.TO_DO, *self._to_retry(may_grow)) > 0
 
     def requeue_rows(self, context: int) -> None:
-        """Takes out the records of the rows that run again, with this context in force."""
+        """Remove the records of the rows that must run again, and mark them as to do. `context` is
+        the loaded engine's `max_model_len`."""
         if not self.earlier:
             return
         before = self.earlier.context_tokens
         if context < before and self.succeeded:
-            # Left to the pool, the context varies a little from one machine to the next.
+            # Without max_model_len the pool's size sets the context, which then varies a little
+            # between machines. Accept a smaller one if every finished row fits in it.
             left_to_pool = self.earlier.fingerprint["settings"].get("max_model_len") is None
             if not left_to_pool or self.longest >= context:
                 raise ValueError(
@@ -145,7 +149,8 @@ class Progress:
         for line_number, line in self.journal.lines():
             try:
                 summary = self._summarize(line)
-                # A row that could not be read had no id of its own, and may have one now.
+                # The ids must match, except for a failed row after a change: if it could not be
+                # read before, its id was unknown.
                 is_ours = (
                     summary.number > 0
                     and self.outcomes[summary.number] == Outcome.TO_DO
@@ -171,6 +176,7 @@ class Progress:
         return self.row_format.summarize(json.loads(line))
 
     def _reads_the_same(self, before: ReadOptions) -> bool:
+        """Whether every successful row is parsed the same with the old options and the new."""
         now, paths = self.job.reading, self.job.inputs
         pairs = zip_longest(before.open(paths).rows(), now.open(paths).rows())
         succeeded = self.row_mask(Outcome.COMPLETE, *_CUT)[1:]
@@ -210,10 +216,10 @@ def _max_tokens(fingerprint: Fingerprint) -> float:
 
 
 def _parsed_repr(row: Row | None, parser: RowParser) -> str | None:
-    """As text, in which NaN equals itself."""
+    """The row as it is parsed, for comparison. It is a repr, so that NaN equals NaN."""
     if row is None:
         return None
     try:
         return repr((row.cells, parser.select(row.cells, row.layout)))
-    except INPUT_FAULTS:  # No plain row.
+    except INPUT_FAULTS:  # It is not a valid row of the plain format.
         return repr(row.cells)

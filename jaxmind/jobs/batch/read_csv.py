@@ -12,14 +12,15 @@ from jaxmind.protocol.columns import find_columns
 from jaxmind.validation import brief
 
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 20  # Lines, which leaves room for a title and notes above it.
+_HEADER_WITHIN = 20  # The header must be within this many lines. A title or notes may be above it.
 
 
 def read_csv(text: TextIO, usual_delimiter: str, prompt_columns: tuple[str, ...]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     lines = _Lines(text)
     header_line, delimiter = _find_header(lines, usual_delimiter + _DELIMITERS, prompt_columns)
-    # Spaces can be part of a prompt, unless the header shows that they pad every cell.
+    # Keep leading spaces, which may be part of a prompt, unless the header has a space after every
+    # delimiter.
     padded = header_line.count(f"{delimiter} ") == header_line.count(delimiter) > 0
     records = csv.reader(
         chain([header_line], lines), delimiter=delimiter, skipinitialspace=padded, strict=True
@@ -34,11 +35,13 @@ def read_csv(text: TextIO, usual_delimiter: str, prompt_columns: tuple[str, ...]
             return
         except csv.Error as error:
             fault = f"a quote is out of place ({error}): quote the cell, and double those inside"
-            if lines.number > line:  # It has swallowed lines that may be rows of their own.
+            # The open quote took in later lines, which may be separate rows.
+            if lines.number > line:
                 raise ValueError(f"line {line}: {fault}") from None
             yield Row(line, error=fault)
         else:
-            repeats_header = len(header) > 1 and cells == header  # As in files that were joined.
+            # Concatenated files repeat their header.
+            repeats_header = len(header) > 1 and cells == header
             if line <= _HEADER_WITHIN and _is_a_better_header(cells, header, prompt_columns):
                 raise ValueError(
                     f"line {line} looks like the header, and so does an earlier one: "
@@ -49,14 +52,16 @@ def read_csv(text: TextIO, usual_delimiter: str, prompt_columns: tuple[str, ...]
                     f"line {line}: a quote joins lines that look like rows of their own: "
                     "quote the cells that hold quotes, and double those inside"
                 )
-            # A lone empty cell is a missing prompt. Spreadsheets end in rows of many.
+            # Skip rows of several empty cells, which spreadsheets leave at the end. A single empty
+            # cell is a row whose prompt is missing.
             is_row = cells == [""] or any(cell.strip() for cell in cells)
             if is_row and not repeats_header:
                 yield _row(line, names, cells)
 
 
 class _Lines:
-    """Stops at the limit on a row, which quoted line breaks can spread over many lines."""
+    """Iterates over lines, and raises once a row exceeds MAX_ROW_SIZE. A row can span many lines,
+    since a quoted cell may contain line breaks."""
 
     def __init__(self, text: TextIO) -> None:
         self._text, self.number = text, 0
@@ -101,8 +106,9 @@ def _find_header(lines: _Lines, delimiters: str, wanted: tuple[str, ...]) -> tup
 
 
 def _is_a_better_header(cells: list[str], header: list[str], wanted: tuple[str, ...]) -> bool:
-    """A title may happen to name a prompt column too."""
-    if len(header) == len(cells) == 1:  # Such a title has not shown the delimiter.
+    """Whether `cells` is the real header, and `header` only a title that names a prompt column."""
+    # A one-cell title does not reveal the delimiter, so try the others.
+    if len(header) == len(cells) == 1:
         cells = re.split("[;\t|]", cells[0])
     named = [name for name in header if name.strip()]
     candidate = [cell for cell in cells if cell.strip()]
@@ -110,7 +116,8 @@ def _is_a_better_header(cells: list[str], header: list[str], wanted: tuple[str, 
 
 
 def _quote_spans_rows(cells: list[str]) -> bool:
-    """Many tools write TSV without quoting, and then a prompt's own quotes can span rows."""
+    """Whether a quoted cell seems to contain whole rows. Many tools write TSV without quoting, so a
+    quote in a prompt can be misread as opening a cell that runs over several rows."""
     text = "".join(cells)
     tabs, line_breaks = text.count("\t"), text.count("\n")
     has_tabs_of_whole_rows = tabs > 0 and tabs == line_breaks * (len(cells) - 1)

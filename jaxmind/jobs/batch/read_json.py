@@ -1,4 +1,4 @@
-"""Reads JSON Lines and JSON arrays, never holding more than twice the limit on a row."""
+"""Reads JSON Lines and JSON arrays, with at most twice MAX_ROW_SIZE characters in memory."""
 
 import json
 import re
@@ -10,13 +10,14 @@ from jaxmind.jobs.batch.rows import MAX_ROW_SIZE, TOO_LARGE, Row, encoding_fault
 from jaxmind.validation import brief
 
 _SPACE, _ARRAY_START = re.compile(r"\s*"), re.compile(r'\s*\[\s*[{"\]]')
-# Within one array, a comma would have to come between the two lines.
+# A line that is a whole array, followed by another value. That is JSON Lines: inside one array
+# there would be a comma between them.
 _TWO_ROWS = re.compile(r"\s*\[.*\][^\S\n]*\n[\s\ufeff]*[{\[]")
 _PEEK_CHARS = 4096
 
 
 def read_json(text: TextIO) -> Iterator[Row]:
-    """People save lines as .json and arrays as .jsonl, so the opening decides."""
+    """The content decides the format, because people save lines as .json and arrays as .jsonl."""
     start_of_file = text.read(_PEEK_CHARS)
     is_array = _ARRAY_START.match(start_of_file) and not _TWO_ROWS.match(
         start_of_file + text.read(MAX_ROW_SIZE)
@@ -31,7 +32,8 @@ def _read_lines(text: TextIO) -> Iterator[Row]:
             while line and not line.endswith("\n"):
                 line = text.readline(MAX_ROW_SIZE)
             yield Row(number, error=TOO_LARGE)
-        elif line := line.lstrip("\ufeff").strip():  # Joining files leaves their BOMs inside.
+        # Concatenated files may have a BOM at the start of any line.
+        elif line := line.lstrip("\ufeff").strip():
             try:
                 yield _row(number, _DECODER.decode(line), line)
             except (ValueError, RecursionError) as error:
@@ -39,7 +41,7 @@ def _read_lines(text: TextIO) -> Iterator[Row]:
 
 
 def _read_array(buffer: "_TextBuffer") -> Iterator[Row]:
-    """Past a mistake in an array nothing can be told apart, so that refuses the whole file."""
+    """After a syntax error in an array the rows cannot be separated, so the file is rejected."""
     buffer.take("[")
     while buffer.peek() not in ("]", ""):
         yield buffer.row()
@@ -53,7 +55,8 @@ def _read_array(buffer: "_TextBuffer") -> Iterator[Row]:
 
 
 class _TextBuffer:
-    """A stretch of the text that reaches at least one whole row past the place being read."""
+    """A sliding buffer over the text. It holds at least MAX_ROW_SIZE characters after the read
+    position, unless the text ends sooner."""
 
     def __init__(self, text: TextIO) -> None:
         self._text = text
@@ -74,6 +77,7 @@ class _TextBuffer:
                 return self._chars[self._position : self._position + 1]
 
     def take(self, mark: str) -> bool:
+        """Consume `mark` if it comes next, and return whether it did."""
         found = self.peek() == mark
         if found:
             self._position += 1
@@ -117,7 +121,7 @@ def _not_json(source: str, error: Exception) -> str:
 
 
 class _ObjectWithDuplicateKey(dict[str, Any]):
-    """An object of which `json` would silently drop a value."""
+    """An object that has a key twice. `json` would silently keep only the last value."""
 
     repeated: str
 

@@ -17,7 +17,7 @@ def read_parquet(file: IO[bytes]) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
-        # Without a buffer of its own, Arrow would read each row group whole.
+        # Without `buffer_size`, Arrow would read each row group into memory at once.
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         _check(table)
         numbers = count(1)
@@ -32,7 +32,7 @@ def read_parquet(file: IO[bytes]) -> Iterator[Row]:
 
 
 def _convert(batch: Any) -> list[dict[str, Any] | str]:
-    """Each row's cells, or what is wrong with it."""
+    """Each row's cells, or an error message. If the batch fails, its rows are tried one by one."""
     fault = f"the row is {_TOO_LARGE}"
     if batch.nbytes <= MAX_ROW_SIZE:
         try:
@@ -47,7 +47,8 @@ def _convert(batch: Any) -> list[dict[str, Any] | str]:
 def _check(table: Any) -> None:
     if len(set(names := table.schema_arrow.names)) < len(names):
         raise ValueError(f"two of the columns {', '.join(names)} share a name: rename one")
-    # Arrow decodes whole pages, and only the groups' sizes are known before it does.
+    # Arrow decodes whole pages, so a huge row cannot be skipped. Only the size of each row group is
+    # known before decoding.
     for index in range(table.num_row_groups):
         group = table.metadata.row_group(index)
         if group.total_byte_size > max(group.num_rows, 1) * MAX_ROW_SIZE:

@@ -1,4 +1,4 @@
-"""What every reader yields."""
+"""The Row that every reader yields, and the limits that all readers share."""
 
 import re
 from dataclasses import dataclass, field
@@ -9,24 +9,24 @@ from jaxmind.protocol.columns import Layout
 MAX_ROW_SIZE = 4_000_000  # In characters; for Parquet, in bytes.
 
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_SIZE:,} characters"
-# Bytes that did not decode arrive as these surrogates, so that they spoil their own row alone.
+# Undecodable bytes are read as these surrogates, so that only their own row fails.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
 @dataclass(frozen=True)
 class Row:
-    line: int  # Where it starts. For Parquet, its number.
+    line: int  # The line where the row starts. For Parquet, the row's number.
     cells: dict[str, Any] = field(default_factory=dict)
     error: str | None = None  # Why it could not be read.
     layout: Layout = "json"
-    file: str | None = None  # Only in a job with several.
+    file: str | None = None  # Set only if the job has several input files.
 
     @property
     def place(self) -> str:
         return f"line {self.line}" + (f" of {self.file}" if self.file else "")
 
     def where(self) -> dict[str, Any]:
-        """The same as the fields of an error record."""
+        """The row's location, as fields of an error record."""
         return {"line": self.line} | ({"file": self.file} if self.file else {})
 
 

@@ -37,7 +37,7 @@ class Job:
     output: Path
     reading: ReadOptions = field(default_factory=ReadOptions)
     settings: Mapping[str, Any] = field(default_factory=dict)  # Only those that were given.
-    sampling: Mapping[str, Any] = field(default_factory=dict)  # Likewise.
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # Only the fields that were given.
     shard: int = 0
     shards: int = 1
 

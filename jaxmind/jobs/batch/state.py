@@ -1,4 +1,5 @@
-"""The file beside the output that says whose it is. It is written whole, before any result."""
+"""The state file beside the output, which identifies the job that wrote it. It is written
+atomically, before any result."""
 
 import json
 import os
@@ -13,13 +14,14 @@ FORMAT_VERSION = 2
 
 @dataclass(frozen=True)
 class JobState:
-    format_version: int  # A job keeps the one that it began with.
+    format_version: int  # A resumed job keeps the version that it began with.
     fingerprint: Fingerprint
-    context_tokens: int  # `max_model_len` as it was in force: a small KV pool lowers it.
+    context_tokens: int  # The engine's actual `max_model_len`, which a small KV pool lowers.
 
 
 def earlier_state(output: Path) -> JobState | None:
-    """An empty output has nothing to lose, and is anyone's."""
+    """The state of the job that wrote `output`. None if the output is missing or empty: any job may
+    then use it."""
     state = _read_state(output)
     if not (output.is_file() and output.stat().st_size):
         return None

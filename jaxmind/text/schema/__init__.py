@@ -1,1 +1,1 @@
-"""JSON Schemas: what of one can guide decoding, and the check of the rest."""
+"""Splits a JSON Schema into a part that guides decoding, and a check of the finished value."""

@@ -1,6 +1,7 @@
 """Checks a finished value against a schema, for the keywords that could not guide its decoding.
 
-This runs on the engine's loop, so it has a time limit, and no keyword may outlast that by much.
+The check blocks the engine's loop, so it has a time limit. The limit is tested between keywords, so
+no single keyword may run for long.
 """
 
 import json
@@ -20,17 +21,18 @@ from jaxmind.validation import brief
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-MAX_SECONDS = 0.5  # Of the thread's own time, so that a busy machine changes no verdict.
+MAX_SECONDS = 0.5  # In the thread's CPU time, so that load on the machine does not change results.
 _MAX_MESSAGE = 200
 
-KeywordCheck = Callable[[Any, Any, Any, Node], Any]  # Of a validator, a rule, a value and a schema.
+# jsonschema calls this with the validator, the keyword's value, the value to check and the schema.
+KeywordCheck = Callable[[Any, Any, Any, Node], Any]
 
 _deadline: ContextVar[float] = ContextVar("deadline")
 
 
 class SchemaCheck:
     def __init__(self, schema: Node) -> None:
-        """`schema` is in normal form."""
+        """`schema` must come from `normal_form.read_schema`."""
         try:
             from referencing import Registry
 
@@ -40,12 +42,13 @@ class SchemaCheck:
         keywords: set[str] = set()
         for part in (schema, *schema["$defs"].values()):
             _collect_keywords(part, keywords)
-        # jsonschema would match those patterns itself, with no limit on the time.
+        # For this pair jsonschema would match the patterns itself, with no time limit.
         if {"unevaluatedProperties", "patternProperties"} <= keywords:
             raise ValueError(
                 "unevaluatedProperties cannot go with patternProperties: use additionalProperties"
             )
-        self._validator = validator(schema, registry=Registry())  # An empty one fetches nothing.
+        # An empty registry stops jsonschema from fetching remote references.
+        self._validator = validator(schema, registry=Registry())
 
     def fault(self, text: str) -> str | None:
         """What is wrong with a JSON text, if anything."""
@@ -64,7 +67,7 @@ class SchemaCheck:
 
 
 def _collect_keywords(schema: Any, keywords: set[str]) -> Any:
-    """Gather the keywords in use, and refuse now what could never be checked."""
+    """Add the schema's keywords to `keywords`. Raises now for a pattern that does not compile."""
     if isinstance(schema, dict):
         keywords.update(schema)
         for pattern in (schema.get("pattern", ""), *schema.get("patternProperties", ())):
@@ -87,9 +90,9 @@ def _validator_class() -> Any:
     ours = {
         "pattern": rule_for("string", _matches),
         "format": rule_for("string", _has_format),
-        # jsonschema's compares every pair of objects.
+        # jsonschema's own check compares every pair of objects, which takes quadratic time.
         "uniqueItems": rule_for("array", lambda items, unique: not unique or are_distinct(items)),
-        # In floats, 0.07 is no multiple of 0.01.
+        # jsonschema's own check uses floats, in which 0.07 is not a multiple of 0.01.
         "multipleOf": rule_for("number", _is_multiple),
         "patternProperties": _pattern_properties,
         "additionalProperties": _additional_properties,
@@ -152,14 +155,14 @@ def _has_format(text: str, name: str) -> bool:
         return matcher.consume_tokens(list(json.dumps(text).encode())) and matcher.is_accepting()
     try:
         CHECKED_FORMATS[name](text)
-    except Exception:  # Each has errors of its own.
+    except Exception:  # Each format's parser raises its own types of error.
         return False
     return True
 
 
 @cache
 def _format_matcher(name: str) -> "LLMatcher":
-    """So that a format means here just what it means while decoding."""
+    """llguidance's matcher for a format, so that the check accepts exactly what decoding allows."""
     from llguidance import LLMatcher, LLTokenizer
 
     grammar = LLMatcher.grammar_from_json_schema({"type": "string", "format": name})

@@ -1,7 +1,7 @@
-"""Closes objects: one that lists properties gets no others, unless its schema allows them.
+"""Closes objects: if a schema lists properties, the output gets no others unless it allows them.
 
-Several schemas may describe one object, through `allOf` or a `$ref` with siblings. Each must leave
-room for the properties that the others, its *partners*, name.
+Several schemas may describe one object, through `allOf` or a `$ref` with sibling keywords. They are
+called each other's *partners*. Each must also allow the properties that its partners name.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,11 +20,13 @@ _STRUCTURE_KEYWORDS = {
     "required",
 }
 _STRUCTURE_KEYWORDS |= {"contains", "dependentRequired", "minProperties"}
-_COMPOUND_LITERAL: Node = {"const": {}}  # Stands for any part of a const or an enum.
+# A placeholder partner for values inside a const or an enum. It stops them from being closed.
+_COMPOUND_LITERAL: Node = {"const": {}}
 
 
 def closing_keywords(node: Node, partners: Sequence[Node]) -> Node:
-    """The keywords to lay over a schema, so that it allows only what it or a partner names."""
+    """The keywords to add to `node`, so that it allows only the properties that it or a partner
+    names. Empty if the object must stay open."""
     lists_keys = "properties" in node or any(node.get("patternProperties", {}).values())
     if not lists_keys or "additionalProperties" in node:
         return {}
@@ -44,12 +46,13 @@ def closing_keywords(node: Node, partners: Sequence[Node]) -> Node:
 
 
 def is_partner(node: Node) -> bool:
-    """Whether a schema's own keywords say anything about the parts of a value."""
+    """Whether a schema's own keywords constrain the properties or items of a value."""
     return not _STRUCTURE_KEYWORDS.isdisjoint(node) or _has_compound_literals(node)
 
 
 def inner_schemas(partner: Node, name: str | None) -> Iterator[Schema]:
-    """Those that may apply to the property `name` of the partner's value, or to any other part."""
+    """The subschemas of `partner` that may apply to the property `name`. With `name=None`, those
+    that may apply to an item or to an unlisted property."""
     if name in partner.get("properties", ()):
         yield partner["properties"][name]
     else:
@@ -60,7 +63,8 @@ def inner_schemas(partner: Node, name: str | None) -> Iterator[Schema]:
 
 
 def own_inner_partners(node: Node) -> Iterator[Schema]:
-    """Those that a schema applies to a part of its value beside that part's own schema."""
+    """The extra schemas that `node` applies to its items or properties, beside their own
+    schemas."""
     if "contains" in node:
         yield node["contains"]
     if _has_compound_literals(node):
@@ -68,5 +72,5 @@ def own_inner_partners(node: Node) -> Iterator[Schema]:
 
 
 def _has_compound_literals(node: Node) -> bool:
-    """A const or an enum already says which keys there are."""
+    """Whether a const or an enum lists objects or arrays, and so already fixes their keys."""
     return any(isinstance(value, dict | list) for value in literals(node) or ())

@@ -8,8 +8,9 @@ from typing import Any
 
 logger = logging.getLogger(__name__)
 
-GUIDED_FORMATS = ("duration", "email", "hostname", "ipv4", "ipv6", "uri")  # By llguidance.
-# These raise for a finished string that is wrong.
+# llguidance enforces these while decoding.
+GUIDED_FORMATS = ("duration", "email", "hostname", "ipv4", "ipv6", "uri")
+# These are checked at the end. Each function raises if the string is invalid.
 CHECKED_FORMATS: dict[str, Callable[[str], object]] = {
     "regex": re.compile,
     "ipv4network": ipaddress.IPv4Network,
@@ -19,13 +20,13 @@ CHECKED_FORMATS: dict[str, Callable[[str], object]] = {
     "ipvanyinterface": ipaddress.ip_interface,
 }
 _ANY_STRING = ("binary", "password", "path", "file-path", "directory-path")
-# Each value of the second is a value of the first.
+# Each key is replaced by a stricter format, whose strings are all valid for the key too.
 _NARROWED = {"iri": "uri", "idn-email": "email", "name-email": "email", "idn-hostname": "hostname"}
 
 _HEX = "[0-9a-fA-F]"
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _MULTIPLE_OF_4 = "(0[48]|[2468][048]|[13579][26])"
-# llguidance's own allow February 29 in any year, and second 60 in any minute.
+# llguidance's own date and time formats allow February 29 in any year, and second 60 in any minute.
 _DATE = (
     f"({_YEAR}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)"
     f"|(0[13578]|1[02])-31)|([0-9]{{2}}{_MULTIPLE_OF_4}|{_MULTIPLE_OF_4}00)-02-29)"
@@ -73,7 +74,8 @@ _UNIONS = {
 
 
 def expand_format(node: dict[str, Any]) -> None:
-    """Replace a schema's format by other keywords, unless it is guided or checked by name."""
+    """Replace `format` with equivalent keywords, in place. It stays if it is in `GUIDED_FORMATS` or
+    `CHECKED_FORMATS`."""
     if (name := node.pop("format", None)) is None or "string" not in node.get("type", "string"):
         return
     name = _NARROWED.get(name, name)

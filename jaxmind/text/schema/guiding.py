@@ -1,4 +1,7 @@
-"""Rewrites a schema into one that llguidance can follow, and notes whether that lost anything."""
+"""Rewrites a schema into one that llguidance can follow, and reports whether any rule was lost.
+
+`closing.py` explains what a schema's partners are.
+"""
 
 import json
 from collections.abc import Iterable
@@ -16,31 +19,33 @@ from jaxmind.text.schema.normal_form import BOUNDS, DEFS, Node, Schema, map_subs
 from jaxmind.text.schema.patterns import guiding_pattern
 from jaxmind.text.schema.unions import are_distinct, are_exclusive, literals
 
-# llguidance refuses these, so only the finished value can be held to them.
+# llguidance rejects these keywords, so they can only be checked on the finished value.
 _UNGUIDED = {"not", "if", "then", "else", "contains", "minContains", "maxContains", "uniqueItems"}
 _UNGUIDED |= {"dependentRequired", "dependentSchemas", "propertyNames"}
 _UNGUIDED |= {"unevaluatedItems", "unevaluatedProperties"}
-_IN_PLACE = ("$ref", "allOf", "anyOf", "oneOf")  # Their schemas apply to the value itself.
+# These keywords' schemas apply to the value itself, not to its properties or items.
+_IN_PLACE = ("$ref", "allOf", "anyOf", "oneOf")
 _EXACT_INTEGERS = 2**53  # llguidance holds numbers as floats.
-_MAX_BOUND = 10**18  # llguidance cannot spell a range whose ends outgrow 64 bits.
-_MAX_ENUMERATED_ITEMS = 5  # Five members make 326 arrays.
-_MAX_STEPS = 1_000_000  # Partners can multiply. This is a second or two.
+_MAX_BOUND = 10**18  # llguidance cannot compile a range whose bounds do not fit in 64 bits.
+_MAX_ENUMERATED_ITEMS = 5  # Five values give 326 arrays without repeats.
+# Partners can multiply at each level of nesting. This many steps take a second or two.
+_MAX_STEPS = 1_000_000
 
 
 class GuidingSchema(NamedTuple):
     schema: Node
-    is_exact: bool  # Whether every value that it allows is valid under the original.
+    is_exact: bool  # Whether every value that `schema` allows is valid under the original.
 
 
 class _Context(NamedTuple):
-    """What else is asked of the value that a schema describes."""
+    """The constraints that other schemas put on the value that a schema describes."""
 
     partners: tuple[Node, ...] = ()
     tags: tuple[str, ...] = ()  # The discriminators of the unions that the schema is a branch of.
 
 
 def guiding_schema(root: Node) -> GuidingSchema:
-    """`root` is in normal form."""
+    """`root` must come from `normal_form.read_schema`."""
     return _Rewriter(root["$defs"]).run(root)
 
 
@@ -48,7 +53,7 @@ class _Rewriter:
     def __init__(self, defs: dict[str, Schema]) -> None:
         self._defs = defs
         self._is_exact, self._steps = True, 0
-        # A definition is rewritten once for each kind of place that refers to it.
+        # A definition is rewritten once for each distinct context that refers to it.
         self._uses: list[tuple[Schema, _Context]] = []
         self._numbers: dict[object, int] = {}
 
@@ -64,7 +69,8 @@ class _Rewriter:
         self._count_steps(1 + len(context.partners))
         groups = self._groups_in_place(node)
         own = [node] if is_partner(node) else []
-        # A lone group, such as a bare $ref, is nobody's partner.
+        # The partners that each group contributes. If there is only one group and the node adds no
+        # structure, as with a bare $ref, no schema needs them.
         nested = [
             (key, partner)
             for key, group in groups.items()
@@ -94,12 +100,12 @@ class _Rewriter:
 
         partners = [*context.partners, *(partner for _, partner in nested)]
         rest = self._rewrite_own(node, partners, tags)
-        # Properties are written in the order in which the keywords name them.
+        # llguidance writes properties in the order of the keywords that list them, so keep it.
         first = next((key for key in node if key in (*_IN_PLACE, "properties")), None)
         return rest | applied if first == "properties" else applied | rest
 
     def _rewrite_own(self, node: Node, partners: list[Node], tags: tuple[str, ...]) -> Node:
-        """The keywords that do not apply other schemas in place."""
+        """Rewrite all of a node's keywords except those in `_IN_PLACE`."""
 
         def rewrite_part(schema: Schema, name: str | None = None) -> Schema:
             self._count_steps(len(partners))
@@ -116,7 +122,8 @@ class _Rewriter:
         for keyword, value in closing_keywords(node, partners).items():
             self._count_steps(len(value or ()))
             out[keyword] = (value | out.get(keyword, {})) if value else value
-        # pydantic needs the tag, but lists it as optional if it has a default.
+        # Require a union's discriminator. pydantic needs it to parse the value, but lists it as
+        # optional if it has a default.
         if present := [tag for tag in tags if tag in node.get("properties", ())]:
             out["required"] = list(dict.fromkeys([*out.get("required", ()), *present]))
 
@@ -137,7 +144,7 @@ class _Rewriter:
         return out
 
     def _guide_property_names(self, node: Node, out: Node) -> bool:
-        """Say `propertyNames` in other keywords, if that can be done. True if it is all said."""
+        """Express `propertyNames` with other keywords in `out`. Returns whether that is exact."""
         keys = self._resolve_ref(node["propertyNames"])
         rules = {keyword: rule for keyword, rule in keys.items() if keyword != "type"}
         if not rules:
@@ -160,7 +167,8 @@ class _Rewriter:
         return rules == {"pattern": pattern}
 
     def _guide_unique_items(self, node: Node, out: Node) -> bool:
-        """Spell out every array of different items, if there are few. True if it is all said."""
+        """Express `uniqueItems` as an enum of all valid arrays in `out`, if there are few. Returns
+        whether that is exact."""
         if not node["uniqueItems"]:
             return True
         members = literals(self._resolve_ref(node.get("items", True)))
@@ -183,7 +191,8 @@ class _Rewriter:
         return {"$ref": f"{DEFS}{self._numbers[key]}"}
 
     def _partners_in(self, schemas: Iterable[Schema]) -> list[Node]:
-        """Those that shape a value, among these schemas and all that they apply in place."""
+        """The schemas that constrain a value's properties or items, among `schemas` and all that
+        they reach through $ref, allOf and the like."""
         found, seen, waiting = [], set(), list(schemas)
         for schema in waiting:
             self._count_steps(1)
@@ -196,8 +205,8 @@ class _Rewriter:
         return found
 
     def _groups_in_place(self, node: Node) -> dict[str | int, list[Schema]]:
-        """The schemas that apply to a node's own value. Those in one group are alternatives, and
-        each of an allOf is a group of its own, under its index."""
+        """The schemas that apply to the node's value itself, in groups of alternatives. The key is
+        the keyword, except that each member of an allOf is its own group, keyed by its index."""
         groups: dict[str | int, list[Schema]] = {}
         for keyword, value in node.items():
             if keyword == "$ref":
@@ -216,7 +225,7 @@ class _Rewriter:
         return self._defs[node["$ref"].removeprefix(DEFS)]
 
     def _resolve_ref(self, schema: Schema) -> Node:
-        """What a bare $ref stands for. True and false are read as schemas that say nothing."""
+        """The target of a schema that has only a $ref. The schemas true and false give {}."""
         while isinstance(schema, dict) and schema.keys() == {"$ref"}:
             self._count_steps(1)
             schema = self._target(schema)
@@ -229,7 +238,7 @@ class _Rewriter:
 
 
 def _guide_string(out: Node) -> bool:
-    """Loosen a format or a pattern that llguidance lacks. True if there was none."""
+    """Drop or loosen a format or pattern that llguidance lacks. Returns True if nothing changed."""
     is_exact = out.get("format") not in CHECKED_FORMATS
     if not is_exact:
         del out["format"]
@@ -240,7 +249,8 @@ def _guide_string(out: Node) -> bool:
 
 
 def _guide_property_count(out: Node, partners: list[Node]) -> bool:
-    """Drop a count of properties that llguidance cannot keep. True if it keeps them all."""
+    """Drop minProperties and maxProperties if llguidance cannot enforce them. Returns True if
+    decoding enforces them exactly."""
     counts = {key: out[key] for key in ("minProperties", "maxProperties") if key in out}
     if not counts:
         return True
@@ -248,16 +258,18 @@ def _guide_property_count(out: Node, partners: list[Node]) -> bool:
     all_required = out.get("properties", {}).keys() <= set(out.get("required", ()))
     is_simple = all_required or (is_closed and max(counts.values()) <= 1)
     if is_simple and not any("properties" in partner for partner in partners):
-        return is_closed or counts.get("minProperties", 0) <= 1  # It would count a key twice.
+        # In an open object a key may be repeated, and llguidance would count it twice.
+        return is_closed or counts.get("minProperties", 0) <= 1
     for key in counts:
         del out[key]
     return False
 
 
 def _guide_range(out: Node) -> bool:
-    """Drop bounds that are too far out, such as those of int64 or float32. True if none was."""
+    """Drop bounds that are too large, such as int64's or float32's. Returns True if none was."""
     far = [key for key in ("minimum", "exclusiveMinimum") if out.get(key, 0) < -_MAX_BOUND]
-    if out.get("type") != "integer":  # An integer's upper bound compiles, and ends its digits.
+    # An integer's upper bound is kept: it does compile, and it limits the number of digits.
+    if out.get("type") != "integer":
         far += [key for key in ("maximum", "exclusiveMaximum") if out.get(key, 0) > _MAX_BOUND]
     for key in far:
         del out[key]

@@ -57,7 +57,7 @@ def map_subschemas(keyword: str, value: Any, change: Callable[[Any], Schema]) ->
 
 
 class _References:
-    """Makes a definition of each target of a `$ref`."""
+    """Normalises a schema, and moves the target of every `$ref` into the root's `$defs`."""
 
     def __init__(self, document: Any) -> None:
         self._document = document
@@ -65,14 +65,15 @@ class _References:
         self._bases: dict[int, str] = {}  # What each object's references are relative to.
         self._targets: list[Any] = []
         self._numbers: dict[int, int] = {}
-        # After draft 4, "id" is no keyword, and people use it as a label.
+        # "id" is a keyword only in draft 4. In later drafts people use it as a label.
         draft = str(document.get("$schema")) if isinstance(document, dict) else ""
         self._id_keyword = "id" if "draft-04" in draft else "$id"
         self._index(document, "")
 
     def read(self) -> Node:
         root = self._normalise(self._document)
-        # The list grows meanwhile. Recursion could not follow a long chain of references.
+        # `_normalise` appends to `_targets` during this loop. Recursion would overflow the stack on
+        # a long chain of references.
         defs = {str(number): self._normalise(target) for number, target in enumerate(self._targets)}
         return (root if isinstance(root, dict) else {"allOf": [root]}) | {"$defs": defs}
 
@@ -115,7 +116,8 @@ class _References:
                 self._targets.append(target)
             node["$ref"] = f"{DEFS}{self._numbers[id(target)]}"
         expand_format(node)
-        return False if node.get("not") in (True, {}) else node  # As zod writes "never".
+        # zod writes "never" as {"not": {}}.
+        return False if node.get("not") in (True, {}) else node
 
     def _resolve(self, reference: str, base: str) -> Any:
         # urljoin would drop a base such as urn:x.
@@ -137,7 +139,7 @@ class _References:
 
 
 def _modernise(schema: Node) -> Node:
-    """Older drafts' ways to say the same."""
+    """A copy with the keywords of older drafts translated to those of draft 2020-12."""
     node = dict(schema)
     if isinstance(node.get("required"), bool):  # Draft 3 marks the property itself.
         del node["required"]

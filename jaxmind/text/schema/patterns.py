@@ -1,4 +1,4 @@
-"""Fits the regular expressions of JSON Schema, which are JavaScript's, to our two matchers."""
+"""Adapts JSON Schema's regular expressions, which are JavaScript's, to llguidance and Python."""
 
 import re
 
@@ -15,13 +15,14 @@ def guiding_pattern(pattern: str) -> str | None:
 
 
 def python_pattern(pattern: str) -> str:
-    """Python's $ would also match before a final newline, and its \\d any script's digits."""
+    """Keep JavaScript's meaning. In Python, $ also matches before a final newline, and \\d and \\w
+    also match characters outside ASCII."""
     changes = {"$": r"\Z", r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]"}
     return "".join(changes.get(part, part) for part in _PART.findall(pattern))
 
 
 def _without_assertions(pattern: str) -> str:
-    kept, depth = [], 0  # Of the parentheses within a look-around.
+    kept, depth = [], 0  # `depth` counts the open parentheses inside a look-around.
     for part in _PART.findall(pattern):
         if part.startswith("(?") or (depth and part == "("):
             depth += 1

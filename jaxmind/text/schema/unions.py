@@ -1,15 +1,16 @@
-"""Tells JSON values apart, and the branches of a `oneOf`."""
+"""Compares JSON values, and decides whether the branches of a `oneOf` exclude each other."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from jaxmind.text.schema.normal_form import Node, Schema
 
-ResolveRef = Callable[[Schema], Node]  # Gives the schema that a bare $ref stands for.
+ResolveRef = Callable[[Schema], Node]  # Returns the target of a schema that has only a $ref.
 
 
 def are_exclusive(branches: list[Schema], resolve_ref: ResolveRef, tag: str | None) -> bool:
-    """True only if no value can match two branches. A branch that lists `tag` requires it."""
+    """True only if no value can match two branches. `tag` is the union's discriminator, which
+    counts as required in every branch that lists it."""
     nodes = [resolve_ref(branch) for branch in branches]
     if _are_disjoint(map(literals, nodes)) or _are_disjoint(map(_types, nodes)):
         return True
@@ -36,7 +37,7 @@ def are_distinct(values: list[Any]) -> bool:
 
 
 def _hashable(value: Any) -> Hashable:
-    """Equal for JSON values that are equal: 1 is 1.0, but not true."""
+    """A key that follows JSON's equality: 1 equals 1.0, but does not equal true."""
     if isinstance(value, dict):
         return frozenset((key, _hashable(item)) for key, item in value.items())
     if isinstance(value, list):
@@ -52,7 +53,7 @@ def _types(node: Node) -> list[str] | None:
 
 
 def _are_disjoint(groups: Iterable[list[Any] | None]) -> bool:
-    """None stands for any value."""
+    """Whether no value is in two groups. A group of None means every value."""
     seen: set[Hashable] = set()
     for group in groups:
         if group is None or not seen.isdisjoint(values := set(map(_hashable, group))):
