@@ -36,8 +36,7 @@ class Workload:
 
     @property
     def tokens(self) -> int:
-        """The tokens that count towards throughput: the input's for prefill, otherwise the
-        output's."""
+        """The tokens that count as throughput: input for prefill, and otherwise output."""
         return sum(map(len, self.prompts)) if self.counts_input else sum(self.output_lens)
 
     def shifted(self, by: int) -> "Workload":
@@ -45,8 +44,7 @@ class Workload:
         return replace(self, prompts=[[(t + by) % HIGHEST_ID for t in p] for p in self.prompts])
 
     def for_warm_up(self, *, full_length: bool) -> "Workload":
-        """A workload to run before this one is timed. It leaves none of this one's prompts
-        cached."""
+        """A workload to run before timing this one. Its prompts differ, to avoid cache hits."""
         other = self.shifted(1)
         if full_length:
             return other

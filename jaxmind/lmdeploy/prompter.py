@@ -44,8 +44,7 @@ class Prompter:
         )
 
     def _render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
-        """Apply the chat template. If the last message is the assistant's, the model continues
-        it."""
+        """Apply the chat template. A final message from the assistant is left open to continue."""
         # LMDeploy's templates write the system markers even if there is no instruction.
         instruction = self._template.meta_instruction or (None if self._from_model else "")
         if instruction is not None and standard_role(messages[0]["role"]) != "system":

@@ -171,8 +171,7 @@ class ChatTemplate:
 
     @cached_property
     def _tokenizer_arguments(self) -> set[str]:
-        """The keywords that `apply_chat_template` uses itself, and does not pass to the
-        template."""
+        """The keywords that `apply_chat_template` takes itself, and the template never sees."""
         return {*inspect.signature(self._tokenizer.hf.apply_chat_template).parameters}
 
     @cached_property

@@ -79,8 +79,7 @@ def _rust_encoder(hf: Any) -> Callable[[str, bool], list[int]]:
 
 
 def _python_encoder(hf: Any) -> Callable[[str, bool], list[int]]:
-    """Deletes the marker in `_tokenize`, which transformers calls on the text between added
-    tokens."""
+    """Deletes the marker in `_tokenize`, which receives the text between added tokens."""
     patched = copy.copy(hf)
     patched._tokenize = lambda text, **options: hf._tokenize(text.replace(MARKER, ""), **options)
     return lambda text, add: patched.encode(text, add_special_tokens=add, verbose=False)

@@ -134,6 +134,5 @@ def _read_arguments(arguments: object) -> object:
 
 
 def _without_nulls(record: dict[str, Any]) -> dict[str, Any]:
-    """Drop null and NaN values. Clients and Arrow write null for an absent key; pandas writes
-    NaN."""
+    """Drop the values that mean an absent key: null from clients and Arrow, NaN from pandas."""
     return {key: value for key, value in record.items() if value is not None and value == value}

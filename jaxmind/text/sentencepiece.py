@@ -64,8 +64,7 @@ class SentencePieceTokenizer(PreTrainedTokenizer):
         return [table.get(token, b"") for token in range(max(table) + 1)]
 
     def encode_verbatim(self, text: bytes) -> list[int]:
-        """Encode with no normalisation and no leading space, as for text in the middle of an
-        output."""
+        """Encode with no normalisation and no leading space, as in the middle of an output."""
         ids = self._verbatim.encode(text)
         if b"".join(self.token_bytes[token] for token in ids) == text:
             return ids

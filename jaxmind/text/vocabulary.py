@@ -66,8 +66,7 @@ def list_token_bytes(tokenizer: Tokenizer, vocabulary: "LLTokenizer") -> list[by
 
 
 def _make_verbatim(spec: Spec) -> None:
-    """Drop every step that changes text, except the one that writes a space as SentencePiece's
-    ▁."""
+    """Drop every step that changes text, except SentencePiece's replacement of a space by ▁."""
     spaces = [step for step in _steps(spec["normalizer"]) if step.get("pattern") == {"String": " "}]
     spec["normalizer"] = {"type": "Sequence", "normalizers": spaces}
     spec |= {"padding": None, "truncation": None}

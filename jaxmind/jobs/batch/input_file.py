@@ -45,8 +45,7 @@ class InputFile:
         return status.st_size, status.st_mtime_ns
 
     def rows(self) -> Iterator[Row]:
-        """A bad row is yielded with its error. Raises ValueError if the file cannot be split into
-        rows."""
+        """A bad row has an `error`. Raises ValueError if the rows cannot be separated."""
         zipped = self.path.suffix.lower() == ".gz"
         try:
             with gzip.open(self.path) if zipped else self.path.open("rb") as file:

@@ -76,8 +76,7 @@ class Journal:
         self._file, self._torn_at = new_file, None
 
     def append(self, lines: bytes) -> None:
-        """Once this returns, the lines survive a kill. After `sync`, they survive a power cut
-        too."""
+        """The lines survive a kill once this returns, and a power cut once `sync` has run."""
         with self._writing():
             while lines:
                 lines = lines[self._file.write(lines) :]
@@ -124,8 +123,7 @@ def as_line(record: Record) -> bytes:
 
 
 def _as_json(value: Any) -> Any:
-    """Convert the values that JSON cannot hold: NaN, the infinities, and many of Parquet's
-    types."""
+    """Convert what JSON cannot hold: NaN, the infinities, and many of Parquet's types."""
     match value:
         case str() | int() | None:
             return value

@@ -30,8 +30,7 @@ class OpenAIFormat:
         return isinstance(row.cells.get("body"), dict) and bool({"custom_id", "url"} & {*row.cells})
 
     def check(self, row: Row) -> None:
-        """Nothing to check: settings are only in `body`, so no column could be either data or a
-        setting."""
+        """Settings are only in `body`, so no column can be mistaken for one."""
 
     def own_id(self, row: Row) -> object:
         return row.cells.get("custom_id")

@@ -63,8 +63,7 @@ def inner_schemas(partner: Node, name: str | None) -> Iterator[Schema]:
 
 
 def own_inner_partners(node: Node) -> Iterator[Schema]:
-    """The extra schemas that `node` applies to its items or properties, beside their own
-    schemas."""
+    """The schemas that `node` applies to its items or properties in addition to their own."""
     if "contains" in node:
         yield node["contains"]
     if _has_compound_literals(node):
