@@ -1,4 +1,4 @@
-"""Times workloads on a peer, in a process of its own, which gives the GPU back as it ends."""
+"""Times workloads on another engine, in a child process, so that its GPU memory is freed after."""
 
 import multiprocessing
 import os
@@ -12,13 +12,13 @@ from pathlib import Path
 from jaxmind._package import CONFIGS
 from jaxmind.checkpoint.source import Source
 from jaxmind.jobs import peers
-from jaxmind.jobs.bench import Result, time_workload
+from jaxmind.jobs.bench import BenchResult, time_workload
 from jaxmind.jobs.engines import BenchEngine
 from jaxmind.jobs.workloads import BASIC_KINDS, check_workloads, kind_of, make_workload, shape_of
 
 
-def run_peer(peer: str, names: Sequence[str], model: str | None) -> Iterator[Result]:
-    check_workloads(names, shaped=not model)
+def run_peer(peer: str, names: Sequence[str], model: str | None) -> Iterator[BenchResult]:
+    check_workloads(names, with_shape=not model)
     for name in names:
         if not suits_peers(name):
             raise ValueError(
@@ -30,7 +30,7 @@ def run_peer(peer: str, names: Sequence[str], model: str | None) -> Iterator[Res
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             try:
                 yield from process.submit(_time_peer, peer, list(group), model, shape).result()
-            except Exception as error:  # Theirs are of every kind.
+            except Exception as error:  # Other engines raise errors of any type.
                 raise ValueError(f"{peer} failed: {error!r}") from error
 
 
@@ -38,8 +38,8 @@ def suits_peers(name: str) -> bool:
     return kind_of(name) in BASIC_KINDS and not name.endswith("int4")
 
 
-def _time_peer(peer: str, names: list[str], model: str | None, shape: str) -> list[Result]:
-    os.dup2(2, 1)  # Standard output is for results.
+def _time_peer(peer: str, names: list[str], model: str | None, shape: str) -> list[BenchResult]:
+    os.dup2(2, 1)  # Send the engine's prints to standard error. Standard output is for results.
     with tempfile.TemporaryDirectory() as folder:
         if model:
             source = Source.find(model, None, None)
@@ -48,12 +48,12 @@ def _time_peer(peer: str, names: list[str], model: str | None, shape: str) -> li
         else:
             peers.write_random_checkpoint(CONFIGS / "models" / shape, Path(folder))
         start = time.perf_counter()
-        door = BenchEngine(peers.MAX_LEN, peers.PEERS[peer](folder))
+        engine = BenchEngine(peers.MAX_LEN, peers.PEERS[peer](folder))
         startup, results = time.perf_counter() - start, []
         for name in names:
             workload = make_workload(kind_of(name))
-            seconds = time_workload(door, workload, lazy=False)
+            seconds = time_workload(engine, workload, compiles_lazily=False)
             results.append(
-                Result(peer, name, peers.device_name(), workload.tokens, seconds, startup)
+                BenchResult(peer, name, peers.device_name(), workload.tokens, seconds, startup)
             )
         return results

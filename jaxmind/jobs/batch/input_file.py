@@ -1,4 +1,4 @@
-"""The input. Each file picks its reader by its name, and can be read as often as needed."""
+"""A job's input files. A file's extension selects its reader, and it can be read many times."""
 
 import codecs
 import gzip
@@ -40,18 +40,19 @@ class InputFile:
         return (self.prompt_column,) if self.prompt_column else PROMPT_COLUMNS
 
     def stamp(self) -> tuple[int, int]:
-        """Cheap, and changes when the file is written to."""
+        """The file's size and modification time: a cheap way to notice that it has changed."""
         status = self.path.stat()
         return status.st_size, status.st_mtime_ns
 
     def rows(self) -> Iterator[Row]:
-        """A bad row carries its error. ValueError means that the rows cannot be told apart."""
+        """A bad row has an `error`. Raises ValueError if the rows cannot be separated."""
         zipped = self.path.suffix.lower() == ".gz"
         try:
             with gzip.open(self.path) if zipped else self.path.open("rb") as file:
-                yield from (
-                    self._parquet(file, zipped) if self.kind == ".parquet" else self._text(file)
-                )
+                if self.kind == ".parquet":
+                    yield from self._parquet(file, zipped)
+                else:
+                    yield from self._text(file)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise ValueError(f"{self.path} is not a whole gzip file: {error}") from None
         except (ValueError, LookupError) as error:
@@ -59,7 +60,8 @@ class InputFile:
 
     def _text(self, file: Any) -> Iterator[Row]:
         is_table = self.kind in (".csv", ".tsv")
-        newline = "" if is_table else None  # Line breaks within a cell are the user's text.
+        # In a table, line breaks within a cell are data, and must not be translated.
+        newline = "" if is_table else None
         encoding = codecs.lookup(self.encoding or "utf-8").name
         encoding = "utf-8-sig" if encoding == "utf-8" else encoding
         with io.TextIOWrapper(file, encoding, "surrogateescape", newline) as text:
@@ -72,14 +74,15 @@ class InputFile:
         if not zipped:
             yield from read_parquet(file)
             return
-        with tempfile.TemporaryFile() as plain:  # Parquet seeks, and each seek would unzip again.
+        # The Parquet reader seeks, and each seek in a gzip file would decompress it again.
+        with tempfile.TemporaryFile() as plain:
             shutil.copyfileobj(file, plain)
             yield from read_parquet(plain)
 
 
 @dataclass(frozen=True)
-class Input:
-    """Files whose rows count as those of one, in this order."""
+class InputFiles:
+    """Several files, read in order as one input."""
 
     files: tuple[InputFile, ...]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from jaxmind.jobs.batch.formats import Receipt, Record, Task, Work, carried
+from jaxmind.jobs.batch.formats import Record, RecordSummary, RowRequest, Task, copied_columns
 from jaxmind.jobs.batch.rows import Row
 from jaxmind.outputs import Delta
 from jaxmind.protocol.cells import is_blank
@@ -37,39 +37,42 @@ class PlainFormat:
         cell = row.cells[name] if name else None
         return None if is_blank(cell) else cell
 
-    def work(self, task: Task, llm: "LLM") -> Work:
+    def build_request(self, task: Task, llm: "LLM") -> RowRequest:
         defaults = seeded(self.sampling, task.id)
         request = self.parser.parse(task.row.cells, task.row.layout, defaults, llm)
-        return Work([request.prompt], request.params, partial(self._answer, task, request))
+        return RowRequest([request.prompt], request.params, partial(self._answer, task, request))
 
     def failure(self, task: Task, error: Exception) -> Record:
         message = str(error)
         return {"id": task.id, "row": task.number, **task.row.where(), "error": message}
 
-    def receipt(self, record: Record) -> Receipt:
+    def summarize(self, record: Record) -> RecordSummary:
         if "error" in record:
-            return Receipt(record["row"], record["id"], failed=True)
+            return RecordSummary(record["row"], record["id"], failed=True)
         samples = record.get("samples", [record])
         cut = any(sample["finish_reason"] == "length" for sample in samples)
         counts = record["prompt_tokens"], record["completion_tokens"], len(samples)
-        return Receipt(record["row"], record["id"], False, cut, *counts)
+        return RecordSummary(record["row"], record["id"], False, cut, *counts)
 
     def _answer(self, task: Task, request: PlainRequest, completions: list[list[Delta]]) -> Record:
         [samples] = completions
         check_samples(samples, request.params)
-        show_ids = request.gave_ids or request.params.logprobs is not None
-        shown = ["text", "finish_reason", *["token_ids"] * show_ids, "logprobs", "top_logprobs"]
+        shown = ["text", "finish_reason"]
+        if request.gave_ids or request.params.logprobs is not None:
+            shown.append("token_ids")
+        shown += ["logprobs", "top_logprobs"]
         used = find_columns(task.row.cells, ("id", *self.parser.columns.prompts)).values()
         others = {name: value for name, value in task.row.cells.items() if name not in used}
-        return {
+        record = {
             "id": task.id,
             "row": task.number,
             **_reported(samples[0], *shown, "prompt_logprobs", "prompt_top_logprobs"),
             "prompt_tokens": len(request.prompt),
             "completion_tokens": sum(len(sample.token_ids) for sample in samples),
-            **({"samples": [_reported(each, *shown) for each in samples]} if samples[1:] else {}),
-            **carried(others, _OUTPUT_FIELDS),
         }
+        if len(samples) > 1:
+            record["samples"] = [_reported(sample, *shown) for sample in samples]
+        return record | copied_columns(others, _OUTPUT_FIELDS)
 
 
 def _reported(sample: Delta, *names: str) -> Record:

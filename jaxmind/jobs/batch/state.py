@@ -1,4 +1,5 @@
-"""The file beside the output that says whose it is. It is written whole, before any result."""
+"""The state file beside the output, which identifies the job that wrote it. It is written
+atomically, before any result."""
 
 import json
 import os
@@ -12,14 +13,15 @@ FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
-class State:
-    format_version: int  # A job keeps the one that it began with.
+class JobState:
+    format_version: int  # A resumed job keeps the version that it began with.
     fingerprint: Fingerprint
-    context_tokens: int  # `max_model_len` as it was in force: a small KV pool lowers it.
+    context_tokens: int  # The engine's actual `max_model_len`, which a small KV pool lowers.
 
 
-def earlier_state(output: Path) -> State | None:
-    """An empty output has nothing to lose, and is anyone's."""
+def earlier_state(output: Path) -> JobState | None:
+    """The state of the job that wrote `output`. None if the output is missing or empty: any job may
+    then use it."""
     state = _read_state(output)
     if not (output.is_file() and output.stat().st_size):
         return None
@@ -31,22 +33,22 @@ def earlier_state(output: Path) -> State | None:
     return state
 
 
-def write_state(output: Path, state: State) -> None:
+def write_state(output: Path, state: JobState) -> None:
     """Only the holder of the output's lock may call this."""
     path = _state_path(output)
-    draft = path.with_name(f".{path.name}.draft")
-    with draft.open("w", encoding="utf-8") as file:
+    temp_path = path.with_name(f".{path.name}.draft")
+    with temp_path.open("w", encoding="utf-8") as file:
         print(json.dumps(asdict(state), indent=1), file=file)
         file.flush()
         os.fsync(file.fileno())
-    replace_durably(draft, path)
+    replace_durably(temp_path, path)
 
 
 def _state_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.state.json")
 
 
-def _read_state(output: Path) -> State | None:
+def _read_state(output: Path) -> JobState | None:
     if not (path := _state_path(output)).exists():
         return None
     try:
@@ -64,5 +66,5 @@ def _read_state(output: Path) -> State | None:
             "fingerprint": {"model": {}, "input": {}, "settings": {}} as fingerprint,
             "context_tokens": int(tokens),
         }:
-            return State(version, fingerprint, tokens)
+            return JobState(version, fingerprint, tokens)
     raise ValueError(f"{path} is damaged, or is not a job's state: choose another output")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
-from jaxmind.text.schema.formats import spell_out_format
+from jaxmind.text.schema.formats import expand_format
 from jaxmind.validation import brief
 
 Node = dict[str, Any]
@@ -33,7 +33,7 @@ _KEYWORDS: dict[str, Any] = {
     "uniqueItems": bool,
     "const": object,
 }
-_DATA = ("const", "enum", "default", "examples")
+_DATA_KEYWORDS = ("const", "enum", "default", "examples")
 
 
 def read_schema(source: str) -> Node:
@@ -57,7 +57,7 @@ def map_subschemas(keyword: str, value: Any, change: Callable[[Any], Schema]) ->
 
 
 class _References:
-    """Makes a definition of each target of a `$ref`."""
+    """Normalises a schema, and moves the target of every `$ref` into the root's `$defs`."""
 
     def __init__(self, document: Any) -> None:
         self._document = document
@@ -65,14 +65,15 @@ class _References:
         self._bases: dict[int, str] = {}  # What each object's references are relative to.
         self._targets: list[Any] = []
         self._numbers: dict[int, int] = {}
-        # After draft 4, "id" is no keyword, and people use it as a label.
+        # "id" is a keyword only in draft 4. In later drafts people use it as a label.
         draft = str(document.get("$schema")) if isinstance(document, dict) else ""
         self._id_keyword = "id" if "draft-04" in draft else "$id"
         self._index(document, "")
 
     def read(self) -> Node:
         root = self._normalise(self._document)
-        # The list grows meanwhile. Recursion could not follow a long chain of references.
+        # `_normalise` appends to `_targets` during this loop. Recursion would overflow the stack on
+        # a long chain of references.
         defs = {str(number): self._normalise(target) for number, target in enumerate(self._targets)}
         return (root if isinstance(root, dict) else {"allOf": [root]}) | {"$defs": defs}
 
@@ -91,7 +92,7 @@ class _References:
             for key, item in value.items():
                 if key in (*_SCHEMA_MAPS, "$defs", "definitions") and isinstance(item, dict):
                     self._index(list(item.values()), base)
-                elif key not in _DATA:
+                elif key not in _DATA_KEYWORDS:
                     self._index(item, base)
 
     def _normalise(self, schema: Any) -> Schema:
@@ -114,8 +115,9 @@ class _References:
                 self._numbers[id(target)] = len(self._targets)
                 self._targets.append(target)
             node["$ref"] = f"{DEFS}{self._numbers[id(target)]}"
-        spell_out_format(node)
-        return False if node.get("not") in (True, {}) else node  # As zod writes "never".
+        expand_format(node)
+        # zod writes "never" as {"not": {}}.
+        return False if node.get("not") in (True, {}) else node
 
     def _resolve(self, reference: str, base: str) -> Any:
         # urljoin would drop a base such as urn:x.
@@ -137,7 +139,7 @@ class _References:
 
 
 def _modernise(schema: Node) -> Node:
-    """Older drafts' ways to say the same."""
+    """A copy with the keywords of older drafts translated to those of draft 2020-12."""
     node = dict(schema)
     if isinstance(node.get("required"), bool):  # Draft 3 marks the property itself.
         del node["required"]
@@ -147,8 +149,10 @@ def _modernise(schema: Node) -> Node:
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-        if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:
-            node[exclusive] = node.pop(bound)
+        if isinstance(node.get(exclusive), bool):  # In draft 4 it is a flag on the bound.
+            is_exclusive = node.pop(exclusive)
+            if is_exclusive and bound in node:
+                node[exclusive] = node.pop(bound)
     for name, needs in node.get("dependencies", {}).items():
         keyword = "dependentRequired" if isinstance(needs, list) else "dependentSchemas"
         node[keyword] = node.get(keyword, {}) | {name: needs}
