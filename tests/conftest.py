@@ -1,22 +1,20 @@
+import gc
 import logging
 import os
 import signal
 
 import jax
 import pytest
+from huggingface_hub.constants import HF_HOME
 
-from jaxmind.runtime.programs import Programs
-from tests.support import checkpoints, tokenizers
-
-os.environ.setdefault("TQDM_DISABLE", "1")
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # PyTorch's idle threads spin, and starve XLA's.
+from tests.support import checkpoints, engines, tokenizers
 
 
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
     if config.option.markexpr != "gpu":
-        jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 8)
+        config.pluginmanager.register(EngineDefaults())
 
 
 def pytest_collection_modifyitems(config, items):
@@ -31,25 +29,46 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs JAX 0.12, and so Python 3.12"))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Tests that collect garbage need not walk the libraries.
+
+
+class EngineDefaults:
+    """A plugin of its own, since a conftest's hooks miss the fixtures of the whole session."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item):
+        self.markers = {marker.name for marker in item.iter_markers()}
+        with engines.engine_defaults(self.markers):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef):
+        if fixturedef.scope == "function":
+            return (yield)
+        with engines.engine_defaults(self.markers, fixturedef.scope):
+            return (yield)
+
+
 @pytest.fixture(scope="session", autouse=True)
-def private_compilation_cache(tmp_path_factory):
+def private_program_store(tmp_path_factory):
     """Tests share their programs with each other, but not with the user or an earlier run."""
     run = tmp_path_factory.getbasetemp()
-    folder = str((run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "programs")
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
-    jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    folder = (run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "caches"
+    os.environ.update(
+        HF_HOME=HF_HOME, XDG_CACHE_HOME=str(folder)
+    )  # The models stay where they are.
+    os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+    jax.config.update("jax_compilation_cache_dir", None)
+    with engines.programs_in_memory(folder):
+        yield folder
 
 
-@pytest.fixture(autouse=True)
-def quick_compilation(request, monkeypatch):
-    """Most test programs take far longer to optimise than to run. Tests that are marked, and
-    those on a GPU, get the code that users get."""
-    if not any(map(request.node.get_closest_marker, ("optimised", "gpu"))):
-        options = {"xla_backend_optimization_level": 0}
-        if jax.__version_info__ < (0, 11):
-            options["xla_cpu_use_fusion_emitters"] = False
-        monkeypatch.setattr(Programs, "_options", lambda *_: options)
+@pytest.fixture
+def empty_store(tmp_path_factory, monkeypatch):
+    """The folder of a program store that only this test uses."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(caches := tmp_path_factory.mktemp("caches")))
+    return caches / "jaxmind" / "programs"
 
 
 @pytest.fixture(autouse=True)

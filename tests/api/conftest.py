@@ -26,4 +26,5 @@ def llm(shared_llm):
 @pytest.fixture(scope="session")
 def cramped_llm(talker):
     """The same model on another schedule: odd chunks, no bursts, and a pool that preempts."""
-    return LLM(talker, **SMALL | {"max_num_batched_tokens": 7, "num_kvcache_blocks": 5})
+    settings = {"max_num_batched_tokens": 7, "num_kvcache_blocks": 5, "decode_burst": 1}
+    return LLM(talker, **SMALL | settings)

@@ -81,7 +81,7 @@ def base(tiny):
 
 @pytest.fixture(scope="module")
 def engine(base):
-    with LLM.from_params(base.model.config, base.params(), **SMALL) as llm:
+    with LLM.from_params(base.model.config, base.params(), decode_burst=1, **SMALL) as llm:
         yield llm
 
 

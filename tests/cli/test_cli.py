@@ -23,8 +23,7 @@ def llm(talker):
     return LLM(talker, **SMALL)
 
 
-def test_generate_prints_the_completion_alone(talker, llm, monkeypatch):
-    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+def test_generate_prints_the_completion_alone(talker, llm):
     command = [
         sys.executable,
         "-m",

@@ -42,6 +42,7 @@ def test_only_the_tensors_are_required(engine, tiny):
     assert engine.create_request().forward({}, enable_metrics=False).metrics is None
 
 
+@pytest.mark.cpu_defaults
 def test_plain_requests_run_no_program_for_outputs(tiny):
     with start(tiny().folder) as engine:
         run(engine, OTHER)

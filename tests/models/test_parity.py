@@ -62,6 +62,7 @@ def assert_matches(llm, checkpoint, prompts=PROMPTS, count=14):
         np.testing.assert_allclose(output.logprobs, exact[len(prompt) - 1 :].max(axis=1), atol=1e-4)
 
 
+@pytest.mark.warm_up
 @pytest.mark.parametrize(("family", "config"), MODELS.values(), ids=MODELS)
 def test_families(tiny, family, config):
     checkpoint = tiny(family, **config)
@@ -87,6 +88,8 @@ def test_tensor_parallelism(tiny, tp, family, config):
         assert cache.addressable_shards[0].data.size * tp == cache.size
 
 
+@pytest.mark.warm_up
+@pytest.mark.all_buckets
 @pytest.mark.parametrize(
     "settings",
     [
@@ -95,6 +98,7 @@ def test_tensor_parallelism(tiny, tp, family, config):
         {"async_scheduling": False},
         {"enforce_eager": True},
         {"enable_prefix_caching": False},
+        {"decode_burst": 1},
         {"decode_burst": 4},
         {"kvcache_block_size": 48},
     ],

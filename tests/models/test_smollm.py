@@ -6,7 +6,7 @@ from pydantic import BaseModel
 from jaxmind import LLM, SamplingParams
 from tests.support.checkpoints import SMOLLM, Checkpoint
 
-pytestmark = pytest.mark.optimised
+pytestmark = [pytest.mark.optimised, pytest.mark.cpu_defaults]
 
 STORY = "Once upon a time, in a village by the sea, there lived an old fisherman who kept a parrot."
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n", STORY, STORY + " Every morning, he"]

@@ -7,7 +7,7 @@ import pytest
 from jaxmind import GenerationConfig, TurbomindEngineConfig, pipeline
 from tests.support.checkpoints import SMOLLM, Checkpoint
 
-pytestmark = pytest.mark.optimised
+pytestmark = [pytest.mark.optimised, pytest.mark.cpu_defaults]
 
 
 def record(**properties):

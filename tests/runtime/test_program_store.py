@@ -18,14 +18,9 @@ UNSHARED = SMALL | {"max_num_seqs": 7, "num_kvcache_blocks": 13}  # No other tes
 
 
 @pytest.fixture
-def engines(tmp_path, monkeypatch):
-    """The store moves, while JAX's own cache stays where it has started."""
-    monkeypatch.setattr(compilation_cache, "_SLOW_TO_LOWER", {"cpu"})
-    original = jax.config.jax_compilation_cache_dir
-    jax.jit(lambda: 0)()
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
-    yield tmp_path / "jaxmind-engines"
-    jax.config.update("jax_compilation_cache_dir", original)
+def engines(empty_store):
+    empty_store.parent.mkdir()
+    return empty_store
 
 
 @pytest.fixture
@@ -181,7 +176,6 @@ print(jax.config.values == before, len(seen), output.token_ids)
 """
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}
     environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-    del environment["JAX_COMPILATION_CACHE_DIR"]
     for compiled in (3, 0):
         command = [sys.executable, "-c", program, str(tiny().folder)]
         printed = subprocess.check_output(command, env=environment, text=True)

@@ -9,7 +9,6 @@ import sys
 import time
 from contextlib import closing, contextmanager
 
-import jax
 import pytest
 
 PATIENCE = 120  # Seconds. It only keeps a broken server from hanging the tests.
@@ -80,10 +79,7 @@ def server_process(folder, log, flags, key):
     """Yields the server, with its `process` and its `log`."""
     require_extras()
     command = [sys.executable, "-m", "jaxmind", "serve", folder, "--port=0", *flags]
-    quick = "--xla_backend_optimization_level=0"
-    if jax.__version_info__ < (0, 11):
-        quick += " --xla_cpu_use_fusion_emitters=false"
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": quick, "JAXMIND_API_KEY": key}
+    environment = os.environ | {"JAXMIND_API_KEY": key}
     with log.open("w") as errors:
         process = subprocess.Popen(command, stderr=errors, env=environment)
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from jaxmind.cli.commands import jaxmind
-from jaxmind.runtime.programs import Programs
 
 pytestmark = pytest.mark.integration
 
@@ -18,26 +17,23 @@ ROWS = [{"id": f"r{i}", "prompt_token_ids": [i % 7]} for i in range(400)]
 # With no tokenizer, it starts without the seconds that importing transformers takes.
 MODEL = Path(__file__).parents[2] / "data/batch-v1/model"
 FLAGS = ["--seed=1", "--max-tokens=24"]
-# It compiles as the tests do, to share their programs. Past `limit` a write is cut short and then
-# fails, as on a full disk.
+# Past `limit` a write is cut short and then fails, as on a full disk.
 LAUNCHER = """
-import resource, jaxmind.cli, jaxmind.runtime.programs
-jaxmind.runtime.programs.Programs._options = lambda *_: {options}
+import resource, jaxmind.cli
 resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))
 jaxmind.cli.main()
 """
 
 
 def test_every_row_appears_once_with_the_tokens_of_an_uninterrupted_run(
-    batch, tmp_path, small_flags, monkeypatch
+    batch, tmp_path, small_flags
 ):
     whole = batch(ROWS, *FLAGS, model=MODEL, out="whole.jsonl").records
     out = tmp_path / "out.jsonl"
     arguments = ["batch", MODEL, "-i", tmp_path / "in.jsonl", "-o", out, *FLAGS, *small_flags]
-    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "8")
 
     def command(limit=1 << 30):
-        launcher = LAUNCHER.format(options=Programs._options(), limit=limit)
+        launcher = LAUNCHER.format(limit=limit)
         return [sys.executable, "-c", launcher, *arguments]
 
     def written():

@@ -14,6 +14,7 @@ QUESTIONS = [
 
 @pytest.mark.integration
 @pytest.mark.optimised
+@pytest.mark.cpu_defaults
 def test_with_no_flags_but_chat_the_answers_are_whole(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("secrets.token_hex", lambda _: "0")  # In place of a flag for the seed.
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"

@@ -1,0 +1,114 @@
+"""How engines run in the CPU tests: on a GPU's paths, and with few programs that are built once.
+
+Programs are found by the digest of their settings. So a test that patches code which gets traced
+must take the `empty_store` fixture, or it would use another test's program, or spoil it.
+"""
+
+import threading
+from contextlib import contextmanager
+from functools import partial
+
+import jax
+import pytest
+import xxhash
+from jax._src import compiler
+from jax.experimental.serialize_executable import _JaxPjrtPickler
+
+from jaxmind.runtime import platforms
+from jaxmind.runtime.buckets import Ladder
+from jaxmind.runtime.program_store import ProgramStore
+from jaxmind.runtime.programs import Programs
+from tests.support.plugin import OPTIMISED
+
+_CPU, _FULL_LADDER = platforms.CPU, Ladder.up_to
+# Each executable holds memory mappings, of which Linux allows a process only 65,530.
+_KEPT = 200
+_SMALL_TEXT = 10_000  # Bytes. Programs of single operations would only push the others out.
+
+
+@contextmanager
+def engine_defaults(markers, scope="function"):
+    """For engines that start meanwhile. `scope` is that of the fixture that starts them."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "optimised" in markers:
+            options = Programs._options
+            patch.setattr(Programs, "_options", lambda *a: OPTIMISED | options(*a))
+        if "cpu_defaults" in markers:
+            patch.setattr(platforms, "CPU", _CPU)
+        else:
+            warms_up = scope != "function" or "warm_up" in markers
+            patch.setattr(platforms, "CPU", platforms.ACCELERATOR._replace(warms_up=warms_up))
+        is_full = scope == "session" or "all_buckets" in markers
+        patch.setattr(Ladder, "up_to", _FULL_LADDER if is_full else _short_ladder)
+        yield
+
+
+def _short_ladder(limit, first):
+    """Without the rungs that are too small to save time: a small engine is left with one."""
+    least = min(limit, 8 * first[0])
+    return Ladder(tuple(size for size in _FULL_LADDER(limit, first).sizes if size >= least))
+
+
+@contextmanager
+def programs_in_memory(folder):
+    """Each program of the store in `folder` is loaded once, and each lowered text compiled once."""
+    with pytest.MonkeyPatch.context() as patch:
+        _load_once(patch, folder)
+        _compile_once(patch)
+        yield
+
+
+def _load_once(patch, folder):
+    load, programs = ProgramStore.load, _Recent()
+
+    def load_once(store, name):
+        if not (store._folder and store._folder.is_relative_to(folder)):
+            return load(store, name)
+        if program := programs.find(store._folder / name, lambda: load(store, name)):
+            # A test that forbids compiling must fail even if another has stored the program.
+            jax.monitoring.record_event_duration_secs("/stored/backend_compile_duration", 0)
+        return program
+
+    patch.setattr(ProgramStore, "load", load_once)
+
+
+def _compile_once(patch):
+    """Engines with different digests have many programs in common, such as the sampler."""
+    build, serialize = compiler.compile_or_get_cached, _JaxPjrtPickler.persistent_id
+    executables, serialized = _Recent(), _Recent()
+
+    def build_once(backend, module, devices, options, callbacks, *more, **keywords):
+        run = partial(build, backend, module, devices, options, callbacks, *more, **keywords)
+        text = module.operation.get_asm(enable_debug_info=False).encode()
+        if callbacks or len(text) < _SMALL_TEXT:
+            return run()
+        key = xxhash.xxh3_128_digest(text + options.SerializeAsString())
+        return executables.find((key, *devices.flat), run)
+
+    def serialize_once(pickler, part):
+        """XLA cannot serialize an executable that has run a sort."""
+        run = partial(serialize, pickler, part)
+        return serialized.find(part, run) if part in executables else run()
+
+    patch.setattr(compiler, "compile_or_get_cached", build_once)
+    patch.setattr(_JaxPjrtPickler, "persistent_id", serialize_once)
+
+
+class _Recent:
+    """The values that were asked for last. Several threads compile at once."""
+
+    def __init__(self):
+        self._values, self._lock = {}, threading.Lock()
+
+    def __contains__(self, value):
+        with self._lock:
+            return any(value is kept for kept in self._values.values())
+
+    def find(self, key, make):
+        if value := self._values.get(key) or make():
+            with self._lock:
+                self._values.pop(key, None)
+                self._values[key] = value
+                if len(self._values) > _KEPT:
+                    del self._values[next(iter(self._values))]
+        return value

@@ -1,0 +1,2 @@
+def check_on_import():
+    pass
