@@ -13,7 +13,7 @@ from pallas_kernels.nibbles import unpack_nibbles
 class Int4Matrix:
     """weight = (code - zero) x scale, with a scale and a zero for each block of columns."""
 
-    codes: UInt8[np.ndarray, "outputs columns/2"]  # From 0 to 15, as nibbles.
+    codes: UInt8[np.ndarray, "outputs pairs"]  # From 0 to 15, as nibbles.
     scales: Float[np.ndarray, "outputs blocks"]
     zeros: UInt8[np.ndarray, "outputs blocks"]
     order: Int32[np.ndarray, " columns"] | None = None  # Each column's input, if not its own.

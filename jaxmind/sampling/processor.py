@@ -14,10 +14,10 @@ from jaxmind.sampling_params import MAX_PROCESSOR_ARGS
 class SequenceState(NamedTuple):
     """What a logits processor knows about the sequence whose next token is being drawn."""
 
-    tokens: Int32[Array, " max_len"]  # The prompt, the tokens drawn so far, and then -1.
-    length: Int32[Array, ""]
-    prompt_len: Int32[Array, ""]
-    args: Float[Array, " args"]  # The request's `processor_args`, and then zeros.
+    tokens: Int32[Array, "*rows max_len"]  # The prompt, the tokens drawn so far, and then -1.
+    length: Int32[Array, "*rows"]
+    prompt_len: Int32[Array, "*rows"]
+    args: Float[Array, "*rows args"]  # The request's `processor_args`, and then zeros.
 
 
 Processor = Callable[[Float[Array, " vocab"], SequenceState], Float[Array, " vocab"]]

@@ -140,7 +140,7 @@ def _dequantize(weights: Ref, out_ref: Ref, out_smem: Ref, staged: Ref, ready: R
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def _staging(weights: Int4Weights, stages: int, width: int, all_inputs: int) -> Int4Weights:
+def _staging(weights: Int4Weights, stages: int, width: int, all_inputs: int) -> tuple[Any, ...]:
     table = plgpu.SMEM((all_inputs // weights.block, _OUTPUTS), weights.scales.dtype)
     return Int4Weights(swizzled((stages, _OUTPUTS, width // 4), jnp.uint16), table, table)
 
