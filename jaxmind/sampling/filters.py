@@ -7,6 +7,7 @@ tie with the last one kept are kept too, and the likeliest token always survives
 from collections.abc import Callable
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, UInt32
@@ -18,6 +19,7 @@ _BITS_PER_PASS = 2
 _SIGN = 1 << 31
 
 
+@jax.jit
 def find_floor(
     logits: Float[Array, "rows vocab"], top_k: Array, top_p: Array, min_p: Array
 ) -> Float[Array, "rows 1"]:
@@ -53,6 +55,7 @@ def truncate(
     return jnp.where(logits < floor, -jnp.inf, logits)
 
 
+@jax.jit
 def _threshold(
     logits: Float[Array, "rows vocab"],
     weights: Float[Array, "rows vocab"],

@@ -1,6 +1,10 @@
-"""Draws one token for each row. A draw depends on the row's key and position, and nothing else."""
+"""Draws one token for each row. A draw depends on the row's key and position, and nothing else.
+
+The larger parts are jitted, so that they are traced once for all the programs that hold them.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -81,6 +85,7 @@ def sample(
     return lax.cond(jnp.any(special), full, plain)
 
 
+@partial(jax.jit, static_argnames="top")
 def logprobs_of(
     logits: Float[Array, "rows vocab"], tokens: Int32[Array, " rows"], top: int
 ) -> Logprobs:
@@ -99,6 +104,7 @@ def _allowed(
     return (bits.reshape(len(masks), -1)[:, :vocab] == 1) | (guided[:, None] == 0)
 
 
+@jax.jit
 def _draw(logits: Float[Array, "rows vocab"], settings: Settings[Array], position: Array) -> Array:
     """Gumbel-max twice: over blocks of tokens by their mass, then within the winning block.
 
