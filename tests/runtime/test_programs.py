@@ -1,5 +1,8 @@
 import json
 import os
+import subprocess
+import sys
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -31,9 +34,10 @@ def test_buckets_cover_every_step(seqs, tokens):
         assert len(set(ladder.sizes)) == len(ladder.sizes) < 20
 
 
-@pytest.mark.optimised
-@pytest.mark.all_buckets
-@pytest.mark.parametrize(("dtype", "tp"), [("float32", 2), ("bfloat16", 1)])
+@pytest.mark.fused
+@pytest.mark.parametrize(
+    ("dtype", "tp"), [("float32", 2), pytest.param("bfloat16", 1, marks=pytest.mark.all_buckets)]
+)
 def test_after_warm_up_nothing_compiles_and_the_pool_is_never_copied(tiny, dtype, tp):
     settings = SMALL | {"num_kvcache_blocks": 4096, "max_num_seqs": 3, "decode_burst": 2}
     llm = LLM(tiny().folder, dtype=dtype, tensor_parallel_size=tp, **settings)
@@ -56,7 +60,7 @@ def test_after_warm_up_nothing_compiles_and_the_pool_is_never_copied(tiny, dtype
     assert len(seen) == llm.metrics().compilations - count == 2  # gather and score
 
 
-def test_the_callers_jax_settings_change_nothing(tiny):
+def test_the_callers_jax_settings_change_nothing(tiny, empty_store):
     prompts, params = (
         random_prompts(20, 3),
         SamplingParams(0, 6, repetition_penalty=1.2, logprobs=1),
@@ -86,17 +90,29 @@ def test_a_cpu_pool_is_modest(tiny):
     assert llm.metrics()["kernel_backend"] == "xla"
 
 
-def test_weights_and_pool_go_straight_into_their_shards(tiny):
+def test_weights_and_pool_go_straight_into_their_shards(tiny, monkeypatch):
+    monkeypatch.setattr(jax, "transfer_guard", nullcontext)  # Or the engine would lift the guard.
     with jax.transfer_guard_device_to_device("disallow"):
         llm = LLM(tiny().folder, tensor_parallel_size=4, **SMALL)
     assert len(llm._client.cores[0].runner.caches[0].devices()) == 4
 
 
-def test_the_users_xla_flags_are_left_alone(tiny, monkeypatch):
-    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=false")
-    before = {name: value for name, value in os.environ.items() if "XLA" in name}
-    LLM(tiny().folder, enforce_eager=True, **SMALL)
-    assert {name: value for name, value in os.environ.items() if "XLA" in name} == before
+def test_the_users_xla_flags_are_left_alone(tiny):
+    """In a new process, since they matter only on import and while JAX starts."""
+    program = f"""
+import os
+settings = lambda: {{name: value for name, value in os.environ.items() if "XLA" in name}}
+before = settings()
+import jax, jaxmind
+jaxmind.LLM({str(tiny().folder)!r}, enforce_eager=True, **{SMALL})
+assert settings() == before and jax.device_count() == 3
+"""
+    flags = "--xla_backend_optimization_level=0 --xla_force_host_platform_device_count=3"
+    # What this process has imported may have changed its own environment already.
+    environment = {name: value for name, value in os.environ.items() if "XLA" not in name}
+    subprocess.run(
+        [sys.executable, "-c", program], env=environment | {"XLA_FLAGS": flags}, check=True
+    )
 
 
 def test_too_few_devices(tiny, monkeypatch):
@@ -155,7 +171,6 @@ def as_if_on_a_gpu(folder, monkeypatch, shape, **settings):
 
 
 @pytest.mark.mosaic
-@pytest.mark.optimised
 @pytest.mark.parametrize("tp", [1, 8])
 def test_whole_steps_lower_for_cuda(tmp_path, monkeypatch, tp):
     settings = {"tensor_parallel_size": tp, "use_logn_attn": tp > 1}
@@ -186,7 +201,7 @@ def test_other_families_lower_for_cuda(tmp_path, monkeypatch, family):
         assert "mosaic_gpu" in runner.programs.lower(key, "cuda").as_text()
 
 
-@pytest.mark.optimised
+@pytest.mark.fused
 @pytest.mark.integration
 def test_a_pool_that_layers_share_is_never_copied(tiny):
     llm = LLM(tiny(GEMMA3[0], **GEMMA3[1]).folder, **SMALL | {"num_kvcache_blocks": 4096})
