@@ -9,6 +9,9 @@ from huggingface_hub.constants import HF_HOME
 
 from tests.support import checkpoints, engines, tokenizers
 
+_SLOWEST_FILES = "docs", "parity", "smollm", "smollm_pipeline", "ray", "lm_eval", "programs"
+_RANKS = {f"test_{name}": rank for rank, name in enumerate(_SLOWEST_FILES)}
+
 
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
@@ -19,7 +22,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     # The slowest files go first, or one worker would finish them while the other idles.
-    items.sort(key=lambda item: "smollm" not in item.path.name)
+    items.sort(key=lambda item: _RANKS.get(item.path.stem, len(_RANKS)))
     for item in items:
         if item.get_closest_marker("gpu") and config.option.markexpr != "gpu":
             item.add_marker(pytest.mark.skip(reason="run pytest -m gpu on a Hopper GPU"))
@@ -55,9 +58,8 @@ def private_program_store(tmp_path_factory):
     """Tests share their programs with each other, but not with the user or an earlier run."""
     run = tmp_path_factory.getbasetemp()
     folder = (run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "caches"
-    os.environ.update(
-        HF_HOME=HF_HOME, XDG_CACHE_HOME=str(folder)
-    )  # The models stay where they are.
+    os.environ["XDG_CACHE_HOME"] = str(folder)
+    os.environ["HF_HOME"] = HF_HOME  # Or the downloaded models would move too.
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
     jax.config.update("jax_compilation_cache_dir", None)
     with engines.programs_in_memory(folder):

@@ -13,7 +13,6 @@ import pytest
 from jaxmind import SamplingParams
 from jaxmind.cli import main
 from jaxmind.integrations.ray import GenerateStage
-from jaxmind.runtime.programs import Programs
 from jaxmind.runtime.runner import Runner
 from tests.support.checkpoints import SMALL
 from tests.support.pages import blocks
@@ -61,14 +60,9 @@ def test_two_actors_of_which_one_is_killed_agree_with_the_batch_command(cluster,
     with pytest.raises(SystemExit, match="3"):
         main(["batch", str(MODEL), *files, "--seed=1", "--max-tokens=6", *flags])
     expected = [*map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())]
-    options = Programs._options()
 
     class Doomed(GenerateStage):
         """Once both actors are at work, the first to finish a batch dies holding it."""
-
-        def __init__(self, **keywords):
-            Programs._options = lambda *_: options  # As in this process, to share its programs.
-            super().__init__(**keywords)
 
         def __call__(self, batch):
             (tmp_path / f"actor-{os.getpid()}").touch()

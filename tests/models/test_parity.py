@@ -62,7 +62,6 @@ def assert_matches(llm, checkpoint, prompts=PROMPTS, count=14):
         np.testing.assert_allclose(output.logprobs, exact[len(prompt) - 1 :].max(axis=1), atol=1e-4)
 
 
-@pytest.mark.warm_up
 @pytest.mark.parametrize(("family", "config"), MODELS.values(), ids=MODELS)
 def test_families(tiny, family, config):
     checkpoint = tiny(family, **config)
@@ -88,17 +87,15 @@ def test_tensor_parallelism(tiny, tp, family, config):
         assert cache.addressable_shards[0].data.size * tp == cache.size
 
 
-@pytest.mark.warm_up
-@pytest.mark.all_buckets
 @pytest.mark.parametrize(
     "settings",
     [
-        {"max_num_batched_tokens": 128},
+        pytest.param({"max_num_batched_tokens": 128}, marks=pytest.mark.all_buckets),
         {"max_num_batched_tokens": 3},
-        {"async_scheduling": False},
-        {"enforce_eager": True},
-        {"enable_prefix_caching": False},
-        {"decode_burst": 1},
+        pytest.param({"async_scheduling": False}, marks=pytest.mark.warm_up),
+        pytest.param({"enforce_eager": True}, marks=pytest.mark.warm_up),
+        pytest.param({"enable_prefix_caching": False}, marks=pytest.mark.warm_up),
+        pytest.param({}, marks=pytest.mark.cpu_defaults),
         {"decode_burst": 4},
         {"kvcache_block_size": 48},
     ],

@@ -61,7 +61,7 @@ def test_with_prefix_hits_sessions_and_tp(tiny, bits, tp, caplog):
     assert ("compare with 8" in caplog.text) == (bits == 4)
 
 
-@pytest.mark.optimised
+@pytest.mark.fused
 @pytest.mark.integration
 def test_the_pool_is_never_copied(tiny):
     llm = LLM(

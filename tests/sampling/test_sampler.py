@@ -1,5 +1,7 @@
 """The sampler against sorting, counting and transformers' own logits processors."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from jaxmind.sampling.constraints import Bias, Constraints, constrain, count_tok
 from jaxmind.sampling.filters import find_floor, truncate
 from jaxmind.sampling.sampler import FAILED, sample
 from jaxmind.sampling.settings import GREEDY, RAW_LOGPROBS, SAMPLED_LOGPROBS, Settings
+from tests.support.plugin import OPTIMISED
 
 VOCAB = 300
 
@@ -22,7 +25,7 @@ def settings(rows, **values):
     )
 
 
-@jax.jit
+@partial(jax.jit, compiler_options=OPTIMISED)
 def draw(logits, settings, position):
     return sample(logits, settings, position, lambda x: x, top=20)
 

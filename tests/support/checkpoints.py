@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -92,6 +93,7 @@ SMALL = {
     "kvcache_block_size": 16,
     "num_kvcache_blocks": 32,
 }
+_GREEDY = WeakKeyDictionary()
 
 
 @dataclass
@@ -126,6 +128,13 @@ class Checkpoint:
         return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
     def greedy(self, prompt, count, **options):
+        """Many tests ask one model for the same tokens."""
+        known, key = _GREEDY.setdefault(self.model, {}), repr((list(prompt), count, options))
+        if key not in known or any(map(callable, options.values())):
+            known[key] = self._generate(prompt, count, **options)
+        return list(known[key])
+
+    def _generate(self, prompt, count, **options):
         import torch
 
         ids = torch.tensor([prompt])

@@ -18,7 +18,7 @@ from jaxmind.runtime import platforms
 from jaxmind.runtime.buckets import Ladder
 from jaxmind.runtime.program_store import ProgramStore
 from jaxmind.runtime.programs import Programs
-from tests.support.plugin import OPTIMISED
+from tests.support.plugin import FUSED, OPTIMISED
 
 _CPU, _FULL_LADDER = platforms.CPU, Ladder.up_to
 # Each executable holds memory mappings, of which Linux allows a process only 65,530.
@@ -30,9 +30,9 @@ _SMALL_TEXT = 10_000  # Bytes. Programs of single operations would only push the
 def engine_defaults(markers, scope="function"):
     """For engines that start meanwhile. `scope` is that of the fixture that starts them."""
     with pytest.MonkeyPatch.context() as patch:
-        if "optimised" in markers:
-            options = Programs._options
-            patch.setattr(Programs, "_options", lambda *a: OPTIMISED | options(*a))
+        if markers & {"optimised", "fused"}:
+            options, usual = Programs._options, OPTIMISED if "optimised" in markers else FUSED
+            patch.setattr(Programs, "_options", lambda *a: usual | options(*a))
         if "cpu_defaults" in markers:
             patch.setattr(platforms, "CPU", _CPU)
         else:

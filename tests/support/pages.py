@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.support.plugin import ONE_THREAD
+
 PATIENCE = 600  # Seconds for a block. It only keeps a broken example from hanging the tests.
 
 _FENCE = re.compile(
@@ -103,7 +105,7 @@ def _start(language, folder, output):
         stdout=subprocess.PIPE,
         stderr=output,
         cwd=folder,
-        env=os.environ | {"PATH": path, "JAX_PLATFORMS": "cpu"},
+        env=os.environ | {"PATH": path, "XLA_FLAGS": ONE_THREAD},  # Optimised, as for a reader.
         start_new_session=True,
     )
 

@@ -18,6 +18,9 @@ if metadata.version("jax").startswith("0.10."):
     _COMPILER_OPTIONS["xla_cpu_use_fusion_emitters"] = False, True
 
 OPTIMISED = {name: usual for name, (_, usual) in _COMPILER_OPTIONS.items()}
+# The fusions and buffers that users get. The other options only tune the code of each kernel.
+FUSED = {name: usual for name, usual in OPTIMISED.items() if "fusion" in name}
+ONE_THREAD = "--xla_cpu_parallel_codegen_split_count=1"  # The other cores have tests to run.
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -29,13 +32,15 @@ def pytest_load_initial_conftests(early_config):
     gc.set_threshold(100_000, 10, 100)
     if early_config.known_args_namespace.markexpr != "gpu":
         _compile_quickly()
+    # XLA's compiler frees as fast as it allocates. This reaches the workers and their children.
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=4096")
     shapes.check_on_import()
 
 
 def _compile_quickly():
     """Through the environment, so that the processes that tests start do so too."""
     flags = [f"--{name}={str(quick).lower()}" for name, (quick, _) in _COMPILER_OPTIONS.items()]
-    flags.append("--xla_cpu_parallel_codegen_split_count=1")  # The other cores have tests to run.
+    flags.append(ONE_THREAD)
     os.environ["XLA_FLAGS"] = " ".join(dict.fromkeys(flags + os.getenv("XLA_FLAGS", "").split()))
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
