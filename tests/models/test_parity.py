@@ -90,11 +90,12 @@ def test_tensor_parallelism(tiny, tp, family, config):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"max_num_batched_tokens": 128},
+        pytest.param({"max_num_batched_tokens": 128}, marks=pytest.mark.all_buckets),
         {"max_num_batched_tokens": 3},
-        {"async_scheduling": False},
-        {"enforce_eager": True},
-        {"enable_prefix_caching": False},
+        pytest.param({"async_scheduling": False}, marks=pytest.mark.warm_up),
+        pytest.param({"enforce_eager": True}, marks=pytest.mark.warm_up),
+        pytest.param({"enable_prefix_caching": False}, marks=pytest.mark.warm_up),
+        pytest.param({}, marks=pytest.mark.cpu_defaults),
         {"decode_burst": 4},
         {"kvcache_block_size": 48},
     ],
