@@ -114,7 +114,7 @@ def test_stop_token_ids(llm):
     assert (stopped.token_ids, stopped.finish_reason) == (free[: free.index(free[7]) + 1], "stop")
 
 
-def with_aliases(llm, *pieces, **params):
+def spell(llm, *pieces, **params):
     """Makes the model say these tokens in turn: each is favoured until it has been said."""
     ids = llm.tokenizer.convert_tokens_to_ids(list(pieces))
     bias = {token: 100 - 15 * i for i, token in enumerate(ids)}
@@ -125,9 +125,9 @@ def with_aliases(llm, *pieces, **params):
 
 
 def test_stop_strings(llm):
-    assert with_aliases(llm, "a", "EN", "D!", "b", stop=["END", "b"]) == ("a", 3, "stop")
-    assert with_aliases(llm, "a", "EN", "x", "E", stop="END") == ("aENxE", 4, "length")
-    assert with_aliases(llm, "a", "EN", "D!", "b", stop=["END", "b"], min_tokens=3) == (
+    assert spell(llm, "a", "EN", "D!", "b", stop=["END", "b"]) == ("a", 3, "stop")
+    assert spell(llm, "a", "EN", "x", "E", stop="END") == ("aENxE", 4, "length")
+    assert spell(llm, "a", "EN", "D!", "b", stop=["END", "b"], min_tokens=3) == (
         "aEND!",
         4,
         "stop",
@@ -135,9 +135,9 @@ def test_stop_strings(llm):
 
 
 def test_bad_words(llm):
-    assert with_aliases(llm, "a", "b", "c", "d")[0] == "abcd"
-    assert with_aliases(llm, "a", "b", "c", "d", bad_words=["abc"])[0] == "abdc"
-    assert with_aliases(llm, "a", "b", "c", "d", bad_words=[" b"])[0][:3] == "acd"
+    assert spell(llm, "a", "b", "c", "d")[0] == "abcd"
+    assert spell(llm, "a", "b", "c", "d", bad_words=["abc"])[0] == "abdc"
+    assert spell(llm, "a", "b", "c", "d", bad_words=[" b"])[0][:3] == "acd"
 
 
 @pytest.mark.parametrize("top", [0, 3, 40])
