@@ -127,11 +127,7 @@ def spell(llm, *pieces, **params):
 def test_stop_strings(llm):
     assert spell(llm, "a", "EN", "D!", "b", stop=["END", "b"]) == ("a", 3, "stop")
     assert spell(llm, "a", "EN", "x", "E", stop="END") == ("aENxE", 4, "length")
-    assert spell(llm, "a", "EN", "D!", "b", stop=["END", "b"], min_tokens=3) == (
-        "aEND!",
-        4,
-        "stop",
-    )
+    assert spell(llm, "a", "EN", "D!", "b", stop=["END", "b"], min_tokens=3) == ("aEND!", 4, "stop")
 
 
 def test_bad_words(llm):
