@@ -30,7 +30,6 @@ import pallas_kernels
 from jaxmind._package import IMPORTED_AT, IMPORTED_FROM, PACKAGE, XLA_FLAGS_AT_IMPORT
 from jaxmind.layers.sharding import Placement
 from jaxmind.runtime.compilation_cache import cache_folder, evict
-from jaxmind.runtime.platforms import platform_defaults
 from pallas_kernels.backends import load_runtime
 
 logger = logging.getLogger(__name__)
@@ -60,7 +59,6 @@ class ProgramStore:
         name = _digest(
             _software(),
             hardware,
-            platform_defaults(own[0].platform).bursts,
             placement.dtype,
             placement.backend,
             placement.kv_bits,

@@ -1,7 +1,7 @@
 import os
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,18 @@ from tests.support.checkpoints import SMALL, random_prompts
 from tests.support.compiles import compilations
 
 UNSHARED = SMALL | {"max_num_seqs": 7, "num_kvcache_blocks": 13}  # No other test's programs.
+PROGRAMS = 5  # For one token: the admission, its tokens, its pages, the forward pass, the sampler.
+
+
+@contextmanager
+def jax_option(name, value):
+    """For the whole process. JAX's own context managers would miss the engine's thread."""
+    usual = jax.config.values[name]
+    jax.config.update(name, value)
+    try:
+        yield
+    finally:
+        jax.config.update(name, usual)
 
 
 @pytest.fixture
@@ -43,17 +55,17 @@ def start(tiny, monkeypatch):
 def test_a_second_start_lowers_nothing_unless_an_ingredient_has_changed(
     engines, start, monkeypatch
 ):
-    assert [start(), start()] == [2, 0]
-    assert start(hf_overrides={"rms_norm_eps": 0.1}) == 2
-    with jax.default_matmul_precision("highest"):
-        assert start() == 2
+    assert [start(), start()] == [PROGRAMS, 0]
+    assert start(hf_overrides={"rms_norm_eps": 0.1}) == PROGRAMS
+    with jax_option("jax_default_matmul_precision", "highest"):
+        assert start() == PROGRAMS
     monkeypatch.setattr(program_store, "_software", lambda: "a later release")
-    assert start() == 2
+    assert start() == PROGRAMS
     assert len(list(engines.iterdir())) == 3
 
 
 def test_settings_that_only_the_host_reads_share_programs(engines, start):
-    assert [start(), start(enable_prefix_caching=False, async_scheduling=False)] == [2, 0]
+    assert [start(), start(enable_prefix_caching=False, async_scheduling=False)] == [PROGRAMS, 0]
 
 
 @pytest.mark.parametrize("fact", ["IMPORTED_AT", "IMPORTED_FROM", "XLA_FLAGS_AT_IMPORT"])
@@ -61,19 +73,22 @@ def test_after_a_change_under_a_running_process_the_store_is_left_alone(
     engines, start, monkeypatch, caplog, fact
 ):
     monkeypatch.setattr(program_store, fact, 0)
-    assert start(max_num_seqs=4, num_kvcache_blocks=32) == 2
+    assert start(max_num_seqs=4, num_kvcache_blocks=32) == PROGRAMS
     assert not engines.exists() and "changed after the import" in caplog.text
 
 
 def test_a_program_is_filed_under_the_settings_that_it_was_lowered_with(engines, start, tiny):
-    with LLM(tiny().folder, **UNSHARED) as llm, jax.default_matmul_precision("highest"):
+    with (
+        LLM(tiny().folder, **UNSHARED) as llm,
+        jax_option("jax_default_matmul_precision", "highest"),
+    ):
         llm.generate(random_prompts(9), SamplingParams(0, 1))
-    assert start() == 2
+    assert start() == PROGRAMS
 
 
 def test_a_damaged_program_is_compiled_again(engines, start, caplog):
     start()
-    first, second = engines.glob("*/*")
+    first, second, *_ = engines.glob("*/*")
     first.write_bytes(first.read_bytes()[:-1] + b"?")
     second.write_bytes(b"")
     assert [start(), start()] == [2, 0]
@@ -95,7 +110,7 @@ def test_the_least_recently_used_programs_make_room(engines, start):
         os.utime(path, (1000 - age,) * 2)
     assert start() == 0  # Using them makes them the newest.
     limit = 2 * 10**7
-    with config.compilation_cache_max_size(limit):
+    with jax_option("jax_compilation_cache_max_size", limit):
         start()  # JAX's settings are part of a program's name, so this one writes.
     assert sum(stored().values()) <= limit
     assert used.keys() <= stored().keys()
@@ -117,7 +132,7 @@ def test_a_start_scans_even_a_full_cache_once(engines, start, monkeypatch):
     monkeypatch.setattr(
         program_store, "evict", lambda root: scans.append(root) or compilation_cache.evict(root)
     )
-    with config.compilation_cache_max_size(limit):
+    with jax_option("jax_compilation_cache_max_size", limit):
         assert start() > 1
     assert scans == [engines]
     assert 0.8 * limit < sum(path.stat().st_size for path in engines.glob("*/*")) <= limit
@@ -136,7 +151,7 @@ def test_a_logits_processor_is_known_by_what_it_does(engines, tiny):
         return len(seen), len(list(engines.glob("*/*")))
 
     # Each pair counts the programs that were compiled, and those that are kept.
-    assert [run(5), run(5), run(6), run(6, speak=True)] == [(3, 3), (0, 3), (1, 4), (1, 4)]
+    assert [run(5), run(5), run(6), run(6, speak=True)] == [(6, 6), (0, 6), (1, 7), (1, 7)]
 
 
 @pytest.mark.parametrize(
@@ -185,7 +200,7 @@ print(jax.config.values == before, len(seen), output.token_ids)
 
 def test_a_store_that_cannot_be_written_is_one_warning(engines, start, caplog):
     engines.touch()
-    assert start() == 2
+    assert start() == PROGRAMS
     assert caplog.text.count("Cannot keep compiled programs") == 1
     engines.unlink()
-    assert [start(), start()] == [2, 0]
+    assert [start(), start()] == [PROGRAMS, 0]
