@@ -36,3 +36,13 @@ def test_tokens_without_a_text_have_names_of_their_own():
     names = [speller.text(token) for token in [*hf.encode("é"), 300]]
     assert names == ["<s>", r"bytes:\xc3", r"bytes:\xa9", "token_id:300"]
     assert Speller(None).text(5) == "token_id:5"
+
+
+@pytest.mark.parametrize(("piece", "width"), [("Ģ", 1), ("</s>", 0)])  # The first is the byte 0x80.
+def test_the_offsets_of_a_long_run_take_linear_work(piece, width, monkeypatch):
+    tokenizer, handed = Tokenizer(byte_level()), []
+    decode = tokenizer.decode
+    monkeypatch.setattr(tokenizer, "decode", lambda ids: handed.append(len(ids)) or decode(ids))
+    tokens = tokenizer.hf.convert_tokens_to_ids([piece] * 1000 + ["a"])
+    assert Cursor(Speller(tokenizer), []).offsets(tokens)[-1] == 1000 * width
+    assert sum(handed) < 40 * len(tokens)

@@ -64,3 +64,48 @@ def test_random_bytes_decode_as_they_do_all_at_once():
         assert "".join(pieces(tokenizer, prompt, tokens)) == tokenizer.hf.decode(
             tokens, skip_special_tokens=True
         )
+
+
+class Counted:
+    """A `decode` that counts its calls, and the tokens that it is handed."""
+
+    def __init__(self, tokenizer):
+        self._tokenizer, self.calls, self.tokens = tokenizer, 0, 0
+
+    def decode(self, ids):
+        self.calls += 1
+        self.tokens += len(ids)
+        return self._tokenizer.decode(ids)
+
+
+def long_runs(tokenizer, length):
+    """Outputs that go on for `length` tokens without text, or without a whole character."""
+    head, parrot, word, accent = tokenizer.encode(["a", "a🦜", "a if", "aé"])
+    parrot, word, accent = (ids[len(head) :] for ids in (parrot, word, accent))
+    stray, eos = parrot[-1:], [tokenizer.eos_id]
+    return {
+        "stray bytes": stray * length + word,
+        "eos": eos * length + word,
+        "ids without a token": [tokenizer.size + 1] * length + word,
+        "eos inside a character": parrot[:2] + eos * length + parrot[2:],
+        "eos between stray bytes": (stray + eos) * (length // 2) + word,
+        "unfinished characters": parrot[:2] * (length // 2) + word,
+        "whole characters after a stray byte": stray + accent * (length // 2) + word,
+    }
+
+
+@pytest.mark.parametrize("size", [1, 4, 10_000])
+def test_long_runs_without_a_whole_character_take_linear_work(tokenizer, size):
+    [prompt] = tokenizer.encode(["a"])
+    for name, tokens in long_runs(tokenizer, 1000).items():
+        counted = Counted(tokenizer)
+        text = "".join(pieces(counted, prompt, tokens, size))
+        assert "a" + text == tokenizer.hf.decode(prompt + tokens, skip_special_tokens=True), name
+        assert counted.tokens < 40 * len(tokens), name
+
+
+@pytest.mark.parametrize(("size", "calls_per_push"), [(1, 1.2), (4, 1.6)])
+def test_ordinary_text_takes_few_calls_of_decode(tokenizer, size, calls_per_push):
+    [ids], counted = tokenizer.encode(["a" + " if a b." * 100]), Counted(tokenizer)
+    pushes = len(pieces(counted, ids[:2], ids[2:], size))
+    assert counted.calls < calls_per_push * pushes
