@@ -31,6 +31,7 @@ class Transcript:
     ) -> None:
         self._detokenizer = Detokenizer(decode, prompt)
         self._stops, self._special_tokens = stops, special_tokens
+        self._is_in_a_stop: dict[str, bool] = {}  # For each special token seen so far.
         self.has_stops = bool(stops)
         self.pushed = 0
         self.stop: str | None = None  # The stop string that has ended the text.
@@ -77,8 +78,11 @@ class Transcript:
 
     def _begin(self, token: int, armed: bool) -> str:
         """The token's spelling, if it is special. Broken bytes before a stop are still text."""
-        spelling = self._special_tokens.get(token, "")
-        if spelling and any(spelling in stop for stop in self._stops):
+        if not (spelling := self._special_tokens.get(token, "")):
+            return ""
+        if spelling not in self._is_in_a_stop:
+            self._is_in_a_stop[spelling] = any(spelling in stop for stop in self._stops)
+        if self._is_in_a_stop[spelling]:
             broken = self._detokenizer.flush()
             self._scan(_Run(self.pushed, broken, broken), armed)
         return spelling
