@@ -5,14 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxmind.sampling_params import SamplingParams
+from jaxmind.settings import names_where
 from jaxmind.validation import brief
 
 logger = logging.getLogger(__name__)
 
-_FIELDS = (
-    *("temperature", "top_k", "top_p", "min_p"),
-    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
-)
+_FIELDS = names_where(SamplingParams, lambda each: each.model_default)
 # Keys that change what transformers draws, each with the value that changes nothing.
 _UNSUPPORTED = {
     "num_beams": 1,

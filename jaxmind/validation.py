@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sized
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -56,8 +56,16 @@ def check_instance(name: str, value: object, kind: type[T]) -> T:
     return value
 
 
-def check_strings(name: str, values: object) -> tuple[str, ...]:
+def check_count(name: str, values: Sized, most: float) -> None:
+    if len(values) > most:
+        raise ValueError(
+            f"{name} has {len(values):,} entries, and the limit is {most:,}: use fewer"
+        )
+
+
+def check_strings(name: str, values: object, most: float = math.inf) -> tuple[str, ...]:
     strings = _items(name, values)
+    check_count(name, strings, most)
     for string in strings:
         if not isinstance(string, str) or not string:
             raise ValueError(f"{name} holds {brief(string)}: use non-empty strings")

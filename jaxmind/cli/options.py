@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import Field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,6 +13,7 @@ import jaxmind
 from jaxmind._package import CONFIGS
 from jaxmind.config import EngineConfig
 from jaxmind.sampling_params import SamplingParams
+from jaxmind.settings import Setting, settings_of
 from jaxmind.validation import check_names
 
 if TYPE_CHECKING:
@@ -21,26 +21,10 @@ if TYPE_CHECKING:
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-ENGINE_FIELDS = {field.name: field for field in fields(EngineConfig) if field.metadata}
-SAMPLING_FIELDS = {field.name: field for field in fields(SamplingParams) if field.metadata}
+ENGINE_FIELDS = {name: each for name, each in settings_of(EngineConfig).items() if each.help}
+SAMPLING_FIELDS = {name: each for name, each in settings_of(SamplingParams).items() if each.help}
 
 _MAX_PRESET_BYTES = 1 << 20
-_SPECIAL_FLAGS: dict[str, dict[str, Any]] = {
-    "stop": {"multiple": True},
-    "bad_words": {"multiple": True},
-    "stop_token_ids": {"multiple": True, "type": int},
-    "devices": {"multiple": True, "type": int},
-    "kvcache_memory_fraction": {"type": float},
-    **{
-        name: {"type": json.loads, "metavar": "JSON"}
-        for name in ("logit_bias", "response_format", "hf_overrides")
-    },
-}
-# Python's defaults for these are nano-vllm's, and would cut a command's answers short.
-_SHOWN_DEFAULTS = {
-    "max_tokens": "to the end of the answer",
-    "max_model_len": "the model's context",
-}
 
 
 def _only_one(_context: click.Context, _option: click.Parameter, values: tuple[Any, ...]) -> Any:
@@ -53,10 +37,10 @@ def _only_one(_context: click.Context, _option: click.Parameter, values: tuple[A
 ONCE: dict[str, Any] = {"multiple": True, "callback": _only_one}
 
 
-def flags(*groups: dict[str, Field[Any]]) -> Callable[[Command], Command]:
+def flags(*groups: dict[str, Setting]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
-        for field in reversed([field for group in groups for field in group.values()]):
-            command = _flag(field)(command)
+        for name, setting in reversed([item for group in groups for item in group.items()]):
+            command = _flag(name, setting)(command)
         described = "A YAML file of these settings, or a preset's name. Flags override it."
         return click.option("--config", metavar="FILE", help=described, **ONCE)(command)
 
@@ -113,14 +97,14 @@ _PresetLoader.add_implicit_resolver(
 )
 
 
-def _flag(field: Field[Any]) -> Callable[[Command], Command]:
-    name, described = field.name.replace("_", "-"), field.metadata["help"]
-    if field.default not in (None, ()):
-        described += f"  [default: {_SHOWN_DEFAULTS.get(field.name, field.default)}]"
+def _flag(name: str, setting: Setting) -> Callable[[Command], Command]:
+    flag, kind, help_text = name.replace("_", "-"), setting.kind, setting.help
+    if setting.default not in (None, ()):
+        help_text = f"{help_text}  [default: {setting.command_default or setting.default}]"
     # No flag has a default of its own, or it would hide the preset's value.
-    if field.type is bool:
-        return click.option(f"--{name}/--no-{name}", default=None, help=described)
-    kind = int if field.type in (int, int | None) else float if field.type is float else str
+    if kind.parse is bool:
+        return click.option(f"--{flag}/--no-{flag}", default=None, help=help_text)
+    metavar = "JSON" if kind.parse is json.loads else None
     return click.option(
-        f"--{name}", help=described, **_SPECIAL_FLAGS.get(field.name, {"type": kind})
+        f"--{flag}", type=kind.parse, multiple=kind.is_list, metavar=metavar, help=help_text
     )

@@ -10,9 +10,7 @@ from jaxmind.extras import require_extra
 from jaxmind.server.listening import listen
 from jaxmind.server.settings import API_KEY_VARIABLE, ServerSettings
 
-# These change the shape of a response, which only the client may do.
-_SHAPING = ("n", "logprobs", "prompt_logprobs")
-_DEFAULT_FIELDS = {name: field for name, field in SAMPLING_FIELDS.items() if name not in _SHAPING}
+_DEFAULT_FIELDS = {name: each for name, each in SAMPLING_FIELDS.items() if not each.shapes_response}
 _SERVER_FLAGS = {
     "host": "The address to listen on.",
     "port": "0 takes any free one.",
@@ -43,7 +41,7 @@ def serve(model: str, served_model_name: str | None, api_key: str | None, **give
     """
     chosen = {name: given.pop(name) for name in _SERVER_FLAGS}
     engine, sampling = resolve(**given)
-    if unused := [name for name in _SHAPING if name in sampling]:
+    if unused := [name for name in sampling if name not in _DEFAULT_FIELDS]:
         raise ValueError(f"{unused[0]} is for each request to set: take it out of the preset")
     settings = ServerSettings(
         served_model_name=served_model_name or model,

@@ -11,23 +11,14 @@ from jaxmind.config import EngineConfig
 from jaxmind.engine.client import EngineClient
 from jaxmind.engine.input_processor import InputProcessor
 from jaxmind.runtime.weights_digest import describe_weights
+from jaxmind.settings import values_where
 from jaxmind.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-# These change at most the rounding, or show in the model's own fingerprint. A setting that is
-# added later counts as changing results until it is listed here.
-FREE_SETTINGS = frozenset(
-    {"gpu_memory_utilization", "num_kvcache_blocks", "kvcache_memory_fraction"}
-    | {"kvcache_block_size", "enable_prefix_caching", "max_num_batched_tokens", "max_num_seqs"}
-    | {"num_tokens_per_iter", "max_prefill_iters", "decode_burst", "async_scheduling"}
-    | {"tensor_parallel_size", "data_parallel_size", "devices", "kernel_backend", "enforce_eager"}
-    | {"revision", "download_dir", "load_format", "kv_cache_memory_bytes", "hidden_layers"}
-)
-
 
 def engine_fingerprint(inputs: InputProcessor, client: EngineClient, config: EngineConfig) -> str:
-    settings = {name: value for name, value in vars(config).items() if name not in FREE_SETTINGS}
+    settings = values_where(config, lambda each: each.changes_results)
     if config.logits_processor is not None:
         logger.warning("A logits_processor cannot be compared, so no earlier results are reused")
         settings["logits_processor"] = uuid.uuid4().hex

@@ -7,29 +7,15 @@ from dataclasses import fields
 from typing import Any, NamedTuple
 
 from jaxmind.api.llm import LLM
+from jaxmind.config import EngineConfig
 from jaxmind.jobs.workloads import TEMPERATURE, Run, Workload
-from jaxmind.lmdeploy.engine_config import OWN_SETTINGS, TurbomindEngineConfig
+from jaxmind.lmdeploy.engine_config import TurbomindEngineConfig
 from jaxmind.lmdeploy.generation_config import GenerationConfig
 from jaxmind.lmdeploy.pipeline import pipeline
 from jaxmind.sampling_params import SamplingParams
+from jaxmind.settings import settings_of
 
-_TURBOMIND_NAMES = {
-    "tensor_parallel_size": "tp",
-    "data_parallel_size": "dp",
-    "max_model_len": "session_len",
-    "max_num_seqs": "max_batch_size",
-    "max_num_batched_tokens": "max_prefill_token_num",
-    "kvcache_block_size": "cache_block_seq_len",
-    "kvcache_memory_fraction": "cache_max_entry_count",
-    "num_kvcache_blocks": "cache_max_entry_count",
-    "async_scheduling": "async_",
-}
 _SIZE_THE_POOL = "size the KV pool with --kvcache-memory-fraction, below 1, or --num-kvcache-blocks"
-_PIPELINE_REMEDIES = {
-    "gpu_memory_utilization": _SIZE_THE_POOL,
-    "kv_cache_memory_bytes": _SIZE_THE_POOL,
-    "kvcache_memory_fraction": _SIZE_THE_POOL,
-}
 
 
 class BenchEngine(NamedTuple):
@@ -71,16 +57,21 @@ def pipeline_arguments(settings: Mapping[str, Any]) -> tuple[TurbomindEngineConf
     known = {field.name for field in fields(TurbomindEngineConfig)}
     backend, keywords = {}, {}
     for name, value in settings.items():
-        # TurboMind would read a cache_max_entry_count of 1 as one block.
-        is_whole_memory = name == "kvcache_memory_fraction" and value == 1
-        if name in OWN_SETTINGS:
+        declared = settings_of(EngineConfig)[name]
+        turbomind_name = declared.lmdeploy_name or name
+        # cache_max_entry_count is a share of the free memory, not of all, and 1 means one block.
+        means_something_else = name == "gpu_memory_utilization" or (
+            name == "kvcache_memory_fraction" and value == 1
+        )
+        if declared.pipeline_keyword:
             keywords[name] = value
         elif name == "allow_long_max_model_len" and value:
             continue  # A pipeline always allows it.
-        elif (renamed := _TURBOMIND_NAMES.get(name, name)) in known and not is_whole_memory:
-            backend[renamed] = value
+        elif turbomind_name in known and not means_something_else:
+            backend[turbomind_name] = value
         else:
-            remedy = _PIPELINE_REMEDIES.get(name, "leave it out")
+            is_about_pool = declared.sizes_pool or means_something_else
+            remedy = _SIZE_THE_POOL if is_about_pool else "leave it out"
             raise ValueError(f"--pipeline has no setting for {name}={value!r}: {remedy}")
     return TurbomindEngineConfig(**backend), keywords
 

@@ -7,32 +7,14 @@ from typing import Any, ClassVar
 
 from jaxmind.config import EngineConfig
 from jaxmind.lmdeploy.keywords import Keywords
+from jaxmind.settings import lmdeploy_names, names_where
 from jaxmind.validation import check_choice, check_flag, check_float, check_int
 
 logger = logging.getLogger(__name__)
 
 # EngineConfig's fields that TurboMind has no name for. Both front doors take them as keywords.
-OWN_SETTINGS = (
-    "trust_remote_code",
-    "load_format",
-    "kernel_backend",
-    "parse_special_tokens",
-    "mix_prompt_into_seed",
-    "enforce_eager",
-    "decode_burst",
-)
+OWN_SETTINGS = names_where(EngineConfig, lambda each: each.pipeline_keyword)
 
-_ALIASES = {
-    "tensor_parallel_size": "tp",
-    "data_parallel_size": "dp",
-    "max_model_len": "session_len",
-    "max_num_seqs": "max_batch_size",
-    "max_num_batched_tokens": "max_prefill_token_num",
-    "kvcache_block_size": "cache_block_seq_len",
-    "gpu_memory_utilization": "cache_max_entry_count",
-    "kvcache_memory_fraction": "cache_max_entry_count",
-    "num_kvcache_blocks": "cache_max_entry_count",
-}
 _BATCH_SIZES = {"A100": 384, "A800": 384, "H100": 1024, "H800": 1024, "H200": 1024, "L20Y": 1024}
 _UNSUPPORTED = (
     *("cp", "ep", "device_num", "outer_dp_size", "mlp_tp_size", "mlp_dp_size"),
@@ -43,7 +25,7 @@ _UNSUPPORTED = (
 
 @dataclass(slots=True)
 class TurbomindEngineConfig(Keywords):
-    _synonyms: ClassVar[Mapping[str, str]] = _ALIASES
+    _synonyms: ClassVar[Mapping[str, str]] = lmdeploy_names(EngineConfig)
 
     dtype: str = "auto"
     model_format: str | None = None
@@ -139,4 +121,4 @@ class TurbomindEngineConfig(Keywords):
 
 
 class _Aliased(EngineConfig):
-    aliases: ClassVar[Mapping[str, str]] = _ALIASES
+    aliases: ClassVar[Mapping[str, str]] = lmdeploy_names(EngineConfig)

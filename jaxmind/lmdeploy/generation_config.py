@@ -10,6 +10,7 @@ import numpy as np
 from jaxmind.lmdeploy.keywords import Keywords
 from jaxmind.response_format import read_response_format
 from jaxmind.sampling_params import MAX_LOGPROBS, SamplingParams
+from jaxmind.settings import lmdeploy_names
 from jaxmind.validation import (
     check_choice,
     check_flag,
@@ -41,12 +42,7 @@ _UNSUPPORTED = (
 class GenerationConfig(Keywords):
     """Greedy, unless `do_sample` is set."""
 
-    _synonyms: ClassVar[Mapping[str, str]] = {
-        "max_tokens": "max_new_tokens",
-        "min_tokens": "min_new_tokens",
-        "seed": "random_seed",
-        "stop": "stop_words",
-    }
+    _synonyms: ClassVar[Mapping[str, str]] = lmdeploy_names(SamplingParams)
 
     n: int = 1
     max_new_tokens: int | None = 512

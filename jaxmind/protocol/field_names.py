@@ -1,14 +1,14 @@
 """The names that a request's fields have, here and in OpenAI's API and other engines."""
 
-from dataclasses import fields
 from typing import Any
 
 from jaxmind.sampling_params import SamplingParams
+from jaxmind.settings import names_where
 
 # These ask for arrays, which only a caller in Python can be given.
-ARRAY_FIELDS = ("hidden_states", "prompt_hidden_states")
+ARRAY_FIELDS = names_where(SamplingParams, lambda each: each.returns_arrays)
 # The fields of SamplingParams that a row or an HTTP request may set.
-REQUEST_FIELDS = tuple(f.name for f in fields(SamplingParams) if f.name not in ARRAY_FIELDS)
+REQUEST_FIELDS = names_where(SamplingParams, lambda each: not each.returns_arrays)
 # vLLM's name for each kind of grammar, and its type in a `response_format`.
 GRAMMARS = {"json": "json_schema", "regex": "regex_schema", "choice": "choice", "grammar": "lark"}
 GRAMMAR_FIELDS = ("structured_outputs", *(f"guided_{name}" for name in GRAMMARS))

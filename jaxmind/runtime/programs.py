@@ -23,25 +23,11 @@ from jaxmind.runtime.platforms import platform_defaults
 from jaxmind.runtime.program_store import ProgramStore
 from jaxmind.sampling.constraints import Constraints
 from jaxmind.sampling.processor import trace_once
+from jaxmind.settings import values_where
 
 ORDINARY_TOP = 20  # Alternatives that every warm program can report.
 # Up to here XLA's tuned matmuls beat cuBLAS, by 5% on an 8B model. At 128 rows they lose.
 _TUNED_ROWS = 8
-# These shape no stored program, so engines that differ only in them share those.
-_HOST_SETTINGS = {
-    "async_scheduling",
-    "download_dir",
-    "enable_prefix_caching",
-    "generation_config",
-    "load_format",
-    "logits_processor",
-    "max_prefill_iters",
-    "mix_prompt_into_seed",
-    "num_tokens_per_iter",
-    "parse_special_tokens",
-    "revision",
-    "trust_remote_code",
-}
 
 
 class Key(NamedTuple):
@@ -81,7 +67,7 @@ class Programs:
         processor = config.logits_processor
         self._processor = processor and trace_once(processor, model.spec.vocab, shapes.max_len)
         layout = [(path, w.shape, w.dtype) for path, w in jax.tree.leaves_with_path(model)]
-        settings = [item for item in vars(config).items() if item[0] not in _HOST_SETTINGS]
+        settings = list(values_where(config, lambda each: each.shapes_programs).items())
         self._store = ProgramStore(model.placement, model.spec, layout, settings, shapes)
 
     def __getitem__(self, key: Key) -> Compiled:

@@ -14,22 +14,12 @@ from jaxmind.checkpoint.converted import MANIFEST, is_converted
 from jaxmind.checkpoint.safetensors_reader import SafetensorsReader
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
-from jaxmind.engine.fingerprint import FREE_SETTINGS
 from jaxmind.sampling_params import SamplingParams
+from jaxmind.settings import settings_of, values_where
 from jaxmind.validation import brief
 
 Fingerprint = dict[str, dict[str, Any]]
 
-# Format version 2 began with these. Any other is stored only when it is not at its default, so that
-# a new setting leaves the fingerprints of other jobs alone.
-_ALWAYS_STORED = frozenset(
-    {"max_model_len", "dtype", "model_format", "trust_remote_code", "allow_long_max_model_len"}
-    | {"rope_scaling_factor", "use_logn_attn", "hf_overrides", "quant_policy", "temperature"}
-    | {"max_tokens", "ignore_eos", "n", "top_k", "top_p", "min_p", "seed", "stop", "stop_token_ids"}
-    | {"bad_words", "logit_bias", "min_tokens", "repetition_penalty", "frequency_penalty"}
-    | {"presence_penalty", "logprobs", "prompt_logprobs", "logprobs_mode", "response_format"}
-    | {"generation_config", "parse_special_tokens", "mix_prompt_into_seed"}
-)
 _SIDE_FILES = (
     *("config.json", "generation_config.json", "quantize_config.json", "chat_template.jinja"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
@@ -54,11 +44,13 @@ def describe_model(source: Source, config: EngineConfig, format_version: int) ->
 
 
 def describe_settings(config: EngineConfig, sampling: Mapping[str, Any]) -> dict[str, Any]:
+    """Newer settings are left out at their defaults, so that older jobs still match."""
     defaults = _settings(EngineConfig(), {})
+    declared = settings_of(EngineConfig) | settings_of(SamplingParams)
     return {
         name: value
         for name, value in _settings(config, sampling).items()
-        if name in _ALWAYS_STORED or value != defaults[name]
+        if declared[name].always_stored or value != defaults[name]
     }
 
 
@@ -87,9 +79,10 @@ def differences(stored: Fingerprint, current: Fingerprint) -> dict[str, str]:
 
 
 def _settings(config: EngineConfig, sampling: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that can change results, as a later run will read them."""
-    settings = vars(config) | vars(SamplingParams(**sampling))
-    kept = {name: value for name, value in settings.items() if name not in FREE_SETTINGS}
+    """The settings that can change results, as a later run will read them back from JSON."""
+    kept: dict[str, Any] = {}
+    for record in (config, SamplingParams(**sampling)):
+        kept |= values_where(record, lambda each: each.changes_results)
     return json.loads(json.dumps(kept))
 
 
