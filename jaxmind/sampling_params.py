@@ -19,16 +19,28 @@ from jaxmind.setting_kinds import (
     strings,
 )
 from jaxmind.settings import check_settings, setting, settings_of
-from jaxmind.validation import brief, check_float, check_int, check_names, check_numbers
+from jaxmind.validation import (
+    brief,
+    check_count,
+    check_float,
+    check_int,
+    check_names,
+    check_numbers,
+)
 
 MAX_LOGPROBS = 1024
 MAX_SAMPLES = 16384
 MAX_PROCESSOR_ARGS = 8
+MAX_BIASES = 1024  # Single tokens that one request may bias or ban.
+# More than the engine can ban, since a list may repeat a word. The exact limits depend on the
+# tokenizer, and this one refuses a huge list before anything is tokenized.
+MAX_BAD_WORDS = 4096
 
 
 def _check_biases(name: str, biases: object) -> dict[int, float]:
     if not isinstance(biases, Mapping):
         raise ValueError(f"{name}={brief(biases)} is invalid: map token ids to numbers")
+    check_count(name, biases, MAX_BIASES)
     checked = {}
     for token, bias in biases.items():
         # The keys of a JSON object can only be strings.
@@ -117,7 +129,7 @@ class SamplingParams:
         (), TOKEN_IDS, "A token that ends the completion.", always_stored=True
     )
     bad_words: Sequence[str] | None = setting(
-        (), strings(), "A word that is never generated.", always_stored=True
+        (), strings(MAX_BAD_WORDS), "A word that is never generated.", always_stored=True
     )
     logit_bias: Mapping[int, float] | None = setting(
         None,

@@ -58,9 +58,7 @@ def check_instance(name: str, value: object, kind: type[T]) -> T:
 
 def check_count(name: str, values: Sized, most: float) -> None:
     if len(values) > most:
-        raise ValueError(
-            f"{name} has {len(values):,} entries, and the limit is {most:,}: use fewer"
-        )
+        raise ValueError(f"{name} has {len(values)} entries, and the limit is {most}: use fewer")
 
 
 def check_strings(name: str, values: object, most: float = math.inf) -> tuple[str, ...]:
@@ -72,8 +70,10 @@ def check_strings(name: str, values: object, most: float = math.inf) -> tuple[st
     return strings
 
 
-def check_ids(name: str, values: object) -> tuple[int, ...]:
-    return tuple(check_int(name, token, 0) for token in _items(name, values))
+def check_ids(name: str, values: object, most: float = math.inf) -> tuple[int, ...]:
+    ids = _items(name, values)
+    check_count(name, ids, most)
+    return tuple(check_int(name, token, 0) for token in ids)
 
 
 def list_prompts(name: str, given: Any) -> tuple[list[Any], bool]:

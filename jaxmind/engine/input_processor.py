@@ -9,12 +9,13 @@ import secrets
 import threading
 from collections import abc
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 
 import numpy as np
 import xxhash
 
 from jaxmind.config import EngineConfig
+from jaxmind.engine.bad_words import tokenize_bad_words
 from jaxmind.engine.logs import RowLog
 from jaxmind.engine.request_state import RequestState, Stops
 from jaxmind.models.spec import ModelSpec
@@ -286,12 +287,5 @@ class InputProcessor:
             bans += [Bias(token, -math.inf, until) for token in held]
         words: abc.Collection[tuple[int, ...]] = ()
         if params.bad_words:
-            words = _spellings(self.require_tokenizer("bad_words"), tuple(params.bad_words))
+            words = tokenize_bad_words(self.require_tokenizer("bad_words"), params.bad_words)
         return constraints_for(params, bans, words, processed=bool(self._config.logits_processor))
-
-
-@lru_cache(maxsize=16)
-def _spellings(tokenizer: Tokenizer, words: tuple[str, ...]) -> list[tuple[int, ...]]:
-    """Each word's tokens, with and without a leading space."""
-    texts = [space + (word.lstrip(" ") or word) for word in words for space in ("", " ")]
-    return sorted({tuple(ids) for ids in tokenizer.encode(texts, add_special_tokens=False) if ids})

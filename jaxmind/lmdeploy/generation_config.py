@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmind.lmdeploy.keywords import Keywords
 from jaxmind.response_format import read_response_format
-from jaxmind.sampling_params import MAX_LOGPROBS, SamplingParams
+from jaxmind.sampling_params import MAX_BAD_WORDS, MAX_BIASES, MAX_LOGPROBS, SamplingParams
 from jaxmind.settings import lmdeploy_names
 from jaxmind.validation import (
     check_choice,
@@ -89,10 +89,14 @@ class GenerationConfig(Keywords):
                 check_int(name, count, 0)
         for name in _FLAGS:
             check_flag(name, getattr(self, name))
-        for kind, check in (("words", check_strings), ("token_ids", check_ids)):
-            for name in (f"stop_{kind}", f"bad_{kind}"):
-                if (items := getattr(self, name)) is not None:
-                    setattr(self, name, list(check(name, items)))
+        if self.stop_words is not None:
+            self.stop_words = list(check_strings("stop_words", self.stop_words))
+        if self.bad_words is not None:
+            self.bad_words = list(check_strings("bad_words", self.bad_words, MAX_BAD_WORDS))
+        if self.stop_token_ids is not None:
+            self.stop_token_ids = list(check_ids("stop_token_ids", self.stop_token_ids))
+        if self.bad_token_ids is not None:
+            self.bad_token_ids = list(check_ids("bad_token_ids", self.bad_token_ids, MAX_BIASES))
         for name in ("output_logits", "output_last_hidden_state"):
             check_choice(name, getattr(self, name), (None, "all", "generation"))
         read_response_format(self.response_format)

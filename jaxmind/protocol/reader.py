@@ -18,7 +18,7 @@ from jaxmind.protocol.fields import Fields
 from jaxmind.sampling_params import MAX_LOGPROBS, SamplingParams
 from jaxmind.text.chat import effort_variables
 from jaxmind.text.messages import Message, read_messages, standard_role
-from jaxmind.validation import brief, check_int
+from jaxmind.validation import brief, check_count, check_int
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
@@ -31,6 +31,8 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "ignore_eos": (bool,),
     "max_tokens": (int,),
 }
+# SamplingParams takes any number of stops, but a request shares the engine with other people's.
+_MAX_STOP_ENTRIES = 4096
 _TEMPLATE_FLAGS = ("enable_thinking", "add_generation_prompt", "continue_final_message")
 
 
@@ -55,6 +57,9 @@ def read_sampling(
     """
     names = [name for name in REQUEST_FIELDS if name != "logprobs"]
     given = {name: body.take(name, *_KINDS.get(name, ())) for name in names}
+    for name in ("stop", "stop_token_ids"):
+        if isinstance(stops := given[name], list):
+            _check_stop_count(name, stops)
     formats = [*filter(None, _vllm_formats(body))]
     if len(formats) + (given["response_format"] is not None) > 1:
         raise ApiError("give only one of response_format, structured_outputs and guided_*")
@@ -99,6 +104,13 @@ def read_chat(body: Fields, conversation: object, llm: "LLM") -> Chat:
 def refuse_the_rest(body: Fields, params: SamplingParams) -> None:
     neutral = {"best_of": (params.n,), "reasoning_effort": ("none",)}
     body.finish(UNSUPPORTED | UNSUPPORTED_SERVICES | neutral)
+
+
+def _check_stop_count(name: str, stops: list[Any]) -> None:
+    try:
+        check_count(name, stops, _MAX_STOP_ENTRIES)
+    except ValueError as error:
+        raise ApiError(str(error), param=name) from None
 
 
 def _logprobs(body: Fields, default: int | None, kinds: tuple[type, ...]) -> int | None:

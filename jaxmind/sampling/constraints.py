@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int32
 
 from jaxmind.sampling.settings import Settings
-from jaxmind.sampling_params import MAX_PROCESSOR_ARGS
+from jaxmind.sampling_params import MAX_BIASES, MAX_PROCESSOR_ARGS
 
-MAX_BIASES, MAX_PHRASES, MAX_PHRASE_LEN = 1024, 256, 16
+MAX_PHRASES, MAX_PHRASE_LEN = 256, 16
 FOREVER = 2**31 - 1
 
 

@@ -157,6 +157,8 @@ def test_every_field_of_openais_client_is_known(llm):
         (completion, {"stream_options": {"usage": True}}, "unknown field 'usage'"),
         (completion, {"stop": {"a": 1}}, "a string or a list"),
         (completion, {"stop": ["a"] * 65}, "64 strings"),
+        (completion, {"stop_token_ids": [1] * 4097}, "4097 entries, and the limit is 4096"),
+        (chat, {"bad_words": ["a"] * 4097}, "4097 entries, and the limit is 4096"),
         (completion, {"logit_bias": {"1": 10**400}}, "too large"),
         (completion, {"guided_regex": "a", "response_format": {"type": "text"}}, "only one"),
         (chat, {"messages": []}, "not a conversation"),
