@@ -41,8 +41,8 @@ def flags(*groups: dict[str, Setting]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for name, setting in reversed([item for group in groups for item in group.items()]):
             command = _flag(name, setting)(command)
-        described = "A YAML file of these settings, or a preset's name. Flags override it."
-        return click.option("--config", metavar="FILE", help=described, **ONCE)(command)
+        help_text = "A YAML file of these settings, or a preset's name. Flags override it."
+        return click.option("--config", metavar="FILE", help=help_text, **ONCE)(command)
 
     return decorate
 

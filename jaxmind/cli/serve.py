@@ -21,9 +21,9 @@ _SERVER_FLAGS = {
 
 
 def _server_flags(command: Command) -> Command:
-    for name, described in reversed(_SERVER_FLAGS.items()):
+    for name, help_text in reversed(_SERVER_FLAGS.items()):
         flag, default = f"--{name.replace('_', '-')}", getattr(ServerSettings, name)
-        command = click.option(flag, default=default, show_default=True, help=described)(command)
+        command = click.option(flag, default=default, show_default=True, help=help_text)(command)
     return command
 
 

@@ -28,7 +28,7 @@ def open_llm(model: str | os.PathLike[str], settings: Mapping[str, Any]) -> Iter
     def run(workload: Workload) -> list[int]:
         params = [SamplingParams(TEMPERATURE, n, **workload.sampling) for n in workload.output_lens]
         outputs = llm.generate(workload.prompts, params, use_tqdm=False)
-        _raise_the_first([output.error for output in outputs if output.error])
+        _raise_if_any([output.error for output in outputs if output.error])
         return [len(output.token_ids) for output in outputs]
 
     with LLM(model, **settings) as llm:
@@ -44,7 +44,7 @@ def open_pipeline(
         sampling |= workload.sampling
         configs = [GenerationConfig(max_new_tokens=n, **sampling) for n in workload.output_lens]
         responses = pipe(workload.prompts, configs)
-        _raise_the_first([r.error_message for r in responses if r.error_message])
+        _raise_if_any([r.error_message for r in responses if r.error_message])
         return [response.generate_token_len for response in responses]
 
     backend_config, keywords = pipeline_arguments(settings)
@@ -76,6 +76,6 @@ def pipeline_arguments(settings: Mapping[str, Any]) -> tuple[TurbomindEngineConf
     return TurbomindEngineConfig(**backend), keywords
 
 
-def _raise_the_first(errors: list[str]) -> None:
+def _raise_if_any(errors: list[str]) -> None:
     if errors:
         raise ValueError(f"{len(errors)} requests failed: {errors[0]}")

@@ -5,25 +5,29 @@ from typing import Any
 
 from jaxmind.outputs import Delta
 from jaxmind.protocol.logprobs import (
-    Scored,
+    TokenLogprobs,
     chat_logprobs,
     completion_logprobs,
-    scored,
     vllm_prompt_logprobs,
+    zip_logprobs,
 )
 from jaxmind.protocol.requests import ApiRequest
-from jaxmind.protocol.spelling import Cursor, Speller
+from jaxmind.protocol.token_text import OffsetTracker, TokenTexts
 
 
 class ChoiceWriter:
     def __init__(
-        self, request: ApiRequest, index: int, prompt_scores: list[Scored], speller: Speller
+        self,
+        request: ApiRequest,
+        index: int,
+        prompt_logprobs: list[TokenLogprobs],
+        token_texts: TokenTexts,
     ) -> None:
         """`index` is the prompt's."""
-        self._request, self._index, self._speller = request, index, speller
-        self._prompt, self._prompt_scores = request.prompts[index], prompt_scores
+        self._request, self._index, self._token_texts = request, index, token_texts
+        self._prompt, self._prompt_logprobs = request.prompts[index], prompt_logprobs
         self._echo = request.echoes[index] if request.echoes else None
-        self._cursor = Cursor(speller, self._prompt, len(self._echo or ""))
+        self._offset_tracker = OffsetTracker(token_texts, self._prompt, len(self._echo or ""))
         self._first = True
 
     def write(self, delta: Delta, *, whole: bool) -> dict[str, Any]:
@@ -44,7 +48,7 @@ class ChoiceWriter:
         if request.show_prompt_logprobs and self._first:
             count = request.params.prompt_logprobs or 0
             choice["prompt_logprobs"] = vllm_prompt_logprobs(
-                self._prompt_scores, count, self._speller
+                self._prompt_logprobs, count, self._token_texts
             )
         self._first = False
         return choice
@@ -53,20 +57,20 @@ class ChoiceWriter:
         opening = {"role": "assistant", "refusal": None} if self._first else {}
         logprobs = None
         if (count := self._request.params.logprobs) is not None:
-            logprobs = chat_logprobs(_scores(delta), count, self._speller)
+            logprobs = chat_logprobs(_logprobs_of(delta), count, self._token_texts)
         message = {**opening, "content": delta.text}
         return {"message" if whole else "delta": message, "logprobs": logprobs}
 
     def _completion(self, delta: Delta) -> dict[str, Any]:
         echo, logprobs = self._echo if self._first else None, None
         if (count := self._request.params.logprobs) is not None:
-            tokens, offsets = _scores(delta), self._cursor.offsets(delta.token_ids)
+            tokens, offsets = _logprobs_of(delta), self._offset_tracker.offsets(delta.token_ids)
             if echo is not None:
-                tokens = self._prompt_scores + tokens
-                offsets = Cursor(self._speller, []).offsets(self._prompt, echo) + offsets
-            logprobs = completion_logprobs(tokens, offsets, count, self._speller)
+                tokens = self._prompt_logprobs + tokens
+                offsets = OffsetTracker(self._token_texts, []).offsets(self._prompt, echo) + offsets
+            logprobs = completion_logprobs(tokens, offsets, count, self._token_texts)
         return {"text": (echo or "") + delta.text, "logprobs": logprobs}
 
 
-def _scores(delta: Delta) -> list[Scored]:
-    return scored(delta.token_ids, delta.logprobs, delta.top_logprobs)
+def _logprobs_of(delta: Delta) -> list[TokenLogprobs]:
+    return zip_logprobs(delta.token_ids, delta.logprobs, delta.top_logprobs)

@@ -32,15 +32,15 @@ SETTING_COLUMNS = (
     *("top_logprobs", "do_sample"),
 )
 # Fields whose names are also those of ordinary data, by where they are in doubt.
-_DOUBTFUL_IF_RESPELT = ("system", "tools")
-_DOUBTFUL_IF_RESPELT_OR_IN_A_TABLE = (
+_AMBIGUOUS_IF_INEXACT = ("system", "tools")
+_AMBIGUOUS_IF_INEXACT_OR_IN_A_TABLE = (
     *("n", "stop", "stop_words", "seed", "random_seed", "temperature", "logprobs"),
 )
-_ALWAYS_DOUBTFUL = (
+_ALWAYS_AMBIGUOUS = (
     *("documents", "echo", "functions", "generation_config", "json_schema", "modalities"),
     *("regex", "suffix", "verbosity"),
 )
-_HOTTEST = 2  # The highest temperature that OpenAI's API takes.
+_MAX_TEMPERATURE = 2  # The highest temperature that OpenAI's API takes.
 
 
 @dataclass(frozen=True)
@@ -69,11 +69,11 @@ class Columns:
 
     def check(self, cells: Mapping[str, Any], layout: Layout) -> None:
         """Refuses to guess about a column that could as well be data."""
-        settled = find_columns(cells, self.setting_columns).values()
+        declared_settings = find_columns(cells, self.setting_columns).values()
         for field, name in self.settings(cells).items():
             # Ray gives a tensor as an array, which is neither equal nor unequal to anything.
             cell = cells[name].tolist() if hasattr(cells[name], "tolist") else cells[name]
-            if name not in settled and _could_be_data(field, name, cell, layout):
+            if name not in declared_settings and _could_be_data(field, name, cell, layout):
                 raise ValueError(
                     f"the column {name!r}, with {brief(cell)}, could be data or a request's "
                     f"{field}: give {self.advice('data', name)} or {self.advice('setting', name)}"
@@ -103,17 +103,17 @@ def unclashed(name: str, reserved: Collection[str], taken: Collection[str]) -> s
 
 
 def _could_be_data(field: str, name: str, cell: Any, layout: Layout) -> bool:
-    if field in _DOUBTFUL_IF_RESPELT:
+    if field in _AMBIGUOUS_IF_INEXACT:
         return name != field and not is_blank(cell)
-    if field not in _DOUBTFUL_IF_RESPELT_OR_IN_A_TABLE:
-        return field in _ALWAYS_DOUBTFUL and not is_blank(cell)
+    if field not in _AMBIGUOUS_IF_INEXACT_OR_IN_A_TABLE:
+        return field in _ALWAYS_AMBIGUOUS and not is_blank(cell)
     if is_blank(value := from_text(cell)):
         return False
     if name == field and layout == "json":
         return field == "seed" and isinstance(value, str)  # A text to start from.
     match field, value:
         case "temperature", int() | float():
-            return not 0 <= value <= _HOTTEST
+            return not 0 <= value <= _MAX_TEMPERATURE
         case "temperature", _:  # A word such as "hot". A mistyped number fails only its own row.
             return isinstance(value, str) and value.isalpha()
         case "logprobs", _:  # Earlier results have a list under this name.
@@ -129,8 +129,8 @@ def _settings(names: tuple[str, ...], others: tuple[str, ...]) -> dict[str, str]
 
 @lru_cache(maxsize=64)  # The rows of a file mostly have the same columns.
 def _find_columns(names: tuple[str, ...], wanted: tuple[str, ...]) -> dict[str, str]:
-    spellings = {_folded(name): name for name in reversed(names)}
-    found = {want: want if want in names else spellings.get(_folded(want)) for want in wanted}
+    by_folded_name = {_folded(name): name for name in reversed(names)}
+    found = {want: want if want in names else by_folded_name.get(_folded(want)) for want in wanted}
     return {want: name for want, name in found.items() if name is not None}
 
 

@@ -4,30 +4,34 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any, NamedTuple
 
-from jaxmind.protocol.spelling import Speller
+from jaxmind.protocol.token_text import TokenTexts
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
 
-class Scored(NamedTuple):
+class TokenLogprobs(NamedTuple):
     token: int
     logprob: float | None  # None for a prompt's first token, which nothing predicts.
     top: dict[int, float]  # Likeliest first, and then the token itself if it is not among them.
 
 
-def scored(
+def zip_logprobs(
     tokens: list[int], logprobs: list[float] | None, tops: list[dict[int, float]] | None
-) -> list[Scored]:
+) -> list[TokenLogprobs]:
     return [
-        Scored(token, _finite(logprob), {other: _finite(value) for other, value in top.items()})
+        TokenLogprobs(
+            token, _finite(logprob), {other: _finite(value) for other, value in top.items()}
+        )
         for token, logprob, top in zip(tokens, logprobs or [], tops or [], strict=True)
     ]
 
 
-def chat_logprobs(tokens: list[Scored], count: int, speller: Speller) -> dict[str, Any]:
+def chat_logprobs(
+    tokens: list[TokenLogprobs], count: int, token_texts: TokenTexts
+) -> dict[str, Any]:
     def entry(token: int, logprob: float | None) -> dict[str, Any]:
-        spelled = list(speller.utf8(token)) or None
-        return {"token": speller.text(token), "logprob": logprob, "bytes": spelled}
+        utf8 = list(token_texts.utf8(token)) or None
+        return {"token": token_texts.text(token), "logprob": logprob, "bytes": utf8}
 
     content = [
         entry(token, logprob)
@@ -38,16 +42,16 @@ def chat_logprobs(tokens: list[Scored], count: int, speller: Speller) -> dict[st
 
 
 def completion_logprobs(
-    tokens: list[Scored], offsets: list[int], count: int, speller: Speller
+    tokens: list[TokenLogprobs], offsets: list[int], count: int, token_texts: TokenTexts
 ) -> dict[str, Any]:
     def by_text(pairs: Iterable[tuple[int, float]]) -> dict[str, float]:
         named: dict[str, float] = {}
         for token, logprob in pairs:
-            named.setdefault(speller.text(token), logprob)  # Of two alike, the likelier stays.
+            named.setdefault(token_texts.text(token), logprob)  # Of two alike, the likelier stays.
         return named
 
     return {
-        "tokens": [speller.text(each.token) for each in tokens],
+        "tokens": [token_texts.text(each.token) for each in tokens],
         "token_logprobs": [each.logprob for each in tokens],
         "top_logprobs": [
             None if logprob is None else by_text([*islice(top.items(), count), (token, logprob)])
@@ -58,14 +62,14 @@ def completion_logprobs(
 
 
 def vllm_prompt_logprobs(
-    tokens: list[Scored], count: int, speller: Speller
+    tokens: list[TokenLogprobs], count: int, token_texts: TokenTexts
 ) -> list[dict[str, Any] | None]:
     def by_id(top: dict[int, float]) -> dict[str, Any]:
         return {
             str(token): {
                 "logprob": logprob,
                 "rank": rank if rank <= count else None,
-                "decoded_token": speller.text(token),
+                "decoded_token": token_texts.text(token),
             }
             for rank, (token, logprob) in enumerate(top.items(), 1)
         }

@@ -75,7 +75,7 @@ def _completion(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> ApiReq
     sampling = read_sampling(body, {"max_tokens": COMPLETION_TOKENS, **defaults}, llm, (int,))
     if echo_only := echo and sampling["max_tokens"] == 0:
         sampling |= {"max_tokens": 1}
-    request = _unprompted(body, sampling)
+    request = _request_without_prompts(body, sampling)
     params = request.params
     if len(prompts) * params.n > MAX_SAMPLES:
         raise ApiError(f"{len(prompts)} prompts times n={params.n} is above {MAX_SAMPLES}")
@@ -114,11 +114,13 @@ def _chat(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> ApiRequest:
     for name in ("chat_template", "tools"):
         if name in chat.variables:
             raise ApiError(f"chat_template_kwargs may not set {name}", param="chat_template_kwargs")
-    request = _unprompted(body, read_sampling(body, {"max_tokens": None, **defaults}, llm, (bool,)))
+    request = _request_without_prompts(
+        body, read_sampling(body, {"max_tokens": None, **defaults}, llm, (bool,))
+    )
     return replace(request, prompts=[chat.encode(llm)], chat=True)
 
 
-def _unprompted(body: Fields, sampling: dict[str, Any]) -> ApiRequest:
+def _request_without_prompts(body: Fields, sampling: dict[str, Any]) -> ApiRequest:
     """Reads the rest of the body, so that every cheap check comes before tokenizing."""
     params = SamplingParams(**sampling)
     _check_stops(params)

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from jaxmind.outputs import Delta
 from jaxmind.protocol.choices import ChoiceWriter
 from jaxmind.protocol.errors import check_outcome
-from jaxmind.protocol.logprobs import Scored, scored
+from jaxmind.protocol.logprobs import TokenLogprobs, zip_logprobs
 from jaxmind.protocol.requests import ApiRequest
-from jaxmind.protocol.spelling import speller_for
+from jaxmind.protocol.token_text import token_texts_for
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
 
-_OF_THE_PROMPT = ("prompt_logprobs", "prompt_token_ids")
+_PROMPT_FIELDS = ("prompt_logprobs", "prompt_token_ids")
 
 
 def build_response(
@@ -52,9 +52,9 @@ class ResponseStream:
 class _Response:
     def __init__(self, request: ApiRequest, llm: "LLM", *, whole: bool) -> None:
         self._request, self._whole = request, whole
-        self._speller = speller_for(llm.codec)
+        self._token_texts = token_texts_for(llm.codec)
         self._writers: dict[tuple[int, int], ChoiceWriter] = {}
-        self._prompt_scores: dict[int, list[Scored]] = {}
+        self._prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
         self._held: dict[int, list[Delta]] = defaultdict(list)
         self._generated = 0
 
@@ -63,11 +63,11 @@ class _Response:
         self._generated += 0 if self._request.echo_only else len(delta.token_ids)
         if delta.prompt_logprobs is not None:
             first, *rest = self._request.prompts[index]
-            scores = scored(rest, delta.prompt_logprobs, delta.prompt_top_logprobs)
-            self._prompt_scores[index] = [Scored(first, None, {}), *scores]
+            scores = zip_logprobs(rest, delta.prompt_logprobs, delta.prompt_top_logprobs)
+            self._prompt_logprobs[index] = [TokenLogprobs(first, None, {}), *scores]
         # One sample brings the prompt's scores for all, and the others can overtake it.
         self._held[index].append(delta)
-        if self._request.params.prompt_logprobs is not None and index not in self._prompt_scores:
+        if self._request.params.prompt_logprobs is not None and index not in self._prompt_logprobs:
             return []
         return [
             self._writer(index, held.sample).write(held, whole=self._whole)
@@ -86,7 +86,7 @@ class _Response:
         request = self._request
         if request.chat:  # A chat has one prompt, and vLLM describes it beside the choices.
             for choice in choices:
-                extra |= {name: choice.pop(name) for name in _OF_THE_PROMPT if name in choice}
+                extra |= {name: choice.pop(name) for name in _PROMPT_FIELDS if name in choice}
         chat_kind = "chat.completion" if self._whole else "chat.completion.chunk"
         return {
             "id": request.id,
@@ -99,6 +99,8 @@ class _Response:
 
     def _writer(self, index: int, sample: int) -> ChoiceWriter:
         if (index, sample) not in self._writers:
-            scores = self._prompt_scores.get(index, [])
-            self._writers[index, sample] = ChoiceWriter(self._request, index, scores, self._speller)
+            scores = self._prompt_logprobs.get(index, [])
+            self._writers[index, sample] = ChoiceWriter(
+                self._request, index, scores, self._token_texts
+            )
         return self._writers[index, sample]

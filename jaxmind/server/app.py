@@ -17,7 +17,7 @@ from jaxmind.validation import brief
 
 
 def create_app(service: Service) -> FastAPI:
-    handlers: dict[Any, Any] = dict.fromkeys((ApiError, HTTPException, Exception), _explain)
+    handlers: dict[Any, Any] = dict.fromkeys((ApiError, HTTPException, Exception), _handle_error)
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers=handlers)
     if key := service.settings.api_key:
         app.add_middleware(RequireKey, key=key, exempt="/health")
@@ -54,7 +54,7 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-async def _explain(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, ApiError):
         return error_response(error)
     if isinstance(error, HTTPException):

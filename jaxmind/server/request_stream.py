@@ -15,7 +15,7 @@ from jaxmind.server.relay import Relay
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
 
-News = list[tuple[int, Delta]]  # Each with the index of its prompt.
+IndexedDeltas = list[tuple[int, Delta]]  # Each with the index of its prompt.
 
 
 class RequestStream:
@@ -27,8 +27,8 @@ class RequestStream:
         self.generated = 0
         self._relay, self._metrics = relay, metrics
         self._cancels: list[Callable[[], None]] = []
-        self._news: News = []
-        self._heard: set[int] = set()
+        self._unread: IndexedDeltas = []
+        self._started_prompts: set[int] = set()
         self._changed = asyncio.Event()
         self._failure: ApiError | None = None
         self._unfinished, self._closed = 0, False
@@ -37,7 +37,7 @@ class RequestStream:
         """Runs in a worker thread, since a grammar takes time to compile."""
         self._unfinished = request.sequences
         for index, prompt in enumerate(request.prompts):
-            listener = partial(self._relay.call, self._hear, index)
+            listener = partial(self._relay.call, self._on_delta, index)
             try:
                 cancel = llm.submit(prompt, request.params, listener, stream=request.stream)
             except ValueError as error:
@@ -47,12 +47,12 @@ class RequestStream:
                 cancel()
                 return
 
-    async def follow(self) -> AsyncIterator[News]:
+    async def updates(self) -> AsyncIterator[IndexedDeltas]:
         """Yields all that is new each time, until every sample has finished or one has failed."""
-        while self._unfinished or self._news or self._failure:
-            if self._news:
-                news, self._news = self._news, []
-                yield news
+        while self._unfinished or self._unread or self._failure:
+            if self._unread:
+                deltas, self._unread = self._unread, []
+                yield deltas
             elif self._failure:
                 raise self._failure
             else:
@@ -69,7 +69,7 @@ class RequestStream:
         while self._cancels:
             self._cancels.pop()()
 
-    def _hear(self, index: int, delta: Delta) -> None:
+    def _on_delta(self, index: int, delta: Delta) -> None:
         if self.request and delta.token_ids:
             self._count(self.request, index, len(delta.token_ids))
         if self._closed:
@@ -80,14 +80,14 @@ class RequestStream:
             self.fail(error)
         else:
             self._unfinished -= delta.finish_reason is not None
-            self._news.append((index, delta))
+            self._unread.append((index, delta))
             self._changed.set()
 
     def _count(self, request: ApiRequest, index: int, tokens: int) -> None:
-        if request.stream and not self._heard:
+        if request.stream and not self._started_prompts:
             self._metrics.first_token_seconds.observe(time.monotonic() - self.arrived)
-        if index not in self._heard:
-            self._heard.add(index)
+        if index not in self._started_prompts:
+            self._started_prompts.add(index)
             self._metrics.prompt_tokens.inc(len(request.prompts[index]))
         if not request.echo_only:
             self.generated += tokens

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_FAREWELL_SECONDS = 2  # For a request that has been cut off to tell its client so.
+_LAST_ERROR_SECONDS = 2  # For a request that has been cut off to tell its client so.
 # Longer than clients and proxies keep an idle connection, or they would reuse one as it closes.
 _KEEP_ALIVE_SECONDS = 75
 
@@ -26,11 +26,11 @@ _KEEP_ALIVE_SECONDS = 75
 def serve_until_signal(llm: "LLM", settings: ServerSettings, listener: socket.socket) -> None:
     server = Server(llm, settings)
     # Once it has drained, uvicorn raises the signal again, which would kill us before we close.
-    usual = signal.signal(signal.SIGTERM, server.handle_exit)
+    previous_handler = signal.signal(signal.SIGTERM, server.handle_exit)
     try:
         server.run([listener])
     finally:
-        signal.signal(signal.SIGTERM, usual)
+        signal.signal(signal.SIGTERM, previous_handler)
 
 
 class Server(uvicorn.Server):
@@ -53,17 +53,17 @@ class Server(uvicorn.Server):
             logger.info("Serving %s at %s/v1", name, url_of(listener))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        service, patience = self.service, self.service.settings.shutdown_timeout
-        logger.info("Stopping: open requests have %g s to finish", patience)
+        service, timeout = self.service, self.service.settings.shutdown_timeout
+        logger.info("Stopping: open requests have %g s to finish", timeout)
         later = asyncio.get_running_loop().call_later
-        later(patience, service.cut_off)
-        later(patience + _FAREWELL_SECONDS, self._hang_up)
+        later(timeout, service.fail_open_requests)
+        later(timeout + _LAST_ERROR_SECONDS, self._abort_connections)
         await super().shutdown(sockets)
-        self._hang_up()  # A second Ctrl-C ends the wait early.
+        self._abort_connections()  # A second Ctrl-C ends the wait early.
         await asyncio.gather(*self.server_state.tasks)
         await asyncio.to_thread(service.close)
 
-    def _hang_up(self) -> None:
+    def _abort_connections(self) -> None:
         """On clients that neither send nor read. uvicorn's own timeout logs a traceback each."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()

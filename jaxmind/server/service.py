@@ -27,29 +27,30 @@ class Service:
     def __init__(self, llm: "LLM", settings: ServerSettings) -> None:
         self.llm, self.settings = llm, settings
         self._capacity = llm.config.slots * llm.config.data_parallel_size + settings.max_queue
-        self._stays: dict[RequestStream, int] = {}  # With the sequences that each counts for.
+        # With the sequences that each counts for.
+        self._open_streams: dict[RequestStream, int] = {}
         self._admitted = 0
         self.metrics = ServerMetrics(llm, lambda: self._admitted)
         # A pool of its own, so that long prompts and grammars cannot hold up responses.
-        self._intake = ThreadPoolExecutor(thread_name_prefix="jaxmind-intake")
+        self._parsing_pool = ThreadPoolExecutor(thread_name_prefix="jaxmind-intake")
 
     @contextmanager
-    def stay(self) -> Iterator[RequestStream]:
+    def open_stream(self) -> Iterator[RequestStream]:
         """It keeps its room until its response has gone out, which bounds what piles up."""
-        stay = RequestStream(self._relay, self.metrics)
-        self._stays[stay] = 0
+        stream = RequestStream(self._relay, self.metrics)
+        self._open_streams[stream] = 0
         try:
-            yield stay
+            yield stream
         finally:
-            stay.close()
-            self._admitted -= self._stays.pop(stay)
+            stream.close()
+            self._admitted -= self._open_streams.pop(stream)
 
-    async def start(self, stay: RequestStream, url: str, body: bytearray) -> ApiRequest:
+    async def start(self, stream: RequestStream, url: str, body: bytearray) -> ApiRequest:
         in_thread = asyncio.get_running_loop().run_in_executor
-        self._admit(stay, 1)  # A full server need not even tokenize.
-        stay.request = request = await in_thread(self._intake, self._parse, url, body)
-        self._admit(stay, request.sequences)
-        await in_thread(self._intake, stay.submit, request, self.llm)
+        self._admit(stream, 1)  # A full server need not even tokenize.
+        stream.request = request = await in_thread(self._parsing_pool, self._parse, url, body)
+        self._admit(stream, request.sequences)
+        await in_thread(self._parsing_pool, stream.submit, request, self.llm)
         return request
 
     def check_model(self, name: str) -> None:
@@ -62,12 +63,12 @@ class Service:
         if not self.llm.healthy:
             raise ApiError("the engine's loop has died: restart the server", 503)
 
-    def cut_off(self) -> None:
-        for stay in self._stays:
-            stay.fail(ApiError("the server is shutting down", 503))
+    def fail_open_requests(self) -> None:
+        for stream in self._open_streams:
+            stream.fail(ApiError("the server is shutting down", 503))
 
     def close(self) -> None:
-        self._intake.shutdown(cancel_futures=True)
+        self._parsing_pool.shutdown(cancel_futures=True)
 
     @cached_property
     def _relay(self) -> Relay:
@@ -79,13 +80,13 @@ class Service:
             self.check_model(request.model)
         return replace(request, model=self.settings.served_model_name)
 
-    def _admit(self, stay: RequestStream, sequences: int) -> None:
+    def _admit(self, stream: RequestStream, sequences: int) -> None:
         if sequences > self._capacity:  # No 429, since trying again could never help.
             raise ApiError(
                 f"the request asks for {sequences} completions, and the server holds "
                 f"{self._capacity} at once (--max-queue): split it"
             )
-        admitted = self._admitted - self._stays[stay] + sequences
+        admitted = self._admitted - self._open_streams[stream] + sequences
         if admitted > self._capacity:
             raise ApiError("the queue is full: try again later", 429, code="queue_full")
-        self._admitted, self._stays[stay] = admitted, sequences
+        self._admitted, self._open_streams[stream] = admitted, sequences

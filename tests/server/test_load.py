@@ -140,7 +140,7 @@ def test_requests_that_outlast_the_shutdown_are_told_so(llm):
 
 def test_a_stalled_upload_does_not_prevent_the_shutdown(llm, monkeypatch):
     with serving(llm, shutdown_timeout=0) as served:
-        monkeypatch.setattr("jaxmind.server.running._FAREWELL_SECONDS", 0)
+        monkeypatch.setattr("jaxmind.server.running._LAST_ERROR_SECONDS", 0)
         with closing(served.send(*POST, b"{", {"Content-Length": "99"})) as stalled:
             wait_for(lambda: served.server.server_state.tasks)
             served.server.should_exit = True

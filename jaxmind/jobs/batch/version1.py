@@ -10,46 +10,46 @@ from jaxmind.protocol.columns import SETTING_COLUMNS, find_columns
 logger = logging.getLogger(__name__)
 
 # How version 1 behaved, before these were settings.
-_SETTINGS = {
+_VERSION1_SETTINGS = {
     "generation_config": "none",
     "parse_special_tokens": True,
     "mix_prompt_into_seed": False,
 }
 # It applied these columns, and copied all others.
-_APPLIED = [
+_APPLIED_COLUMNS = [
     *("temperature", "max_tokens", "ignore_eos", "n", "top_k", "top_p", "min_p", "seed", "stop"),
     *("stop_token_ids", "bad_words", "logit_bias", "min_tokens", "repetition_penalty"),
     *("frequency_penalty", "presence_penalty", "logprobs", "prompt_logprobs", "logprobs_mode"),
     *("response_format", "processor_args", "chat_template_kwargs"),
 ]
-_COPIED = [name for name in SETTING_COLUMNS if name not in _APPLIED]
+_COPIED_COLUMNS = [name for name in SETTING_COLUMNS if name not in _APPLIED_COLUMNS]
 
 
 def migrate(job: Job, state: State) -> tuple[Job, State]:
     """Spells out those defaults, in the state and wherever the command leaves a setting out."""
     stored = state.fingerprint["settings"]
     limits = {"max_model_len": stored.get("max_model_len", 4096)}
-    length = stored.get("max_tokens", 64)
+    max_tokens = stored.get("max_tokens", 64)
     logger.warning(
         "This job keeps the defaults of the release that began it: max_tokens=%s, no "
         "generation_config.json, and columns such as system and tools only copied. "
         "Other fixes apply to its remaining rows. For today's defaults, choose another output",
-        length,
+        max_tokens,
     )
     data, used = job.reading.data_columns, job.reading.setting_columns
     job = replace(
         job,
-        settings=_SETTINGS | limits | dict(job.settings),
-        sampling=({} if length == "unset" else {"max_tokens": length}) | dict(job.sampling),
+        settings=_VERSION1_SETTINGS | limits | dict(job.settings),
+        sampling=({} if max_tokens == "unset" else {"max_tokens": max_tokens}) | dict(job.sampling),
         reading=replace(
             job.reading,
-            data_columns=_without(_COPIED, used) + data,
-            setting_columns=_without(_APPLIED, data) + used,
+            data_columns=_without(_COPIED_COLUMNS, used) + data,
+            setting_columns=_without(_APPLIED_COLUMNS, data) + used,
         ),
     )
-    columns = {"data_columns": _COPIED, "setting_columns": _APPLIED}
+    columns = {"data_columns": _COPIED_COLUMNS, "setting_columns": _APPLIED_COLUMNS}
     fingerprint = state.fingerprint | {
-        "settings": _SETTINGS | stored,
+        "settings": _VERSION1_SETTINGS | stored,
         "input": columns | state.fingerprint["input"],
     }
     return job, replace(state, fingerprint=fingerprint)

@@ -8,11 +8,11 @@ from jaxmind.text.tokenizer import Tokenizer
 
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
 # Byte-level BPE writes a visible byte as itself, and numbers the others from U+0100.
-_HIDDEN = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_UNHIDE = {0x100 + i: byte for i, byte in enumerate(_HIDDEN)}
+_UNPRINTABLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_UNPRINTABLE_BYTE_OF = {0x100 + i: byte for i, byte in enumerate(_UNPRINTABLE_BYTES)}
 
 
-class Speller:
+class TokenTexts:
     """Decoding a token alone would lose its leading space, and any part of a character."""
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
@@ -21,7 +21,7 @@ class Speller:
         self._byte_level = "ByteLevel" in repr(backend and backend.decoder)
         added = tokenizer.added_ids if tokenizer else {}
         special = tokenizer.special_ids if tokenizer else {}
-        self._known = {
+        self._utf8 = {
             token: (
                 text if self._byte_level or text in special else text.replace("▁", " ")
             ).encode()
@@ -30,17 +30,17 @@ class Speller:
 
     def utf8(self, token: int) -> bytes:
         """Empty for an id that the tokenizer lacks."""
-        if token not in self._known:
-            self._known[token] = self._look_up(token)
-        return self._known[token]
+        if token not in self._utf8:
+            self._utf8[token] = self._look_up(token)
+        return self._utf8[token]
 
     def text(self, token: int) -> str:
         """With OpenAI's notation for a part of a character, and vLLM's for a bare id."""
-        spelled = self.utf8(token)
+        utf8 = self.utf8(token)
         try:
-            return spelled.decode() or f"token_id:{token}"
+            return utf8.decode() or f"token_id:{token}"
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in utf8)
 
     def _look_up(self, token: int) -> bytes:
         if not self.tokenizer or token >= self.tokenizer.size:
@@ -48,7 +48,7 @@ class Speller:
         piece = self.tokenizer.hf.convert_ids_to_tokens(token) or ""
         if self._byte_level:
             try:
-                return piece.translate(_UNHIDE).encode("latin-1")
+                return piece.translate(_UNPRINTABLE_BYTE_OF).encode("latin-1")
             except UnicodeEncodeError:  # As in the decoder, such a piece stands for itself.
                 return piece.encode()
         if byte := _BYTE_PIECE.fullmatch(piece):
@@ -56,23 +56,25 @@ class Speller:
         return piece.replace("▁", " ").encode()
 
 
-speller_for = lru_cache(maxsize=4)(Speller)
+token_texts_for = lru_cache(maxsize=4)(TokenTexts)
 
 
-class Cursor:
+class OffsetTracker:
     """Follows tokens through their text, which begins at `start` and comes after `context`."""
 
-    def __init__(self, speller: Speller, context: list[int], start: int = 0) -> None:
-        self._speller, self._end = speller, start
-        self._detokenizer = speller.tokenizer and Detokenizer(speller.tokenizer.decode, context)
+    def __init__(self, token_texts: TokenTexts, context: list[int], start: int = 0) -> None:
+        self._token_texts, self._end = token_texts, start
+        self._detokenizer = token_texts.tokenizer and Detokenizer(
+            token_texts.tokenizer.decode, context
+        )
 
-    def offsets(self, tokens: list[int], written: str = "") -> list[int]:
-        """Where each token begins. A special one takes room only if the text has it `written`."""
+    def offsets(self, tokens: list[int], echoed: str = "") -> list[int]:
+        """Where each token begins. A special one takes room only if the text has it `echoed`."""
         offsets = []
         for token in tokens:
-            own, start = self._speller.utf8(token).decode(errors="replace"), self._end
+            token_text, start = self._token_texts.utf8(token).decode(errors="replace"), self._end
             piece = self._detokenizer.push([token]) if self._detokenizer else ""
-            self._end += len(piece or (own if written.startswith(own, start) else ""))
+            self._end += len(piece or (token_text if echoed.startswith(token_text, start) else ""))
             # A piece may open with earlier tokens' bytes that never made a character.
-            offsets.append(max(start, self._end - len(own)))
+            offsets.append(max(start, self._end - len(token_text)))
         return offsets
