@@ -1,6 +1,7 @@
 """Writes one sample as a choice: whole, or in parts that join to the whole."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from jaxmind.outputs import Delta
@@ -15,19 +16,38 @@ from jaxmind.protocol.requests import ApiRequest
 from jaxmind.protocol.token_text import OffsetTracker, TokenTexts
 
 
-class ChoiceWriter:
+class PromptFields:
+    """What every sample of a prompt repeats about it. Each field is built once, and shared."""
+
     def __init__(
-        self,
-        request: ApiRequest,
-        index: int,
-        prompt_logprobs: list[TokenLogprobs],
-        token_texts: TokenTexts,
+        self, request: ApiRequest, index: int, delta: Delta, token_texts: TokenTexts
     ) -> None:
-        """`index` is the prompt's."""
-        self._request, self._index, self._token_texts = request, index, token_texts
-        self._prompt, self._prompt_logprobs = request.prompts[index], prompt_logprobs
-        self._echo = request.echoes[index] if request.echoes else None
-        self._offset_tracker = OffsetTracker(token_texts, self._prompt, len(self._echo or ""))
+        """`delta` is the one with the prompt's logprobs, if the request asks for them."""
+        self.index, self.token_ids = index, request.prompts[index]
+        self.echo = request.echoes[index] if request.echoes else None
+        self._params, self._delta, self._token_texts = request.params, delta, token_texts
+
+    @cached_property
+    def echo_logprobs(self) -> dict[str, list[Any]]:
+        offsets = OffsetTracker(self._token_texts, []).offsets(self.token_ids, self.echo or "")
+        count = self._params.logprobs or 0
+        return completion_logprobs(self._logprobs(), offsets, count, self._token_texts)
+
+    @cached_property
+    def vllm_logprobs(self) -> list[dict[str, Any] | None]:
+        count = self._params.prompt_logprobs or 0
+        return vllm_prompt_logprobs(self._logprobs(), count, self._token_texts)
+
+    def _logprobs(self) -> list[TokenLogprobs]:
+        (first, *rest), delta = self.token_ids, self._delta
+        predicted = zip_logprobs(rest, delta.prompt_logprobs, delta.prompt_top_logprobs)
+        return [TokenLogprobs(first, None, {}), *predicted]
+
+
+class ChoiceWriter:
+    def __init__(self, request: ApiRequest, prompt: PromptFields, token_texts: TokenTexts) -> None:
+        self._request, self._prompt, self._token_texts = request, prompt, token_texts
+        self._offset_tracker = OffsetTracker(token_texts, prompt.token_ids, len(prompt.echo or ""))
         self._first = True
 
     def write(self, delta: Delta, *, whole: bool) -> dict[str, Any]:
@@ -37,19 +57,16 @@ class ChoiceWriter:
                 delta, text="", token_ids=[], logprobs=[], top_logprobs=[], finish_reason="length"
             )
         choice = {
-            "index": self._index * request.params.n + delta.sample,
+            "index": self._prompt.index * request.params.n + delta.sample,
             **(self._chat(delta, whole) if request.chat else self._completion(delta)),
             "finish_reason": delta.finish_reason,
         }
         if request.show_token_ids:
             choice["token_ids"] = delta.token_ids
             if self._first:
-                choice["prompt_token_ids"] = self._prompt
+                choice["prompt_token_ids"] = self._prompt.token_ids
         if request.show_prompt_logprobs and self._first:
-            count = request.params.prompt_logprobs or 0
-            choice["prompt_logprobs"] = vllm_prompt_logprobs(
-                self._prompt_logprobs, count, self._token_texts
-            )
+            choice["prompt_logprobs"] = self._prompt.vllm_logprobs
         self._first = False
         return choice
 
@@ -62,13 +79,14 @@ class ChoiceWriter:
         return {"message" if whole else "delta": message, "logprobs": logprobs}
 
     def _completion(self, delta: Delta) -> dict[str, Any]:
-        echo, logprobs = self._echo if self._first else None, None
+        echo = self._prompt.echo if self._first else None
+        logprobs = None
         if (count := self._request.params.logprobs) is not None:
-            tokens, offsets = _logprobs_of(delta), self._offset_tracker.offsets(delta.token_ids)
+            offsets = self._offset_tracker.offsets(delta.token_ids)
+            logprobs = completion_logprobs(_logprobs_of(delta), offsets, count, self._token_texts)
             if echo is not None:
-                tokens = self._prompt_logprobs + tokens
-                offsets = OffsetTracker(self._token_texts, []).offsets(self._prompt, echo) + offsets
-            logprobs = completion_logprobs(tokens, offsets, count, self._token_texts)
+                of_prompt = self._prompt.echo_logprobs
+                logprobs = {name: of_prompt[name] + column for name, column in logprobs.items()}
         return {"text": (echo or "") + delta.text, "logprobs": logprobs}
 
 

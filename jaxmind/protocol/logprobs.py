@@ -30,7 +30,7 @@ def chat_logprobs(
     tokens: list[TokenLogprobs], count: int, token_texts: TokenTexts
 ) -> dict[str, Any]:
     def entry(token: int, logprob: float | None) -> dict[str, Any]:
-        utf8 = list(token_texts.utf8(token)) or None
+        utf8 = token_texts.byte_values(token) or None
         return {"token": token_texts.text(token), "logprob": logprob, "bytes": utf8}
 
     content = [

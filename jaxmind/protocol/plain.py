@@ -14,6 +14,13 @@ from jaxmind.protocol.errors import ApiError
 from jaxmind.protocol.field_names import ALIASES, CHAT_FIELDS
 from jaxmind.protocol.fields import Fields
 from jaxmind.protocol.reader import open_request, read_chat, read_sampling, refuse_the_rest
+from jaxmind.protocol.response_size import (
+    TOKEN_BYTES,
+    ResponseSize,
+    check_response_size,
+    logprob_bytes,
+    longest_answers,
+)
 from jaxmind.response_format import read_response_format
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.text.messages import is_conversation
@@ -40,12 +47,14 @@ class RowParser:
         """The row's fields override `defaults`. Raises one of INPUT_FAULTS."""
         try:
             prompt, fields = self.select(cells, layout)
-            return self._request(prompt, open_request(fields), defaults, llm)
+            request = self._request(prompt, open_request(fields), defaults, llm)
         except ApiError as error:
             if not (column := self.columns.settings(cells).get(error.param or "")):
                 raise
             advice = self.columns.advice("data", column)
             raise ValueError(f"{error}; if it is only data, give {advice}") from None
+        _check_result_size(request, llm.max_model_len)
+        return request
 
     def select(self, cells: Mapping[str, Any], layout: Layout) -> tuple[Any, dict[str, Any]]:
         """The row's text, token ids or conversation, and the fields of its request."""
@@ -141,6 +150,15 @@ def engine_failure(sample: Delta, llm: "LLM") -> str | None:
 def describe_fault(error: Exception) -> str:
     # The engine numbers the prompts of a call, and each row is a call of its own.
     return str(error).replace("prompt 0 ", "the prompt ", 1)
+
+
+def _check_result_size(request: PlainRequest, max_model_len: int) -> None:
+    prompt, params, _ = request
+    size = ResponseSize(
+        prompt_bytes=len(prompt) * logprob_bytes(params.prompt_logprobs),
+        bytes_per_token=TOKEN_BYTES + logprob_bytes(params.logprobs),
+    )
+    check_response_size(size, longest_answers([prompt], params, max_model_len), params)
 
 
 def _flattened(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,23 @@
 """Turns the body of an OpenAI request into prompts and parameters, or says what is wrong."""
 
+import json
 import time
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from jaxmind.protocol.errors import INPUT_FAULTS, ApiError
 from jaxmind.protocol.fields import Fields
 from jaxmind.protocol.reader import open_request, read_chat, read_sampling, refuse_the_rest
+from jaxmind.protocol.response_size import (
+    TOKEN_BYTES,
+    ResponseSize,
+    check_response_size,
+    logprob_bytes,
+    longest_answers,
+)
 from jaxmind.sampling_params import MAX_SAMPLES, SamplingParams
 from jaxmind.text.messages import ROLES, standard_role
 from jaxmind.validation import PromptTooLong, brief, check_choice
@@ -48,6 +57,22 @@ class ApiRequest:
     def sequences(self) -> int:
         return len(self.prompts) * self.params.n
 
+    @cached_property
+    def size(self) -> ResponseSize:
+        params = self.params
+        ids = TOKEN_BYTES if self.show_token_ids else 0
+        per_prompt_token = ids
+        if self.show_prompt_logprobs:
+            per_prompt_token += logprob_bytes(params.prompt_logprobs, as_objects=True)
+        if self.echoes:
+            per_prompt_token += logprob_bytes(params.logprobs)
+        echoed = sum(len(json.dumps(text)) for text in self.echoes or ())
+        one_copy = echoed + per_prompt_token * sum(map(len, self.prompts))
+        # A whole chat describes its prompt once. Other responses repeat it in each choice.
+        copies = 1 if self.chat and not self.stream else params.n
+        per_token = TOKEN_BYTES + ids + logprob_bytes(params.logprobs, as_objects=self.chat)
+        return ResponseSize(copies * one_copy, 0 if self.echo_only else per_token)
+
 
 def parse_request(
     url: str, body: object, llm: "LLM", defaults: Mapping[str, Any] = {}
@@ -60,13 +85,16 @@ def parse_request(
         raise ApiError(f"url={brief(url)} is not served: use {COMPLETIONS_URL} or {CHAT_URL}", 404)
     read = _chat if url == CHAT_URL else _completion
     try:
-        return read(open_request(body), llm, defaults)
+        request = read(open_request(body), llm, defaults)
     except ApiError:
         raise
     except INPUT_FAULTS as error:
         # Clients shorten a conversation and try again when they see this code.
         code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
         raise ApiError(str(error), code=code) from None
+    longest = longest_answers(request.prompts, request.params, llm.max_model_len)
+    check_response_size(request.size, longest, request.params, stream=request.stream)
+    return request
 
 
 def _completion(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> ApiRequest:

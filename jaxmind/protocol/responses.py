@@ -4,9 +4,8 @@ from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 from jaxmind.outputs import Delta
-from jaxmind.protocol.choices import ChoiceWriter
+from jaxmind.protocol.choices import ChoiceWriter, PromptFields
 from jaxmind.protocol.errors import check_outcome
-from jaxmind.protocol.logprobs import TokenLogprobs, zip_logprobs
 from jaxmind.protocol.requests import ApiRequest
 from jaxmind.protocol.token_text import token_texts_for
 
@@ -54,21 +53,19 @@ class _Response:
         self._request, self._whole = request, whole
         self._token_texts = token_texts_for(llm.codec)
         self._writers: dict[tuple[int, int], ChoiceWriter] = {}
-        self._prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
+        self._prompts: dict[int, PromptFields] = {}
         self._held: dict[int, list[Delta]] = defaultdict(list)
         self._generated = 0
 
     def choices(self, index: int, delta: Delta) -> list[dict[str, Any]]:
         check_outcome(delta)
         self._generated += 0 if self._request.echo_only else len(delta.token_ids)
-        if delta.prompt_logprobs is not None:
-            first, *rest = self._request.prompts[index]
-            scores = zip_logprobs(rest, delta.prompt_logprobs, delta.prompt_top_logprobs)
-            self._prompt_logprobs[index] = [TokenLogprobs(first, None, {}), *scores]
-        # One sample brings the prompt's scores for all, and the others can overtake it.
         self._held[index].append(delta)
-        if self._request.params.prompt_logprobs is not None and index not in self._prompt_logprobs:
-            return []
+        if index not in self._prompts:
+            # Only the first sample brings the prompt's logprobs, and the others can overtake it.
+            if self._request.params.prompt_logprobs is not None and delta.prompt_logprobs is None:
+                return []
+            self._prompts[index] = PromptFields(self._request, index, delta, self._token_texts)
         return [
             self._writer(index, held.sample).write(held, whole=self._whole)
             for held in self._held.pop(index)
@@ -99,8 +96,6 @@ class _Response:
 
     def _writer(self, index: int, sample: int) -> ChoiceWriter:
         if (index, sample) not in self._writers:
-            scores = self._prompt_logprobs.get(index, [])
-            self._writers[index, sample] = ChoiceWriter(
-                self._request, index, scores, self._token_texts
-            )
+            prompt = self._prompts[index]
+            self._writers[index, sample] = ChoiceWriter(self._request, prompt, self._token_texts)
         return self._writers[index, sample]

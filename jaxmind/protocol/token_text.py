@@ -27,6 +27,8 @@ class TokenTexts:
             ).encode()
             for text, token in added.items()
         }
+        self._texts: dict[int, str] = {}
+        self._byte_values: dict[int, tuple[int, ...]] = {}
 
     def utf8(self, token: int) -> bytes:
         """Empty for an id that the tokenizer lacks."""
@@ -36,11 +38,20 @@ class TokenTexts:
 
     def text(self, token: int) -> str:
         """With OpenAI's notation for a part of a character, and vLLM's for a bare id."""
-        utf8 = self.utf8(token)
-        try:
-            return utf8.decode() or f"token_id:{token}"
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in utf8)
+        if token not in self._texts:
+            utf8 = self.utf8(token)
+            try:
+                self._texts[token] = utf8.decode() or f"token_id:{token}"
+            except UnicodeDecodeError:
+                self._texts[token] = "bytes:" + "".join(f"\\x{byte:02x}" for byte in utf8)
+        return self._texts[token]
+
+    def byte_values(self, token: int) -> tuple[int, ...]:
+        """One shared tuple. A list for each of a million logprobs would cause long pauses in the
+        garbage collector, which stop every thread."""
+        if token not in self._byte_values:
+            self._byte_values[token] = tuple(self.utf8(token))
+        return self._byte_values[token]
 
     def _look_up(self, token: int) -> bytes:
         if not self.tokenizer or token >= self.tokenizer.size:

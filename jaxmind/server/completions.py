@@ -12,15 +12,25 @@ from starlette.types import Receive, Scope, Send
 
 from jaxmind.outputs import Delta
 from jaxmind.protocol import ApiError, ApiRequest, ResponseStream, build_response
-from jaxmind.server.request_stream import IndexedDeltas, RequestStream
+from jaxmind.protocol.response_size import CHUNK_BYTES
+from jaxmind.server.backlog import IndexedDeltas
+from jaxmind.server.request_stream import RequestStream
 from jaxmind.server.service import Service
-from jaxmind.server.wire import EVENT_HEADERS, LAST_EVENT, events, json_response, read_body
+from jaxmind.server.wire import (
+    EVENT_HEADERS,
+    LAST_EVENT,
+    dump_large,
+    events,
+    read_body,
+    send_body,
+    send_json,
+)
 from jaxmind.validation import brief
 
 logger = logging.getLogger(__name__)
 
 _CLIENT_LEFT = 499  # As nginx logs it.
-_FEW_DELTAS = 64
+_SMALL_BYTES, _LARGE_BYTES = 16 << 10, 1 << 20
 
 
 class CompletionsEndpoint:
@@ -34,7 +44,7 @@ class CompletionsEndpoint:
         with self._service.open_stream() as stream:
             try:
                 body = await read_body(http, self._service.settings.max_body_bytes)
-                status = await _while_connected(self._answer(stream, body, http, send), receive)
+                status = await _while_connected(self._answer(stream, body, send), receive)
             except ClientDisconnect:
                 status = _CLIENT_LEFT
             except ApiError as error:
@@ -43,44 +53,53 @@ class CompletionsEndpoint:
             finally:
                 self._record(stream, status)
 
-    async def _answer(self, stream: RequestStream, body: bytearray, http: Http, send: Send) -> int:
+    async def _answer(self, stream: RequestStream, body: bytearray, send: Send) -> int:
         request = await self._service.start(stream, self._url, body)
         body.clear()
-        if request.stream:
-            return await self._stream(stream, request, send)
+        respond = self._send_events if request.stream else self._send_whole
+        return await respond(stream, request, send)
+
+    async def _send_whole(self, stream: RequestStream, request: ApiRequest, send: Send) -> int:
         completions: list[list[Delta]] = [[] for _ in request.prompts]
         async for deltas in stream.updates():
             for index, delta in deltas:
                 completions[index].append(delta)
-        response = await asyncio.to_thread(
-            lambda: json_response(build_response(request, completions, self._service.llm))
-        )
-        await response(http.scope, http.receive, send)
+
+        def render() -> bytes:
+            return dump_large(build_response(request, completions, self._service.llm))
+
+        await send_json(send, await asyncio.to_thread(render))
         return 200
 
-    async def _stream(self, stream: RequestStream, request: ApiRequest, send: Send) -> int:
-        response_stream, updates = ResponseStream(request, self._service.llm), stream.updates()
-        scored = request.params.logprobs is not None or request.show_prompt_logprobs
+    async def _send_events(self, stream: RequestStream, request: ApiRequest, send: Send) -> int:
+        response, updates = ResponseStream(request, self._service.llm), stream.updates()
 
-        def render(deltas: IndexedDeltas) -> bytes:
-            return events(chunk for item in deltas for chunk in response_stream.chunks(*item))
+        def render(deltas: IndexedDeltas, large: bool) -> bytes:
+            return events(
+                (chunk for item in deltas for chunk in response.chunks(*item)), large=large
+            )
 
         async def write(deltas: IndexedDeltas) -> None:
-            # A little text is quicker to render than to hand to a thread.
-            bulky = scored or len(deltas) > _FEW_DELTAS
-            body = await asyncio.to_thread(render, deltas) if bulky else render(deltas)
-            await send({"type": "http.response.body", "body": body, "more_body": True})
+            tokens = sum(len(delta.token_ids) for _, delta in deltas)
+            size = request.size.with_tokens(tokens) + CHUNK_BYTES * len(deltas)
+            # A little plain text is quicker to render here than to hand to a thread.
+            if size <= _SMALL_BYTES and request.params.logprobs is None:
+                body = render(deltas, large=False)
+            else:
+                body = await asyncio.to_thread(render, deltas, large=size > _LARGE_BYTES)
+            await send_body(send, body)
 
-        first = await anext(updates)  # Until now a failure, such as a bad grammar, has a status.
+        # The status waits for the first token, so that a bad grammar still gets a 400.
+        first = await anext(updates)
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
         try:
             await write(first)
             async for deltas in updates:
                 await write(deltas)
-            status, closing = 200, response_stream.closing_chunks()
+            status, closing = 200, response.closing_chunks()
         except ApiError as error:
             status, closing = error.status, [error.body()]
-        await send({"type": "http.response.body", "body": events(closing) + LAST_EVENT})
+        await send_body(send, events(closing) + LAST_EVENT, is_last=True)
         return status
 
     def _record(self, stream: RequestStream, status: int) -> None:
@@ -96,7 +115,7 @@ class CompletionsEndpoint:
 
 
 async def _while_connected(answer: Coroutine[Any, Any, int], receive: Receive) -> int:
-    """With the body read, all that is left to receive is that the exchange is over."""
+    """Cancel `answer` if the client leaves. After the body, `receive` gives only a disconnect."""
     answering, disconnect = asyncio.ensure_future(answer), asyncio.ensure_future(receive())
     try:
         await asyncio.wait((answering, disconnect), return_when=asyncio.FIRST_COMPLETED)

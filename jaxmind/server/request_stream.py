@@ -1,4 +1,4 @@
-"""One request's stay in the engine. Once it is closed, nothing of it remains there."""
+"""One request's link to the engine. Once it is closed, nothing of the request remains there."""
 
 import asyncio
 import time
@@ -9,25 +9,25 @@ from typing import TYPE_CHECKING
 from jaxmind.outputs import Delta
 from jaxmind.protocol import ApiError, ApiRequest
 from jaxmind.protocol.errors import check_outcome
+from jaxmind.server.backlog import Backlog, IndexedDeltas
 from jaxmind.server.metrics import ServerMetrics
 from jaxmind.server.relay import Relay
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
 
-IndexedDeltas = list[tuple[int, Delta]]  # Each with the index of its prompt.
-
 
 class RequestStream:
-    """News piles up here for as long as the client takes to read it, so the engine never waits."""
+    """Output waits in a backlog until the client reads it, so the engine never has to wait."""
+
+    _backlog: Backlog  # Set by `submit`.
 
     def __init__(self, relay: Relay, metrics: ServerMetrics) -> None:
-        self.request: ApiRequest | None = None  # Until it has been parsed.
+        self.request: ApiRequest | None = None  # None until it has been parsed.
         self.arrived = time.monotonic()
         self.generated = 0
         self._relay, self._metrics = relay, metrics
         self._cancels: list[Callable[[], None]] = []
-        self._unread: IndexedDeltas = []
         self._started_prompts: set[int] = set()
         self._changed = asyncio.Event()
         self._failure: ApiError | None = None
@@ -36,25 +36,28 @@ class RequestStream:
     def submit(self, request: ApiRequest, llm: "LLM") -> None:
         """Runs in a worker thread, since a grammar takes time to compile."""
         self._unfinished = request.sequences
+        self._backlog = Backlog(request, llm.max_model_len)
+        every_step = self._backlog.wants_every_step
         for index, prompt in enumerate(request.prompts):
             listener = partial(self._relay.call, self._on_delta, index)
             try:
-                cancel = llm.submit(prompt, request.params, listener, stream=request.stream)
+                cancel = llm.submit(prompt, request.params, listener, stream=every_step)
             except ValueError as error:
                 raise ApiError(str(error)) from None
             self._cancels.append(cancel)
-            if self._closed:  # Meanwhile, and so perhaps without seeing this prompt.
+            if self._closed:  # `close` ran during the submission, and may have missed this prompt.
                 cancel()
                 return
 
     async def updates(self) -> AsyncIterator[IndexedDeltas]:
         """Yields all that is new each time, until every sample has finished or one has failed."""
-        while self._unfinished or self._unread or self._failure:
-            if self._unread:
-                deltas, self._unread = self._unread, []
+        while True:
+            if deltas := self._backlog.take():
                 yield deltas
             elif self._failure:
                 raise self._failure
+            elif not self._unfinished:
+                return
             else:
                 await self._changed.wait()
                 self._changed.clear()
@@ -76,11 +79,11 @@ class RequestStream:
             return
         try:
             check_outcome(delta)
+            self._backlog.add(index, delta)
         except ApiError as error:
             self.fail(error)
         else:
             self._unfinished -= delta.finish_reason is not None
-            self._unread.append((index, delta))
             self._changed.set()
 
     def _count(self, request: ApiRequest, index: int, tokens: int) -> None:

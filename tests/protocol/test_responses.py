@@ -50,9 +50,9 @@ def test_a_chat_lists_only_the_alternatives_asked_for_and_no_infinity(llm):
     body = {"messages": [{"role": "user", "content": ""}], "logprobs": True, "top_logprobs": 1}
     delta = replace(UNSCORED, sample=0, logprobs=[-math.inf])
     [choice] = build_response(parse_request(CHAT_URL, body, llm), [[delta]], llm)["choices"]
-    top = [{"token": "a", "logprob": -1.0, "bytes": [97]}]
+    top = [{"token": "a", "logprob": -1.0, "bytes": (97,)}]
     assert choice["logprobs"]["content"] == [
-        {"token": "c", "logprob": -9999.0, "bytes": [99], "top_logprobs": top}
+        {"token": "c", "logprob": -9999.0, "bytes": (99,), "top_logprobs": top}
     ]
 
 

@@ -1,5 +1,7 @@
 """The server in a thread of this process, where a test can hold up or break the engine."""
 
+import asyncio
+import json
 import socket
 import threading
 from contextlib import ExitStack, closing, contextmanager
@@ -8,6 +10,7 @@ import pytest
 
 from jaxmind import LLM
 from jaxmind.engine.core import EngineCore
+from jaxmind.protocol import ResponseStream
 from jaxmind.server.listening import listen
 from jaxmind.server.settings import ServerSettings
 from jaxmind.text.tokenizer import Tokenizer
@@ -168,3 +171,73 @@ def test_a_dead_loop_fails_its_requests_and_the_health_check(talker, monkeypatch
                 served.complete(stream=stream)
         assert served.ask("GET", "/health")[0] == 503
         assert served.metric("requests_total", status="500") == 2
+
+
+def small_limit(monkeypatch, size):
+    monkeypatch.setattr("jaxmind.protocol.response_size.MAX_RESPONSE_BYTES", size)
+    monkeypatch.setattr("jaxmind.protocol.response_size._ASSUMED_ANSWER_TOKENS", 2)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_too_large_is_refused_before_the_engine_sees_it(llm, monkeypatch, stream):
+    monkeypatch.setattr(LLM, "submit", lambda *_, **__: 1 / 0)
+    body = {"prompt": [1] * 100, "echo": True, "logprobs": 500, "n": 160, "stream": stream}
+    with serving(llm) as served:
+        status, text = served.ask(*POST, body)
+    assert (status, json.loads(text)["error"]["code"]) == (400, "response_too_large")
+
+
+def test_an_open_ended_response_is_counted_as_it_grows(llm, monkeypatch):
+    # With bans in place of ignore_eos, the length is not known in advance.
+    body = {"prompt": [[64], [65, 66]], "n": 2, "echo": True, "logprobs": 3, "seed": 0}
+    body |= {"max_tokens": 100, "logit_bias": dict.fromkeys((100, 101, 259), -100)}
+    short = body | {"stop_token_ids": list(range(0, 260, 8))}
+    with serving(llm) as served:
+        expected = json.loads(served.ask(*POST, short)[1])
+        small_limit(monkeypatch, 20_000)  # About 140 tokens, of the 400 allowed.
+        counted = json.loads(served.ask(*POST, short)[1])
+        assert expected["usage"]["completion_tokens"] > 8
+        for ours, plain in zip(counted["choices"], expected["choices"], strict=True):
+            for name in ("token_logprobs", "top_logprobs"):
+                values = plain["logprobs"].pop(name)
+                assert ours["logprobs"].pop(name) == [pytest.approx(v, abs=1e-4) for v in values]
+            assert ours == plain
+
+        status, text = served.ask(*POST, body)
+        assert (status, json.loads(text)["error"]["code"]) == (400, "response_too_large")
+        served.wait_until_empty()
+
+
+def test_a_stream_that_falls_too_far_behind_is_cancelled(llm, monkeypatch):
+    small_limit(monkeypatch, 50_000)
+    with serving(llm) as served, ExitStack() as connections:
+        with held(ResponseStream, "chunks"):  # In a worker thread, so the server still answers.
+            body = LONG | {"n": 4, "logprobs": 20, "stream": True}
+            stalled = connections.enter_context(closing(served.send(*POST, body)))
+            wait_for(lambda: served.metric("generated_tokens_total"))
+            wait_for(lambda: not llm.metrics().total_seqs)
+        *chunks, error, done = stalled.getresponse().read().strip().split(b"\n\n")
+    assert 0 < len(chunks) < 400
+    assert (b"response_too_large" in error, done) == (True, b"data: [DONE]")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_large_response_is_encoded_off_the_event_loop_and_in_parts(llm, monkeypatch, stream):
+    require_extras()
+    from jaxmind.server import wire
+
+    dump, sizes = wire._dump, {True: [0], False: [0]}
+
+    def measured(content):
+        on_the_loop = asyncio._get_running_loop() is not None
+        sizes[on_the_loop].append(len(encoded := dump(content)))
+        return encoded
+
+    monkeypatch.setattr(wire, "_dump", measured)
+    body = {"prompt": [1] * 120, "echo": True, "logprobs": 200, "n": 3, "max_tokens": 2}
+    with serving(llm) as served:
+        status, text = served.ask(*POST, body | {"stream": stream})
+    assert (status, sum(sizes[True])) == (200, 0)
+    assert max(sizes[False]) < len(text) / 15
+    first = json.loads(text.split("\n\n")[0].removeprefix("data: "))["choices"][0]
+    assert len(first["logprobs"]["top_logprobs"]) > 120

@@ -148,3 +148,15 @@ def test_every_input_runs(batch, tmp_path):
     assert "content changed" in batch([{"prompt": "a", "of": 1}], *more[1:]).log
     assert "each its own job" in batch([{"url": "", "body": {}}], *more).log
     assert "give it once" in batch([], "-o", "other.jsonl").log
+
+
+@pytest.mark.parametrize("openai", [False, True])
+def test_a_row_that_asks_for_too_much_fails_alone(batch, openai):
+    huge = {"prompt": "a", "logprobs": 1000, "n": 100, "max_tokens": 100}
+    rows = [huge, {"prompt": "a", "bad_words": ["a"] * 5000}, {"prompt": "a"}]
+    if openai:
+        rows = [{"url": "/v1/completions", "body": body} for body in rows]
+    status, (large, banning, good), _ = batch(rows, *SHORT)
+    assert "the limit is 128 MiB" in str(large["error"])
+    assert "the limit is 4096" in str(banning["error"])
+    assert (status, good.get("error")) == (3, None)
