@@ -1,4 +1,4 @@
-"""The engine's settings. Every front door translates its own into one EngineConfig."""
+"""The engine's settings. Every entry point translates its own into one EngineConfig."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -250,7 +250,7 @@ class EngineConfig:
     )
     hidden_layers: Sequence[int] = setting((), Kind(_check_layers), changes_results=False)
 
-    # What a front door calls these fields, for messages.
+    # The names that messages use for these fields. A subclass sets LMDeploy's.
     aliases: ClassVar[Mapping[str, str]] = {}
 
     def __post_init__(self) -> None:

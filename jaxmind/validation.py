@@ -48,7 +48,7 @@ def check_flag(name: str, value: Any) -> None:
 
 
 def check_instance(name: str, value: object, kind: type[T]) -> T:
-    """None stands for the default."""
+    """`value` if it is a `kind`, or a default `kind()` in place of None."""
     if value is None:
         return kind()
     if not isinstance(value, kind):
@@ -77,18 +77,19 @@ def check_ids(name: str, values: object, most: float = math.inf) -> tuple[int, .
 
 
 def list_prompts(name: str, given: Any) -> tuple[list[Any], bool]:
-    """And whether it was a single text or list of ids."""
+    """The prompts as a list, and whether `given` was a single prompt: a text or a list of ids."""
     if isinstance(given, Mapping | bytes) or not isinstance(given, Iterable):
         raise ValueError(f"{name}={brief(given)} is invalid: use strings or lists of token ids")
     if isinstance(given, str):
         return [given], True
     items = list(given)
-    lone = bool(items) and all(isinstance(item, Integral) for item in items)
-    return [items] if lone else items, lone
+    if items and all(isinstance(item, Integral) for item in items):
+        return [items], True
+    return items, False
 
 
 def as_array(value: Any) -> np.ndarray:
-    """From lists, NumPy, JAX or PyTorch. What is no array becomes an object without axes."""
+    """From lists, NumPy, JAX or PyTorch. Anything else becomes an array without axes."""
     try:
         if hasattr(value, "detach"):  # NumPy cannot take PyTorch's gradients, GPUs or bfloat16.
             value = value.detach().cpu()
@@ -114,7 +115,7 @@ def brief(value: object) -> str:
 
 
 def some(names: Iterable[str], most: int = 3) -> str:
-    """The first few, for a one-line message."""
+    """The first few names in sorted order, and a count of the rest, for a one-line message."""
     ordered = sorted(names)
     shown, hidden = ", ".join(ordered[:most]), len(ordered) - most
     return f"{shown} and {hidden} more" if hidden > 0 else shown

@@ -48,7 +48,7 @@ def flags(*groups: dict[str, Setting]) -> Callable[[Command], Command]:
 
 
 def resolve(config: str | None, **given: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The engine's and the sampler's keywords."""
+    """The engine's and the sampler's keywords: the preset `config`, overridden by the flags."""
     merged = read_preset(config) if config else {}
     merged |= {name: value for name, value in given.items() if value not in (None, ())}
     engine = {name: value for name, value in merged.items() if name in ENGINE_FIELDS}

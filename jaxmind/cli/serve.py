@@ -45,7 +45,7 @@ def serve(model: str, served_model_name: str | None, api_key: str | None, **give
         raise ValueError(f"{unused[0]} is for each request to set: take it out of the preset")
     settings = ServerSettings(
         served_model_name=served_model_name or model,
-        # Not click's `envvar`, which takes an empty key for none.
+        # Not click's `envvar`, which would treat an empty key as no key.
         api_key=os.environ.get(API_KEY_VARIABLE) if api_key is None else api_key,
         defaults=sampling,
         **chosen,

@@ -1,4 +1,4 @@
-"""Runs a workload through either front door, with the same sampling."""
+"""Runs a workload through `LLM` or `pipeline`, with the same sampling."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -53,7 +53,7 @@ def open_pipeline(
 
 
 def pipeline_arguments(settings: Mapping[str, Any]) -> tuple[TurbomindEngineConfig, dict[str, Any]]:
-    """What asks `pipeline` for these settings of `LLM`'s: its backend_config, and its keywords."""
+    """Translate `LLM`'s settings into the backend_config and the keywords of `pipeline`."""
     known = {field.name for field in fields(TurbomindEngineConfig)}
     backend, keywords = {}, {}
     for name, value in settings.items():

@@ -1,6 +1,7 @@
 """TurboMind's settings, and their translation into an EngineConfig."""
 
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
@@ -12,7 +13,7 @@ from jaxmind.validation import check_choice, check_flag, check_float, check_int
 
 logger = logging.getLogger(__name__)
 
-# EngineConfig's fields that TurboMind has no name for. Both front doors take them as keywords.
+# EngineConfig's fields that TurboMind has no name for. `Engine` and `pipeline` take them.
 OWN_SETTINGS = names_where(EngineConfig, lambda each: each.pipeline_keyword)
 
 _BATCH_SIZES = {"A100": 384, "A800": 384, "H100": 1024, "H800": 1024, "H200": 1024, "L20Y": 1024}
@@ -50,7 +51,7 @@ class TurbomindEngineConfig(Keywords):
     hf_overrides: dict[str, Any] | None = None
     enable_metrics: bool = True
 
-    # These are accepted only as they stand.
+    # These are accepted only at their defaults.
     cp: int = 1
     ep: int = 1
     device_num: int | None = None
@@ -89,7 +90,8 @@ class TurbomindEngineConfig(Keywords):
         return replace(shared, **own)
 
     def _shared_settings(self, batch_size: int) -> EngineConfig:
-        count, per_step = self.cache_max_entry_count, self.max_prefill_token_num + batch_size
+        count = self.cache_max_entry_count  # Below 1 a share of the memory, and otherwise pages.
+        per_step = self.max_prefill_token_num + batch_size
         try:
             return _Aliased(
                 dtype=self.dtype,
@@ -106,7 +108,7 @@ class TurbomindEngineConfig(Keywords):
                 num_kvcache_blocks=int(count) or None,
                 kvcache_block_size=self.cache_block_seq_len,
                 enable_prefix_caching=self.enable_prefix_caching,
-                max_num_batched_tokens=-(-per_step // self.tp) * self.tp,
+                max_num_batched_tokens=math.ceil(per_step / self.tp) * self.tp,
                 num_tokens_per_iter=self.num_tokens_per_iter or self.max_prefill_token_num,
                 max_prefill_iters=self.max_prefill_iters if self.num_tokens_per_iter else None,
                 async_scheduling=bool(self.async_),
@@ -121,4 +123,6 @@ class TurbomindEngineConfig(Keywords):
 
 
 class _Aliased(EngineConfig):
+    """An EngineConfig whose messages use TurboMind's names."""
+
     aliases: ClassVar[Mapping[str, str]] = lmdeploy_names(EngineConfig)

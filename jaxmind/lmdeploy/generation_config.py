@@ -102,8 +102,8 @@ class GenerationConfig(Keywords):
         read_response_format(self.response_format)
 
     def snapshot(self, response_format: object = None) -> Self:
-        """A copy for the engine to keep, checked afresh. Its grammar, from `response_format` or
-        else its own, is read here once for all the requests that share it."""
+        """A checked copy for the engine to keep. `response_format` overrides the config's own. The
+        grammar is parsed here, once for all the requests that share it."""
         given = self.response_format if response_format is None else response_format
         grammar: Any = read_response_format(given)
         return replace(self, response_format=grammar)
@@ -111,8 +111,9 @@ class GenerationConfig(Keywords):
     def sampling_params(self, seed: int) -> SamplingParams:
         most = None if self.max_new_tokens is None else max(1, self.max_new_tokens)
         least = max(0, (self.min_new_tokens or 0) - 1)  # TurboMind counts the stop token.
+        is_greedy = not self.do_sample or self.top_k == 1
         return SamplingParams(
-            temperature=self.temperature + 1e-6 if self.do_sample and self.top_k != 1 else 0,
+            temperature=0 if is_greedy else self.temperature + 1e-6,
             top_k=self.top_k,
             # The tokens kept must exceed top_p, and not merely reach it.
             top_p=np.nextafter(np.float32(max(self.top_p, 1e-9)), np.float32(1)).item(),
@@ -120,7 +121,7 @@ class GenerationConfig(Keywords):
             repetition_penalty=self.repetition_penalty if self.do_sample else 1,
             seed=seed,
             max_tokens=most,
-            min_tokens=min(least, most or least),
+            min_tokens=least if most is None else min(least, most),
             ignore_eos=self.ignore_eos,
             stop=() if self.ignore_eos else self.stop_words,
             stop_token_ids=() if self.ignore_eos else self.stop_token_ids,

@@ -9,11 +9,12 @@ from jaxmind.validation import brief, check_names
 
 
 class Keywords:
-    """The base of a dataclass that a script may change, but not misspell."""
+    """The base of a mutable dataclass that refuses unknown keywords and attributes."""
 
     __slots__ = ()
     __dataclass_fields__: ClassVar[dict[str, Any]]
-    # What vLLM and `LLM` call some fields. Spelling alone would suggest the wrong ones.
+    # From `LLM`'s name for a field to this record's, for "did you mean". The closest name by
+    # its letters would often be the wrong one.
     _synonyms: ClassVar[Mapping[str, str]] = {}
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
@@ -27,7 +28,7 @@ class Keywords:
     def check_beside(
         cls, keywords: Iterable[str], valid: Collection[str], call: Callable[..., object]
     ) -> None:
-        """Check the surplus keywords of a `call` that also takes this record."""
+        """Check the extra keywords of `call`. One that belongs in this record is pointed there."""
         for name in keywords:
             if name in valid:
                 continue

@@ -1,4 +1,4 @@
-"""From the way that a table spells a value to the one that JSON would give."""
+"""Converts a table's cell to the value that the same row would have in JSON."""
 
 import json
 import re
@@ -16,16 +16,16 @@ _THOUSANDS = re.compile(r"\s*[1-9]\d{0,2}\.000\s*")
 
 
 def is_blank(value: object) -> bool:
-    """Tables have no way to leave a cell out but these."""
-    return value is None or value == "" or value != value
+    """Whether a cell is null, empty or NaN, which is how a table leaves a value out."""
+    return value is None or value == "" or value != value  # Only NaN differs from itself.
 
 
 def read_setting(field: str, cell: Any) -> Any:
-    """Tables spell a setting as text, or an integer as 64.0 where its column has gaps."""
+    """A table may hold a setting as text, or an integer as 64.0 where its column has gaps."""
     if field in _TEXT_FIELDS:
         return cell
     if field.endswith("_tokens") and _THOUSANDS.fullmatch(cell if isinstance(cell, str) else ""):
-        return cell  # It could be 2 or 2,000, so the field's check is to refuse it.
+        return cell  # "2.000" could be 2 or 2,000. Left as text, it will be refused.
     value = from_text(cell)
     match field, value:
         case "stop" | "bad_words", [str(), *_] | []:
@@ -42,7 +42,7 @@ def read_setting(field: str, cell: Any) -> Any:
 
 
 def from_text(cell: Any) -> Any:
-    """What is not JSON stays as it is, for the field's own check to judge."""
+    """Parse a cell as JSON. Anything else is returned as it is, for the field's own check."""
     if isinstance(cell, str):
         with suppress(ValueError, RecursionError):
             return json.loads(cell.lower() if cell.lower() in ("true", "false") else cell)
@@ -59,7 +59,7 @@ def conversation_in(text: str) -> list[Any] | None:
 
 
 def from_arrow(value: Any) -> Any:
-    """Arrow gives each object its neighbours' keys, as nulls, and a map as a list of pairs."""
+    """Undo Arrow's changes: it adds other rows' keys as nulls, and turns a map into pairs."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
     if isinstance(value, list) and value and isinstance(value[0], tuple):

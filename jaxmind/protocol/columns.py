@@ -1,4 +1,4 @@
-"""Which of a row's columns mean something to us, and how the others keep clear of our results."""
+"""Sorts a row's columns into the prompt, settings and data, and renames data that would clash."""
 
 import re
 import shlex
@@ -31,7 +31,8 @@ SETTING_COLUMNS = (
     *NESTED_COLUMNS,
     *("top_logprobs", "do_sample"),
 )
-# Fields whose names are also those of ordinary data, by where they are in doubt.
+# Fields whose names ordinary data may also have. An inexact name differs from the field's in
+# letter case or separators, as `Stop` does from `stop`.
 _AMBIGUOUS_IF_INEXACT = ("system", "tools")
 _AMBIGUOUS_IF_INEXACT_OR_IN_A_TABLE = (
     *("n", "stop", "stop_words", "seed", "random_seed", "temperature", "logprobs"),
@@ -50,7 +51,7 @@ class Columns:
     prompt_column: str | None = None
     data_columns: tuple[str, ...] = ()
     setting_columns: tuple[str, ...] = ()
-    as_flags: bool = True  # Whether on the command line, or else in Python.
+    as_flags: bool = True  # Whether messages name command-line flags, or Python keywords.
 
     def __post_init__(self) -> None:
         for name in self.setting_columns:
@@ -68,7 +69,7 @@ class Columns:
         return _settings(tuple(names), (*self.prompts, *self.data_columns))
 
     def check(self, cells: Mapping[str, Any], layout: Layout) -> None:
-        """Refuses to guess about a column that could as well be data."""
+        """Raise if a column could be either a setting or data, and the user has not said which."""
         declared_settings = find_columns(cells, self.setting_columns).values()
         for field, name in self.settings(cells).items():
             # Ray gives a tensor as an array, which is neither equal nor unequal to anything.
@@ -89,8 +90,8 @@ class Columns:
 
 
 def find_columns(names: Iterable[str], wanted: tuple[str, ...]) -> dict[str, str]:
-    """Each of `wanted` that is among `names`, with its spelling there: `Max Tokens` will do for
-    `max_tokens`. The exact spelling wins, and otherwise the first."""
+    """Each of `wanted` that is among `names`, with its name there: `Max Tokens` will do for
+    `max_tokens`. The exact name wins, and otherwise the first."""
     return _find_columns(tuple(names), wanted)
 
 
@@ -110,7 +111,7 @@ def _could_be_data(field: str, name: str, cell: Any, layout: Layout) -> bool:
     if is_blank(value := from_text(cell)):
         return False
     if name == field and layout == "json":
-        return field == "seed" and isinstance(value, str)  # A text to start from.
+        return field == "seed" and isinstance(value, str)  # A seed text, and so data.
     match field, value:
         case "temperature", int() | float():
             return not 0 <= value <= _MAX_TEMPERATURE

@@ -32,14 +32,15 @@ ALIASES = {
     "system_prompt": "system",
 }
 
-# Fields that would change the answer and that we lack, each with the values that ask for nothing.
+# Fields that would change the answer and that we lack, each with the values that are
+# accepted because they have no effect.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "adapter_name": (),
-    "add_special_tokens": (False,),  # Of a chat: a text prompt supports it.
+    "add_special_tokens": (False,),  # Unsupported only in a chat.
     "allowed_token_ids": (),
     "bad_token_ids": ([],),
     "bad_words_ids": ([],),
-    "best_of": (),  # Equal to `n`, it asks for nothing.
+    "best_of": (),  # `refuse_the_rest` accepts it if it equals `n`.
     "chat_template": (),
     "ebnf": (),
     "echo": (False,),  # The completions endpoint supports it.
@@ -56,7 +57,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "multi_modal_data": ({},),
     "no_repeat_ngram_size": (0,),
     "num_beams": (1,),
-    "parallel_tool_calls": (True, False),  # Moot without tools.
+    "parallel_tool_calls": (True, False),  # It has no effect without tools.
     "skip_special_tokens": (True,),
     "stop_regex": (),
     "structural_tag": (),

@@ -1,4 +1,4 @@
-"""Reads a JSON object field by field. Whatever nobody has read is refused, never ignored."""
+"""Reads a JSON object field by field. A field that is never read is refused, not ignored."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -38,7 +38,7 @@ class Fields:
         return value
 
     def finish(self, neutral: Mapping[str, tuple[Any, ...]]) -> None:
-        """`neutral` has the unsupported fields, each with the values that ask for nothing."""
+        """Refuse the unread fields, except where `neutral` lists the value as having no effect."""
         for name, value in self._unread.items():
             if name not in neutral:
                 try:

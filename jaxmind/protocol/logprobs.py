@@ -47,7 +47,7 @@ def completion_logprobs(
     def by_text(pairs: Iterable[tuple[int, float]]) -> dict[str, float]:
         named: dict[str, float] = {}
         for token, logprob in pairs:
-            named.setdefault(token_texts.text(token), logprob)  # Of two alike, the likelier stays.
+            named.setdefault(token_texts.text(token), logprob)  # The likelier of equal texts wins.
         return named
 
     return {

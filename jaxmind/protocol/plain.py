@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 class PlainRequest(NamedTuple):
     prompt: list[int]
     params: SamplingParams
-    gave_ids: bool  # And not text or messages.
+    gave_ids: bool  # Whether the row's prompt was token ids, and not text or messages.
 
 
 @dataclass(frozen=True)
@@ -118,12 +118,12 @@ def seeded(sampling: Mapping[str, Any], row_id: object) -> Mapping[str, Any]:
 
 
 def rehearse(llm: "LLM", params: SamplingParams, chat: bool) -> None:
-    """A setting that this model cannot take would otherwise be recorded as every row's error."""
+    """Try a job's settings once, so that a bad one stops the job and does not fail every row."""
     if chat:
         llm.encode_chats([[{"role": "user", "content": "Hello"}]])
     trial = replace(params, n=1, min_tokens=0, max_tokens=1)
     [output] = llm.generate([[0]], trial, use_tqdm=False)
-    # An error that comes with a token is about this trial's own answer.
+    # An error after the first token is about this trial's answer, and not about the settings.
     if output.error and not output.token_ids:
         raise ValueError(output.error)
 
@@ -173,7 +173,7 @@ def _flattened(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_tools(body: Fields) -> list[Any]:
-    """They go into the prompt, and any calls stay in the answer's text."""
+    """The tools to show in the prompt. Calls of them are not parsed out of the answer."""
     if not (tools := body.take("tools", list)):
         return []
     choice = body.take("tool_choice", default="auto")

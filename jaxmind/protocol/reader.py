@@ -23,7 +23,7 @@ from jaxmind.validation import brief, check_count, check_int
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
 
-# SamplingParams would take any iterable for a list, and 1 for true.
+# JSON types that are required here, since SamplingParams takes any iterable, and 1 for true.
 _KINDS: dict[str, tuple[type, ...]] = {
     "stop": (str, list),
     "stop_token_ids": (list,),
@@ -114,14 +114,18 @@ def _check_stop_count(name: str, stops: list[Any]) -> None:
 
 
 def _logprobs(body: Fields, default: int | None, kinds: tuple[type, ...]) -> int | None:
+    """The number of alternatives, from a count or from a chat's flag and `top_logprobs`."""
     wanted = body.take("logprobs", *kinds)
     if type(wanted) is int:
         return wanted
-    wanted = default is not None if wanted is None else wanted
+    if wanted is None:
+        wanted = default is not None
     top = body.take("top_logprobs") if bool in kinds else None
     if top is not None and check_int("top_logprobs", top, 0, MAX_LOGPROBS) and not wanted:
         raise ApiError("top_logprobs needs logprobs=true", param="top_logprobs")
-    return ((default or 0) if top is None else top) if wanted else None
+    if not wanted:
+        return None
+    return (default or 0) if top is None else top
 
 
 def _vllm_formats(body: Fields) -> list[dict[str, Any] | None]:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 COMPLETIONS_URL, CHAT_URL = "/v1/completions", "/v1/chat/completions"
 
-COMPLETION_TOKENS = 16  # OpenAI's default. A chat's is to fill the context.
+COMPLETION_TOKENS = 16  # OpenAI's default. A chat may fill the context.
 # The engine's loop looks for every stop after every token, while other requests wait.
 _MAX_STOPS, _MAX_STOP_CHARS = 64, 1024
 
@@ -42,7 +42,7 @@ class ApiRequest:
     user: str | None = None  # The client's own label.
     echoes: list[str] | None = None  # With `echo`, each prompt's text.
     echo_only: bool = False  # max_tokens=0: the engine must draw one token, which nobody sees.
-    show_prompt_logprobs: bool = False  # In vLLM's field; `echo` also has prompts scored.
+    show_prompt_logprobs: bool = False  # In vLLM's field. `echo` reports them in `logprobs`.
     show_token_ids: bool = False
     include_usage: bool = False
     continuous_usage: bool = False  # In every chunk of a stream, and not just the last.
@@ -79,7 +79,7 @@ def parse_request(
 ) -> ApiRequest:
     """`defaults` are SamplingParams fields: they override the model's, and the body overrides them.
 
-    Raises ApiError alone. Ids in `logit_bias` and the like are left for `LLM.submit` to check.
+    Raises only ApiError. Ids in `logit_bias` and the like are left for `LLM.submit` to check.
     """
     if url not in (COMPLETIONS_URL, CHAT_URL):
         raise ApiError(f"url={brief(url)} is not served: use {COMPLETIONS_URL} or {CHAT_URL}", 404)
@@ -138,7 +138,7 @@ def _chat(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> ApiRequest:
     chat = read_chat(body, body.require("messages", list), llm)
     for message in chat.messages:
         check_choice("a message's role", standard_role(message["role"]), ROLES)
-    # The first would run the client's own program, and the second asks for tool calls.
+    # A template is a program that the client must not supply, and tool calls are unsupported.
     for name in ("chat_template", "tools"):
         if name in chat.variables:
             raise ApiError(f"chat_template_kwargs may not set {name}", param="chat_template_kwargs")

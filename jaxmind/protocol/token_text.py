@@ -1,4 +1,4 @@
-"""What a single token says, and where in a text it says it."""
+"""The text and bytes of single tokens, and their offsets in a completion, for logprobs."""
 
 import re
 from functools import lru_cache
@@ -13,7 +13,8 @@ _UNPRINTABLE_BYTE_OF = {0x100 + i: byte for i, byte in enumerate(_UNPRINTABLE_BY
 
 
 class TokenTexts:
-    """Decoding a token alone would lose its leading space, and any part of a character."""
+    """Reads the vocabulary, since decoding one token would lose its leading space, and any part of
+    a character."""
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self.tokenizer = tokenizer
@@ -60,7 +61,7 @@ class TokenTexts:
         if self._byte_level:
             try:
                 return piece.translate(_UNPRINTABLE_BYTE_OF).encode("latin-1")
-            except UnicodeEncodeError:  # As in the decoder, such a piece stands for itself.
+            except UnicodeEncodeError:  # Not in the byte alphabet, so it is literal text.
                 return piece.encode()
         if byte := _BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(byte[1])
@@ -80,12 +81,14 @@ class OffsetTracker:
         )
 
     def offsets(self, tokens: list[int], echoed: str = "") -> list[int]:
-        """Where each token begins. A special one takes room only if the text has it `echoed`."""
+        """Where each token begins. A special token has a width only if `echoed` contains it."""
         offsets = []
         for token in tokens:
             token_text, start = self._token_texts.utf8(token).decode(errors="replace"), self._end
             piece = self._detokenizer.push([token]) if self._detokenizer else ""
-            self._end += len(piece or (token_text if echoed.startswith(token_text, start) else ""))
+            if not piece and echoed.startswith(token_text, start):
+                piece = token_text
+            self._end += len(piece)
             # A piece may open with earlier tokens' bytes that never made a character.
             offsets.append(max(start, self._end - len(token_text)))
         return offsets

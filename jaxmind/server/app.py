@@ -1,4 +1,4 @@
-"""The routes. Whatever goes wrong in them leaves in OpenAI's shape."""
+"""The routes. Every error in them is answered in OpenAI's format."""
 
 import asyncio
 import time
@@ -48,7 +48,7 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        # The engine's figures can wait for a step to end.
+        # In a thread, because reading the engine's figures may wait for a step to end.
         return Response(await asyncio.to_thread(service.metrics.render), media_type=CONTENT_TYPE)
 
     return app

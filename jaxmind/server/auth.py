@@ -1,4 +1,4 @@
-"""Lets in only those who bring the API key, before anything reads their request."""
+"""Refuses a request without the API key, before anything reads its body."""
 
 import hashlib
 import hmac

@@ -1,4 +1,4 @@
-"""Claims the server's address, which comes before the minutes that a model can take to load."""
+"""Claims the server's address first, so that a port in use is found before the model loads."""
 
 import errno
 import ipaddress
@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 
 def listen(settings: ServerSettings) -> socket.socket:
-    """Binding alone would not do: two servers that are still loading could both bind."""
+    """Bind and also listen, since two servers that had only bound could share the port."""
     host, port = settings.host, settings.port
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

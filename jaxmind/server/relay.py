@@ -1,4 +1,4 @@
-"""Carries news from the engine's threads to the event loop, without ever making them wait."""
+"""Carries calls from the engine's threads to the event loop, without ever making them wait."""
 
 import asyncio
 from collections import deque
@@ -24,7 +24,8 @@ class Relay:
                 self._loop.call_soon_threadsafe(self._deliver)
 
     def _deliver(self) -> None:
-        self._woken = False  # First, so that a call that comes too late for this round wakes us.
+        # Reset first, so that a call that misses this round wakes the loop again.
+        self._woken = False
         for _ in range(len(self._calls)):
             function, arguments = self._calls.popleft()
             function(*arguments)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_LAST_ERROR_SECONDS = 2  # For a request that has been cut off to tell its client so.
+_LAST_ERROR_SECONDS = 2  # Time to send the 503 of a request that the shutdown has ended.
 # Longer than clients and proxies keep an idle connection, or they would reuse one as it closes.
 _KEEP_ALIVE_SECONDS = 75
 
@@ -64,6 +64,6 @@ class Server(uvicorn.Server):
         await asyncio.to_thread(service.close)
 
     def _abort_connections(self) -> None:
-        """On clients that neither send nor read. uvicorn's own timeout logs a traceback each."""
+        """Drop clients that neither send nor read. uvicorn's timeout would log a traceback each."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()

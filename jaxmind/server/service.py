@@ -1,6 +1,6 @@
-"""The engine as the server shares it out: admits requests while there is room, and starts them.
+"""Admits requests while the queue has room, and submits them to the engine.
 
-Its records belong to the event loop. Only parsing and submitting run in other threads.
+Only the event loop touches this state. Only parsing and submitting run in other threads.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ class Service:
     def __init__(self, llm: "LLM", settings: ServerSettings) -> None:
         self.llm, self.settings = llm, settings
         self._capacity = llm.config.slots * llm.config.data_parallel_size + settings.max_queue
-        # With the sequences that each counts for.
+        # Each open request, and how many sequences it counts as in the queue.
         self._open_streams: dict[RequestStream, int] = {}
         self._admitted = 0
         self.metrics = ServerMetrics(llm, lambda: self._admitted)
@@ -36,7 +36,7 @@ class Service:
 
     @contextmanager
     def open_stream(self) -> Iterator[RequestStream]:
-        """It keeps its room until its response has gone out, which bounds what piles up."""
+        """A request counts against the queue until its response is sent, which bounds memory."""
         stream = RequestStream(self._relay, self.metrics)
         self._open_streams[stream] = 0
         try:
@@ -72,7 +72,7 @@ class Service:
 
     @cached_property
     def _relay(self) -> Relay:
-        return Relay()  # Not before the event loop runs.
+        return Relay()  # Made on first use, since it needs the running event loop.
 
     def _parse(self, url: str, body: bytearray) -> ApiRequest:
         request = parse_request(url, parse_json(body), self.llm, self.settings.defaults)

@@ -1,10 +1,10 @@
-"""What the server's operator decides. This imports nothing heavy, for the sake of `--help`."""
+"""What the server's operator decides. This imports nothing heavy, to keep `--help` quick."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-from jaxmind.sampling_params import SamplingParams
+from jaxmind.sampling_params import whole_answer_params
 from jaxmind.validation import check_float, check_int
 
 API_KEY_VARIABLE = "JAXMIND_API_KEY"
@@ -26,8 +26,8 @@ class ServerSettings:
         check_int("--max-body-bytes", self.max_body_bytes, 1)
         check_int("--max-queue", self.max_queue, 0)
         check_float("--shutdown-timeout", self.shutdown_timeout, 0, 86400)
-        replace(SamplingParams(max_tokens=None), **self.defaults)
-        # An unset shell variable must not open the server to everyone, by either of these.
+        whole_answer_params(self.defaults)  # Raises if a default is invalid.
+        # An unset shell variable gives an empty host or key, which must not open the server to all.
         if not self.host:
             raise ValueError("--host is empty: use 127.0.0.1, or 0.0.0.0 for every interface")
         key = self.api_key

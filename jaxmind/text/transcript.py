@@ -1,6 +1,7 @@
 """The text of a growing completion, up to its first stop string.
 
-A stop counts if it is in the text as shown, or in the text with its special tokens spelled out.
+There are two texts: the *shown* one, which the caller gets, and the *full* one, which also has the
+special tokens that `decode` leaves out. A stop counts if it is in either.
 """
 
 import copy
@@ -18,7 +19,7 @@ class _Run(NamedTuple):
 
     pushed: int  # The number of tokens up to the run's end.
     shown: str
-    full: str  # The same, except for a special token that is not shown.
+    full: str  # Differs from `shown` only for a special token that is left out.
 
 
 class Transcript:
@@ -35,11 +36,12 @@ class Transcript:
         self.has_stops = bool(stops)
         self.pushed = 0
         self.stop: str | None = None  # The stop string that has ended the text.
-        self.overhang = ""  # Text that has been released from the first token not cleared.
-        self._released: list[str] = []
+        self.overhang = ""  # Released text that comes after that of the `cleared` tokens.
+        self._released: list[str] = []  # Waiting for `take`.
         # One scanner serves for both texts until a hidden token makes them differ.
         self._shown = self._full = StopScanner(stops)
         self._held_runs: deque[_Run] = deque()  # Runs that may yet be part of a stop.
+        # The cleared tokens, and the characters that they take up in each text.
         self._cleared = self._cleared_shown = self._cleared_full = 0
 
     @property
@@ -60,7 +62,7 @@ class Transcript:
             self._scan(_Run(self.pushed, piece, piece or special_text), armed)
 
     def push_stop_token(self, token: int) -> None:
-        """It is no part of the text, but a special one may complete a stop that began there."""
+        """A stop token adds no text, but a special one may complete a stop string."""
         if self.has_stops:
             self._scan(_Run(self.pushed, "", self._start_token(token, armed=True)), armed=True)
 
@@ -77,7 +79,8 @@ class Transcript:
         return text
 
     def _start_token(self, token: int, armed: bool) -> str:
-        """The token's spelling, if it is special. Broken bytes before a stop are still text."""
+        """The token's text if it is special, and otherwise "". If it may be part of a stop, any
+        unfinished character before it is flushed first, so that the stop does not swallow it."""
         if not (special_text := self._special_tokens.get(token, "")):
             return ""
         if special_text not in self._is_in_a_stop:
@@ -101,13 +104,16 @@ class Transcript:
         if not (shown.matched or full.matched):
             self._release(shown.safe, full.safe)
             return
-        # What the other scanner holds back can no longer become a stop.
-        self._release(*(each.safe if each.matched else math.inf for each in (shown, full)))
+        # The text ends here, so a scanner without a match no longer holds anything back.
+        self._release(
+            shown.safe if shown.matched else math.inf, full.safe if full.matched else math.inf
+        )
+        # If both have matched, the stop is the one at which the released text ends.
         cut_as_shown = shown.matched and shown.safe == self._cleared_shown + len(self.overhang)
         self.stop = shown.matched if cut_as_shown else full.matched
 
     def _release(self, safe_shown: float, safe_full: float) -> None:
-        """Let out the text that lies within the first so many characters of both texts."""
+        """Release what lies before `safe_shown` in the shown text and `safe_full` in the full."""
         while self._held_runs:
             run = self._held_runs[0]
             shown_room = safe_shown - self._cleared_shown

@@ -63,7 +63,7 @@ def digest_file(path: Path) -> str:
 
 
 def differences(stored: Fingerprint, current: Fingerprint) -> dict[str, str]:
-    """What has changed, by its name, with the words to say so."""
+    """The name of each thing that has changed, with a message that describes the change."""
     found = {}
     for part in current:
         defaults = _settings(EngineConfig(), {}) if part == "settings" else {}
@@ -101,7 +101,7 @@ def _tensors(source: Source, digest: Callable[[IO[bytes], int, int], str]) -> di
 
 
 def _digest_whole(file: IO[bytes], start: int, end: int) -> str:
-    """Fine-tuning may change only a few rows, such as those of new tokens."""
+    """Reads every byte, since fine-tuning may change only a few rows, as for new tokens."""
     digest = xxhash.xxh3_64()
     file.seek(start)
     for at in range(start, end, _CHUNK_BYTES):
@@ -110,7 +110,7 @@ def _digest_whole(file: IO[bytes], start: int, end: int) -> str:
 
 
 def _digest_windows(file: IO[bytes], start: int, end: int) -> str:
-    """Evenly spread from the first byte to the last, and so all of a small tensor."""
+    """Reads windows spread evenly from the first byte to the last. They cover a small tensor."""
     digest, size = xxhash.xxh3_64(), min(_WINDOW_BYTES, end - start)
     for window in range(_WINDOWS):
         file.seek(start + (end - start - size) * window // (_WINDOWS - 1))

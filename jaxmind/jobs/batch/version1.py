@@ -15,7 +15,7 @@ _VERSION1_SETTINGS = {
     "parse_special_tokens": True,
     "mix_prompt_into_seed": False,
 }
-# It applied these columns, and copied all others.
+# Version 1 applied these columns, and copied all others.
 _APPLIED_COLUMNS = [
     *("temperature", "max_tokens", "ignore_eos", "n", "top_k", "top_p", "min_p", "seed", "stop"),
     *("stop_token_ids", "bad_words", "logit_bias", "min_tokens", "repetition_penalty"),
@@ -26,7 +26,7 @@ _COPIED_COLUMNS = [name for name in SETTING_COLUMNS if name not in _APPLIED_COLU
 
 
 def migrate(job: Job, state: State) -> tuple[Job, State]:
-    """Spells out those defaults, in the state and wherever the command leaves a setting out."""
+    """Write version 1's defaults into the state, and into the job wherever it gives no value."""
     stored = state.fingerprint["settings"]
     limits = {"max_model_len": stored.get("max_model_len", 4096)}
     max_tokens = stored.get("max_tokens", 64)
