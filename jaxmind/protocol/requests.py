@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from jaxmind.errors import code_of
 from jaxmind.protocol.errors import INPUT_FAULTS, ApiError
 from jaxmind.protocol.fields import Fields
 from jaxmind.protocol.reader import open_request, read_chat, read_sampling, refuse_the_rest
@@ -20,7 +21,7 @@ from jaxmind.protocol.response_size import (
 )
 from jaxmind.sampling_params import MAX_SAMPLES, SamplingParams
 from jaxmind.text.messages import ROLES, standard_role
-from jaxmind.validation import PromptTooLong, brief, check_choice
+from jaxmind.validation import brief, check_choice
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
@@ -90,7 +91,7 @@ def parse_request(
         raise
     except INPUT_FAULTS as error:
         # Clients shorten a conversation and try again when they see this code.
-        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+        code = "context_length_exceeded" if code_of(error) == "context_length_exceeded" else None
         raise ApiError(str(error), code=code) from None
     longest = longest_answers(request.prompts, request.params, llm.max_model_len)
     check_response_size(request.size, longest, request.params, stream=request.stream)
