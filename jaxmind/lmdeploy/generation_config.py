@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxmind.lmdeploy.keywords import Keywords
 from jaxmind.response_format import read_response_format
-from jaxmind.sampling_params import MAX_LOGPROBS, SamplingParams
+from jaxmind.sampling_params import MAX_BAD_WORDS, MAX_BIASES, MAX_LOGPROBS, SamplingParams
+from jaxmind.settings import lmdeploy_names
 from jaxmind.validation import (
     check_choice,
     check_flag,
@@ -41,12 +42,7 @@ _UNSUPPORTED = (
 class GenerationConfig(Keywords):
     """Greedy, unless `do_sample` is set."""
 
-    _synonyms: ClassVar[Mapping[str, str]] = {
-        "max_tokens": "max_new_tokens",
-        "min_tokens": "min_new_tokens",
-        "seed": "random_seed",
-        "stop": "stop_words",
-    }
+    _synonyms: ClassVar[Mapping[str, str]] = lmdeploy_names(SamplingParams)
 
     n: int = 1
     max_new_tokens: int | None = 512
@@ -93,17 +89,21 @@ class GenerationConfig(Keywords):
                 check_int(name, count, 0)
         for name in _FLAGS:
             check_flag(name, getattr(self, name))
-        for kind, check in (("words", check_strings), ("token_ids", check_ids)):
-            for name in (f"stop_{kind}", f"bad_{kind}"):
-                if (items := getattr(self, name)) is not None:
-                    setattr(self, name, list(check(name, items)))
+        if self.stop_words is not None:
+            self.stop_words = list(check_strings("stop_words", self.stop_words))
+        if self.bad_words is not None:
+            self.bad_words = list(check_strings("bad_words", self.bad_words, MAX_BAD_WORDS))
+        if self.stop_token_ids is not None:
+            self.stop_token_ids = list(check_ids("stop_token_ids", self.stop_token_ids))
+        if self.bad_token_ids is not None:
+            self.bad_token_ids = list(check_ids("bad_token_ids", self.bad_token_ids, MAX_BIASES))
         for name in ("output_logits", "output_last_hidden_state"):
             check_choice(name, getattr(self, name), (None, "all", "generation"))
         read_response_format(self.response_format)
 
     def snapshot(self, response_format: object = None) -> Self:
-        """A copy for the engine to keep, checked afresh. Its grammar, from `response_format` or
-        else its own, is read here once for all the requests that share it."""
+        """A checked copy for the engine to keep. `response_format` overrides the config's own. The
+        grammar is parsed here, once for all the requests that share it."""
         given = self.response_format if response_format is None else response_format
         grammar: Any = read_response_format(given)
         return replace(self, response_format=grammar)
@@ -111,8 +111,9 @@ class GenerationConfig(Keywords):
     def sampling_params(self, seed: int) -> SamplingParams:
         most = None if self.max_new_tokens is None else max(1, self.max_new_tokens)
         least = max(0, (self.min_new_tokens or 0) - 1)  # TurboMind counts the stop token.
+        is_greedy = not self.do_sample or self.top_k == 1
         return SamplingParams(
-            temperature=self.temperature + 1e-6 if self.do_sample and self.top_k != 1 else 0,
+            temperature=0 if is_greedy else self.temperature + 1e-6,
             top_k=self.top_k,
             # The tokens kept must exceed top_p, and not merely reach it.
             top_p=np.nextafter(np.float32(max(self.top_p, 1e-9)), np.float32(1)).item(),
@@ -120,7 +121,7 @@ class GenerationConfig(Keywords):
             repetition_penalty=self.repetition_penalty if self.do_sample else 1,
             seed=seed,
             max_tokens=most,
-            min_tokens=min(least, most or least),
+            min_tokens=least if most is None else min(least, most),
             ignore_eos=self.ignore_eos,
             stop=() if self.ignore_eos else self.stop_words,
             stop_token_ids=() if self.ignore_eos else self.stop_token_ids,

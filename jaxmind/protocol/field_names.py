@@ -1,14 +1,14 @@
 """The names that a request's fields have, here and in OpenAI's API and other engines."""
 
-from dataclasses import fields
 from typing import Any
 
 from jaxmind.sampling_params import SamplingParams
+from jaxmind.settings import names_where
 
 # These ask for arrays, which only a caller in Python can be given.
-ARRAY_FIELDS = ("hidden_states", "prompt_hidden_states")
+ARRAY_FIELDS = names_where(SamplingParams, lambda each: each.returns_arrays)
 # The fields of SamplingParams that a row or an HTTP request may set.
-REQUEST_FIELDS = tuple(f.name for f in fields(SamplingParams) if f.name not in ARRAY_FIELDS)
+REQUEST_FIELDS = names_where(SamplingParams, lambda each: not each.returns_arrays)
 # vLLM's name for each kind of grammar, and its type in a `response_format`.
 GRAMMARS = {"json": "json_schema", "regex": "regex_schema", "choice": "choice", "grammar": "lark"}
 GRAMMAR_FIELDS = ("structured_outputs", *(f"guided_{name}" for name in GRAMMARS))
@@ -32,14 +32,15 @@ ALIASES = {
     "system_prompt": "system",
 }
 
-# Fields that would change the answer and that we lack, each with the values that ask for nothing.
+# Fields that would change the answer and that we lack, each with the values that are
+# accepted because they have no effect.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "adapter_name": (),
-    "add_special_tokens": (False,),  # Of a chat: a text prompt supports it.
+    "add_special_tokens": (False,),  # Unsupported only in a chat.
     "allowed_token_ids": (),
     "bad_token_ids": ([],),
     "bad_words_ids": ([],),
-    "best_of": (),  # Equal to `n`, it asks for nothing.
+    "best_of": (),  # `refuse_the_rest` accepts it if it equals `n`.
     "chat_template": (),
     "ebnf": (),
     "echo": (False,),  # The completions endpoint supports it.
@@ -56,7 +57,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "multi_modal_data": ({},),
     "no_repeat_ngram_size": (0,),
     "num_beams": (1,),
-    "parallel_tool_calls": (True, False),  # Moot without tools.
+    "parallel_tool_calls": (True, False),  # It has no effect without tools.
     "skip_special_tokens": (True,),
     "stop_regex": (),
     "structural_tag": (),

@@ -18,12 +18,12 @@ from jaxmind.protocol.fields import Fields
 from jaxmind.sampling_params import MAX_LOGPROBS, SamplingParams
 from jaxmind.text.chat import effort_variables
 from jaxmind.text.messages import Message, read_messages, standard_role
-from jaxmind.validation import brief, check_int
+from jaxmind.validation import brief, check_count, check_int
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
 
-# SamplingParams would take any iterable for a list, and 1 for true.
+# JSON types that are required here, since SamplingParams takes any iterable, and 1 for true.
 _KINDS: dict[str, tuple[type, ...]] = {
     "stop": (str, list),
     "stop_token_ids": (list,),
@@ -31,6 +31,8 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "ignore_eos": (bool,),
     "max_tokens": (int,),
 }
+# SamplingParams takes any number of stops, but a request shares the engine with other people's.
+_MAX_STOP_ENTRIES = 4096
 _TEMPLATE_FLAGS = ("enable_thinking", "add_generation_prompt", "continue_final_message")
 
 
@@ -55,6 +57,9 @@ def read_sampling(
     """
     names = [name for name in REQUEST_FIELDS if name != "logprobs"]
     given = {name: body.take(name, *_KINDS.get(name, ())) for name in names}
+    for name in ("stop", "stop_token_ids"):
+        if isinstance(stops := given[name], list):
+            _check_stop_count(name, stops)
     formats = [*filter(None, _vllm_formats(body))]
     if len(formats) + (given["response_format"] is not None) > 1:
         raise ApiError("give only one of response_format, structured_outputs and guided_*")
@@ -101,15 +106,26 @@ def refuse_the_rest(body: Fields, params: SamplingParams) -> None:
     body.finish(UNSUPPORTED | UNSUPPORTED_SERVICES | neutral)
 
 
+def _check_stop_count(name: str, stops: list[Any]) -> None:
+    try:
+        check_count(name, stops, _MAX_STOP_ENTRIES)
+    except ValueError as error:
+        raise ApiError(str(error), param=name) from None
+
+
 def _logprobs(body: Fields, default: int | None, kinds: tuple[type, ...]) -> int | None:
+    """The number of alternatives, from a count or from a chat's flag and `top_logprobs`."""
     wanted = body.take("logprobs", *kinds)
     if type(wanted) is int:
         return wanted
-    wanted = default is not None if wanted is None else wanted
+    if wanted is None:
+        wanted = default is not None
     top = body.take("top_logprobs") if bool in kinds else None
     if top is not None and check_int("top_logprobs", top, 0, MAX_LOGPROBS) and not wanted:
         raise ApiError("top_logprobs needs logprobs=true", param="top_logprobs")
-    return ((default or 0) if top is None else top) if wanted else None
+    if not wanted:
+        return None
+    return (default or 0) if top is None else top
 
 
 def _vllm_formats(body: Fields) -> list[dict[str, Any] | None]:

@@ -1,4 +1,4 @@
-"""The routes. Whatever goes wrong in them leaves in OpenAI's shape."""
+"""The routes. Every error in them is answered in OpenAI's format."""
 
 import asyncio
 import time
@@ -17,7 +17,7 @@ from jaxmind.validation import brief
 
 
 def create_app(service: Service) -> FastAPI:
-    handlers: dict[Any, Any] = dict.fromkeys((ApiError, HTTPException, Exception), _explain)
+    handlers: dict[Any, Any] = dict.fromkeys((ApiError, HTTPException, Exception), _handle_error)
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers=handlers)
     if key := service.settings.api_key:
         app.add_middleware(RequireKey, key=key, exempt="/health")
@@ -48,13 +48,13 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        # The engine's figures can wait for a step to end.
+        # In a thread, because reading the engine's figures may wait for a step to end.
         return Response(await asyncio.to_thread(service.metrics.render), media_type=CONTENT_TYPE)
 
     return app
 
 
-async def _explain(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, ApiError):
         return error_response(error)
     if isinstance(error, HTTPException):
