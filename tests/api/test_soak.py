@@ -1,0 +1,198 @@
+"""Every feature in one batch, on a pool that preempts, among cancels, sleeps and weight updates.
+
+Each sample must equal its solo run: alone, unchunked, without bursts, overlap or a prefix cache,
+and with the weights changed before the same tokens. A new feature belongs in `FEATURES`.
+"""
+
+import random
+from collections import defaultdict
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxmind import LLM, SamplingParams
+from jaxmind.engine.collector import Collector
+from jaxmind.request import EmbedSpan, Request
+from tests.support import tokenizers
+from tests.support.checkpoints import GEMMA3, SMALL, VOCAB
+
+REQUESTS = 90
+LETTERS = list("abcdefghijklmnopqrstuvwxyz")
+SCHEMA = {"type": "array", "items": {"type": "boolean"}, "maxItems": 3}
+EMBEDS = np.random.default_rng(0).normal(size=(3, 48)).astype(np.float32)
+# Fields of SamplingParams, and of Request.
+FEATURES = {
+    "greedy": ({"temperature": 0}, {}),
+    "filters": ({"top_k": 20, "top_p": 0.9, "min_p": 0.01}, {}),
+    "penalties": ({"repetition_penalty": 1.5, "frequency_penalty": 1, "presence_penalty": -1}, {}),
+    "bans": ({"logit_bias": {65: 9, 66: 9}, "bad_words": ["bb", "cb"]}, {"banned_ids": (5, 6)}),
+    "stop strings": ({"stop": LETTERS[:12], "min_tokens": 2}, {}),
+    "stop tokens": ({"stop_token_ids": range(200, 215), "min_tokens": 1}, {}),
+    "logprobs": ({"logprobs": 2}, {}),
+    "sampled logprobs": ({"logprobs": 0, "logprobs_mode": "sampled"}, {}),
+    "prompt logprobs": ({"prompt_logprobs": 1}, {}),
+    "samples": ({"n": 3}, {}),
+    "regex": ({"response_format": {"type": "regex_schema", "regex_schema": "[a-z]{4,9}"}}, {}),
+    "schema": ({"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, {}),
+    "processor": ({"processor_args": (4.0,)}, {}),
+    "hidden states": ({"hidden_states": True}, {}),
+    "logits": ({}, {"outputs": {"logits": 1}}),
+    "embeddings": ({}, {"input_embeds": (EmbedSpan(0, EMBEDS[:1]), EmbedSpan(1, EMBEDS[1:]))}),
+    "scoring": ({"prompt_logprobs": 0, "max_tokens": 1}, {"context_len": 3, "last_target": 7}),
+    "session": ({}, {"keeps_session_kv": True}),
+    "streaming": ({}, {"streaming": True}),
+}
+
+
+def favour_the_first_token(logits, state):
+    return logits + state.args[0] * (jnp.arange(VOCAB) == state.tokens[0])
+
+
+def random_request(rng, index, sessions):
+    openings = [random.Random(i).choices(range(250), k=35) for i in range(3)]
+    prompt = rng.choice(openings)[: rng.choice([3, 17, 35])]
+    prompt += rng.choices(range(250), k=rng.choice([0, 0, 1, 9]))
+    params, fields = {"seed": index, "max_tokens": rng.choice([2, 9, 24])}, {}
+    for name in (list(FEATURES)[index % len(FEATURES)], *rng.sample(list(FEATURES), 2)):
+        params, fields = params | FEATURES[name][0], fields | FEATURES[name][1]
+    params["min_tokens"] = min(params.get("min_tokens", 0), params["max_tokens"])
+    if sessions and "input_embeds" not in fields and rng.random() < 0.5:
+        tokens, fields["session_kv"] = sessions.pop()
+        prompt = tokens + prompt[:2]
+    return Request(prompt, SamplingParams(**params), index, **fields)
+
+
+class Trainer:
+    """Moves an engine between two sets of weights. Even versions have the first."""
+
+    def __init__(self, llm, checkpoint):
+        name = "model.layers.0.self_attn.v_proj.weight"  # Stale KV would show.
+        weight = checkpoint.params()[name]
+        self._llm, self._sets = llm, [{name: weight}, {name: weight[::-1]}]
+
+    def update(self):
+        self._llm.update_weights(self._sets[(self._llm.weight_version + 1) % 2])
+
+    def match(self, version):
+        if (self._llm.weight_version - version) % 2:
+            self.update()
+
+
+def soak(llm, trainer, seed):
+    """Returns each sample's updates."""
+    rng, collector = random.Random(seed), Collector(llm._client)
+    updates, sessions, index = defaultdict(list), [], 0
+    while index < REQUESTS or collector.unfinished:
+        while index < REQUESTS and len(collector.unfinished) < 7:
+            states = llm._inputs.process(random_request(rng, index, sessions))
+            collector.submit([states], background=False)
+            index += 1
+        event = rng.choices(["step", "cancel", "sleep", "update"], [88, 4, 3, 5])[0]
+        if event == "cancel":
+            llm._client.cancel([rng.choice(sorted(collector.unfinished, key=lambda s: s.seq.id))])
+        elif event == "sleep":
+            llm.sleep()
+            llm.wake()
+        elif event == "update":
+            trainer.update()
+        llm._client.step()
+        for update in collector.ready():
+            state, request = update.state, update.state.request
+            updates[state].append(update)
+            tokens = request.prompt + state.tokens
+            can_go_on = len(tokens) < 50 and not request.input_embeds
+            if update.finish_reason and can_go_on and (kv := state.seq.session_kv):
+                sessions.append((tokens, kv.truncated(len(tokens))))
+    return updates
+
+
+def run_alone(llm, trainer, state, versions):
+    """The updates of that sample, with weights like these versions for its tokens."""
+    request = replace(
+        state.request,
+        params=replace(state.request.params, n=1),
+        first_stream=state.sample,
+        streaming=True,
+        session_kv=None,
+        keeps_session_kv=False,
+    )
+    updates = []
+    trainer.match(versions[0])
+    for update in Collector(llm._client).run([[llm._inputs.process(request)]], lazy=True):
+        updates.append(update)
+        if upcoming := versions[len(update.state.tokens) :]:
+            trainer.match(upcoming[0])
+        elif state.finish_reason == "abort":
+            break
+    return updates
+
+
+def assert_same(updates, alone):
+    state, solo = updates[0].state, alone[0].state
+    assert [bool(update.finish_reason) for update in updates].count(True) == 1
+    assert [token for update in updates for token in update.token_ids] == solo.tokens
+    if state.finish_reason != "abort":
+        assert (state.finish_reason, str(state.error)) == (solo.finish_reason, str(solo.error))
+        assert "".join(u.text for u in updates) == "".join(u.text for u in alone)
+    ours, theirs = (
+        [top for u in each if u.logprobs for top in u.logprobs.alternatives(u.token_ids)]
+        for each in (updates, alone)
+    )
+    assert ours == [pytest.approx(top, abs=1e-4) for top in theirs]
+    for kind, log in state.row_logs.items():  # Those that the tokens were drawn from.
+        first = len(state.request.prompt) - 1 - log.first
+        drawn = slice(first, first + len(state.tokens))
+        np.testing.assert_allclose(log.rows[drawn], solo.row_logs[kind].rows[drawn], atol=3e-4)
+
+
+def prompt_outputs(state):
+    """For each kind, a row for each position but the prompt's last."""
+    outputs = {
+        kind: log.rows[: len(state.request.prompt) - 1 - log.first]
+        for kind, log in state.row_logs.items()
+    }
+    if state.prompt_logprobs:
+        outputs["logprobs"] = np.array(state.prompt_logprobs.chosen())[:, None]
+    return outputs
+
+
+@pytest.mark.parametrize(
+    ("family", "tp", "pages"),
+    [(("llama", {}), 1, 6), pytest.param(GEMMA3, 2, 5, marks=pytest.mark.integration)],
+    ids=["full attention", "sliding windows, tp 2"],
+)
+def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages):
+    checkpoint = tiny(family[0], **family[1])
+    folder = checkpoint.copy(tmp_path, eos_token_id=100)
+    tokenizers.byte_level().save_pretrained(folder)
+    shared = SMALL | {"logits_processor": favour_the_first_token, "hidden_layers": [1]}
+    busy = {"num_kvcache_blocks": pages, "decode_burst": 3, "tensor_parallel_size": tp}
+    quiet = {"max_num_batched_tokens": 64, "max_num_seqs": 1, "decode_burst": 1}
+    quiet |= {"async_scheduling": False, "enable_prefix_caching": False}
+
+    with LLM(folder, **shared | busy) as llm:
+        results = soak(llm, Trainer(llm, checkpoint), seed=tp)
+        metrics = llm.metrics()
+    assert metrics.preemptions > 5 and metrics.prefix_hit_tokens > 100
+    assert (metrics.total_seqs, metrics.active_blocks) == (0, 0)
+    assert {state.finish_reason for state in results} >= {"stop", "length", "abort"}
+
+    spanning_updates = 0
+    with LLM(folder, **shared | quiet) as llm:
+        trainer = Trainer(llm, checkpoint)
+        for state, updates in results.items():
+            if not (versions := [v for update in updates for v in update.token_versions]):
+                assert state.finish_reason in ("abort", "error")
+                continue
+            assert versions == sorted(versions)
+            spanning_updates += len(set(versions)) > 1
+            alone = run_alone(llm, trainer, state, versions)
+            assert_same(updates, alone)
+            # A prompt may have been read partly before an update, and partly after it.
+            for kind, rows in prompt_outputs(state).items():
+                runs = alone, run_alone(llm, trainer, state, [versions[0] + 1])
+                errors = [abs(rows - prompt_outputs(run[0].state)[kind]) for run in runs]
+                assert (np.minimum(*(e.max(axis=1) for e in errors)) < 3e-4).all()
+    assert spanning_updates > 5
