@@ -22,7 +22,7 @@ from jaxmind.request import Request
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # For its tokenizer.
 VOCAB, BURST, STEPS = 2048, 4, 40  # The burst is a GPU's.
 TINY = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "vocab_size": VOCAB}
-TINY |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}
+TINY |= {"num_attention_heads": 1, "num_key_value_heads": 1}
 TINY |= {"max_position_embeddings": 131072}
 
 

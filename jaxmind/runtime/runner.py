@@ -41,18 +41,20 @@ class InFlight:
         return self.last_hidden is not None
 
     def set_samples(self, samples: Samples) -> None:
-        if self.step.num_logprobs is None:
-            samples = samples._replace(logprobs=None)  # type: ignore[arg-type]
-        # Asked for later, the copy would queue behind the next step.
-        self.last_hidden, self.samples = None, jax.copy_to_host_async(samples)
+        self.last_hidden, self.samples = None, samples
+        logprobs = () if self.step.num_logprobs is None else samples.logprobs
+        for array in (samples.tokens, samples.counts, *logprobs):
+            array.copy_to_host_async()  # Asked for later, it would queue behind the next step.
 
     def read(self) -> StepOutput:
         assert not self.awaits_sampling
-        rows = len(self.step.slots)
-        if self.samples is None:
-            tokens, counts, logprobs = np.zeros((rows, 1), np.int32), np.zeros(rows, int), None
+        rows, logprobs = len(self.step.slots), None
+        if (samples := self.samples) is None:
+            tokens, counts = np.zeros((rows, 1), np.int32), np.zeros(rows, np.int32)
         else:
-            tokens, counts, logprobs = jax.tree.map(lambda x: np.asarray(x)[:rows], self.samples)
+            tokens, counts = np.asarray(samples.tokens)[:rows], np.asarray(samples.counts)[:rows]
+            if self.step.num_logprobs is not None:
+                logprobs = samples.logprobs._make(np.asarray(x)[:rows] for x in samples.logprobs)
         is_failure = tokens == FAILED
         failed = is_failure.any(axis=1)
         counts = np.where(failed, is_failure.argmax(axis=1), counts)
