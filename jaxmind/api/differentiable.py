@@ -13,9 +13,9 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxmind.checkpoint.params import Catalogue, Params, Tensors
+from jaxmind.checkpoint.params import CallerTensors, Params, TensorIndex
 from jaxmind.checkpoint.rules import EMBEDDING, HEAD
-from jaxmind.checkpoint.shard_layout import Spreads
+from jaxmind.checkpoint.shard_layout import ShardLayouts
 from jaxmind.layers.batch import DenseBatch
 from jaxmind.layers.causal import in_chunks
 from jaxmind.layers.sharding import Unplaced
@@ -47,10 +47,10 @@ def token_logprobs(
     spec = read_spec(config := as_dict(hf_config))
     if spec.quantization:
         raise ValueError("token_logprobs takes dense weights: drop the quantization_config")
-    catalogue = Catalogue(spec)
-    arrays = dict(Tensors(params, catalogue))
-    catalogue.check_complete(arrays)
-    dtype = jnp.dtype(dtype or _default_dtype(config, arrays[catalogue.embedding].dtype))
+    index = TensorIndex(spec)
+    arrays = dict(CallerTensors(params, index))
+    index.check_complete(arrays)
+    dtype = jnp.dtype(dtype or _default_dtype(config, arrays[index.embedding].dtype))
     check_choice("dtype", dtype.name, ("float32", "bfloat16", "float16"))
     if isinstance(temperature, Real):
         check_float("temperature", temperature, 0, 1e6, open_low=True)
@@ -156,16 +156,16 @@ def _logprobs(
 
 def _decoder(spec: ModelSpec, dtype: jnp.dtype, arrays: dict[str, Array]) -> Decoder:
     model = Decoder(spec, Unplaced(dtype))
-    spreads, catalogue = Spreads(spec, model.placement), Catalogue(spec)
-    if catalogue.tied_head in arrays:
+    layouts, index = ShardLayouts(spec, model.placement), TensorIndex(spec)
+    if index.tied_head in arrays:
         logger.warning(
             "Ignoring %s, so its gradient is 0: the config ties it to %s. Leave it out, or to "
             "train it on its own, set tie_word_embeddings to false",
-            catalogue.tied_head,
-            catalogue.embedding,
+            index.tied_head,
+            index.embedding,
         )
-    for path, rule in catalogue.choose_rules(arrays).items():
-        fused = spreads[path].apply(rule.combine(*(arrays[x].astype(dtype) for x in rule.sources)))
+    for path, rule in index.choose_rules(arrays).items():
+        fused = layouts[path].apply(rule.combine(*(arrays[x].astype(dtype) for x in rule.sources)))
         if path in (EMBEDDING, HEAD):  # Their gradients are long sums, which 16 bits would lose.
             fused = fused.astype(jnp.float32)
         param = model.module(path)

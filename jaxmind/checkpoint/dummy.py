@@ -11,7 +11,7 @@ from flax import nnx
 from jaxmind.checkpoint.rules import is_matmul, weight_rules
 from jaxmind.layers.sharding import Placement
 from jaxmind.models.decoder import Decoder
-from jaxmind.models.quantization import block_size
+from jaxmind.models.quantization import stored_group_size
 from jaxmind.models.spec import ModelSpec
 
 
@@ -24,7 +24,7 @@ def declared_decoder(spec: ModelSpec, placement: Placement) -> Decoder:
         layers = [name.removesuffix(".weight") for name in rule.sources]
         if not is_matmul(path) or any(re.search(p, x) for p in declared.dense for x in layers):
             continue
-        if (block := block_size(rule.shape[1], declared.group_sizes[0])) > 1:
+        if (block := stored_group_size(rule.shape[1], declared.group_sizes[0])) > 1:
             model.pack(path.removesuffix(".weight"), block, reordered=declared.reordered)
     return model
 

@@ -51,8 +51,8 @@ class HuggingFaceCheckpoint:
         parts = [self._read_source(name) for name in rule.sources]
         packed = [part for part in parts if isinstance(part, Int4Matrix)]
         if len(packed) == len(parts) and all(_same_order(packed[0], part) for part in packed):
-            block = math.gcd(*(part.block for part in packed))
-            first, *others = (part.with_block(block) for part in packed)
+            block = math.gcd(*(part.group_size for part in packed))
+            first, *others = (part.with_group_size(block) for part in packed)
             return first.map_rows(rule.combine, *others)
         if packed:
             logger.warning(

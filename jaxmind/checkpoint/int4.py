@@ -23,12 +23,14 @@ class Int4Matrix:
         return len(self.codes), 2 * self.codes.shape[1]
 
     @property
-    def block(self) -> int:
+    def group_size(self) -> int:
         return self.shape[1] // self.scales.shape[1]
 
-    def with_block(self, block: int) -> "Int4Matrix":
+    def with_group_size(self, block: int) -> "Int4Matrix":
         """The same weights, in blocks of a size that divides the present one."""
-        scales, zeros = (x.repeat(self.block // block, axis=1) for x in (self.scales, self.zeros))
+        scales, zeros = (
+            x.repeat(self.group_size // block, axis=1) for x in (self.scales, self.zeros)
+        )
         return replace(self, scales=scales, zeros=zeros)
 
     def map_rows(self, change: Callable[..., np.ndarray], *others: "Int4Matrix") -> "Int4Matrix":

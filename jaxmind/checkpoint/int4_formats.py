@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxmind.checkpoint.int4 import Int4Matrix
 from jaxmind.checkpoint.rules import Shape
-from jaxmind.models.quantization import Quantization, block_size
+from jaxmind.models.quantization import Quantization, stored_group_size
 from pallas_kernels.nibbles import pack_nibbles, unpack_nibbles
 
 logger = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ class PackedLayer:
         if order is not None:
             codes = pack_nibbles(unpack_nibbles(codes)[:, order])
         # Equal blocks, even if the last group is short or a group spans the row.
-        block = block_size(self._inputs, self._group)
+        block = stored_group_size(self._inputs, self._group)
         group_of_block = np.arange(0, self._inputs, block) // self._group
         return Int4Matrix(codes, scales[:, group_of_block], zeros[:, group_of_block], order)
 

@@ -10,7 +10,7 @@ from jaxmind.checkpoint.converted import MANIFEST, ConvertedCheckpoint, is_conve
 from jaxmind.checkpoint.hugging_face import HuggingFaceCheckpoint
 from jaxmind.checkpoint.int4 import Int4Matrix
 from jaxmind.checkpoint.rules import Shape
-from jaxmind.checkpoint.shard_layout import Spreads
+from jaxmind.checkpoint.shard_layout import ShardLayouts
 from jaxmind.checkpoint.siblings import explain_unused, orbax_markers
 from jaxmind.checkpoint.source import Source
 from jaxmind.checkpoint.weight_files import WeightFiles
@@ -35,12 +35,12 @@ def explain_siblings(source: Source) -> None:
 
 def load_decoder(source: Source, spec: ModelSpec, placement: Placement) -> Decoder:
     checkpoint = open_checkpoint(source, spec)
-    model, spreads = Decoder(checkpoint.spec, placement), Spreads(spec, placement)
+    model, layouts = Decoder(checkpoint.spec, placement), ShardLayouts(spec, placement)
     for path in tqdm(checkpoint.paths, "Loading weights", unit="tensor", leave=False, delay=0.3):
         module, _, name = path.rpartition(".")
-        weight = spreads[path].apply(checkpoint.read(path))
+        weight = layouts[path].apply(checkpoint.read(path))
         if isinstance(weight, Int4Matrix):
-            layer = model.pack(module, weight.block, reordered=weight.order is not None)
+            layer = model.pack(module, weight.group_size, reordered=weight.order is not None)
             _fill_packed(layer, weight)
         else:
             _fill(getattr(model.module(module), name), weight)
@@ -48,7 +48,7 @@ def load_decoder(source: Source, spec: ModelSpec, placement: Placement) -> Decod
 
 
 def _fill_packed(layer: Int4Linear, weight: Int4Matrix) -> None:
-    weight = weight.with_block(layer.block)
+    weight = weight.with_group_size(layer.group_size)
     _fill(layer.codes, store_codes(weight.codes, layer.codes.dtype))
     _fill(layer.scales, weight.scales.T)
     _fill(layer.zeros, weight.zeros.T)

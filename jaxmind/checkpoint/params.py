@@ -20,7 +20,7 @@ from jaxmind.validation import brief, check_names, some
 Params = Mapping[Any, Any] | Iterable[tuple[str, Any]] | str | os.PathLike[str]
 
 
-class Use(NamedTuple):
+class TensorTarget(NamedTuple):
     """A tensor is one of a rule's sources."""
 
     path: str
@@ -28,7 +28,7 @@ class Use(NamedTuple):
     source: int
 
 
-class Catalogue:
+class TensorIndex:
     """Every name that a model's tensors may have."""
 
     def __init__(self, spec: ModelSpec) -> None:
@@ -36,8 +36,8 @@ class Catalogue:
         layouts = [weight_rules(untied, stacked=stacked) for stacked in (False, True)]
         [self.embedding], [head] = layouts[0][EMBEDDING].sources, layouts[0][HEAD].sources
         self.tied_head = head if spec.tied_head else None
-        self.uses = {
-            name: Use(path, rule, source)
+        self.targets = {
+            name: TensorTarget(path, rule, source)
             for rules in layouts
             for path, rule in rules.items()
             for source, name in enumerate(rule.sources)
@@ -45,13 +45,13 @@ class Catalogue:
 
     def check(self, name: str, header: Any) -> None:
         """`header` is an array, or has the shape and dtype of one."""
-        check_names([name], self.uses, "tensor")
+        check_names([name], self.targets, "tensor")
         if not (hasattr(header, "shape") and isinstance(getattr(header, "dtype", None), np.dtype)):
             raise ValueError(f"{name} is a {type(header).__name__}: use a JAX or NumPy array")
         is_concrete = isinstance(header, jax.Array) and not isinstance(header, jax.core.Tracer)
         if is_concrete and header.is_deleted():
             raise ValueError(f"{name} has been deleted, as by a donation: pass the new array")
-        if (shape := tuple(header.shape)) != (expected := self.uses[name].rule.sources[name]):
+        if (shape := tuple(header.shape)) != (expected := self.targets[name].rule.sources[name]):
             raise ValueError(f"{name} has shape {shape}, but the config implies {expected}")
         if not jnp.issubdtype(header.dtype, jnp.floating):
             raise ValueError(f"{name} is {header.dtype}: use floats")
@@ -59,22 +59,22 @@ class Catalogue:
     def choose_rules(self, names: Collection[str]) -> dict[str, Rule]:
         """For each parameter that has one, a rule whose sources are all among `names`."""
         given = set(names) - {self.tied_head}
-        firsts = (self.uses[name] for name in given if self.uses[name].source == 0)
+        firsts = (self.targets[name] for name in given if self.targets[name].source == 0)
         return {path: rule for path, rule, _ in firsts if given.issuperset(rule.sources)}
 
     def check_complete(self, names: Collection[str]) -> None:
         rules = self.choose_rules(names)
-        wanted = {name for name, use in self.uses.items() if use.path not in rules}
+        wanted = {name for name, target in self.targets.items() if target.path not in rules}
         if missing := wanted - {*names, self.tied_head}:
             raise ValueError(f"params lacks {some(missing)}, which the config calls for")
 
 
-class Tensors:
+class CallerTensors:
     """The caller's tensors, to be gone through once. Where their names and shapes can be known
     beforehand, they are checked at once; an iterator's are checked as they come."""
 
-    def __init__(self, params: Params, catalogue: Catalogue) -> None:
-        self._catalogue = catalogue
+    def __init__(self, params: Params, index: TensorIndex) -> None:
+        self._index = index
         self.headers: dict[str, Any] | None = None
         self._pairs: Iterable[tuple[str, Any]]
         if isinstance(params, str | os.PathLike):
@@ -97,13 +97,13 @@ class Tensors:
         self, pairs: Iterable[tuple[str, Any]]
     ) -> tuple[dict[str, str], dict[str, Any]]:
         leaves = dict(_once_each(pairs))
-        names = find_weights(leaves, self._catalogue.uses)
+        names = find_weights(leaves, self._index.targets)
         return names, dict(self._checked((name, leaves[whole]) for name, whole in names.items()))
 
     def _checked(self, pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         for name, header in _once_each(pairs):
             if not name.endswith("inv_freq"):
-                self._catalogue.check(name, header)
+                self._index.check(name, header)
                 yield name, header
 
 
@@ -125,7 +125,7 @@ def _named_leaves(params: Any) -> Iterator[tuple[str, Any]]:
     for pair in params.items() if isinstance(params, Mapping) else params:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise ValueError(f"params yields {brief(pair)}: use pairs of a name and an array")
-        yield from _leaves(_spell(pair[0]), pair[1])
+        yield from _leaves(_dotted_name(pair[0]), pair[1])
 
 
 def _leaves(name: str, node: Any) -> Iterator[tuple[str, Any]]:
@@ -135,10 +135,10 @@ def _leaves(name: str, node: Any) -> Iterator[tuple[str, Any]]:
         node = node._asdict()
     if isinstance(node, Mapping | list | tuple):
         for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-            yield from _leaves(f"{name}.{_spell(key)}", child)
+            yield from _leaves(f"{name}.{_dotted_name(key)}", child)
     else:
         yield name, node
 
 
-def _spell(key: Any) -> str:
+def _dotted_name(key: Any) -> str:
     return ".".join(map(str, key)) if isinstance(key, tuple) else str(key)

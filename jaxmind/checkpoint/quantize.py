@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxmind.checkpoint.int4 import Int4Matrix
-from jaxmind.models.quantization import block_size
+from jaxmind.models.quantization import stored_group_size
 from pallas_kernels.nibbles import pack_nibbles
 
 _SHRINKS = np.linspace(1, 0.8, 11)  # Shares of a group's range to try; the rest is clipped.
@@ -24,7 +24,7 @@ def quantize(weight: Float[np.ndarray, "outputs inputs"], group_size: int) -> In
     parts = [jax.device_get(_round(groups[row : row + _ROWS])) for row in range(0, outputs, _ROWS)]
     codes, scales, zeros = (np.concatenate(each) for each in zip(*parts, strict=True))
     matrix = Int4Matrix(pack_nibbles(codes.reshape(weight.shape)), scales[..., 0], zeros[..., 0])
-    return matrix.with_block(block_size(inputs, group))
+    return matrix.with_group_size(stored_group_size(inputs, group))
 
 
 @jax.jit

@@ -16,7 +16,7 @@ from jaxmind.models.spec import ModelSpec
 _PADDING = -1
 
 
-class Spread(NamedTuple):
+class ShardLayout(NamedTuple):
     rows: np.ndarray | None = None
     columns: np.ndarray | None = None
     unit: int = 0  # Columns move in runs of this many.
@@ -31,17 +31,17 @@ class Spread(NamedTuple):
         if weight.order is not None:  # The columns stay, and look for their inputs elsewhere.
             places = np.flatnonzero(self.columns != _PADDING).astype(np.int32)
             return replace(weight, order=places[weight.order])
-        block = math.gcd(weight.block, self.unit)
-        weight, blocks = weight.with_block(block), self.columns[::block] // block
+        block = math.gcd(weight.group_size, self.unit)
+        weight, blocks = weight.with_group_size(block), self.columns[::block] // block
         codes = _take(weight.codes, self.columns[::2] // 2, 1)
         return Int4Matrix(codes, _take(weight.scales, blocks, 1), _take(weight.zeros, blocks, 1))
 
 
-class Spreads:
-    """Each parameter's Spread, by its path. Most parameters stay as they are."""
+class ShardLayouts:
+    """Each parameter's ShardLayout, by its path. Most parameters stay as they are."""
 
     def __init__(self, spec: ModelSpec, placement: Placement) -> None:
-        self._by_module = _attention_spreads(spec, placement.tp)
+        self._by_module = _attention_layouts(spec, placement.tp)
         gated = {"mlp": (1, spec.mlp, spec.padded_mlp(placement.tp))}
         if experts := spec.experts:
             gated["experts"] = experts.count, experts.width, experts.padded_width(placement)
@@ -50,14 +50,14 @@ class Spreads:
         for module, (count, width, padded) in gated.items():
             rows = _padded(np.arange(2 * count * width).reshape(-1, width), padded)
             rows = rows.reshape(2 * count, placement.tp, -1).swapaxes(0, 1)
-            self._by_module[f"{module}.gate_up"] = Spread(rows.ravel())
+            self._by_module[f"{module}.gate_up"] = ShardLayout(rows.ravel())
 
-    def __getitem__(self, path: str) -> Spread:
+    def __getitem__(self, path: str) -> ShardLayout:
         module = re.sub(r"^blocks\.\d+\.|\.(weight|bias|scale)$", "", path)
-        return self._by_module.get(module, Spread())
+        return self._by_module.get(module, ShardLayout())
 
 
-def _attention_spreads(spec: ModelSpec, tp: int) -> dict[str, Spread]:
+def _attention_layouts(spec: ModelSpec, tp: int) -> dict[str, ShardLayout]:
     attention, layout = spec.attention, spec.attention.layout(tp)
     kv_heads, group = attention.kv_heads, attention.layout(1).group
     dim, padded = attention.head_dim, attention.padded_dim
@@ -81,9 +81,9 @@ def _attention_spreads(spec: ModelSpec, tp: int) -> dict[str, Spread]:
     kv = np.hstack([turned(k), plain(v)]).repeat(layout.repeats, 0)
     attended = deal(plain(np.arange(attention.heads * dim)))
     return {
-        "attention.qkv": Spread(np.hstack([deal(turned(q)), kv]).ravel()),
-        "attention.qk_norm": Spread(np.array([0] * layout.group + [group])),
-        "attention.out": Spread(columns=attended.ravel(), unit=math.gcd(dim, padded)),
+        "attention.qkv": ShardLayout(np.hstack([deal(turned(q)), kv]).ravel()),
+        "attention.qk_norm": ShardLayout(np.array([0] * layout.group + [group])),
+        "attention.out": ShardLayout(columns=attended.ravel(), unit=math.gcd(dim, padded)),
     }
 
 

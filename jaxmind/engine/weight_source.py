@@ -9,7 +9,7 @@ from jaxmind.checkpoint.converted import is_converted
 from jaxmind.checkpoint.dummy import random_decoder
 from jaxmind.checkpoint.loader import explain_siblings, load_decoder
 from jaxmind.checkpoint.orbax_reader import find_orbax
-from jaxmind.checkpoint.params import Catalogue, Params, Tensors
+from jaxmind.checkpoint.params import CallerTensors, Params, TensorIndex
 from jaxmind.checkpoint.source import Source
 from jaxmind.checkpoint.weight_files import has_safetensors
 from jaxmind.config import EngineConfig
@@ -114,10 +114,10 @@ def _generation_config_beside(tokenizer: Any) -> dict[str, Any]:
 def _from_params(params: Params, spec: ModelSpec, placements: list[Placement]) -> list[Decoder]:
     if spec.quantization:
         raise ValueError("arrays and Orbax checkpoints must be dense: drop the quantization_config")
-    catalogue = Catalogue(spec)
-    tensors = Tensors(params, catalogue)
+    index = TensorIndex(spec)
+    tensors = CallerTensors(params, index)
     if tensors.headers is not None:
-        catalogue.check_complete(tensors.headers)
+        index.check_complete(tensors.headers)
     models = [blank_decoder(Decoder(spec, placement)) for placement in placements]
-    catalogue.check_complete(WeightWriter(models, catalogue).write(tensors))
+    index.check_complete(WeightWriter(models, index).write(tensors))
     return models

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from jaxmind.checkpoint.params import Catalogue, Params, Tensors
+from jaxmind.checkpoint.params import CallerTensors, Params, TensorIndex
 from jaxmind.engine.client import EngineClient
 from jaxmind.interrupts import uninterrupted
 from jaxmind.runtime.live_weights import WeightWriter
@@ -15,7 +15,7 @@ class WeightUpdater:
     def update(self, params: Params) -> int:
         """Returns the new version. An update that fails half-way gets one too."""
         writer, cores = self._writer, self._client.cores
-        tensors = Tensors(params, writer.catalogue)
+        tensors = CallerTensors(params, writer.index)
         for name, header in (tensors.headers or {}).items():
             writer.check_writable(name, header)
         with self._client.paused():
@@ -37,4 +37,4 @@ class WeightUpdater:
     @cached_property
     def _writer(self) -> WeightWriter:
         models = [loop.runner.model for loop in self._client.cores]
-        return WeightWriter(models, Catalogue(models[0].spec))
+        return WeightWriter(models, TensorIndex(models[0].spec))

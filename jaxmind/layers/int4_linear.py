@@ -26,7 +26,7 @@ class Int4Linear(Projection):
         shards = placement.tp if is_sharded(in_axis) else 1
         if reordered:
             inputs = round_up(inputs, block * shards)
-        self.block = block = math.gcd(block, inputs // shards)
+        self.group_size = block = math.gcd(block, inputs // shards)
         local = outputs // (placement.tp if is_sharded(out_axis) else 1), inputs // shards
         self.has_kernel = kernels_take(*local, block)
         dtype = codes_dtype(placement.backend, *local, block)

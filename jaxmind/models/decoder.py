@@ -26,7 +26,9 @@ class Decoder(nnx.Module):
     def __init__(self, spec: ModelSpec, placement: Placement) -> None:
         self.spec, self.placement = spec, placement
         self.embedding = Linear(placement, vocab=spec.vocab, hidden=spec.hidden)
-        self.blocks = nnx.List([Block(spec, layer, placement) for layer in range(spec.layers)])
+        self.blocks = nnx.List(
+            [DecoderLayer(spec, layer, placement) for layer in range(spec.layers)]
+        )
         self.norm = RMSNorm(spec.norm, placement, hidden=spec.hidden)
         self.head = (
             None if spec.tied_head else Linear(placement, vocab=spec.vocab, hidden=spec.hidden)
@@ -50,7 +52,7 @@ class Decoder(nnx.Module):
         # Unrolled, because scanning over the caches would copy them.
         for block, (group, array) in zip(self.blocks, self.spec.cache_groups.indexes, strict=True):
             hidden.append(x)
-            x, caches[array] = _run_block(block, x, caches[array], plans[group])
+            x, caches[array] = _run_layer(block, x, caches[array], plans[group])
         return [*hidden, self.norm(x).value()], caches
 
     def _plan(self, batch: Batch) -> list[AttentionMetadata]:
@@ -96,7 +98,7 @@ class Decoder(nnx.Module):
         return [self.blocks[0].attention.abstract_cache(cells)] * self.spec.cache_groups.arrays
 
 
-class Block(nnx.Module):
+class DecoderLayer(nnx.Module):
     def __init__(self, spec: ModelSpec, layer: int, placement: Placement) -> None:
         norm = partial(RMSNorm, spec.norm, placement, hidden=spec.hidden)
         self.attention_norm, self.mlp_norm = norm(), norm()
@@ -126,9 +128,9 @@ class Block(nnx.Module):
 
 # Blocks that are alike are traced and lowered once.
 @jax.jit
-def _run_block(
-    block: Block, x: Array, cache: Any, metadata: AttentionMetadata
+def _run_layer(
+    block: DecoderLayer, x: Array, cache: Any, metadata: AttentionMetadata
 ) -> tuple[Array, Any]:
     # For a gradient, only each block's input is kept.
-    run = jax.checkpoint(Block.__call__) if metadata.seq_len else Block.__call__
+    run = jax.checkpoint(DecoderLayer.__call__) if metadata.seq_len else DecoderLayer.__call__
     return run(block, x, cache, metadata)

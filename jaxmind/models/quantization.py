@@ -10,7 +10,7 @@ from jaxmind.validation import brief, check_choice, check_strings
 
 GROUP_SIZES = (128, 64, 32, -1)  # -1 is one group for each output.
 OWN_METHOD = "jaxmind"  # What `jaxmind convert --quantize` writes.
-_LARGEST_BLOCK = 128
+_LARGEST_STORED_GROUP = 128
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class Quantization:
     dense: tuple[str, ...] = ("lm_head",)  # Patterns for layers to leave; random weights obey them.
 
 
-def block_size(inputs: int, group_size: int = -1) -> int:
+def stored_group_size(inputs: int, group_size: int = -1) -> int:
     """The run of inputs that shares a stored scale: it divides both a group and a row."""
-    return math.gcd(inputs, max(group_size, 0), _LARGEST_BLOCK)
+    return math.gcd(inputs, max(group_size, 0), _LARGEST_STORED_GROUP)
 
 
 def read_quantization(config: object) -> Quantization | None:

@@ -9,7 +9,7 @@ from jaxmind.layers.norm import NormSpec
 from jaxmind.layers.rope import Rope
 from jaxmind.layers.sharding import round_up
 from jaxmind.models.cache_groups import CacheGroups
-from jaxmind.models.quantization import Quantization, block_size
+from jaxmind.models.quantization import Quantization, stored_group_size
 from pallas_kernels.gates import Gate
 
 Naming = Literal["llama", "internlm2", "mixtral", "phi3"]
@@ -52,4 +52,4 @@ class ModelSpec:
 
     def padded_mlp(self, tp: int) -> int:
         """A width that gives each device an equal share, of whole int4 blocks if there are any."""
-        return round_up(self.mlp, tp * (block_size(self.mlp) if self.quantization else 1))
+        return round_up(self.mlp, tp * (stored_group_size(self.mlp) if self.quantization else 1))

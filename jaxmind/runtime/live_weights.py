@@ -1,6 +1,6 @@
 """Writes a caller's tensors into the models' own parameters, in place and from device to device.
 
-Rules and spreads only move rows, so applying them to row numbers says where each row belongs.
+Rules and layouts only move rows, so applying them to row numbers says where each row belongs.
 A tensor then travels alone and in pieces, whatever it is fused with.
 """
 
@@ -19,9 +19,9 @@ import numpy as np
 from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxmind.checkpoint.params import Catalogue, Tensors, Use
+from jaxmind.checkpoint.params import CallerTensors, TensorIndex, TensorTarget
 from jaxmind.checkpoint.rules import Rule, rows_of
-from jaxmind.checkpoint.shard_layout import Spread, Spreads
+from jaxmind.checkpoint.shard_layout import ShardLayout, ShardLayouts
 from jaxmind.interrupts import uninterrupted
 from jaxmind.layers.int4_linear import Int4Linear
 from jaxmind.layers.sharding import Placement, zeros_like
@@ -41,9 +41,9 @@ class _Route(NamedTuple):
 class WeightWriter:
     """For the replicas of one model."""
 
-    def __init__(self, models: list[Decoder], catalogue: Catalogue) -> None:
-        self._models, self.catalogue, first = models, catalogue, models[0]
-        self._spreads = Spreads(first.spec, first.placement)
+    def __init__(self, models: list[Decoder], index: TensorIndex) -> None:
+        self._models, self.index, first = models, index, models[0]
+        self._layouts = ShardLayouts(first.spec, first.placement)
         self._routes: dict[object, list[_Route]] = {}
         # A piece exists where it is cut and where it lands, so two make a block.
         self._piece_size = sum(x.size for x in jax.tree.leaves(first.blocks[0])) // 2
@@ -53,35 +53,35 @@ class WeightWriter:
     def check_writable(self, name: str, tensor: Any) -> None:
         if isinstance(tensor, jax.core.Tracer | jax.ShapeDtypeStruct):
             raise ValueError(f"{name} has no values yet: pass real arrays, outside jax.jit")
-        module = self._models[0].module(self.catalogue.uses[name].path.rpartition(".")[0])
+        module = self._models[0].module(self.index.targets[name].path.rpartition(".")[0])
         if name.endswith(".weight") and isinstance(module, Int4Linear):
             raise ValueError(f"{name} is int4 in this engine, and only dense layers can be updated")
 
-    def write(self, tensors: Tensors) -> set[str]:
+    def write(self, tensors: CallerTensors) -> set[str]:
         """Returns the names that there were. Afterwards nothing refers to the caller's arrays."""
         names, head = set(), None
         for name, tensor in tensors:
             self.check_writable(name, tensor)
             names.add(name)
-            if name == self.catalogue.tied_head:
+            if name == self.index.tied_head:
                 head = tensor
             else:
-                self._write_one(self.catalogue.uses[name], tensor)
+                self._write_one(self.index.targets[name], tensor)
         if head is not None and not self._is_the_embedding(head):
             logger.warning(
                 "Ignoring %s, which differs from the %s that the config ties it to. "
                 "If the head is trained on its own, set tie_word_embeddings to false",
-                self.catalogue.tied_head,
-                self.catalogue.embedding,
+                self.index.tied_head,
+                self.index.embedding,
             )
         jax.block_until_ready(self._models)
         return names
 
-    def _write_one(self, use: Use, tensor: Any) -> None:
-        columns = self._spreads[use.path].columns if tensor.ndim > 1 else None
-        for targets, piece in self._pieces(self._route(use), tensor):
+    def _write_one(self, target: TensorTarget, tensor: Any) -> None:
+        columns = self._layouts[target.path].columns if tensor.ndim > 1 else None
+        for targets, piece in self._pieces(self._route(target), tensor):
             for model in self._models:
-                param: nnx.Param = model.module(use.path)
+                param: nnx.Param = model.module(target.path)
                 with (
                     own_jax_settings(model.placement),
                     uninterrupted(),
@@ -94,7 +94,7 @@ class WeightWriter:
                     self.writes += 1
             self._unawaited += piece.size
             if self._unawaited >= self._piece_size:  # Or pieces would pile up in the queue.
-                jax.block_until_ready([model.module(use.path) for model in self._models])
+                jax.block_until_ready([model.module(target.path) for model in self._models])
                 self._unawaited = 0
 
     def _pieces(self, route: _Route, tensor: Any) -> Iterator[tuple[np.ndarray, Any]]:
@@ -107,15 +107,15 @@ class WeightWriter:
             sources, targets = (x[min(start, rows - size) :][:size] for x in route)
             yield targets, _cut(tensor, sources, width, placement)
 
-    def _route(self, use: Use) -> _Route:
+    def _route(self, target: TensorTarget) -> _Route:
         # Blocks are alike, but for the two ways in which experts come.
-        key = re.sub(r"\d+", "", use.path), len(use.rule.sources)
+        key = re.sub(r"\d+", "", target.path), len(target.rule.sources)
         if key not in self._routes:
-            self._routes[key] = _routes(use.rule, self._spreads[use.path])
-        return self._routes[key][use.source]
+            self._routes[key] = _routes(target.rule, self._layouts[target.path])
+        return self._routes[key][target.source]
 
     def _is_the_embedding(self, tensor: Any) -> bool:
-        model, route = self._models[0], self._route(self.catalogue.uses[self.catalogue.embedding])
+        model, route = self._models[0], self._route(self.index.targets[self.index.embedding])
         ours = self._pieces(route, model.embedding.weight.get_value())
         for (_, own), (_, piece) in zip(ours, self._pieces(route, tensor), strict=True):
             with own_jax_settings(model.placement):
@@ -130,14 +130,14 @@ def blank_decoder(model: Decoder) -> Decoder:
         return zeros_like(model)
 
 
-def _routes(rule: Rule, spread: Spread) -> list[_Route]:
+def _routes(rule: Rule, layout: ShardLayout) -> list[_Route]:
     """One for each source. Their rows are numbered through, from 1, since padding is 0."""
     shapes = [rows_of(shape) for shape in rule.sources.values()]
     *firsts, _ = bounds = np.cumsum([1, *map(math.prod, shapes)], dtype=np.int32)
     numbered = map(
         np.reshape, starmap(partial(np.arange, dtype=np.int32), pairwise(bounds)), shapes
     )
-    origins = spread.apply(rule.combine(*numbered)).ravel()
+    origins = layout.apply(rule.combine(*numbered)).ravel()
     targets = np.argsort(origins, kind="stable").astype(np.int32)
     _, *by_source = np.split(targets, np.searchsorted(origins[targets], firsts))
     return [_Route(origins[run] - first, run) for run, first in zip(by_source, firsts, strict=True)]

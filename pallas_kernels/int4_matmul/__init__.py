@@ -24,9 +24,9 @@ def int4_matmul(
     chex.assert_shape([weights.scales, weights.zeros], (None, outputs))
     chex.assert_is_divisible(inputs, len(weights.scales))
     chex.assert_type([weights.scales, weights.zeros], x.dtype)
-    chex.assert_type(weights.codes, codes_dtype(backend, outputs, inputs, weights.block))
+    chex.assert_type(weights.codes, codes_dtype(backend, outputs, inputs, weights.group_size))
     dequantize = Int4Weights.dequantize
-    if backend != "xla" and kernels_take(outputs, inputs, weights.block):
+    if backend != "xla" and kernels_take(outputs, inputs, weights.group_size):
         kernels = importlib.import_module(f"{__name__}.{backend}")
         if len(x) <= _KERNEL_ROWS:
             return kernels.int4_matmul(x, weights)

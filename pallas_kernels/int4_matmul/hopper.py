@@ -90,10 +90,10 @@ def _multiply(
 ) -> None:
     (stages, rows, width), split = x_smem.shape, lax.axis_index("split")
     outputs = pl.ds(lax.axis_index("outputs") * _OUTPUTS, _OUTPUTS)
-    blocks = staged.scales.shape[0] // share  # In a step.
+    groups = staged.scales.shape[0] // share  # In a step.
     # The last split may be short. Its tables then start early, as copies have one size.
     steps = jnp.minimum(share, x_ref.shape[1] // width - split * share)
-    _fetch_tables(weights, outputs, ((split - 1) * share + steps) * blocks, staged, tables_ready)
+    _fetch_tables(weights, outputs, ((split - 1) * share + steps) * groups, staged, tables_ready)
 
     def fetch(step: Array | int, stage: Array | int) -> None:
         @pl.when(step < steps)
@@ -110,7 +110,7 @@ def _multiply(
         def multiply(step: Array) -> None:
             stage = lax.rem(step, stages)
             plgpu.barrier_wait(ready.at[stage])
-            panels = _panels(staged, stage, (step + share - steps) * blocks, width // blocks)
+            panels = _panels(staged, stage, (step + share - steps) * groups, width // groups)
             for index, panel in enumerate(panels):
                 x = x_smem.at[stage, :, pl.ds(index * PANEL, PANEL)]
                 plgpu.wgmma(acc, panel, x.transpose((1, 0)))
@@ -129,19 +129,19 @@ def _multiply(
 
 def _dequantize(weights: Ref, out_ref: Ref, out_smem: Ref, staged: Ref, ready: Ref) -> None:
     tile, panel = mosaic.divide(lax.axis_index("tile"), out_ref.shape[1] // PANEL)
-    outputs, blocks = pl.ds(tile * _OUTPUTS, _OUTPUTS), staged.scales.shape[0]
+    outputs, groups = pl.ds(tile * _OUTPUTS, _OUTPUTS), staged.scales.shape[0]
     words = weights.codes.at[outputs, pl.ds(panel * _PLANE, _PLANE)]
     plgpu.copy_gmem_to_smem(words, staged.codes.at[0], ready)
-    _fetch_tables(weights, outputs, panel * blocks, staged, ready)
+    _fetch_tables(weights, outputs, panel * groups, staged, ready)
     plgpu.barrier_wait(ready)
-    [out_smem[...]] = _panels(staged, 0, 0, PANEL // blocks)
+    [out_smem[...]] = _panels(staged, 0, 0, PANEL // groups)
     plgpu.commit_smem()
     plgpu.copy_smem_to_gmem(out_smem, out_ref.at[outputs, pl.ds(panel * PANEL, PANEL)])
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
 def _staging(weights: Int4Weights, stages: int, width: int, all_inputs: int) -> Int4Weights:
-    table = plgpu.SMEM((all_inputs // weights.block, _OUTPUTS), weights.scales.dtype)
+    table = plgpu.SMEM((all_inputs // weights.group_size, _OUTPUTS), weights.scales.dtype)
     return Int4Weights(swizzled((stages, _OUTPUTS, width // 4), jnp.uint16), table, table)
 
 
@@ -151,17 +151,17 @@ def _fetch_tables(weights: Ref, outputs: Any, first: Array, staged: Ref, ready: 
 
 
 def _panels(
-    staged: Ref, stage: Array | int, first_block: Array | int, block: int
+    staged: Ref, stage: Array | int, first_group: Array | int, group_size: int
 ) -> Iterator[Array]:
     """A stage's weights, as floats."""
     words = plgpu.load(staged.codes.at[stage], layout=MATRIX)
     for panel in range(words.shape[1] // _PLANE):
         own, planes = words[:, panel * _PLANE : (panel + 1) * _PLANE], []
         for plane in range(4):
-            index, within = divmod(panel * PANEL + plane * _PLANE, block)
+            index, within = divmod(panel * PANEL + plane * _PLANE, group_size)
             if within == 0:
                 scale, zero = (
-                    plgpu.load(t.at[first_block + index], layout=COLUMN) for t in staged[1:]
+                    plgpu.load(t.at[first_group + index], layout=COLUMN) for t in staged[1:]
                 )
             planes.append(mosaic.decode_plane(own, plane, 4, zero) * per_row(scale, own))
         yield jnp.concatenate(planes, axis=1)

@@ -47,7 +47,7 @@ def int4_matmul(
         ROWS=rows,
         OUTPUTS=_OUTPUTS,
         WIDTH=PANEL,
-        BLOCK=weights.block,
+        GROUP_SIZE=weights.group_size,
     )
     return sums.sum(axis=0).astype(x.dtype)
 
@@ -64,7 +64,7 @@ def _int4_matmul(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
 ) -> None:
     WORDS: tl.constexpr = WIDTH // _PLANES
     rows, outputs, all_steps = x_size // inputs, tl.num_programs(1) * OUTPUTS, inputs // WIDTH
@@ -79,15 +79,17 @@ def _int4_matmul(
     codes_ptr += output * all_words + word[None, :]
 
     # Scales and zeros are too small for Triton to fetch ahead, so the loop does that itself.
-    entry = first_step * (WIDTH // BLOCK) * outputs + output
-    next_ranges = _load_ranges(scales_ptr + entry, zeros_ptr + entry, outputs, WIDTH // BLOCK)
+    entry = first_step * (WIDTH // GROUP_SIZE) * outputs + output
+    next_ranges = _load_ranges(scales_ptr + entry, zeros_ptr + entry, outputs, WIDTH // GROUP_SIZE)
     acc = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for step in range(first_step, last_step):
         words, ranges = tl.load(codes_ptr + step * WORDS), next_ranges
-        entry = tl.minimum(step + 1, last_step - 1) * (WIDTH // BLOCK) * outputs + output
-        next_ranges = _load_ranges(scales_ptr + entry, zeros_ptr + entry, outputs, WIDTH // BLOCK)
+        entry = tl.minimum(step + 1, last_step - 1) * (WIDTH // GROUP_SIZE) * outputs + output
+        next_ranges = _load_ranges(
+            scales_ptr + entry, zeros_ptr + entry, outputs, WIDTH // GROUP_SIZE
+        )
         for plane in tl.static_range(_PLANES):
-            scale, zero = ranges[plane * WORDS // BLOCK]
+            scale, zero = ranges[plane * WORDS // GROUP_SIZE]
             x = tl.load(x_ptr + step * WIDTH + plane * WORDS, mask=row < rows, other=0.0)
             centred = decode_plane(words, plane, zero, x.dtype, 4)
             acc = tl.dot(centred * (scale * (1 / UNIT)), x, acc)
@@ -97,10 +99,10 @@ def _int4_matmul(
 
 @triton.jit
 def _load_ranges(
-    scales_ptr: tl.tensor, zeros_ptr: tl.tensor, stride: tl.tensor, BLOCKS: tl.constexpr
+    scales_ptr: tl.tensor, zeros_ptr: tl.tensor, stride: tl.tensor, GROUPS: tl.constexpr
 ) -> tl.tuple:
-    """A column of scales and one of zeros, for each block in a step."""
+    """A column of scales and one of zeros, for each group in a step."""
     ranges: tl.tuple = ()
-    for block in tl.static_range(BLOCKS):
-        ranges += ((tl.load(scales_ptr + block * stride), tl.load(zeros_ptr + block * stride)),)
+    for group in tl.static_range(GROUPS):
+        ranges += ((tl.load(scales_ptr + group * stride), tl.load(zeros_ptr + group * stride)),)
     return ranges

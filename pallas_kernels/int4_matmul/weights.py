@@ -10,19 +10,19 @@ from pallas_kernels.backends import Backend
 from pallas_kernels.nibbles import unpack_nibbles
 from pallas_kernels.planes import pack_planes, unpack_planes
 
-PANEL = 128  # Inputs that are packed together, as four planes. No plane spans two blocks.
+PANEL = 128  # Inputs that are packed together, as four planes. No plane spans two groups.
 
 
 class Int4Weights(NamedTuple):
-    """weight = (code - zero) x scale, with one scale and zero for each run of inputs, a *block*.
+    """weight = (code - zero) x scale, with one scale and zero for each run of inputs, a *group*.
 
     Codes count from 0 to 15. A zero is a whole number, so the difference is exact.
     """
 
     # Panels of planes where a kernel reads them, and otherwise nibbles, which suit any shape.
     codes: UInt16[Array, "outputs inputs/4"] | UInt8[Array, "outputs inputs/2"]
-    scales: Float[Array, "blocks outputs"]
-    zeros: Float[Array, "blocks outputs"]
+    scales: Float[Array, "groups outputs"]
+    zeros: Float[Array, "groups outputs"]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -30,7 +30,7 @@ class Int4Weights(NamedTuple):
         return outputs, stored * 2 * self.codes.dtype.itemsize
 
     @property
-    def block(self) -> int:
+    def group_size(self) -> int:
         return self.shape[1] // len(self.scales)
 
     def dequantize(self) -> Float[Array, "outputs inputs"]:
@@ -38,17 +38,17 @@ class Int4Weights(NamedTuple):
             codes = unpack_nibbles(self.codes)
         else:
             codes = unpack_planes(self.codes.reshape(len(self.codes), -1, PANEL // 4), 4)
-        blocks = codes.astype(self.scales.dtype).reshape(len(codes), -1, self.block)
-        return ((blocks - self.zeros.T[..., None]) * self.scales.T[..., None]).reshape(self.shape)
+        groups = codes.astype(self.scales.dtype).reshape(len(codes), -1, self.group_size)
+        return ((groups - self.zeros.T[..., None]) * self.scales.T[..., None]).reshape(self.shape)
 
 
-def kernels_take(outputs: int, inputs: int, block: int) -> bool:
+def kernels_take(outputs: int, inputs: int, group_size: int) -> bool:
     """Other shapes take the xla path on every backend."""
-    return outputs % 64 == 0 and inputs % PANEL == 0 and block in (32, 64, 128)
+    return outputs % 64 == 0 and inputs % PANEL == 0 and group_size in (32, 64, 128)
 
 
-def codes_dtype(backend: Backend, outputs: int, inputs: int, block: int) -> jnp.dtype:
-    for_kernel = backend != "xla" and kernels_take(outputs, inputs, block)
+def codes_dtype(backend: Backend, outputs: int, inputs: int, group_size: int) -> jnp.dtype:
+    for_kernel = backend != "xla" and kernels_take(outputs, inputs, group_size)
     return jnp.dtype(jnp.uint16 if for_kernel else jnp.uint8)
 
 

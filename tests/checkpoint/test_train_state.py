@@ -8,7 +8,7 @@ import pytest
 from flax import struct
 
 from jaxmind import token_logprobs
-from jaxmind.checkpoint.params import Catalogue, Tensors
+from jaxmind.checkpoint.params import CallerTensors, TensorIndex
 from jaxmind.models.families import read_spec
 from tests.support.checkpoints import SHAPE
 
@@ -24,7 +24,7 @@ class Adapter:
 
 
 def taken(tree):
-    return dict(Tensors(tree, Catalogue(read_spec(CONFIG))))
+    return dict(CallerTensors(tree, TensorIndex(read_spec(CONFIG))))
 
 
 @pytest.mark.parametrize("key", ["params", "policy"])

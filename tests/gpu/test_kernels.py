@@ -31,7 +31,7 @@ QUANTIZED = QUANTIZED_CASES | {
 }
 MATMULS = int4.CASES | {
     "a wide layer": int4.Case(16, 12288, 1024),
-    "a deep layer": int4.Case(64, 1024, 12288, block=64),
+    "a deep layer": int4.Case(64, 1024, 12288, group_size=64),
 }
 GROUPED = grouped.CASES | {
     "a real layer": grouped.Case(600, 16, 4, outputs=768, inputs=2048, gated=True),

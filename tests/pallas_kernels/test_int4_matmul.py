@@ -30,5 +30,5 @@ def test_hopper_in_the_interpreter(case, interpreted):
 def test_hopper_lowers_for_cuda(case):
     traced = case.multiply("hopper").trace(*case.build("hopper")[0])
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert ("mosaic_gpu" in text) == (case.block >= 32)
-    assert ("dot_general" in text) == (case.rows > 256 or case.block < 32)
+    assert ("mosaic_gpu" in text) == (case.group_size >= 32)
+    assert ("dot_general" in text) == (case.rows > 256 or case.group_size < 32)

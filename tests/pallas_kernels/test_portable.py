@@ -24,7 +24,7 @@ ATTENTION = {
     "int8 in half precision": replace(PREFILL, bits=8, dtype="float16"),
     "too many tiles to split": attention.Case((70, 3) * 9, kv_heads=8, group=1),
 }
-MATMULS = {**int4.CASES, "a partial tile of rows": int4.Case(70, 128, 128 * 18, block=64)}
+MATMULS = {**int4.CASES, "a partial tile of rows": int4.Case(70, 128, 128 * 18, group_size=64)}
 
 # Each path through the kernels, and the shapes that need the most shared memory.
 COMPILED = {
@@ -35,8 +35,8 @@ COMPILED = {
     "prefill, wide heads": replace(PREFILL, head_dim=256, page_size=48, window=50),
     "prefill, int4, wide heads": replace(PREFILL, bits=4, head_dim=256),
     "matmul": int4.Case(1, 64, 1024),
-    "matmul, most stages": int4.Case(32, 64, 256, block=64, dtype="float16"),
-    "matmul, most rows": int4.Case(128, 64, 256, block=32),
+    "matmul, most stages": int4.Case(32, 64, 256, group_size=64, dtype="float16"),
+    "matmul, most rows": int4.Case(128, 64, 256, group_size=32),
     "experts, fewest rows": grouped.Case(1, 4, 2, inputs=512),
     "experts, most rows": grouped.Case(200, 2, 1, inputs=512, gated=True),
 }
