@@ -13,8 +13,8 @@ Backend = Literal["hopper", "portable", "xla"]
 _UPGRADE = "on Python 3.12 or later, run pip install -U 'jaxmind[cuda13]' 'jax>=0.11.1'"
 
 
-def obstacle(backend: Backend, device: jax.Device, dtype: DTypeLike, head_dim: int) -> str | None:
-    """Why `backend` cannot run here, or None if it can."""
+def obstacle(backend: Backend, device: jax.Device, dtype: DTypeLike) -> str | None:
+    """Why `backend` cannot run here, or None if it can. Each operation also has `kernels_take`."""
     if backend == "xla":
         return None
     capability = getattr(device, "compute_capability", "")
@@ -27,8 +27,6 @@ def obstacle(backend: Backend, device: jax.Device, dtype: DTypeLike, head_dim: i
         return f"it needs JAX 0.11.1 or later, and this is {jax.__version__}; {_UPGRADE}"
     if jnp.dtype(dtype).itemsize != 2:
         return f"it needs bfloat16 or float16, not {jnp.dtype(dtype).name}"
-    if head_dim not in (64, 128, 256):
-        return f"it needs a head size of 64, 128 or 256, not {head_dim}"
     if backend == "portable" and not find_spec("jax_triton"):
         return f"it needs jax-triton; {_UPGRADE}"
     return None

@@ -35,5 +35,5 @@ if __name__ == "__main__":
     for label, policy in (("unquantized", 0), ("int8 KV", 8), ("int4 KV", 4)):
         print(f"{label}: {perplexity(name, content, policy):.4f}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        convert(name, folder, EngineConfig(), group_size=64)
+        convert(name, folder, EngineConfig(), quantize="int4", group_size=64)
         print(f"int4 weights, group 64: {perplexity(folder, content):.4f}")

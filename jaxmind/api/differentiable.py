@@ -14,8 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmind.checkpoint.params import CallerTensors, Params, TensorIndex
-from jaxmind.checkpoint.rules import EMBEDDING, HEAD
-from jaxmind.checkpoint.shard_layout import ShardLayouts
+from jaxmind.checkpoint.rules import EMBEDDING, HEAD, ShardLayouts
 from jaxmind.layers.batch import DenseBatch
 from jaxmind.layers.causal import in_chunks
 from jaxmind.layers.sharding import Unplaced
@@ -45,7 +44,7 @@ def token_logprobs(
     tokenizer of that size. The model runs in `dtype`, by default that of the embedding.
     """
     spec = read_spec(config := as_dict(hf_config))
-    if spec.quantization:
+    if spec.is_quantized:
         raise ValueError("token_logprobs takes dense weights: drop the quantization_config")
     index = TensorIndex(spec)
     arrays = dict(CallerTensors(params, index))
@@ -156,7 +155,7 @@ def _logprobs(
 
 def _decoder(spec: ModelSpec, dtype: jnp.dtype, arrays: dict[str, Array]) -> Decoder:
     model = Decoder(spec, Unplaced(dtype))
-    layouts, index = ShardLayouts(spec, model.placement), TensorIndex(spec)
+    layouts, index = ShardLayouts(model), TensorIndex(spec)
     if index.tied_head in arrays:
         logger.warning(
             "Ignoring %s, so its gradient is 0: the config ties it to %s. Leave it out, or to "
@@ -168,7 +167,7 @@ def _decoder(spec: ModelSpec, dtype: jnp.dtype, arrays: dict[str, Array]) -> Dec
         fused = layouts[path].apply(rule.combine(*(arrays[x].astype(dtype) for x in rule.sources)))
         if path in (EMBEDDING, HEAD):  # Their gradients are long sums, which 16 bits would lose.
             fused = fused.astype(jnp.float32)
-        param = model.module(path)
+        param = model.dense_param(path)
         padding = [(0, want - have) for want, have in zip(param.shape, fused.shape, strict=True)]
         param.set_value(jnp.pad(fused, padding))
     return model
@@ -182,10 +181,10 @@ def _score(
     vocab: int,
 ) -> Float[Array, "seqs length-1"]:
     (seqs, length), groups = ids[:, 1:].shape, model.spec.cache_groups
-    rope_scale = jnp.broadcast_to(model.spec.rope.rope_scale(lengths), seqs).astype(jnp.float32)
+    rope_scale = jnp.broadcast_to(model.spec.rope_scale(lengths), seqs).astype(jnp.float32)
     positions = jnp.tile(jnp.arange(length, dtype=jnp.int32), seqs)
     batch = DenseBatch(positions, rope_scale.repeat(length), length)
-    hidden, _ = model(ids[:, :-1].ravel(), [None] * groups.arrays, batch)
+    hidden, _ = model(ids[:, :-1].ravel(), [None] * len(groups.arrays), batch)
 
     def chosen(hidden: Array, targets: Array) -> Array:
         logits = model.logits(hidden.reshape(targets.size, -1))[:, :vocab] / jnp.float32(

@@ -1,7 +1,8 @@
 """jaxmind's own checkpoint format, which loads without renaming, fusing or repacking.
 
 Version 1 is a folder of config.json, the tokenizer's files, the manifest, and under weights/ one
-Orbax checkpoint for each block and each other module. Parameters are laid out as for one device.
+Orbax checkpoint for each decoder layer and each other module. Parameters are laid out as for one
+device.
 """
 
 import json
@@ -14,15 +15,16 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from jaxmind.checkpoint.int4 import Int4Matrix, Weight
 from jaxmind.checkpoint.rules import weight_rules
 from jaxmind.checkpoint.source import Source
 from jaxmind.interrupts import uninterrupted
+from jaxmind.layers.formats.base import HostWeight
+from jaxmind.layers.formats.dense import DENSE
 from jaxmind.models.spec import ModelSpec
 
 MANIFEST, FORMAT_VERSION = "jaxmind.json", 1
 
-Tree = dict[str, Any]  # An array, or an Int4Matrix's arrays by name, for each parameter's path.
+Tree = dict[str, Any]  # For each parameter's path, an array, or a quantized weight's named arrays.
 
 
 def is_converted(source: Source) -> bool:
@@ -44,17 +46,17 @@ def check_version(source: Source) -> None:
         )
 
 
-def write_weights(folder: Path, weights: Iterable[tuple[str, Weight]]) -> None:
+def write_weights(folder: Path, weights: Iterable[tuple[str, HostWeight]]) -> None:
     """Holds one part in memory at a time. The manifest comes last, and lists every other file."""
     import orbax.checkpoint as ocp
 
     digests: dict[str, str] = {}
     # Orbax's default store loses its data in a folder with brackets in its path. Without that
     # store, it warns after every part that it has none to merge.
-    logging.getLogger("absl").addFilter(_is_news)
+    logging.getLogger("absl").addFilter(_is_not_about_merging)
     with ocp.PyTreeCheckpointer(use_ocdbt=False) as checkpointer:
         for part, items in groupby(weights, lambda item: _part_of(item[0])):
-            tree = {path: _as_tree(weight) for path, weight in items}
+            tree = {path: weight.to_tree() for path, weight in items}
             with uninterrupted():  # Or Orbax's threads would write on during the clean-up.
                 checkpointer.save((folder / "weights" / part).absolute(), tree)
             digests |= {path: _digest(stored) for path, stored in tree.items()}
@@ -84,13 +86,16 @@ class ConvertedCheckpoint:
             raise ValueError(f"{source.folder}'s weights and config.json disagree about {odd[0]}")
         self._tree: Tree = {}
 
-    def read(self, path: str) -> Weight:
+    def read(self, path: str) -> HostWeight:
         if path not in self._tree:
             self._tree = self._restore(_part_of(path))
         stored = self._tree.pop(path, None)
         if stored is None or _digest(stored) != self._digests[path]:
             raise _damaged(self._folder, f"{path} does not match its checksum")
-        weight = Int4Matrix(**stored) if isinstance(stored, dict) else stored
+        is_quantized = isinstance(stored, dict)
+        if is_quantized and not self.spec.is_quantized:
+            raise _damaged(self._folder, f"{path} is quantized, and config.json does not say how")
+        weight = (self.spec.weight_format if is_quantized else DENSE).from_tree(stored)
         if weight.shape != (expected := self._rules[path].shape):
             raise ValueError(f"{path} has shape {weight.shape}, but config.json implies {expected}")
         return weight
@@ -111,7 +116,7 @@ def _damaged(folder: Path, cause: str) -> ValueError:
     return ValueError(f"{folder} is damaged or incomplete: {cause}; copy or convert it again")
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_not_about_merging(record: logging.LogRecord) -> bool:
     return "Skipping merge of OCDBT" not in str(record.msg)
 
 
@@ -119,16 +124,9 @@ def _part_of(path: str) -> str:
     return ".".join(path.split(".")[: 2 if path.startswith("blocks.") else 1])
 
 
-def _as_tree(weight: Weight) -> Any:
-    if isinstance(weight, np.ndarray):
-        return weight
-    return {name: array for name, array in vars(weight).items() if array is not None}
-
-
 def _digest(stored: Any) -> str:
     digest = xxhash.xxh3_64()
-    for array in (
-        [stored[name] for name in sorted(stored)] if isinstance(stored, dict) else [stored]
-    ):
+    arrays = [stored[name] for name in sorted(stored)] if isinstance(stored, dict) else [stored]
+    for array in arrays:
         digest.update(np.ascontiguousarray(array).view(np.uint8).data)
     return digest.hexdigest()

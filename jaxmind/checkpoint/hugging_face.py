@@ -1,24 +1,17 @@
 """A safetensors checkpoint, read by the rules. A missing or unexplained tensor is an error."""
 
 import logging
-import math
 from dataclasses import replace
 
 import numpy as np
 
-from jaxmind.checkpoint.int4 import Int4Matrix, Weight
-from jaxmind.checkpoint.int4_formats import PackedLayer, is_packed
-from jaxmind.checkpoint.rules import (
-    EMBEDDING,
-    HEAD,
-    Rule,
-    Shape,
-    has_stacked_experts,
-    is_matmul,
-    weight_rules,
-)
+from jaxmind.checkpoint.rules import EMBEDDING, HEAD, has_stacked_experts, weight_rules
 from jaxmind.checkpoint.safetensors_reader import SafetensorsReader
 from jaxmind.checkpoint.source import Source
+from jaxmind.layers.formats import looks_quantized
+from jaxmind.layers.formats.base import HostWeight, StoredWeight
+from jaxmind.layers.formats.dense import DenseArray, DenseTensor
+from jaxmind.layers.rules import Shape
 from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import some
 
@@ -39,54 +32,49 @@ class HuggingFaceCheckpoint:
         stacked = has_stacked_experts(found)
         self._rules = weight_rules(replace(spec, tied_head=False), stacked=stacked)
         if "embed_tokens.weight" in found:  # Saved from AutoModel, which has no outer module.
-            self._rules = {path: _without_outer_module(x) for path, x in self._rules.items()}
-        self._packed = self._find_packed(found)
+            self._rules = {
+                path: rule.renamed(lambda name: name.removeprefix("model."))
+                for path, rule in self._rules.items()
+            }
+        self._quantized = self._find_quantized(found)
         if spec.tied_head:
             self._tie_head(found)
         self.paths = list(self._rules)
         self._check(found)
 
-    def read(self, path: str) -> Weight:
+    def read(self, path: str) -> HostWeight:
         rule = self._rules[path]
-        parts = [self._read_source(name) for name in rule.sources]
-        packed = [part for part in parts if isinstance(part, Int4Matrix)]
-        if len(packed) == len(parts) and all(_same_order(packed[0], part) for part in packed):
-            block = math.gcd(*(part.group_size for part in packed))
-            first, *others = (part.with_group_size(block) for part in packed)
-            return first.map_rows(rule.combine, *others)
-        if packed:
-            logger.warning(
-                "%s are not quantized alike, and run as one dense layer", some(rule.sources)
-            )
-        dense = [part.dequantize() if isinstance(part, Int4Matrix) else part for part in parts]
-        if len({part.dtype for part in dense}) > 1:
-            dense = [part.astype(np.float32) for part in dense]
-        return rule.combine(*dense)
+        parts = [self._decode(self._stored(name, shape)) for name, shape in rule.sources.items()]
+        kind = type(parts[0])
+        if all(type(part) is kind for part in parts) and (fused := kind.fuse(parts, rule.combine)):
+            return fused
+        logger.warning("%s are not quantized alike, and run as one dense layer", some(rule.sources))
+        return DenseArray.fuse(parts, rule.combine)
 
-    def _read_source(self, name: str) -> Weight:
-        if layer := self._packed.get(name):
-            return layer.decode({tensor: self._reader.read(tensor) for tensor in layer.shapes})
-        return self._reader.read(name)
+    def _stored(self, name: str, shape: Shape) -> StoredWeight:
+        return self._quantized.get(name) or DenseTensor(name, shape)
 
-    def _find_packed(self, found: dict[str, Shape]) -> dict[str, PackedLayer]:
-        """By the name of the dense weight that each stands for."""
-        if not (declared := self.spec.quantization):
-            if any(name.endswith((".qweight", ".weight_packed")) for name in found):
+    def _decode(self, stored: StoredWeight) -> HostWeight:
+        return stored.decode({name: self._reader.read(name) for name in stored.shapes})
+
+    def _find_quantized(self, found: dict[str, Shape]) -> dict[str, StoredWeight]:
+        """The quantized matrices, each under the name that it would have if it were dense."""
+        if not self.spec.is_quantized:
+            if looks_quantized(found):
                 raise ValueError(
                     "the checkpoint is quantized, and does not say how: set model_format"
                 )
             return {}
-        packed = {
-            name: PackedLayer(declared, layer, shape, found)
-            for path, rule in self._rules.items()
+        weight_format = self.spec.weight_format
+        quantized = {
+            name: stored
+            for rule in self._rules.values()
             for name, shape in rule.sources.items()
-            if is_matmul(path) and is_packed(declared, layer := name.removesuffix(".weight"), found)
+            if rule.quantizable and (stored := weight_format.find(name, shape, found))
         }
-        if not packed:
-            raise ValueError(
-                f"the checkpoint is said to be {declared.method}, and no layer of it is"
-            )
-        return packed
+        if not quantized:
+            raise ValueError(f"the checkpoint is said to be {weight_format}, and no layer of it is")
+        return quantized
 
     def _tie_head(self, found: dict[str, Shape]) -> None:
         [embedding], [head] = self._rules[EMBEDDING].sources, self._rules[HEAD].sources
@@ -96,7 +84,7 @@ class HuggingFaceCheckpoint:
             self._reader.read(head), self._reader.read(embedding)
         ):
             del found[head]
-        elif head in found or head in self._packed:
+        elif head in found or head in self._quantized:
             logger.warning("config.json ties %s to the embedding, but it differs: using it", head)
             self.spec = replace(self.spec, tied_head=False)
             return
@@ -104,16 +92,21 @@ class HuggingFaceCheckpoint:
 
     def _check(self, found: dict[str, Shape]) -> None:
         expected: dict[str, Shape] = {}
-        for name, shape in (item for rule in self._rules.values() for item in rule.sources.items()):
-            expected |= self._packed[name].shapes if name in self._packed else {name: shape}
+        kinds: dict[str, str] = {}
+        for rule in self._rules.values():
+            for name, shape in rule.sources.items():
+                stored = self._stored(name, shape)
+                expected |= stored.shapes
+                kinds |= stored.kinds
         if missing := expected.keys() - found.keys():
             raise ValueError(f"the checkpoint lacks {some(missing)}, which config.json calls for")
-        self._explain({name for name in found.keys() - expected.keys() if not self._is_idle(name)})
-        integers = {name for layer in self._packed.values() for name in layer.integers}
+        self._explain(
+            {name for name in found.keys() - expected.keys() if not self._is_zero_bias(name)}
+        )
         for name, shape in expected.items():
             if found[name] != shape:
                 raise ValueError(f"{name} has shape {found[name]}, but config.json implies {shape}")
-            self._reader.check_kind(name, "integers" if name in integers else "floats")
+            self._reader.check_kind(name, kinds[name])
 
     def _explain(self, surplus: set[str]) -> None:
         heads = {name for name in surplus if name.startswith(_AUXILIARY_HEADS)}
@@ -132,24 +125,11 @@ class HuggingFaceCheckpoint:
                 "Not using %s, which neither the index nor config.json calls for", some(unlisted)
             )
 
-    def _is_idle(self, name: str) -> bool:
+    def _is_zero_bias(self, name: str) -> bool:
         """Some quantizers give every layer a bias of zeros."""
         layer, _, kind = name.rpartition(".")
         return (
             kind == "bias"
-            and f"{layer}.weight" in self._packed
+            and f"{layer}.weight" in self._quantized
             and not self._reader.read(name).any()
         )
-
-
-def _without_outer_module(rule: Rule) -> Rule:
-    sources = {name.removeprefix("model."): shape for name, shape in rule.sources.items()}
-    return replace(rule, sources=sources)
-
-
-def _same_order(a: Int4Matrix, b: Int4Matrix) -> bool:
-    return (
-        a.order is b.order
-        if a.order is None or b.order is None
-        else np.array_equal(a.order, b.order)
-    )

@@ -12,8 +12,9 @@ import numpy as np
 from flax import nnx
 
 from jaxmind.checkpoint.orbax_reader import OrbaxReader
-from jaxmind.checkpoint.rules import EMBEDDING, HEAD, Rule, weight_rules
+from jaxmind.checkpoint.rules import EMBEDDING, HEAD, weight_rules
 from jaxmind.checkpoint.train_state import find_weights
+from jaxmind.layers.rules import Rule
 from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import brief, check_names, some
 

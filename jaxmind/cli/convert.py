@@ -36,10 +36,10 @@ def convert(
         raise ValueError("--group-size needs --quantize int4")
     from jaxmind.jobs.convert import convert
 
-    size = (128 if group_size is None else group_size) if quantize else None
+    config = EngineConfig(**settings)
     # Like Ctrl-C, a polite kill should take the half-written draft with it.
     usual = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
-        convert(model, out, EngineConfig(**settings), group_size=size, force=force)
+        convert(model, out, config, quantize=quantize, group_size=group_size, force=force)
     finally:
         signal.signal(signal.SIGTERM, usual)

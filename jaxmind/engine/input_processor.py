@@ -112,7 +112,7 @@ class InputProcessor:
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("bad_token_ids", extras.banned_ids)
         constraints = self._constraints(params, stops, len(prompt), extras, bool(grammar))
-        rope = self.spec.rope
+        rope_scale, switch_len = self.spec.rope_scale, self.spec.rope_switch_len
         seed = self._seed(params, prompt, extras)
         spelt = self.tokenizer.size if self.tokenizer else self.spec.vocab
         settings = settings_for(params, len(prompt), min(self.spec.vocab, spelt))._replace(
@@ -138,7 +138,7 @@ class InputProcessor:
                 taps["hidden_states"] = 0 if whole else len(prompt) - 1
             recipe = Recipe(
                 settings._replace(key_high=int(high), key_low=int(low)),
-                rope.rope_scale(len(prompt)),
+                rope_scale(len(prompt)),
                 constraints,
                 params.logprobs,
                 params.prompt_logprobs if sample == 0 else None,
@@ -158,8 +158,8 @@ class InputProcessor:
             generation.hidden_layers = tuple(self._config.hidden_layers)
             generation.reports_hidden = params.hidden_states
             generation.reports_prompt_hidden = whole
-            if rope.switch_len and len(prompt) <= rope.switch_len:
-                generation.pause_at(rope.switch_len + 1, rope.rope_scale(rope.switch_len + 1))
+            if switch_len and len(prompt) <= switch_len:
+                generation.pause_at(switch_len + 1, rope_scale(switch_len + 1))
             generations.append(generation)
         return generations
 

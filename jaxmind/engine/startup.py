@@ -26,10 +26,10 @@ def start_engine(
     weights: WeightSource, hf_config: dict[str, Any], config: EngineConfig
 ) -> tuple[InputProcessor, EngineClient]:
     spec = replace(read_spec(hf_config), logn=config.use_logn_attn)
-    placements = choose_placements(config, hf_config, spec.attention.padded_dim)
+    placements = choose_placements(config, hf_config, spec)
     check_weights_fit(declared_decoder(spec, placements[0]), len(placements))
     for layer in config.hidden_layers:
-        check_int("hidden_layers", layer, -spec.layers - 1, spec.layers)
+        check_int("hidden_layers", layer, -len(spec.layers) - 1, len(spec.layers))
     if config.quant_policy == 4:
         logger.warning("quant_policy=4 costs some models most of their accuracy: compare with 8")
     eos_ids = {*_eos_ids(hf_config), *_eos_ids(weights.generation_config())}
@@ -54,8 +54,8 @@ def start_engine(
 
 
 def _start_runner(model: Decoder, config: EngineConfig) -> Runner:
-    if model.placement.backend != "xla" and (slow := model.layers_without_kernels()):
-        logger.warning("%d layers have shapes that no kernel takes, and will be slow", slow)
+    for reason, count in model.layers_without_kernels().items():
+        logger.warning("%d layers fall back to XLA, and will be slow: %s", count, reason)
     with own_jax_settings(model.placement):
         return Runner(model, config)
 

@@ -50,7 +50,7 @@ class FileWeights:
     def tokenizer(self, spec: ModelSpec) -> Tokenizer | None:
         if trusted := self.config.trust_remote_code:
             self.source.fetch(["*.py"])
-        return Tokenizer.load(self.source.folder, trusted, native=spec.naming == "internlm2")
+        return Tokenizer.load(self.source.folder, trusted, native=spec.native_tokenizer)
 
     def generation_config(self) -> dict[str, Any]:
         return self.source.read_json("generation_config.json", optional=True)
@@ -112,7 +112,7 @@ def _generation_config_beside(tokenizer: Any) -> dict[str, Any]:
 
 
 def _from_params(params: Params, spec: ModelSpec, placements: list[Placement]) -> list[Decoder]:
-    if spec.quantization:
+    if spec.is_quantized:
         raise ValueError("arrays and Orbax checkpoints must be dense: drop the quantization_config")
     index = TensorIndex(spec)
     tensors = CallerTensors(params, index)

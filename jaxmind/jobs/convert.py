@@ -1,34 +1,27 @@
 """Converts a checkpoint to jaxmind's own format. The result appears whole, or not at all."""
 
 import json
-import logging
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 from tqdm import tqdm
 
 from jaxmind.checkpoint.converted import MANIFEST, is_converted, write_weights
 from jaxmind.checkpoint.finding import find_model
-from jaxmind.checkpoint.int4 import Weight
 from jaxmind.checkpoint.loader import explain_siblings, open_checkpoint
-from jaxmind.checkpoint.quantize import quantize
-from jaxmind.checkpoint.rules import HEAD, is_matmul
+from jaxmind.checkpoint.rules import HEAD, weight_rules
 from jaxmind.checkpoint.siblings import ADAPTER_CONFIG, is_weights
 from jaxmind.checkpoint.source import SMALL_FILES, Source
 from jaxmind.config import EngineConfig
 from jaxmind.interrupts import uninterrupted
+from jaxmind.layers.formats import own_config, read_format
+from jaxmind.layers.formats.base import HostWeight
 from jaxmind.models.families import read_spec
-from jaxmind.models.quantization import GROUP_SIZES, OWN_METHOD
 from jaxmind.runtime.devices import MAX_FRACTION, start_backend
-from jaxmind.validation import check_choice
 
-logger = logging.getLogger(__name__)
-
-_SMALLEST_GROUP = 16  # Below this, scales cost most of what the codes save.
 # They describe the source's weights, and would be wrong about the converted ones.
 _NOT_COPIED = (MANIFEST, ADAPTER_CONFIG, "quantize_config.json")
 
@@ -38,19 +31,23 @@ def convert(
     out: str | os.PathLike[str],
     config: EngineConfig,
     *,
+    quantize: str | None = None,
     group_size: int | None = None,
     force: bool = False,
 ) -> None:
-    """With a `group_size`, the blocks' matmuls are quantized to int4."""
-    check_choice("group_size", group_size, (*GROUP_SIZES, None))
+    """`quantize` names a weight format for the matmuls of the decoder layers."""
+    quantization_config = own_config(quantize, group_size) if quantize else None
+    new_format = read_format(quantization_config)
     target = Path(os.path.realpath(Path(out).expanduser()))
     _check_vacant(target, force)
     source, hf_config = find_model(model, config)
     spec = read_spec(hf_config)
-    if group_size and spec.quantization:
+    if quantize and spec.is_quantized:
         raise ValueError(f"{model} is quantized already: convert it without --quantize")
-    if group_size and spec.experts:
-        raise ValueError("int4 experts are not supported: convert the model without --quantize")
+    if spec.has_experts and not new_format.takes_experts:
+        raise ValueError(
+            f"{new_format.name} experts are not supported: convert the model without --quantize"
+        )
     if config.trust_remote_code:
         source.fetch(["*.py"])
     explain_siblings(source)
@@ -59,16 +56,16 @@ def convert(
     _check_spares(target, "the model", [source.folder, *files])
     _check_spares(target, "the working folder", [Path.cwd()])
     hf_config["tie_word_embeddings"] = checkpoint.spec.tied_head
-    if group_size:
-        own = {"quant_method": OWN_METHOD, "bits": 4, "group_size": group_size}
-        hf_config["quantization_config"] = own
+    if quantize:
+        hf_config["quantization_config"] = quantization_config
     start_backend(MAX_FRACTION, preallocate=False)
 
-    def weights() -> Iterator[tuple[str, Weight]]:
+    def weights() -> Iterator[tuple[str, HostWeight]]:
+        rules = weight_rules(checkpoint.spec)
         for path in tqdm(checkpoint.paths, "Converting", unit="tensor", leave=False):
             weight = checkpoint.read(path)
-            if group_size and is_matmul(path) and path != HEAD:
-                weight = _quantized(path, weight, group_size)
+            if quantize and rules[path].quantizable and path != HEAD:
+                weight = new_format.quantize(path, weight.dequantize())
             yield path, weight
 
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -107,20 +104,6 @@ def _copy_small_files(source: Path, draft: Path, *, code: bool) -> None:
             copy = draft / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
-
-
-def _quantized(path: str, weight: Weight, group_size: int) -> Weight:
-    assert isinstance(weight, np.ndarray)
-    if weight.shape[1] % _SMALLEST_GROUP:
-        logger.warning("Leaving %s dense: its %d inputs make no groups", path, weight.shape[1])
-        return weight
-    if not np.isfinite(weight).all():
-        raise ValueError(f"{path} has values that are not finite, and cannot be quantized")
-    if group_size > 0 and weight.shape[1] % group_size and path.startswith("blocks.0."):
-        logger.warning(
-            "%s has %d inputs, so it and its like get smaller groups", path, weight.shape[1]
-        )
-    return quantize(weight, group_size)
 
 
 def _swap_in(draft: Path, target: Path, aside: Path) -> None:

@@ -3,9 +3,9 @@
 time = (weight bytes x decode steps + KV bytes read) / read bandwidth + prefill FLOPs / matmul rate
 """
 
-import math
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmind.jobs.workloads import Workload
+from jaxmind.layers.attention import AttentionSpec
 from jaxmind.models.spec import ModelSpec
 
 
@@ -37,43 +38,41 @@ def measure_ceilings(device: jax.Device, dtype: jnp.dtype) -> Ceilings:
 def roofline_seconds(
     workload: Workload, spec: ModelSpec, itemsize: int, ceilings: Ceilings, kv_bits: int = 0
 ) -> float:
-    attention = spec.attention
-    q_width, kv_width = (n * attention.head_dim for n in (attention.heads, attention.kv_heads))
+    mixers = Counter(layer.mixer for layer in spec.layers)
+    sublayers = Counter(part for layer in spec.layers for part in (layer.mixer, layer.mlp))
 
     @cache
-    def block_weights(tokens: int) -> float:
-        """Those that a step of so many tokens reads, if they choose their experts at random."""
-        rows = float(spec.layers * (2 * q_width + 2 * kv_width))
-        for experts in map(spec.experts_in, range(spec.layers)):
-            if experts:
-                read = experts.count * (1 - (1 - experts.chosen / experts.count) ** tokens)
-                rows += experts.count + 3 * (read * experts.width + experts.shared_width)
-            else:
-                rows += 3 * spec.mlp
-        return rows * spec.hidden
+    def layer_weights(tokens: int) -> float:
+        """The weights that a step of so many tokens reads in all decoder layers."""
+        return sum(n * part.weights_read(spec.hidden, tokens) for part, n in sublayers.items())
 
-    def keys_seen(length: int) -> int:
-        """By the first `length` tokens together, over all layers."""
-        reaches = (min(length, window or length) for window in spec.windows)
-        return sum(reach * (reach + 1) // 2 + (length - reach) * reach for reach in reaches)
-
-    # A quantized vector, or group of weights, also has a scale and a zero.
-    head_dim, weight_bytes = attention.head_dim, float(itemsize)
-    kv_bytes = kv_bits / 8 + 2 * itemsize / head_dim if kv_bits else itemsize
-    if spec.quantization:
-        weight_bytes = 0.5 + 2 * itemsize / math.gcd(max(spec.quantization.group_sizes[0], 0), 128)
-
-    flops = kv_values = 0.0
+    flops = read = 0.0
     for prompt, output_len in zip(workload.prompts, workload.output_lens, strict=True):
-        flops += 2 * block_weights(1) * len(prompt) + 4 * q_width * keys_seen(len(prompt))
-        kv_values += (
-            2 * kv_width * (keys_seen(len(prompt) + output_len - 1) - keys_seen(len(prompt)))
-        )
-    read = kv_values * kv_bytes
+        flops += 2 * layer_weights(1) * len(prompt)
+        for mixer, count in mixers.items():
+            if isinstance(mixer, AttentionSpec):
+                in_prefill = _keys_seen(len(prompt), mixer.window)
+                in_decode = _keys_seen(len(prompt) + output_len - 1, mixer.window) - in_prefill
+                flops += count * 4 * mixer.heads * mixer.head_dim * in_prefill
+                read += count * _kv_bytes(mixer, itemsize, kv_bits) * in_decode
+    weight_bytes = spec.weight_format.bytes_per_weight(itemsize)
     for step in range(1, max(workload.output_lens)):
         rows = sum(length > step for length in workload.output_lens)
-        read += block_weights(rows) * weight_bytes + spec.vocab * spec.hidden * itemsize
+        read += layer_weights(rows) * weight_bytes + spec.vocab * spec.hidden * itemsize
     return read / ceilings.bytes_per_second + flops / ceilings.flops_per_second
+
+
+def _keys_seen(length: int, window: int | None) -> int:
+    """How many keys the first `length` tokens of a sequence attend to together, in one layer."""
+    reach = min(length, window or length)
+    return reach * (reach + 1) // 2 + (length - reach) * reach
+
+
+def _kv_bytes(attention: AttentionSpec, itemsize: int, kv_bits: int) -> int:
+    """One token's keys and values in one layer. A quantized vector also has a scale and a zero."""
+    dim = attention.head_dim
+    vector = dim * kv_bits // 8 + 2 * itemsize if kv_bits else dim * itemsize
+    return 2 * attention.kv_heads * vector
 
 
 def _seconds(function: Callable[[jax.Array], jax.Array], argument: jax.Array, calls: int) -> float:

@@ -1,41 +1,81 @@
 """Self-attention. Each device attends with its own KV heads alone."""
 
+import math
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
 
 import jax
-from flax import nnx
+import numpy as np
 from jaxtyping import Array, Float, Int32
 
+from jaxmind.layers import kernel_policy
 from jaxmind.layers.batch import BatchPlanner, DenseBatch
+from jaxmind.layers.cache_spec import POOL_AXES, KVShape, PagedCacheSpec
 from jaxmind.layers.causal import causal_attention
+from jaxmind.layers.head_layout import HeadLayout, rotary_order
 from jaxmind.layers.linear import Linear
-from jaxmind.layers.norm import Normed, NormSpec, RMSNorm
-from jaxmind.layers.rope import Rope
-from jaxmind.layers.sharding import HeadLayout, Placement, partition
-from pallas_kernels.paged_attention import Cache, Tiles, cache_shapes, paged_attention
+from jaxmind.layers.norm import Normed, RMSNorm
+from jaxmind.layers.rules import Rule, Rules, Shape, interleave, linear_rules, stack_rows
+from jaxmind.layers.shard_layout import ShardLayout, pad_indexes
+from jaxmind.layers.sharding import Placement, partition
+from jaxmind.layers.sublayer import BuildContext, Mixer, MixerSpec, Workspace
+from pallas_kernels.paged_attention import Cache, Tiles, paged_attention
 from pallas_kernels.prepare_qkv import HeadNorm, Rotation, norm_and_rotate, prepare_qkv
-
-_CACHE_AXES = ("cells", "kv_heads", "head_dim")
 
 
 @dataclass(frozen=True)
-class AttentionSpec:
+class AttentionSpec(MixerSpec):
+    path = "attention"
+    source = "self_attn"
+
     heads: int
     kv_heads: int
     head_dim: int
+    window: int | None = None  # None attends to every earlier token.
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
-    scale: float | None = None  # Of the scores, in place of head_dim ** -0.5.
-
-    def layout(self, tp: int) -> HeadLayout:
-        return HeadLayout.fit(self.heads, self.kv_heads, tp)
+    scale: float | None = None  # Multiplies the scores, in place of head_dim ** -0.5.
+    # How a checkpoint stores Q, K and V: in three tensors, or in one, which holds either each of
+    # them whole or one KV head's share of them after another.
+    qkv_storage: Literal["separate", "concatenated", "by_kv_head"] = "separate"
 
     @property
     def padded_dim(self) -> int:
-        """Zeros bring a head such as Phi-3's, of 96, to a size that the kernels take. They would
-        change a norm."""
-        return 128 if 64 < self.head_dim < 128 and not self.qk_norm else self.head_dim
+        return kernel_policy.padded_head_dim(self.head_dim, normalised=self.qk_norm)
+
+    @property
+    def cache(self) -> PagedCacheSpec:
+        return PagedCacheSpec(KVShape(self.kv_heads, self.padded_dim), self.window)
+
+    def choose_kernel(self, placement: Placement) -> kernel_policy.KernelChoice:
+        return kernel_policy.attention_kernel(placement, self.padded_dim)
+
+    def build(self, context: BuildContext) -> "Attention":
+        return Attention(self, context)
+
+    def rules(self, hidden: int, *, stacked: bool) -> Rules:
+        q_width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        by_kv_head = partial(interleave, self.kv_heads)
+
+        def split_by_kv_head(qkv: Any) -> Any:
+            return by_kv_head(qkv[:q_width], qkv[q_width:-kv_width], qkv[-kv_width:])
+
+        if self.qkv_storage == "separate":
+            sources = {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width}
+        else:
+            sources = {"qkv_proj": q_width + 2 * kv_width}
+        combine = split_by_kv_head if self.qkv_storage == "concatenated" else by_kv_head
+        yield from linear_rules("qkv", sources, hidden, self.qkv_bias, combine)
+        yield from linear_rules("out", {"o_proj": hidden}, q_width, self.out_bias)
+        if self.qk_norm:
+            norms: dict[str, Shape] = {f"{x}_norm.weight": (self.head_dim,) for x in "qk"}
+            group = self.heads // self.kv_heads
+            yield "qk_norm.scale", Rule(norms, lambda q, k: stack_rows(*[q[None]] * group, k[None]))
+
+    def weights_read(self, hidden: int, tokens: int) -> float:
+        return float(2 * (self.heads + self.kv_heads) * self.head_dim * hidden)
 
 
 @jax.tree_util.register_dataclass
@@ -50,82 +90,86 @@ class AttentionMetadata:
     seq_len: int | None = field(default=None, metadata={"static": True})
 
 
-class Attention(nnx.Module):
-    def __init__(
-        self,
-        spec: AttentionSpec,
-        hidden: int,
-        window: int | None,
-        norm: NormSpec,
-        placement: Placement,
-    ) -> None:
-        self.placement, self.window, self.scale = (
-            placement,
-            window,
-            spec.scale or spec.head_dim**-0.5,
-        )
-        layout = spec.layout(placement.tp)
-        self.kv_heads, self.head_dim = layout.kv_heads, spec.padded_dim
-        self.group = layout.group
-        width = layout.kv_heads * self.head_dim
+class Attention(Mixer):
+    def __init__(self, spec: AttentionSpec, context: BuildContext) -> None:
+        placement, hidden, head_dim = context.placement, context.hidden, spec.padded_dim
+        self.spec, self.placement = spec, placement
+        self.kernel = spec.choose_kernel(placement)
+        self.scale = spec.scale or spec.head_dim**-0.5
+        self.heads = heads = HeadLayout.fit(spec.heads, spec.kv_heads, placement.tp)
         # Each KV head's rows are its query heads, then K, then V.
+        kv_width, qkv_heads = heads.kv_heads * head_dim, heads.group + 2
         self.qkv = Linear(
-            placement, kv_heads=width * (layout.group + 2), hidden=hidden, bias=spec.qkv_bias
+            placement, kv_heads=kv_width * qkv_heads, hidden=hidden, bias=spec.qkv_bias
         )
         self.out = Linear(
-            placement, hidden=hidden, kv_heads=width * layout.group, bias=spec.out_bias
+            placement, hidden=hidden, kv_heads=kv_width * heads.group, bias=spec.out_bias
         )
-        # A row of scales for each member; that of V is padding.
+        # A row of scales for each query head and for K. The row for V is padding.
         self.qk_norm = (
-            RMSNorm(norm, placement, qkv_heads=layout.group + 2, dim=self.head_dim)
+            RMSNorm(context.norm, placement, qkv_heads=qkv_heads, dim=head_dim)
             if spec.qk_norm
             else None
         )
 
+    def plan(self, planner: BatchPlanner, cache_group: int) -> AttentionMetadata:
+        rotation, gain = planner.rotation(self.spec.rope, self.spec.padded_dim), planner.query_gain
+        if isinstance(planner.batch, DenseBatch):
+            return AttentionMetadata(rotation, gain, seq_len=planner.batch.seq_len)
+        tiles = planner.tiles(cache_group, self.heads.group)
+        return AttentionMetadata(rotation, gain, planner.cells(cache_group), tiles)
+
     def __call__(
         self, x: Normed, cache: Cache | None, metadata: AttentionMetadata, residual: Array | None
     ) -> tuple[Float[Array, "tokens hidden"], Cache | None]:
-        qkv = self.qkv(x).reshape(len(x.x), self.kv_heads, -1, self.head_dim)
+        qkv = self.qkv(x).reshape(len(x.x), self.heads.kv_heads, -1, self.spec.padded_dim)
         norm = None if self.qk_norm is None else HeadNorm(self.qk_norm.factors, self.qk_norm.eps)
         if metadata.seq_len is not None:
             qkv = norm_and_rotate(qkv, norm, metadata.rotation)
             seqs = qkv.reshape(-1, metadata.seq_len, *qkv.shape[1:])
-            attended = causal_attention(seqs, self.window, self.scale).reshape(len(qkv), -1)
+            attended = causal_attention(seqs, self.spec.window, self.scale).reshape(len(qkv), -1)
         else:
-            heads, pool = partition("tokens", "kv_heads"), partition(*_CACHE_AXES)
+            heads, pool = partition("tokens", "kv_heads"), partition(*POOL_AXES)
             attended, cache = self.placement.on_each_device(
                 self._attend_locally, (heads, partition(), pool, partition()), (heads, pool)
             )(qkv, norm, cache, metadata)
         return self.out(attended, residual=residual), cache
 
-    def plan(self, planner: BatchPlanner, rope: Rope, cache_group: int) -> AttentionMetadata:
-        rotation, gain = planner.rotation(rope, self.head_dim), planner.query_gain
-        if isinstance(planner.batch, DenseBatch):
-            return AttentionMetadata(rotation, gain, seq_len=planner.batch.seq_len)
-        tiles = planner.tiles(cache_group, self.group)
-        return AttentionMetadata(rotation, gain, planner.cells(cache_group), tiles)
+    def shard_layouts(self) -> dict[str, ShardLayout]:
+        spec, heads = self.spec, self.heads
+        dim, padded_dim, group = spec.head_dim, spec.padded_dim, spec.heads // spec.kv_heads
+        rotary = partial(rotary_order, rotary_dim=spec.rope.dim, padded_dim=padded_dim)
 
-    def abstract_cache(self, cells: int) -> Cache:
-        placement = self.placement
-        shapes = cache_shapes(
-            cells,
-            self.kv_heads,
-            self.head_dim,
-            placement.dtype,
-            placement.platform,
-            placement.kv_bits,
-        )
-        return jax.tree.map(lambda x: x.update(sharding=placement.sharding(*_CACHE_AXES)), shapes)
+        # Indexes are [kv_heads, heads of each, head_dim].
+        rows = np.arange(spec.kv_heads * (group + 2) * dim).reshape(spec.kv_heads, -1, dim)
+        q, k, v = np.split(rows, [group, group + 1], axis=1)
+        kv = heads.repeat_kv(np.hstack([rotary(k), pad_indexes(v, padded_dim)]))
+        qkv = ShardLayout(rows=np.hstack([heads.deal_queries(rotary(q)), kv]).ravel())
+
+        columns = np.arange(spec.heads * dim).reshape(spec.kv_heads, group, dim)
+        attended = heads.deal_queries(pad_indexes(columns, padded_dim))
+        return {
+            "qkv.weight": qkv,
+            "qkv.bias": qkv,
+            "qk_norm.scale": ShardLayout(rows=np.array([0] * heads.group + [group])),
+            "out.weight": ShardLayout(
+                columns=attended.ravel(), column_run=math.gcd(dim, padded_dim)
+            ),
+        }
+
+    def workspace(self) -> Workspace:
+        qkv, out = self.qkv.weight, self.out.weight
+        return Workspace(4 * qkv.matrix.local_shape[0], max(qkv.scratch_bytes, out.scratch_bytes))
 
     def _attend_locally(
         self, qkv: Array, norm: HeadNorm | None, cache: Cache, metadata: AttentionMetadata
     ) -> tuple[Array, Cache]:
-        assert metadata.cells is not None and metadata.tiles is not None
-        backend, cells, tiles = self.placement.backend, metadata.cells, metadata.tiles
+        backend, cells, tiles = self.kernel.backend, metadata.cells, metadata.tiles
+        assert cells is not None and tiles is not None
         q, cache = prepare_qkv(qkv, norm, metadata.rotation, cache, cells, backend=backend)
         if metadata.query_gain is not None:
             q = (q * metadata.query_gain[:, None, None]).astype(q.dtype)
         out = paged_attention(
-            q, cache, tiles, window=self.window, scale=self.scale, backend=backend
+            q, cache, tiles, window=self.spec.window, scale=self.scale, backend=backend
         )
         return out.reshape(len(q), -1), cache

@@ -38,8 +38,13 @@ class Rope:
         return 1.0
 
     @property
+    def length_rule(self) -> tuple[object, ...] | None:
+        """What `rope_scale` depends on besides the length, or None if it is always 1."""
+        return None
+
+    @property
     def switch_len(self) -> int | None:
-        """A sequence that grows past this is computed again, under the stretch that it has then."""
+        """A sequence that grows past this is computed again, with a new `rope_scale`."""
         return None
 
     @property
@@ -57,14 +62,19 @@ class LinearRope(Rope):
 
 @dataclass(frozen=True)
 class DynamicRope(Rope):
-    """Dynamic NTK: past the trained length, theta grows by `stretch ** (d / (d - 2))`."""
+    """Dynamic NTK: past the trained length, theta grows by `rope_scale ** (d / (d - 2))`."""
 
     factor: float
     trained_len: int
 
     def rope_scale(self, length: Any) -> Any:
+        # Arithmetic in place of `if`, so that `length` can be an array.
         grows = (length > self.trained_len) * (self.factor > 1)
         return 1.0 + grows * self.factor * (length / self.trained_len - 1)
+
+    @property
+    def length_rule(self) -> tuple[object, ...]:
+        return "dynamic", self.factor, self.trained_len
 
     def token_frequencies(self, rope_scale: Float[Array, " tokens"]) -> Float[Array, "... half"]:
         exponents = jnp.arange(0, self.dim, 2) / (self.dim - 2)
@@ -124,7 +134,12 @@ class LongRope(Rope):
     attention_factor: float
 
     def rope_scale(self, length: Any) -> Any:
+        """1 selects the short factors, and 2 the long ones."""
         return 1.0 + (length > self.trained_len)
+
+    @property
+    def length_rule(self) -> tuple[object, ...]:
+        return "longrope", self.trained_len
 
     def token_frequencies(self, rope_scale: Float[Array, " tokens"]) -> Float[Array, "... half"]:
         short, long = (

@@ -1,5 +1,6 @@
 """Where arrays live. Parameters name logical axes, and one table maps those onto the mesh."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -32,7 +33,7 @@ class Placement:
 
     mesh: Mesh
     dtype: jnp.dtype
-    backend: Backend
+    backend: Backend  # The best for this device and dtype. A layer's shape may rule it out.
     kv_bits: int = 0  # 0 leaves the KV cache unquantized.
 
     @property
@@ -42,6 +43,14 @@ class Placement:
     @property
     def platform(self) -> str:
         return self.mesh.devices.flat[0].platform
+
+    def shards(self, axis: str) -> int:
+        """Into how many pieces a logical axis is cut."""
+        return self.tp if is_sharded(axis) else 1
+
+    def padded_shape(self, **sizes: int) -> tuple[int, ...]:
+        """Sharded axes grow until the devices can share them evenly."""
+        return tuple(round_up(size, self.shards(axis)) for axis, size in sizes.items())
 
     def sharding(self, *axes: str) -> NamedSharding:
         return NamedSharding(self.mesh, partition(*axes))
@@ -53,8 +62,8 @@ class Placement:
         )
 
     def param(self, dtype: DTypeLike | None = None, /, **sizes: int) -> nnx.Param:
-        """An abstract parameter. Sharded axes are padded, with zeros, until they divide."""
-        shape = [round_up(n, self.tp) if is_sharded(axis) else n for axis, n in sizes.items()]
+        """An abstract parameter, with the sizes of its logical axes."""
+        shape = self.padded_shape(**sizes)
         return nnx.Param(
             jax.ShapeDtypeStruct(shape, dtype or self.dtype, sharding=self.sharding(*sizes))
         )
@@ -75,22 +84,21 @@ class Unplaced(Placement):
         return function
 
 
-@dataclass(frozen=True)
-class HeadLayout:
-    """Attention heads, arranged so that every device holds whole KV heads with their queries.
+def fill_param(param: nnx.Param, array: np.ndarray) -> None:
+    """Give an abstract parameter its values. Zeros pad the end of each axis."""
+    abstract = param.get_value()
+    array = array.astype(abstract.dtype, copy=False)
+    if array.shape != abstract.shape:
+        padded = np.zeros(abstract.shape, abstract.dtype)
+        padded[tuple(map(slice, array.shape))] = array
+        array = padded
+    param.set_value(jax.device_put(array, abstract.sharding))
 
-    Scarce KV heads are repeated (0, 0, 1, 1) and their query heads dealt among the repeats.
-    Heads of zeros fill whatever still does not divide.
-    """
 
-    kv_heads: int
-    group: int  # Query heads per KV head.
-    repeats: int
-
-    @classmethod
-    def fit(cls, heads: int, kv_heads: int, tp: int) -> "HeadLayout":
-        repeats = max(1, tp // kv_heads)
-        return cls(round_up(kv_heads * repeats, tp), -(-heads // kv_heads // repeats), repeats)
+def shard_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:
+    """What one device holds of an array."""
+    elements = math.prod(array.sharding.shard_shape(array.shape))
+    return elements * jax.dtypes.itemsize_bits(array.dtype) // 8
 
 
 def zeros_like(abstract: Any) -> Any:

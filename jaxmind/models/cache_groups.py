@@ -1,14 +1,20 @@
-"""Lets sliding and full layers share one pool, although they hold pages for different times.
+"""Decides which layers share a page table, and which share an array of the KV pool.
 
-Layers of one kind form groups, each with its own page table. The groups' first layers share an
-array, as do their second, and so on. So any page can serve any group.
+Layers with the same window form groups, and a sequence has a page table for each group. Within a
+group every layer has an array of its own. Layers of different groups share arrays, if their KV has
+the same shape. A page number is valid in all arrays, so any page can serve any group, although
+sliding and full layers hold their pages for different times.
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from jaxmind.layers.cache_spec import CacheSpec, KVShape
+
 _MOST_GROUPS = 8  # Each costs the host a page table for every sequence.
+_TYPICAL_WINDOWS = 3  # Groups are sized for a sequence that is this many windows long.
 
 
 class CacheIndex(NamedTuple):
@@ -19,26 +25,35 @@ class CacheIndex(NamedTuple):
 @dataclass(frozen=True)
 class CacheGroups:
     windows: tuple[int | None, ...]  # One for each group.
-    arrays: int
+    arrays: tuple[KVShape, ...]
     indexes: tuple[CacheIndex, ...]  # One for each layer.
 
     @classmethod
-    def of(cls, layer_windows: tuple[int | None, ...]) -> Self:
-        kinds = Counter(layer_windows)
+    def of(cls, caches: Sequence[CacheSpec]) -> Self:
+        """The grouping that takes the least memory, and of those the one with the fewest groups."""
+        options = [cls._with_size(caches, size) for size in range(len(caches), 0, -1)]
+        most_groups = max(_MOST_GROUPS, len(options[0].windows))
+        return min((x for x in options if len(x.windows) <= most_groups), key=cls._memory)
 
-        def groups(size: int) -> tuple[int | None, ...]:
-            return tuple(window for window, count in kinds.items() for _ in range(0, count, size))
+    @classmethod
+    def _with_size(cls, caches: Sequence[CacheSpec], size: int) -> Self:
+        """Groups of at most `size` layers."""
+        counts = Counter(cache.window for cache in caches)
+        windows = [window for window, count in counts.items() for _ in range(0, count, size)]
+        # An array's key is its shape, and its rank among the arrays of that shape.
+        arrays: dict[tuple[KVShape, int], int] = {}
+        layers_seen: Counter[int | None] = Counter()
+        arrays_taken: Counter[tuple[int, KVShape]] = Counter()
+        indexes = []
+        for cache in caches:
+            group = windows.index(cache.window) + layers_seen[cache.window] // size
+            key = cache.shape, arrays_taken[group, cache.shape]
+            indexes.append(CacheIndex(group, arrays.setdefault(key, len(arrays))))
+            layers_seen[cache.window] += 1
+            arrays_taken[group, cache.shape] += 1
+        return cls(tuple(windows), tuple(shape for shape, _ in arrays), tuple(indexes))
 
-        def cost(size: int) -> int:
-            """Memory, empty seats included, for a sequence that is three windows long."""
-            return size * sum(1 if window else 3 for window in groups(size))
-
-        largest_first = range(len(layer_windows), 0, -1)
-        size = min((n for n in largest_first if len(groups(n)) <= _MOST_GROUPS), key=cost)
-        windows = groups(size)
-        taken = (layer_windows[:i].count(window) for i, window in enumerate(layer_windows))
-        indexes = (
-            CacheIndex(windows.index(window) + before // size, before % size)
-            for window, before in zip(layer_windows, taken, strict=True)
-        )
-        return cls(windows, size, tuple(indexes))
+    def _memory(self) -> int:
+        """What a typical sequence takes. A page spans all arrays, even those its group leaves."""
+        page = sum(shape.kv_heads * shape.head_dim for shape in self.arrays)
+        return page * sum(1 if window else _TYPICAL_WINDOWS for window in self.windows)

@@ -1,5 +1,6 @@
 """The decoder-only transformer that every family shares."""
 
+from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -8,27 +9,27 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
-from jaxmind.layers.attention import Attention, AttentionMetadata
-from jaxmind.layers.batch import Batch, BatchPlanner, PagedBatch
-from jaxmind.layers.experts import Experts
-from jaxmind.layers.int4_linear import Int4Linear
-from jaxmind.layers.linear import Linear
-from jaxmind.layers.mlp import GatedMLP
+from jaxmind.layers.batch import Batch, BatchPlanner, DenseBatch
+from jaxmind.layers.decoder_layer import DecoderLayer
+from jaxmind.layers.formats.base import DeviceWeight
+from jaxmind.layers.formats.dense import DenseWeight
+from jaxmind.layers.linear import Embedding, Linear
 from jaxmind.layers.norm import RMSNorm
 from jaxmind.layers.sharding import Placement
+from jaxmind.layers.sublayer import BuildContext, Mixer, Workspace
 from jaxmind.models.spec import ModelSpec
-from pallas_kernels.paged_attention import Cache
 
 EMBEDDED = -2  # In place of a token whose embedding the request supplies.
 
 
 class Decoder(nnx.Module):
+    """Attribute names make up the parameter paths, which converted checkpoints store."""
+
     def __init__(self, spec: ModelSpec, placement: Placement) -> None:
         self.spec, self.placement = spec, placement
-        self.embedding = Linear(placement, vocab=spec.vocab, hidden=spec.hidden)
-        self.blocks = nnx.List(
-            [DecoderLayer(spec, layer, placement) for layer in range(spec.layers)]
-        )
+        context = BuildContext(spec.hidden, spec.norm, spec.weight_format, placement)
+        self.embedding = Embedding(placement, vocab=spec.vocab, hidden=spec.hidden)
+        self.blocks = nnx.List([DecoderLayer(layer, context) for layer in spec.layers])
         self.norm = RMSNorm(spec.norm, placement, hidden=spec.hidden)
         self.head = (
             None if spec.tied_head else Linear(placement, vocab=spec.vocab, hidden=spec.hidden)
@@ -40,31 +41,22 @@ class Decoder(nnx.Module):
         caches: list[Any],
         batch: Batch,
         input_embeds: Float[Array, "tokens hidden"] | None = None,
-    ) -> tuple[list[Float[Array, "tokens hidden"]], list[Cache]]:
-        """The hidden states are transformers': each block's input, then the normalised output."""
+    ) -> tuple[list[Float[Array, "tokens hidden"]], list[Any]]:
+        """Returns the hidden states and the updated caches. As in transformers, the hidden states
+        are each layer's input, and then the normalised output."""
         plans = self._plan(batch)
-        x = self.embedding.weight[...].at[tokens].get(mode="clip").astype(self.placement.dtype)
+        x = self.embedding.look_up(tokens).astype(self.placement.dtype)
         if self.spec.embedding_gain != 1:
             x *= jnp.asarray(self.spec.embedding_gain, x.dtype)
         if input_embeds is not None:
             x = jnp.where(tokens[:, None] == EMBEDDED, input_embeds, x)
-        hidden, caches = [], list(caches)
+        hidden, caches, remat = [], list(caches), isinstance(batch, DenseBatch)
         # Unrolled, because scanning over the caches would copy them.
-        for block, (group, array) in zip(self.blocks, self.spec.cache_groups.indexes, strict=True):
+        indexes = self.spec.cache_groups.indexes
+        for layer, metadata, (_, array) in zip(self.blocks, plans, indexes, strict=True):
             hidden.append(x)
-            x, caches[array] = _run_layer(block, x, caches[array], plans[group])
+            x, caches[array] = _run_layer(layer, x, caches[array], metadata, remat=remat)
         return [*hidden, self.norm(x).value()], caches
-
-    def _plan(self, batch: Batch) -> list[AttentionMetadata]:
-        """One for each cache group."""
-        spec, attention = self.spec, self.blocks[0].attention
-        planner = BatchPlanner(batch, spec.trained_len if spec.logn else None)
-        plans = [
-            attention.plan(planner, (spec.sliding_rope if window else None) or spec.rope, group)
-            for group, window in enumerate(spec.cache_groups.windows)
-        ]
-        # Left free, XLA would recompute the sines and cosines inside every layer.
-        return jax.lax.optimization_barrier(plans) if isinstance(batch, PagedBatch) else plans
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
         """In float32, and whole on every device."""
@@ -74,63 +66,63 @@ class Decoder(nnx.Module):
         logits, cap = logits[:, : self.spec.vocab], self.spec.logit_cap
         return jnp.tanh(logits / cap) * cap if cap else logits
 
+    def abstract_caches(self, cells: int) -> list[Any]:
+        """The arrays of a KV pool with so many cells, as ShapeDtypeStructs."""
+        shapes = self.spec.cache_groups.arrays
+        return [shape.abstract_pool(cells, self.placement) for shape in shapes]
+
+    def workspace(self) -> Workspace:
+        """Layers run one at a time, so the hungriest one decides."""
+        layers = [layer.workspace() for layer in self.blocks]
+        head = (self.head or self.embedding).weight
+        return Workspace(
+            max(layer.values_per_token for layer in layers),
+            max(head.scratch_bytes, *(layer.scratch_bytes for layer in layers)),
+        )
+
+    def layers_without_kernels(self) -> Counter[str]:
+        """How many layers fall back to XLA, for each reason."""
+        nodes = (node for _, node in nnx.iter_graph(self))
+        choices = (node.kernel for node in nodes if isinstance(node, Mixer | DeviceWeight))
+        return Counter(choice.obstacle for choice in choices if choice.obstacle)
+
     def module(self, path: str) -> Any:
+        """The module, weight or parameter at a dotted path."""
         node: Any = self
         for name in filter(None, path.split(".")):
             node = node[int(name)] if name.isdecimal() else getattr(node, name)
         return node
 
-    def pack(self, path: str, block: int, *, reordered: bool) -> Int4Linear:
-        """Put an abstract int4 layer in the place of a dense one."""
+    def dense_param(self, path: str) -> nnx.Param:
+        """The one array behind a rule's path. The weight there must not be quantized."""
+        node = self.module(path)
+        return node.array if isinstance(node, DenseWeight) else node
+
+    def set_weight(self, path: str, weight: DeviceWeight) -> None:
         parent, _, name = path.rpartition(".")
-        layer = Int4Linear(self.module(path), self.placement, block, reordered=reordered)
-        setattr(self.module(parent), name, layer)
-        return layer
+        setattr(self.module(parent), name, weight)
 
-    def packed_layers(self) -> list[Int4Linear]:
-        return [node for _, node in nnx.iter_graph(self) if isinstance(node, Int4Linear)]
-
-    def layers_without_kernels(self) -> int:
-        nodes = (node for _, node in nnx.iter_graph(self))
-        return sum(isinstance(x, Int4Linear | Experts) and not x.has_kernel for x in nodes)
-
-    def abstract_caches(self, cells: int) -> list[Cache]:
-        return [self.blocks[0].attention.abstract_cache(cells)] * self.spec.cache_groups.arrays
-
-
-class DecoderLayer(nnx.Module):
-    def __init__(self, spec: ModelSpec, layer: int, placement: Placement) -> None:
-        norm = partial(RMSNorm, spec.norm, placement, hidden=spec.hidden)
-        self.attention_norm, self.mlp_norm = norm(), norm()
-        self.attention = Attention(
-            spec.attention, spec.hidden, spec.windows[layer], spec.norm, placement
-        )
-        if experts := spec.experts_in(layer):
-            self.experts = Experts(experts, spec.hidden, placement)
-        else:
-            width = spec.padded_mlp(placement.tp)
-            self.mlp = GatedMLP(spec.hidden, width, placement, bias=spec.mlp_bias, gate=spec.gate)
-        self.is_sparse, self.has_post_norms = bool(experts), spec.post_norms
-        if spec.post_norms:
-            self.attention_post_norm, self.mlp_post_norm = norm(), norm()
-
-    def __call__(
-        self, x: Float[Array, "tokens hidden"], cache: Cache | None, metadata: AttentionMetadata
-    ) -> tuple[Float[Array, "tokens hidden"], Cache | None]:
-        mlp = self.experts if self.is_sparse else self.mlp
-        if not self.has_post_norms:  # Each layer's last matmul can then take in the addition.
-            x, cache = self.attention(self.attention_norm(x), cache, metadata, residual=x)
-            return mlp(self.mlp_norm(x), residual=x), cache
-        y, cache = self.attention(self.attention_norm(x), cache, metadata, residual=None)
-        x += self.attention_post_norm(y).value()
-        return x + self.mlp_post_norm(mlp(self.mlp_norm(x), residual=None)).value(), cache
+    def _plan(self, batch: Batch) -> list[Any]:
+        """Each layer's metadata. Equal mixers in one cache group share theirs."""
+        planner = BatchPlanner(batch, self.spec.trained_len if self.spec.logn else None)
+        groups = [index.group for index in self.spec.cache_groups.indexes]
+        needs = [
+            (layer.mixer, group) for layer, group in zip(self.spec.layers, groups, strict=True)
+        ]
+        layer_with = dict(zip(needs, self.blocks, strict=True))
+        plans = [layer.mixer.plan(planner, group) for (_, group), layer in layer_with.items()]
+        if not isinstance(batch, DenseBatch):
+            # Left free, XLA would recompute the sines and cosines inside every layer.
+            plans = jax.lax.optimization_barrier(plans)
+        plan_for = dict(zip(layer_with, plans, strict=True))
+        return [plan_for[need] for need in needs]
 
 
-# Blocks that are alike are traced and lowered once.
-@jax.jit
+@partial(jax.jit, static_argnames="remat")
 def _run_layer(
-    block: DecoderLayer, x: Array, cache: Any, metadata: AttentionMetadata
+    layer: DecoderLayer, x: Array, cache: Any, metadata: Any, *, remat: bool
 ) -> tuple[Array, Any]:
-    # For a gradient, only each block's input is kept.
-    run = jax.checkpoint(DecoderLayer.__call__) if metadata.seq_len else DecoderLayer.__call__
-    return run(block, x, cache, metadata)
+    """Jitted, so that layers that are alike are traced and lowered once. With `remat`, a gradient
+    keeps only the layer's input."""
+    run = jax.checkpoint(DecoderLayer.__call__) if remat else DecoderLayer.__call__
+    return run(layer, x, cache, metadata)

@@ -6,10 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from jaxmind.layers.attention import AttentionSpec
-from jaxmind.layers.experts import ExpertSpec
+from jaxmind.layers.decoder_layer import LayerSpec
+from jaxmind.layers.experts import ExpertsSpec
+from jaxmind.layers.formats import read_format
+from jaxmind.layers.mlp import GatedMLPSpec
 from jaxmind.layers.norm import NormSpec
 from jaxmind.models.hf_config import HFConfig
-from jaxmind.models.quantization import read_quantization
 from jaxmind.models.rope_config import NO_SCALING, read_gemma3_ropes, read_phi3_rope, read_rope
 from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import check_choice, check_ids, check_int
@@ -48,6 +50,20 @@ _QWEN3_MOE_DEFAULTS = {
     "moe_intermediate_size": 768,
 }
 _PHI3_DEFAULTS = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "sliding_window": None}
+_INTERNLM2_NAMES = {
+    "embed_tokens": "tok_embeddings",
+    "lm_head": "output",
+    "self_attn": "attention",
+    "qkv_proj": "wqkv",
+    "o_proj": "wo",
+    "mlp": "feed_forward",
+    "gate_proj": "w1",
+    "down_proj": "w2",
+    "up_proj": "w3",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+}
+_MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 # For the families in which transformers applies a window to every layer, whatever layer_types says.
 _NO_LAYER_TYPES = {"layer_types": None}
 
@@ -60,11 +76,13 @@ def read_spec(config: Mapping[str, Any]) -> ModelSpec:
             f"model_type {family!r} is not supported{why}; jaxmind has {', '.join(FAMILIES)}"
         )
     _refuse_other_networks(HFConfig(config))
-    quantization = read_quantization(config.get("quantization_config"))
+    weight_format = read_format(config.get("quantization_config"))
     spec = FAMILIES[family](HFConfig(config))
-    if quantization and spec.experts:
-        raise ValueError(f"int4 experts are not supported: use a {family} model in 16 or 32 bits")
-    return replace(spec, quantization=quantization)
+    if spec.has_experts and not weight_format.takes_experts:
+        raise ValueError(
+            f"{weight_format.name} experts are not supported: use a {family} model in 16 or 32 bits"
+        )
+    return replace(spec, weight_format=weight_format)
 
 
 def overflows_float16(config: Mapping[str, Any]) -> bool:
@@ -82,7 +100,7 @@ def default_context(config: Mapping[str, Any]) -> int:
 
 def llama(hf: HFConfig) -> ModelSpec:
     hidden, heads = hf.size("hidden_size"), hf.size("num_attention_heads")
-    kv_heads, head_dim = hf.size("num_key_value_heads", heads), hf.size("head_dim", hidden // heads)
+    kv_heads, head_dim = hf.size("num_key_value_heads", heads), _head_dim(hf)
     if heads % kv_heads or head_dim % 2:
         raise ValueError(
             f"config.json has {heads} heads of size {head_dim} over {kv_heads} KV heads; "
@@ -92,17 +110,17 @@ def llama(hf: HFConfig) -> ModelSpec:
     trained_len = hf.size("max_position_embeddings", 2048)
     rope, max_len = read_rope(hf, head_dim, trained_len)
     bias = hf.flag("attention_bias")
+    layer = LayerSpec(
+        AttentionSpec(rope, heads, kv_heads, head_dim, qkv_bias=bias, out_bias=bias),
+        GatedMLPSpec(hf.size("intermediate_size"), bias=hf.flag("mlp_bias")),
+    )
     return ModelSpec(
         vocab=hf.size("vocab_size"),
         hidden=hidden,
-        mlp=hf.size("intermediate_size"),
-        attention=AttentionSpec(heads, kv_heads, head_dim, qkv_bias=bias, out_bias=bias),
-        windows=(None,) * hf.size("num_hidden_layers"),
-        rope=rope,
+        layers=(layer,) * hf.size("num_hidden_layers"),
         trained_len=trained_len,
         max_len=max_len,
         norm=NormSpec(hf.number("rms_norm_eps", 1e-6)),
-        mlp_bias=hf.flag("mlp_bias"),
         tied_head=hf.flag("tie_word_embeddings"),
     )
 
@@ -115,44 +133,44 @@ def mistral(hf: HFConfig) -> ModelSpec:
 
 def qwen2(hf: HFConfig) -> ModelSpec:
     """Llama with biases on Q, K and V."""
-    spec = _qwen(hf)
-    return replace(spec, attention=replace(spec.attention, qkv_bias=True, out_bias=False))
+    return _qwen(hf).with_mixers(qkv_bias=True, out_bias=False)
 
 
 def qwen3(hf: HFConfig) -> ModelSpec:
     """Llama with normalised queries and keys."""
-    spec = _qwen(HFConfig({"head_dim": 128, **hf}))
-    return replace(spec, attention=replace(spec.attention, qk_norm=True))
+    return _qwen(HFConfig({"head_dim": 128, **hf})).with_mixers(qk_norm=True)
 
 
 def internlm2(hf: HFConfig) -> ModelSpec:
     """Llama under other names, with one switch for the attention's biases."""
-    return replace(llama(HFConfig(hf, attention_bias=hf.flag("bias", True))), naming="internlm2")
+    spec = llama(HFConfig(hf, attention_bias=hf.flag("bias", True)))
+    spec = spec.with_mixers(qkv_storage="by_kv_head")
+    return replace(spec, renames=tuple(_INTERNLM2_NAMES.items()), native_tokenizer=True)
 
 
 def mixtral(hf: HFConfig) -> ModelSpec:
     """Mistral with experts."""
     hf = HFConfig(_MIXTRAL_DEFAULTS | hf | _NO_LAYER_TYPES)
     spec = mistral(hf)
-    experts = ExpertSpec(*_expert_counts(hf), spec.mlp, normalised=True)
-    return replace(spec, experts=experts, naming="mixtral")
+    experts = ExpertsSpec(*_expert_counts(hf), hf.size("intermediate_size"), normalised=True)
+    spec = spec.with_layers(replace(layer, mlp=experts) for layer in spec.layers)
+    return replace(spec, renames=tuple(_MIXTRAL_NAMES.items()))
 
 
 def qwen2_moe(hf: HFConfig) -> ModelSpec:
     """Qwen2 with experts, and one more that every token uses."""
     hf = HFConfig(_QWEN2_MOE_DEFAULTS | hf)
     spec = _qwen(hf, lambda layer, limit: layer < limit and layer % 2 == 0)
-    attention = replace(spec.attention, qkv_bias=hf.flag("qkv_bias", True), out_bias=False)
-    shared = hf.size("shared_expert_intermediate_size", 5632)
-    return _with_qwen_experts(replace(spec, attention=attention), hf, shared)
+    spec = spec.with_mixers(qkv_bias=hf.flag("qkv_bias", True), out_bias=False)
+    shared = GatedMLPSpec(hf.size("shared_expert_intermediate_size", 5632))
+    return _with_qwen_experts(spec, hf, shared)
 
 
 def qwen3_moe(hf: HFConfig) -> ModelSpec:
     """Qwen3 with experts."""
     hf = HFConfig(_QWEN3_MOE_DEFAULTS | hf | _NO_LAYER_TYPES)
     spec = _qwen(hf, lambda *_: True)
-    attention = replace(spec.attention, qk_norm=True)
-    return _with_qwen_experts(replace(spec, attention=attention), hf)
+    return _with_qwen_experts(spec.with_mixers(qk_norm=True), hf)
 
 
 def gemma3_text(hf: HFConfig) -> ModelSpec:
@@ -165,17 +183,20 @@ def gemma3_text(hf: HFConfig) -> ModelSpec:
         if hf.get(key):
             raise ValueError(f"config.json's {key} is not supported")
     spec = llama(HFConfig(hf | NO_SCALING, hidden_act="silu"))
-    rope, sliding_rope, max_len = read_gemma3_ropes(hf, spec.attention.head_dim, spec.trained_len)
+    rope, sliding_rope, max_len = read_gemma3_ropes(hf, _head_dim(hf), spec.trained_len)
     period, scalar = hf.size("sliding_window_pattern", 6), hf.number("query_pre_attn_scalar", 256)
+    spec = _with_windows(spec, hf, lambda layer: (layer + 1) % period > 0)
+    spec = spec.with_mixers(qk_norm=True, scale=scalar**-0.5).with_mlps(gate="gelu")
+    spec = spec.with_layers(
+        replace(layer, post_norms=True).with_mixer(
+            rope=sliding_rope if layer.cache.window else rope
+        )
+        for layer in spec.layers
+    )
     return replace(
-        _with_windows(spec, hf, lambda layer: (layer + 1) % period > 0),
-        attention=replace(spec.attention, qk_norm=True, scale=scalar**-0.5),
-        rope=rope,
-        sliding_rope=sliding_rope,
+        spec,
         max_len=max_len,
         norm=spec.norm._replace(offset=1),
-        post_norms=True,
-        gate="gelu",
         embedding_gain=spec.hidden**0.5,
         logit_cap=hf.get("final_logit_softcapping") and hf.number("final_logit_softcapping"),
     )
@@ -185,8 +206,9 @@ def phi3(hf: HFConfig) -> ModelSpec:
     """Llama with fused tensors, an optional window, and LongRoPE on all or part of each head."""
     hf = HFConfig(_PHI3_DEFAULTS | hf | _NO_LAYER_TYPES)
     spec = llama(HFConfig(hf | NO_SCALING))
-    rope, max_len = read_phi3_rope(hf, spec.attention.head_dim, spec.trained_len)
-    return replace(_with_windows(spec, hf), rope=rope, max_len=max_len, naming="phi3")
+    rope, max_len = read_phi3_rope(hf, _head_dim(hf), spec.trained_len)
+    spec = spec.with_mixers(rope=rope, qkv_storage="concatenated").with_mlps(fused_gate_up=True)
+    return replace(_with_windows(spec, hf), max_len=max_len)
 
 
 def _refuse_other_networks(hf: HFConfig) -> None:
@@ -203,19 +225,27 @@ def _refuse_other_networks(hf: HFConfig) -> None:
         )
 
 
+def _head_dim(hf: HFConfig) -> int:
+    return hf.size("head_dim", hf.size("hidden_size") // hf.size("num_attention_heads"))
+
+
 def _expert_counts(hf: HFConfig) -> tuple[int, int]:
     count = hf.size("num_local_experts", hf.get("num_experts"))
-    chosen = hf.size("num_experts_per_tok")
-    return count, check_int("config.json's num_experts_per_tok", chosen, 1, count)
+    top_k = hf.size("num_experts_per_tok")
+    return count, check_int("config.json's num_experts_per_tok", top_k, 1, count)
 
 
-def _with_qwen_experts(spec: ModelSpec, hf: HFConfig, shared_width: int = 0) -> ModelSpec:
+def _with_qwen_experts(
+    spec: ModelSpec, hf: HFConfig, shared: GatedMLPSpec | None = None
+) -> ModelSpec:
     width, normalised = hf.size("moe_intermediate_size"), hf.flag("norm_topk_prob")
-    experts = ExpertSpec(*_expert_counts(hf), width, normalised, shared_width)
-    named = check_ids("config.json's mlp_only_layers", hf.get("mlp_only_layers"))
+    experts = ExpertsSpec(*_expert_counts(hf), width, normalised, shared)
+    dense_layers = check_ids("config.json's mlp_only_layers", hf.get("mlp_only_layers"))
     step = hf.size("decoder_sparse_step", 1)
-    dense = tuple(i for i in range(spec.layers) if i in named or (i + 1) % step)
-    return replace(spec, experts=experts, dense_layers=dense)
+    return spec.with_layers(
+        layer if i in dense_layers or (i + 1) % step else replace(layer, mlp=experts)
+        for i, layer in enumerate(spec.layers)
+    )
 
 
 def _qwen(hf: HFConfig, slides: Callable[[int, int], bool] = operator.ge) -> ModelSpec:
@@ -234,11 +264,14 @@ def _with_windows(
     """Layers slide as layer_types says, or else as `slides` does."""
     # Here a null does not mean absent: it turns the window off.
     window = None if hf.get("sliding_window", 4096) is None else hf.size("sliding_window", 4096)
-    layers, kinds = spec.layers, ("full_attention", "sliding_attention")
+    layers, kinds = len(spec.layers), ("full_attention", "sliding_attention")
     types = hf.get("layer_types") or [kinds[slides(i)] for i in range(layers)]
     if not isinstance(types, list) or len(types) != layers or any(t not in kinds for t in types):
         raise ValueError(f"config.json's layer_types must name one of {kinds} for {layers} layers")
-    return replace(spec, windows=tuple(window if t == kinds[1] else None for t in types))
+    return spec.with_layers(
+        layer.with_mixer(window=window if kind == "sliding_attention" else None)
+        for layer, kind in zip(spec.layers, types, strict=True)
+    )
 
 
 FAMILIES = {

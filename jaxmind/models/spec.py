@@ -1,55 +1,76 @@
 """Everything that the decoder needs to know about a model, and nothing about its name."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
 
-from jaxmind.layers.attention import AttentionSpec
-from jaxmind.layers.experts import ExpertSpec
+from jaxmind.layers.decoder_layer import LayerSpec
+from jaxmind.layers.experts import ExpertsSpec
+from jaxmind.layers.formats.base import WeightFormat
+from jaxmind.layers.formats.dense import DENSE
 from jaxmind.layers.norm import NormSpec
 from jaxmind.layers.rope import Rope
-from jaxmind.layers.sharding import round_up
 from jaxmind.models.cache_groups import CacheGroups
-from jaxmind.models.quantization import Quantization, stored_group_size
-from pallas_kernels.gates import Gate
-
-Naming = Literal["llama", "internlm2", "mixtral", "phi3"]
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     vocab: int
     hidden: int
-    mlp: int
-    attention: AttentionSpec
-    windows: tuple[int | None, ...]  # One for each layer; None attends to everything.
-    rope: Rope
+    layers: tuple[LayerSpec, ...]
     trained_len: int
-    max_len: int  # The context, once it is scaled.
+    max_len: int  # The context length, after RoPE scaling.
     norm: NormSpec
-    mlp_bias: bool
-    tied_head: bool
-    gate: Gate = "silu"
-    experts: ExpertSpec | None = None
-    dense_layers: tuple[int, ...] = ()  # These have the plain MLP, even if there are experts.
-    sliding_rope: Rope | None = None  # In place of `rope`, in layers that have a window.
-    post_norms: bool = False  # Whether attention's and the MLP's results are normalised too.
-    embedding_gain: float = 1
+    tied_head: bool = False
+    embedding_gain: float = 1.0
     logit_cap: float | None = None
     logn: bool = False  # Whether queries past `trained_len` are scaled up.
-    naming: Naming = "llama"  # Of the checkpoint's tensors.
-    quantization: Quantization | None = None
+    weight_format: WeightFormat = DENSE
+    # Rules use Llama's tensor names. Each pair is a part of such a name, and this model's for it.
+    renames: tuple[tuple[str, str], ...] = ()
+    native_tokenizer: bool = False  # Whether we read tokenizer.model ourselves.
 
-    @property
-    def layers(self) -> int:
-        return len(self.windows)
+    def __post_init__(self) -> None:
+        if len({layer.rope.length_rule for layer in self.layers} - {None}) > 1:
+            raise ValueError(
+                "layers whose RoPEs depend on the length in different ways are not supported"
+            )
 
-    @property
+    @cached_property
     def cache_groups(self) -> CacheGroups:
-        return CacheGroups.of(self.windows)
+        return CacheGroups.of([layer.cache for layer in self.layers])
 
-    def experts_in(self, layer: int) -> ExpertSpec | None:
-        return None if layer in self.dense_layers else self.experts
+    @property
+    def is_quantized(self) -> bool:
+        return self.weight_format != DENSE
 
-    def padded_mlp(self, tp: int) -> int:
-        """A width that gives each device an equal share, of whole int4 blocks if there are any."""
-        return round_up(self.mlp, tp * (stored_group_size(self.mlp) if self.quantization else 1))
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.mlp, ExpertsSpec) for layer in self.layers)
+
+    def rope_scale(self, length: Any) -> Any:
+        """The `rope_scale` of a sequence of this length, which serves all layers."""
+        return self._length_rope.rope_scale(length)
+
+    @property
+    def rope_switch_len(self) -> int | None:
+        """A sequence that grows past this is computed again, with a new `rope_scale`."""
+        return self._length_rope.switch_len
+
+    def with_layers(self, layers: Iterable[LayerSpec]) -> Self:
+        return replace(self, layers=tuple(layers))
+
+    def with_mixers(self, **changes: Any) -> Self:
+        """Change fields of every layer's mixer."""
+        return self.with_layers(layer.with_mixer(**changes) for layer in self.layers)
+
+    def with_mlps(self, **changes: Any) -> Self:
+        """Change fields of every layer's MLP."""
+        return self.with_layers(layer.with_mlp(**changes) for layer in self.layers)
+
+    @cached_property
+    def _length_rope(self) -> Rope:
+        """A RoPE that depends on the sequence's length, if any does."""
+        ropes = [layer.rope for layer in self.layers]
+        return next((rope for rope in ropes if rope.length_rule), ropes[0])

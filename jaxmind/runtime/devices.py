@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import TP, Placement
 from jaxmind.models.families import overflows_float16
+from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import brief, check_int
 from pallas_kernels.backends import Backend, obstacle
 
@@ -73,17 +74,22 @@ def _chosen_fraction() -> float | None:
 
 
 def choose_placements(
-    config: EngineConfig, hf_config: Mapping[str, Any], head_dim: int
+    config: EngineConfig, hf_config: Mapping[str, Any], spec: ModelSpec
 ) -> list[Placement]:
-    """One for each replica."""
+    """A placement for each replica."""
     start_backend(config.gpu_memory_utilization, preallocate=not config.kvcache_memory_fraction)
     devices = _choose_devices(config)
     dtype = choose_dtype(config.dtype, hf_config, devices[0])
     if dtype == jnp.float16 and overflows_float16(hf_config):
         logger.warning("%s models overflow in float16: use bfloat16", hf_config["model_type"])
-    backend = _choose_backend(config, devices[0], dtype, head_dim)
+    backend = _choose_backend(config, devices[0], dtype)
     groups = np.array(devices).reshape(config.data_parallel_size, -1)
-    return [Placement(Mesh(group, (TP,)), dtype, backend, config.quant_policy) for group in groups]
+    placements = [Placement(Mesh(x, (TP,)), dtype, backend, config.quant_policy) for x in groups]
+    if config.kernel_backend != "auto":
+        for layer in spec.layers:
+            if reason := layer.mixer.choose_kernel(placements[0]).obstacle:
+                raise ValueError(f"kernel_backend={backend!r} cannot run: {reason}; use 'auto'")
+    return placements
 
 
 def on_mesh(mesh: object, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -156,13 +162,11 @@ def _choose_devices(config: EngineConfig) -> list[jax.Device]:
     return [devices[index] for index in indexes]
 
 
-def _choose_backend(
-    config: EngineConfig, device: jax.Device, dtype: jnp.dtype, head_dim: int
-) -> Backend:
+def _choose_backend(config: EngineConfig, device: jax.Device, dtype: jnp.dtype) -> Backend:
     """The fastest that can run, unless the user has named one."""
     asked = config.kernel_backend
     obstacles = {
-        backend: obstacle(backend, device, dtype, head_dim)
+        backend: obstacle(backend, device, dtype)
         for backend in get_args(Backend)
         if asked in ("auto", backend)
     }

@@ -6,7 +6,6 @@ A tensor then travels alone and in pieces, whatever it is fused with.
 
 import logging
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -16,14 +15,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxmind.checkpoint.params import CallerTensors, TensorIndex, TensorTarget
-from jaxmind.checkpoint.rules import Rule, rows_of
-from jaxmind.checkpoint.shard_layout import ShardLayout, ShardLayouts
+from jaxmind.checkpoint.rules import EMBEDDING, ShardLayouts
 from jaxmind.interrupts import uninterrupted
-from jaxmind.layers.int4_linear import Int4Linear
+from jaxmind.layers.formats.base import DeviceWeight
+from jaxmind.layers.formats.dense import DenseWeight
+from jaxmind.layers.rules import Rule, rows_of
+from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.layers.sharding import Placement, zeros_like
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime.devices import own_jax_settings
@@ -43,7 +43,7 @@ class WeightWriter:
 
     def __init__(self, models: list[Decoder], index: TensorIndex) -> None:
         self._models, self.index, first = models, index, models[0]
-        self._layouts = ShardLayouts(first.spec, first.placement)
+        self._layouts = ShardLayouts(first)
         self._routes: dict[object, list[_Route]] = {}
         # A piece exists where it is cut and where it lands, so two make a block.
         self._piece_size = sum(x.size for x in jax.tree.leaves(first.blocks[0])) // 2
@@ -53,9 +53,14 @@ class WeightWriter:
     def check_writable(self, name: str, tensor: Any) -> None:
         if isinstance(tensor, jax.core.Tracer | jax.ShapeDtypeStruct):
             raise ValueError(f"{name} has no values yet: pass real arrays, outside jax.jit")
-        module = self._models[0].module(self.index.targets[name].path.rpartition(".")[0])
-        if name.endswith(".weight") and isinstance(module, Int4Linear):
-            raise ValueError(f"{name} is int4 in this engine, and only dense layers can be updated")
+        if name == self.index.tied_head:  # It has no parameter of its own.
+            return
+        weight = self._models[0].module(self.index.targets[name].path)
+        if isinstance(weight, DeviceWeight) and not isinstance(weight, DenseWeight):
+            raise ValueError(
+                f"{name} is {weight.format_name} in this engine, "
+                "and only dense layers can be updated"
+            )
 
     def write(self, tensors: CallerTensors) -> set[str]:
         """Returns the names that there were. Afterwards nothing refers to the caller's arrays."""
@@ -81,7 +86,7 @@ class WeightWriter:
         columns = self._layouts[target.path].columns if tensor.ndim > 1 else None
         for targets, piece in self._pieces(self._route(target), tensor):
             for model in self._models:
-                param: nnx.Param = model.module(target.path)
+                param = model.dense_param(target.path)
                 with (
                     own_jax_settings(model.placement),
                     uninterrupted(),
@@ -94,7 +99,7 @@ class WeightWriter:
                     self.writes += 1
             self._unawaited += piece.size
             if self._unawaited >= self._piece_size:  # Or pieces would pile up in the queue.
-                jax.block_until_ready([model.module(target.path) for model in self._models])
+                jax.block_until_ready([model.dense_param(target.path) for model in self._models])
                 self._unawaited = 0
 
     def _pieces(self, route: _Route, tensor: Any) -> Iterator[tuple[np.ndarray, Any]]:
@@ -108,15 +113,15 @@ class WeightWriter:
             yield targets, _cut(tensor, sources, width, placement)
 
     def _route(self, target: TensorTarget) -> _Route:
-        # Blocks are alike, but for the two ways in which experts come.
-        key = re.sub(r"\d+", "", target.path), len(target.rule.sources)
+        # The number of sources tells stacked experts from separate ones.
+        key = self._layouts.first_alike(target.path), len(target.rule.sources)
         if key not in self._routes:
             self._routes[key] = _routes(target.rule, self._layouts[target.path])
         return self._routes[key][target.source]
 
     def _is_the_embedding(self, tensor: Any) -> bool:
         model, route = self._models[0], self._route(self.index.targets[self.index.embedding])
-        ours = self._pieces(route, model.embedding.weight.get_value())
+        ours = self._pieces(route, model.dense_param(EMBEDDING).get_value())
         for (_, own), (_, piece) in zip(ours, self._pieces(route, tensor), strict=True):
             with own_jax_settings(model.placement):
                 if not jnp.array_equal(*jax.device_put((own, piece), model.placement.sharding())):

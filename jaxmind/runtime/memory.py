@@ -1,7 +1,6 @@
 """Sizes the KV pool from what is left once the weights are in place."""
 
 import logging
-import math
 import os
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 import jax
 
 from jaxmind.config import EngineConfig
+from jaxmind.layers.sharding import shard_bytes
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime.devices import MAX_FRACTION, allocator_bytes, allocator_fraction
 from jaxmind.scheduling.limits import Limits, capacity
@@ -107,31 +107,14 @@ def count_pages(model: Decoder, config: EngineConfig, max_len: int) -> int:
 
 def workspace_bytes(model: Decoder, config: EngineConfig, max_len: int) -> int:
     """An upper bound on what one device needs besides weights and pool."""
-    spec, tp = model.spec, model.placement.tp
-    layout = spec.attention.layout(tp)
-    qkv = layout.kv_heads * (layout.group + 2) * spec.attention.padded_dim
-    states = 6 + 3 * len(config.hidden_layers)
-    per_token, copies = states * spec.hidden + (3 * spec.mlp + 4 * qkv) // tp, 0
-    if experts := spec.experts:
-        width = experts.padded_width(model.placement) // tp
-        per_token += experts.chosen * 3 * (spec.hidden + width) + 8 * experts.count
-        per_token += 3 * experts.shared_width // tp
-        if model.placement.backend == "xla" or model.layers_without_kernels():
-            copies = 2 * experts.count * 3 * width * spec.hidden  # One for each tile.
-    per_token, copies = (n * model.placement.dtype.itemsize for n in (per_token, copies))
+    spec, layers = model.spec, model.workspace()
+    hidden_states = 6 + 3 * len(config.hidden_layers)
+    values_per_token = hidden_states * spec.hidden + layers.values_per_token
+    per_token = values_per_token * model.placement.dtype.itemsize
+    # The sampler's copies of the logits, and the slot's history and constraints, in 32 bits.
     per_slot = 4 * (6 * spec.vocab + 6 * max_len + 2**14)
-    # A large batch dequantizes one layer at a time.
-    packed = max((shard_bytes(x.codes.get_value()) for x in model.packed_layers()), default=0)
-    steady = 8 * packed + copies + _GIB // 2
-    return config.max_num_batched_tokens * per_token + config.slots * per_slot + steady
-
-
-def shard_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:
-    return (
-        math.prod(array.sharding.shard_shape(array.shape))
-        * jax.dtypes.itemsize_bits(array.dtype)
-        // 8
-    )
+    fixed = layers.scratch_bytes + _GIB // 2
+    return config.max_num_batched_tokens * per_token + config.slots * per_slot + fixed
 
 
 def _capacity(model: Decoder, config: EngineConfig, pages: int) -> int:

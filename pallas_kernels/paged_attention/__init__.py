@@ -14,6 +14,7 @@ __all__ = [
     "QuantizedCache",
     "Tiles",
     "cache_shapes",
+    "kernels_take",
     "paged_attention",
     "plan_decode",
     "plan_ragged",
@@ -53,3 +54,8 @@ def paged_attention(
     # Imported on use: Mosaic GPU is slow to load, and differs on the oldest JAX that we support.
     module = importlib.import_module(f"{__name__}.{backend}")
     return module.paged_attention(q, cache, tiles, window=window, scale=scale or q.shape[2] ** -0.5)
+
+
+def kernels_take(head_dim: int) -> bool:
+    """Whether the GPU kernels, here and in prepare_qkv, take heads of this size."""
+    return head_dim in (64, 128, 256)

@@ -9,13 +9,12 @@ from safetensors.numpy import load_file, save_file
 from jaxmind import LLM, Engine
 from jaxmind.checkpoint.dummy import declared_decoder
 from jaxmind.checkpoint.finding import find_model
-from jaxmind.checkpoint.int4_formats import PackedLayer
 from jaxmind.checkpoint.loader import open_checkpoint
 from jaxmind.config import EngineConfig
-from jaxmind.layers.sharding import Placement
+from jaxmind.layers.formats.int4.config import Int4Config
+from jaxmind.layers.formats.int4.packed import PackedLayer
+from jaxmind.layers.sharding import Placement, shard_bytes
 from jaxmind.models.families import read_spec
-from jaxmind.models.quantization import Quantization
-from jaxmind.runtime.memory import shard_bytes
 from tests.support.checkpoints import SMALL, random_prompts, shipped_spec
 from tests.support.quantized import (
     AWQ_ORDER,
@@ -81,17 +80,17 @@ def test_the_worked_words():
 
     ones = np.ones((1, 8), np.float16)
     found = decode(
-        Quantization("awq"), qweight=full((8, 1), -2042464975), qzeros=full((1, 1), 0), scales=ones
+        Int4Config("awq"), qweight=full((8, 1), -2042464975), qzeros=full((1, 1), 0), scales=ones
     )
     assert found[:, 0].tolist() == list(ramp)
     for word, zeros in ((2004318071, [8] * 8), (1145324607, borrowing)):
-        v1 = Quantization("gptq", zeros_less_one=True)
+        v1 = Int4Config("gptq", zeros_less_one=True)
         found = decode(
             v1, qweight=full((1, 8), -2023406815), qzeros=full((1, 1), word), scales=ones
         )
         assert found.tolist() == [[value - zero for value in ramp] for zero in zeros]
     found = decode(
-        Quantization("compressed-tensors"),
+        Int4Config("compressed-tensors"),
         weight_packed=full((8, 1), -72775872),
         weight_scale=ones.T,
     )

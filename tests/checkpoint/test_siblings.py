@@ -58,7 +58,9 @@ def assert_loads_what_transformers_loads(name, folder):
     expected = AutoModelForCausalLM.from_pretrained(folder).model
     ours = LLM(name, **SMALL)._client.cores[0].runner.model
     np.testing.assert_array_equal(ours.norm.scale[...], expected.norm.weight.detach())
-    np.testing.assert_array_equal(ours.embedding.weight[...], expected.embed_tokens.weight.detach())
+    np.testing.assert_array_equal(
+        ours.embedding.weight.array[...], expected.embed_tokens.weight.detach()
+    )
 
 
 def tuned(checkpoint):

@@ -8,8 +8,8 @@ import pytest
 
 from jaxmind import LLM, SamplingParams
 from jaxmind.checkpoint import converted
-from jaxmind.checkpoint.quantize import quantize
 from jaxmind.cli import main
+from jaxmind.layers.formats.int4.rounding import quantize
 from tests.support.checkpoints import SMALL, random_prompts
 from tests.support.quantized import SHAPE, gptq, pack_checkpoint
 from tests.support.turbomind import run, start

@@ -61,7 +61,8 @@ def test_layer_types_in_a_family_that_has_none(tiny, tmp_path):
     assert_equals_transformers(checkpoint.config, checkpoint)
     for family in ("phi3", "qwen3_moe"):
         config = SHAPE | {"model_type": family, "use_sliding_window": True, "sliding_window": 9}
-        assert read_spec(config | {"layer_types": KINDS}).windows == (9, 9)
+        spec = read_spec(config | {"layer_types": KINDS})
+        assert [layer.cache.window for layer in spec.layers] == [9, 9]
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma3_text"])

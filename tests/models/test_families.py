@@ -11,6 +11,10 @@ from tests.support.checkpoints import SHAPE
 LLAMA = SHAPE | {"model_type": "llama"}
 
 
+def windows(spec):
+    return tuple(layer.cache.window for layer in spec.layers)
+
+
 @pytest.mark.parametrize(
     "spelling",
     [
@@ -25,7 +29,7 @@ LLAMA = SHAPE | {"model_type": "llama"}
 )
 def test_rope_spellings(spelling):
     spec = read_spec(LLAMA | spelling)
-    np.testing.assert_allclose(spec.rope.frequencies(), 1e6 ** (-np.arange(8) / 8) / 2)
+    np.testing.assert_allclose(spec.layers[0].rope.frequencies(), 1e6 ** (-np.arange(8) / 8) / 2)
     assert spec.max_len == 512
 
 
@@ -50,7 +54,7 @@ def test_yarn_options_equal_transformers(extra):
     }
     config = LlamaConfig(max_position_embeddings=8192, rope_parameters=rope | extra)
     frequencies, gain = ROPE_INIT_FUNCTIONS["yarn"](config)
-    ours = read_spec(json.loads(config.to_json_string())).rope
+    ours = read_spec(json.loads(config.to_json_string())).layers[0].rope
     np.testing.assert_allclose(ours.frequencies(), frequencies, rtol=1e-5)
     assert ours.gain == pytest.approx(gain)
 
@@ -91,12 +95,12 @@ def test_defaults_and_former_spellings_mean_what_they_do_to_transformers(config)
 
 
 @pytest.mark.parametrize(("layers", "empty"), [(18, 0), (26, 2), (34, 1), (48, 0), (62, 4)])
-def test_gemmas_layers_share_arrays_with_few_empty_seats(layers, empty):
+def test_gemmas_layers_share_arrays_with_little_waste(layers, empty):
     spec = read_spec(LLAMA | {"model_type": "gemma3_text", "num_hidden_layers": layers})
     shared = spec.cache_groups
-    assert len(shared.windows) * shared.arrays == layers + empty
+    assert len(shared.windows) * len(shared.arrays) == layers + empty
     assert len(set(shared.indexes)) == layers
-    assert tuple(shared.windows[seat.group] for seat in shared.indexes) == spec.windows
+    assert tuple(shared.windows[index.group] for index in shared.indexes) == windows(spec)
 
 
 @pytest.mark.parametrize(
@@ -128,19 +132,21 @@ def test_gemmas_layers_share_arrays_with_few_empty_seats(layers, empty):
     ],
 )
 def test_overrides_reach_either_of_gemmas_ropes(stored, changes, full, sliding):
-    spec = read_spec(overridden(SHAPE | {"model_type": "gemma3_text"} | stored, changes))
-    assert (spec.rope, spec.sliding_rope, spec.max_len) == (full, Rope(16, sliding), 256)
+    config = SHAPE | {"model_type": "gemma3_text", "sliding_window_pattern": 2}
+    spec = read_spec(overridden(config | stored, changes))
+    assert [layer.rope for layer in spec.layers] == [Rope(16, sliding), full]
+    assert spec.max_len == 256
 
 
 def test_windows():
-    assert read_spec(LLAMA | {"model_type": "mistral"}).windows == (4096, 4096)
-    assert read_spec(LLAMA | {"model_type": "mistral", "sliding_window": None}).windows == (
+    assert windows(read_spec(LLAMA | {"model_type": "mistral"})) == (4096, 4096)
+    assert windows(read_spec(LLAMA | {"model_type": "mistral", "sliding_window": None})) == (
         None,
         None,
     )
     qwen = LLAMA | {"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 1}
-    assert read_spec(qwen).windows == (None, None)
-    assert read_spec(qwen | {"use_sliding_window": True}).windows == (None, 8)
+    assert windows(read_spec(qwen)) == (None, None)
+    assert windows(read_spec(qwen | {"use_sliding_window": True})) == (None, 8)
 
 
 @pytest.mark.parametrize(
@@ -190,5 +196,5 @@ def test_refusals(change, message):
 )
 def test_overrides_reach_rope_in_any_spelling(stored, changes, expected, caplog):
     config = overridden(SHAPE | {"model_type": "llama"} | stored, changes | {"hiden_size": 1})
-    assert read_spec(config).rope == expected
+    assert read_spec(config).layers[0].rope == expected
     assert [record.args for record in caplog.records] == [("hiden_size",)]

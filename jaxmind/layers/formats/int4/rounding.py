@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmind.checkpoint.int4 import Int4Matrix
-from jaxmind.models.quantization import stored_group_size
+from jaxmind.layers.formats.int4.config import stored_group_size
+from jaxmind.layers.formats.int4.host import Int4Matrix
 from pallas_kernels.nibbles import pack_nibbles
 
 _SHRINKS = np.linspace(1, 0.8, 11)  # Shares of a group's range to try; the rest is clipped.

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmind.checkpoint.int4 import Int4Matrix
-from jaxmind.checkpoint.rules import Shape
-from jaxmind.models.quantization import Quantization, stored_group_size
+from jaxmind.layers.formats.base import StoredWeight
+from jaxmind.layers.formats.int4.config import Int4Config, stored_group_size
+from jaxmind.layers.formats.int4.host import Int4Matrix
+from jaxmind.layers.rules import Shape
 from pallas_kernels.nibbles import pack_nibbles, unpack_nibbles
 
 logger = logging.getLogger(__name__)
@@ -31,11 +32,11 @@ _PLAIN = _Names("qweight", "scales", "qzeros", "g_idx")
 _COMPRESSED = _Names("weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx")
 
 
-class PackedLayer:
+class PackedLayer(StoredWeight):
     """One layer's tensors. Their names and shapes are known before any is read."""
 
     def __init__(
-        self, declared: Quantization, layer: str, shape: Shape, found: Mapping[str, Shape]
+        self, declared: Int4Config, layer: str, shape: Shape, found: Mapping[str, Shape]
     ) -> None:
         self._declared, self._layer, (self._outputs, self._inputs) = declared, layer, shape
         self._names = names = _names(declared, layer)
@@ -56,7 +57,7 @@ class PackedLayer:
         needed |= {names.zeros} if not compressed or declared.symmetric is False else set()
         needed |= {names.groups} if declared.reordered else set()
         self.shapes = {name: every[name] for name in every if name in needed or name in found}
-        self.integers = self.shapes.keys() - {names.scales}
+        self.kinds = dict.fromkeys(self.shapes, "integers") | {names.scales: "floats"}
 
     def decode(self, tensors: Mapping[str, np.ndarray]) -> Int4Matrix:
         names, method = self._names, self._declared.method
@@ -74,7 +75,8 @@ class PackedLayer:
         if zeros is None:
             zeros = np.full(scales.shape, 8, np.uint8)
         else:
-            # GPTQ's first format takes one off the whole word, so a zero of 0 has borrowed.
+            # GPTQ's first format subtracts 0x11111111 from the whole word, so a zero of 0 borrows
+            # from its neighbour. Adding to the whole word undoes that.
             zeros = zeros.view(np.uint32) + np.uint32(0x11111111 * self._declared.zeros_less_one)
             zeros = _unpack_rows(zeros, nibbles)[: self._outputs]
             self._check_symmetry(zeros)
@@ -82,10 +84,10 @@ class PackedLayer:
         order = self._order(tensors.get(names.groups))
         if order is not None:
             codes = pack_nibbles(unpack_nibbles(codes)[:, order])
-        # Equal blocks, even if the last group is short or a group spans the row.
-        block = stored_group_size(self._inputs, self._group)
-        group_of_block = np.arange(0, self._inputs, block) // self._group
-        return Int4Matrix(codes, scales[:, group_of_block], zeros[:, group_of_block], order)
+        # Our groups are all of one size, even if the checkpoint's last is short or spans the row.
+        group_starts = np.arange(0, self._inputs, stored_group_size(self._inputs, self._group))
+        source_group = group_starts // self._group
+        return Int4Matrix(codes, scales[:, source_group], zeros[:, source_group], order)
 
     def _find_group(self, scales: Shape, axis: int) -> int:
         if self._inputs % 2:
@@ -125,11 +127,11 @@ class PackedLayer:
             )
 
 
-def is_packed(declared: Quantization, layer: str, found: Mapping[str, Shape]) -> bool:
+def is_packed(declared: Int4Config, layer: str, found: Mapping[str, Shape]) -> bool:
     return _names(declared, layer).codes in found
 
 
-def _names(declared: Quantization, layer: str) -> _Names:
+def _names(declared: Int4Config, layer: str) -> _Names:
     names = _COMPRESSED if declared.method == "compressed-tensors" else _PLAIN
     return _Names(*(f"{layer}.{name}" for name in names))
 

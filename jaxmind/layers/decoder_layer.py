@@ -1,0 +1,96 @@
+"""One layer of a decoder: a mixer and an MLP, each with its norms and a residual connection."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxmind.layers.cache_spec import CacheSpec
+from jaxmind.layers.norm import RMSNorm
+from jaxmind.layers.rope import Rope
+from jaxmind.layers.rules import Rule, Rules, nested
+from jaxmind.layers.shard_layout import ShardLayout
+from jaxmind.layers.sublayer import MLP, BuildContext, Mixer, MixerSpec, MLPSpec, Workspace
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    mixer: MixerSpec
+    mlp: MLPSpec
+    post_norms: bool = False  # Whether the mixer's and the MLP's outputs are normalised too.
+
+    @property
+    def rope(self) -> Rope:
+        return self.mixer.rope
+
+    @property
+    def cache(self) -> CacheSpec:
+        return self.mixer.cache
+
+    def with_mixer(self, **changes: Any) -> Self:
+        return replace(self, mixer=replace(self.mixer, **changes))
+
+    def with_mlp(self, **changes: Any) -> Self:
+        return replace(self, mlp=replace(self.mlp, **changes))
+
+    def rules(self, hidden: int, *, stacked: bool) -> Rules:
+        for part in (self.mixer, self.mlp):
+            yield from nested(part.rules(hidden, stacked=stacked), part.path, part.source)
+        norms = {"attention_norm": "input", "mlp_norm": "post_attention"}
+        if self.post_norms:
+            norms |= {
+                "attention_post_norm": "post_attention",
+                "mlp_norm": "pre_feedforward",
+                "mlp_post_norm": "post_feedforward",
+            }
+        for path, name in norms.items():
+            yield f"{path}.scale", Rule({f"{name}_layernorm.weight": (hidden,)})
+
+
+class DecoderLayer(nnx.Module):
+    """It does not know its place in the model, so layers that are alike are traced once."""
+
+    def __init__(self, spec: LayerSpec, context: BuildContext) -> None:
+        self.spec = spec
+        for part in (spec.mixer, spec.mlp):
+            setattr(self, part.path, part.build(context))
+        norm = partial(RMSNorm, context.norm, context.placement, hidden=context.hidden)
+        self.attention_norm, self.mlp_norm = norm(), norm()
+        if spec.post_norms:
+            self.attention_post_norm, self.mlp_post_norm = norm(), norm()
+
+    @property
+    def mixer(self) -> Mixer:
+        return getattr(self, self.spec.mixer.path)
+
+    @property
+    def feed_forward(self) -> MLP:
+        return getattr(self, self.spec.mlp.path)
+
+    def __call__(
+        self, x: Float[Array, "tokens hidden"], cache: Any, metadata: Any
+    ) -> tuple[Float[Array, "tokens hidden"], Any]:
+        mixer, mlp = self.mixer, self.feed_forward
+        if not self.spec.post_norms:  # A sublayer's last matmul can then add the residual.
+            x, cache = mixer(self.attention_norm(x), cache, metadata, residual=x)
+            return mlp(self.mlp_norm(x), residual=x), cache
+        y, cache = mixer(self.attention_norm(x), cache, metadata, residual=None)
+        x += self.attention_post_norm(y).value()
+        return x + self.mlp_post_norm(mlp(self.mlp_norm(x), residual=None)).value(), cache
+
+    def shard_layouts(self) -> dict[str, ShardLayout]:
+        parts = {self.spec.mixer.path: self.mixer, self.spec.mlp.path: self.feed_forward}
+        return {
+            f"{name}.{path}": layout
+            for name, part in parts.items()
+            for path, layout in part.shard_layouts().items()
+        }
+
+    def workspace(self) -> Workspace:
+        mixer, mlp = self.mixer.workspace(), self.feed_forward.workspace()
+        return Workspace(
+            mixer.values_per_token + mlp.values_per_token,
+            max(mixer.scratch_bytes, mlp.scratch_bytes),
+        )

@@ -1,0 +1,186 @@
+"""What a weight format provides. A matrix has three forms:
+
+    StoredWeight --decode--> HostWeight --to_device--> DeviceWeight
+
+A `WeightFormat` holds what the config declares, and can make each of them. Every matrix is outputs
+by inputs, and the experts of a layer lie one below another in one matrix.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int32
+
+from jaxmind.layers.kernel_policy import KernelChoice
+from jaxmind.layers.norm import Normed
+from jaxmind.layers.rules import Rule, Shape
+from jaxmind.layers.shard_layout import ShardLayout
+from jaxmind.layers.sharding import Placement
+from pallas_kernels.gates import Gate, apply_gate
+
+
+@dataclass(frozen=True)
+class MatrixSpec:
+    """The matrix that a layer needs, in any format."""
+
+    placement: Placement
+    axes: tuple[str, str]  # The logical axes of the outputs and of the inputs.
+    shape: tuple[int, int]  # Padded, so that the devices can share it evenly.
+    experts: int = 0  # 0 for a linear layer.
+    parts: int = 1  # Of each expert: 2 for a gate and what it gates.
+
+    @classmethod
+    def of(cls, placement: Placement, **outputs_then_inputs: int) -> Self:
+        out_axis, in_axis = outputs_then_inputs
+        outputs, inputs = placement.padded_shape(**outputs_then_inputs)
+        return cls(placement, (out_axis, in_axis), (outputs, inputs))
+
+    @property
+    def local_shape(self) -> tuple[int, int]:
+        """What one device holds."""
+        (out_axis, in_axis), (outputs, inputs) = self.axes, self.shape
+        return outputs // self.placement.shards(out_axis), inputs // self.placement.shards(in_axis)
+
+
+class Epilogue(NamedTuple):
+    """The small operations after a matmul, in their order. A kernel may take them over."""
+
+    bias: Float[Array, " outputs"] | None
+    gate: Gate | None  # Each device's outputs are its share of the gate, then of what that gates.
+    residual: Float[Array, "tokens results"] | None
+
+    def apply(self, y: Float[Array, "tokens outputs"], tp: int) -> Float[Array, "tokens results"]:
+        if self.bias is not None:
+            y += self.bias
+        if self.gate:
+            parts = jnp.split(y.reshape(len(y), tp, -1), 2, axis=2)
+            y = apply_gate(self.gate, *parts).reshape(len(y), -1)
+        return y if self.residual is None else self.residual + y
+
+
+class DeviceWeight(nnx.Module):
+    """A matrix as parameters on the devices. They are abstract until they are filled."""
+
+    format_name: ClassVar[str]
+    matrix: MatrixSpec
+    kernel: KernelChoice
+
+    @abstractmethod
+    def matmul(
+        self, x: Float[Array, "tokens inputs"] | Normed, dtype: DTypeLike | None, epilogue: Epilogue
+    ) -> Float[Array, "tokens results"]:
+        """A linear layer, over all devices. The result is in `dtype`, or else in that of `x`."""
+
+    @abstractmethod
+    def operands(self) -> tuple[Any, Any]:
+        """The arrays that a kernel reads, and a tree of their PartitionSpecs, for `shard_map`."""
+
+    def grouped_matmul(
+        self, x: Float[Array, "tiles size inputs"], operands: Any, expert: Int32[Array, " tiles"]
+    ) -> Float[Array, "tiles size outputs"]:
+        """Each tile times its expert, on one device, given that device's shards of `operands`.
+        Only a format that `takes_experts` has this."""
+        raise NotImplementedError
+
+    @property
+    @abstractmethod
+    def scratch_bytes(self) -> int:
+        """The most that a multiplication needs on one device for copies of the weights."""
+
+    @staticmethod
+    @abstractmethod
+    def random_param(name: str, key: Array, like: jax.ShapeDtypeStruct) -> Array:
+        """Plausible values for the parameter of this name."""
+
+
+class HostWeight(ABC):
+    """A matrix in NumPy, in one form for its format, however the checkpoint packed it."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> Shape: ...
+
+    @abstractmethod
+    def dequantize(self) -> np.ndarray: ...
+
+    @classmethod
+    @abstractmethod
+    def fuse(cls, parts: Sequence[Any], combine: Callable[..., Any]) -> Self | None:
+        """Apply a rule to parts of this class. None if they cannot share one matrix."""
+
+    @abstractmethod
+    def rearrange(self, layout: ShardLayout) -> Self: ...
+
+    @abstractmethod
+    def to_device(self, matrix: MatrixSpec) -> DeviceWeight: ...
+
+    @abstractmethod
+    def to_tree(self) -> np.ndarray | dict[str, np.ndarray]:
+        """What a converted checkpoint stores."""
+
+
+class StoredWeight(ABC):
+    """The tensors of a checkpoint that hold one matrix, known before any of them is read."""
+
+    shapes: dict[str, Shape]
+    kinds: dict[str, str]  # "floats" or "integers", for each tensor.
+
+    @abstractmethod
+    def decode(self, tensors: Mapping[str, np.ndarray]) -> HostWeight: ...
+
+
+@dataclass(frozen=True)
+class WeightFormat(ABC):
+    """The format that a config declares. A checkpoint may leave any of its matrices dense."""
+
+    name: ClassVar[str]
+    takes_experts: ClassVar[bool]
+
+    @abstractmethod
+    def declare(self, matrix: MatrixSpec, rule: Rule) -> DeviceWeight:
+        """The abstract weight that the config implies, for when no checkpoint has been read."""
+
+    @abstractmethod
+    def find(self, name: str, shape: Shape, found: Mapping[str, Shape]) -> StoredWeight | None:
+        """Which of the `found` tensors hold, in this format, the matrix of this name and shape."""
+
+    @abstractmethod
+    def quantize(self, path: str, weight: np.ndarray) -> HostWeight:
+        """`path` names the parameter in messages."""
+
+    @abstractmethod
+    def from_tree(self, tree: Any) -> HostWeight:
+        """The inverse of `HostWeight.to_tree`."""
+
+    @abstractmethod
+    def input_multiple(self, inputs: int) -> int:
+        """Each device's share of a matrix's `inputs` should be a multiple of this."""
+
+    @abstractmethod
+    def bytes_per_weight(self, itemsize: int) -> float:
+        """Scales included, in a model whose floats take `itemsize` bytes."""
+
+
+@dataclass(frozen=True)
+class QuantizedFormat(WeightFormat):
+    """A format that a quantization_config, or a user, can ask for."""
+
+    quant_methods: ClassVar[tuple[str, ...]]
+    tensor_suffixes: ClassVar[tuple[str, ...]]  # Tensors with such names give the format away.
+
+    @classmethod
+    @abstractmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self | None:
+        """Read a quantization_config. None if it describes another format."""
+
+    @classmethod
+    @abstractmethod
+    def own_config(cls, group_size: int | None) -> dict[str, Any]:
+        """The quantization_config of weights that we quantize ourselves."""

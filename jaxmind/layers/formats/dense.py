@@ -1,0 +1,165 @@
+"""Unquantized weights, in the model's dtype."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import optimization_barrier as barrier
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from jaxmind.layers import kernel_policy
+from jaxmind.layers.formats.base import (
+    DeviceWeight,
+    Epilogue,
+    HostWeight,
+    MatrixSpec,
+    StoredWeight,
+    WeightFormat,
+)
+from jaxmind.layers.norm import Normed
+from jaxmind.layers.rules import Rule, Shape
+from jaxmind.layers.shard_layout import ShardLayout
+from jaxmind.layers.sharding import fill_param, partition
+from pallas_kernels.grouped_matmul import grouped_matmul
+
+
+class DenseWeight(DeviceWeight):
+    """Always of rank 2, since XLA on a CPU would transpose a higher rank on every step."""
+
+    format_name = "dense"
+
+    def __init__(self, matrix: MatrixSpec) -> None:
+        self.matrix, placement = matrix, matrix.placement
+        self.array = placement.param(**dict(zip(matrix.axes, matrix.shape, strict=True)))
+        if matrix.experts:
+            outputs, inputs = matrix.local_shape
+            rows = outputs // matrix.experts
+            self.kernel = kernel_policy.grouped_matmul_kernel(placement, rows, inputs)
+        else:  # XLA's own matmul is fast at any shape.
+            self.kernel = kernel_policy.KernelChoice(placement.backend)
+
+    def matmul(self, x: Array | Normed, dtype: DTypeLike | None, epilogue: Epilogue) -> Array:
+        placement, rows = self.matrix.placement, len(x.x if isinstance(x, Normed) else x)
+        # The matvec kernel can add a bias only after its gate.
+        has_gated_bias = epilogue.gate and epilogue.bias is not None
+        if kernel_policy.uses_matvec(placement, rows, *self.matrix.shape) and not has_gated_bias:
+            return self._matvec(x, dtype, epilogue)
+        y = self._einsum(x.value() if isinstance(x, Normed) else x, dtype)
+        return epilogue.apply(y, placement.tp)
+
+    def operands(self) -> tuple[Any, Any]:
+        return self.array[...], partition(*self.matrix.axes)
+
+    def grouped_matmul(self, x: Array, operands: Any, expert: Array) -> Array:
+        weights = operands.reshape(self.matrix.experts, self.matrix.parts, -1, operands.shape[1])
+        return grouped_matmul(x, weights, expert, backend=self.kernel.backend)
+
+    @property
+    def scratch_bytes(self) -> int:
+        if not self.matrix.experts or self.kernel.backend != "xla":
+            return 0
+        # XLA copies an expert's weights for each tile, and there are up to two tiles an expert.
+        return 2 * math.prod(self.matrix.local_shape) * self.matrix.placement.dtype.itemsize
+
+    @staticmethod
+    def random_param(name: str, key: Array, like: jax.ShapeDtypeStruct) -> Array:
+        """Also serves the parameters outside matrices. A norm's is called `scale`."""
+        low, high = (0.965, 1.035) if name == "scale" else (-0.035, 0.035)
+        return jax.random.uniform(key, like.shape, jnp.float32, low, high).astype(like.dtype)
+
+    def _einsum(self, x: Array, dtype: DTypeLike | None) -> Array:
+        # Left alone, a GPU would multiply float32 in TF32.
+        precision = "highest" if x.dtype == jnp.float32 else None
+        product = partial(jnp.einsum, precision=precision, preferred_element_type=dtype)
+        if kernel_policy.puts_weight_first(self.matrix.placement, len(x)):
+            # The barriers stop XLA from swapping the operands back.
+            return barrier(product("oi,it->ot", self.array[...], barrier(x.T))).T
+        return product("ti,oi->to", x, self.array[...])
+
+    def _matvec(self, x: Array | Normed, dtype: DTypeLike | None, epilogue: Epilogue) -> Array:
+        from pallas_kernels.matvec import matvec  # Mosaic GPU is slow to import.
+
+        rows, scale, eps = x if isinstance(x, Normed) else (x, None, 0.0)
+        bias, gate, residual = epilogue
+        addend = None if residual is None else residual[0]
+        if bias is not None:
+            addend = bias if addend is None else addend + bias
+        parts = self.array[...].reshape(2 if gate else 1, -1, self.matrix.shape[1])
+        dtype = dtype or rows.dtype
+        y = matvec(rows[0], parts, dtype, norm_scale=scale, norm_eps=eps, gate=gate, addend=addend)
+        return y[None]
+
+
+@dataclass(frozen=True)
+class DenseArray(HostWeight):
+    """Any unquantized parameter, be it a matrix, a bias or a norm's scales."""
+
+    array: np.ndarray
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+    def dequantize(self) -> np.ndarray:
+        return self.array
+
+    @classmethod
+    def fuse(cls, parts: Sequence[HostWeight], combine: Callable[..., Any]) -> Self:
+        """The parts may be of any format."""
+        arrays = [part.dequantize() for part in parts]
+        if len({array.dtype for array in arrays}) > 1:
+            arrays = [array.astype(np.float32) for array in arrays]
+        return cls(combine(*arrays))
+
+    def rearrange(self, layout: ShardLayout) -> "DenseArray":
+        return DenseArray(layout.apply(self.array))
+
+    def to_device(self, matrix: MatrixSpec) -> DenseWeight:
+        weight = DenseWeight(matrix)
+        fill_param(weight.array, self.array)
+        return weight
+
+    def to_tree(self) -> np.ndarray:
+        return self.array
+
+
+class DenseTensor(StoredWeight):
+    def __init__(self, name: str, shape: Shape) -> None:
+        self.shapes, self.kinds = {name: shape}, {name: "floats"}
+
+    def decode(self, tensors: Mapping[str, np.ndarray]) -> DenseArray:
+        [array] = tensors.values()
+        return DenseArray(array)
+
+
+@dataclass(frozen=True)
+class DenseFormat(WeightFormat):
+    name = DenseWeight.format_name
+    takes_experts = True
+
+    def declare(self, matrix: MatrixSpec, rule: Rule) -> DenseWeight:
+        return DenseWeight(matrix)
+
+    def find(self, name: str, shape: Shape, found: Mapping[str, Shape]) -> DenseTensor | None:
+        return DenseTensor(name, shape) if name in found else None
+
+    def quantize(self, path: str, weight: np.ndarray) -> DenseArray:
+        return DenseArray(weight)
+
+    def from_tree(self, tree: Any) -> DenseArray:
+        return DenseArray(tree)
+
+    def input_multiple(self, inputs: int) -> int:
+        return 1
+
+    def bytes_per_weight(self, itemsize: int) -> float:
+        return float(itemsize)
+
+
+DENSE = DenseFormat()

@@ -1,0 +1,84 @@
+"""An int4 matrix on the devices. It stays packed, and is dequantized as it is multiplied."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from jaxmind.layers.formats.base import DeviceWeight, Epilogue, MatrixSpec
+from jaxmind.layers.kernel_policy import choose_kernel
+from jaxmind.layers.norm import Normed
+from jaxmind.layers.sharding import TP, is_sharded, partition, round_up, shard_bytes
+from pallas_kernels.int4_matmul import Int4Weights, codes_dtype, int4_matmul, kernels_take
+
+
+class Int4Weight(DeviceWeight):
+    """Groups shrink, if they must, so that none spans two devices.
+
+    If the checkpoint has `reordered` its inputs, the columns are sorted by group, and `order`
+    gathers the activations to match.
+    """
+
+    format_name = "int4"
+
+    def __init__(self, matrix: MatrixSpec, group_size: int, *, reordered: bool) -> None:
+        self.matrix, placement = matrix, matrix.placement
+        (out_axis, in_axis), (outputs, inputs) = matrix.axes, matrix.shape
+        shards = placement.shards(in_axis)
+        if reordered:
+            inputs = round_up(inputs, group_size * shards)
+        self.group_size = group_size = math.gcd(group_size, inputs // shards)
+        local = {
+            "outputs": matrix.local_shape[0],
+            "inputs": inputs // shards,
+            "group_size": group_size,
+        }
+        self.kernel = choose_kernel(placement, "int4 matmul", kernels_take, **local)
+        dtype = codes_dtype(self.kernel.backend, **local)
+        words, groups = inputs // (2 * dtype.itemsize), inputs // group_size
+        self.codes = placement.param(dtype, **{out_axis: outputs, in_axis: words})
+        self.scales = placement.param(**{in_axis: groups, out_axis: outputs})
+        self.zeros = placement.param(**{in_axis: groups, out_axis: outputs})
+        self.order = placement.param(jnp.int32, columns=inputs) if reordered else None
+
+    def matmul(self, x: Array | Normed, dtype: DTypeLike | None, epilogue: Epilogue) -> Array:
+        placement, (out_axis, in_axis) = self.matrix.placement, self.matrix.axes
+        rows = x.value() if isinstance(x, Normed) else x
+        if self.order is not None:
+            rows = rows.at[:, self.order[...]].get(mode="promise_in_bounds")
+        operands, partitions = self.operands()
+        y = placement.on_each_device(
+            self._multiply_locally,
+            (partition("tokens", in_axis), partitions),
+            partition("tokens", out_axis),
+        )(rows, operands)
+        return epilogue.apply(y.astype(dtype or rows.dtype), placement.tp)
+
+    def operands(self) -> tuple[Any, Any]:
+        out_axis, in_axis = self.matrix.axes
+        by_group = partition(in_axis, out_axis)
+        arrays = self.codes[...], self.scales[...], self.zeros[...]
+        return arrays, (partition(out_axis, in_axis), by_group, by_group)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """A large batch dequantizes the matrix first. This is its size in float32."""
+        return 8 * shard_bytes(self.codes.get_value())
+
+    @staticmethod
+    def random_param(name: str, key: Array, like: jax.ShapeDtypeStruct) -> Array:
+        match name:
+            case "codes":
+                return jax.random.bits(key, like.shape, like.dtype)
+            case "zeros":
+                return jax.random.randint(key, like.shape, 7, 9).astype(like.dtype)
+            case "order":
+                return jnp.arange(like.shape[0], dtype=like.dtype)[::-1]
+        return jax.random.uniform(key, like.shape, jnp.float32, 0.003, 0.005).astype(like.dtype)
+
+    def _multiply_locally(self, x: Array, operands: tuple[Array, ...]) -> Array:
+        y = int4_matmul(x, Int4Weights(*operands), backend=self.kernel.backend)
+        return jax.lax.psum(y, TP) if is_sharded(self.matrix.axes[1]) else y

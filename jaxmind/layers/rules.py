@@ -1,0 +1,72 @@
+"""Rules say which Hugging Face tensors make up a parameter, as one device holds it.
+
+A rule renames and fuses. A `ShardLayout` then arranges the result for several devices.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Rule:
+    sources: dict[str, Shape]
+    # Takes the sources in order, as NumPy or JAX arrays. It may only move rows, because it is also
+    # applied to packed weights and to row numbers.
+    combine: Callable[..., Any] = lambda tensor: tensor
+    quantizable: bool = False  # Whether the parameter is the weight of a matmul.
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the result, found by combining one column of each source."""
+        shapes = list(self.sources.values())
+        column = self.combine(*(np.empty(rows_of(shape), bool) for shape in shapes))
+        return column.shape + shapes[0][len(rows_of(shapes[0])) :]
+
+    def renamed(self, rename: Callable[[str], str]) -> "Rule":
+        return replace(self, sources={rename(name): shape for name, shape in self.sources.items()})
+
+
+Rules = Iterator[tuple[str, Rule]]  # Each rule comes with the path of its parameter.
+
+
+def linear_rules(
+    path: str,
+    outputs: dict[str, int],
+    inputs: int,
+    bias: bool = False,
+    combine: Callable[..., Any] | None = None,
+) -> Rules:
+    """Rules for a Linear that fuses the checkpoint's layers named in `outputs`."""
+    combine = combine or stack_rows
+    weights: dict[str, Shape] = {f"{name}.weight": (n, inputs) for name, n in outputs.items()}
+    yield f"{path}.weight", Rule(weights, combine, quantizable=True)
+    if bias:
+        yield f"{path}.bias", Rule({f"{name}.bias": (n,) for name, n in outputs.items()}, combine)
+
+
+def nested(rules: Rules, path: str, source: str) -> Rules:
+    """The rules of a module that lies at `path` in the model, and at `source` in a checkpoint."""
+    for own_path, rule in rules:
+        yield f"{path}.{own_path}", rule.renamed(lambda name: f"{source}.{name}")
+
+
+def rows_of(shape: Shape) -> Shape:
+    """The axes that count a tensor's rows. Each element of a vector is a row."""
+    return shape[:-1] or shape
+
+
+def interleave(runs: int, *tensors: Any) -> Any:
+    """Cut each tensor into `runs` runs of rows, and take one run from each tensor in turn."""
+    if len(tensors) == 1:
+        return tensors[0]
+    rest, library = tensors[0].shape[1:], tensors[0].__array_namespace__()
+    return library.concat([x.reshape(runs, -1, *rest) for x in tensors], axis=1).reshape(-1, *rest)
+
+
+stack_rows = partial(interleave, 1)
