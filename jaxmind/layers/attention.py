@@ -151,7 +151,10 @@ class Attention(Mixer):
         return {
             "qkv.weight": qkv,
             "qkv.bias": qkv,
-            "qk_norm.scale": ShardLayout(rows=np.array([0] * heads.group + [group])),
+            # The scales must follow the elements of Q and K to their new places.
+            "qk_norm.scale": ShardLayout(
+                rows=np.array([0] * heads.group + [group]), columns=rotary(np.arange(dim))
+            ),
             "out.weight": ShardLayout(
                 columns=attended.ravel(), column_run=math.gcd(dim, padded_dim)
             ),
