@@ -55,7 +55,7 @@ def start_engine(
 
 def _start_runner(model: Decoder, config: EngineConfig) -> Runner:
     for reason, count in model.layers_without_kernels().items():
-        logger.warning("%d layers fall back to XLA, and will be slow: %s", count, reason)
+        logger.warning("Using slow XLA code in %d of the layers: %s", count, reason)
     with own_jax_settings(model.placement):
         return Runner(model, config)
 

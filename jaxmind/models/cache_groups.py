@@ -32,8 +32,7 @@ class CacheGroups:
     def of(cls, caches: Sequence[CacheSpec]) -> Self:
         """The grouping that takes the least memory, and of those the one with the fewest groups."""
         options = [cls._with_size(caches, size) for size in range(len(caches), 0, -1)]
-        most_groups = max(_MOST_GROUPS, len(options[0].windows))
-        return min((x for x in options if len(x.windows) <= most_groups), key=cls._memory)
+        return min((x for x in options if len(x.windows) <= _MOST_GROUPS), key=cls._memory)
 
     @classmethod
     def _with_size(cls, caches: Sequence[CacheSpec], size: int) -> Self:

@@ -32,6 +32,10 @@ class ModelSpec:
     native_tokenizer: bool = False  # Whether we read tokenizer.model ourselves.
 
     def __post_init__(self) -> None:
+        # The scheduler knows one window size, and a sequence has one `rope_scale`.
+        windows = sorted({layer.cache.window for layer in self.layers if layer.cache.window})
+        if len(windows) > 1:
+            raise ValueError(f"windows of different sizes {tuple(windows)} are not supported")
         if len({layer.rope.length_rule for layer in self.layers} - {None}) > 1:
             raise ValueError(
                 "layers whose RoPEs depend on the length in different ways are not supported"
