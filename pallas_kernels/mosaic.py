@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
 from jaxtyping import Array, Float, UInt16
+
+from pallas_kernels.jax_internals import canonical_layout, map_registers
 
 Ref = Any  # Pallas has no public type for the views that `.at` returns.
 
@@ -67,13 +66,12 @@ def rows_in_warps(rows: int, *, lanes: int, run: int) -> Any:
     needs no shared memory. Where rows run out, threads repeat each other's work."""
     per_warp = math.gcd(rows, 32 // lanes)
     warps = math.gcd(rows // per_warp, 4)
-    tiled = mgpu.TiledLayout(
+    tiled = canonical_layout(
         plgpu.Tiling(((warps * per_warp, lanes * run), (per_warp, lanes * run), (run,))),
         warp_dims=(-5, plgpu.Replicated(4 // warps)),
         lane_dims=(plgpu.Replicated(32 // lanes // per_warp), -3, -2),
         vector_dim=-1,
-        _check_canonical=False,
-    ).canonicalize()
+    )
     return plgpu.Layout.TILED(tiled.tiling, tiled.warp_dims, tiled.lane_dims, tiled.vector_dim)
 
 
@@ -131,10 +129,6 @@ def _select_bits(words: Array, shift: int, mask: int, background: int) -> Array:
 
     @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
     def select(_: Any, array: Any) -> Any:
-        pair, selected = ir.IntegerType.get_signless(32), array.copy()
-        for index, register in np.ndenumerate(array.registers):
-            bits = llvm.inline_asm(pair, [mgpu.utils.bitcast(register, pair)], ptx, "=r,r")
-            selected.registers[index] = mgpu.utils.bitcast(bits, register.type)
-        return selected
+        return map_registers(array, ptx)
 
     return select(words)

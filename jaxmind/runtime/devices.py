@@ -9,13 +9,13 @@ from typing import Any, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src.xla_bridge import backends_are_initialized  # Has no public twin.
 from jax.sharding import Mesh
 
 from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import TP, Placement
 from jaxmind.models.families import overflows_float16
 from jaxmind.models.spec import ModelSpec
+from jaxmind.runtime.jax_internals import backends_are_initialized
 from jaxmind.validation import brief, check_int
 from pallas_kernels.backends import Backend, obstacle
 

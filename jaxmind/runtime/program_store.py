@@ -22,7 +22,6 @@ import flax
 import jax
 import jaxlib
 import xxhash
-from jax._src.config import persistent_cache_min_compile_time_secs  # Has no public twin.
 from jax.experimental import serialize_executable
 from jax.stages import Compiled, Lowered
 
@@ -30,6 +29,7 @@ import pallas_kernels
 from jaxmind._package import IMPORTED_AT, IMPORTED_FROM, PACKAGE, XLA_FLAGS_AT_IMPORT
 from jaxmind.layers.sharding import Placement
 from jaxmind.runtime.compilation_cache import cache_folder, evict
+from jaxmind.runtime.jax_internals import persistent_cache_min_compile_time_secs
 from pallas_kernels.backends import load_runtime
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ import triton.language as tl
 from jaxtyping import Array
 
 from pallas_kernels.grouped_matmul.groups import PANEL
-from pallas_kernels.triton_call import triton_call
+from pallas_kernels.jax_internals import triton_call
 
 
 def grouped_matmul(x: Array, weights: Array, expert: Array) -> Array:

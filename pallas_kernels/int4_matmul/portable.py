@@ -15,7 +15,7 @@ import triton.language as tl
 from jaxtyping import Array, Float
 
 from pallas_kernels.int4_matmul.weights import PANEL, Int4Weights
-from pallas_kernels.triton_call import triton_call
+from pallas_kernels.jax_internals import triton_call
 from pallas_kernels.triton_codes import UNIT, decode_plane
 
 _OUTPUTS = 64

@@ -16,10 +16,10 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float
 
+from pallas_kernels.jax_internals import triton_call
 from pallas_kernels.paged_attention.cache import Cache, QuantizedCache
 from pallas_kernels.paged_attention.splits import count_splits, merge_splits
 from pallas_kernels.paged_attention.tiles import NO_SCORE, TILE_ROWS, Tiles, heads_per_tile
-from pallas_kernels.triton_call import triton_call
 from pallas_kernels.triton_codes import UNIT, decode_plane
 
 _FEW_ROWS = 16  # The fewest that tensor cores multiply.
