@@ -62,7 +62,7 @@ def _kernel(
     load = partial(mosaic.load_wide, layout=layout)
 
     def add(sums: list[Any], first: Array | int, width: int) -> list[Array]:
-        """To the sum of each part's products, and to that of x's squares."""
+        """Add `width` more inputs to the sums: one for each part, then one of x's squares."""
         columns, shape = pl.ds(first, width), (_OUTPUTS, width)
         matrices = [load(weights_ref.at[part, outputs, columns]) for part in range(parts)]
         x = mosaic.load_row(x_ref.at[columns], shape, layout)

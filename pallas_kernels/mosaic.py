@@ -76,18 +76,19 @@ def rows_in_warps(rows: int, *, lanes: int, run: int) -> Any:
 
 
 def load_wide(source: Ref, layout: Any) -> Array:
-    """Straight from global memory, as float32."""
+    """Load straight from global memory, as float32."""
     return plgpu.load(source, layout=layout, optimized=False).astype(jnp.float32)
 
 
 def load_row(source: Ref, shape: tuple[int, ...], layout: Any) -> Array:
-    """Likewise, and repeated in every row of `shape`."""
+    """Load a vector as float32, and repeat it in every row of `shape`."""
     row = load_wide(source, layout.reduce(0))
     return plgpu.layout_cast(lax.broadcast_in_dim(row, shape, [1]), layout)
 
 
 def store(target: Ref, value: Array) -> None:
-    """In any layout. From JAX 0.12, plain stores must fill cache lines and spare banks."""
+    """Store a value of any layout. From JAX 0.12, a plain assignment rejects layouts that would
+    leave cache lines partly written or cause bank conflicts."""
     if hasattr(plgpu, "store"):
         plgpu.store(target, value.astype(target.dtype), optimized=False)
     else:
@@ -100,7 +101,7 @@ def store_transposed(target: Ref, value: Array) -> None:
 
 
 def load_column(table: Ref, rows: int, index: Array) -> Array:
-    """Of `table`, reshaped to so many rows."""
+    """Column `index` of `table`, once that is reshaped to so many rows."""
     column = table.reshape(rows, table.size // rows).at[:, index]
     return plgpu.load(column, layout=COLUMN, optimized=False)
 
@@ -108,14 +109,15 @@ def load_column(table: Ref, rows: int, index: Array) -> Array:
 def decode_plane(
     words: UInt16[Array, "rows words"], plane: int, bits: int, zero: Float[Array, " rows"]
 ) -> Float[Array, "rows words"]:
-    """code - zero, exactly, for a whole `zero`. Converting integers is slow, so this does not."""
+    """code - zero, which is exact if `zero` is a whole number. Converting integers to floats is
+    slow, so the codes' bits are placed in floats directly."""
     limits, shift, mask = jnp.finfo(zero.dtype), plane * bits, 2**bits - 1
     if bits <= limits.nmant:
         # In the mantissa of 2 ** nmant, each bit counts what it does in an integer.
         base = np.array(2**limits.nmant, zero.dtype)
         codes = _select_bits(words, shift, mask, int(base.view(np.uint16)))
         return lax.bitcast_convert_type(codes, zero.dtype) - per_row(zero + base.item(), words)
-    # Read as a bfloat16, a byte is that many times 2 ** -133, which one factor cannot undo.
+    # Read as a bfloat16, a byte b is b x 2 ** -133. Since 2 ** 133 overflows, it takes two factors.
     codes = lax.bitcast_convert_type(_select_bits(words, shift, mask, 0), zero.dtype)
     return codes * 2.0**125 * 256 - per_row(zero, words)
 

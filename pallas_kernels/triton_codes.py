@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-UNIT = tl.constexpr(2.0**-9)  # What a code of 1 becomes: float16 has no factor that gives more.
+UNIT = tl.constexpr(2.0**-9)  # What a code of 1 becomes. More needs a factor beyond float16.
 
 
 @triton.jit

@@ -55,14 +55,12 @@ def token_logprobs(
         check_float("temperature", temperature, 0, 1e6, open_low=True)
     elif jnp.ndim(temperature):
         raise ValueError(f"temperature has shape {jnp.shape(temperature)}: use one number")
-    vocab = (
-        spec.vocab
-        if vocab_size is None
-        else min(check_int("vocab_size", vocab_size, 1), spec.vocab)
-    )
+    vocab = spec.vocab
+    if vocab_size is not None:
+        vocab = min(check_int("vocab_size", vocab_size, 1), vocab)
     ids, mask = _checked(tokens, attention_mask, vocab)
 
-    by_seq = None
+    by_seq = None  # Under a mesh with explicit axes, the sharding of the result.
     meshes = (jax.typeof(x).sharding.mesh for x in (ids, *arrays.values()))
     if mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None):
         layout = jax.typeof(ids).sharding.spec
@@ -143,14 +141,15 @@ def _logprobs(
         packed = jnp.take_along_axis(ids, jnp.argsort(~live, axis=1, stable=True), axis=1)
         model = _decoder(spec, dtype, arrays)
         scores = _score(model, packed, live.sum(axis=1), temperature, vocab)
+        # Move the scores back. The nth real token, counted from 1, has score n - 2.
         place = jnp.cumsum(live, axis=1)[:, 1:] - 2
         scores = jnp.where(
             live[:, 1:] & (place >= 0), jnp.take_along_axis(scores, place.clip(0), 1), 0
         )
         # JAX would clamp a bad id, and nothing can be raised from a compiled program.
-        sound: Bool[Array, "seqs 1"] = ((ids >= 0) & (ids < vocab)).all(axis=1, keepdims=True)
+        in_vocab: Bool[Array, "seqs 1"] = ((ids >= 0) & (ids < vocab)).all(axis=1, keepdims=True)
         # As a factor, the NaN reaches the gradient too, which would otherwise be a silent 0.
-        return (scores * jnp.where(sound & is_binary, 1, jnp.nan)).reshape(shape)
+        return (scores * jnp.where(in_vocab & is_binary, 1, jnp.nan)).reshape(shape)
 
 
 def _decoder(spec: ModelSpec, dtype: jnp.dtype, arrays: dict[str, Array]) -> Decoder:
@@ -187,9 +186,8 @@ def _score(
     hidden, _ = model(ids[:, :-1].ravel(), [None] * len(groups.arrays), batch)
 
     def chosen(hidden: Array, targets: Array) -> Array:
-        logits = model.logits(hidden.reshape(targets.size, -1))[:, :vocab] / jnp.float32(
-            temperature
-        )
+        logits = model.logits(hidden.reshape(targets.size, -1))[:, :vocab]
+        logits /= jnp.float32(temperature)
         picked = jnp.take_along_axis(logits, targets.reshape(-1, 1), axis=1, mode="clip")[:, 0]
         return (picked - jax.nn.logsumexp(logits, axis=1)).reshape(targets.shape)
 

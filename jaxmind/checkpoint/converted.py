@@ -51,17 +51,17 @@ def write_weights(folder: Path, weights: Iterable[tuple[str, HostWeight]]) -> No
     import orbax.checkpoint as ocp
 
     digests: dict[str, str] = {}
-    # Orbax's default store loses its data in a folder with brackets in its path. Without that
-    # store, it warns after every part that it has none to merge.
+    # Orbax's default store, OCDBT, loses data in a folder with brackets in its path. With OCDBT
+    # off, Orbax warns after every part that there is nothing to merge.
     logging.getLogger("absl").addFilter(_is_not_about_merging)
     with ocp.PyTreeCheckpointer(use_ocdbt=False) as checkpointer:
         for part, items in groupby(weights, lambda item: _part_of(item[0])):
             tree = {path: weight.to_tree() for path, weight in items}
-            with uninterrupted():  # Or Orbax's threads would write on during the clean-up.
+            with uninterrupted():  # Otherwise Orbax's threads would write during the clean-up.
                 checkpointer.save((folder / "weights" / part).absolute(), tree)
             digests |= {path: _digest(stored) for path, stored in tree.items()}
     for marker in folder.glob("weights/*/commit_success.txt"):
-        marker.write_text("")  # Orbax puts the writer's own path there.
+        marker.write_text("")  # Orbax writes a local path there, which should not be shared.
     files = sorted(path for path in (folder / "weights").rglob("*") if path.is_file())
     sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
     manifest = {"format_version": FORMAT_VERSION, "files": sizes, "digests": digests}

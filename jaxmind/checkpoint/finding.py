@@ -41,7 +41,7 @@ def configured(hf_config: Mapping[str, Any], config: EngineConfig) -> dict[str, 
 
 
 def _quantization_config(source: Source, hf_config: dict[str, Any], named: str | None) -> object:
-    """From config.json, filled in from GPTQ's own file, or else from the format that is named."""
+    """config.json's settings, completed from GPTQ's own file and from `model_format`."""
     declared = hf_config.get("quantization_config") or hf_config.get("compression_config") or {}
     if not isinstance(declared, Mapping):
         return declared

@@ -22,7 +22,7 @@ Params = Mapping[Any, Any] | Iterable[tuple[str, Any]] | str | os.PathLike[str]
 
 
 class TensorTarget(NamedTuple):
-    """A tensor is one of a rule's sources."""
+    """The parameter that a tensor belongs to, its rule, and its index among the rule's sources."""
 
     path: str
     rule: Rule
@@ -58,7 +58,7 @@ class TensorIndex:
             raise ValueError(f"{name} is {header.dtype}: use floats")
 
     def choose_rules(self, names: Collection[str]) -> dict[str, Rule]:
-        """For each parameter that has one, a rule whose sources are all among `names`."""
+        """The parameters that `names` supply in full, each with the rule that reads them."""
         given = set(names) - {self.tied_head}
         firsts = (self.targets[name] for name in given if self.targets[name].source == 0)
         return {path: rule for path, rule, _ in firsts if given.issuperset(rule.sources)}
@@ -71,8 +71,8 @@ class TensorIndex:
 
 
 class CallerTensors:
-    """The caller's tensors, to be gone through once. Where their names and shapes can be known
-    beforehand, they are checked at once; an iterator's are checked as they come."""
+    """The caller's tensors, which can be iterated once. Names and shapes are checked up front
+    where they are known, and otherwise, for an iterator, as each tensor arrives."""
 
     def __init__(self, params: Params, index: TensorIndex) -> None:
         self._index = index

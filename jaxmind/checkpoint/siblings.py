@@ -50,7 +50,7 @@ def explain_unused(source: Source, used: Sequence[str]) -> None:
 
 
 def refuse_lone_adapter(source: Source) -> None:
-    """For a source that has turned out to hold no whole model."""
+    """Call this when a source holds no whole model, to say so if it holds an adapter."""
     if adapters := [name for name in source.files if is_adapter(name)]:
         base = source.read_json(ADAPTER_CONFIG, optional=True).get("base_model_name_or_path")
         raise ValueError(
@@ -60,7 +60,7 @@ def refuse_lone_adapter(source: Source) -> None:
 
 
 def orbax_markers(source: Source) -> list[str]:
-    """One file for each Orbax checkpoint, which stands for it among the source's weights."""
+    """The marker file of each Orbax checkpoint, by which messages name that checkpoint."""
     return [name for name in source.files if PurePosixPath(name).name == ORBAX_MARKER]
 
 

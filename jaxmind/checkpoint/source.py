@@ -47,7 +47,7 @@ class Source:
         try:
             folder = _download(name, revision, download_dir, SMALL_FILES)
         except Exception as error:  # The hub client's errors have no common base.
-            # Out of the hub's reach, with a cache that another library filled with what it needed.
+            # If the hub is unreachable, a snapshot that another library cached may be enough.
             if not (cached := getattr(error, "snapshot_path", None)):
                 cause = _why(error, revision)
                 raise ValueError(f"{name!r} is not a folder, and {cause}") from error

@@ -1,4 +1,4 @@
-"""Finds the model's weights in a training state, and drops no branch that may hold others."""
+"""Finds the model's weights in a training state. Other weights beside them are an error."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -15,12 +15,12 @@ _OPTIMIZER = re.compile(
     r"|mu|nu|momentum|trace|velocity|exp_avg(_sq)?|(acc_)?grads",
     re.IGNORECASE,
 )
-# Adam's moments, only at the top: further down, an adapter's tensors have such names too.
+# These name Adam's moments only at the top level. Deeper down, they may be an adapter's tensors.
 _SHORT_MOMENTS = ("m", "v")
 
 
 def find_weights(leaves: Mapping[str, Any], known: Collection[str]) -> dict[str, str]:
-    """The names in the branch that holds the `known` tensors, each with its name in the whole."""
+    """For the branch that holds the `known` tensors, map each name within it to the full name."""
     prefix = _weights_prefix(leaves, known)
     outside = (name for name in leaves if not name.startswith(prefix))
     if dropped := [x for x in outside if not _is_optimizers(x) and _may_be_weights(leaves[x])]:
@@ -50,7 +50,7 @@ def _is_optimizers(name: str) -> bool:
 
 
 def _may_be_weights(node: Any) -> bool:
-    """Counters, random keys, scalars and text are not. `node` may be a pytree of any class."""
+    """Whether a pytree holds more than counters, random keys, scalars and text."""
     arrays = (leaf for leaf in jax.tree.leaves(node) if getattr(leaf, "shape", None))
     return any(not _is_bookkeeping(array.dtype) for array in arrays)
 

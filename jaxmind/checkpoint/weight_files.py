@@ -7,7 +7,7 @@ from jaxmind.checkpoint.source import INDEX, Source
 from jaxmind.validation import brief, some
 
 SINGLE = "model.safetensors"
-# For files that have neither a usual name nor an index. The second is AutoGPTQ's.
+# Tried when there is no usual file name and no index. AutoGPTQ uses the second pattern.
 _HUB_PATTERNS = ("model*.safetensors", "gptq_model*.safetensors")
 
 

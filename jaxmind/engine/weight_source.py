@@ -57,12 +57,9 @@ class FileWeights:
 
     def _model(self, spec: ModelSpec, placement: Placement) -> Decoder:
         with own_jax_settings(placement):
-            dummy = self.config.load_format == "dummy"
-            return (
-                random_decoder(spec, placement)
-                if dummy
-                else load_decoder(self.source, spec, placement)
-            )
+            if self.config.load_format == "dummy":
+                return random_decoder(spec, placement)
+            return load_decoder(self.source, spec, placement)
 
 
 class ArrayWeights:

@@ -52,9 +52,9 @@ def convert(
         source.fetch(["*.py"])
     explain_siblings(source)
     checkpoint = open_checkpoint(source, spec)
-    files = [path for path in source.folder.iterdir() if path.is_file()]  # Any may be a link.
-    _check_spares(target, "the model", [source.folder, *files])
-    _check_spares(target, "the working folder", [Path.cwd()])
+    files = [path for path in source.folder.iterdir() if path.is_file()]  # Links may lead out.
+    _refuse_to_overwrite(target, "the model", [source.folder, *files])
+    _refuse_to_overwrite(target, "the working folder", [Path.cwd()])
     hf_config["tie_word_embeddings"] = checkpoint.spec.tied_head
     if quantize:
         hf_config["quantization_config"] = quantization_config
@@ -85,20 +85,24 @@ def convert(
 def _check_vacant(target: Path, force: bool) -> None:
     if target.is_symlink():
         raise ValueError(f"{target} is a loop of links: choose another place")
-    entries = list(target.iterdir()) if target.is_dir() else [target] * target.exists()
+    if not target.exists():
+        return
+    entries = list(target.iterdir()) if target.is_dir() else [target]
     if entries and not force:
         raise ValueError(f"{target} exists: choose another place, or replace it with --force")
     if any(entry.is_dir() for entry in entries) and not is_converted(Source(target)):
         raise ValueError(f"{target} holds other folders, which even --force does not delete")
 
 
-def _check_spares(target: Path, name: str, paths: list[Path]) -> None:
+def _refuse_to_overwrite(target: Path, name: str, paths: list[Path]) -> None:
     if any(Path(os.path.realpath(path)).is_relative_to(target) for path in paths):
         raise ValueError(f"{target} holds {name}: choose another place")
 
 
 def _copy_small_files(source: Path, draft: Path, *, code: bool) -> None:
-    extra = ["LICENSE*", "NOTICE*", "additional_chat_templates/*.jinja"] + ["*.py"] * code
+    extra = ["LICENSE*", "NOTICE*", "additional_chat_templates/*.jinja"]
+    if code:
+        extra.append("*.py")
     for path in (path for pattern in SMALL_FILES + extra for path in source.glob(pattern)):
         if path.is_file() and path.name not in _NOT_COPIED and not is_weights(path.name):
             copy = draft / path.relative_to(source)

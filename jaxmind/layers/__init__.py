@@ -1,1 +1,1 @@
-"""Flax NNX layers. Each is born abstract, with shapes and shardings; a checkpoint fills it."""
+"""Flax NNX layers. Each starts abstract, with shapes and shardings, until a checkpoint fills it."""

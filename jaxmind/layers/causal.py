@@ -1,5 +1,6 @@
-"""Attention within whole sequences, with no cache: what a gradient can pass through."""
+"""Differentiable attention within whole sequences, with no cache."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -32,8 +33,9 @@ def in_chunks(function: Callable[..., Array], *arrays: Array) -> Array:
     """Apply `function` to a run of positions (axis 1) at a time. The backward pass computes each
     run again, so nothing that spans all positions and all keys, or the vocabulary, is kept."""
     seqs, length = arrays[0].shape[:2]
-    count = -(-length // max(1, _CHUNK_TOKENS // max(seqs, 4)))
-    size = -(-length // count)
+    longest = max(1, _CHUNK_TOKENS // max(seqs, 4))
+    count = math.ceil(length / longest)
+    size = math.ceil(length / count)  # Even runs need the least padding.
 
     def cut(x: Array) -> Array:
         x = jnp.pad(x, [(0, 0), (0, count * size - length)] + [(0, 0)] * (x.ndim - 2))

@@ -12,7 +12,7 @@ from jaxmind.layers.sharding import Placement
 
 class NormSpec(NamedTuple):
     eps: float
-    offset: float = 0  # Added to the stored scales. Gemma stores theirs less one.
+    offset: float = 0.0  # Added to the stored scales. Gemma stores each scale minus one.
 
 
 class Normed(NamedTuple):

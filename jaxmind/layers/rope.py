@@ -15,14 +15,14 @@ from pallas_kernels.prepare_qkv import Rotation
 class Rope:
     """Unscaled RoPE. A scaling overrides what it changes."""
 
-    dim: int  # The leading elements of a head that turn.
+    dim: int  # How many leading elements of a head rotate.
     theta: float
 
     def rotation(
         self, positions: Int32[Array, " tokens"], rope_scale: Float[Array, " tokens"], head_dim: int
     ) -> Rotation:
         angles = positions[:, None] * self.token_frequencies(rope_scale)
-        still = (0, 0), (0, (head_dim - self.dim) // 2)
+        still = (0, 0), (0, (head_dim - self.dim) // 2)  # The other elements rotate by 0.
         cos, sin = jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain
         return Rotation(jnp.pad(cos, still, constant_values=1), jnp.pad(sin, still))
 
@@ -83,7 +83,8 @@ class DynamicRope(Rope):
 
 @dataclass(frozen=True)
 class Llama3Rope(Rope):
-    """Slows the waves that turn few times within the trained length, and blends in between."""
+    """Divides the frequencies that complete under `low_turns` periods within the trained length,
+    keeps those that complete over `high_turns`, and blends in between."""
 
     factor: float
     trained_len: int
@@ -126,7 +127,7 @@ class YarnRope(Rope):
 
 @dataclass(frozen=True)
 class LongRope(Rope):
-    """Slows each wave by a factor of its own, from one of two lists, by the sequence's length."""
+    """Divides each frequency by its own factor, from a list for short sequences or one for long."""
 
     trained_len: int
     short_factors: tuple[float, ...]

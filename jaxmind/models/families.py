@@ -196,7 +196,7 @@ def gemma3_text(hf: HFConfig) -> ModelSpec:
     return replace(
         spec,
         max_len=max_len,
-        norm=spec.norm._replace(offset=1),
+        norm=spec.norm._replace(offset=1.0),
         embedding_gain=spec.hidden**0.5,
         logit_cap=hf.get("final_logit_softcapping") and hf.number("final_logit_softcapping"),
     )

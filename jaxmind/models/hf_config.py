@@ -55,7 +55,7 @@ def as_dict(hf_config: object) -> dict[str, Any]:
 
 
 def overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested dicts are merged. A change to RoPE counts in whichever spelling either side uses."""
+    """Nested dicts are merged. RoPE settings are merged even if the two sides use other keys."""
     for key in changes.keys() - config.keys() - {*_ROPE_KEYS, "quantization_config"}:
         logger.warning("hf_overrides sets %r, which config.json does not have", key)
     if changes.keys() & _ROPE_KEYS:
@@ -68,7 +68,7 @@ def overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[st
 
 
 def ropes_by_layer_type(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Keys that name no type of layer are the full layers'."""
+    """RoPE settings for full and for sliding layers. Those without a layer type are for full."""
     flat = HFConfig(_rope_keys(config))
     full, sliding = flat.table("full_attention"), flat.table("sliding_attention")
     untyped = {key: value for key, value in flat.items() if not key.endswith("_attention")}

@@ -1,4 +1,4 @@
-"""Reads a config's RoPE, in each of the ways in which configs spell it."""
+"""Reads a config's RoPE, in each of the forms that configs use."""
 
 import math
 from collections.abc import Mapping
@@ -7,13 +7,13 @@ from jaxmind.layers.rope import DynamicRope, LinearRope, Llama3Rope, LongRope, R
 from jaxmind.models.hf_config import HFConfig, ropes_by_layer_type
 from jaxmind.validation import brief
 
-# Hides a RoPE that `read_rope` does not know from it.
+# Merged into a config, this hides its RoPE settings, for a family that reads them itself.
 NO_SCALING = dict.fromkeys(("rope_parameters", "rope_scaling", "partial_rotary_factor"))
 _TRAINED_LEN = "original_max_position_embeddings"
 
 
 def read_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int]:
-    """The RoPE in either of its spellings, and the context length once it is scaled."""
+    """The RoPE, from rope_scaling or rope_parameters, and the context length after scaling."""
     nested = hf.get("rope_scaling") or hf.get("rope_parameters") or {}
     if not isinstance(nested, Mapping) or any(isinstance(v, Mapping) for v in nested.values()):
         raise ValueError(f"config.json's RoPE parameters {brief(nested)} are not supported")
@@ -59,7 +59,7 @@ def read_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int]:
 
 
 def read_gemma3_ropes(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, Rope, int]:
-    """The full layers', the sliding layers', and the length."""
+    """The RoPE of the full layers, that of the sliding layers, and the context length."""
     keys = ropes_by_layer_type(hf)
     (full, scaled_len), (sliding, _) = (
         read_rope(HFConfig(rope_theta=theta, rope_parameters=keys[kind]), head_dim, max_len)
@@ -72,7 +72,7 @@ def read_gemma3_ropes(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, 
 
 
 def read_phi3_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int]:
-    """It may turn only part of each head, and has its trained length at the top level."""
+    """Phi-3 may rotate only part of each head, and has its trained length at the top level."""
     keys = HFConfig(hf.table("rope_parameters") | hf.table("rope_scaling"))
     if keys.get("rope_type", keys.get("type")) in ("su", "yarn"):  # LongRoPE's former names.
         if "short_factor" not in keys:

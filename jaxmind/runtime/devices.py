@@ -45,10 +45,11 @@ def start_backend(memory_fraction: float, *, preallocate: bool = True) -> None:
     os.environ.update(ours)
     try:
         jax.devices()
-    except (RuntimeError, AssertionError) as error:  # The latter if no platform has its plugin.
+    except (RuntimeError, AssertionError) as error:  # It asserts if a plugin is missing.
         cause = str(error).partition("\n")[0]
         remedy = "check JAX_PLATFORMS, or install jaxmind[cuda13]"
-        raise ValueError(f"JAX cannot start: {remedy}" + f" ({cause})" * bool(cause)) from error
+        detail = f" ({cause})" if cause else ""
+        raise ValueError(f"JAX cannot start: {remedy}{detail}") from error
     finally:
         for name in ours:
             del os.environ[name]
@@ -62,7 +63,8 @@ def allocator_fraction(platform: str) -> float:
 
 
 def allocator_bytes(stats: Mapping[str, int], platform: str) -> int:
-    """That share in bytes. From JAX 0.12 the default one may grow, and only the pool tells it."""
+    """JAX's share of a device, in bytes. From JAX 0.12, the default allocator reports a limit
+    above its share, since it may grow. What it reserved at the start is then the share."""
     limit = stats["bytes_limit"]
     reserves = os.environ.get(_PREALLOCATE) not in ("false", "False", "0")
     is_default = not (_started_with or _chosen_fraction())
@@ -104,10 +106,10 @@ def on_mesh(mesh: object, settings: Mapping[str, Any]) -> dict[str, Any]:
     axis = next((i for i, name in enumerate(mesh.axis_names) if name in _TENSOR_AXES), None)
     devices = mesh.devices.ravel() if axis is None else np.moveaxis(mesh.devices, axis, -1)
     tp, dp = (settings.get(f"{kind}_parallel_size") for kind in ("tensor", "data"))
-    if tp is None:
-        tp = (
-            devices.shape[-1] if dp is None else mesh.size // check_int("data_parallel_size", dp, 1)
-        )
+    if tp is None and dp is None:
+        tp = devices.shape[-1]
+    elif tp is None:
+        tp = mesh.size // check_int("data_parallel_size", dp, 1)
     if dp is None:
         dp = mesh.size // check_int("tensor_parallel_size", tp, 1, 8)
     if tp * dp != mesh.size:
@@ -154,7 +156,9 @@ def _choose_devices(config: EngineConfig) -> list[jax.Device]:
     devices, tp, dp = jax.local_devices(), config.tensor_parallel_size, config.data_parallel_size
     seen = f"JAX sees {len(devices)} ({devices[0].device_kind})"
     if tp * dp > len(devices):
-        sizes = f"tensor_parallel_size={tp}" + f" with data_parallel_size={dp}" * (dp > 1)
+        sizes = f"tensor_parallel_size={tp}"
+        if dp > 1:
+            sizes += f" with data_parallel_size={dp}"
         raise ValueError(
             f"{config.with_aliases(sizes)} needs {tp * dp} devices, and {seen}: lower it"
         )
@@ -165,7 +169,7 @@ def _choose_devices(config: EngineConfig) -> list[jax.Device]:
 
 
 def _choose_backend(config: EngineConfig, device: jax.Device, dtype: jnp.dtype) -> Backend:
-    """The fastest that can run, unless the user has named one."""
+    """The fastest backend that the device and dtype allow, unless the user has named one."""
     asked = config.kernel_backend
     obstacles = {
         backend: obstacle(backend, device, dtype)

@@ -14,8 +14,8 @@ class LengthLimit(NamedTuple):
 
     tokens: int
     reason: str
-    setting: str  # The one that asks for a length.
-    remedy: str  # The one that would raise this limit.
+    setting: str  # The name of the setting that asks for a length.
+    remedy: str  # The name of the setting that would raise this limit.
 
     def capped(self, tokens: int, reason: str, remedy: str) -> "LengthLimit":
         if tokens >= self.tokens:

@@ -1,7 +1,7 @@
 """Writes a caller's tensors into the models' own parameters, in place and from device to device.
 
 Rules and layouts only move rows, so applying them to row numbers says where each row belongs.
-A tensor then travels alone and in pieces, whatever it is fused with.
+Each tensor can then be copied in pieces, without the tensors that it is fused with.
 """
 
 import logging
@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise, starmap
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -32,20 +32,20 @@ logger = logging.getLogger(__name__)
 
 
 class _Route(NamedTuple):
-    """Row numbers: in the tensor, and in the parameter."""
+    """Row `sources[i]` of a tensor belongs in row `targets[i]` of its parameter."""
 
     sources: np.ndarray
     targets: np.ndarray
 
 
 class WeightWriter:
-    """For the replicas of one model."""
+    """Writes the same tensors into every replica of a model."""
 
     def __init__(self, models: list[Decoder], index: TensorIndex) -> None:
         self._models, self.index, first = models, index, models[0]
         self._layouts = ShardLayouts(first)
         self._routes: dict[object, list[_Route]] = {}
-        # A piece exists where it is cut and where it lands, so two make a block.
+        # A piece takes memory on both sides of the copy, so half a layer's size costs one layer.
         self._piece_size = sum(x.size for x in jax.tree.leaves(first.blocks[0])) // 2
         self._unawaited = 0
         self.writes = 0
@@ -63,7 +63,7 @@ class WeightWriter:
             )
 
     def write(self, tensors: CallerTensors) -> set[str]:
-        """Returns the names that there were. Afterwards nothing refers to the caller's arrays."""
+        """Returns the tensors' names. Afterwards nothing refers to the caller's arrays."""
         names, head = set(), None
         for name, tensor in tensors:
             self.check_writable(name, tensor)
@@ -87,14 +87,10 @@ class WeightWriter:
         for targets, piece in self._pieces(self._route(target), tensor):
             for model in self._models:
                 param = model.dense_param(target.path)
-                with (
-                    own_jax_settings(model.placement),
-                    uninterrupted(),
-                ):  # The old array is donated.
-                    landed, old = (
-                        jax.device_put(piece, model.placement.sharding()),
-                        param.get_value(),
-                    )
+                # The old array is donated, so an interrupt must not come before `set_value`.
+                with own_jax_settings(model.placement), uninterrupted():
+                    landed = jax.device_put(piece, model.placement.sharding())
+                    old = param.get_value()
                     param.set_value(_put(old, targets, landed, columns, old.sharding))
                     self.writes += 1
             self._unawaited += piece.size
@@ -105,7 +101,7 @@ class WeightWriter:
     def _pieces(self, route: _Route, tensor: Any) -> Iterator[tuple[np.ndarray, Any]]:
         placement, rows = self._models[0].placement, len(route.sources)
         width = tensor.shape[len(rows_of(tensor.shape)) :]
-        # Of one size, so that they share their programs. The last overlaps the one before.
+        # Pieces are of one size, so that they share compiled programs. The last may overlap.
         count = math.ceil(rows * math.prod(width) / self._piece_size)
         size = math.ceil(rows / count)
         for start in range(0, rows, size):
@@ -130,27 +126,30 @@ class WeightWriter:
 
 
 def blank_decoder(model: Decoder) -> Decoder:
-    """An abstract decoder, filled with the zeros that its padding must keep."""
+    """Fill an abstract decoder with zeros. Writes never touch its padding, which must be zero."""
     with own_jax_settings(model.placement):
         return zeros_like(model)
 
 
 def _routes(rule: Rule, layout: ShardLayout) -> list[_Route]:
-    """One for each source. Their rows are numbered through, from 1, since padding is 0."""
+    """A route for each of the rule's sources."""
+    # Number the rows of all sources in turn. Counting starts at 1, since padding comes out as 0.
     shapes = [rows_of(shape) for shape in rule.sources.values()]
-    *firsts, _ = bounds = np.cumsum([1, *map(math.prod, shapes)], dtype=np.int32)
-    numbered = map(
-        np.reshape, starmap(partial(np.arange, dtype=np.int32), pairwise(bounds)), shapes
-    )
+    bounds = np.cumsum([1, *map(math.prod, shapes)], dtype=np.int32)
+    firsts = bounds[:-1]
+    numbered = [
+        np.arange(start, end, dtype=np.int32).reshape(shape)
+        for (start, end), shape in zip(pairwise(bounds), shapes, strict=True)
+    ]
     origins = layout.apply(rule.combine(*numbered)).ravel()
     targets = np.argsort(origins, kind="stable").astype(np.int32)
-    _, *by_source = np.split(targets, np.searchsorted(origins[targets], firsts))
+    _padding, *by_source = np.split(targets, np.searchsorted(origins[targets], firsts))
     return [_Route(origins[run] - first, run) for run, first in zip(by_source, firsts, strict=True)]
 
 
 def _cut(tensor: Any, rows: np.ndarray, width: tuple[int, ...], placement: Placement) -> Any:
-    """Whole on each of the tensor's devices: from any other sharding, `device_put` may go by way
-    of the host."""
+    """Some rows of a tensor, replicated on its devices. From any other sharding, `device_put` may
+    copy through the host."""
     if isinstance(tensor, np.ndarray):
         return tensor.reshape(-1, *width)[rows].astype(placement.dtype)
     if isinstance(sharding := tensor.sharding, NamedSharding):

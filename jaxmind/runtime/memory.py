@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 
@@ -28,7 +29,7 @@ _POOL_STEP_BYTES = _GIB // 4
 
 
 def check_weights_fit(model: Decoder, replicas: int) -> None:
-    """Refuse an abstract model that loading would only get the process killed for."""
+    """Refuse a model that is larger than the host's memory, before loading gets us killed."""
     needed = _weight_bytes(model) * model.placement.tp * replicas
     if model.placement.platform == "cpu" and needed > _host_bytes():
         raise MemoryError(
@@ -41,7 +42,7 @@ def check_weights_fit(model: Decoder, replicas: int) -> None:
 def explain_exhaustion(what: str, remedy: str) -> Iterator[None]:
     try:
         yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:  # An eager call raises the latter.
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # Eager calls raise ValueError.
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         cause = str(error).splitlines()[0]
@@ -56,39 +57,10 @@ def count_pages(model: Decoder, config: EngineConfig, max_len: int) -> int:
     if budget := config.kv_cache_memory_bytes:
         check_int("kv_cache_memory_bytes", budget, 2 * page_bytes)
         asked = budget // page_bytes - 1
-    pages_per_seq, share = -(-max_len // page_size), config.kvcache_memory_fraction
-    useful = config.slots * pages_per_seq
     if model.placement.platform == "cpu":
-        devices = model.placement.tp * config.data_parallel_size  # They share the host's memory.
-        room = int(_host_bytes() * config.gpu_memory_utilization) // devices
-        if share:
-            room = min(room, int(share * (_host_bytes() // devices - _weight_bytes(model))))
-            useful += _CPU_IDLE_SESSIONS * pages_per_seq
-        modest = _CPU_POOL_BYTES // devices // page_bytes
-        useful = min(useful, max(1, modest, min(pages_per_seq, 2 * modest)))
+        room, useful = _cpu_budget(model, config, max_len, page_bytes)
     else:
-        allowed, free = _device_bytes(model, config)
-
-        def room_beside(context: int) -> int:
-            return allowed - workspace_bytes(model, config, context)
-
-        def is_all_that_fits(context: int) -> bool:
-            pages = asked or max(room_beside(context), 0) // page_bytes
-            return _capacity(model, config, pages) <= context
-
-        # The workspace grows with the context, which the pool may cap far below the model's own.
-        room = room_beside(bisect_left(range(max_len), True, key=is_all_that_fits))
-        if share:
-            if share * free > room:
-                logger.warning(
-                    "Cutting %s from %g to %.2f, which is all that JAX's share of the GPU leaves",
-                    config.with_aliases("kvcache_memory_fraction"),
-                    share,
-                    max(room, 0) / free,
-                )
-            room = min(room, int(share * free))
-            useful = room // page_bytes  # Idle sessions can use any number.
-        room -= room % _POOL_STEP_BYTES if room > 4 * _POOL_STEP_BYTES else 0
+        room, useful = _device_budget(model, config, max_len, page_bytes, asked)
 
     fitting = room // page_bytes - 1
     if fitting < (asked or 1):
@@ -117,6 +89,54 @@ def workspace_bytes(model: Decoder, config: EngineConfig, max_len: int) -> int:
     return config.max_num_batched_tokens * per_token + config.slots * per_slot + fixed
 
 
+class _Budget(NamedTuple):
+    room: int  # The bytes that the pool may take on each device.
+    useful_pages: int  # More than this would lie idle.
+
+
+def _cpu_budget(model: Decoder, config: EngineConfig, max_len: int, page_bytes: int) -> _Budget:
+    devices = model.placement.tp * config.data_parallel_size  # They share the host's memory.
+    room = int(_host_bytes() * config.gpu_memory_utilization) // devices
+    pages_per_seq = -(-max_len // config.kvcache_block_size)
+    useful = config.slots * pages_per_seq
+    if share := config.kvcache_memory_fraction:
+        room = min(room, int(share * (_host_bytes() // devices - _weight_bytes(model))))
+        useful += _CPU_IDLE_SESSIONS * pages_per_seq
+    # The pool stays small, but may double in order to hold one sequence of the full length.
+    small = _CPU_POOL_BYTES // devices // page_bytes
+    return _Budget(room, min(useful, max(1, small, min(pages_per_seq, 2 * small))))
+
+
+def _device_budget(
+    model: Decoder, config: EngineConfig, max_len: int, page_bytes: int, asked_pages: int | None
+) -> _Budget:
+    allowed, free = _device_bytes(model, config)
+
+    def room_with(context: int) -> int:
+        return allowed - workspace_bytes(model, config, context)
+
+    def reaches_pool_capacity(context: int) -> bool:
+        pages = asked_pages or max(room_with(context), 0) // page_bytes
+        return _capacity(model, config, pages) <= context
+
+    # The workspace grows with the context, which the pool may cap far below the model's own.
+    room = room_with(bisect_left(range(max_len), True, key=reaches_pool_capacity))
+    useful = config.slots * -(-max_len // config.kvcache_block_size)
+    if share := config.kvcache_memory_fraction:
+        if share * free > room:
+            logger.warning(
+                "Cutting %s from %g to %.2f, which is all that JAX's share of the GPU leaves",
+                config.with_aliases("kvcache_memory_fraction"),
+                share,
+                max(room, 0) / free,
+            )
+        room = min(room, int(share * free))
+        useful = room // page_bytes  # Idle sessions can use any number.
+    if room > 4 * _POOL_STEP_BYTES:
+        room -= room % _POOL_STEP_BYTES
+    return _Budget(room, useful)
+
+
 def _capacity(model: Decoder, config: EngineConfig, pages: int) -> int:
     """The longest sequence that a pool of this many pages holds."""
     windows = model.spec.cache_groups.windows
@@ -137,7 +157,7 @@ def _host_bytes() -> int:
 
 
 def _device_bytes(model: Decoder, config: EngineConfig) -> tuple[int, int]:
-    """What we may still take on the fullest device, and what our arrays leave of all of it."""
+    """For the fullest device: the bytes that we may still take, and the bytes that are unused."""
     platform = model.placement.platform
     wanted, granted = min(config.gpu_memory_utilization, MAX_FRACTION), allocator_fraction(platform)
     if granted < wanted and not config.pool_settings:
@@ -153,11 +173,12 @@ def _device_bytes(model: Decoder, config: EngineConfig) -> tuple[int, int]:
         raise ValueError(
             "JAX's allocator reports no memory limit: unset XLA_PYTHON_CLIENT_ALLOCATOR"
         )
-    allowed, free = (
-        min(
+
+    def left_of(fraction: float) -> int:
+        """What is unused of this fraction of a device's whole memory."""
+        return min(
             int(allocator_bytes(s, platform) * fraction / granted) - s["bytes_in_use"]
             for s in stats
         )
-        for fraction in (min(wanted, granted), 1)
-    )
-    return allowed, free
+
+    return left_of(min(wanted, granted)), left_of(1)

@@ -13,13 +13,13 @@ _FEWEST_ROWS, _MOST_ROWS = {"hopper": 8, "portable": 16}, 128
 
 
 class Groups(NamedTuple):
-    expert: Int32[Array, " tiles"]  # Past the last one in a spare tile.
+    expert: Int32[Array, " tiles"]  # A spare tile has an index past the last expert.
     token: Int32[Array, "tiles size"]  # Token 0 fills the rows that no choice needs.
-    row: Int32[Array, "tokens chosen"]  # Of each choice, counted through all tiles.
+    row: Int32[Array, "tokens chosen"]  # Each choice's row, counted through all tiles.
 
 
 def plan_groups(chosen: Int32[Array, "tokens chosen"], experts: int, backend: Backend) -> Groups:
-    """No token chooses an expert twice."""
+    """`chosen` lists each token's experts, which must be distinct."""
     tokens, choices = len(chosen), chosen.size
     size = _tile_size(-(-choices // experts), tokens, backend)
     if tokens == 1:  # Sorting would cost a decode step five more launches in each layer.

@@ -32,7 +32,7 @@ def int4_matmul(
             return kernels.int4_matmul(x, weights)
         if backend == "hopper":
             dequantize = kernels.dequantize
-    # Untied from x, XLA might dequantize every layer up front, and hold a whole dense model.
+    # Without the barrier, XLA might dequantize every layer up front, and hold a whole dense model.
     x, weights = lax.optimization_barrier((x, weights))
     precision = "highest" if x.dtype == jnp.float32 else None
     return jnp.einsum("ti,oi->to", x, dequantize(weights), precision=precision)

@@ -22,7 +22,8 @@ from pallas_kernels.mosaic import COLUMN, MATRIX, Ref, per_row, swizzled
 
 _OUTPUTS = 64
 _FULL_GRID = 512
-_MAX_PANELS = 32  # In a split. Its scales and zeros are fetched at once, which saves a tenth.
+# The most panels in a split. Fetching all their scales and zeros at once saves a tenth of the time.
+_MAX_PANELS = 32
 _PLANE = PANEL // 4
 
 
@@ -90,7 +91,7 @@ def _multiply(
 ) -> None:
     (stages, rows, width), split = x_smem.shape, lax.axis_index("split")
     outputs = pl.ds(lax.axis_index("outputs") * _OUTPUTS, _OUTPUTS)
-    groups = staged.scales.shape[0] // share  # In a step.
+    groups = staged.scales.shape[0] // share  # The groups in one step.
     # The last split may be short. Its tables then start early, as copies have one size.
     steps = jnp.minimum(share, x_ref.shape[1] // width - split * share)
     _fetch_tables(weights, outputs, ((split - 1) * share + steps) * groups, staged, tables_ready)

@@ -36,7 +36,7 @@ def int4_matmul(
     sums = triton_call(
         x,
         *weights,
-        x.size,  # And not its rows, since a scalar of 1 would get a kernel of its own.
+        x.size,  # Not the row count: Triton would compile another kernel for a value of 1.
         inputs,
         kernel=_int4_matmul,
         name="int4_matmul",

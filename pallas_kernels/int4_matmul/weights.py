@@ -43,7 +43,7 @@ class Int4Weights(NamedTuple):
 
 
 def kernels_take(outputs: int, inputs: int, group_size: int) -> bool:
-    """Other shapes take the xla path on every backend."""
+    """Whether the GPU kernels take this shape. Other shapes use XLA on every backend."""
     return outputs % 64 == 0 and inputs % PANEL == 0 and group_size in (32, 64, 128)
 
 

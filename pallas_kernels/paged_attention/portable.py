@@ -35,7 +35,7 @@ def paged_attention(
     scale: float,
 ) -> Float[Array, "tokens heads head_dim"]:
     tokens, all_heads, head_dim = q.shape
-    # A plain cache has no ranges, and stands in for them unread.
+    # A plain cache has no ranges. It is passed in their place, and the kernel ignores that.
     pool, ranges = cache if isinstance(cache, QuantizedCache) else (cache, cache)
     kv_heads, bits = pool.shape[1] // 2, 16 * pool.shape[2] // head_dim
     heads = heads_per_tile(all_heads // kv_heads)
@@ -93,7 +93,7 @@ def _paged_attention(
     ALL_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    BITS: tl.constexpr,  # Of a cached value: 16, 8 or 4.
+    BITS: tl.constexpr,  # The bits of a cached value: 16, 8 or 4.
     PAGE_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,  # Keys per step.
     WINDOW: tl.constexpr,  # 0 for none.

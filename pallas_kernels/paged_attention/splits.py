@@ -9,8 +9,8 @@ from jaxtyping import Array, Float
 from pallas_kernels.paged_attention.tiles import Tiles
 
 _FULL_GRID = 256  # Two thread blocks on each multiprocessor saturate the memory bus.
-# The merge is unrolled over the splits. Past the first figure it takes a second kernel, which
-# only long sequences repay.
+# The merge is unrolled over the splits. With more than _FEW_SPLITS it takes a second kernel, which
+# pays only for sequences of more than _LONG keys.
 _FEW_SPLITS, _MAX_SPLITS = 8, 16
 _LONG = 4096
 

@@ -17,7 +17,7 @@ from pallas_kernels.paged_attention.tiles import NO_SCORE, Tiles
 
 
 def lanes(shape: Shape) -> int:
-    """Softmaxes that run side by side. Those past the last head hold rubbish, which stays there."""
+    """How many softmaxes run side by side. Those past the last head are never read."""
     return pl.cdiv(shape.heads, 8) * 8
 
 

@@ -1,4 +1,4 @@
-"""A tile of several tokens. These times their query heads form the rows of a wgmma: row r holds
+"""A tile of several tokens. Each query head of each token is one row of a wgmma: row r holds
 token `r % tile_size` of head `r // tile_size`."""
 
 from typing import Any
@@ -17,7 +17,7 @@ from pallas_kernels.paged_attention.tiles import NO_SCORE, TILE_ROWS, Tiles
 
 
 def lanes(shape: Shape) -> int:
-    """Softmaxes that run side by side."""
+    """How many softmaxes run side by side."""
     return TILE_ROWS
 
 
@@ -111,7 +111,7 @@ def _write_out(shape: Shape, tile: Tile, rows_smem: Ref, out_ref: Ref) -> None:
                 out_ref.at[pl.ds(tile.start + token, count), tile.first_head + head],
             )
 
-    # The rest of a partial tile is a neighbour's, so its tokens leave one by one.
+    # A partial tile is written token by token, since a whole one would overwrite its neighbour.
     pl.when(tile.tokens == shape.tile_size)(lambda: write(0, shape.tile_size))
     pl.loop(0, lax.rem(tile.tokens, shape.tile_size))(lambda token: write(token, 1))
 

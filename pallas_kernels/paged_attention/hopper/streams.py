@@ -1,4 +1,4 @@
-"""Brings K and V from their pages into shared memory, a block at a time."""
+"""Brings K and V from their pages into shared memory, one block of keys at a time."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,11 +18,12 @@ from pallas_kernels.paged_attention.hopper.work import BLOCK, RUN, Shape, Tile
 
 
 class Buffers(NamedTuple):
-    """The ring that a stream flows through."""
+    """A ring buffer in shared memory, with a stage for each block of keys in flight."""
 
     blocks: Ref
     ready: Ref
-    ranges: Ref  # If quantized. All heads', by runs of cells: one head's are too narrow to copy.
+    # A quantized cache's scales and zeros, for all heads: those of one are too narrow to copy.
+    ranges: Ref
 
     @classmethod
     def declare(cls, shape: Shape, pool: Array, ranges: Array | None) -> "Buffers":

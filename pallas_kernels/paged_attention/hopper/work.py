@@ -55,7 +55,7 @@ class Tile(NamedTuple):
     start: Array  # Index of the first token in the batch.
     tokens: Array
     end: Array  # Keys that the last token sees.
-    number: Array  # Among the tiles.
+    number: Array  # The tile's index.
     lead: Array  # Tokens copied ahead of `start`: copies have one size, and must not overrun.
     first_head: Array
     first_key: Array

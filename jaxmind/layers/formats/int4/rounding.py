@@ -13,11 +13,12 @@ from pallas_kernels.nibbles import pack_nibbles
 
 _SHRINKS = np.linspace(1, 0.8, 11)  # Shares of a group's range to try; the rest is clipped.
 _ERROR_POWER = 2.4  # Above 2, to spare the large weights, which matter most.
-_ROWS = 1024  # Quantized at once.
+_ROWS = 1024  # How many rows are quantized at once.
 
 
 def quantize(weight: Float[np.ndarray, "outputs inputs"], group_size: int) -> Int4Matrix:
-    """Groups shrink to divide a row. Scales are bfloat16, which every dtype that we run holds."""
+    """Groups shrink until they divide a row. Scales are rounded to bfloat16, so that they are the
+    same in whichever dtype the model runs."""
     outputs, inputs = weight.shape
     group = inputs if group_size < 0 else math.gcd(group_size, inputs)
     groups = weight.reshape(outputs, -1, group)
