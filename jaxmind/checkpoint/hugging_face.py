@@ -9,7 +9,7 @@ from jaxmind.checkpoint.rules import EMBEDDING, HEAD, has_stacked_experts, weigh
 from jaxmind.checkpoint.safetensors_reader import SafetensorsReader
 from jaxmind.checkpoint.source import Source
 from jaxmind.layers.formats import looks_quantized
-from jaxmind.layers.formats.base import HostWeight, StoredWeight
+from jaxmind.layers.formats.base import HostWeight, StoredWeight, TensorKind
 from jaxmind.layers.formats.dense import DenseArray, DenseTensor
 from jaxmind.layers.rules import Shape
 from jaxmind.models.spec import ModelSpec
@@ -92,7 +92,7 @@ class HuggingFaceCheckpoint:
 
     def _check(self, found: dict[str, Shape]) -> None:
         expected: dict[str, Shape] = {}
-        kinds: dict[str, str] = {}
+        kinds: dict[str, TensorKind] = {}
         for rule in self._rules.values():
             for name, shape in rule.sources.items():
                 stored = self._stored(name, shape)

@@ -12,10 +12,9 @@ from safetensors import SafetensorError, safe_open
 
 from jaxmind.checkpoint.source import Source
 from jaxmind.checkpoint.weight_files import WeightFiles
+from jaxmind.layers.formats.base import TensorKind
 
 logger = logging.getLogger(__name__)
-
-_KINDS = {"floats": ("F64", "F32", "F16", "BF16"), "integers": ("I64", "I32", "U32")}
 
 
 class SafetensorsReader:
@@ -47,9 +46,11 @@ class SafetensorsReader:
         logger.warning("%s: using the %s copy", both, "second" if replaces else "first")
         return replaces
 
-    def check_kind(self, name: str, kind: str) -> None:
-        if self._dtypes[name] not in _KINDS[kind]:
-            raise ValueError(f"{name} is {self._dtypes[name]}; only {kind} are supported there")
+    def check_kind(self, name: str, kind: TensorKind) -> None:
+        if self._dtypes[name] not in kind.dtypes:
+            raise ValueError(
+                f"{name} is {self._dtypes[name]}; only {kind.name} are supported there"
+            )
 
     def read(self, name: str) -> np.ndarray:
         with _open(self.files[name]) as shard:

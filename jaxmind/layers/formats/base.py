@@ -126,11 +126,21 @@ class HostWeight(ABC):
         """What a converted checkpoint stores."""
 
 
+class TensorKind(NamedTuple):
+    """The safetensors dtypes that a tensor may have, and a word for them in messages."""
+
+    name: str
+    dtypes: tuple[str, ...]
+
+
+FLOATS = TensorKind("floats", ("F64", "F32", "F16", "BF16"))
+
+
 class StoredWeight(ABC):
     """The tensors of a checkpoint that hold one matrix, known before any of them is read."""
 
     shapes: dict[str, Shape]
-    kinds: dict[str, str]  # "floats" or "integers", for each tensor.
+    kinds: dict[str, TensorKind]
 
     @abstractmethod
     def decode(self, tensors: Mapping[str, np.ndarray]) -> HostWeight: ...

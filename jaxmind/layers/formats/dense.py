@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from jaxmind.layers import kernel_policy
 from jaxmind.layers.formats.base import (
+    FLOATS,
     DeviceWeight,
     Epilogue,
     HostWeight,
@@ -131,7 +132,7 @@ class DenseArray(HostWeight):
 
 class DenseTensor(StoredWeight):
     def __init__(self, name: str, shape: Shape) -> None:
-        self.shapes, self.kinds = {name: shape}, {name: "floats"}
+        self.shapes, self.kinds = {name: shape}, {name: FLOATS}
 
     def decode(self, tensors: Mapping[str, np.ndarray]) -> DenseArray:
         [array] = tensors.values()

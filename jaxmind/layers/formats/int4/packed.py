@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmind.layers.formats.base import StoredWeight
+from jaxmind.layers.formats.base import FLOATS, StoredWeight, TensorKind
 from jaxmind.layers.formats.int4.config import Int4Config, stored_group_size
 from jaxmind.layers.formats.int4.host import Int4Matrix
 from jaxmind.layers.rules import Shape
@@ -18,6 +18,7 @@ from pallas_kernels.nibbles import pack_nibbles, unpack_nibbles
 
 logger = logging.getLogger(__name__)
 
+_INTEGERS = TensorKind("integers", ("I64", "I32", "U32"))
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # Where each of a word's eight outputs lies.
 
 
@@ -57,7 +58,7 @@ class PackedLayer(StoredWeight):
         needed |= {names.zeros} if not compressed or declared.symmetric is False else set()
         needed |= {names.groups} if declared.reordered else set()
         self.shapes = {name: every[name] for name in every if name in needed or name in found}
-        self.kinds = dict.fromkeys(self.shapes, "integers") | {names.scales: "floats"}
+        self.kinds = dict.fromkeys(self.shapes, _INTEGERS) | {names.scales: FLOATS}
 
     def decode(self, tensors: Mapping[str, np.ndarray]) -> Int4Matrix:
         names, method = self._names, self._declared.method
