@@ -36,7 +36,7 @@ def token_logprobs(
     temperature: ArrayLike = 1.0,
     vocab_size: int | None = None,
     dtype: DTypeLike | None = None,
-) -> Float[Array, "*seqs length-1"]:
+) -> Float[Array, "*seqs targets"]:
     """The log-probability, in float32, of each token after the first, given those before it.
 
     `attention_mask` is 1 for a token and 0 for padding, wherever that is: it takes no position, and

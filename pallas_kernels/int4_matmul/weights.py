@@ -20,7 +20,7 @@ class Int4Weights(NamedTuple):
     """
 
     # Panels of planes where a kernel reads them, and otherwise nibbles, which suit any shape.
-    codes: UInt16[Array, "outputs inputs/4"] | UInt8[Array, "outputs inputs/2"]
+    codes: UInt16[Array, "outputs words"] | UInt8[Array, "outputs column_pairs"]
     scales: Float[Array, "groups outputs"]
     zeros: Float[Array, "groups outputs"]
 
@@ -52,7 +52,7 @@ def codes_dtype(backend: Backend, outputs: int, inputs: int, group_size: int) ->
     return jnp.dtype(jnp.uint16 if for_kernel else jnp.uint8)
 
 
-def store_codes(nibbles: UInt8[np.ndarray, "outputs inputs/2"], dtype: jnp.dtype) -> np.ndarray:
+def store_codes(nibbles: UInt8[np.ndarray, "outputs column_pairs"], dtype: jnp.dtype) -> np.ndarray:
     if dtype == jnp.uint8:
         return nibbles
     panels = unpack_nibbles(nibbles).reshape(len(nibbles), -1, PANEL)
