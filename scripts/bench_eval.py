@@ -27,12 +27,13 @@ def seconds(work: Callable[..., object], *arguments: object) -> float:
 
 
 def time_choices(llm: LLM, choices: int) -> float:
-    context, *rest = (rng.choices(range(1000), k=n) for n in (1000, *[5] * choices))
-    return seconds(llm.score, context, rest, False)
+    context = rng.choices(range(1000), k=1000)
+    continuations = [rng.choices(range(1000), k=5) for _ in range(choices)]
+    return seconds(llm.score, context, continuations, False)
 
 
 def questions(count: int) -> list[Any]:
-    """Five shots that all share, a question of each one's own, and four answers."""
+    """Multiple-choice requests: five shared examples, then a question, with four answers each."""
 
     def ask() -> str:
         a, b = rng.randrange(100), rng.randrange(100)

@@ -14,7 +14,8 @@ from jaxmind.sampling_params import whole_answer_params
 if TYPE_CHECKING:
     from jaxmind.jobs.batch.job import Summary
 
-_ROWS_FAILED = 3  # 1 is a job that could not finish, and 2 a mistake in the command.
+# The exit code when some rows failed. 1 means an unfinished job, and 2 a mistake in the command.
+_ROWS_FAILED = 3
 
 
 def _read_shard(_context: click.Context, _option: click.Parameter, text: str) -> tuple[int, int]:
@@ -85,11 +86,15 @@ def batch(
     has not finished.
     """
     settings, sampling = resolve(**given)
-    EngineConfig(**settings), whole_answer_params(sampling)  # Their checks need not wait for JAX.
+    # Validate the options before the slow import of JAX.
+    EngineConfig(**settings)
+    whole_answer_params(sampling)
     from jaxmind.jobs.batch.job import EngineFailure, run_job
-    from jaxmind.jobs.batch.spec import Job, Reading
+    from jaxmind.jobs.batch.spec import Job, ReadOptions
 
-    reading = Reading(prompt_column, encoding, chat, sorted(data_columns), sorted(setting_columns))
+    reading = ReadOptions(
+        prompt_column, encoding, chat, sorted(data_columns), sorted(setting_columns)
+    )
     try:
         summary = run_job(Job(model, inputs, output, reading, settings, sampling, *shard))
     except EngineFailure as error:

@@ -37,9 +37,9 @@ def convert(
     from jaxmind.jobs.convert import convert
 
     config = EngineConfig(**settings)
-    # Like Ctrl-C, a polite kill should take the half-written draft with it.
-    usual = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    # Treat SIGTERM as Ctrl-C, so that it too removes the half-written checkpoint.
+    previous = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         convert(model, out, config, quantize=quantize, group_size=group_size, force=force)
     finally:
-        signal.signal(signal.SIGTERM, usual)
+        signal.signal(signal.SIGTERM, previous)

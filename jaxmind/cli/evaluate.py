@@ -32,12 +32,13 @@ def evaluate(model: str, harness_arguments: tuple[str, ...], **given: Any) -> No
     require_extra("eval", "jaxmind eval", "lm_eval")
     from lm_eval.__main__ import cli_evaluate
 
-    import_module("jaxmind.integrations.lm_eval")  # lm-eval 0.4.13 reads no entry points.
+    # Importing registers the backend. lm-eval 0.4.13 does not read entry points.
+    import_module("jaxmind.integrations.lm_eval")
     ours = ["--model", "jaxmind", "--model_args", json.dumps({"pretrained": model, **settings})]
-    usual, sys.argv = sys.argv, ["jaxmind eval", "run", *ours, *harness_arguments]
+    previous, sys.argv = sys.argv, ["jaxmind eval", "run", *ours, *harness_arguments]
     try:
         cli_evaluate()
     except ModuleNotFoundError as error:  # Many tasks need an extra of lm-eval's.
         raise click.ClickException(f"a task needs another package: {error}") from None
     finally:
-        sys.argv = usual
+        sys.argv = previous

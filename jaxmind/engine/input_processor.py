@@ -8,12 +8,13 @@ import math
 import secrets
 import threading
 from collections import abc
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 
 import numpy as np
 import xxhash
 
 from jaxmind.config import EngineConfig
+from jaxmind.engine.bad_words import tokenize_bad_words
 from jaxmind.engine.logs import RowLog
 from jaxmind.engine.request_state import RequestState
 from jaxmind.errors import GrammarError, RequestError
@@ -250,7 +251,7 @@ class InputProcessor:
             bans += [Bias(token, -math.inf, until) for token in held]
         words: abc.Collection[tuple[int, ...]] = ()
         if params.bad_words:
-            words = _spellings(self.require_tokenizer("bad_words"), tuple(params.bad_words))
+            words = tokenize_bad_words(self.require_tokenizer("bad_words"), params.bad_words)
         return constraints_for(params, bans, words, processed=bool(self._config.logits_processor))
 
 
@@ -268,10 +269,3 @@ def _wanted_outputs(request: Request, sample: int) -> dict[OutputKind, int]:
     if params.prompt_logprobs is not None and sample == 0 and request.scored_positions:
         wanted["logprobs"] = request.scored_positions.start
     return wanted
-
-
-@lru_cache(maxsize=16)
-def _spellings(tokenizer: Tokenizer, words: tuple[str, ...]) -> list[tuple[int, ...]]:
-    """Each word's tokens, with and without a leading space."""
-    texts = [space + (word.lstrip(" ") or word) for word in words for space in ("", " ")]
-    return sorted({tuple(ids) for ids in tokenizer.encode(texts, add_special_tokens=False) if ids})

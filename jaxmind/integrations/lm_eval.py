@@ -8,7 +8,9 @@ from itertools import count, islice
 from typing import Any, TypeVar
 
 import jax
-import lm_eval.models  # noqa: F401  The built-in backends load only into an empty registry.
+
+# The harness registers its own backends only if its registry is empty, so they must come first.
+import lm_eval.models  # noqa: F401
 import numpy as np
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import CacheHook, TemplateLM
@@ -25,19 +27,19 @@ from jaxmind.validation import check_int, check_names
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Pair = tuple[list[int], list[int]]  # A context and its continuation.
-Tokenized = tuple[tuple[str, str] | None, list[int], list[int]]
+TokenPair = tuple[list[int], list[int]]  # A context and its continuation.
+TokenizedRequest = tuple[tuple[str, str] | None, list[int], list[int]]
 
-_SAVE_EVERY = 8192  # Requests whose results reach the harness's cache together.
+_SAVE_EVERY = 8192  # Results are saved to the harness's cache after this many requests.
 _SAMPLING = [name for name in REQUEST_FIELDS if name not in ("n", "stop", "max_tokens")]
-# Of generation_config.json, the `hf` backend applies these wherever a task leaves them out.
+# The `hf` backend takes these from generation_config.json if a task does not set them.
 _INHERITED = ("top_k", "top_p", "min_p", "repetition_penalty")
 _TRANSFORMERS_TOP_K = 50  # What `generate` samples with when nothing sets top_k.
 
 
 @register_model("jaxmind")
 class JaxmindLM(TemplateLM):
-    """`pretrained` is a model, or an LLM that is running. Other keywords are LLM's."""
+    """`pretrained` is a folder, a hub id or a running LLM. Other keywords are passed to LLM."""
 
     def __init__(
         self,
@@ -57,21 +59,23 @@ class JaxmindLM(TemplateLM):
         **settings: Any,
     ) -> None:
         super().__init__()
-        if str(batch_size) not in ("1", "auto"):  # The harness always gives one.
+        if str(batch_size) not in ("1", "auto"):  # The harness always passes a batch size.
             logger.warning("jaxmind batches by itself: set max_batch_size in place of batch_size")
         if max_length is not None:
             check_int("max_length", max_length, 1)
         if not isinstance(pretrained, LLM):
-            settings = {"max_model_len": max_length, **_on_device(device), **settings}
+            settings = {"max_model_len": max_length, **_device_settings(device), **settings}
             if max_batch_size:
                 settings["max_num_seqs"] = max_batch_size
             pretrained = LLM(pretrained, **settings)
-        elif unused := [
-            *settings,
-            *(["max_batch_size"] if max_batch_size else []),
-            *(["device"] if device else []),
-        ]:
-            raise ValueError(f"this LLM is already running: leave out {', '.join(unused)}")
+        else:
+            unused = list(settings)
+            if max_batch_size:
+                unused.append("max_batch_size")
+            if device:
+                unused.append("device")
+            if unused:
+                raise ValueError(f"this LLM is already running: leave out {', '.join(unused)}")
         if pretrained.codec is None:
             raise ValueError("lm-eval needs a tokenizer, and this model has none")
         self.llm, self._codec, self.tokenizer = pretrained, pretrained.codec, pretrained.tokenizer
@@ -82,7 +86,7 @@ class JaxmindLM(TemplateLM):
                 f"the engine takes: lower it, or {_how_to_lengthen(self.llm)}"
             )
         self._how_to_lengthen = "raise max_length" if max_length else _how_to_lengthen(self.llm)
-        self.truncated: Counter[str] = Counter()  # Requests that lost something, by kind.
+        self.truncated: Counter[str] = Counter()  # The number of truncated requests, by kind.
         self.max_gen_toks = check_int("max_gen_toks", max_gen_toks, 1)
         self._add_bos, self._prefix = add_bos_token, prefix_token_id
         is_id = isinstance(think_end_token, str) and think_end_token.isdecimal()
@@ -109,7 +113,8 @@ class JaxmindLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        """--cache_requests keeps rendered chats under this, so it covers all that shapes them."""
+        """The key under which --cache_requests stores rendered chats. It must therefore include
+        everything that affects the rendering."""
         template = [self.tokenizer.chat_template, self.tokenizer.special_tokens_map]
         name = self.tokenizer.name_or_path.replace("/", "__")
         options = self._template_args, self.llm.config.parse_special_tokens
@@ -146,7 +151,9 @@ class JaxmindLM(TemplateLM):
         try:
             return self.llm.chat_template.render(chat_history, variables)
         except ValueError as error:
-            # A task's description comes as a system message, and its user cannot change that.
+            # The template may have no system role. The harness sends a task's description as a
+            # system message, and the user cannot change that, so merge it into the first user's
+            # message and try again.
             if [message["role"] for message in chat_history[:2]] != ["system", "user"]:
                 raise
             system, first, *rest = chat_history
@@ -160,55 +167,62 @@ class JaxmindLM(TemplateLM):
     def loglikelihood_rolling(
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[float]:
-        def totals(part: list[Instance]) -> list[float]:
-            windows = [self._windows(*request.args) for request in part]
+        def totals(chunk: list[Instance]) -> list[float]:
+            windows = [self._windows(*request.args) for request in chunk]
             split = sum(len(own) > 1 for own in windows)
-            self._report("texts", split, len(part), "are scored in several windows")
+            self._report_truncation("texts", split, len(chunk), "are scored in several windows")
             scores = iter(self._score([pair for own in windows for pair in own], disable_tqdm))
             return [sum(logprob for logprob, _ in islice(scores, len(own))) for own in windows]
 
         keys = [request.args for request in requests]
-        return self._saving("loglikelihood_rolling", totals, requests, keys, _SAVE_EVERY // 32)
+        return self._run_and_cache(
+            "loglikelihood_rolling", totals, requests, keys, _SAVE_EVERY // 32
+        )
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        def texts(part: list[Instance]) -> Iterator[str]:
-            whole, params, stops = zip(*(self._plan(*r.args) for r in part), strict=True)
+        def texts(chunk: list[Instance]) -> Iterator[str]:
+            whole, params, stops = zip(
+                *(self._prepare_generation(*r.args) for r in chunk), strict=True
+            )
             prompts = self._truncate("prompts", whole, [p.max_tokens for p in params])
             outputs = self.llm.generate(prompts, params, use_tqdm=not disable_tqdm)
             cut = 0
             for output, until in zip(outputs, stops, strict=True):
                 if output.error:
                     raise RuntimeError(output.error)
-                # After thinking, an answer may have met its stop although the engine went on.
-                answer, stopped = self._answer(output.token_ids, until)
+                # With think_end_token the engine gets no stops, so it can run to the length limit
+                # although the answer has already reached a stop.
+                answer, stopped = self._extract_answer(output.token_ids, until)
                 cut += output.finish_reason == "length" and not stopped
                 yield answer
-            self._report("answers", cut, len(part), "are cut short")
+            self._report_truncation("answers", cut, len(chunk), "are cut short")
 
         keys = [request.args for request in requests]
-        return self._saving("generate_until", texts, requests, keys, _SAVE_EVERY)
+        return self._run_and_cache("generate_until", texts, requests, keys, _SAVE_EVERY)
 
     def _loglikelihood_tokens(
-        self, requests: list[Tokenized], disable_tqdm: bool = False
+        self, requests: list[TokenizedRequest], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
-        keys, pairs = [request[0] for request in requests], [request[1:] for request in requests]
+        keys = [key for key, _, _ in requests]
+        pairs = [(context, continuation) for _, context, continuation in requests]
         score = partial(self._score, quiet=disable_tqdm)
-        return self._saving("loglikelihood", score, pairs, keys, _SAVE_EVERY)
+        return self._run_and_cache("loglikelihood", score, pairs, keys, _SAVE_EVERY)
 
-    def _saving(
+    def _run_and_cache(
         self,
         kind: str,
         work: Callable[[list[Any]], Iterable[T]],
         requests: list[Any],
         keys: list[Any],
-        every: int,
+        save_every: int,
     ) -> list[T]:
-        """The engine takes all requests at once, unless --use_cache wants results on the way."""
-        size = len(requests) if self.cache_hook.dbdict is None else every
+        """Run `work` on all requests at once. With --use_cache, run them in chunks of `save_every`,
+        and save each chunk's results to the cache."""
+        size = len(requests) if self.cache_hook.dbdict is None else save_every
         results: list[T] = []
         version = self.llm.weight_version
-        while part := requests[len(results) : len(results) + size]:
-            done = list(work(part))
+        while chunk := requests[len(results) : len(results) + size]:
+            done = list(work(chunk))
             if self.cache_hook.dbdict is not None and self.llm.weight_version != version:
                 raise RuntimeError(
                     "the weights changed while requests ran, so their results cannot be cached: "
@@ -227,11 +241,11 @@ class JaxmindLM(TemplateLM):
             self._cache_prefixes = {version: digest([self.llm.fingerprint(), lengths, options])}
         return self._cache_prefixes[version]
 
-    def _score(self, pairs: list[Pair], quiet: bool) -> list[tuple[float, bool]]:
+    def _score(self, pairs: list[TokenPair], quiet: bool) -> list[tuple[float, bool]]:
         continuations = [continuation for _, continuation in pairs]
         if (longest := max(map(len, continuations), default=0)) > self.max_length:
             raise ValueError(f"a continuation has {longest} tokens: {self._how_to_lengthen}")
-        # A continuation's last token is scored without being read, and so takes no room.
+        # A continuation's last token is scored but is never an input, so it needs no room.
         reserved = [len(continuation) - 1 for continuation in continuations]
         contexts = self._truncate("contexts", [context for context, _ in pairs], reserved)
         scores = self.llm.score(contexts, continuations, use_tqdm=not quiet)
@@ -240,13 +254,14 @@ class JaxmindLM(TemplateLM):
     def _truncate(
         self, kind: str, inputs: Sequence[list[int]], reserved: Sequence[int]
     ) -> list[list[int]]:
-        """The end of each input, leaving `reserved` tokens of max_length for what follows it."""
-        kept = [ids[room - self.max_length :] for ids, room in zip(inputs, reserved, strict=True)]
+        """Cut the start off each input, so that it and its `reserved` tokens fit in max_length."""
+        limits = [self.max_length - num_reserved for num_reserved in reserved]
+        kept = [ids[-limit:] for ids, limit in zip(inputs, limits, strict=True)]
         cut = sum(len(end) < len(ids) for end, ids in zip(kept, inputs, strict=True))
-        self._report(kind, cut, len(inputs), "lose their beginning")
+        self._report_truncation(kind, cut, len(inputs), "lose their beginning")
         return kept
 
-    def _report(self, kind: str, cut: int, total: int, effect: str) -> None:
+    def _report_truncation(self, kind: str, cut: int, total: int, effect: str) -> None:
         if not cut:
             return
         self.truncated[kind] += cut
@@ -255,12 +270,12 @@ class JaxmindLM(TemplateLM):
             cause = "by max_gen_toks: raise it in --gen_kwargs"
         logger.warning("%d of %d %s %s, %s", cut, total, kind, effect, cause)
 
-    def _windows(self, text: str) -> list[Pair]:
+    def _windows(self, text: str) -> list[TokenPair]:
         ids = self.tok_encode(text)
         windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)
         return list(map(make_disjoint_window, windows))
 
-    def _plan(
+    def _prepare_generation(
         self, context: str, gen_kwargs: dict[str, Any]
     ) -> tuple[list[int], SamplingParams, list[str]]:
         """The whole prompt, its parameters, and the strings that end its answer."""
@@ -268,7 +283,8 @@ class JaxmindLM(TemplateLM):
         given = dict(normalize_gen_kwargs(stated, self.max_gen_toks))
         if "min_new_tokens" in given:
             given["min_tokens"] = given.pop("min_new_tokens")
-        until, length = list(filter(None, given.pop("until"))), given.pop("max_gen_toks")
+        until = [stop for stop in given.pop("until") if stop]
+        length = given.pop("max_gen_toks")
         given = self._sampling_defaults(given.pop("do_sample")) | given
         if given.pop("num_beams", 1) != 1:
             raise ValueError("num_beams is not supported: leave it out")
@@ -279,8 +295,11 @@ class JaxmindLM(TemplateLM):
                 f"lower it, or {self._how_to_lengthen}"
             )
         if self.tokenizer.eos_token and not given.get("ignore_eos"):
-            until.append(self.tokenizer.eos_token)  # A model may spell it out in plain tokens.
-        stops = until if self._think_end is None else []  # A stop must not end the thinking.
+            # A model may write EOS's text in ordinary tokens.
+            until.append(self.tokenizer.eos_token)
+        # A stop must not end the thinking, so with think_end_token the stops are applied
+        # afterwards.
+        stops = until if self._think_end is None else []
         given.setdefault("seed", next(self._seeds))
         params = SamplingParams(max_tokens=length, stop=stops, **given)
         has_bos = self.tokenizer.bos_token and context.startswith(self.tokenizer.bos_token)
@@ -296,19 +315,22 @@ class JaxmindLM(TemplateLM):
         temperature = declared.get("temperature") or 1.0
         return {"top_k": _TRANSFORMERS_TOP_K, **inherited, "temperature": temperature}
 
-    def _answer(self, ids: list[int], until: list[str]) -> tuple[str, bool]:
+    def _extract_answer(self, ids: list[int], until: list[str]) -> tuple[str, bool]:
         """The text between the thinking and the first stop, and whether it has such a stop."""
         end = self._think_end
         if isinstance(end, int):
             answering = end in ids
-            ids = ids[len(ids) - ids[::-1].index(end) :] if answering else ids
+            if answering:
+                answer_length = ids[::-1].index(end)  # The tokens after its last occurrence.
+                ids = ids[len(ids) - answer_length :]
             text, shown = self._decode(ids, until)
             text = text.lstrip()
         else:
             text, shown = self._decode(ids, [*until, end or ""])
             answering = not end or end in text
             text = postprocess_generated_text(text, None, end)
-        # Other stops wait until the special tokens are gone, or they could match inside one.
+        # Apply the stops that contain a special token first. The others are applied after the
+        # special tokens are removed, so that they cannot match inside one.
         special_stops = [stop for stop in until if any(token in stop for token in shown)]
         answer = postprocess_generated_text(text, special_stops, None)
         stopped = answer != text
@@ -318,7 +340,8 @@ class JaxmindLM(TemplateLM):
         return postprocess_generated_text(answer, until, None), answering and stopped
 
     def _decode(self, ids: list[int], markers: list[str]) -> tuple[str, list[str]]:
-        """The text with only those special tokens that `markers` mention, and which they are."""
+        """Decode, keeping only the special tokens that occur in `markers`. Returns the text, and
+        the special tokens that it kept."""
         generated = set(ids)
         special = {i: text for text, i in self._codec.special_ids.items() if i in generated}
         shown = {i: text for i, text in special.items() if any(text in m for m in markers)}
@@ -337,8 +360,9 @@ def _how_to_lengthen(llm: LLM) -> str:
     )
 
 
-def _on_device(device: str | None) -> dict[str, Any]:
-    """The harness says cuda:0 unless told otherwise, even where there is no GPU."""
+def _device_settings(device: str | None) -> dict[str, Any]:
+    """LLM's settings for the harness's --device. Its default is cuda:0 even without a GPU, so that
+    value selects whatever JAX has."""
     kind, _, index = (device or "cuda").partition(":")
     if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
         raise ValueError(f"device={device!r} is invalid: use cpu, cuda or cuda:N")

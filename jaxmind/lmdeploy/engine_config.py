@@ -1,38 +1,21 @@
 """TurboMind's settings, and their translation into an EngineConfig."""
 
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
 
 from jaxmind.config import EngineConfig
 from jaxmind.lmdeploy.keywords import Keywords
+from jaxmind.settings import lmdeploy_names, names_where
 from jaxmind.validation import check_choice, check_flag, check_float, check_int
 
 logger = logging.getLogger(__name__)
 
-# EngineConfig's fields that TurboMind has no name for. Both front doors take them as keywords.
-OWN_SETTINGS = (
-    "trust_remote_code",
-    "load_format",
-    "kernel_backend",
-    "parse_special_tokens",
-    "mix_prompt_into_seed",
-    "enforce_eager",
-    "decode_burst",
-)
+# EngineConfig's fields that TurboMind has no name for. `Engine` and `pipeline` take them.
+OWN_SETTINGS = names_where(EngineConfig, lambda each: each.pipeline_keyword)
 
-_ALIASES = {
-    "tensor_parallel_size": "tp",
-    "data_parallel_size": "dp",
-    "max_model_len": "session_len",
-    "max_num_seqs": "max_batch_size",
-    "max_num_batched_tokens": "max_prefill_token_num",
-    "kvcache_block_size": "cache_block_seq_len",
-    "gpu_memory_utilization": "cache_max_entry_count",
-    "kvcache_memory_fraction": "cache_max_entry_count",
-    "num_kvcache_blocks": "cache_max_entry_count",
-}
 _BATCH_SIZES = {"A100": 384, "A800": 384, "H100": 1024, "H800": 1024, "H200": 1024, "L20Y": 1024}
 _UNSUPPORTED = (
     *("cp", "ep", "device_num", "outer_dp_size", "mlp_tp_size", "mlp_dp_size"),
@@ -43,7 +26,7 @@ _UNSUPPORTED = (
 
 @dataclass(slots=True)
 class TurbomindEngineConfig(Keywords):
-    _synonyms: ClassVar[Mapping[str, str]] = _ALIASES
+    _synonyms: ClassVar[Mapping[str, str]] = lmdeploy_names(EngineConfig)
 
     dtype: str = "auto"
     model_format: str | None = None
@@ -68,7 +51,7 @@ class TurbomindEngineConfig(Keywords):
     hf_overrides: dict[str, Any] | None = None
     enable_metrics: bool = True
 
-    # These are accepted only as they stand.
+    # These are accepted only at their defaults.
     cp: int = 1
     ep: int = 1
     device_num: int | None = None
@@ -107,7 +90,8 @@ class TurbomindEngineConfig(Keywords):
         return replace(shared, **own)
 
     def _shared_settings(self, batch_size: int) -> EngineConfig:
-        count, per_step = self.cache_max_entry_count, self.max_prefill_token_num + batch_size
+        count = self.cache_max_entry_count  # Below 1 a share of the memory, and otherwise pages.
+        per_step = self.max_prefill_token_num + batch_size
         try:
             return _Aliased(
                 dtype=self.dtype,
@@ -124,7 +108,7 @@ class TurbomindEngineConfig(Keywords):
                 num_kvcache_blocks=int(count) or None,
                 kvcache_block_size=self.cache_block_seq_len,
                 enable_prefix_caching=self.enable_prefix_caching,
-                max_num_batched_tokens=-(-per_step // self.tp) * self.tp,
+                max_num_batched_tokens=math.ceil(per_step / self.tp) * self.tp,
                 num_tokens_per_iter=self.num_tokens_per_iter or self.max_prefill_token_num,
                 max_prefill_iters=self.max_prefill_iters if self.num_tokens_per_iter else None,
                 async_scheduling=bool(self.async_),
@@ -139,4 +123,6 @@ class TurbomindEngineConfig(Keywords):
 
 
 class _Aliased(EngineConfig):
-    aliases: ClassVar[Mapping[str, str]] = _ALIASES
+    """An EngineConfig whose messages use TurboMind's names."""
+
+    aliases: ClassVar[Mapping[str, str]] = lmdeploy_names(EngineConfig)

@@ -1,4 +1,4 @@
-"""From what a pipeline's user passes as a prompt to token ids."""
+"""Converts a pipeline's prompt (a string, a conversation or token ids) to token ids."""
 
 import logging
 from collections.abc import Mapping
@@ -31,17 +31,21 @@ class Prompter:
         if not is_textual(prompt):
             return read_ids(prompt, self._inputs)
         messages = as_messages(prompt)
-        bare = not preprocess or self._is_bare(messages)
-        if variables and (bare or not self._from_model):
+        skip_template = not preprocess or self._is_bare(messages)
+        if variables and (skip_template or not self._from_model):
             raise ValueError(f"{', '.join(variables)} needs the model's own chat template")
-        if bare:
-            return self._tokenize("".join(message["content"] for message in messages), opening=True)
+        if skip_template:
+            return self._tokenize(
+                "".join(message["content"] for message in messages), add_special_tokens=True
+            )
         # The model's own template has already written any BOS.
-        return self._tokenize(self._render(messages, variables), opening=not self._from_model)
+        return self._tokenize(
+            self._render(messages, variables), add_special_tokens=not self._from_model
+        )
 
     def _render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
-        """A conversation that ends with the assistant's message is one for it to continue."""
-        # LMDeploy's own templates write the system markers even around no instruction.
+        """Apply the chat template. A final message from the assistant is left open to continue."""
+        # LMDeploy's templates write the system markers even if there is no instruction.
         instruction = self._template.meta_instruction or (None if self._from_model else "")
         if instruction is not None and standard_role(messages[0]["role"]) != "system":
             messages = [{"role": "system", "content": instruction}, *messages]
@@ -62,18 +66,18 @@ class Prompter:
         completes = self._template.capability == "completion"
         return completes and all(standard_role(m["role"]) != "system" for m in messages)
 
-    def _tokenize(self, text: str, *, opening: bool) -> list[int]:
+    def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
         tokenizer = self._inputs.require_tokenizer("a text prompt")
         if not self._inputs.might_fit(text):
             raise too_long(f"{len(text)} characters", self._inputs)
         bos = tokenizer.hf.bos_token
-        opening = opening and not (bos and text.startswith(bos))
-        [ids] = tokenizer.encode([text], add_special_tokens=opening)
+        add_special_tokens = add_special_tokens and not (bos and text.startswith(bos))
+        [ids] = tokenizer.encode([text], add_special_tokens=add_special_tokens)
         return self._inputs.token_ids(ids, "the prompt")
 
 
 def is_textual(prompt: object) -> bool:
-    """Whether it is a string or a list of messages."""
+    """Whether the prompt is a string or a list of messages, and not token ids."""
     return isinstance(prompt, str) or is_conversation(prompt)
 
 

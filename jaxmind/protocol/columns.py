@@ -1,4 +1,4 @@
-"""Which of a row's columns mean something to us, and how the others keep clear of our results."""
+"""Sorts a row's columns into the prompt, settings and data, and renames data that would clash."""
 
 import re
 import shlex
@@ -31,16 +31,17 @@ SETTING_COLUMNS = (
     *NESTED_COLUMNS,
     *("top_logprobs", "do_sample"),
 )
-# Fields whose names are also those of ordinary data, by where they are in doubt.
-_DOUBTFUL_IF_RESPELT = ("system", "tools")
-_DOUBTFUL_IF_RESPELT_OR_IN_A_TABLE = (
+# Fields whose names ordinary data may also have. An inexact name differs from the field's in
+# letter case or separators, as `Stop` does from `stop`.
+_AMBIGUOUS_IF_INEXACT = ("system", "tools")
+_AMBIGUOUS_IF_INEXACT_OR_IN_A_TABLE = (
     *("n", "stop", "stop_words", "seed", "random_seed", "temperature", "logprobs"),
 )
-_ALWAYS_DOUBTFUL = (
+_ALWAYS_AMBIGUOUS = (
     *("documents", "echo", "functions", "generation_config", "json_schema", "modalities"),
     *("regex", "suffix", "verbosity"),
 )
-_HOTTEST = 2  # The highest temperature that OpenAI's API takes.
+_MAX_TEMPERATURE = 2  # The highest temperature that OpenAI's API takes.
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Columns:
     prompt_column: str | None = None
     data_columns: tuple[str, ...] = ()
     setting_columns: tuple[str, ...] = ()
-    as_flags: bool = True  # Whether on the command line, or else in Python.
+    as_flags: bool = True  # Whether messages name command-line flags, or Python keywords.
 
     def __post_init__(self) -> None:
         for name in self.setting_columns:
@@ -68,12 +69,12 @@ class Columns:
         return _settings(tuple(names), (*self.prompts, *self.data_columns))
 
     def check(self, cells: Mapping[str, Any], layout: Layout) -> None:
-        """Refuses to guess about a column that could as well be data."""
-        settled = find_columns(cells, self.setting_columns).values()
+        """Raise if a column could be either a setting or data, and the user has not said which."""
+        declared_settings = find_columns(cells, self.setting_columns).values()
         for field, name in self.settings(cells).items():
             # Ray gives a tensor as an array, which is neither equal nor unequal to anything.
             cell = cells[name].tolist() if hasattr(cells[name], "tolist") else cells[name]
-            if name not in settled and _could_be_data(field, name, cell, layout):
+            if name not in declared_settings and _could_be_data(field, name, cell, layout):
                 raise ValueError(
                     f"the column {name!r}, with {brief(cell)}, could be data or a request's "
                     f"{field}: give {self.advice('data', name)} or {self.advice('setting', name)}"
@@ -89,8 +90,8 @@ class Columns:
 
 
 def find_columns(names: Iterable[str], wanted: tuple[str, ...]) -> dict[str, str]:
-    """Each of `wanted` that is among `names`, with its spelling there: `Max Tokens` will do for
-    `max_tokens`. The exact spelling wins, and otherwise the first."""
+    """Each of `wanted` that is among `names`, with its name there: `Max Tokens` will do for
+    `max_tokens`. The exact name wins, and otherwise the first."""
     return _find_columns(tuple(names), wanted)
 
 
@@ -103,17 +104,17 @@ def unclashed(name: str, reserved: Collection[str], taken: Collection[str]) -> s
 
 
 def _could_be_data(field: str, name: str, cell: Any, layout: Layout) -> bool:
-    if field in _DOUBTFUL_IF_RESPELT:
+    if field in _AMBIGUOUS_IF_INEXACT:
         return name != field and not is_blank(cell)
-    if field not in _DOUBTFUL_IF_RESPELT_OR_IN_A_TABLE:
-        return field in _ALWAYS_DOUBTFUL and not is_blank(cell)
+    if field not in _AMBIGUOUS_IF_INEXACT_OR_IN_A_TABLE:
+        return field in _ALWAYS_AMBIGUOUS and not is_blank(cell)
     if is_blank(value := from_text(cell)):
         return False
     if name == field and layout == "json":
-        return field == "seed" and isinstance(value, str)  # A text to start from.
+        return field == "seed" and isinstance(value, str)  # A seed text, and so data.
     match field, value:
         case "temperature", int() | float():
-            return not 0 <= value <= _HOTTEST
+            return not 0 <= value <= _MAX_TEMPERATURE
         case "temperature", _:  # A word such as "hot". A mistyped number fails only its own row.
             return isinstance(value, str) and value.isalpha()
         case "logprobs", _:  # Earlier results have a list under this name.
@@ -129,8 +130,8 @@ def _settings(names: tuple[str, ...], others: tuple[str, ...]) -> dict[str, str]
 
 @lru_cache(maxsize=64)  # The rows of a file mostly have the same columns.
 def _find_columns(names: tuple[str, ...], wanted: tuple[str, ...]) -> dict[str, str]:
-    spellings = {_folded(name): name for name in reversed(names)}
-    found = {want: want if want in names else spellings.get(_folded(want)) for want in wanted}
+    by_folded_name = {_folded(name): name for name in reversed(names)}
+    found = {want: want if want in names else by_folded_name.get(_folded(want)) for want in wanted}
     return {want: name for want, name in found.items() if name is not None}
 
 

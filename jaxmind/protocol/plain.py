@@ -14,6 +14,13 @@ from jaxmind.protocol.errors import ApiError
 from jaxmind.protocol.field_names import ALIASES, CHAT_FIELDS
 from jaxmind.protocol.fields import Fields
 from jaxmind.protocol.reader import open_request, read_chat, read_sampling, refuse_the_rest
+from jaxmind.protocol.response_size import (
+    TOKEN_BYTES,
+    ResponseSize,
+    check_response_size,
+    logprob_bytes,
+    longest_answers,
+)
 from jaxmind.response_format import read_response_format
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.text.messages import is_conversation
@@ -26,7 +33,7 @@ if TYPE_CHECKING:
 class PlainRequest(NamedTuple):
     prompt: list[int]
     params: SamplingParams
-    gave_ids: bool  # And not text or messages.
+    gave_ids: bool  # Whether the row's prompt was token ids, and not text or messages.
 
 
 @dataclass(frozen=True)
@@ -40,12 +47,14 @@ class RowParser:
         """The row's fields override `defaults`. Raises one of INPUT_FAULTS."""
         try:
             prompt, fields = self.select(cells, layout)
-            return self._request(prompt, open_request(fields), defaults, llm)
+            request = self._request(prompt, open_request(fields), defaults, llm)
         except ApiError as error:
             if not (column := self.columns.settings(cells).get(error.param or "")):
                 raise
             advice = self.columns.advice("data", column)
             raise ValueError(f"{error}; if it is only data, give {advice}") from None
+        _check_result_size(request, llm.max_model_len)
+        return request
 
     def select(self, cells: Mapping[str, Any], layout: Layout) -> tuple[Any, dict[str, Any]]:
         """The row's text, token ids or conversation, and the fields of its request."""
@@ -109,12 +118,12 @@ def seeded(sampling: Mapping[str, Any], row_id: object) -> Mapping[str, Any]:
 
 
 def rehearse(llm: "LLM", params: SamplingParams, chat: bool) -> None:
-    """A setting that this model cannot take would otherwise be recorded as every row's error."""
+    """Try a job's settings once, so that a bad one stops the job and does not fail every row."""
     if chat:
         llm.encode_chats([[{"role": "user", "content": "Hello"}]])
     trial = replace(params, n=1, min_tokens=0, max_tokens=1)
     [output] = llm.generate([[0]], trial, use_tqdm=False)
-    # An error that comes with a token is about this trial's own answer.
+    # An error after the first token is about this trial's answer, and not about the settings.
     if output.error and not output.token_ids:
         raise ValueError(output.error)
 
@@ -138,6 +147,15 @@ def engine_failure(sample: Delta) -> str | None:
     return None
 
 
+def _check_result_size(request: PlainRequest, max_model_len: int) -> None:
+    prompt, params, _ = request
+    size = ResponseSize(
+        prompt_bytes=len(prompt) * logprob_bytes(params.prompt_logprobs),
+        bytes_per_token=TOKEN_BYTES + logprob_bytes(params.logprobs),
+    )
+    check_response_size(size, longest_answers([prompt], params, max_model_len), params)
+
+
 def _flattened(fields: dict[str, Any]) -> dict[str, Any]:
     for column in NESTED_COLUMNS:
         nested = fields.pop(column, {})
@@ -150,7 +168,7 @@ def _flattened(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_tools(body: Fields) -> list[Any]:
-    """They go into the prompt, and any calls stay in the answer's text."""
+    """The tools to show in the prompt. Calls of them are not parsed out of the answer."""
     if not (tools := body.take("tools", list)):
         return []
     choice = body.take("tool_choice", default="auto")

@@ -1,15 +1,24 @@
 """Turns the body of an OpenAI request into prompts and parameters, or says what is wrong."""
 
+import json
 import time
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from jaxmind.errors import code_of
 from jaxmind.protocol.errors import INPUT_FAULTS, ApiError
 from jaxmind.protocol.fields import Fields
 from jaxmind.protocol.reader import open_request, read_chat, read_sampling, refuse_the_rest
+from jaxmind.protocol.response_size import (
+    TOKEN_BYTES,
+    ResponseSize,
+    check_response_size,
+    logprob_bytes,
+    longest_answers,
+)
 from jaxmind.sampling_params import MAX_SAMPLES, SamplingParams
 from jaxmind.text.messages import ROLES, standard_role
 from jaxmind.validation import brief, check_choice
@@ -19,7 +28,7 @@ if TYPE_CHECKING:
 
 COMPLETIONS_URL, CHAT_URL = "/v1/completions", "/v1/chat/completions"
 
-COMPLETION_TOKENS = 16  # OpenAI's default. A chat's is to fill the context.
+COMPLETION_TOKENS = 16  # OpenAI's default. A chat may fill the context.
 # The engine's loop looks for every stop after every token, while other requests wait.
 _MAX_STOPS, _MAX_STOP_CHARS = 64, 1024
 
@@ -34,7 +43,7 @@ class ApiRequest:
     user: str | None = None  # The client's own label.
     echoes: list[str] | None = None  # With `echo`, each prompt's text.
     echo_only: bool = False  # max_tokens=0: the engine must draw one token, which nobody sees.
-    show_prompt_logprobs: bool = False  # In vLLM's field; `echo` also has prompts scored.
+    show_prompt_logprobs: bool = False  # In vLLM's field. `echo` reports them in `logprobs`.
     show_token_ids: bool = False
     include_usage: bool = False
     continuous_usage: bool = False  # In every chunk of a stream, and not just the last.
@@ -49,25 +58,44 @@ class ApiRequest:
     def sequences(self) -> int:
         return len(self.prompts) * self.params.n
 
+    @cached_property
+    def size(self) -> ResponseSize:
+        params = self.params
+        ids = TOKEN_BYTES if self.show_token_ids else 0
+        per_prompt_token = ids
+        if self.show_prompt_logprobs:
+            per_prompt_token += logprob_bytes(params.prompt_logprobs, as_objects=True)
+        if self.echoes:
+            per_prompt_token += logprob_bytes(params.logprobs)
+        echoed = sum(len(json.dumps(text)) for text in self.echoes or ())
+        one_copy = echoed + per_prompt_token * sum(map(len, self.prompts))
+        # A whole chat describes its prompt once. Other responses repeat it in each choice.
+        copies = 1 if self.chat and not self.stream else params.n
+        per_token = TOKEN_BYTES + ids + logprob_bytes(params.logprobs, as_objects=self.chat)
+        return ResponseSize(copies * one_copy, 0 if self.echo_only else per_token)
+
 
 def parse_request(
     url: str, body: object, llm: "LLM", defaults: Mapping[str, Any] = {}
 ) -> ApiRequest:
     """`defaults` are SamplingParams fields: they override the model's, and the body overrides them.
 
-    Raises ApiError alone. Ids in `logit_bias` and the like are left for `LLM.submit` to check.
+    Raises only ApiError. Ids in `logit_bias` and the like are left for `LLM.submit` to check.
     """
     if url not in (COMPLETIONS_URL, CHAT_URL):
         raise ApiError(f"url={brief(url)} is not served: use {COMPLETIONS_URL} or {CHAT_URL}", 404)
     read = _chat if url == CHAT_URL else _completion
     try:
-        return read(open_request(body), llm, defaults)
+        request = read(open_request(body), llm, defaults)
     except ApiError:
         raise
     except INPUT_FAULTS as error:
         # Clients shorten a conversation and try again when they see this code.
         code = "context_length_exceeded" if code_of(error) == "context_length_exceeded" else None
         raise ApiError(str(error), code=code) from None
+    longest = longest_answers(request.prompts, request.params, llm.max_model_len)
+    check_response_size(request.size, longest, request.params, stream=request.stream)
+    return request
 
 
 def _completion(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> ApiRequest:
@@ -76,7 +104,7 @@ def _completion(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> ApiReq
     sampling = read_sampling(body, {"max_tokens": COMPLETION_TOKENS, **defaults}, llm, (int,))
     if echo_only := echo and sampling["max_tokens"] == 0:
         sampling |= {"max_tokens": 1}
-    request = _unprompted(body, sampling)
+    request = _request_without_prompts(body, sampling)
     params = request.params
     if len(prompts) * params.n > MAX_SAMPLES:
         raise ApiError(f"{len(prompts)} prompts times n={params.n} is above {MAX_SAMPLES}")
@@ -111,15 +139,17 @@ def _chat(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> ApiRequest:
     chat = read_chat(body, body.require("messages", list), llm)
     for message in chat.messages:
         check_choice("a message's role", standard_role(message["role"]), ROLES)
-    # The first would run the client's own program, and the second asks for tool calls.
+    # A template is a program that the client must not supply, and tool calls are unsupported.
     for name in ("chat_template", "tools"):
         if name in chat.variables:
             raise ApiError(f"chat_template_kwargs may not set {name}", param="chat_template_kwargs")
-    request = _unprompted(body, read_sampling(body, {"max_tokens": None, **defaults}, llm, (bool,)))
+    request = _request_without_prompts(
+        body, read_sampling(body, {"max_tokens": None, **defaults}, llm, (bool,))
+    )
     return replace(request, prompts=[chat.encode(llm)], chat=True)
 
 
-def _unprompted(body: Fields, sampling: dict[str, Any]) -> ApiRequest:
+def _request_without_prompts(body: Fields, sampling: dict[str, Any]) -> ApiRequest:
     """Reads the rest of the body, so that every cheap check comes before tokenizing."""
     params = SamplingParams(**sampling)
     _check_stops(params)

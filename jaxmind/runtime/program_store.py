@@ -30,7 +30,6 @@ from jaxmind._package import IMPORTED_AT, IMPORTED_FROM, PACKAGE, XLA_FLAGS_AT_I
 from jaxmind.layers.sharding import Placement
 from jaxmind.runtime.compilation_cache import cache_folder, evict
 from jaxmind.runtime.jax_internals import persistent_cache_min_compile_time_secs
-from jaxmind.runtime.platforms import platform_defaults
 from pallas_kernels.backends import load_runtime
 
 logger = logging.getLogger(__name__)
@@ -60,7 +59,6 @@ class ProgramStore:
         name = _digest(
             _software(),
             hardware,
-            platform_defaults(own[0].platform).bursts,
             placement.dtype,
             placement.backend,
             placement.kv_bits,

@@ -13,9 +13,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int32
 
 from jaxmind.sampling.settings import Settings
-from jaxmind.sampling_params import MAX_PROCESSOR_ARGS
+from jaxmind.sampling_params import MAX_BIASES, MAX_PROCESSOR_ARGS
 
-MAX_BIASES, MAX_PHRASES, MAX_PHRASE_LEN = 1024, 256, 16
+MAX_PHRASES, MAX_PHRASE_LEN = 256, 16
 FOREVER = 2**31 - 1
 # A token's count is the sum of these: the first at most once, the second for each time.
 IN_PROMPT, GENERATED = 1, 2

@@ -1,7 +1,7 @@
 """Turns a conversation into a prompt, for every entry point.
 
-The prompt is the one that transformers renders, except that a user's or a tool's text stays text.
-A message that the template would leave out is an error.
+The prompt is the one that transformers renders, except that special tokens in a user's or a tool's
+message are encoded as ordinary text. If the template would leave a message out, that is an error.
 """
 
 import inspect
@@ -28,17 +28,18 @@ logger = logging.getLogger(__name__)
 
 Variables = Mapping[str, Any]
 
-# The roles whose text the caller vouches for. Any other may bring text from outside.
+# The caller writes these roles' messages. Any other role may carry untrusted text.
 _TRUSTED_ROLES = ("system", "developer", "assistant", "gpt")
 _ATTACHMENTS = ("tools", "documents")
 _OPTIONS = ("add_generation_prompt", "continue_final_message", "chat_template")
-# Put after a message's text or a called function's name, to see whether the template writes it.
-_TRACER = re.compile(rf"{MARKER}(\d+text|\d+call\d+)z")
-_MAX_WARNINGS = 100  # Clients choose the names of variables.
+# A sentinel is appended to a message's text or to a called function's name. If it appears in the
+# prompt, the template has written that part.
+_SENTINEL = re.compile(rf"{MARKER}(\d+text|\d+call\d+)z")
+_MAX_WARNINGS = 100  # Bounds the set of warnings, since clients can send any variable name.
 
 
 class ChatTemplate:
-    """The model's own template, or the function `custom` in its place."""
+    """Renders the model's own chat template, or calls the function `custom` instead."""
 
     def __init__(
         self,
@@ -52,17 +53,17 @@ class ChatTemplate:
         self._warned: set[str] = set()
 
     def render(self, conversation: object, variables: Variables | None = None) -> str:
-        """The prompt for the assistant's turn, with all its special tokens, and with the markers
-        of `escaping`. Only `Tokenizer.encode` reads those."""
+        """The prompt for the assistant's turn, with all its special tokens. It may contain
+        `escaping.MARKER`, so it must be tokenized with `Tokenizer.encode`, which removes that."""
         if not (self._custom or self._tokenizer.hf.chat_template):
             raise ValueError("this model has no chat template: use generate with a plain prompt")
         variables = self._read_variables(variables)
-        source = self._source(variables)
+        source = self._template_source(variables)
         messages = [self._prepare(message, source) for message in read_messages(conversation)]
         if "documents" in variables:
-            variables["documents"] = self._as_text(variables["documents"])
-        prompt = self._render_either_way(messages, variables)
-        self._check_traces(messages, variables)
+            variables["documents"] = self._escape_control_tokens(variables["documents"])
+        prompt = self._render_with_fallback(messages, variables)
+        self._check_nothing_is_dropped(messages, variables)
         for name in _ATTACHMENTS:
             if variables.get(name) and self._apply(messages, {**variables, name: None}) == prompt:
                 raise ValueError(
@@ -71,28 +72,29 @@ class ChatTemplate:
         return prompt
 
     def mentions(self, variable: str) -> bool:
-        return variable in self._source({})
+        return variable in self._template_source({})
 
-    def _source(self, variables: Variables) -> str:
+    def _template_source(self, variables: Variables) -> str:
         if self._custom:
             return ""
-        named = self._tokenizer.hf.chat_template
-        own = variables.get("chat_template") or ""
-        return own + ("".join(named.values()) if isinstance(named, dict) else named or "")
+        templates = self._tokenizer.hf.chat_template or ""
+        if isinstance(templates, dict):  # A tokenizer may have several, by name.
+            templates = "".join(templates.values())
+        return (variables.get("chat_template") or "") + templates
 
     def _read_variables(self, given: Variables | None) -> dict[str, Any]:
         if not isinstance(given, Mapping | None):
             raise ValueError(f"chat_template_kwargs={brief(given)} is invalid: use a dict")
         variables = plain_data(given or {})
-        if not isinstance(own := variables.get("chat_template"), str | None):
-            raise ValueError(f"chat_template={brief(own)} is invalid: use a template's text")
-        if variables.get("tools") == []:  # Some templates ask only whether it is None.
+        if not isinstance(override := variables.get("chat_template"), str | None):
+            raise ValueError(f"chat_template={brief(override)} is invalid: use a template's text")
+        if variables.get("tools") == []:  # Some templates treat any value but None as having tools.
             del variables["tools"]
         for name in variables.keys() - {*_OPTIONS, *_ATTACHMENTS}:
             if name in self._tokenizer_arguments:
                 raise ValueError(f"chat_template_kwargs may not set {name}: leave it out")
-            # The effort also sets enable_thinking, which is the one to report.
-            if name != "reasoning_effort" and str(name) not in self._source(variables):
+            # `reasoning_effort` comes with `enable_thinking`, so warn only about the latter.
+            if name != "reasoning_effort" and str(name) not in self._template_source(variables):
                 self._warn_once(f"The chat template has no use for {brief(name)}")
         return {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
 
@@ -101,14 +103,17 @@ class ChatTemplate:
             return f"'{role}'" in source or f'"{role}"' in source
 
         message["role"] = standard_role(message["role"], is_known)
-        return message if message["role"] in _TRUSTED_ROLES else self._as_text(message)
+        return (
+            message if message["role"] in _TRUSTED_ROLES else self._escape_control_tokens(message)
+        )
 
-    def _as_text(self, value: Any) -> Any:
+    def _escape_control_tokens(self, value: Any) -> Any:
         return value if self._parse_special_tokens else escape(value, self._control_tokens)
 
-    def _render_either_way(self, messages: list[Message], variables: Variables) -> str:
-        """Most templates take a call's arguments as a mapping. For one that fails on a mapping, or
-        prints it as Python does, this changes them to JSON text in `messages`."""
+    def _render_with_fallback(self, messages: list[Message], variables: Variables) -> str:
+        """Render with each tool call's arguments as a mapping, which most templates expect. If the
+        template fails on that, or prints Python's repr of it, change the arguments to JSON text in
+        `messages` and render again."""
         functions = [
             function
             for message in messages
@@ -121,8 +126,12 @@ class ChatTemplate:
             if not functions:
                 raise
         else:
-            parsed = [f["arguments"] for f in functions]
-            if not any(isinstance(a, ParsedArguments) and a and repr(a) in prompt for a in parsed):
+            all_arguments = (function["arguments"] for function in functions)
+            has_python_repr = any(
+                isinstance(arguments, ParsedArguments) and arguments and repr(arguments) in prompt
+                for arguments in all_arguments
+            )
+            if not has_python_repr:
                 return prompt
         for function in functions:
             arguments = function["arguments"]
@@ -133,17 +142,18 @@ class ChatTemplate:
             )
         return self._apply(messages, variables)
 
-    def _check_traces(self, messages: list[Message], variables: Variables) -> None:
-        """Looking for a message's own text would not do: templates trim it, and it may be as
-        short as a word of the template's."""
-        traced = [_with_tracers(message, place) for place, message in enumerate(messages)]
-        found = set(_TRACER.findall(self._apply(traced, variables)))
-        for place, message in enumerate(messages):
-            calls = [f"{place}call{i}" in found for i in range(len(called_functions(message)))]
-            lost_text = bool(message["content"].strip()) and f"{place}text" not in found
+    def _check_nothing_is_dropped(self, messages: list[Message], variables: Variables) -> None:
+        """Render again with a sentinel after each message and call, and report those that are lost.
+        Searching for a message's own text would be unreliable: templates trim it, and a short one
+        may also occur in the template itself."""
+        marked = [_with_sentinels(message, index) for index, message in enumerate(messages)]
+        found = set(_SENTINEL.findall(self._apply(marked, variables)))
+        for index, message in enumerate(messages):
+            calls = [f"{index}call{i}" in found for i in range(len(called_functions(message)))]
+            lost_text = bool(message["content"].strip()) and f"{index}text" not in found
             if lost_text and not any(calls):
                 raise ValueError(
-                    f"the chat template leaves out message {place}, whose role is "
+                    f"the chat template leaves out message {index}, whose role is "
                     f"{brief(message['role'])}: change its role, or put its text in another message"
                 )
             if lost_text:
@@ -161,28 +171,29 @@ class ChatTemplate:
 
     @cached_property
     def _tokenizer_arguments(self) -> set[str]:
-        """Those of `apply_chat_template` that never reach the template."""
+        """The keywords that `apply_chat_template` takes itself, and the template never sees."""
         return {*inspect.signature(self._tokenizer.hf.apply_chat_template).parameters}
 
     @cached_property
     def _control_tokens(self) -> list[str]:
-        """The spellings by which a message could pose as a part of the template."""
+        """The text of each token with which a message could imitate the template's own markup."""
         tokenizer = self._tokenizer
-        spellings = {*tokenizer.special_ids, *self._turn_delimiters()}
+        token_texts = {*tokenizer.special_ids, *self._turn_delimiters()}
         if getattr(tokenizer.hf, "sanitize_control_tokens", False):
-            spellings |= {spelling for spelling in tokenizer.added_ids if self.mentions(spelling)}
-        return sorted(spelling for spelling in spellings if len(spelling.strip()) > 1)
+            token_texts |= {text for text in tokenizer.added_ids if self.mentions(text)}
+        return sorted(text for text in token_texts if len(text.strip()) > 1)
 
     def _turn_delimiters(self) -> Iterator[str]:
-        """The added tokens next to a user's text. DeepSeek's are not marked as special."""
+        """The added tokens that the template puts directly before and after a user's text. DeepSeek
+        does not mark these as special."""
         try:
             prompt = self._apply([{"role": "user", "content": MARKER}], self._read_variables(None))
         except ValueError:
             return
         before, _, after = prompt.partition(MARKER)
-        for spelling in self._tokenizer.added_ids:
-            if before.rstrip().endswith(spelling) or after.lstrip().startswith(spelling):
-                yield spelling
+        for text in self._tokenizer.added_ids:
+            if before.rstrip().endswith(text) or after.lstrip().startswith(text):
+                yield text
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warned and len(self._warned) < _MAX_WARNINGS:
@@ -191,14 +202,15 @@ class ChatTemplate:
 
 
 def effort_variables(reasoning_effort: object) -> dict[str, Any]:
-    """OpenAI's `reasoning_effort`, also under the name that most templates have for its switch."""
+    """The template variables for OpenAI's `reasoning_effort`. Most templates read only
+    `enable_thinking`, so that is set too."""
     return {"reasoning_effort": reasoning_effort, "enable_thinking": reasoning_effort != "none"}
 
 
-def _with_tracers(message: Message, place: int) -> Message:
-    traced = plain_data(message)
-    if traced["content"].strip():
-        traced["content"] += f"{MARKER}{place}textz"
-    for i, function in enumerate(called_functions(traced)):
-        function["name"] += f"{MARKER}{place}call{i}z"
-    return traced
+def _with_sentinels(message: Message, index: int) -> Message:
+    marked = plain_data(message)
+    if marked["content"].strip():
+        marked["content"] += f"{MARKER}{index}textz"
+    for i, function in enumerate(called_functions(marked)):
+        function["name"] += f"{MARKER}{index}call{i}z"
+    return marked

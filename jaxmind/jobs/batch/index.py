@@ -1,7 +1,8 @@
-"""A first pass over the input, which keeps each row's id and nothing else.
+"""A first pass over the input, which keeps only each row's id and line number.
 
-It finds all that could refuse the file before the model loads. Every shard indexes the whole
-input, so that all agree on row numbers and on which of two rows with one id is the duplicate.
+It runs before the model loads, and finds every error that rejects the whole file. Every shard
+indexes the whole input, so that all agree on row numbers and on which of two rows with the same id
+is the duplicate.
 """
 
 from array import array
@@ -15,45 +16,47 @@ from uuid import UUID
 from tqdm import tqdm
 
 from jaxmind.jobs.batch.formats import Format, Id, Task
-from jaxmind.jobs.batch.input_file import Input
+from jaxmind.jobs.batch.input_file import InputFiles
 from jaxmind.protocol.cells import is_blank
 from jaxmind.validation import brief
 
 MAX_ID_CHARS = 1024
-_CHECK_EVERY = 32  # Rows.
+_CHECK_EVERY = 32  # Rows between checks that the input files are unchanged.
 
 
 class Index:
-    def __init__(self, source: Input, form: Format) -> None:
-        self._source, self._form = source, form
+    def __init__(self, source: InputFiles, row_format: Format) -> None:
+        self._source, self._row_format = source, row_format
         self._stamps = {file: file.stamp() for file in source.files}
         self._own_ids: list[Id | None] = []
         self._lines = array("Q")
-        self._owners: dict[str, int] = {}  # By text: a table cannot tell the id 7 from "7".
+        self._first_row_by_id: dict[
+            str, int
+        ] = {}  # Ids are compared as text, because a table cannot distinguish 7 from "7".
         for row in tqdm(source.rows(), "Reading the input", unit="row", leave=False, delay=1):
-            form.check(row)
-            own = _usable(form.own_id(row))
+            row_format.check(row)
+            own = _valid_id(row_format.own_id(row))
             self._own_ids.append(own)
             self._lines.append(row.line)
             if own is not None:
-                self._owners.setdefault(str(own), len(self))
+                self._first_row_by_id.setdefault(str(own), len(self))
 
     def __len__(self) -> int:
         return len(self._own_ids)
 
     def id_of(self, number: int) -> Id | None:
-        """The row's own, or else its number, unless that is another row's id."""
+        """The row's own id, or else its number. None if that number is another row's id."""
         if (own := self._own_ids[number - 1]) is not None:
             return own
-        return None if str(number) in self._owners else number
+        return None if str(number) in self._first_row_by_id else number
 
     def tasks(self, wanted: bytearray) -> Iterator[Task]:
-        """The rows whose numbers are set in `wanted`, read afresh."""
+        """Read the input again, and yield the rows whose numbers are set in `wanted`."""
         numbered = compress(enumerate(self._source.rows(), 1), wanted[1:])
         while chunk := [*islice(numbered, _CHECK_EVERY)]:
             self.check_unchanged()
             for number, row in chunk:
-                fault = row.error or self._id_fault(number, self._form.own_id(row))
+                fault = row.error or self._id_fault(number, self._row_format.own_id(row))
                 yield Task(number, self.id_of(number), replace(row, error=fault))
         self.check_unchanged()
 
@@ -63,20 +66,20 @@ class Index:
                 raise ValueError(f"{file.path} was changed while the job was reading it")
 
     def _id_fault(self, number: int, cell: object) -> str | None:
-        own = _usable(cell)
+        own = _valid_id(cell)
         if own is None and not is_blank(cell):
             remedy = f"use a number, or text of up to {MAX_ID_CHARS} characters"
             return f"the id {brief(cell)} is invalid: {remedy}"
-        owner = self._owners.get(str(number if own is None else own), number)
-        if owner == number:
+        first_row = self._first_row_by_id.get(str(number if own is None else own), number)
+        if first_row == number:
             return None
-        other = f"row {owner}, on line {self._lines[owner - 1]}"
+        other = f"row {first_row}, on line {self._lines[first_row - 1]}"
         if own is None:
             return f"the row has no id, and its number is the id of {other}: give it an id"
         return f"duplicate id: {brief(own)} is also the id of {other}"
 
 
-def _usable(cell: object) -> Id | None:
+def _valid_id(cell: object) -> Id | None:
     cell = str(cell) if isinstance(cell, Decimal | UUID) else cell
     if isinstance(cell, bool) or not isinstance(cell, Id) or is_blank(cell) or cell in (inf, -inf):
         return None

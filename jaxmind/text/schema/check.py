@@ -1,6 +1,7 @@
 """Checks a finished value against a schema, for the keywords that could not guide its decoding.
 
-This runs on the engine's loop, so it has a time limit, and no keyword may outlast that by much.
+The check blocks the engine's loop, so it has a time limit. The limit is tested between keywords, so
+no single keyword may run for long.
 """
 
 import json
@@ -20,17 +21,18 @@ from jaxmind.validation import brief
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-MAX_SECONDS = 0.5  # Of the thread's own time, so that a busy machine changes no verdict.
+MAX_SECONDS = 0.5  # In the thread's CPU time, so that load on the machine does not change results.
 _MAX_MESSAGE = 200
 
-Keyword = Callable[[Any, Any, Any, Node], Any]  # Of a validator, a rule, a value and a schema.
+# jsonschema calls this with the validator, the keyword's value, the value to check and the schema.
+KeywordCheck = Callable[[Any, Any, Any, Node], Any]
 
 _deadline: ContextVar[float] = ContextVar("deadline")
 
 
 class SchemaCheck:
     def __init__(self, schema: Node) -> None:
-        """`schema` is in normal form."""
+        """`schema` must come from `normal_form.read_schema`."""
         try:
             from referencing import Registry
 
@@ -39,13 +41,14 @@ class SchemaCheck:
             raise ValueError("this schema needs jsonschema: pip install jsonschema") from None
         keywords: set[str] = set()
         for part in (schema, *schema["$defs"].values()):
-            _survey(part, keywords)
-        # jsonschema would match those patterns itself, with no limit on the time.
+            _collect_keywords(part, keywords)
+        # For this pair jsonschema would match the patterns itself, with no time limit.
         if {"unevaluatedProperties", "patternProperties"} <= keywords:
             raise ValueError(
                 "unevaluatedProperties cannot go with patternProperties: use additionalProperties"
             )
-        self._validator = validator(schema, registry=Registry())  # An empty one fetches nothing.
+        # An empty registry stops jsonschema from fetching remote references.
+        self._validator = validator(schema, registry=Registry())
 
     def fault(self, text: str) -> str | None:
         """What is wrong with a JSON text, if anything."""
@@ -63,21 +66,21 @@ class SchemaCheck:
         return f"{error.json_path} breaks {error.validator}: {error.message:.{_MAX_MESSAGE}}"
 
 
-def _survey(schema: Any, keywords: set[str]) -> Any:
-    """Gather the keywords in use, and refuse now what could never be checked."""
+def _collect_keywords(schema: Any, keywords: set[str]) -> Any:
+    """Add the schema's keywords to `keywords`. Raises now for a pattern that does not compile."""
     if isinstance(schema, dict):
         keywords.update(schema)
         for pattern in (schema.get("pattern", ""), *schema.get("patternProperties", ())):
             _compiled(pattern)
         for keyword, value in schema.items():
-            map_subschemas(keyword, value, lambda inner: _survey(inner, keywords))
+            map_subschemas(keyword, value, lambda inner: _collect_keywords(inner, keywords))
 
 
 @cache
 def _validator_class() -> Any:
     from jsonschema import Draft202012Validator, ValidationError, validators
 
-    def rule_for(kind: str, holds: Callable[[Any, Any], bool]) -> Keyword:
+    def rule_for(kind: str, holds: Callable[[Any, Any], bool]) -> KeywordCheck:
         def keyword(validator: Any, rule: Any, value: Any, _: Node) -> Iterator[Exception]:
             if validator.is_type(value, kind) and not holds(value, rule):
                 yield ValidationError(f"{brief(value)} does not fit {brief(rule)}")
@@ -87,12 +90,10 @@ def _validator_class() -> Any:
     ours = {
         "pattern": rule_for("string", _matches),
         "format": rule_for("string", _has_format),
-        # jsonschema's compares every pair of objects.
+        # jsonschema's own check compares every pair of objects, which takes quadratic time.
         "uniqueItems": rule_for("array", lambda items, unique: not unique or are_distinct(items)),
-        # In floats, 0.07 is no multiple of 0.01.
-        "multipleOf": rule_for(
-            "number", lambda x, step: not Fraction(str(x)) % Fraction(str(step))
-        ),
+        # jsonschema's own check uses floats, in which 0.07 is not a multiple of 0.01.
+        "multipleOf": rule_for("number", _is_multiple),
         "patternProperties": _pattern_properties,
         "additionalProperties": _additional_properties,
     }
@@ -100,7 +101,7 @@ def _validator_class() -> Any:
     return validators.extend(Draft202012Validator, {k: _timed(v) for k, v in keywords.items()})
 
 
-def _timed(keyword: Keyword) -> Keyword:
+def _timed(keyword: KeywordCheck) -> KeywordCheck:
     def timed(validator: Any, rule: Any, value: Any, schema: Node) -> Any:
         _seconds_left()
         return keyword(validator, rule, value, schema)
@@ -130,6 +131,10 @@ def _additional_properties(
             yield from validator.descend(value[key], rule, path=key)
 
 
+def _is_multiple(value: float, step: float) -> bool:
+    return Fraction(str(value)) % Fraction(str(step)) == 0
+
+
 def _matches(text: str, pattern: str) -> bool:
     return bool(_compiled(pattern).search(text, timeout=_seconds_left()))
 
@@ -150,14 +155,14 @@ def _has_format(text: str, name: str) -> bool:
         return matcher.consume_tokens(list(json.dumps(text).encode())) and matcher.is_accepting()
     try:
         CHECKED_FORMATS[name](text)
-    except Exception:  # Each has errors of its own.
+    except Exception:  # Each format's parser raises its own types of error.
         return False
     return True
 
 
 @cache
 def _format_matcher(name: str) -> "LLMatcher":
-    """So that a format means here just what it means while decoding."""
+    """llguidance's matcher for a format, so that the check accepts exactly what decoding allows."""
     from llguidance import LLMatcher, LLTokenizer
 
     grammar = LLMatcher.grammar_from_json_schema({"type": "string", "format": name})

@@ -1,4 +1,4 @@
-"""Fits the regular expressions of JSON Schema, which are JavaScript's, to our two matchers."""
+"""Adapts JSON Schema's regular expressions, which are JavaScript's, to llguidance and Python."""
 
 import re
 
@@ -8,22 +8,27 @@ _PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|.", re.DOTALL)
 
 def guiding_pattern(pattern: str) -> str | None:
     """The pattern if llguidance can follow it, or else a looser one, or else None."""
-    return next(filter(_can_guide, (pattern, _without_assertions(pattern))), None)
+    for candidate in (pattern, _without_assertions(pattern)):
+        if _can_guide(candidate):
+            return candidate
+    return None
 
 
 def python_pattern(pattern: str) -> str:
-    """Python's $ would also match before a final newline, and its \\d any script's digits."""
+    """Keep JavaScript's meaning. In Python, $ also matches before a final newline, and \\d and \\w
+    also match characters outside ASCII."""
     changes = {"$": r"\Z", r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]"}
     return "".join(changes.get(part, part) for part in _PART.findall(pattern))
 
 
 def _without_assertions(pattern: str) -> str:
-    kept, depth = [], 0  # Of the parentheses within a look-around.
+    kept, depth = [], 0  # `depth` counts the open parentheses inside a look-around.
     for part in _PART.findall(pattern):
         if part.startswith("(?") or (depth and part == "("):
             depth += 1
         elif depth:
-            depth -= part == ")"
+            if part == ")":
+                depth -= 1
         elif part not in (r"\b", r"\B"):
             kept.append(part)
     return "".join(kept)
