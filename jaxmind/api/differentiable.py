@@ -13,9 +13,8 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxmind.checkpoint.params import Catalogue, Params, Tensors
-from jaxmind.checkpoint.rules import EMBEDDING, HEAD
-from jaxmind.checkpoint.shard_layout import Spreads
+from jaxmind.checkpoint.params import CallerTensors, Params, TensorIndex
+from jaxmind.checkpoint.rules import EMBEDDING, HEAD, ShardLayouts
 from jaxmind.layers.batch import DenseBatch
 from jaxmind.layers.causal import in_chunks
 from jaxmind.layers.sharding import Unplaced
@@ -37,7 +36,7 @@ def token_logprobs(
     temperature: ArrayLike = 1.0,
     vocab_size: int | None = None,
     dtype: DTypeLike | None = None,
-) -> Float[Array, "*seqs length-1"]:
+) -> Float[Array, "*seqs targets"]:
     """The log-probability, in float32, of each token after the first, given those before it.
 
     `attention_mask` is 1 for a token and 0 for padding, wherever that is: it takes no position, and
@@ -45,25 +44,23 @@ def token_logprobs(
     tokenizer of that size. The model runs in `dtype`, by default that of the embedding.
     """
     spec = read_spec(config := as_dict(hf_config))
-    if spec.quantization:
+    if spec.is_quantized:
         raise ValueError("token_logprobs takes dense weights: drop the quantization_config")
-    catalogue = Catalogue(spec)
-    arrays = dict(Tensors(params, catalogue))
-    catalogue.check_complete(arrays)
-    dtype = jnp.dtype(dtype or _default_dtype(config, arrays[catalogue.embedding].dtype))
+    index = TensorIndex(spec)
+    arrays = dict(CallerTensors(params, index))
+    index.check_complete(arrays)
+    dtype = jnp.dtype(dtype or _default_dtype(config, arrays[index.embedding].dtype))
     check_choice("dtype", dtype.name, ("float32", "bfloat16", "float16"))
     if isinstance(temperature, Real):
         check_float("temperature", temperature, 0, 1e6, open_low=True)
     elif jnp.ndim(temperature):
         raise ValueError(f"temperature has shape {jnp.shape(temperature)}: use one number")
-    vocab = (
-        spec.vocab
-        if vocab_size is None
-        else min(check_int("vocab_size", vocab_size, 1), spec.vocab)
-    )
+    vocab = spec.vocab
+    if vocab_size is not None:
+        vocab = min(check_int("vocab_size", vocab_size, 1), vocab)
     ids, mask = _checked(tokens, attention_mask, vocab)
 
-    by_seq = None
+    by_seq = None  # Under a mesh with explicit axes, the sharding of the result.
     meshes = (jax.typeof(x).sharding.mesh for x in (ids, *arrays.values()))
     if mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None):
         layout = jax.typeof(ids).sharding.spec
@@ -144,31 +141,32 @@ def _logprobs(
         packed = jnp.take_along_axis(ids, jnp.argsort(~live, axis=1, stable=True), axis=1)
         model = _decoder(spec, dtype, arrays)
         scores = _score(model, packed, live.sum(axis=1), temperature, vocab)
+        # Move the scores back. The nth real token, counted from 1, has score n - 2.
         place = jnp.cumsum(live, axis=1)[:, 1:] - 2
         scores = jnp.where(
             live[:, 1:] & (place >= 0), jnp.take_along_axis(scores, place.clip(0), 1), 0
         )
         # JAX would clamp a bad id, and nothing can be raised from a compiled program.
-        sound: Bool[Array, "seqs 1"] = ((ids >= 0) & (ids < vocab)).all(axis=1, keepdims=True)
+        in_vocab: Bool[Array, "seqs 1"] = ((ids >= 0) & (ids < vocab)).all(axis=1, keepdims=True)
         # As a factor, the NaN reaches the gradient too, which would otherwise be a silent 0.
-        return (scores * jnp.where(sound & is_binary, 1, jnp.nan)).reshape(shape)
+        return (scores * jnp.where(in_vocab & is_binary, 1, jnp.nan)).reshape(shape)
 
 
 def _decoder(spec: ModelSpec, dtype: jnp.dtype, arrays: dict[str, Array]) -> Decoder:
     model = Decoder(spec, Unplaced(dtype))
-    spreads, catalogue = Spreads(spec, model.placement), Catalogue(spec)
-    if catalogue.tied_head in arrays:
+    layouts, index = ShardLayouts(model), TensorIndex(spec)
+    if index.tied_head in arrays:
         logger.warning(
             "Ignoring %s, so its gradient is 0: the config ties it to %s. Leave it out, or to "
             "train it on its own, set tie_word_embeddings to false",
-            catalogue.tied_head,
-            catalogue.embedding,
+            index.tied_head,
+            index.embedding,
         )
-    for path, rule in catalogue.choose_rules(arrays).items():
-        fused = spreads[path].apply(rule.combine(*(arrays[x].astype(dtype) for x in rule.sources)))
+    for path, rule in index.choose_rules(arrays).items():
+        fused = layouts[path].apply(rule.combine(*(arrays[x].astype(dtype) for x in rule.sources)))
         if path in (EMBEDDING, HEAD):  # Their gradients are long sums, which 16 bits would lose.
             fused = fused.astype(jnp.float32)
-        param = model.module(path)
+        param = model.dense_param(path)
         padding = [(0, want - have) for want, have in zip(param.shape, fused.shape, strict=True)]
         param.set_value(jnp.pad(fused, padding))
     return model
@@ -182,15 +180,14 @@ def _score(
     vocab: int,
 ) -> Float[Array, "seqs length-1"]:
     (seqs, length), groups = ids[:, 1:].shape, model.spec.cache_groups
-    rope_scale = jnp.broadcast_to(model.spec.rope.rope_scale(lengths), seqs).astype(jnp.float32)
+    rope_scale = jnp.broadcast_to(model.spec.rope_scale(lengths), seqs).astype(jnp.float32)
     positions = jnp.tile(jnp.arange(length, dtype=jnp.int32), seqs)
     batch = DenseBatch(positions, rope_scale.repeat(length), length)
-    hidden, _ = model(ids[:, :-1].ravel(), [None] * groups.arrays, batch)
+    hidden, _ = model(ids[:, :-1].ravel(), [None] * len(groups.arrays), batch)
 
     def chosen(hidden: Array, targets: Array) -> Array:
-        logits = model.logits(hidden.reshape(targets.size, -1))[:, :vocab] / jnp.float32(
-            temperature
-        )
+        logits = model.logits(hidden.reshape(targets.size, -1))[:, :vocab]
+        logits /= jnp.float32(temperature)
         picked = jnp.take_along_axis(logits, targets.reshape(-1, 1), axis=1, mode="clip")[:, 0]
         return (picked - jax.nn.logsumexp(logits, axis=1)).reshape(targets.shape)
 

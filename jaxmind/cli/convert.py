@@ -36,11 +36,10 @@ def convert(
         raise ValueError("--group-size needs --quantize int4")
     from jaxmind.jobs.convert import convert
 
-    if quantize and group_size is None:
-        group_size = 128
+    config = EngineConfig(**settings)
     # Treat SIGTERM as Ctrl-C, so that it too removes the half-written checkpoint.
     previous = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
-        convert(model, out, EngineConfig(**settings), group_size=group_size, force=force)
+        convert(model, out, config, quantize=quantize, group_size=group_size, force=force)
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -122,7 +122,7 @@ class InputProcessor:
                 request,
                 len(prompt) + min(room, params.max_tokens or room),
                 stop_tokens=stop_tokens,
-                rope_scale=self.spec.rope.rope_scale(len(prompt)),
+                rope_scale=self.spec.rope_scale(len(prompt)),
                 rope_switch=self._rope_switch(len(prompt)),
                 missing_outputs=outputs,
                 settings=settings._replace(key_high=high, key_low=low),
@@ -157,10 +157,10 @@ class InputProcessor:
         return f"{seed} {digest.hexdigest()}"
 
     def _rope_switch(self, prompt_len: int) -> RopeSwitch | None:
-        rope = self.spec.rope
-        if rope.switch_len is None or prompt_len > rope.switch_len:
+        switch_len = self.spec.rope_switch_len
+        if switch_len is None or prompt_len > switch_len:
             return None
-        return RopeSwitch(rope.switch_len + 1, rope.rope_scale(rope.switch_len + 1))
+        return RopeSwitch(switch_len + 1, self.spec.rope_scale(switch_len + 1))
 
     def _check_hooks(self, params: SamplingParams) -> None:
         for asked, hook in (

@@ -15,14 +15,14 @@ from pallas_kernels.prepare_qkv import Rotation
 class Rope:
     """Unscaled RoPE. A scaling overrides what it changes."""
 
-    dim: int  # The leading elements of a head that turn.
+    dim: int  # How many leading elements of a head rotate.
     theta: float
 
     def rotation(
         self, positions: Int32[Array, " tokens"], rope_scale: Float[Array, " tokens"], head_dim: int
     ) -> Rotation:
         angles = positions[:, None] * self.token_frequencies(rope_scale)
-        still = (0, 0), (0, (head_dim - self.dim) // 2)
+        still = (0, 0), (0, (head_dim - self.dim) // 2)  # The other elements rotate by 0.
         cos, sin = jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain
         return Rotation(jnp.pad(cos, still, constant_values=1), jnp.pad(sin, still))
 
@@ -38,8 +38,13 @@ class Rope:
         return 1.0
 
     @property
+    def length_rule(self) -> tuple[object, ...] | None:
+        """What `rope_scale` depends on besides the length, or None if it is always 1."""
+        return None
+
+    @property
     def switch_len(self) -> int | None:
-        """A sequence that grows past this is computed again, under the stretch that it has then."""
+        """A sequence that grows past this is computed again, with a new `rope_scale`."""
         return None
 
     @property
@@ -57,14 +62,19 @@ class LinearRope(Rope):
 
 @dataclass(frozen=True)
 class DynamicRope(Rope):
-    """Dynamic NTK: past the trained length, theta grows by `stretch ** (d / (d - 2))`."""
+    """Dynamic NTK: past the trained length, theta grows by `rope_scale ** (d / (d - 2))`."""
 
     factor: float
     trained_len: int
 
     def rope_scale(self, length: Any) -> Any:
+        # Arithmetic in place of `if`, so that `length` can be an array.
         grows = (length > self.trained_len) * (self.factor > 1)
         return 1.0 + grows * self.factor * (length / self.trained_len - 1)
+
+    @property
+    def length_rule(self) -> tuple[object, ...]:
+        return "dynamic", self.factor, self.trained_len
 
     def token_frequencies(self, rope_scale: Float[Array, " tokens"]) -> Float[Array, "... half"]:
         exponents = jnp.arange(0, self.dim, 2) / (self.dim - 2)
@@ -73,7 +83,8 @@ class DynamicRope(Rope):
 
 @dataclass(frozen=True)
 class Llama3Rope(Rope):
-    """Slows the waves that turn few times within the trained length, and blends in between."""
+    """Divides the frequencies that complete under `low_turns` periods within the trained length,
+    keeps those that complete over `high_turns`, and blends in between."""
 
     factor: float
     trained_len: int
@@ -116,7 +127,7 @@ class YarnRope(Rope):
 
 @dataclass(frozen=True)
 class LongRope(Rope):
-    """Slows each wave by a factor of its own, from one of two lists, by the sequence's length."""
+    """Divides each frequency by its own factor, from a list for short sequences or one for long."""
 
     trained_len: int
     short_factors: tuple[float, ...]
@@ -124,7 +135,12 @@ class LongRope(Rope):
     attention_factor: float
 
     def rope_scale(self, length: Any) -> Any:
+        """1 selects the short factors, and 2 the long ones."""
         return 1.0 + (length > self.trained_len)
+
+    @property
+    def length_rule(self) -> tuple[object, ...]:
+        return "longrope", self.trained_len
 
     def token_frequencies(self, rope_scale: Float[Array, " tokens"]) -> Float[Array, "... half"]:
         short, long = (

@@ -2,7 +2,7 @@
 
 import os
 
-from jax._src.xla_bridge import backends_are_initialized  # Has no public twin.
+from jaxmind.runtime.jax_internals import backends_are_initialized
 
 FORKED = (
     "JAX cannot be used in a process that was forked after it started: use spawn, as in "
