@@ -19,7 +19,7 @@ from jaxmind.runtime.programs import Key, Programs, top_width
 from jaxmind.runtime.prompt_outputs import PromptOutputs
 from jaxmind.runtime.slot_state import pack_admissions, page_entries, token_entries
 from jaxmind.runtime.steps import InputEmbeds, Samples
-from jaxmind.sampling.sampler import FAILED
+from jaxmind.sampling.sampler import FAILED, Logprobs
 from jaxmind.scheduling.limits import Limits, capacity
 from jaxmind.scheduling.step import PageCopy, SchedulerOutput, StepOutput
 from pallas_kernels.paged_attention import Cache
@@ -54,7 +54,7 @@ class InFlight:
         else:
             tokens, counts = np.asarray(samples.tokens)[:rows], np.asarray(samples.counts)[:rows]
             if self.step.num_logprobs is not None:
-                logprobs = samples.logprobs._make(np.asarray(x)[:rows] for x in samples.logprobs)
+                logprobs = Logprobs(*(np.asarray(x)[:rows] for x in samples.logprobs))  # type: ignore[arg-type]
         is_failure = tokens == FAILED
         failed = is_failure.any(axis=1)
         counts = np.where(failed, is_failure.argmax(axis=1), counts)
