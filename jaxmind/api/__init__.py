@@ -1,1 +1,1 @@
-"""The front doors."""
+"""`LLM` and `token_logprobs`: the API for Python programs."""

@@ -138,7 +138,7 @@ def test_every_field_of_openais_client_is_known(llm):
     ("parse", "fields", "message"),
     [
         (completion, {"prompt": None}, "prompt is required"),
-        (completion, {"prompt": []}, "prompt 0 is empty"),
+        (completion, {"prompt": []}, "the prompt is empty"),
         (completion, {"prompt": 7}, "use a string or a list"),
         (completion, {"prompt": [1, True]}, "token ids"),
         (completion, {"prompt": [1, "a"]}, "token ids"),

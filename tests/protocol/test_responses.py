@@ -57,12 +57,18 @@ def test_a_chat_lists_only_the_alternatives_asked_for_and_no_infinity(llm):
 
 
 @pytest.mark.parametrize(
-    ("reason", "cause", "status"),
-    [("error", "response_format is invalid", 400), ("error", "NaN", 500), ("abort", "closed", 503)],
+    ("reason", "code", "status"),
+    [
+        ("error", "grammar_error", 400),
+        ("error", "all_tokens_banned", 400),
+        ("error", "internal_error", 500),
+        ("error", "engine_error", 500),
+        ("abort", "engine_error", 503),
+    ],
 )
-def test_one_failed_sample_fails_the_response(llm, reason, cause, status):
-    failed = replace(UNSCORED, finish_reason=reason, error=cause)
-    with pytest.raises(ApiError, match=cause) as caught:
+def test_one_failed_sample_fails_the_response(llm, reason, code, status):
+    failed = replace(UNSCORED, finish_reason=reason, error="the cause", error_code=code)
+    with pytest.raises(ApiError, match="the cause") as caught:
         build_response(parse_request(COMPLETIONS_URL, ECHO, llm), [[SCORED, failed]], llm)
     assert caught.value.status == status
 
