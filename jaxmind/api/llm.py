@@ -23,7 +23,7 @@ from jaxmind.checkpoint.params import Params
 from jaxmind.config import EngineConfig
 from jaxmind.engine.callbacks import Callbacks
 from jaxmind.engine.client import total
-from jaxmind.engine.collector import Collector, Groups
+from jaxmind.engine.collector import Collector, SampleGroups
 from jaxmind.engine.fingerprint import digest, engine_fingerprint
 from jaxmind.engine.input_processor import Prompt
 from jaxmind.engine.request_state import RequestState, RequestUpdate
@@ -316,13 +316,13 @@ class LLM:
 
     def _batches(
         self, pairs: list[tuple[Prompt, SamplingParams]], *, streaming: bool = False
-    ) -> Iterator[Groups]:
+    ) -> Iterator[SampleGroups]:
         """Equal prompts go together, to share a prefill. If their parameters are equal too, they
         draw as further samples would."""
         streams_used: Counter[object] = Counter()
         for first, batch in _in_batches(pairs):
             prompts = self._inputs.encode([prompt for prompt, _ in batch], first=first)
-            duplicates: dict[tuple[int, ...], Groups] = {}
+            duplicates: dict[tuple[int, ...], SampleGroups] = {}
             for index, (prompt, (_, params)) in enumerate(zip(prompts, batch, strict=True), first):
                 tokens = tuple(prompt)
                 key = None if params.seed is None else (tokens, repr(params))

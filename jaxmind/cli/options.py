@@ -19,7 +19,7 @@ from jaxmind.validation import check_names
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+ClickCommand = TypeVar("Command", bound=Callable[..., Any])
 
 ENGINE_FIELDS = {name: each for name, each in settings_of(EngineConfig).items() if each.help}
 SAMPLING_FIELDS = {name: each for name, each in settings_of(SamplingParams).items() if each.help}
@@ -37,8 +37,8 @@ def _only_one(_context: click.Context, _option: click.Parameter, values: tuple[A
 ONCE: dict[str, Any] = {"multiple": True, "callback": _only_one}
 
 
-def flags(*groups: dict[str, Setting]) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
+def flags(*groups: dict[str, Setting]) -> Callable[[ClickCommand], ClickCommand]:
+    def decorate(command: ClickCommand) -> ClickCommand:
         for name, setting in reversed([item for group in groups for item in group.items()]):
             command = _flag(name, setting)(command)
         help_text = "A YAML file of these settings, or a preset's name. Flags override it."
@@ -97,7 +97,7 @@ _PresetLoader.add_implicit_resolver(
 )
 
 
-def _flag(name: str, setting: Setting) -> Callable[[Command], Command]:
+def _flag(name: str, setting: Setting) -> Callable[[ClickCommand], ClickCommand]:
     flag, kind, help_text = name.replace("_", "-"), setting.kind, setting.help
     if setting.default not in (None, ()):
         help_text = f"{help_text}  [default: {setting.command_default or setting.default}]"

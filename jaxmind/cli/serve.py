@@ -5,7 +5,14 @@ from typing import Any
 
 import click
 
-from jaxmind.cli.options import ENGINE_FIELDS, SAMPLING_FIELDS, Command, flags, resolve, start_llm
+from jaxmind.cli.options import (
+    ENGINE_FIELDS,
+    SAMPLING_FIELDS,
+    ClickCommand,
+    flags,
+    resolve,
+    start_llm,
+)
 from jaxmind.extras import require_extra
 from jaxmind.server.listening import listen
 from jaxmind.server.settings import API_KEY_VARIABLE, ServerSettings
@@ -20,7 +27,7 @@ _SERVER_FLAGS = {
 }
 
 
-def _server_flags(command: Command) -> Command:
+def _server_flags(command: ClickCommand) -> ClickCommand:
     for name, help_text in reversed(_SERVER_FLAGS.items()):
         flag, default = f"--{name.replace('_', '-')}", getattr(ServerSettings, name)
         command = click.option(flag, default=default, show_default=True, help=help_text)(command)

@@ -8,7 +8,7 @@ from queue import Empty, SimpleQueue
 from jaxmind.engine.client import EngineClient
 from jaxmind.engine.request_state import RequestState, RequestUpdate
 
-Groups = list[list[RequestState]]
+SampleGroups = list[list[RequestState]]
 
 
 class Collector:
@@ -20,7 +20,7 @@ class Collector:
     def receive(self, update: RequestUpdate) -> None:
         self._updates.put(update)
 
-    def submit(self, groups: Groups, *, background: bool = True) -> None:
+    def submit(self, groups: SampleGroups, *, background: bool = True) -> None:
         for group in groups:
             self.unfinished.update(group)
         self._client.submit(groups, self, background=background)
@@ -42,7 +42,7 @@ class Collector:
             yield self._take(block=True)
 
     def run(
-        self, batches: Iterable[Groups], *, backlog: float = math.inf, lazy: bool = False
+        self, batches: Iterable[SampleGroups], *, backlog: float = math.inf, lazy: bool = False
     ) -> Generator[RequestUpdate, None, None]:
         """Submit the batches, and yield every update. However this ends, none of its requests
         stays behind in the engine.

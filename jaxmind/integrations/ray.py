@@ -19,8 +19,8 @@ from jaxmind.protocol.field_names import ARRAY_FIELDS
 from jaxmind.protocol.plain import (
     RowParser,
     check_samples,
+    check_with_trial_request,
     engine_failure,
-    rehearse,
     seeded,
 )
 from jaxmind.sampling_params import SamplingParams, whole_answer_params
@@ -68,7 +68,7 @@ class GenerateStage:
         self._llm = jaxmind.LLM(model, **{"max_model_len": None, **settings})
         self._sampling, self._id_column = {"seed": None, "max_tokens": None, **given}, id_column
         self._is_first_batch = True
-        rehearse(self._llm, params, chat)
+        check_with_trial_request(self._llm, params, chat)
 
     def __call__(self, batch: Any) -> "pyarrow.Table":
         """Takes any of Ray's batch formats. A bad row gets an `error`; a failed engine raises."""

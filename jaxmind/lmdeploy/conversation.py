@@ -23,7 +23,7 @@ class Turn:
     kept: int  # The length of the prefix that is unchanged since the last turn.
 
 
-class Conversation:
+class ChatState:
     def __init__(self, dispatcher: Dispatcher, prompter: Prompter) -> None:
         self._dispatcher, self._prompter = dispatcher, prompter
         self.tokens: list[int] = []

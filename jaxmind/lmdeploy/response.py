@@ -5,17 +5,17 @@ from typing import Literal, Self
 
 import numpy as np
 
-from jaxmind import errors
 from jaxmind.engine.request_state import RequestState, RequestUpdate
+from jaxmind.errors import ErrorCode
 from jaxmind.outputs import FinishReason
 from jaxmind.request import OutputKind
 from jaxmind.text.detokenizer import Detokenizer
 from jaxmind.text.tokenizer import Tokenizer
 
-ErrorCode = Literal[
+ResponseErrorCode = Literal[
     "invalid_request", "context_length_exceeded", "request_conflict", "internal_error"
 ]
-_LMDEPLOY_CODES: dict[errors.ErrorCode, ErrorCode] = {
+_LMDEPLOY_CODES: dict[ErrorCode, ResponseErrorCode] = {
     "invalid_request": "invalid_request",
     "grammar_error": "invalid_request",
     "all_tokens_banned": "invalid_request",
@@ -41,12 +41,12 @@ class Response:
     index: int = 0
     routed_experts: None = None
     _: KW_ONLY
-    error_code: ErrorCode | None = None  # These two come with the finish reason "error".
+    error_code: ResponseErrorCode | None = None  # These two come with the finish reason "error".
     error_message: str | None = None
 
     @classmethod
     def failure(
-        cls, code: errors.ErrorCode, message: str, generated: int, input_len: int, index: int
+        cls, code: ErrorCode, message: str, generated: int, input_len: int, index: int
     ) -> Self:
         return cls(
             "",

@@ -5,7 +5,7 @@ from threading import Event
 from typing import Any, NamedTuple
 
 from jaxmind.engine.request_state import RequestState
-from jaxmind.lmdeploy.conversation import Conversation, Pairs
+from jaxmind.lmdeploy.conversation import ChatState, Pairs
 from jaxmind.lmdeploy.dispatcher import Dispatcher
 from jaxmind.lmdeploy.prompter import Prompter
 from jaxmind.lmdeploy.response import Response
@@ -58,4 +58,4 @@ class Session:
         self.prompt: Any = None
         self.response: Response | None = None
         self.history: Pairs = []
-        self.conversation = Conversation(self.dispatcher, self._prompter)
+        self.conversation = ChatState(self.dispatcher, self._prompter)

@@ -117,7 +117,7 @@ def seeded(sampling: Mapping[str, Any], row_id: object) -> Mapping[str, Any]:
     return {**sampling, "seed": own}
 
 
-def rehearse(llm: "LLM", params: SamplingParams, chat: bool) -> None:
+def check_with_trial_request(llm: "LLM", params: SamplingParams, chat: bool) -> None:
     """Try a job's settings once, so that a bad one stops the job and does not fail every row."""
     if chat:
         llm.encode_chats([[{"role": "user", "content": "Hello"}]])

@@ -29,7 +29,7 @@ from jaxmind.jobs.batch.progress import Outcome, Progress
 from jaxmind.jobs.batch.spec import Job
 from jaxmind.jobs.batch.state import FORMAT_VERSION, JobState, earlier_state, write_state
 from jaxmind.models.families import read_spec
-from jaxmind.protocol.plain import rehearse
+from jaxmind.protocol.plain import check_with_trial_request
 from jaxmind.sampling_defaults import read_sampling_defaults
 from jaxmind.sampling_params import SamplingParams
 
@@ -75,7 +75,7 @@ def run_job(job: Job) -> Summary:
         if not progress.has_work(context):
             return _summary(progress)
         with jaxmind.LLM(job.model, **settings) as llm:
-            rehearse(llm, SamplingParams(**row_format.sampling), job.reading.chat)
+            check_with_trial_request(llm, SamplingParams(**row_format.sampling), job.reading.chat)
             progress.requeue_rows(llm.max_model_len)
             state = JobState(version, fingerprint, llm.max_model_len)
             if state != earlier:
