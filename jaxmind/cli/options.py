@@ -19,7 +19,7 @@ from jaxmind.validation import check_names
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
 
-ClickCommand = TypeVar("Command", bound=Callable[..., Any])
+ClickCommand = TypeVar("ClickCommand", bound=Callable[..., Any])
 
 ENGINE_FIELDS = {name: each for name, each in settings_of(EngineConfig).items() if each.help}
 SAMPLING_FIELDS = {name: each for name, each in settings_of(SamplingParams).items() if each.help}
