@@ -32,8 +32,6 @@ def pytest_load_initial_conftests(early_config):
     gc.set_threshold(100_000, 10, 100)
     if early_config.known_args_namespace.markexpr != "gpu":
         _compile_quickly()
-    # XLA's compiler frees as fast as it allocates. This reaches the workers and their children.
-    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=4096")
     shapes.check_on_import()
 
 
