@@ -3,8 +3,9 @@
 import pytest
 from pydantic import BaseModel
 
-from jaxmind import LLM, SamplingParams
+from jaxmind import LLM, GenerationConfig, SamplingParams, pipeline
 from tests.support.checkpoints import SMOLLM, Checkpoint
+from tests.support.turbomind import small
 
 pytestmark = [pytest.mark.optimised, pytest.mark.cpu_defaults]
 
@@ -25,7 +26,10 @@ def reference():
 
     model = Checkpoint(None, AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32))
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
-    return model, tokenizer, [model.greedy(tokenizer.encode(prompt), COUNT) for prompt in PROMPTS]
+    # As one batch, since a step takes as long as reading the weights.
+    batch = tokenizer(PROMPTS, padding=True, padding_side="left", return_tensors="pt")
+    tokens = model.model.generate(**batch, max_new_tokens=COUNT, do_sample=False)
+    return model, tokenizer, tokens[:, batch["input_ids"].shape[1] :].tolist()
 
 
 def test_greedy_text_and_chat_under_chunking_hits_and_preemption(reference):
@@ -51,6 +55,29 @@ def test_greedy_text_and_chat_under_chunking_hits_and_preemption(reference):
     assert reply.prompt_token_ids == prompt
     assert reply.token_ids == model.greedy(prompt, 40)
     assert (reply.finish_reason, reply.token_ids[-1]) == ("stop", tokenizer.eos_token_id)
+
+
+@pytest.fixture
+def pipe():
+    """With the shapes of the engine above, since each program of 30 layers takes seconds."""
+    with pipeline(SMOLLM, small(session_len=96, cache_max_entry_count=6)) as pipe:
+        yield pipe
+
+
+def test_a_chat_equals_transformers_on_the_whole_history(reference, pipe):
+    session, messages, hf = pipe.session(), [], pipe.tokenizer
+    for question in ("What is the capital of Spain?", "And of France?"):
+        messages.append({"role": "user", "content": question})
+        prompt = hf.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        *reply, eos = reference[0].greedy(prompt, 40)
+        response = pipe.chat(question, session).response
+        assert (response.token_ids, eos) == (reply, hf.eos_token_id)
+        assert (response.text, session.step) == (hf.decode(reply), len(prompt) + len(reply))
+        messages.append({"role": "assistant", "content": response.text})
+
+    showing = GenerationConfig(include_stop_str_in_output=True)
+    other = pipe.chat("And of France?", pipe.chat(messages[0]["content"], None, showing), showing)
+    assert other.conversation.tokens == [*prompt, *reply, eos]
 
 
 @pytest.mark.parametrize(

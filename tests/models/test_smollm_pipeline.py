@@ -1,11 +1,11 @@
-"""A real checkpoint through the pipeline: chats, and sampling under JSON schemas."""
+"""A real checkpoint through the pipeline: sampling under JSON schemas."""
 
 import json
 
 import pytest
 
 from jaxmind import GenerationConfig, TurbomindEngineConfig, pipeline
-from tests.support.checkpoints import SMOLLM, Checkpoint
+from tests.support.checkpoints import SMOLLM
 
 pytestmark = [pytest.mark.optimised, pytest.mark.cpu_defaults]
 
@@ -62,23 +62,3 @@ def test_200_samples_over_10_schemas_validate(pipe):
         assert len(finished) >= 10 and len(set(finished)) > 1
         for text in finished:
             jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
-
-
-def test_a_chat_equals_transformers_on_the_whole_history(pipe):
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    reference = Checkpoint(None, AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32))
-    session, messages, hf = pipe.session(), [], pipe.tokenizer
-    for question in ("What is the capital of Spain?", "And of France?"):
-        messages.append({"role": "user", "content": question})
-        prompt = hf.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        *reply, eos = reference.greedy(prompt, 40)
-        response = pipe.chat(question, session).response
-        assert (response.token_ids, eos) == (reply, hf.eos_token_id)
-        assert (response.text, session.step) == (hf.decode(reply), len(prompt) + len(reply))
-        messages.append({"role": "assistant", "content": response.text})
-
-    showing = GenerationConfig(include_stop_str_in_output=True)
-    other = pipe.chat("And of France?", pipe.chat(messages[0]["content"], None, showing), showing)
-    assert other.conversation.tokens == [*prompt, *reply, eos]
