@@ -64,9 +64,8 @@ def test_with_prefix_hits_sessions_and_tp(tiny, bits, tp, caplog):
 @pytest.mark.fused
 @pytest.mark.integration
 def test_the_pool_is_never_copied(tiny):
-    llm = LLM(
-        tiny().folder, quant_policy=4, dtype="bfloat16", **SMALL | {"num_kvcache_blocks": 16384}
-    )
+    settings = SMALL | {"num_kvcache_blocks": 16384, "decode_burst": 2}
+    llm = LLM(tiny().folder, quant_policy=4, dtype="bfloat16", **settings)
     llm.generate([PROMPT], SamplingParams(n=2, max_tokens=3))
     assert_pool_stays_in_place(llm)
 

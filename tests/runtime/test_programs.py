@@ -204,7 +204,8 @@ def test_other_families_lower_for_cuda(tmp_path, monkeypatch, family):
 @pytest.mark.fused
 @pytest.mark.integration
 def test_a_pool_that_layers_share_is_never_copied(tiny):
-    llm = LLM(tiny(GEMMA3[0], **GEMMA3[1]).folder, **SMALL | {"num_kvcache_blocks": 4096})
+    settings = SMALL | {"num_kvcache_blocks": 4096, "decode_burst": 2}
+    llm = LLM(tiny(GEMMA3[0], **GEMMA3[1]).folder, **settings)
     llm.generate([[1, 2]], SamplingParams(max_tokens=3, n=2))
     assert_pool_stays_in_place(llm)
 

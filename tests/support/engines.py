@@ -6,7 +6,7 @@ must take the `empty_store` fixture, or it would use another test's program, or 
 
 import threading
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, partialmethod
 
 import jax
 import pytest
@@ -20,7 +20,7 @@ from jaxmind.runtime.program_store import ProgramStore
 from jaxmind.runtime.programs import Programs
 from tests.support.plugin import FUSED, OPTIMISED
 
-_CPU, _FULL_LADDER = platforms.CPU, Ladder.up_to
+_CPU, _FULL_LADDER, _OWN_OPTIONS = platforms.CPU, Ladder.up_to, Programs._options
 # Each executable holds memory mappings, of which Linux allows a process only 65,530.
 _KEPT = 200
 _SMALL_TEXT = 10_000  # Bytes. Programs of single operations would only push the others out.
@@ -30,9 +30,7 @@ _SMALL_TEXT = 10_000  # Bytes. Programs of single operations would only push the
 def engine_defaults(markers, scope="function"):
     """For engines that start meanwhile. `scope` is that of the fixture that starts them."""
     with pytest.MonkeyPatch.context() as patch:
-        if markers & {"optimised", "fused"}:
-            options, usual = Programs._options, OPTIMISED if "optimised" in markers else FUSED
-            patch.setattr(Programs, "_options", lambda *a: usual | options(*a))
+        patch.setattr(Programs, "_options", partialmethod(_options, markers))
         if "cpu_defaults" in markers:
             patch.setattr(platforms, "CPU", _CPU)
         else:
@@ -41,6 +39,14 @@ def engine_defaults(markers, scope="function"):
         is_full = scope == "session" or "all_buckets" in markers
         patch.setattr(Ladder, "up_to", _FULL_LADDER if is_full else _short_ladder)
         yield
+
+
+def _options(programs, markers, key):
+    own = _OWN_OPTIONS(programs, key)
+    if "optimised" in markers:
+        return OPTIMISED | own
+    # The sampler is slow to fuse, and alone it never sees the pool.
+    return FUSED | own if "fused" in markers and key.kind != "sample" else own
 
 
 def _short_ladder(limit, first):
