@@ -8,12 +8,13 @@ import math
 import secrets
 import threading
 from collections import abc
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 
 import numpy as np
 import xxhash
 
 from jaxmind.config import EngineConfig
+from jaxmind.engine.bad_words import tokenize_bad_words
 from jaxmind.engine.logs import RowLog
 from jaxmind.engine.request_state import RequestState
 from jaxmind.errors import GrammarError, RequestError
@@ -121,7 +122,7 @@ class InputProcessor:
                 request,
                 len(prompt) + min(room, params.max_tokens or room),
                 stop_tokens=stop_tokens,
-                rope_scale=self.spec.rope.rope_scale(len(prompt)),
+                rope_scale=self.spec.rope_scale(len(prompt)),
                 rope_switch=self._rope_switch(len(prompt)),
                 missing_outputs=outputs,
                 settings=settings._replace(key_high=high, key_low=low),
@@ -156,10 +157,10 @@ class InputProcessor:
         return f"{seed} {digest.hexdigest()}"
 
     def _rope_switch(self, prompt_len: int) -> RopeSwitch | None:
-        rope = self.spec.rope
-        if rope.switch_len is None or prompt_len > rope.switch_len:
+        switch_len = self.spec.rope_switch_len
+        if switch_len is None or prompt_len > switch_len:
             return None
-        return RopeSwitch(rope.switch_len + 1, rope.rope_scale(rope.switch_len + 1))
+        return RopeSwitch(switch_len + 1, self.spec.rope_scale(switch_len + 1))
 
     def _check_hooks(self, params: SamplingParams) -> None:
         for asked, hook in (
@@ -250,7 +251,7 @@ class InputProcessor:
             bans += [Bias(token, -math.inf, until) for token in held]
         words: abc.Collection[tuple[int, ...]] = ()
         if params.bad_words:
-            words = _spellings(self.require_tokenizer("bad_words"), tuple(params.bad_words))
+            words = tokenize_bad_words(self.require_tokenizer("bad_words"), params.bad_words)
         return constraints_for(params, bans, words, processed=bool(self._config.logits_processor))
 
 
@@ -268,10 +269,3 @@ def _wanted_outputs(request: Request, sample: int) -> dict[OutputKind, int]:
     if params.prompt_logprobs is not None and sample == 0 and request.scored_positions:
         wanted["logprobs"] = request.scored_positions.start
     return wanted
-
-
-@lru_cache(maxsize=16)
-def _spellings(tokenizer: Tokenizer, words: tuple[str, ...]) -> list[tuple[int, ...]]:
-    """Each word's tokens, with and without a leading space."""
-    texts = [space + (word.lstrip(" ") or word) for word in words for space in ("", " ")]
-    return sorted({tuple(ids) for ids in tokenizer.encode(texts, add_special_tokens=False) if ids})

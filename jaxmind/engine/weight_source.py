@@ -9,7 +9,7 @@ from jaxmind.checkpoint.converted import is_converted
 from jaxmind.checkpoint.dummy import random_decoder
 from jaxmind.checkpoint.loader import explain_siblings, load_decoder
 from jaxmind.checkpoint.orbax_reader import find_orbax
-from jaxmind.checkpoint.params import Catalogue, Params, Tensors
+from jaxmind.checkpoint.params import CallerTensors, Params, TensorIndex
 from jaxmind.checkpoint.source import Source
 from jaxmind.checkpoint.weight_files import has_safetensors
 from jaxmind.config import EngineConfig
@@ -50,19 +50,16 @@ class FileWeights:
     def tokenizer(self, spec: ModelSpec) -> Tokenizer | None:
         if trusted := self.config.trust_remote_code:
             self.source.fetch(["*.py"])
-        return Tokenizer.load(self.source.folder, trusted, native=spec.naming == "internlm2")
+        return Tokenizer.load(self.source.folder, trusted, native=spec.native_tokenizer)
 
     def generation_config(self) -> dict[str, Any]:
         return self.source.read_json("generation_config.json", optional=True)
 
     def _model(self, spec: ModelSpec, placement: Placement) -> Decoder:
         with own_jax_settings(placement):
-            dummy = self.config.load_format == "dummy"
-            return (
-                random_decoder(spec, placement)
-                if dummy
-                else load_decoder(self.source, spec, placement)
-            )
+            if self.config.load_format == "dummy":
+                return random_decoder(spec, placement)
+            return load_decoder(self.source, spec, placement)
 
 
 class ArrayWeights:
@@ -112,12 +109,12 @@ def _generation_config_beside(tokenizer: Any) -> dict[str, Any]:
 
 
 def _from_params(params: Params, spec: ModelSpec, placements: list[Placement]) -> list[Decoder]:
-    if spec.quantization:
+    if spec.is_quantized:
         raise ValueError("arrays and Orbax checkpoints must be dense: drop the quantization_config")
-    catalogue = Catalogue(spec)
-    tensors = Tensors(params, catalogue)
+    index = TensorIndex(spec)
+    tensors = CallerTensors(params, index)
     if tensors.headers is not None:
-        catalogue.check_complete(tensors.headers)
+        index.check_complete(tensors.headers)
     models = [blank_decoder(Decoder(spec, placement)) for placement in placements]
-    catalogue.check_complete(WeightWriter(models, catalogue).write(tensors))
+    index.check_complete(WeightWriter(models, index).write(tensors))
     return models

@@ -1,7 +1,7 @@
 """A Ray Data stage: `dataset.map_batches(GenerateStage, fn_constructor_kwargs=...)`.
 
-A row's result depends on the row alone, so Ray may retry any batch on any actor. Importing this
-starts neither JAX nor Ray, which leaves the driver's accelerators alone.
+A row's result depends only on that row, so Ray may retry any batch on any actor. Importing this
+module starts neither JAX nor Ray, so the driver does not claim an accelerator.
 """
 
 import os
@@ -29,7 +29,7 @@ from jaxmind.validation import brief, check_instance, check_strings
 if TYPE_CHECKING:
     import pyarrow
 
-Result = dict[str, Any]  # Some of the columns of `_result_schema`.
+ResultColumns = dict[str, Any]  # Some of the columns of `_result_schema`.
 
 
 class GenerateStage:
@@ -61,7 +61,7 @@ class GenerateStage:
             raise ValueError(f"the results have no column for {arrays[0]}: leave it out")
         if id_column in _result_schema().names:
             raise ValueError(f"id_column={id_column!r} is a column of the results: rename it")
-        # The id column may have the name of a setting.
+        # Treat the id column as data, even if it has the name of a setting.
         data = (id_column, *check_strings("data_columns", data_columns))
         used = check_strings("setting_columns", setting_columns)
         self._parser = RowParser(Columns(prompt_column, data, used, as_flags=False), chat)
@@ -82,11 +82,13 @@ class GenerateStage:
         prompts, settings = find_columns(names, columns.prompts), columns.settings(names)
         used = {self._id_column, *prompts.values(), *settings.values()}
         rows = table.select([name for name in names if name in used]).to_pylist()
-        if self._is_first_batch:  # Later, one odd cell should not end a job that is under way.
+        # Only the first batch raises. Later, an ambiguous cell fails only its own row, so that it
+        # cannot end a running job.
+        if self._is_first_batch:
             for row in rows:
                 columns.check(row, "arrow")
             self._is_first_batch = False
-        waits = [self._start(row) for row in rows]
+        waits = [self._submit(row) for row in rows]
         results = pyarrow.Table.from_pylist([wait() for wait in waits], _result_schema())
         kept = [unclashed(name, results.column_names, names) for name in names]
         return pyarrow.table([*table.columns, *results.columns], [*kept, *results.column_names])
@@ -101,18 +103,18 @@ class GenerateStage:
                 "add one, or set id_column"
             )
 
-    def _start(self, row: dict[str, Any]) -> Callable[[], Result]:
-        """Returns a function that waits for the row's result."""
-        heard: SimpleQueue[Delta] = SimpleQueue()
+    def _submit(self, row: dict[str, Any]) -> Callable[[], ResultColumns]:
+        """Submit the row to the engine, and return a function that waits for its result."""
+        finished: SimpleQueue[Delta] = SimpleQueue()
         try:
             self._parser.columns.check(row, "arrow")
             defaults = seeded(self._sampling, self._id_of(row))
             prompt, params, _ = self._parser.parse(row, "arrow", defaults, self._llm)
-            self._llm.submit(prompt, params, heard.put)
+            self._llm.submit(prompt, params, finished.put)
         except INPUT_FAULTS as error:
             failure = {"error": str(error)}
             return lambda: failure
-        return lambda: self._result([heard.get() for _ in range(params.n)], params, len(prompt))
+        return lambda: self._result([finished.get() for _ in range(params.n)], params, len(prompt))
 
     def _id_of(self, row: dict[str, Any]) -> object:
         cell = from_arrow(row.get(self._id_column))
@@ -121,7 +123,9 @@ class GenerateStage:
         # In NumPy's format, one missing id turns the integers of its whole batch into floats.
         return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
 
-    def _result(self, samples: list[Delta], params: SamplingParams, prompt_tokens: int) -> Result:
+    def _result(
+        self, samples: list[Delta], params: SamplingParams, prompt_tokens: int
+    ) -> ResultColumns:
         samples.sort(key=lambda sample: sample.sample)
         for sample in samples:
             if cause := engine_failure(sample):
@@ -146,7 +150,7 @@ def _ranked(tops: list[dict[int, float]] | None) -> list[list[dict[str, float]]]
 
 
 def _result_schema() -> "pyarrow.Schema":
-    """Fixed, so that a batch of nothing but errors has the same types as any other."""
+    """The schema is fixed, so that a batch with only errors has the same types as any other."""
     import pyarrow as pa
 
     logprobs = pa.list_(pa.float32())

@@ -9,13 +9,14 @@ from typing import Any, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src.xla_bridge import backends_are_initialized  # Has no public twin.
 from jax.sharding import Mesh
 
 from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import TP, Placement
 from jaxmind.models.families import overflows_float16
+from jaxmind.models.spec import ModelSpec
 from jaxmind.runtime.forks import refuse_forked_jax
+from jaxmind.runtime.jax_internals import backends_are_initialized
 from jaxmind.validation import brief, check_int
 from pallas_kernels.backends import Backend, obstacle
 
@@ -44,10 +45,11 @@ def start_backend(memory_fraction: float, *, preallocate: bool = True) -> None:
     os.environ.update(ours)
     try:
         jax.devices()
-    except (RuntimeError, AssertionError) as error:  # The latter if no platform has its plugin.
+    except (RuntimeError, AssertionError) as error:  # It asserts if a plugin is missing.
         cause = str(error).partition("\n")[0]
         remedy = "check JAX_PLATFORMS, or install jaxmind[cuda13]"
-        raise ValueError(f"JAX cannot start: {remedy}" + f" ({cause})" * bool(cause)) from error
+        detail = f" ({cause})" if cause else ""
+        raise ValueError(f"JAX cannot start: {remedy}{detail}") from error
     finally:
         for name in ours:
             del os.environ[name]
@@ -61,7 +63,8 @@ def allocator_fraction(platform: str) -> float:
 
 
 def allocator_bytes(stats: Mapping[str, int], platform: str) -> int:
-    """That share in bytes. From JAX 0.12 the default one may grow, and only the pool tells it."""
+    """JAX's share of a device, in bytes. From JAX 0.12, the default allocator reports a limit
+    above its share, since it may grow. What it reserved at the start is then the share."""
     limit = stats["bytes_limit"]
     reserves = os.environ.get(_PREALLOCATE) not in ("false", "False", "0")
     is_default = not (_started_with or _chosen_fraction())
@@ -75,17 +78,22 @@ def _chosen_fraction() -> float | None:
 
 
 def choose_placements(
-    config: EngineConfig, hf_config: Mapping[str, Any], head_dim: int
+    config: EngineConfig, hf_config: Mapping[str, Any], spec: ModelSpec
 ) -> list[Placement]:
-    """One for each replica."""
+    """A placement for each replica."""
     start_backend(config.gpu_memory_utilization, preallocate=not config.kvcache_memory_fraction)
     devices = _choose_devices(config)
     dtype = choose_dtype(config.dtype, hf_config, devices[0])
     if dtype == jnp.float16 and overflows_float16(hf_config):
         logger.warning("%s models overflow in float16: use bfloat16", hf_config["model_type"])
-    backend = _choose_backend(config, devices[0], dtype, head_dim)
+    backend = _choose_backend(config, devices[0], dtype)
     groups = np.array(devices).reshape(config.data_parallel_size, -1)
-    return [Placement(Mesh(group, (TP,)), dtype, backend, config.quant_policy) for group in groups]
+    placements = [Placement(Mesh(x, (TP,)), dtype, backend, config.quant_policy) for x in groups]
+    if config.kernel_backend != "auto":
+        for layer in spec.layers:
+            if reason := layer.mixer.choose_kernel(placements[0]).obstacle:
+                raise ValueError(f"kernel_backend={backend!r} cannot run: {reason}; use 'auto'")
+    return placements
 
 
 def on_mesh(mesh: object, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -98,10 +106,10 @@ def on_mesh(mesh: object, settings: Mapping[str, Any]) -> dict[str, Any]:
     axis = next((i for i, name in enumerate(mesh.axis_names) if name in _TENSOR_AXES), None)
     devices = mesh.devices.ravel() if axis is None else np.moveaxis(mesh.devices, axis, -1)
     tp, dp = (settings.get(f"{kind}_parallel_size") for kind in ("tensor", "data"))
-    if tp is None:
-        tp = (
-            devices.shape[-1] if dp is None else mesh.size // check_int("data_parallel_size", dp, 1)
-        )
+    if tp is None and dp is None:
+        tp = devices.shape[-1]
+    elif tp is None:
+        tp = mesh.size // check_int("data_parallel_size", dp, 1)
     if dp is None:
         dp = mesh.size // check_int("tensor_parallel_size", tp, 1, 8)
     if tp * dp != mesh.size:
@@ -148,7 +156,9 @@ def _choose_devices(config: EngineConfig) -> list[jax.Device]:
     devices, tp, dp = jax.local_devices(), config.tensor_parallel_size, config.data_parallel_size
     seen = f"JAX sees {len(devices)} ({devices[0].device_kind})"
     if tp * dp > len(devices):
-        sizes = f"tensor_parallel_size={tp}" + f" with data_parallel_size={dp}" * (dp > 1)
+        sizes = f"tensor_parallel_size={tp}"
+        if dp > 1:
+            sizes += f" with data_parallel_size={dp}"
         raise ValueError(
             f"{config.with_aliases(sizes)} needs {tp * dp} devices, and {seen}: lower it"
         )
@@ -158,13 +168,11 @@ def _choose_devices(config: EngineConfig) -> list[jax.Device]:
     return [devices[index] for index in indexes]
 
 
-def _choose_backend(
-    config: EngineConfig, device: jax.Device, dtype: jnp.dtype, head_dim: int
-) -> Backend:
-    """The fastest that can run, unless the user has named one."""
+def _choose_backend(config: EngineConfig, device: jax.Device, dtype: jnp.dtype) -> Backend:
+    """The fastest backend that the device and dtype allow, unless the user has named one."""
     asked = config.kernel_backend
     obstacles = {
-        backend: obstacle(backend, device, dtype, head_dim)
+        backend: obstacle(backend, device, dtype)
         for backend in get_args(Backend)
         if asked in ("auto", backend)
     }

@@ -1,29 +1,29 @@
 """Writes a caller's tensors into the models' own parameters, in place and from device to device.
 
-Rules and spreads only move rows, so applying them to row numbers says where each row belongs.
-A tensor then travels alone and in pieces, whatever it is fused with.
+Rules and layouts only move rows, so applying them to row numbers says where each row belongs.
+Each tensor can then be copied in pieces, without the tensors that it is fused with.
 """
 
 import logging
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise, starmap
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxmind.checkpoint.params import Catalogue, Tensors, Use
-from jaxmind.checkpoint.rules import Rule, rows_of
-from jaxmind.checkpoint.shard_layout import Spread, Spreads
+from jaxmind.checkpoint.params import CallerTensors, TensorIndex, TensorTarget
+from jaxmind.checkpoint.rules import EMBEDDING, ShardLayouts
 from jaxmind.interrupts import uninterrupted
-from jaxmind.layers.int4_linear import Int4Linear
+from jaxmind.layers.formats.base import DeviceWeight
+from jaxmind.layers.formats.dense import DenseWeight
+from jaxmind.layers.rules import Rule, rows_of
+from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.layers.sharding import Placement, zeros_like
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime.devices import own_jax_settings
@@ -32,20 +32,20 @@ logger = logging.getLogger(__name__)
 
 
 class _Route(NamedTuple):
-    """Row numbers: in the tensor, and in the parameter."""
+    """Row `sources[i]` of a tensor belongs in row `targets[i]` of its parameter."""
 
     sources: np.ndarray
     targets: np.ndarray
 
 
 class WeightWriter:
-    """For the replicas of one model."""
+    """Writes the same tensors into every replica of a model."""
 
-    def __init__(self, models: list[Decoder], catalogue: Catalogue) -> None:
-        self._models, self.catalogue, first = models, catalogue, models[0]
-        self._spreads = Spreads(first.spec, first.placement)
+    def __init__(self, models: list[Decoder], index: TensorIndex) -> None:
+        self._models, self.index, first = models, index, models[0]
+        self._layouts = ShardLayouts(first)
         self._routes: dict[object, list[_Route]] = {}
-        # A piece exists where it is cut and where it lands, so two make a block.
+        # A piece takes memory on both sides of the copy, so half a layer's size costs one layer.
         self._piece_size = sum(x.size for x in jax.tree.leaves(first.blocks[0])) // 2
         self._unawaited = 0
         self.writes = 0
@@ -53,70 +53,71 @@ class WeightWriter:
     def check_writable(self, name: str, tensor: Any) -> None:
         if isinstance(tensor, jax.core.Tracer | jax.ShapeDtypeStruct):
             raise ValueError(f"{name} has no values yet: pass real arrays, outside jax.jit")
-        module = self._models[0].module(self.catalogue.uses[name].path.rpartition(".")[0])
-        if name.endswith(".weight") and isinstance(module, Int4Linear):
-            raise ValueError(f"{name} is int4 in this engine, and only dense layers can be updated")
+        if name == self.index.tied_head:  # It has no parameter of its own.
+            return
+        weight = self._models[0].module(self.index.targets[name].path)
+        if isinstance(weight, DeviceWeight) and not isinstance(weight, DenseWeight):
+            raise ValueError(
+                f"{name} is {weight.format_name} in this engine, "
+                "and only dense layers can be updated"
+            )
 
-    def write(self, tensors: Tensors) -> set[str]:
-        """Returns the names that there were. Afterwards nothing refers to the caller's arrays."""
+    def write(self, tensors: CallerTensors) -> set[str]:
+        """Returns the tensors' names. Afterwards nothing refers to the caller's arrays."""
         names, head = set(), None
         for name, tensor in tensors:
             self.check_writable(name, tensor)
             names.add(name)
-            if name == self.catalogue.tied_head:
+            if name == self.index.tied_head:
                 head = tensor
             else:
-                self._write_one(self.catalogue.uses[name], tensor)
+                self._write_one(self.index.targets[name], tensor)
         if head is not None and not self._is_the_embedding(head):
             logger.warning(
                 "Ignoring %s, which differs from the %s that the config ties it to. "
                 "If the head is trained on its own, set tie_word_embeddings to false",
-                self.catalogue.tied_head,
-                self.catalogue.embedding,
+                self.index.tied_head,
+                self.index.embedding,
             )
         jax.block_until_ready(self._models)
         return names
 
-    def _write_one(self, use: Use, tensor: Any) -> None:
-        columns = self._spreads[use.path].columns if tensor.ndim > 1 else None
-        for targets, piece in self._pieces(self._route(use), tensor):
+    def _write_one(self, target: TensorTarget, tensor: Any) -> None:
+        columns = self._layouts[target.path].columns if tensor.ndim > 1 else None
+        for targets, piece in self._pieces(self._route(target), tensor):
             for model in self._models:
-                param: nnx.Param = model.module(use.path)
-                with (
-                    own_jax_settings(model.placement),
-                    uninterrupted(),
-                ):  # The old array is donated.
-                    landed, old = (
-                        jax.device_put(piece, model.placement.sharding()),
-                        param.get_value(),
-                    )
+                param = model.dense_param(target.path)
+                # The old array is donated, so an interrupt must not come before `set_value`.
+                with own_jax_settings(model.placement), uninterrupted():
+                    landed = jax.device_put(piece, model.placement.sharding())
+                    old = param.get_value()
                     param.set_value(_put(old, targets, landed, columns, old.sharding))
                     self.writes += 1
             self._unawaited += piece.size
             if self._unawaited >= self._piece_size:  # Or pieces would pile up in the queue.
-                jax.block_until_ready([model.module(use.path) for model in self._models])
+                jax.block_until_ready([model.dense_param(target.path) for model in self._models])
                 self._unawaited = 0
 
     def _pieces(self, route: _Route, tensor: Any) -> Iterator[tuple[np.ndarray, Any]]:
         placement, rows = self._models[0].placement, len(route.sources)
         width = tensor.shape[len(rows_of(tensor.shape)) :]
-        # Of one size, so that they share their programs. The last overlaps the one before.
+        # Pieces are of one size, so that they share compiled programs. The last may overlap.
         count = math.ceil(rows * math.prod(width) / self._piece_size)
         size = math.ceil(rows / count)
         for start in range(0, rows, size):
             sources, targets = (x[min(start, rows - size) :][:size] for x in route)
             yield targets, _cut(tensor, sources, width, placement)
 
-    def _route(self, use: Use) -> _Route:
-        # Blocks are alike, but for the two ways in which experts come.
-        key = re.sub(r"\d+", "", use.path), len(use.rule.sources)
+    def _route(self, target: TensorTarget) -> _Route:
+        # The number of sources tells stacked experts from separate ones.
+        key = self._layouts.first_alike(target.path), len(target.rule.sources)
         if key not in self._routes:
-            self._routes[key] = _routes(use.rule, self._spreads[use.path])
-        return self._routes[key][use.source]
+            self._routes[key] = _routes(target.rule, self._layouts[target.path])
+        return self._routes[key][target.source]
 
     def _is_the_embedding(self, tensor: Any) -> bool:
-        model, route = self._models[0], self._route(self.catalogue.uses[self.catalogue.embedding])
-        ours = self._pieces(route, model.embedding.weight.get_value())
+        model, route = self._models[0], self._route(self.index.targets[self.index.embedding])
+        ours = self._pieces(route, model.dense_param(EMBEDDING).get_value())
         for (_, own), (_, piece) in zip(ours, self._pieces(route, tensor), strict=True):
             with own_jax_settings(model.placement):
                 if not jnp.array_equal(*jax.device_put((own, piece), model.placement.sharding())):
@@ -125,27 +126,30 @@ class WeightWriter:
 
 
 def blank_decoder(model: Decoder) -> Decoder:
-    """An abstract decoder, filled with the zeros that its padding must keep."""
+    """Fill an abstract decoder with zeros. Writes never touch its padding, which must be zero."""
     with own_jax_settings(model.placement):
         return zeros_like(model)
 
 
-def _routes(rule: Rule, spread: Spread) -> list[_Route]:
-    """One for each source. Their rows are numbered through, from 1, since padding is 0."""
+def _routes(rule: Rule, layout: ShardLayout) -> list[_Route]:
+    """A route for each of the rule's sources."""
+    # Number the rows of all sources in turn. Counting starts at 1, since padding comes out as 0.
     shapes = [rows_of(shape) for shape in rule.sources.values()]
-    *firsts, _ = bounds = np.cumsum([1, *map(math.prod, shapes)], dtype=np.int32)
-    numbered = map(
-        np.reshape, starmap(partial(np.arange, dtype=np.int32), pairwise(bounds)), shapes
-    )
-    origins = spread.apply(rule.combine(*numbered)).ravel()
+    bounds = np.cumsum([1, *map(math.prod, shapes)], dtype=np.int32)
+    firsts = bounds[:-1]
+    numbered = [
+        np.arange(start, end, dtype=np.int32).reshape(shape)
+        for (start, end), shape in zip(pairwise(bounds), shapes, strict=True)
+    ]
+    origins = layout.apply(rule.combine(*numbered)).ravel()
     targets = np.argsort(origins, kind="stable").astype(np.int32)
-    _, *by_source = np.split(targets, np.searchsorted(origins[targets], firsts))
+    _padding, *by_source = np.split(targets, np.searchsorted(origins[targets], firsts))
     return [_Route(origins[run] - first, run) for run, first in zip(by_source, firsts, strict=True)]
 
 
 def _cut(tensor: Any, rows: np.ndarray, width: tuple[int, ...], placement: Placement) -> Any:
-    """Whole on each of the tensor's devices: from any other sharding, `device_put` may go by way
-    of the host."""
+    """Some rows of a tensor, replicated on its devices. From any other sharding, `device_put` may
+    copy through the host."""
     if isinstance(tensor, np.ndarray):
         return tensor.reshape(-1, *width)[rows].astype(placement.dtype)
     if isinstance(sharding := tensor.sharding, NamedSharding):

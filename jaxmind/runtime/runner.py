@@ -19,7 +19,7 @@ from jaxmind.runtime.programs import Key, Programs, top_width
 from jaxmind.runtime.prompt_outputs import PromptOutputs
 from jaxmind.runtime.slot_state import pack_admissions, page_entries, token_entries
 from jaxmind.runtime.steps import InputEmbeds, Samples
-from jaxmind.sampling.sampler import FAILED
+from jaxmind.sampling.sampler import FAILED, Logprobs
 from jaxmind.scheduling.limits import Limits, capacity
 from jaxmind.scheduling.step import PageCopy, SchedulerOutput, StepOutput
 from pallas_kernels.paged_attention import Cache
@@ -32,26 +32,29 @@ class InFlight:
     step: SchedulerOutput
     weight_version: int
     last_hidden: jax.Array | None = None  # Kept until the step has sampled.
+    masks: np.ndarray | None = None  # For its guided rows.
     samples: Samples | None = None
     prompt_outputs: PromptOutputs | None = None
 
     @property
-    def awaits_masks(self) -> bool:
+    def awaits_sampling(self) -> bool:
         return self.last_hidden is not None
 
     def set_samples(self, samples: Samples) -> None:
-        if self.step.num_logprobs is None:
-            samples = samples._replace(logprobs=None)  # type: ignore[arg-type]
-        # Asked for later, the copy would queue behind the next step.
-        self.last_hidden, self.samples = None, jax.copy_to_host_async(samples)
+        self.last_hidden, self.samples = None, samples
+        logprobs = () if self.step.num_logprobs is None else samples.logprobs
+        for array in (samples.tokens, samples.counts, *logprobs):
+            array.copy_to_host_async()  # Asked for later, it would queue behind the next step.
 
     def read(self) -> StepOutput:
-        assert not self.awaits_masks
-        rows = len(self.step.slots)
-        if self.samples is None:
-            tokens, counts, logprobs = np.zeros((rows, 1), np.int32), np.zeros(rows, int), None
+        assert not self.awaits_sampling
+        rows, logprobs = len(self.step.slots), None
+        if (samples := self.samples) is None:
+            tokens, counts = np.zeros((rows, 1), np.int32), np.zeros(rows, np.int32)
         else:
-            tokens, counts, logprobs = jax.tree.map(lambda x: np.asarray(x)[:rows], self.samples)
+            tokens, counts = np.asarray(samples.tokens)[:rows], np.asarray(samples.counts)[:rows]
+            if self.step.num_logprobs is not None:
+                logprobs = Logprobs(*(np.asarray(x)[:rows] for x in samples.logprobs))  # type: ignore[arg-type]
         is_failure = tokens == FAILED
         failed = is_failure.any(axis=1)
         counts = np.where(failed, is_failure.argmax(axis=1), counts)
@@ -117,12 +120,12 @@ class Runner:
         """
         return self._masks[: self._sample_bucket(flight.step)]
 
-    def sample(self, flight: InFlight, masks: np.ndarray | None = None) -> None:
+    def sample(self, flight: InFlight) -> None:
         """Complete a step. This must precede the next `execute`, which feeds on its samples."""
         step, last_hidden = flight.step, flight.last_hidden
         assert last_hidden is not None
         rows = self._rows(step, self._sample_bucket(step))
-        flight.set_samples(self._sample(rows, last_hidden, step.num_logprobs, masks))
+        flight.set_samples(self._sample(rows, last_hidden, step.num_logprobs, flight.masks))
 
     def take_weights(self) -> None:
         """Follow the model's parameters, which an update has replaced."""

@@ -17,21 +17,21 @@ from jaxmind.text.schema.guiding import guiding_schema
 from jaxmind.text.schema.normal_form import read_schema
 from jaxmind.text.thinking import OpenThought, ThoughtFinder
 from jaxmind.text.tokenizer import Tokenizer
-from jaxmind.text.vocabulary import describe_vocabulary, spell_tokens
+from jaxmind.text.vocabulary import describe_vocabulary, list_token_bytes
 
 if TYPE_CHECKING:
     from llguidance._lib import JsonCompileOptions
 
-# Given free whitespace, a model can fill its whole output with it.
+# Whitespace is limited, because a model that may write any amount can fill its output with it.
 _JSON_STYLE: "JsonCompileOptions" = {
     "whitespace_flexible": False,
     "item_separator": ", ?",
     "key_separator": ": ?",
 }
-# llguidance recurses along chains of definitions, and overflowing the stack kills the process.
-# This holds the longest chain that a grammar of the largest size can spell.
+# llguidance recurses along chains of definitions, and a stack overflow kills the process. This is
+# enough for the longest chain that fits in a grammar of the maximum size.
 _STACK_BYTES = 1 << 28
-_starting_thread = threading.Lock()
+_stack_size_lock = threading.Lock()
 _LARK_COMMENT = re.compile(r"^[ \t]*(//|#).*", re.MULTILINE)
 
 
@@ -40,15 +40,18 @@ class GrammarCompiler:
         if not eos_ids:
             raise ValueError("response_format needs an end-of-sequence token: this model has none")
         self._tokenizer, self._eos_ids = tokenizer, eos_ids
-        eos = next((token for token in eos_ids if token == tokenizer.eos_id), min(eos_ids))
+        eos = tokenizer.eos_id
+        if eos is None or eos not in eos_ids:
+            eos = min(eos_ids)
         self._vocabulary = cache(partial(describe_vocabulary, tokenizer, vocab, eos))
-        self._vocabulary(named=False)
-        self._compiled = lru_cache(maxsize=64)(partial(_on_a_deep_stack, self._compile))
+        self._vocabulary(tags_by_name=False)  # Fails now if the tokenizer is unsupported.
+        self._compiled = lru_cache(maxsize=64)(partial(_compile_on_large_stack, self._compile))
         self._thoughts = ThoughtFinder(tokenizer)
         self._end_tag = cache(lambda tag: EndTag(tag, self._token_bytes))
 
     def thought_before(self, grammar: Grammar, prompt: list[int]) -> OpenThought | None:
-        """The thought that must end before the grammar starts, if there is one."""
+        """The open thought in the prompt that must end before the grammar starts. None if there is
+        no such thought, or if the grammar itself describes the thinking."""
         if (thought := self._thoughts.open_thought(prompt)) is None:
             return None
         names = [thought.end_tag]
@@ -64,30 +67,36 @@ class GrammarCompiler:
 
     @cached_property
     def _token_bytes(self) -> list[bytes]:
-        return spell_tokens(self._tokenizer, self._vocabulary(named=False))
+        return list_token_bytes(self._tokenizer, self._vocabulary(tags_by_name=False))
 
     def _compile(self, grammar: Grammar) -> CompiledGrammar:
         from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
-        (language, source), check = grammar, None
+        language, source = grammar
+        check = None
         try:
             if language == "json_schema":
                 schema = read_schema(source)
-                guiding, is_enough = guiding_schema(schema)
-                check = None if is_enough else SchemaCheck(schema)
+                guiding, is_exact = guiding_schema(schema)
+                check = None if is_exact else SchemaCheck(schema)
                 source = LLMatcher.grammar_from_json_schema(json.dumps(guiding), _JSON_STYLE)
             elif language == "regex":
                 pattern = regex_to_lark(source, "d")  # Makes \d mean 0 to 9.
                 source = LLMatcher.grammar_from_lark(f"start: /{pattern}/")
             else:
                 source = LLMatcher.grammar_from_lark(source)
-        except (ValueError, TypeError, AttributeError) as error:  # A keyword may hold anything.
+        # A schema's keywords may have values of any type.
+        except (ValueError, TypeError, AttributeError) as error:
             raise GrammarError(f"response_format is invalid: {error}") from None
-        match = partial(LLMatcher, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher = match(vocabulary := self._vocabulary(named=False), source)
-        if "unknown special token" in matcher.get_error():  # Lark can name one, as in <think>.
-            matcher = match(vocabulary := self._vocabulary(named=True), source)
-        # The first mask is the costliest. Here it delays no other request, and copies share it.
+        new_matcher = partial(LLMatcher, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        vocabulary = self._vocabulary(tags_by_name=False)
+        matcher = new_matcher(vocabulary, source)
+        if "unknown special token" in matcher.get_error():
+            # A Lark grammar can refer to a token by name, as in <think> without quotes.
+            vocabulary = self._vocabulary(tags_by_name=True)
+            matcher = new_matcher(vocabulary, source)
+        # The first mask is the slowest to compute. Computing it here delays no other request, and
+        # every copy of the matcher reuses it.
         matcher.compute_bitmask()
         if matcher.is_error():
             raise GrammarError(f"response_format is invalid: {cause_of(matcher)}")
@@ -95,15 +104,17 @@ class GrammarCompiler:
 
 
 def _describes_thinking(grammar: Grammar, end_tag: str) -> bool:
-    """Whether it spells or names the tag. A schema's text is never the output's."""
+    """Whether the grammar contains the end tag, as text or as a token's name. A JSON Schema never
+    counts, since its source does not describe the output literally."""
     language, source = grammar
     rules = _LARK_COMMENT.sub("", source) if language == "lark" else source
     return language != "json_schema" and end_tag in rules.replace("\\", "")
 
 
-def _on_a_deep_stack(
+def _compile_on_large_stack(
     compile: Callable[[Grammar], CompiledGrammar], grammar: Grammar
 ) -> CompiledGrammar:
+    """Run `compile` in a new thread with a stack of `_STACK_BYTES`, and wait for it."""
     result: Future[CompiledGrammar] = Future()
 
     def work() -> None:
@@ -112,10 +123,11 @@ def _on_a_deep_stack(
         except BaseException as error:
             result.set_exception(error)
 
-    with _starting_thread:
-        usual = threading.stack_size(_STACK_BYTES)  # Address space: only what is used is memory.
+    with _stack_size_lock:
+        # This only reserves address space. Memory is taken as the stack grows.
+        previous = threading.stack_size(_STACK_BYTES)
         try:
             threading.Thread(target=work, name="jaxmind-grammar").start()
         finally:
-            threading.stack_size(usual)
+            threading.stack_size(previous)
     return result.result()

@@ -1,7 +1,7 @@
 """Describes a tokenizer to llguidance, with one entry for each of the model's logits.
 
-Where a grammar leaves no choice of text, llguidance tokenizes that text and allows only the
-result. So the tokenizer that it gets must spell any text exactly, in tokens that can be sampled.
+Where a grammar forces some text, llguidance tokenizes that text and allows only those tokens. So
+its tokenizer must encode any text without changing it, and only in tokens that can be sampled.
 """
 
 import json
@@ -17,18 +17,21 @@ if TYPE_CHECKING:
 
 Spec = dict[str, Any]  # A tokenizer.json, or a part of one.
 
-_PLAIN_TAG = re.compile("<[!-~]*>")  # Reads the same as text and as a byte-level piece.
+_PLAIN_TAG = re.compile("<[!-~]*>")  # Printable ASCII, which byte-level encoding leaves unchanged.
 
 
-def describe_vocabulary(tokenizer: Tokenizer, size: int, eos: int, *, named: bool) -> "LLTokenizer":
-    """llguidance takes every added token like <think> for a special one. A grammar can either
-    call these by name, if they are `named`, or have them in its text."""
+def describe_vocabulary(
+    tokenizer: Tokenizer, size: int, eos: int, *, tags_by_name: bool
+) -> "LLTokenizer":
+    """llguidance treats every added token of the form <think> as special, and never matches it as
+    text. With `tags_by_name`, a grammar can refer to such tokens by name. Without it, they become
+    ordinary tokens that the grammar's text can match."""
     try:
         from llguidance import LLTokenizer, TokenizerWrapper
     except ImportError:
         raise ValueError("response_format needs llguidance: pip install llguidance") from None
     if pieces := tokenizer.sentencepiece:
-        described = _Described(
+        described = _LLGuidanceVocabulary(
             tokens=(pieces.token_bytes + [b""] * size)[:size],
             special_token_ids=sorted(token for token in pieces.special_ids if token < size),
             eos_token_id=eos,
@@ -41,7 +44,7 @@ def describe_vocabulary(tokenizer: Tokenizer, size: int, eos: int, *, named: boo
 
     spec = json.loads(tokenizer.backend.to_str())
     _make_verbatim(spec)
-    _revise_tokens(spec, size, named=named)
+    _revise_tokens(spec, size, tags_by_name=tags_by_name)
     try:
         return LLTokenizer(json.dumps(spec), n_vocab=size, eos_token=eos)
     except ValueError as error:
@@ -50,8 +53,9 @@ def describe_vocabulary(tokenizer: Tokenizer, size: int, eos: int, *, named: boo
         ) from None
 
 
-def spell_tokens(tokenizer: Tokenizer, vocabulary: "LLTokenizer") -> list[bytes]:
-    """The text of every token, with the special ones under their real names."""
+def list_token_bytes(tokenizer: Tokenizer, vocabulary: "LLTokenizer") -> list[bytes]:
+    """The bytes of every token. Special tokens get their real text, not the placeholder that
+    `vocabulary` may have for them."""
     names = {token: text.encode() for text, token in tokenizer.added_ids.items()}
     return [
         names.get(token, b"")
@@ -62,7 +66,7 @@ def spell_tokens(tokenizer: Tokenizer, vocabulary: "LLTokenizer") -> list[bytes]
 
 
 def _make_verbatim(spec: Spec) -> None:
-    """Drop every step that changes text, but for SentencePiece's way of writing a space."""
+    """Drop every step that changes text, except SentencePiece's replacement of a space by ▁."""
     spaces = [step for step in _steps(spec["normalizer"]) if step.get("pattern") == {"String": " "}]
     spec["normalizer"] = {"type": "Sequence", "normalizers": spaces}
     spec |= {"padding": None, "truncation": None}
@@ -81,22 +85,26 @@ def _steps(stage: Spec | None) -> Iterator[Spec]:
         yield stage
 
 
-def _revise_tokens(spec: Spec, size: int, *, named: bool) -> None:
-    """Drop the tokens past `size`. Unless they are `named`, tags that show in the output become
-    ordinary tokens, and special ones get names that no text will have."""
-    model, added = spec["model"], [token for token in spec["added_tokens"] if token["id"] < size]
+def _revise_tokens(spec: Spec, size: int, *, tags_by_name: bool) -> None:
+    """Drop the tokens with ids from `size` up. Unless `tags_by_name` is set, also make the tags
+    that appear in the output ordinary tokens, and give special tokens names that no text
+    contains."""
+    model = spec["model"]
+    added = [token for token in spec["added_tokens"] if token["id"] < size]
     spec["added_tokens"] = added
     if model["type"] == "Unigram":
         del model["vocab"][size:]
     if model["type"] != "BPE":
         return
-    # Added tokens join the model's, or those that stay added would be numbered afresh.
+    # Put the added tokens in the model's vocabulary too. Otherwise, when some are removed from
+    # `added_tokens`, the rest would get new ids.
     vocab = model["vocab"] | {token["content"]: token["id"] for token in added}
     dropped = {piece for piece, token in vocab.items() if token >= size}
-    if not named:
+    if not tags_by_name:
         spec["added_tokens"] = [token for token in added if not _is_text_tag(token)]
         for token in spec["added_tokens"]:
-            if token["special"] or (token["content"][0], token["content"][-1]) == ("<", ">"):
+            looks_like_tag = token["content"].startswith("<") and token["content"].endswith(">")
+            if token["special"] or looks_like_tag:
                 dropped.add(token["content"])
                 token["content"] = f"<\0{token['id']}>"
                 vocab[token["content"]] = token["id"]
@@ -112,8 +120,8 @@ def _is_text_tag(token: Spec) -> bool:
     return not token["special"] and bool(_PLAIN_TAG.fullmatch(token["content"]))
 
 
-class _Described(SimpleNamespace):
-    """A vocabulary as llguidance takes it: these attributes, and callable."""
+class _LLGuidanceVocabulary(SimpleNamespace):
+    """What llguidance's TokenizerWrapper needs: a vocabulary's attributes, and a call to encode."""
 
     def __call__(self, text: bytes) -> list[int]:
         return self.encode(text)

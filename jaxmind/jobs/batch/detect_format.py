@@ -1,11 +1,11 @@
-"""Chooses the input's row format, by each file's first row that is in either."""
+"""Detects whether the input has plain rows or OpenAI's, from each file's first recognisable row."""
 
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 from jaxmind.jobs.batch.formats import Format
-from jaxmind.jobs.batch.input_file import TABLES, Input, InputFile
+from jaxmind.jobs.batch.input_file import TABLES, InputFile, InputFiles
 from jaxmind.jobs.batch.openai_format import OpenAIFormat
 from jaxmind.jobs.batch.plain_format import PlainFormat
 from jaxmind.jobs.batch.rows import Row
@@ -17,19 +17,24 @@ logger = logging.getLogger(__name__)
 
 
 def choose_format(
-    source: Input, parser: RowParser, sampling: Mapping[str, Any], model: str
+    source: InputFiles, parser: RowParser, sampling: Mapping[str, Any], model: str
 ) -> Format:
     # Data that is saved in parts often has some empty ones.
-    filled = [file for file in source.files if any(file.rows())]
-    if not filled:
+    nonempty = [file for file in source.files if any(file.rows())]
+    if not nonempty:
         raise ValueError(f"{source.files[0].path} holds no rows")
-    paths = {_is_plain(file, parser): file.path for file in filled}
-    if len(paths) > 1:
+    plain_path = openai_path = None
+    for file in nonempty:
+        if _is_plain(file, parser):
+            plain_path = file.path
+        else:
+            openai_path = file.path
+    if plain_path and openai_path:
         raise ValueError(
-            f"{paths[False]} is in OpenAI's batch format, and {paths[True]} is not: "
+            f"{openai_path} is in OpenAI's batch format, and {plain_path} is not: "
             "give each its own job"
         )
-    if True in paths:
+    if plain_path:
         return PlainFormat({"max_tokens": None, **sampling}, parser)
     return OpenAIFormat(sampling, model)
 
@@ -37,7 +42,7 @@ def choose_format(
 def _is_plain(file: InputFile, parser: RowParser) -> bool:
     for row in file.rows():
         if find_columns(row.cells, file.prompt_columns):
-            _report(row, file, parser.columns)
+            _log_columns(row, file, parser.columns)
             return True
         if OpenAIFormat.fits(row):
             if parser.chat or file.prompt_column:
@@ -48,8 +53,8 @@ def _is_plain(file: InputFile, parser: RowParser) -> bool:
     raise ValueError(f"{file.path} has no row with a prompt; {_diagnosis(first, file)}")
 
 
-def _report(row: Row, file: InputFile, columns: Columns) -> None:
-    """A setting can be misspelt."""
+def _log_columns(row: Row, file: InputFile, columns: Columns) -> None:
+    """Log which columns are used and which are only copied, so that a mistyped name is noticed."""
     used = [
         *find_columns(row.cells, ("id", *columns.prompts)).values(),
         *columns.settings(row.cells).values(),
@@ -62,6 +67,7 @@ def _report(row: Row, file: InputFile, columns: Columns) -> None:
 
 
 def _diagnosis(row: Row, source: InputFile) -> str:
+    """Explain why `row`, the first of its file, has no prompt."""
     if not row.error:
         return f"the first has {brief([*row.cells])}: name its column with --prompt-column"
     found = f"on line {row.line}, {row.error}"

@@ -12,17 +12,18 @@ from jaxmind.protocol.columns import find_columns
 from jaxmind.validation import brief
 
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 20  # Lines, which leaves room for a title and notes above it.
+_HEADER_WITHIN = 20  # The header must be within this many lines. A title or notes may be above it.
 
 
 def read_csv(text: TextIO, usual_delimiter: str, prompt_columns: tuple[str, ...]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     lines = _Lines(text)
-    heading, delimiter = _find_header(lines, usual_delimiter + _DELIMITERS, prompt_columns)
-    # Spaces can be part of a prompt, unless the header shows that they pad every cell.
-    padded = heading.count(f"{delimiter} ") == heading.count(delimiter) > 0
+    header_line, delimiter = _find_header(lines, usual_delimiter + _DELIMITERS, prompt_columns)
+    # Keep leading spaces, which may be part of a prompt, unless the header has a space after every
+    # delimiter.
+    padded = header_line.count(f"{delimiter} ") == header_line.count(delimiter) > 0
     records = csv.reader(
-        chain([heading], lines), delimiter=delimiter, skipinitialspace=padded, strict=True
+        chain([header_line], lines), delimiter=delimiter, skipinitialspace=padded, strict=True
     )
     header = next(records)
     names = _column_names(header)
@@ -34,46 +35,52 @@ def read_csv(text: TextIO, usual_delimiter: str, prompt_columns: tuple[str, ...]
             return
         except csv.Error as error:
             fault = f"a quote is out of place ({error}): quote the cell, and double those inside"
-            if lines.number > line:  # It has swallowed lines that may be rows of their own.
+            # The open quote took in later lines, which may be separate rows.
+            if lines.number > line:
                 raise ValueError(f"line {line}: {fault}") from None
             yield Row(line, error=fault)
         else:
-            repeats_header = len(header) > 1 and cells == header  # As in files that were joined.
+            # Concatenated files repeat their header.
+            repeats_header = len(header) > 1 and cells == header
             if line <= _HEADER_WITHIN and _is_a_better_header(cells, header, prompt_columns):
                 raise ValueError(
                     f"line {line} looks like the header, and so does an earlier one: "
                     "delete the lines above the real header"
                 )
-            if delimiter == "\t" and _has_swallowed_rows(cells):
+            if delimiter == "\t" and _quote_spans_rows(cells):
                 raise ValueError(
                     f"line {line}: a quote joins lines that look like rows of their own: "
                     "quote the cells that hold quotes, and double those inside"
                 )
-            # A lone empty cell is a missing prompt. Spreadsheets end in rows of many.
-            if (any(map(str.strip, cells)) or cells == [""]) and not repeats_header:
+            # Skip rows of several empty cells, which spreadsheets leave at the end. A single empty
+            # cell is a row whose prompt is missing.
+            is_row = cells == [""] or any(cell.strip() for cell in cells)
+            if is_row and not repeats_header:
                 yield _row(line, names, cells)
 
 
 class _Lines:
-    """Stops at the limit on a row, which quoted line breaks can spread over many lines."""
+    """Iterates over lines, and raises once a row exceeds MAX_ROW_SIZE. A row can span many lines,
+    since a quoted cell may contain line breaks."""
 
     def __init__(self, text: TextIO) -> None:
         self._text, self.number = text, 0
         self.start_row()
 
     def start_row(self) -> int:
-        self._first, self._room = self.number + 1, MAX_ROW_SIZE
+        self._first, self._chars_left = self.number + 1, MAX_ROW_SIZE
         return self._first
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> str:
-        if not (line := self._text.readline(max(self._room, 0) + len("\r\n"))):
+        if not (line := self._text.readline(max(self._chars_left, 0) + len("\r\n"))):
             raise StopIteration
-        if len(line.rstrip("\r\n")) > self._room:
+        if len(line.rstrip("\r\n")) > self._chars_left:
             raise ValueError(f"line {self._first}: {TOO_LARGE}, or a quote is never closed")
-        self.number, self._room = self.number + 1, self._room - len(line)
+        self.number += 1
+        self._chars_left -= len(line)
         return line.lstrip("\ufeff") if self.number == self._first else line
 
 
@@ -99,17 +106,23 @@ def _find_header(lines: _Lines, delimiters: str, wanted: tuple[str, ...]) -> tup
 
 
 def _is_a_better_header(cells: list[str], header: list[str], wanted: tuple[str, ...]) -> bool:
-    """A title may happen to name a prompt column too."""
-    if len(header) == len(cells) == 1:  # Such a title has not shown the delimiter.
+    """Whether `cells` is the real header, and `header` only a title that names a prompt column."""
+    # A one-cell title does not reveal the delimiter, so try the others.
+    if len(header) == len(cells) == 1:
         cells = re.split("[;\t|]", cells[0])
-    named, rival = ([*filter(str.strip, line)] for line in (header, cells))
-    return len(rival) > len(named) and bool(find_columns(rival, wanted))
+    named = [name for name in header if name.strip()]
+    candidate = [cell for cell in cells if cell.strip()]
+    return len(candidate) > len(named) and bool(find_columns(candidate, wanted))
 
 
-def _has_swallowed_rows(cells: list[str]) -> bool:
-    """Many tools write TSV without quoting, and then a prompt's own quotes can span rows."""
+def _quote_spans_rows(cells: list[str]) -> bool:
+    """Whether a quoted cell seems to contain whole rows. Many tools write TSV without quoting, so a
+    quote in a prompt can be misread as opening a cell that runs over several rows."""
     text = "".join(cells)
-    return 0 < text.count("\t") == text.count("\n") * (len(cells) - 1) and "\n\t" not in text
+    tabs, line_breaks = text.count("\t"), text.count("\n")
+    has_tabs_of_whole_rows = tabs > 0 and tabs == line_breaks * (len(cells) - 1)
+    is_indented_text = "\n\t" in text
+    return has_tabs_of_whole_rows and not is_indented_text
 
 
 def _column_names(header: list[str]) -> list[str | None]:
@@ -122,7 +135,8 @@ def _column_names(header: list[str]) -> list[str | None]:
 def _row(line: int, names: list[str | None], cells: list[str]) -> Row:
     if fault := encoding_fault("".join(cells)):
         return Row(line, error=fault)
-    if (len(cells) < len(names) and any(names[len(cells) :])) or any(cells[len(names) :]):
+    lacks_named_column, has_extra_cell = any(names[len(cells) :]), any(cells[len(names) :])
+    if lacks_named_column or has_extra_cell:
         fault = f"the header has {len(names)} cells, and the row {len(cells)}"
         return Row(line, error=f"{fault}: quote any cell that holds a delimiter or a line break")
     columns = enumerate(zip(names, cells, strict=False), 1)

@@ -7,24 +7,25 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmind.checkpoint.int4 import Int4Matrix
-from jaxmind.models.quantization import block_size
+from jaxmind.layers.formats.int4.config import stored_group_size
+from jaxmind.layers.formats.int4.host import Int4Matrix
 from pallas_kernels.nibbles import pack_nibbles
 
 _SHRINKS = np.linspace(1, 0.8, 11)  # Shares of a group's range to try; the rest is clipped.
 _ERROR_POWER = 2.4  # Above 2, to spare the large weights, which matter most.
-_ROWS = 1024  # Quantized at once.
+_ROWS = 1024  # How many rows are quantized at once.
 
 
 def quantize(weight: Float[np.ndarray, "outputs inputs"], group_size: int) -> Int4Matrix:
-    """Groups shrink to divide a row. Scales are bfloat16, which every dtype that we run holds."""
+    """Groups shrink until they divide a row. Scales are rounded to bfloat16, so that they are the
+    same in whichever dtype the model runs."""
     outputs, inputs = weight.shape
     group = inputs if group_size < 0 else math.gcd(group_size, inputs)
     groups = weight.reshape(outputs, -1, group)
     parts = [jax.device_get(_round(groups[row : row + _ROWS])) for row in range(0, outputs, _ROWS)]
     codes, scales, zeros = (np.concatenate(each) for each in zip(*parts, strict=True))
     matrix = Int4Matrix(pack_nibbles(codes.reshape(weight.shape)), scales[..., 0], zeros[..., 0])
-    return matrix.with_block(block_size(inputs, group))
+    return matrix.with_group_size(stored_group_size(inputs, group))
 
 
 @jax.jit
