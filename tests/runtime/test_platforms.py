@@ -13,6 +13,10 @@ def programs(llm):
     return llm._client.cores[0].runner.programs
 
 
+def bursts(llm, *rows):
+    return [*map(llm._client.cores[0].runner.limits.burst, rows)]
+
+
 def test_gpus_and_tpus_take_the_paths_that_the_suite_does():
     assert platform_defaults("gpu") == platform_defaults("tpu") == ACCELERATOR
     assert ACCELERATOR.warms_up and platform_defaults("cpu").bursts == ACCELERATOR.bursts
@@ -22,12 +26,12 @@ def test_gpus_and_tpus_take_the_paths_that_the_suite_does():
 def test_a_cpu_compiles_on_first_use_and_decodes_token_by_token(tiny):
     with LLM(tiny().folder, **SMALL) as llm:
         assert llm.metrics().compilations == 0
-        assert [programs(llm).burst(rows) for rows in (1, 512)] == [1, 1]
+        assert bursts(llm, 1, 512) == [1, 1]
 
 
 def test_other_engines_burst_and_store_their_programs(tiny, empty_store):
     with LLM(tiny().folder, **SMALL) as llm:
-        assert [programs(llm).burst(rows) for rows in (1, 16, 17)] == [8, 8, 4]
+        assert bursts(llm, 1, 16, 17) == [8, 8, 4]
         programs(llm)[Key("copy_page")]
     assert len([*empty_store.glob("*/*")]) == 1
 

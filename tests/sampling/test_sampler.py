@@ -108,7 +108,7 @@ def test_raw_and_sampled_logprobs():
 
 def test_nothing_sorts_the_vocabulary():
     vocab = 151936
-    jaxpr = jax.make_jaxpr(draw)(random_logits(2, vocab), settings(2), np.arange(2))
+    jaxpr = jax.make_jaxpr(draw.__wrapped__)(random_logits(2, vocab), settings(2), np.arange(2))
     sorts = [e for e in equations(jaxpr.jaxpr) if e.primitive.name in ("sort", "top_k")]
     assert 0 < max(e.invars[0].aval.shape[1] for e in sorts) <= 2048
 
