@@ -25,7 +25,8 @@ LONG = {"prompt": [1], "max_tokens": 100, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def llm(talker):
-    with LLM(talker, **SMALL) as llm:
+    """Without bursts, since tests hold it up after a number of steps."""
+    with LLM(talker, decode_burst=1, **SMALL) as llm:
         yield llm
 
 
