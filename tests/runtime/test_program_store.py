@@ -191,11 +191,11 @@ print(jax.config.values == before, len(seen), output.token_ids)
 """
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}
     environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-    for compiled in (3, 0):
+    for compiled in (6, 0):
         command = [sys.executable, "-c", program, str(tiny().folder)]
         printed = subprocess.check_output(command, env=environment, text=True)
         assert printed == f"True {compiled} {tiny().greedy([1, 2], 3)}\n"
-    assert sum(path.is_file() for path in tmp_path.rglob("*")) == 3
+    assert sum(path.is_file() for path in tmp_path.rglob("*")) == 6
 
 
 def test_a_store_that_cannot_be_written_is_one_warning(engines, start, caplog):
