@@ -19,6 +19,7 @@ class Callbacks:
         )
         self._thread.start()
         self._stop = weakref.finalize(self, self._queue.put, None)
+        self._stop.atexit = False  # The engine's threads may still call `run` while Python exits.
 
     def run(self, callback: Callable[[], object]) -> None:
         if self._stop.alive:

@@ -37,12 +37,17 @@ class EngineClient:
         # Commands that expect an answer are sent under this lock. So every replica gets them in
         # one order, and none comes after the Stop.
         self._lock = threading.RLock()
-        self._process, self._closed, self._last_chosen = os.getpid(), False, -1
+        self._process, self._last_chosen = os.getpid(), -1
         self._sleeper: threading.Thread | None = None  # Who has put the engine to sleep.
-        self._pauser: threading.Thread | None = None
+        self._pausers: set[threading.Thread] = set()  # In `paused`, or waiting to get there.
         self._has_warned_of_sleep = False
         # A thread that is still inside XLA when Python exits would abort the process.
         self._finalizer = weakref.finalize(self, _stop, self.replicas, closes=False)
+
+    @property
+    def _closed(self) -> bool:
+        """By `close`, or because Python is exiting."""
+        return not self._finalizer.alive
 
     @property
     def healthy(self) -> bool:
@@ -72,9 +77,13 @@ class EngineClient:
                 shares[index] += group
             for index, states in shares.items():
                 inbox = self.replicas[index].inbox
-                inbox.put(commands.Add([state.seq for state in states if not state.error]))
-                if failed := [state.seq.id for state in states if state.error]:
-                    inbox.put(commands.Abort(failed))  # Their callers then hear the error.
+                failed = {state for state in states if state.error}
+                inbox.put(commands.Add([state.seq for state in states if state not in failed]))
+                for state in states:
+                    state.is_queued = True
+                # An Abort makes a state that has already failed report its error.
+                if ended := [s.seq.id for s in states if s.is_cancelled or s in failed]:
+                    inbox.put(commands.Abort(ended))
                 if background:
                     inbox.put(commands.RunInBackground([state.seq.id for state in states]))
 
@@ -84,6 +93,9 @@ class EngineClient:
 
     def cancel(self, states: Iterable[RequestState]) -> None:
         """Takes no lock, and does not wait. Each sample still gets its last update."""
+        states = list(states)
+        for state in states:
+            state.is_cancelled = True  # `submit` sees this if it has not queued the state yet.
         for index, seq_ids in _by_replica(states).items():
             self.replicas[index].inbox.put(commands.Abort(seq_ids))
 
@@ -116,16 +128,15 @@ class EngineClient:
         resumed = threading.Event()
         pauses = [commands.Pause(threading.Event(), resumed, drops_kv) for _ in self.replicas]
         try:
+            self._pausers.add(threading.current_thread())
             self._send_to_all(pauses)
             for replica, pause in zip(self.replicas, pauses, strict=True):
                 pause.paused.wait()
                 if replica.fatal_error:
                     raise RuntimeError(str(replica.fatal_error.error))
-            self._pauser = threading.current_thread()
             yield
         finally:
-            if self._pauser is threading.current_thread():
-                self._pauser = None
+            self._pausers.discard(threading.current_thread())
             resumed.set()
 
     def sleep(self) -> None:
@@ -150,7 +161,7 @@ class EngineClient:
         self._refuse_fork()
         self._refuse_reentry()
         with self._lock:
-            self._closed = True
+            self._finalizer.detach()
         _stop(self.replicas, closes=True)
 
     def check_open(self) -> None:
@@ -183,8 +194,11 @@ class EngineClient:
             raise RuntimeError(FORKED)
 
     def _refuse_reentry(self) -> None:
-        if self._pauser is threading.current_thread():
-            raise RuntimeError("the engine cannot be used by the iterator of its own weights")
+        if threading.current_thread() in self._pausers:
+            raise RuntimeError(
+                "the engine cannot be used by a thread that is pausing it, as from the iterator "
+                "of its own weights or from a signal handler"
+            )
 
     def _choose(self, preferred: int | None) -> int:
         replicas = self.replicas
@@ -214,7 +228,7 @@ def _by_replica(states: Iterable[RequestState]) -> dict[int, list[int]]:
     """The sequence ids of those that have been submitted and have not finished."""
     seq_ids = defaultdict(list)
     for state in states:
-        if state.replica is not None and state.receiver is not None:
+        if state.is_queued and state.replica is not None and state.receiver is not None:
             seq_ids[state.replica].append(state.seq.id)
     return seq_ids
 

@@ -54,8 +54,7 @@ class EngineCore:
     def step(self) -> CoreOutput:
         """Complete one step, while the device goes on with the next."""
         if self._recovery.trial_is_over:
-            self._recovery.next_trial()
-            self._restart()
+            self._start_next_trial()
         try:
             with explain_exhaustion("a step", _SHRINK_STEPS):
                 self._fill_pipeline()
@@ -191,10 +190,15 @@ class EngineCore:
         self._restart()
         for seq in blamed:
             self.scheduler.remove(seq)
+        self._start_next_trial()
+        return self._output({seq.id: Finish("error", error) for seq in blamed})
+
+    def _start_next_trial(self) -> None:
+        """Or, after the last trial, let all run again. A step that is dropped unread may have
+        failed too, so the device's state is rebuilt each time."""
         self._recovery.next_trial()
         self._restart()
         self.runner.reset()
-        return self._output({seq.id: Finish("error", error) for seq in blamed})
 
 
 def _forget_frames(error: BaseException | None) -> None:

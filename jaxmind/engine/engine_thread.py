@@ -82,7 +82,7 @@ class EngineThread:
         self.inbox: SimpleQueue[Command] = SimpleQueue()
         self._background: set[int] = set()
         self._unprocessed_step: Future[list[int]] | None = None  # At the output thread.
-        self._latest_output: list[Future[list[int]]] = []
+        self._latest_output = self.outputs.put(CoreOutput({}, 0))
         self._has_started = self._has_stopped = False
         self._thread = threading.Thread(target=self._run, name="jaxmind-engine", daemon=True)
         self._thread.start()
@@ -97,8 +97,10 @@ class EngineThread:
     @allow_host_transfers()
     def _run(self) -> None:
         while not self._has_stopped:
+            if not self._has_work:
+                self._handle(self.inbox.get())  # Sleeps until there is a command.
             # Only the commands that are there now, or a steady flow of them would stop the steps.
-            for _ in range(self.inbox.qsize() or (not self._has_work)):
+            for _ in range(self.inbox.qsize()):
                 self._handle(self.inbox.get())
             if self._has_work:
                 self._step()
@@ -134,7 +136,7 @@ class EngineThread:
             case Step(done):
                 stats = self._step()
                 self._await_outputs()
-                wait(self._latest_output)
+                wait([self._latest_output])
                 done.set_result(stats)
             case Sync(done):
                 core.measure()
@@ -162,8 +164,8 @@ class EngineThread:
         except BaseException as error:
             self._give_up(error)
             return StepStats()
-        # Stop strings in step N always take effect after step N+1. If they did as soon as they
-        # were found, batches would depend on timing, and so would rounding in 16 bits.
+        # In the background, stop strings in step N take effect after step N+1. If they did as soon
+        # as they were found, batches would depend on timing, and so would rounding in 16 bits.
         processed = self._emit(core_output)
         self._await_outputs()
         self._unprocessed_step = processed
@@ -173,8 +175,8 @@ class EngineThread:
 
     def _emit(self, core_output: CoreOutput) -> Future[list[int]]:
         self._background.difference_update(core_output.finished)
-        self._latest_output = [self.outputs.put(core_output)]
-        return self._latest_output[0]
+        self._latest_output = self.outputs.put(core_output)
+        return self._latest_output
 
     def _await_outputs(self) -> None:
         """Wait for the output thread to deal with the earlier step, and end what it has ended."""

@@ -1,15 +1,13 @@
 """Decides whom a failed step ends, since the device does not say whose fault it was.
 
 The sequences that were running are tried one at a time, and those that fail alone end. If none
-does and they fail together again, the batch itself is too much, and they all end.
+does and they fail again, the batch itself is too much, and they all end.
 """
 
 from collections import deque
 
 from jaxmind.scheduling.scheduler import Scheduler
 from jaxmind.scheduling.sequence import Sequence
-
-_TRIAL_TOKENS = 2  # One from the prompt's programs, and one from those that decode.
 
 
 class Recovery:
@@ -18,6 +16,8 @@ class Recovery:
         self._untried: deque[Sequence] = deque()
         self._on_trial: Sequence | None = None
         self._passing_len = 0
+        # A trial goes past all that the two steps in flight can have reached.
+        self._trial_tokens = 2 * scheduler.limits.longest_burst + 2
         self._unexplained: set[int] = set()  # Ids from a failure that no trial has repeated.
 
     def blame(self) -> list[Sequence]:
@@ -26,8 +26,6 @@ class Recovery:
             self._unexplained.clear()
             return [self._on_trial]
         suspects = list(self._scheduler.running) or list(self._scheduler.seqs.values())
-        if len(suspects) == 1:
-            return suspects
         if repeated := [seq for seq in suspects if seq.id in self._unexplained]:
             return repeated
         self._untried.extend(suspects)
@@ -50,4 +48,4 @@ class Recovery:
         while self._untried and not self._on_trial:
             if (seq := self._untried.popleft()).id in self._scheduler.seqs:
                 self._on_trial = seq
-                self._passing_len = self._scheduler.num_known(seq) + _TRIAL_TOKENS
+                self._passing_len = self._scheduler.num_known(seq) + self._trial_tokens

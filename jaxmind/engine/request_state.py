@@ -1,6 +1,7 @@
 """One sample of a request, on its way out: its tokens, text and optional outputs so far.
 
-Only the output thread changes a state. Other threads read the updates that it makes.
+Once it is queued, only the output thread changes what a state has gathered.
+Other threads read the updates that it makes.
 """
 
 from collections import abc
@@ -55,6 +56,7 @@ class RequestState:
         self.row_logs, self.hidden_layers = row_logs, hidden_layers
         self.receiver: Receiver | None = None
         self.replica: int | None = None  # Known once it has been submitted.
+        self.is_queued = self.is_cancelled = False  # The client sets these.
         self.tokens: list[int] = []  # The output.
         self.stop_token: int | None = None
         self.finish_reason: FinishReason | None = None

@@ -2,7 +2,7 @@
 
 import os
 
-from jaxmind.runtime.jax_internals import backends_are_initialized
+from jaxmind.runtime.jax_internals import backends_have_begun_to_start
 
 FORKED = (
     "JAX cannot be used in a process that was forked after it started: use spawn, as in "
@@ -18,7 +18,7 @@ def refuse_forked_jax() -> None:
 
 def _note_fork() -> None:
     global _was_forked
-    _was_forked = backends_are_initialized()
+    _was_forked = backends_have_begun_to_start()
 
 
 os.register_at_fork(after_in_child=_note_fork)

@@ -56,11 +56,8 @@ class SlotTable:
 
     def __getitem__(self, slot: int) -> Sequence:
         """With its tokens up to date."""
-        seq = self._seqs[slot]
-        if count := self._num_recent[slot]:
-            seq.tokens += self._recent[slot, :count].tolist()
-            self._num_recent[slot] = 0
-        return seq
+        self._flush(slot)
+        return self._seqs[slot]
 
     @property
     def num_free(self) -> int:
@@ -92,7 +89,7 @@ class SlotTable:
 
     def remove(self, seq: Sequence) -> None:
         """Its tokens are brought up to date."""
-        slot = self[seq.slot].slot
+        self._flush(slot := seq.slot)
         seq.slot, seq.num_in_flight = NO_SLOT, int(self.num_in_flight[slot])
         del self._seqs[slot]
         self.seq_id[slot], self._order = -1, None
@@ -137,4 +134,9 @@ class SlotTable:
         self._recent[slots[:, None], filled[:, None] + np.arange(tokens.shape[1])] = tokens
         self._num_recent[slots] = filled = filled + counts
         for slot in slots[filled >= self._page_size].tolist():
-            self[slot]  # Empties its row of recent samples.
+            self._flush(slot)
+
+    def _flush(self, slot: int) -> None:
+        if count := self._num_recent[slot]:
+            self._seqs[slot].tokens += self._recent[slot, :count].tolist()
+            self._num_recent[slot] = 0

@@ -1,6 +1,7 @@
 """One request, or one caller's mistake, must not hurt the others."""
 
 import gc
+import signal
 import subprocess
 import sys
 import threading
@@ -13,9 +14,12 @@ import jax
 import pytest
 
 from jaxmind import LLM, SamplingParams
+from jaxmind.engine.collector import Collector
+from jaxmind.request import Request
 from jaxmind.runtime.programs import Key
 from jaxmind.text.transcript import Transcript
 from tests.support.checkpoints import SMALL, random_prompts
+from tests.support.stepping import held_before_step
 
 PATIENCE = 120
 GREEDY = SamplingParams(0, 10, ignore_eos=True)
@@ -89,10 +93,44 @@ def test_a_listener_may_sleep_wake_update_and_generate(own, tiny, expected):
 
 
 def test_a_listener_that_blocks_holds_up_no_step(own, expected):
-    released = threading.Event()
-    own.submit([1], GREEDY, lambda _: released.wait(PATIENCE), stream=True)
+    released, waited = threading.Event(), Future()
+    own.submit([1], SamplingParams(0, 1), lambda _: waited.set_result(released.wait(PATIENCE)))
     assert [output.token_ids for output in own.generate(PROMPTS, GREEDY)] == expected
     released.set()
+    assert waited.result(PATIENCE)
+
+
+def test_closing_from_a_signal_handler_during_a_pause_raises(own):
+    previous = signal.signal(signal.SIGUSR1, lambda *_: own.close())
+
+    def interrupt_the_pause():
+        while not own._client._pausers:
+            time.sleep(0.01)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    try:
+        with held_before_step(own, 1) as reached:
+            own.submit([1], GREEDY, lambda _: None)
+            assert reached.wait(PATIENCE)
+            threading.Thread(target=interrupt_the_pause).start()
+            with pytest.raises(RuntimeError, match="signal handler"):
+                own.sleep()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert own.generate([[1]], GREEDY)[0].finish_reason == "length"
+
+
+def test_a_cancel_that_overtakes_its_submission_still_counts(own):
+    collector, states = Collector(own._client), own._inputs.process(Request([1], LONG))
+
+    def groups():
+        yield states
+        own._client.cancel(states)
+
+    collector.unfinished.update(states)
+    own._client.submit(groups(), collector, background=False)
+    assert [update.finish_reason for update in collector.wait()] == ["abort"]
+    assert own.metrics().total_seqs == 0
 
 
 @pytest.mark.parametrize("error", [ZeroDivisionError, SystemExit])
@@ -151,8 +189,9 @@ def test_a_failed_step_ends_only_the_request_that_causes_it(own, expected, monke
 
     bystander = own.stream(PROMPTS[:1], GREEDY)
     tokens = next(bystander).token_ids
-    with pytest.raises(MemoryError, match="lower max_num_batched_tokens"):
+    with pytest.raises(MemoryError, match="lower max_num_batched_tokens") as caught:
         own.generate([PROMPTS[1], POISON], GREEDY)
+    assert caught.value.__cause__.__traceback__ is None  # Its frames would hold device arrays.
     assert tokens + [token for delta in bystander for token in delta.token_ids] == expected[0]
 
     own.add_request(POISON)
@@ -165,10 +204,28 @@ def test_a_failed_step_ends_only_the_request_that_causes_it(own, expected, monke
     assert finished == [(request, expected[2])]
 
 
-def test_a_step_that_fails_once_costs_nobody_a_token(own, expected, monkeypatch):
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_step_that_fails_once_costs_nobody_a_token(own, expected, monkeypatch, count):
     failures = [True]
-    fail_steps(own, monkeypatch, lambda prompts: len(prompts) == 3 and failures and failures.pop())
-    assert tokens_of(in_background(own, PROMPTS)) == expected and not failures
+    fail_steps(own, monkeypatch, lambda rows: len(rows) == count and failures and failures.pop())
+    assert tokens_of(in_background(own, PROMPTS[:count])) == expected[:count] and not failures
+
+
+@pytest.mark.parametrize("position", [12, 27, 28, 29])
+def test_a_failure_late_in_an_answer_is_traced_to_its_request(own, monkeypatch, position):
+    scheduler = own._client.cores[0].scheduler
+
+    def reaches_position(prompts):
+        poisoned = [seq for seq in scheduler.running if seq.request.prompt == POISON]
+        return POISON in prompts and scheduler.running.num_reserved[poisoned[0].slot] >= position
+
+    fail_steps(own, monkeypatch, reaches_position)
+    own.sleep()
+    poisoned, bystander = Future(), Future()
+    own.submit(POISON, SamplingParams(0, 26), poisoned.set_result)
+    own.submit(PROMPTS[1], LONG, bystander.set_result)
+    own.wake()
+    assert [f.result(PATIENCE).finish_reason for f in (poisoned, bystander)] == ["error", "length"]
 
 
 def test_a_batch_that_always_fails_is_not_tried_for_ever(own, expected, monkeypatch):
@@ -176,6 +233,15 @@ def test_a_batch_that_always_fails_is_not_tried_for_ever(own, expected, monkeypa
     ends = [future.result(PATIENCE) for future in in_background(own, PROMPTS[1:])]
     assert [delta.error_code for delta in ends] == ["engine_error"] * 2
     assert own.generate(PROMPTS[:1], GREEDY)[0].token_ids == expected[0]
+
+
+def test_a_bug_in_the_loop_leaves_no_caller_waiting(own, monkeypatch):
+    scheduler = own._client.cores[0].scheduler
+    update = scheduler.update
+    # The failure comes after the scheduler has let go of a sequence.
+    monkeypatch.setattr(scheduler, "update", lambda *step: update(*step) and 1 / 0)
+    [future] = in_background(own, PROMPTS[1:2], SamplingParams(0, 1))
+    assert "ZeroDivisionError" in future.result(PATIENCE).error
 
 
 def test_a_device_that_cannot_be_reset_fails_every_request(own, monkeypatch):
@@ -236,28 +302,34 @@ def test_a_dropped_engine_frees_its_threads_and_memory(tiny):
     assert runner() is None
 
 
-FORKING = """
-import os, sys
-from jaxmind import LLM
+FORKING_AND_EXITING = """
+import atexit, os, queue, sys
 
-settings = dict(max_model_len=16, enforce_eager=True)
+def report(call, words):
+    try:
+        call()
+    except RuntimeError as error:
+        print(words in str(error), flush=True)
+
+atexit.register(lambda: report(lambda: llm.generate([[1]]), "closed"))  # Runs after the engine's.
+from jaxmind import LLM, SamplingParams
+
+settings = dict(max_model_len=200, enforce_eager=True)
 llm = LLM(sys.argv[1], **settings)
-if os.fork():
-    os.wait()
-    print(llm.healthy, llm.metrics().total_seqs)
-else:
+if not os.fork():
     calls = [llm.step, llm.metrics, llm.sleep, llm.close, lambda: LLM(sys.argv[1], **settings)]
     for call in [*calls, lambda: llm.generate([[1]]), lambda: llm.submit([1], None, print)]:
-        try:
-            call()
-        except RuntimeError as error:
-            print("use spawn" in str(error), flush=True)
+        report(call, "use spawn")
     os._exit(0)
+os.wait()
+deltas = queue.Queue(1)  # The listener soon blocks, for good.
+llm.submit([1], SamplingParams(n=8, max_tokens=199), deltas.put, stream=True)
+print(bool(deltas.get()) and llm.healthy, flush=True)
 """
 
 
 @pytest.mark.integration
-def test_a_forked_child_is_told_to_use_spawn(tiny):
-    command = [sys.executable, "-c", FORKING, tiny().folder]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=True)
-    assert done.stdout.split() == ["True"] * 8 + ["0"]
+def test_neither_a_fork_nor_the_exit_hangs(tiny):
+    command = [sys.executable, "-c", FORKING_AND_EXITING, tiny().folder]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=True)
+    assert done.stdout.split() == ["True"] * 9
