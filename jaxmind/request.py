@@ -63,6 +63,11 @@ class Request:
     shows_stop: bool = False  # Whether the caller puts the stop back into the text.
 
     @property
+    def is_watched(self) -> bool:
+        """Whether the output thread needs each step's samples, or only all tokens at the end."""
+        return self.streaming or bool(self.params.stop) or self.params.logprobs is not None
+
+    @property
     def scored_positions(self) -> range:
         """Those whose next token gets a prompt logprob."""
         end = len(self.prompt) - (self.last_target is None)

@@ -220,7 +220,7 @@ def total(replicas: list[Metrics]) -> Metrics:
 
 def _turn_away(groups: Iterable[list[RequestState]], receiver: Receiver) -> None:
     for state in chain.from_iterable(groups):
-        state.finish(closing_finish())
+        state.finish(closing_finish(), 0)
         receiver.receive(state.take_update(0, is_last=True))
 
 

@@ -35,6 +35,11 @@ class CoreOutput(NamedTuple):
     step: SchedulerOutput | None = None
     output: StepOutput | None = None
 
+    @property
+    def has_news(self) -> bool:
+        step = self.step
+        return bool(self.finished or (step and (len(step.watched_rows) or step.output_ranges)))
+
 
 class EngineCore:
     def __init__(self, runner: Runner, config: EngineConfig) -> None:
@@ -108,6 +113,8 @@ class EngineCore:
     def abandon(self, finish: Finish) -> CoreOutput:
         """End every sequence, without trusting the scheduler's records of them."""
         finished = dict.fromkeys(self.scheduler.seqs, finish)
+        with suppress(Exception):
+            self.scheduler.restart()  # Brings their tokens up to date.
         self.scheduler = Scheduler(self.runner.limits)
         self._set_back = {}
         return self._output(finished)
@@ -124,8 +131,11 @@ class EngineCore:
 
     def take_weights(self) -> None:
         """Use the updated parameters. Open requests go on, from KV that is computed anew."""
-        self.runner.take_weights()
         self._restart()
+        for seq in self.scheduler.seqs.values():
+            num_new = len(seq.tokens) - len(seq.request.prompt) - len(seq.old_versions)
+            seq.old_versions += [self.runner.weight_version] * num_new
+        self.runner.take_weights()
 
     def sleep(self) -> None:
         """Free the KV pool. Open requests wait for `wake`."""

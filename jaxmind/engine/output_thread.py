@@ -55,22 +55,23 @@ class OutputThread:
         finally:  # The core will not mention these again.
             for seq_id, finish in finished.items():
                 if last := self.states.pop(seq_id, None):
-                    last.finish(finish)
+                    last.finish(finish, version)
                     self._send(last, version, is_last=True)
 
     def _append(self, step: SchedulerOutput, output: StepOutput) -> list[RequestState]:
-        """Returns the samples that have gained tokens."""
+        """Returns the watched samples that have gained tokens."""
         states, grown, logprobs = self.states, [], None
         for part, values in output.prompt_outputs:
             if (state := states.get(part.seq_id)) and not state.finish_reason:
                 state.append_prompt_output(part, values)
         if output.logprobs and step.num_logprobs is not None:
             logprobs = pack_logprobs(output.logprobs, step.num_logprobs)
-        tokens, counts = output.tokens.tolist(), output.counts.tolist()
-        for row, seq_id in enumerate(step.seq_ids.tolist()):
-            if counts[row] and (state := states.get(seq_id)) and not state.finish_reason:
+        rows = step.watched_rows
+        columns = rows, step.seq_ids[rows], output.tokens[rows], output.counts[rows]
+        for row, seq_id, tokens, count in zip(*(x.tolist() for x in columns), strict=True):
+            if count and (state := states.get(seq_id)) and not state.finish_reason:
                 own_logprobs = None if logprobs is None else logprobs[row]
-                state.append(tokens[row][: counts[row]], own_logprobs, output.weight_version)
+                state.append(tokens[:count], own_logprobs, output.weight_version)
                 grown.append(state)
         return grown
 

@@ -93,8 +93,11 @@ class RequestState:
             repeated = self.request.scored_positions.start + len(scores) - part.start
             scores.extend(pack_logprobs(values, scores.top)[repeated:])
 
-    def finish(self, finish: Finish) -> None:
+    def finish(self, finish: Finish, version: int) -> None:
         """The engine has let go of the sequence. An end that was seen here first takes priority."""
+        if not self.request.is_watched:
+            self.append(self.seq.tokens[len(self.request.prompt) :], None, version)
+            self._versions[: len(self.seq.old_versions)] = self.seq.old_versions
         if self.finish_reason is None:
             self.finish_reason, self.error = finish
         try:

@@ -32,6 +32,7 @@ class SlotTable:
         self.plain_from = column()  # Before this position, a step takes or yields more than tokens.
         self.num_logprobs = column()
         self.is_guided = column().astype(bool)
+        self.is_watched = column().astype(bool)
 
         # These count the pages in one row of the sequence's page table.
         self.num_pages = column()
@@ -84,7 +85,7 @@ class SlotTable:
         self.prompt_len[slot], self.pause_len[slot] = len(request.prompt), seq.pause_len
         logprobs = request.params.logprobs
         self.num_logprobs[slot] = NO_LOGPROBS if logprobs is None else logprobs
-        self.is_guided[slot] = seq.guide is not None
+        self.is_guided[slot], self.is_watched[slot] = seq.guide is not None, request.is_watched
         self.note_missing_outputs(seq)
 
     def remove(self, seq: Sequence) -> None:

@@ -51,6 +51,7 @@ class SchedulerOutput(NamedTuple):
     num_tokens: np.ndarray  # To compute, from the length that the device has for the slot.
     max_samples: np.ndarray  # 0 in the middle of a prompt; above 1 in a burst.
     guided_rows: np.ndarray  # These must wait for their grammars' masks before they sample.
+    watched_rows: np.ndarray  # The output thread needs these rows' samples at once.
     is_burst: bool  # Whether tokens go in and come out and nothing else, for a whole burst.
     has_prefill: bool
     num_logprobs: int | None  # The most alternatives that a row wants; None if none wants logprobs.

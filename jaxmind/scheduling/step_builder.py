@@ -63,6 +63,7 @@ class StepBuilder:
             num_tokens=num_tokens,
             max_samples=self._samples.astype(np.int64) if burst_samples is None else burst_samples,
             guided_rows=self._guided_rows,
+            watched_rows=np.flatnonzero(running.is_watched[slots]),
             is_burst=burst_samples is not None,
             has_prefill=bool(((num_tokens > 1) | (self._starts < running.prompt_len[slots])).any()),
             num_logprobs=None if num_logprobs == NO_LOGPROBS else num_logprobs,
