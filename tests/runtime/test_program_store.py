@@ -151,7 +151,8 @@ def test_a_logits_processor_is_known_by_what_it_does(engines, tiny):
         return len(seen), len(list(engines.glob("*/*")))
 
     # Each pair counts the programs that were compiled, and those that are kept.
-    assert [run(5), run(5), run(6), run(6, speak=True)] == [(6, 6), (0, 6), (1, 7), (1, 7)]
+    assert run(5)[1] == 6  # JAX may still hold the small programs of another test.
+    assert [run(5), run(6), run(6, speak=True)] == [(0, 6), (1, 7), (1, 7)]
 
 
 @pytest.mark.parametrize(
