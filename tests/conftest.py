@@ -66,6 +66,11 @@ def private_program_store(tmp_path_factory):
         yield folder
 
 
+@pytest.fixture(scope="module", autouse=True)
+def room_for_executables():
+    engines.limit_mappings()
+
+
 @pytest.fixture
 def empty_store(tmp_path_factory, monkeypatch):
     """The folder of a program store that only this test uses."""

@@ -4,9 +4,11 @@ Programs are found by the digest of their settings. So a test that patches code 
 must take the `empty_store` fixture, or it would use another test's program, or spoil it.
 """
 
+import gc
 import threading
 from contextlib import contextmanager
 from functools import partial, partialmethod
+from pathlib import Path
 
 import jax
 import pytest
@@ -22,7 +24,7 @@ from tests.support.plugin import FUSED, OPTIMISED
 
 _CPU, _FULL_LADDER, _OWN_OPTIONS = platforms.CPU, Ladder.up_to, Programs._options
 # Each executable holds memory mappings, of which Linux allows a process only 65,530.
-_KEPT = 200
+_KEPT, _MOST_MAPPINGS = 120, 40_000
 _SMALL_TEXT = 10_000  # Bytes. Programs of single operations would only push the others out.
 
 
@@ -64,13 +66,23 @@ def programs_in_memory(folder):
         yield
 
 
+def limit_mappings():
+    """JAX keeps executables too, and one process that runs the whole suite would run out."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > _MOST_MAPPINGS:
+        for recent in (_programs, _executables, _serialized):
+            recent.clear()
+        jax.clear_caches()
+        gc.collect()
+
+
 def _load_once(patch, folder):
-    load, programs = ProgramStore.load, _Recent()
+    load = ProgramStore.load
 
     def load_once(store, name):
         if not (store._folder and store._folder.is_relative_to(folder)):
             return load(store, name)
-        if program := programs.find(store._folder / name, lambda: load(store, name)):
+        if program := _programs.find(store._folder / name, lambda: load(store, name)):
             # A test that forbids compiling must fail even if another has stored the program.
             jax.monitoring.record_event_duration_secs("/stored/backend_compile_duration", 0)
         return program
@@ -81,7 +93,6 @@ def _load_once(patch, folder):
 def _compile_once(patch):
     """Engines with different digests have many programs in common, such as the sampler."""
     build, serialize = compiler.compile_or_get_cached, _JaxPjrtPickler.persistent_id
-    executables, serialized = _Recent(), _Recent()
 
     def build_once(backend, module, devices, options, callbacks, *more, **keywords):
         run = partial(build, backend, module, devices, options, callbacks, *more, **keywords)
@@ -89,12 +100,12 @@ def _compile_once(patch):
         if callbacks or len(text) < _SMALL_TEXT:
             return run()
         key = xxhash.xxh3_128_digest(text + options.SerializeAsString())
-        return executables.find((key, *devices.flat), run)
+        return _executables.find((key, *devices.flat), run)
 
     def serialize_once(pickler, part):
         """XLA cannot serialize an executable that has run a sort."""
         run = partial(serialize, pickler, part)
-        return serialized.find(part, run) if part in executables else run()
+        return _serialized.find(part, run) if part in _executables else run()
 
     patch.setattr(compiler, "compile_or_get_cached", build_once)
     patch.setattr(_JaxPjrtPickler, "persistent_id", serialize_once)
@@ -110,6 +121,10 @@ class _Recent:
         with self._lock:
             return any(value is kept for kept in self._values.values())
 
+    def clear(self):
+        with self._lock:
+            self._values.clear()
+
     def find(self, key, make):
         if value := self._values.get(key) or make():
             with self._lock:
@@ -118,3 +133,6 @@ class _Recent:
                 if len(self._values) > _KEPT:
                     del self._values[next(iter(self._values))]
         return value
+
+
+_programs, _executables, _serialized = _Recent(), _Recent(), _Recent()
