@@ -230,7 +230,8 @@ def test_a_failure_late_in_an_answer_is_traced_to_its_request(own, monkeypatch, 
 
 def test_a_batch_that_always_fails_is_not_tried_for_ever(own, expected, monkeypatch):
     fail_steps(own, monkeypatch, lambda prompts: len(prompts) > 1)
-    ends = [future.result(PATIENCE) for future in in_background(own, PROMPTS[1:])]
+    long = SamplingParams(0, 60, ignore_eos=True)  # Or each would finish while it is tried alone.
+    ends = [future.result(PATIENCE) for future in in_background(own, PROMPTS[1:], long)]
     assert [delta.error_code for delta in ends] == ["engine_error"] * 2
     assert own.generate(PROMPTS[:1], GREEDY)[0].token_ids == expected[0]
 
