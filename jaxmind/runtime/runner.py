@@ -3,7 +3,6 @@
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
@@ -44,7 +43,7 @@ class InFlight:
     def set_samples(self, samples: Samples) -> None:
         self.last_hidden, self.samples = None, samples
         logprobs = () if self.step.num_logprobs is None else samples.logprobs
-        for array in (samples.tokens, samples.counts, *logprobs):
+        for array in (samples.counts_and_tokens, *logprobs):
             array.copy_to_host_async()  # Asked for later, it would queue behind the next step.
 
     def read(self) -> StepOutput:
@@ -53,7 +52,8 @@ class InFlight:
         if (samples := self.samples) is None:
             tokens, counts = np.zeros((rows, 1), np.int32), np.zeros(rows, np.int32)
         else:
-            tokens, counts = np.asarray(samples.tokens)[:rows], np.asarray(samples.counts)[:rows]
+            packed = np.asarray(samples.counts_and_tokens)
+            counts, tokens = packed[:rows, 0], packed[:rows, 1:]
             if self.step.num_logprobs is not None:
                 logprobs = Logprobs(*(np.asarray(x)[:rows] for x in samples.logprobs))  # type: ignore[arg-type]
         is_failure = tokens == FAILED
@@ -87,8 +87,6 @@ class Runner:
         self.weight_version, self._weights = 0, jax.tree.leaves(model)
         self.programs = Programs(model, config, self.limits, self.length_limit.tokens)
         self.caches: list[Cache] = []
-        self._whole = self.placement.sharding()
-        self._last_rows: tuple[bytes, Any] = b"", None
         self._no_masks: dict[int, jax.Array] = {}  # Resident, so only grammars pay for an upload.
         # Reused, since touching fresh megabytes takes longer than filling them.
         self._masks = np.zeros((config.slots, self.programs.mask_words), np.int32)
@@ -137,7 +135,6 @@ class Runner:
 
     def reset(self) -> None:
         """Start afresh. A call that fails half-way takes its donated arrays with it."""
-        self._last_rows = b"", None
         if self.caches:
             self.free_pool()
         with own_jax_settings(self.placement):
@@ -160,7 +157,7 @@ class Runner:
         self.programs.compile_all(keys)
         self.reset()
         for key in sorted(keys, key=lambda key: key.kind == "sample"):  # After a forward pass.
-            rows = jax.device_put(self._padding(min(key.size, self.limits.slots)), self._whole)
+            rows = self._padding(min(key.size, self.limits.slots))
             if key.kind in ("forward", "decode_forward"):
                 _, last_hidden = self._forward(key, rows)
             elif key.kind == "sample":
@@ -201,18 +198,15 @@ class Runner:
         rows[:, 0] = self.limits.slots
         return rows
 
-    def _rows(self, step: SchedulerOutput, bucket: int) -> jax.Array:
-        """The device knows the lengths, so a decode step's rows are mostly those of the last."""
+    def _rows(self, step: SchedulerOutput, bucket: int) -> np.ndarray:
         rows = self._padding(bucket)
         rows[: len(step.slots)].T[:] = step.slots, step.num_tokens, step.max_samples
-        if (content := rows.tobytes()) != self._last_rows[0]:
-            self._last_rows = content, jax.device_put(rows, self._whole)
-        return self._last_rows[1]
+        return rows
 
     def _sample_bucket(self, step: SchedulerOutput) -> int:
         return self.programs.buckets.sample_rows.fit(len(step.slots))
 
-    def _forward_inputs(self, step: SchedulerOutput) -> tuple[Key, jax.Array, InputEmbeds | None]:
+    def _forward_inputs(self, step: SchedulerOutput) -> tuple[Key, np.ndarray, InputEmbeds | None]:
         total = int(step.num_tokens.sum())
         if total == len(step.slots) and not step.input_embeds:
             bucket = self._sample_bucket(step)
@@ -226,7 +220,7 @@ class Runner:
     # The programs. Each rebinds the state that it donates.
 
     def _forward(
-        self, key: Key, rows: jax.Array, embeds: InputEmbeds | None = None
+        self, key: Key, rows: np.ndarray, embeds: InputEmbeds | None = None
     ) -> tuple[jax.Array, jax.Array]:
         self.caches, self.state, hidden, last_hidden = self.programs[key](
             self._weights, self.caches, self.state, rows, embeds
@@ -234,12 +228,12 @@ class Runner:
         return hidden, last_hidden
 
     def _sample(
-        self, rows: jax.Array, last_hidden: jax.Array, top: int | None, masks: np.ndarray | None
+        self, rows: np.ndarray, last_hidden: jax.Array, top: int | None, masks: np.ndarray | None
     ) -> Samples:
         bucket = len(rows)
         if masks is None and bucket not in self._no_masks:
             blank = np.zeros((bucket, self.programs.mask_words), np.int32)
-            self._no_masks[bucket] = jax.device_put(blank, self._whole)
+            self._no_masks[bucket] = jax.device_put(blank, self.placement.sharding())
         self.state, samples = self.programs[Key("sample", bucket, top_width(top))](
             self._weights,
             self.state,
@@ -249,7 +243,7 @@ class Runner:
         )
         return samples
 
-    def _decode(self, rows: jax.Array, top: int | None) -> Samples:
+    def _decode(self, rows: np.ndarray, top: int | None) -> Samples:
         self.caches, self.state, samples = self.programs[Key("decode", len(rows), top_width(top))](
             self._weights, self.caches, self.state, rows
         )

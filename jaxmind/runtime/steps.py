@@ -25,8 +25,8 @@ from pallas_kernels.paged_attention import Cache, unravel
 
 
 class Samples(NamedTuple):
-    tokens: Int32[Array, "rows burst"]  # Past a row's count, zeros.
-    counts: Int32[Array, " rows"]
+    # Each row's count, its tokens, and then zeros. One array makes one copy to the host.
+    counts_and_tokens: Int32[Array, "rows width"]
     logprobs: Logprobs
 
 
@@ -94,7 +94,7 @@ def sample(
     logits, settings = model.logits(last_hidden[: len(rows)]), state.settings_of(slot, live)
     state, drawn = _draw(state, slot, settings, logits, position, live, top, processor, masks)
     tokens, logprobs = jax.tree.map(lambda column: column[:, None], drawn)
-    return state, Samples(tokens, live.astype(jnp.int32), logprobs)
+    return state, Samples(jnp.column_stack([live.astype(jnp.int32), tokens]), logprobs)
 
 
 def decode(
@@ -129,7 +129,8 @@ def decode(
     # The length is static: a GPU would report to the host after each turn of a dynamic loop.
     caches, state, (tokens, logprobs) = lax.fori_loop(0, burst, one_token, (caches, state, empty))
     counts = jnp.minimum(max_samples, burst)
-    return caches, _advance(state, slot, counts), Samples(tokens, counts, logprobs)
+    samples = Samples(jnp.column_stack([counts, tokens]), logprobs)
+    return caches, _advance(state, slot, counts), samples
 
 
 def score(

@@ -27,6 +27,10 @@ from jaxmind.scheduling.step import Finish, SchedulerOutput, StepOutput
 from jaxmind.scheduling.step_builder import StepBuilder
 from jaxmind.scheduling.stop_tokens import StopTokens
 
+# The prompt's step yields one token, so any round `max_tokens` ends on a burst that is one short.
+# One idle pass in eight costs less than seven steps of their own.
+_USEFUL_SHARE = 7 / 8
+
 
 class Scheduler:
     def __init__(self, limits: Limits, pacer: Pacer | None = None) -> None:
@@ -254,8 +258,9 @@ class Scheduler:
         num_extra = np.minimum(burst - 1, running.pause_len[slots] - running.length(slots))
         needed = self.limits.pages_for(running.num_reserved[slots] + num_extra)
         missing = np.maximum(needed - running.num_pages[slots], 0)
-        # A burst always takes its full time, so some row must have a use for all of it.
-        if missing.sum() > self._pages.spare or num_extra.max() < burst - 1:
+        # A burst always takes its full time, so some row must have a use for most of it.
+        is_wasteful = num_extra.max() + 1 < _USEFUL_SHARE * burst
+        if is_wasteful or missing.sum() > self._pages.spare:
             return None
         for row in np.flatnonzero(missing).tolist():
             self._pages.grow(running[slots[row]], missing[row])

@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 from jaxmind.scheduling.block_pool import BlockPool
 from jaxmind.scheduling.limits import Limits
@@ -73,6 +74,13 @@ def test_a_burst_stops_at_each_limit():
     assert short.tokens[15:] == [7] * 3
     assert len(scheduler.pool.holders) == 1
     assert advance(scheduler) == [(7, 1, 1)]
+
+
+def test_a_long_burst_may_idle_for_one_pass():
+    for output, last_steps in ((16, [7]), (15, [1] * 6)):
+        scheduler, _ = start([1, 2], output=output, bursts=bursts_of(8))
+        samples = [rows[0][2] for rows in iter(partial(advance, scheduler), [])]
+        assert samples == [1, 8, *last_steps]
 
 
 def test_eviction_takes_free_pages_then_the_oldest_tails():
