@@ -69,6 +69,7 @@ class EngineConfig:
         False,
         BOOLEAN,
         "Skip warm-up and CUDA graphs.",
+        shapes_programs=False,  # It is a compiler option, and those are part of each name.
         changes_results=False,
         pipeline_keyword=True,
     )
@@ -133,6 +134,7 @@ class EngineConfig:
         None,
         optional(integer(1, 64)),
         "Tokens decoded per dispatch; by default, by device.",
+        shapes_programs=False,  # Only `decode` depends on it, and has it in its own name.
         changes_results=False,
         pipeline_keyword=True,
     )

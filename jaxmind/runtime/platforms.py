@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 
 class PlatformDefaults(NamedTuple):
-    # Pairs of (most rows, tokens that each row decodes in one dispatch), by rising rows.
+    # Pairs of (most rows, tokens that each row decodes in one dispatch), by rising rows. With none,
+    # the forward pass and the sampler are always separate programs, which compile sooner.
     bursts: tuple[tuple[int, int], ...]
     warms_up: bool  # Whether the ordinary programs compile at the start, or on first use.
 
 
 # A CPU's steps are slow enough to hide the host, and compiling on first use answers sooner.
-CPU = PlatformDefaults(bursts=((sys.maxsize, 1),), warms_up=False)
+CPU = PlatformDefaults(bursts=(), warms_up=False)
 # Bursts are long enough to hide the host, and short enough to waste little after a stop.
 ACCELERATOR = PlatformDefaults(bursts=((16, 8), (sys.maxsize, 4)), warms_up=True)
 

@@ -55,7 +55,7 @@ class Key(NamedTuple):
 
 class Programs:
     def __init__(self, model: Decoder, config: EngineConfig, limits: Limits, max_len: int) -> None:
-        self.buckets = Buckets.covering(config)
+        self.buckets = Buckets.covering(config, has_bursts=bool(limits.bursts))
         self.compiled: dict[Key, Compiled] = {}
         self._config, self._limits, self._placement = config, limits, model.placement
         self.hidden, self.mask_words = model.spec.hidden, -(-model.spec.vocab // 32)
@@ -70,7 +70,7 @@ class Programs:
         self._processor = processor and trace_once(processor, model.spec.vocab, max_len)
         layout = [(path, w.shape, w.dtype) for path, w in jax.tree.leaves_with_path(model)]
         settings = list(values_where(config, lambda each: each.shapes_programs).items())
-        shapes = limits.pages, limits.bursts, max_len
+        shapes = limits.pages, max_len
         self._store = ProgramStore(model.placement, model.spec, layout, settings, shapes)
 
     def __getitem__(self, key: Key) -> Compiled:
@@ -86,8 +86,9 @@ class Programs:
 
     def ordinary(self) -> list[Key]:
         """All that generation needs, short of embeddings, prompt outputs and many alternatives."""
+        burst_sizes = self.buckets.decode_rows.sizes if self._limits.bursts else ()
         return [  # The slowest to compile go first.
-            *(Key("decode", size) for size in self.buckets.decode_rows.sizes),
+            *(Key("decode", size) for size in burst_sizes),
             *(Key("sample", size) for size in self.buckets.sample_rows.sizes),
             *(Key("forward", size) for size in self.buckets.tokens.sizes),
             *(Key("decode_forward", size) for size in self.buckets.sample_rows.sizes),
@@ -115,8 +116,9 @@ class Programs:
             threads.shutdown(cancel_futures=True)
 
     def _name(self, key: Key) -> str:
+        burst = key.kind == "decode" and self._limits.burst(key.size)
         with own_jax_settings(self._placement):
-            return self._store.name(key, self._options(key), self._runs_processor(key))
+            return self._store.name(key, burst, self._options(key), self._runs_processor(key))
 
     def _runs_processor(self, key: Key) -> bool:
         return self._processor is not None and key.kind in ("sample", "decode")

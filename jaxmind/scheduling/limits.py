@@ -18,7 +18,7 @@ class Limits:
     page_size: int
     prefix_caching: bool = True
     # Pairs of (most rows, tokens that each row decodes in one step), by rising rows.
-    bursts: tuple[tuple[int, int], ...] = ((sys.maxsize, 1),)
+    bursts: tuple[tuple[int, int], ...] = ()
     windows: tuple[int | None, ...] = (None,)  # For each cache group. None is full attention.
 
     def __post_init__(self) -> None:
@@ -30,7 +30,7 @@ class Limits:
 
     @property
     def longest_burst(self) -> int:
-        return max(length for _, length in self.bursts)
+        return max((length for _, length in self.bursts), default=1)
 
     @cached_property
     def window(self) -> int | None:

@@ -86,8 +86,8 @@ class Scheduler:
             self._admit_waiting(step, budget)
         if not len(step):
             return None
-        only_decodes = step.finish_rows()
-        burst_samples = self._extend_to_burst(step.slots) if only_decodes else None
+        may_burst = step.finish_rows() and self.limits.bursts
+        burst_samples = self._extend_to_burst(step.slots) if may_burst else None
         return step.build(burst_samples, self._pages.take_new_pages())
 
     def update(

@@ -14,6 +14,8 @@ from jaxmind.sampling_defaults import log_sampling_defaults, read_sampling_defau
 from tests.support.checkpoints import SMALL
 from tests.support.turbomind import small
 
+pytestmark = pytest.mark.cpu_defaults
+
 PROMPT = [5, 6, 7]
 DECLARED = {"do_sample": False, "temperature": 0.7, "top_k": 20, "repetition_penalty": 1.3}
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]

@@ -18,6 +18,8 @@ from tests.support import mixed_layers
 from tests.support.checkpoints import SMALL, random_prompts
 from tests.support.int8_format import Int8Format, Int8Matrix
 
+pytestmark = pytest.mark.cpu_defaults
+
 CONFIG = mixed_layers.CONFIG | {"quantization_config": {"quant_method": "int8"}}
 [PROMPT] = random_prompts(14)
 

@@ -14,6 +14,8 @@ from tests.support.checkpoints import SMALL, random_prompts
 from tests.support.quantized import SHAPE, gptq, pack_checkpoint
 from tests.support.turbomind import run, start
 
+pytestmark = pytest.mark.cpu_defaults
+
 [PROMPT] = random_prompts(12, vocab=64)
 VERSION_1 = Path(__file__).parents[1] / "data" / "converted-v1"
 

@@ -23,6 +23,8 @@ from tests.support.turbomind import (
     steps_of,
 )
 
+pytestmark = pytest.mark.cpu_defaults
+
 [PROMPT] = random_prompts(41, seed=6)
 PAGE_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # Layers, KV heads, K and V, tokens, head size, float32.
 

@@ -49,7 +49,7 @@ def test_plain_requests_run_no_program_for_outputs(tiny):
         assert {key.kind for key in runner(engine).programs.compiled} == {
             "forward",
             "sample",
-            "decode",
+            "decode_forward",
             "admit",
             "write_history",
             "write_page_table",

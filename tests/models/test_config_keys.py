@@ -12,6 +12,8 @@ from jaxmind.models.families import read_spec
 from jaxmind.runtime.devices import choose_dtype
 from tests.support.checkpoints import GEMMA3, MIXTRAL, SHAPE, Checkpoint, random_prompts
 
+pytestmark = pytest.mark.cpu_defaults
+
 [TOKENS] = random_prompts(50)
 TRAINED = "original_max_position_embeddings"
 KINDS = ["sliding_attention", "full_attention"]

@@ -13,6 +13,8 @@ from jaxmind.text.tokenizer import Tokenizer
 from tests.support.checkpoints import SMALL, VOCAB, random_prompts
 from tests.support.turbomind import small
 
+pytestmark = pytest.mark.cpu_defaults
+
 NAMES = {
     "embed_tokens": "tok_embeddings",
     "lm_head": "output",

@@ -11,6 +11,8 @@ from jaxmind import SessionParam
 from tests.support.checkpoints import PHI3, random_prompts
 from tests.support.turbomind import later, run, start
 
+pytestmark = pytest.mark.cpu_defaults
+
 TRAINED, THETA, DIM = 24, 10000.0, 16
 [PROMPT, MORE] = random_prompts(60, 9, seed=7)
 

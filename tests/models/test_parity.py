@@ -47,6 +47,7 @@ MODELS = {
     "gemma3": GEMMA3,
     "phi3": PHI3,
 }
+IN_BURSTS = "llama", "qwen3", "qwen2_moe", "gemma3", "phi3"
 
 
 def assert_matches(llm, checkpoint, prompts=PROMPTS, count=14):
@@ -62,7 +63,18 @@ def assert_matches(llm, checkpoint, prompts=PROMPTS, count=14):
         np.testing.assert_allclose(output.logprobs, exact[len(prompt) - 1 :].max(axis=1), atol=1e-4)
 
 
-@pytest.mark.parametrize(("family", "config"), MODELS.values(), ids=MODELS)
+def without_bursts(*values, **keywords):
+    """For a model whose decoding needs nothing that another's bursts have not shown."""
+    return pytest.param(*values, marks=pytest.mark.cpu_defaults, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        (pytest.param if name in IN_BURSTS else without_bursts)(*model, id=name)
+        for name, model in MODELS.items()
+    ],
+)
 def test_families(tiny, family, config):
     checkpoint = tiny(family, **config)
     assert_matches(LLM(checkpoint.folder, **SMALL), checkpoint)
@@ -72,11 +84,13 @@ def test_families(tiny, family, config):
     ("tp", "family", "config"),
     [
         (2, *MODELS["qwen3"]),
-        *((2, *model) for model in (QWEN3_MOE, QWEN2_MOE, MIXTRAL, GEMMA3, PHI3)),
-        (4, *MODELS["qwen2"]),
-        (8, *MODELS["llama with biases, tied"]),
-        (2, "mistral", {"num_attention_heads": 9, "num_key_value_heads": 3, "sliding_window": 21}),
-        (7, "qwen3", {"num_attention_heads": 9, "num_key_value_heads": 3}),
+        *(without_bursts(2, *model) for model in (QWEN3_MOE, QWEN2_MOE, MIXTRAL, GEMMA3, PHI3)),
+        without_bursts(4, *MODELS["qwen2"]),
+        without_bursts(8, *MODELS["llama with biases, tied"]),
+        without_bursts(
+            2, "mistral", {"num_attention_heads": 9, "num_key_value_heads": 3, "sliding_window": 21}
+        ),
+        without_bursts(7, "qwen3", {"num_attention_heads": 9, "num_key_value_heads": 3}),
     ],
 )
 def test_tensor_parallelism(tiny, tp, family, config):
@@ -115,6 +129,7 @@ def test_forced_preemption(tiny, overlap):
     assert llm.metrics().preemptions > 0
 
 
+@pytest.mark.cpu_defaults
 def test_mistral_with_alternating_windows(tiny, tmp_path):
     kinds = ["sliding_attention", "full_attention"]
     checkpoint = tiny("ministral", sliding_window=5, layer_types=kinds)
@@ -145,6 +160,7 @@ def test_prefix_hits_and_forks(tiny):
     assert llm.metrics().prefix_hit_tokens == 16 + 16 + 2 * 28
 
 
+@pytest.mark.cpu_defaults
 def test_dynamic_ntk_fixes_its_base_at_admission(tiny):
     rope = {"rope_type": "dynamic", "rope_theta": 500.0, "factor": 4.0}
     dynamic = tiny(rope_parameters=rope, max_position_embeddings=32)
@@ -161,6 +177,7 @@ def test_dynamic_ntk_fixes_its_base_at_admission(tiny):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.25), ("float16", 0.03)])
 @pytest.mark.optimised
+@pytest.mark.cpu_defaults
 def test_half_precision_past_position_256(tiny, dtype, tolerance):
     checkpoint = tiny("qwen3", max_position_embeddings=512)
     settings = SMALL | {"max_model_len": 400, "max_num_batched_tokens": 64}

@@ -26,7 +26,8 @@ def test_gpus_and_tpus_take_the_paths_that_the_suite_does():
 def test_a_cpu_compiles_on_first_use_and_decodes_token_by_token(tiny):
     with LLM(tiny().folder, **SMALL) as llm:
         assert llm.metrics().compilations == 0
-        assert bursts(llm, 1, 512) == [1, 1]
+        assert llm.generate([[1]], SamplingParams(0, 5))[0].token_ids == tiny().greedy([1], 5)
+        assert "decode" not in {key.kind for key in programs(llm).compiled}
 
 
 def test_other_engines_burst_and_store_their_programs(tiny, empty_store):

@@ -117,6 +117,14 @@ def test_the_least_recently_used_programs_make_room(engines, start):
     assert [path.parent.exists() for path in idle] == [True, False, False]
 
 
+def test_a_burst_of_another_length_is_another_program(engines, tiny):
+    for burst in (2, 3):
+        with LLM(tiny().folder, decode_burst=burst, **UNSHARED) as llm:
+            deltas = llm.stream([[1, 2]], SamplingParams(0, 7))
+            assert [len(delta.token_ids) for delta in deltas] == [1] + [burst] * (6 // burst)
+    assert len(list(engines.glob("*/*"))) == PROGRAMS + 2
+
+
 def test_how_seeds_are_made_shapes_no_program(engines, start):
     assert start() > 0
     assert start(mix_prompt_into_seed=False) == 0

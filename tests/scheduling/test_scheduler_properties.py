@@ -244,7 +244,9 @@ class Engine(RuleBasedStateMachine):
 
     def teardown(self):
         if hasattr(self, "scheduler"):
-            self.step(sum(seq.max_len for seq in self.live) * 8 + 2)
+            for _ in range(sum(seq.max_len for seq in self.live) * 8 + 2):
+                if self.live:
+                    self.step(1)
             assert not self.live
             assert self.scheduler.pool.available == self.scheduler.pool.size
             for seq in self.sessions:
