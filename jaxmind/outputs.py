@@ -85,7 +85,9 @@ class Metrics(_Record):
     cached_blocks: int  # Held by none, but kept for a prefix hit or a session.
     free_blocks: int
     preemptions: int
-    prefix_hit_tokens: int  # Found in the prefix cache, a running twin or a session's last turn.
+    prefix_hit_tokens: (
+        int  # Found in the prefix cache, a running duplicate or a session's last turn.
+    )
     compilations: int
     kernel_backend: str
 

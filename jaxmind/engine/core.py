@@ -36,7 +36,7 @@ class CoreOutput(NamedTuple):
     output: StepOutput | None = None
 
     @property
-    def has_news(self) -> bool:
+    def needs_output_thread(self) -> bool:
         step = self.step
         return bool(self.finished or (step and (len(step.watched_rows) or step.output_ranges)))
 

@@ -166,7 +166,7 @@ class EngineThread:
             return StepStats()
         # In the background, stop strings in step N take effect after step N+1. If they did as soon
         # as they were found, batches would depend on timing, and so would rounding in 16 bits.
-        processed = self._emit(core_output) if core_output.has_news else None
+        processed = self._emit(core_output) if core_output.needs_output_thread else None
         self._await_outputs()
         self._unprocessed_step = processed
         if not (step and output):

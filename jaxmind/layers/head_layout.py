@@ -52,7 +52,7 @@ def padded_kv_heads(kv_heads: int, tp: int) -> int:
 def rotary_order(
     heads: Int[np.ndarray, "*heads dim"], rotary_dim: int, padded_dim: int
 ) -> Int[np.ndarray, "*heads padded_dim"]:
-    """The kernels rotate each element in a head's first half with its twin in the second half.
+    """The kernels rotate each element in a head's first half with its partner in the second half.
     So each half gets half of the elements that rotate, then of the others, then of the padding."""
     rotating, still = np.split(heads, [rotary_dim], axis=-1)
     halves = zip(np.split(rotating, 2, axis=-1), np.split(still, 2, axis=-1), strict=True)

@@ -32,7 +32,7 @@ class Service:
         self._admitted = 0
         self.metrics = ServerMetrics(llm, lambda: self._admitted)
         # A pool of its own, so that long prompts and grammars cannot hold up responses.
-        self._parsing_pool = ThreadPoolExecutor(thread_name_prefix="jaxmind-intake")
+        self._parsing_pool = ThreadPoolExecutor(thread_name_prefix="jaxmind-parsing")
 
     @contextmanager
     def open_stream(self) -> Iterator[RequestStream]:
