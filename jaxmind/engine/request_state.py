@@ -96,6 +96,7 @@ class RequestState:
     def finish(self, finish: Finish, version: int) -> None:
         """The engine has let go of the sequence. An end that was seen here first takes priority."""
         if not self.request.is_watched:
+            # All its tokens arrive now. Those from before the latest update have older versions.
             self.append(self.seq.tokens[len(self.request.prompt) :], None, version)
             self._versions[: len(self.seq.old_versions)] = self.seq.old_versions
         if self.finish_reason is None:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 COMPLETIONS_URL, CHAT_URL = "/v1/completions", "/v1/chat/completions"
 
 COMPLETION_TOKENS = 16  # OpenAI's default. A chat may fill the context.
-# The engine's loop looks for every stop after every token, while other requests wait.
+# The output thread looks for every stop after every token, and all requests share it.
 _MAX_STOPS, _MAX_STOP_CHARS = 64, 1024
 
 

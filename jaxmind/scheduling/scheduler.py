@@ -28,7 +28,7 @@ from jaxmind.scheduling.step_builder import StepBuilder
 from jaxmind.scheduling.stop_tokens import StopTokens
 
 # The prompt's step yields one token, so any round `max_tokens` ends on a burst that is one short.
-# One idle pass in eight costs less than seven steps of their own.
+# A burst of 8 is still taken then: one idle pass costs less than seven steps of their own.
 _USEFUL_SHARE = 7 / 8
 
 

@@ -45,7 +45,8 @@ class Sequence:
 
     id: int = field(default_factory=count().__next__, init=False)
     tokens: list[int] = field(init=False)  # The prompt, then the samples that have been read.
-    # The weight version of each output token from before the latest update.
+    # The weight version of each output token from before the latest update. A watched request
+    # does not need this, since it gets each step's version with its tokens.
     old_versions: list[int] = field(default_factory=list, init=False)
     slot: int = field(default=NO_SLOT, init=False)
     num_in_flight: int = field(default=0, init=False)  # Unread samples, after a preemption.

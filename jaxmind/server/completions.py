@@ -73,6 +73,7 @@ class CompletionsEndpoint:
 
     async def _send_events(self, stream: RequestStream, request: ApiRequest, send: Send) -> int:
         response, updates = ResponseStream(request, self._service.llm), stream.updates()
+        begun: set[tuple[int, int]] = set()  # The choices, by prompt and sample.
 
         def render(deltas: IndexedDeltas, large: bool) -> bytes:
             return events(
@@ -81,7 +82,10 @@ class CompletionsEndpoint:
 
         async def write(deltas: IndexedDeltas) -> None:
             tokens = sum(len(delta.token_ids) for _, delta in deltas)
-            size = request.size.with_tokens(tokens) + CHUNK_BYTES * len(deltas)
+            size = tokens * request.size.bytes_per_token + CHUNK_BYTES * len(deltas)
+            if len(begun) < request.sequences:  # A choice's first chunk reports on its prompt.
+                size += request.size.prompt_bytes
+                begun.update((index, delta.sample) for index, delta in deltas)
             # A little plain text is quicker to render here than to hand to a thread.
             if size <= _SMALL_BYTES and request.params.logprobs is None:
                 body = render(deltas, large=False)
