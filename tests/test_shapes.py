@@ -6,7 +6,7 @@ import pytest
 from jaxtyping import Array, Float, TypeCheckError, jaxtyped
 
 from jaxmind.sampling.filters import truncate
-from jaxmind.sampling.sampler import Logprobs
+from jaxmind.sampling.logprobs import Logprobs
 from pallas_kernels.int4_matmul.weights import store_codes
 from tests.support.shapes import checked
 

@@ -66,8 +66,8 @@ def score_of(state: RequestState) -> Score:
     if state.error or any(map(math.isnan, logprobs)):
         cause = state.error or "the logits are not finite"
         raise RuntimeError(f"pair {request.index} failed: {cause}")
-    tops = log.alternatives(request.targets(positions.start, positions.stop))
-    return Score(math.fsum(logprobs), logprobs, all(len(top) == 1 for top in tops))
+    is_greedy = log.likeliest() == request.targets(positions.start, positions.stop)
+    return Score(math.fsum(logprobs), logprobs, is_greedy)
 
 
 def _listed(name: str, given: Any) -> tuple[list[Any], bool]:

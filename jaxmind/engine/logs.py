@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jaxmind.sampling.sampler import Logprobs
+from jaxmind.sampling.logprobs import Logprobs
 
 
 def pack_logprobs(logprobs: Logprobs, top: int) -> np.ndarray:
@@ -37,14 +37,22 @@ class LogprobLog:
 
     def alternatives(self, tokens: list[int]) -> list[dict[int, float]]:
         """For each of the log's `tokens`, the likeliest tokens and itself."""
-        tops: list[dict[int, float]] = [{} for _ in tokens]
-        if self.top:
-            ids, values = self._columns(np.int32)[:, 1::2], self._columns(np.float32)[:, 2::2]
-            for top, pairs in zip(tops, map(zip, ids.tolist(), values.tolist()), strict=True):
-                top.update((token, value) for token, value in pairs if value > -math.inf)
-        for top, token, value in zip(tops, tokens, self.chosen(), strict=True):
+        own = zip(tokens, self.chosen(), strict=True)
+        if not self.top:
+            return [{token: value} for token, value in own]
+        ids, values = self._columns(np.int32)[:, 1::2], self._columns(np.float32)[:, 2::2]
+        rows = zip(ids.tolist(), values.tolist(), strict=True)
+        tops = [dict(zip(*row, strict=True)) for row in rows]
+        # A filter may leave fewer tokens than were asked for.
+        for row in np.flatnonzero(~(values > -math.inf).all(axis=1)).tolist():
+            tops[row] = {token: value for token, value in tops[row].items() if value > -math.inf}
+        for top, (token, value) in zip(tops, own, strict=True):
             top[token] = value
         return tops
+
+    def likeliest(self) -> list[int]:
+        """The first alternative at each position."""
+        return self._columns(np.int32)[:, 1].tolist()
 
     def _columns(self, dtype: type) -> np.ndarray:
         return np.frombuffer(self._packed, dtype).reshape(-1, self._width)

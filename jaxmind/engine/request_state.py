@@ -14,7 +14,7 @@ from jaxmind.engine.logs import LogprobLog, RowLog, pack_logprobs
 from jaxmind.errors import GrammarError, RequestError
 from jaxmind.outputs import FinishReason
 from jaxmind.request import OutputKind
-from jaxmind.sampling.sampler import Logprobs
+from jaxmind.sampling.logprobs import Logprobs
 from jaxmind.scheduling.sequence import Sequence
 from jaxmind.scheduling.step import Finish, OutputRange
 from jaxmind.text.guide import Guide

@@ -60,10 +60,14 @@ class Decoder(nnx.Module):
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
         """In float32, and whole on every device."""
-        logits = (self.head or self.embedding)(hidden, jnp.float32)
+        logits = self.sharded_logits(hidden)
         if whole := self.placement.sharding():
             logits = jax.lax.with_sharding_constraint(logits, whole)
-        logits, cap = logits[:, : self.spec.vocab], self.spec.logit_cap
+        return logits[:, : self.spec.vocab]
+
+    def sharded_logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows padded"]:
+        """In float32, as the head leaves them: split among the devices, with any padding."""
+        logits, cap = (self.head or self.embedding)(hidden, jnp.float32), self.spec.logit_cap
         return jnp.tanh(logits / cap) * cap if cap else logits
 
     def abstract_caches(self, cells: int) -> list[Any]:

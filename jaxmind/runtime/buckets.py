@@ -22,7 +22,7 @@ class Ladder:
         return self.sizes[bisect_left(self.sizes, needed)]
 
 
-REPORT_ROWS = Ladder((1, 16, 128))  # Positions whose logits are taken at once.
+REPORT_ROWS = Ladder((1, 16, 128))  # Positions whose logits or hidden states are taken at once.
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,12 @@ class Buckets:
     tokens: Ladder  # Of a ragged forward pass.
     sample_rows: Ladder  # Of the sampler, and of a forward pass with one token for each row.
     decode_rows: Ladder  # Of a burst.
+    score_rows: Ladder  # Positions that are scored at once.
 
     @classmethod
-    def covering(cls, config: EngineConfig, *, has_bursts: bool = True) -> "Buckets":
+    def covering(
+        cls, config: EngineConfig, *, has_bursts: bool = True, most_scored: int = 128
+    ) -> "Buckets":
         # Small batches are bound by reading the weights, so their padding is nearly free.
         slots, budget = config.slots, config.max_num_batched_tokens
         decode_rows = Ladder.up_to(slots, (1, 4, 8, 16, 32, 64))
@@ -42,4 +45,5 @@ class Buckets:
             tokens=Ladder.up_to(budget, (16, 64, 128, 256, 512, 1024, 2048, 4096)),
             sample_rows=sample_rows,
             decode_rows=decode_rows,
+            score_rows=Ladder.up_to(min(budget, most_scored), (1, 16, 128, 512, 1024)),
         )

@@ -9,12 +9,14 @@ class PlatformDefaults(NamedTuple):
     # the forward pass and the sampler are always separate programs, which compile sooner.
     bursts: tuple[tuple[int, int], ...]
     warms_up: bool  # Whether the ordinary programs compile at the start, or on first use.
+    most_scored: int  # Positions whose logits are taken at once, to score them.
 
 
 # A CPU's steps are slow enough to hide the host, and compiling on first use answers sooner.
-CPU = PlatformDefaults(bursts=(), warms_up=False)
+CPU = PlatformDefaults(bursts=(), warms_up=False, most_scored=128)
 # Bursts are long enough to hide the host, and short enough to waste little after a stop.
-ACCELERATOR = PlatformDefaults(bursts=((16, 8), (sys.maxsize, 4)), warms_up=True)
+# A GPU needs about a thousand rows for the head's matmul to hide the reading of its weights.
+ACCELERATOR = PlatformDefaults(bursts=((16, 8), (sys.maxsize, 4)), warms_up=True, most_scored=1024)
 
 
 def platform_defaults(platform: str) -> PlatformDefaults:

@@ -19,6 +19,7 @@ from jaxmind.models.decoder import Decoder
 from jaxmind.runtime import slot_state, steps
 from jaxmind.runtime.buckets import REPORT_ROWS, Buckets
 from jaxmind.runtime.devices import own_jax_settings
+from jaxmind.runtime.platforms import platform_defaults
 from jaxmind.runtime.program_store import ProgramStore
 from jaxmind.runtime.slot_state import ADMISSION_WIDTH, SlotState
 from jaxmind.sampling.constraints import Constraints
@@ -42,6 +43,7 @@ class Key(NamedTuple):
         "decode",
         "score",
         "gather",
+        "gather_scored",
         "logits",
         "admit",
         "write_history",
@@ -55,7 +57,8 @@ class Key(NamedTuple):
 
 class Programs:
     def __init__(self, model: Decoder, config: EngineConfig, limits: Limits, max_len: int) -> None:
-        self.buckets = Buckets.covering(config, has_bursts=bool(limits.bursts))
+        scored = platform_defaults(model.placement.platform).most_scored
+        self.buckets = Buckets.covering(config, has_bursts=bool(limits.bursts), most_scored=scored)
         self.compiled: dict[Key, Compiled] = {}
         self._config, self._limits, self._placement = config, limits, model.placement
         self.hidden, self.mask_words = model.spec.hidden, -(-model.spec.vocab // 32)
@@ -99,14 +102,25 @@ class Programs:
             Key("copy_page"),
         ]
 
-    def compile_all(self, keys: list[Key]) -> None:
+    def scoring(self, top: int) -> list[Key]:
+        """All that prompt logprobs need besides, to report this many alternatives."""
+        steps = {*self.buckets.tokens.sizes, *self.buckets.sample_rows.sizes}
+        return [
+            *(score_key(size, top) for size in self.buckets.score_rows.sizes),
+            *(Key("gather_scored", size) for size in sorted(steps)),
+        ]
+
+    def compile_all(self, keys: list[Key], *, quiet: bool = False) -> None:
+        if not (keys := [key for key in keys if key not in self.compiled]):
+            return
         threads, jobs = ThreadPoolExecutor(os.cpu_count()), {}
         try:
             stored = zip(keys, threads.map(self._store.load, map(self._name, keys)), strict=True)
             self.compiled.update({key: program for key, program in stored if program})
             if not (missing := [key for key in keys if key not in self.compiled]):
                 return
-            with tqdm(total=len(missing), desc="Compiling", unit="program", leave=False) as bar:
+            bar = tqdm(None, "Compiling", len(missing), unit="program", leave=False, disable=quiet)
+            with bar:
                 # Lowering holds the GIL and compiling does not, so the next lowers meanwhile.
                 for key in missing:
                     jobs[key] = threads.submit(self._compilation(key))
@@ -141,6 +155,7 @@ class Programs:
         weights, caches, state, array = self._weights, self.caches, self.state, self._array
         num_slots, layers = self._limits.slots, self._config.hidden_layers
         rows, chunk = array(min(size, num_slots), 3), REPORT_ROWS.sizes[-1]
+        scored = self.buckets.score_rows.sizes[-1]
         whole, pool = self._placement.sharding(), jax.tree.map(lambda x: x.sharding, caches)
         paged: dict[str, Any] = {"page_size": self._limits.page_size}
         drawing: dict[str, Any] = {"top": top, "processor": self._processor}
@@ -165,10 +180,10 @@ class Programs:
                 return step, (weights, caches, state, rows)
             case "score":
                 step = self._jit(steps.score, [], whole, top=top)
-                return step, (weights, states(chunk), array(size))
-            case "gather":
+                return step, (weights, states(scored), array(size))
+            case "gather" | "gather_scored":
                 step = jax.jit(steps.gather, out_shardings=whole)
-                return step, (states(size), array(chunk))
+                return step, (states(size), array(chunk if kind == "gather" else scored))
             case "logits":
                 step = self._jit(steps.logits, [], whole, rows=size)
                 return step, (weights, states(chunk))
@@ -231,6 +246,11 @@ class Programs:
     def _abstract_constraints(self, *leading: int) -> Constraints:
         empty = Constraints.build()
         return jax.tree.map(lambda x: self._array(*leading, *x.shape, dtype=x.dtype), empty)
+
+
+def score_key(rows: int, top: int) -> Key:
+    """The likeliest token comes with the softmax. Any further one costs a pass over the logits."""
+    return Key("score", rows, 1 if top <= 1 else top_width(top))
 
 
 def top_width(top: int | None) -> int:

@@ -1,6 +1,7 @@
 """Outputs by position, for the few requests that ask: prompt logprobs, logits, hidden states.
 
-They are taken a chunk at a time, so that no array on the device spans tokens and vocabulary.
+They are taken a chunk at a time, so that no array on the device spans a whole step's tokens and
+the vocabulary.
 """
 
 from collections.abc import Iterator
@@ -11,11 +12,9 @@ import numpy as np
 
 from jaxmind.request import OutputKind
 from jaxmind.runtime.buckets import REPORT_ROWS
-from jaxmind.runtime.programs import Key, Programs, top_width
-from jaxmind.sampling.sampler import Logprobs
+from jaxmind.runtime.programs import Key, Programs, score_key
+from jaxmind.sampling.logprobs import Logprobs
 from jaxmind.scheduling.step import OutputRange
-
-_CHUNK = REPORT_ROWS.sizes[-1]
 
 
 class _Chunk(NamedTuple):
@@ -40,8 +39,12 @@ class PromptOutputs:
         for part in ranges:
             by_kind.setdefault(part.kind, []).append(part)
         for kind, alike in by_kind.items():
-            for i, parts in enumerate(_in_chunks(alike)):
-                result: Any = self._gather(hidden, parts)
+            ladder, gather = REPORT_ROWS, Key("gather", len(hidden))
+            if kind == "logprobs":
+                ladder, gather = programs.buckets.score_rows, Key("gather_scored", len(hidden))
+            for i, parts in enumerate(_in_chunks(alike, ladder.sizes[-1])):
+                places = [np.arange(part.offset, part.offset + part.size) for part in parts]
+                result: Any = programs[gather](hidden, _padded(places, ladder.sizes[-1]))
                 # A long prompt's logits would not fit at once, so later chunks wait for `read`.
                 lacks_head = kind == "logits" and i > 0
                 if kind == "logprobs":
@@ -66,23 +69,18 @@ class PromptOutputs:
                 else:
                     yield part, values[rows, columns.get(part.kind, slice(None))]
 
-    def _gather(self, hidden: jax.Array, parts: list[OutputRange]) -> jax.Array:
-        places = [at for part in parts for at in range(part.offset, part.offset + part.size)]
-        return self._programs[Key("gather", len(hidden))](hidden, _padded(places, _CHUNK))
-
     def _score(self, gathered: jax.Array, parts: list[OutputRange]) -> Logprobs:
-        targets = [token for part in parts for token in part.targets]
-        bucket, top = REPORT_ROWS.fit(len(targets)), max(part.num_logprobs for part in parts)
-        score = self._programs[Key("score", bucket, top_width(top))]
-        return score(self._weights, gathered, _padded(targets, bucket))
+        bucket = self._programs.buckets.score_rows.fit(sum(part.size for part in parts))
+        score = self._programs[score_key(bucket, max(part.num_logprobs for part in parts))]
+        return score(self._weights, gathered, _padded([part.targets for part in parts], bucket))
 
     def _logits(self, gathered: jax.Array, parts: list[OutputRange]) -> jax.Array:
         bucket = REPORT_ROWS.fit(sum(part.size for part in parts))
         return self._programs[Key("logits", bucket)](self._weights, gathered)
 
 
-def _in_chunks(ranges: list[OutputRange]) -> Iterator[list[OutputRange]]:
-    chunk, room = [], _CHUNK
+def _in_chunks(ranges: list[OutputRange], limit: int) -> Iterator[list[OutputRange]]:
+    chunk, room = [], limit
     for whole in ranges:
         done = 0
         while size := min(room, whole.size - done):
@@ -92,10 +90,11 @@ def _in_chunks(ranges: list[OutputRange]) -> Iterator[list[OutputRange]]:
             done, room = done + size, room - size
             if not room:
                 yield chunk
-                chunk, room = [], _CHUNK
+                chunk, room = [], limit
     if chunk:
         yield chunk
 
 
-def _padded(values: list[int], size: int) -> np.ndarray:
-    return np.array(values + [0] * (size - len(values)), np.int32)
+def _padded(pieces: list[Any], size: int) -> np.ndarray:
+    values = np.concatenate(pieces, dtype=np.int32)
+    return np.concatenate([values, np.zeros(size - len(values), np.int32)])

@@ -3,6 +3,7 @@
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,9 +20,10 @@ from jaxmind.runtime.programs import Key, Programs, top_width
 from jaxmind.runtime.prompt_outputs import PromptOutputs
 from jaxmind.runtime.slot_state import pack_admissions, page_entries, token_entries
 from jaxmind.runtime.steps import InputEmbeds, Samples
-from jaxmind.sampling.sampler import FAILED, Logprobs
+from jaxmind.sampling.logprobs import Logprobs
+from jaxmind.sampling.sampler import FAILED
 from jaxmind.scheduling.limits import Limits, capacity
-from jaxmind.scheduling.step import PageCopy, SchedulerOutput, StepOutput
+from jaxmind.scheduling.step import OutputRange, PageCopy, SchedulerOutput, StepOutput
 from pallas_kernels.paged_attention import Cache
 
 
@@ -41,10 +43,15 @@ class InFlight:
         return self.last_hidden is not None
 
     def set_samples(self, samples: Samples) -> None:
-        self.last_hidden, self.samples = None, samples
-        logprobs = () if self.step.num_logprobs is None else samples.logprobs
-        for array in (samples.counts_and_tokens, *logprobs):
-            array.copy_to_host_async()  # Asked for later, it would queue behind the next step.
+        logprobs = samples.logprobs
+        if not self.step.num_logprobs:  # Each array would cost a copy.
+            none: Any = np.empty((*logprobs.chosen.shape, 0), np.int32)
+            logprobs = Logprobs(logprobs.chosen, none, none.view(np.float32))
+        self.last_hidden, self.samples = None, samples._replace(logprobs=logprobs)
+        # Asked for later, the copies would queue behind the next step.
+        samples.counts_and_tokens.copy_to_host_async()
+        if self.step.num_logprobs is not None:
+            jax.copy_to_host_async(logprobs)
 
     def read(self) -> StepOutput:
         assert not self.awaits_sampling
@@ -90,10 +97,11 @@ class Runner:
         self._no_masks: dict[int, jax.Array] = {}  # Resident, so only grammars pay for an upload.
         # Reused, since touching fresh megabytes takes longer than filling them.
         self._masks = np.zeros((config.slots, self.programs.mask_words), np.int32)
-        if config.enforce_eager or not defaults.warms_up:
-            self.reset()
-        else:
+        self._warms_up = defaults.warms_up and not config.enforce_eager
+        if self._warms_up:
             self.warm_up()
+        else:
+            self.reset()
 
     def execute(self, step: SchedulerOutput) -> InFlight:
         """Start a step. If it has guided rows it stops short of sampling, until `sample`."""
@@ -110,7 +118,7 @@ class Runner:
                 if not len(step.guided_rows):
                     self.sample(flight)
             if ranges := step.output_ranges:
-                flight.prompt_outputs = PromptOutputs(self.programs, self._weights, hidden, ranges)
+                flight.prompt_outputs = self._prompt_outputs(hidden, ranges)
         self._copy_pages(step.copies_after)
         return flight
 
@@ -242,6 +250,12 @@ class Runner:
             self._no_masks[bucket] if masks is None else masks,
         )
         return samples
+
+    def _prompt_outputs(self, hidden: jax.Array, ranges: list[OutputRange]) -> PromptOutputs:
+        if self._warms_up:  # One stall for all sizes, so that later batches meet none.
+            for top in {part.num_logprobs for part in ranges if part.kind == "logprobs"}:
+                self.programs.compile_all(self.programs.scoring(top), quiet=True)
+        return PromptOutputs(self.programs, self._weights, hidden, ranges)
 
     def _decode(self, rows: np.ndarray, top: int | None) -> Samples:
         self.caches, self.state, samples = self.programs[Key("decode", len(rows), top_width(top))](

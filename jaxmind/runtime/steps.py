@@ -14,12 +14,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmind.layers.batch import PagedBatch
+from jaxmind.layers.sharding import TP, partition
 from jaxmind.models.decoder import EMBEDDED, Decoder
 from jaxmind.runtime.slot_state import SlotState
 from jaxmind.sampling import sampler
 from jaxmind.sampling.constraints import GENERATED, MAX_PHRASE_LEN, constrain
+from jaxmind.sampling.logprobs import Logprobs, sharded_logprobs
 from jaxmind.sampling.processor import Processor, SequenceState, process
-from jaxmind.sampling.sampler import Logprobs
 from jaxmind.sampling.settings import Settings
 from pallas_kernels.paged_attention import Cache, unravel
 
@@ -141,9 +142,10 @@ def score(
     top: int,
 ) -> Logprobs:
     """The log-probability of each target, as the token after its row."""
-    return sampler.logprobs_of(
-        model.logits(hidden[: len(targets), : model.spec.hidden]), targets, top
-    )
+    logits = model.sharded_logits(hidden[: len(targets), : model.spec.hidden])
+    report = partial(sharded_logprobs, top=top, vocab=model.spec.vocab, axis=TP)
+    inputs = partition("rows", "vocab"), partition()
+    return model.placement.on_each_device(report, inputs, partition())(logits, targets)
 
 
 def gather(

@@ -4,8 +4,6 @@ The larger parts are jitted, so that they are traced once for all the programs t
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,20 +12,10 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmind.sampling.blocks import BLOCK, in_blocks, largest
 from jaxmind.sampling.filters import find_floor, truncate
+from jaxmind.sampling.logprobs import Logprobs, pick, softmax_of
 from jaxmind.sampling.settings import NO_LOGPROBS, SAMPLED_LOGPROBS, Settings
 
 FAILED = -1  # In place of a token, where the logits are not finite.
-
-
-class Logprobs(NamedTuple):
-    chosen: Float[Array, "*rows"]
-    top_tokens: Int32[Array, "*rows top"]
-    top_values: Float[Array, "*rows top"]
-
-    @classmethod
-    def zeros(cls, *rows: int, top: int) -> "Logprobs":
-        tokens = jnp.zeros((*rows, top), jnp.int32)
-        return cls(jnp.zeros(rows, jnp.float32), tokens, tokens.astype(jnp.float32))
 
 
 def sample(
@@ -39,10 +27,11 @@ def sample(
     *,
     top: int,
 ) -> tuple[Int32[Array, " rows"], Logprobs]:
-    """Logprobs, with `top` alternatives, are computed only if some row asks for them."""
+    """Logprobs, and their `top` alternatives, are each computed only if some row asks."""
     greedy = settings.temperature == 0
     temperature = jnp.where(greedy, 1, settings.temperature)[:, None]
     filtered = (settings.top_k > 0) | (settings.top_p < 1) | (settings.min_p > 0)
+    wants_logprobs = jnp.any(settings.logprobs != NO_LOGPROBS)
     unreported = Logprobs.zeros(len(logits), top=top)
 
     def cool(x: Array) -> Array:
@@ -52,6 +41,11 @@ def sample(
 
     def plain() -> tuple[Array, Logprobs]:
         return _draw(cool(logits), settings, position), unreported
+
+    def plain_with_logprob() -> tuple[Array, Logprobs]:
+        tokens, _ = plain()
+        chosen = softmax_of(logits).logprobs(pick(logits, tokens))
+        return tokens, unreported._replace(chosen=chosen[:, 0])
 
     def full() -> tuple[Array, Logprobs]:
         def finish(x: Array) -> Array:
@@ -73,27 +67,22 @@ def sample(
             spared = ~greedy[:, None] | (jnp.arange(final.shape[1]) == tokens[:, None])
             drawn_from = jnp.where(spared, truncate(final, floor), -jnp.inf)
             wants_sampled = settings.logprobs[:, None] == SAMPLED_LOGPROBS
-            return logprobs_of(jnp.where(wants_sampled, drawn_from, logits), tokens, top)
+            scores = jnp.where(wants_sampled, drawn_from, logits)
+            softmax = softmax_of(scores)
+            values, best = lax.cond(
+                jnp.any(settings.top_logprobs),
+                lambda: largest(scores, top),
+                lambda: (unreported.top_values, unreported.top_tokens),
+            )
+            chosen = softmax.logprobs(pick(scores, tokens))
+            return Logprobs(chosen[:, 0], best, softmax.logprobs(values))
 
-        return tokens, lax.cond(
-            jnp.any(settings.logprobs != NO_LOGPROBS), report, lambda: unreported
-        )
+        return tokens, lax.cond(wants_logprobs, report, lambda: unreported)
 
-    special = (
-        filtered | (settings.constrained + settings.guided > 0) | (settings.logprobs != NO_LOGPROBS)
-    )
-    return lax.cond(jnp.any(special), full, plain)
-
-
-@partial(jax.jit, static_argnames="top")
-def logprobs_of(
-    logits: Float[Array, "rows vocab"], tokens: Int32[Array, " rows"], top: int
-) -> Logprobs:
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    total = jnp.log(jnp.exp(shifted).sum(axis=1, keepdims=True))
-    chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1, mode="clip")
-    values, best = largest(shifted, top)
-    return Logprobs((chosen - total)[:, 0], best, values - total)
+    special = filtered | (settings.constrained + settings.guided + settings.top_logprobs > 0)
+    special |= settings.logprobs == SAMPLED_LOGPROBS
+    branch = jnp.where(jnp.any(special), 2, wants_logprobs)
+    return lax.switch(branch, [plain, plain_with_logprob, full])
 
 
 def _allowed(

@@ -22,7 +22,8 @@ class Settings(NamedTuple, Generic[T]):
     constrained: T  # 1 if the row's slot holds its constraints, counts and whole history.
     guided: T  # 1 if the row has a grammar's mask.
     logprobs: T
+    top_logprobs: T  # 1 if the row wants alternatives beside its token's logprob.
 
 
 # Also gives each setting's type.
-GREEDY = Settings[float](0.0, 0, 1.0, 0.0, 1.0, 0.0, 0.0, 1, 0, 0, 0, 0, 0, NO_LOGPROBS)
+GREEDY = Settings[float](0.0, 0, 1.0, 0.0, 1.0, 0.0, 0.0, 1, 0, 0, 0, 0, 0, NO_LOGPROBS, 0)

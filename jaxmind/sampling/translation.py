@@ -28,6 +28,7 @@ def settings_for(params: SamplingParams, prompt_len: int, vocab: int) -> Setting
         vocab=vocab,
         prompt_len=prompt_len,
         logprobs=NO_LOGPROBS if params.logprobs is None else mode,
+        top_logprobs=bool(params.logprobs),
     )
 
 

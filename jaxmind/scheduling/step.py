@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from jaxmind.errors import RequestError
     from jaxmind.outputs import FinishReason
     from jaxmind.sampling.constraints import Constraints
-    from jaxmind.sampling.sampler import Logprobs
+    from jaxmind.sampling.logprobs import Logprobs
     from jaxmind.sampling.settings import Settings
 
 PageCopy = tuple[int, int]  # From, to.

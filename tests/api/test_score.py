@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 from jaxmind import LLM, SamplingParams
-from jaxmind.runtime.buckets import REPORT_ROWS
 from tests.support import tokenizers
 from tests.support.checkpoints import SMALL, VOCAB, random_prompts
+from tests.support.compiles import compilations
 
 
 def assert_scores(scores, pairs, checkpoint):
@@ -86,6 +86,7 @@ def test_the_last_token_may_lie_past_the_limit(llm, tiny):
         llm.score(pair[0], [*pair[1], 1])
 
 
+@pytest.mark.cpu_defaults
 def test_no_program_spans_tokens_and_vocabulary(tiny):
     settings = SMALL | {"max_num_batched_tokens": 256, "max_model_len": 256}
     pair = random_prompts(3, 250, seed=16)
@@ -93,7 +94,37 @@ def test_no_program_spans_tokens_and_vocabulary(tiny):
         assert_scores(llm.score(*pair), [pair], tiny())
         programs = [p for loop in llm._client.cores for p in loop.runner.programs.compiled.values()]
     texts = "".join(program.as_text() for program in programs)
-    assert f"[{REPORT_ROWS.sizes[-1]},{VOCAB}]" in texts and f"[256,{VOCAB}]" not in texts
+    assert f"[128,{VOCAB}]" in texts and f"[256,{VOCAB}]" not in texts
+
+
+@pytest.mark.parametrize("top", [0, 3])
+def test_devices_score_their_own_shards_of_an_uneven_vocabulary(tiny, top):
+    model = tiny()
+    [prompt] = random_prompts(40, seed=17)
+    prompt[5], prompt[6] = VOCAB - 1, 0
+    with LLM(model.folder, **SMALL, tensor_parallel_size=4) as llm:
+        [output] = llm.generate([prompt], SamplingParams(max_tokens=1, prompt_logprobs=top))
+        [score] = llm.score([prompt], [model.greedy(prompt, 3)])
+        programs = llm._client.cores[0].runner.programs.compiled
+    assert score.is_greedy
+    expected = model.logprobs(prompt)
+    for row, token, got in zip(expected, prompt[1:], output.prompt_top_logprobs, strict=False):
+        wanted = [*np.argsort(-row)[:top].tolist(), token]
+        assert got == pytest.approx({token: row[token] for token in wanted}, abs=1e-4)
+    text = "".join(program.as_text() for key, program in programs.items() if key.kind == "score")
+    assert "all-gather" in text and f",{VOCAB + 1}]" not in text
+
+
+@pytest.mark.warm_up
+@pytest.mark.all_buckets
+def test_the_first_batch_compiles_all_that_scoring_needs(tiny):
+    with LLM(tiny().folder, **SMALL) as llm:
+        llm.generate([[1, 2]], SamplingParams(max_tokens=1, prompt_logprobs=0))
+        with compilations() as seen:
+            for length in (1, 9, 40, 100):
+                pair = random_prompts(3, length, seed=length)
+                assert_scores(llm.score(*pair), [pair], tiny())
+    assert not seen
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from jax.extend.core import subjaxprs
 from jaxmind.sampling.blocks import largest
 from jaxmind.sampling.constraints import Bias, Constraints, constrain, count_tokens
 from jaxmind.sampling.filters import find_floor, truncate
+from jaxmind.sampling.logprobs import _in_one_pass, _in_three_passes
 from jaxmind.sampling.sampler import FAILED, sample
 from jaxmind.sampling.settings import GREEDY, RAW_LOGPROBS, SAMPLED_LOGPROBS, Settings
 from tests.support.plugin import OPTIMISED
@@ -93,7 +94,9 @@ def test_raw_and_sampled_logprobs():
     logits = random_logits(4)
     modes = [RAW_LOGPROBS, RAW_LOGPROBS, SAMPLED_LOGPROBS, SAMPLED_LOGPROBS]
     tokens, got = draw(
-        logits, settings(4, temperature=[0, 2, 2, 0], top_k=3, logprobs=modes), np.arange(4)
+        logits,
+        settings(4, temperature=[0, 2, 2, 0], top_k=3, logprobs=modes, top_logprobs=1),
+        np.arange(4),
     )
     order = np.argsort(-logits, axis=1)
     for row, scores in enumerate([logits[0], logits[1], logits[2, order[2, :3]] / 2, np.zeros(1)]):
@@ -104,6 +107,30 @@ def test_raw_and_sampled_logprobs():
         assert got.chosen[row] == pytest.approx(
             best[order[row].tolist().index(tokens[row])], abs=1e-5
         )
+
+
+@pytest.mark.parametrize("filters", [{}, {"top_k": 3}])
+def test_a_logprob_alone_computes_no_alternatives_and_changes_no_draw(filters):
+    logits, rows = random_logits(4), np.arange(4)
+    tokens, got = draw(logits, settings(4, temperature=2, logprobs=RAW_LOGPROBS, **filters), rows)
+    expected = logits[rows, tokens] - np.logaddexp.reduce(logits, axis=1)
+    np.testing.assert_allclose(got.chosen, expected, atol=1e-5)
+    assert not got.top_tokens.any()
+    assert (tokens == draw(logits, settings(4, temperature=2, **filters), rows)[0]).all()
+
+
+@pytest.mark.parametrize("softmax_of", [_in_one_pass, _in_three_passes])
+def test_a_softmax_bears_extreme_logits(softmax_of):
+    logits = random_logits(7, 5001)
+    logits[1] *= 1000
+    logits[2, :4000], logits[3, [70, 4000]], logits[4] = -np.inf, 99, logits[4] - 500
+    logits[5, 9], logits[6, 9] = np.nan, np.inf
+    softmax, sound = jax.jit(softmax_of)(logits), logits[:5].astype(float)
+    got = softmax.logprobs(logits)
+    expected = sound - np.logaddexp.reduce(sound, axis=1, keepdims=True)
+    np.testing.assert_allclose(got[:5], expected, rtol=1e-6, atol=1e-5)
+    assert softmax.likeliest[:5].tolist() == sound.argmax(axis=1).tolist()
+    assert np.isnan(got[5:]).all()
 
 
 def test_nothing_sorts_the_vocabulary():
