@@ -118,9 +118,16 @@ class EngineConfig:
     )
     model_format: str | None = setting(
         None,
-        one_of(None, "hf", "awq", "gptq", "compressed-tensors"),
-        "hf, awq, gptq or compressed-tensors; by default, as declared.",
+        one_of(None, "hf", "awq", "gptq", "compressed-tensors", "fp8"),
+        "hf, awq, gptq, compressed-tensors or fp8; by default, as declared.",
         always_stored=True,
+    )
+    quantization: str | None = setting(
+        None,
+        one_of(None, "fp8"),
+        "fp8 quantizes a dense model as it is loaded.",
+        shapes_programs=False,  # It shows in the model's spec, which is part of each name.
+        pipeline_keyword=True,
     )
     async_scheduling: bool = setting(
         True,

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxmind.checkpoint.rules import weight_rules
+from jaxmind.checkpoint.rules import is_router, weight_rules
 from jaxmind.layers.formats.base import DeviceWeight
 from jaxmind.layers.formats.dense import DenseWeight
 from jaxmind.layers.sharding import Placement
@@ -20,7 +20,7 @@ def declared_decoder(spec: ModelSpec, placement: Placement) -> Decoder:
     model = Decoder(spec, placement)
     if spec.is_quantized:
         for path, rule in weight_rules(spec).items():
-            if rule.quantizable:
+            if rule.quantizable and not is_router(path):
                 model.set_weight(path, spec.weight_format.declare(model.module(path).matrix, rule))
     return model
 

@@ -8,6 +8,7 @@ from jaxmind.checkpoint.converted import check_version, is_converted
 from jaxmind.checkpoint.siblings import refuse_lone_adapter
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
+from jaxmind.layers.formats import own_config, read_format
 from jaxmind.models.hf_config import overridden
 
 
@@ -20,7 +21,7 @@ def find_model(
     if not (source.folder / "config.json").is_file():
         refuse_lone_adapter(source)
     stored = source.read_json("config.json")
-    hf_config = configured(stored, config)
+    hf_config = _with_overrides(stored, config)
     if hf_config.get("transformers_weights") != stored.get("transformers_weights"):
         raise ValueError("hf_overrides cannot change transformers_weights: set it in config.json")
     if quantization := _quantization_config(source, hf_config, config.model_format):
@@ -30,10 +31,28 @@ def find_model(
             f"{model} is converted, so model_format and hf_overrides cannot change how its "
             "weights are read: give them when converting the original"
         )
-    return source, hf_config
+    return source, _with_quantization(hf_config, config.quantization)
 
 
 def configured(hf_config: Mapping[str, Any], config: EngineConfig) -> dict[str, Any]:
+    return _with_quantization(_with_overrides(hf_config, config), config.quantization)
+
+
+def _with_quantization(hf_config: dict[str, Any], wanted: str | None) -> dict[str, Any]:
+    """A checkpoint that is in the wanted format already keeps its own scales."""
+    if wanted is None:
+        return hf_config
+    if not (declared := hf_config.get("quantization_config")):
+        return hf_config | {"quantization_config": own_config(wanted, None)}
+    if (found := read_format(declared)).name != wanted:
+        raise ValueError(
+            f"quantization={wanted!r} needs dense weights, and the checkpoint is {found.name} "
+            f"({found}): leave it out, or load the original model"
+        )
+    return hf_config
+
+
+def _with_overrides(hf_config: Mapping[str, Any], config: EngineConfig) -> dict[str, Any]:
     changed = overridden(hf_config, config.hf_overrides or {})
     if factor := config.rope_scaling_factor:
         return overridden(changed, {"rope_scaling": {"type": "dynamic", "factor": factor}})
@@ -41,7 +60,7 @@ def configured(hf_config: Mapping[str, Any], config: EngineConfig) -> dict[str, 
 
 
 def _quantization_config(source: Source, hf_config: dict[str, Any], named: str | None) -> object:
-    """config.json's settings, completed from GPTQ's own file and from `model_format`."""
+    """config.json's settings, completed from a quantizer's own file and from `model_format`."""
     declared = hf_config.get("quantization_config") or hf_config.get("compression_config") or {}
     if not isinstance(declared, Mapping):
         return declared
@@ -49,9 +68,18 @@ def _quantization_config(source: Source, hf_config: dict[str, Any], named: str |
         beside := source.read_json("quantize_config.json", optional=True)
     ):
         declared = {"quant_method": "gptq", **beside, **declared}
+    if not declared and not is_converted(source):
+        declared = _modelopt_config(source)
     if named not in (None, "hf"):
         declared = {"quant_method": named, **declared}
     method = declared.get("quant_method") if declared else "hf"
     if named not in (None, method):
         raise ValueError(f"model_format={named!r}, but the checkpoint is {method!r}: leave it out")
     return declared
+
+
+def _modelopt_config(source: Source) -> dict[str, Any]:
+    """Older releases of ModelOpt leave config.json alone."""
+    settings = source.read_json("hf_quant_config.json", optional=True).get("quantization")
+    has_weights = isinstance(settings, Mapping) and settings.get("quant_algo")
+    return {"quant_method": "modelopt", **(settings or {})} if has_weights else {}

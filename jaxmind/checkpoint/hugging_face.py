@@ -59,13 +59,13 @@ class HuggingFaceCheckpoint:
 
     def _find_quantized(self, found: dict[str, Shape]) -> dict[str, StoredWeight]:
         """The quantized matrices, each under the name that it would have if it were dense."""
-        if not self.spec.is_quantized:
+        weight_format = self.spec.weight_format
+        if not self.spec.is_quantized or weight_format.quantizes_at_load:
             if looks_quantized(found):
                 raise ValueError(
                     "the checkpoint is quantized, and does not say how: set model_format"
                 )
             return {}
-        weight_format = self.spec.weight_format
         quantized = {
             name: stored
             for rule in self._rules.values()
@@ -100,9 +100,7 @@ class HuggingFaceCheckpoint:
                 kinds |= stored.kinds
         if missing := expected.keys() - found.keys():
             raise ValueError(f"the checkpoint lacks {some(missing)}, which config.json calls for")
-        self._explain(
-            {name for name in found.keys() - expected.keys() if not self._is_zero_bias(name)}
-        )
+        self._explain({name for name in found.keys() - expected.keys() if not self._is_idle(name)})
         for name, shape in expected.items():
             if found[name] != shape:
                 raise ValueError(f"{name} has shape {found[name]}, but config.json implies {shape}")
@@ -124,6 +122,10 @@ class HuggingFaceCheckpoint:
             logger.warning(
                 "Not using %s, which neither the index nor config.json calls for", some(unlisted)
             )
+
+    def _is_idle(self, name: str) -> bool:
+        """Whether the format explains a tensor that no parameter needs."""
+        return name.endswith(self.spec.weight_format.unused_suffixes) or self._is_zero_bias(name)
 
     def _is_zero_bias(self, name: str) -> bool:
         """Some quantizers give every layer a bias of zeros."""

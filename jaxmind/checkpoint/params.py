@@ -56,6 +56,8 @@ class TensorIndex:
             raise ValueError(f"{name} has shape {shape}, but the config implies {expected}")
         if not jnp.issubdtype(header.dtype, jnp.floating):
             raise ValueError(f"{name} is {header.dtype}: use floats")
+        if header.dtype.itemsize == 1:
+            raise ValueError(f"{name} is {header.dtype}, without its scales: dequantize it first")
 
     def choose_rules(self, names: Collection[str]) -> dict[str, Rule]:
         """The parameters that `names` supply in full, each with the rule that reads them."""

@@ -1,12 +1,14 @@
 """Reads safetensors files one tensor at a time."""
 
+import json
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
+import ml_dtypes  # Also teaches NumPy bfloat16.
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -16,6 +18,9 @@ from jaxmind.layers.formats.base import TensorKind
 
 logger = logging.getLogger(__name__)
 
+# safetensors cannot give these to NumPy, so we read their bytes ourselves.
+_BYTE_FLOATS = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
+
 
 class SafetensorsReader:
     """Opening checks every header, so a broken checkpoint fails before any weight is read."""
@@ -24,6 +29,7 @@ class SafetensorsReader:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._dtypes: dict[str, str] = {}
         self.files: dict[str, Path] = {}
+        self._offsets: dict[Path, dict[str, int]] = {}
         chosen = WeightFiles(source)
         source.fetch(chosen.shards)
         for file in chosen.shards:
@@ -53,8 +59,22 @@ class SafetensorsReader:
             )
 
     def read(self, name: str) -> np.ndarray:
-        with _open(self.files[name]) as shard:
-            return shard.get_tensor(name)
+        path, shape = self.files[name], self.shapes[name]
+        if (dtype := _BYTE_FLOATS.get(self._dtypes[name])) is None:
+            with _open(path) as shard:
+                return shard.get_tensor(name)
+        if path not in self._offsets:
+            self._offsets[path] = _offsets(path)
+        stored = np.fromfile(path, np.uint8, math.prod(shape), offset=self._offsets[path][name])
+        return stored.view(dtype).reshape(shape)
+
+
+def _offsets(path: Path) -> dict[str, int]:
+    """Where each tensor starts, in a file whose header has been checked."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return {name: file.tell() + tensor["data_offsets"][0] for name, tensor in header.items()}
 
 
 @contextmanager

@@ -17,11 +17,11 @@ _SOURCE_FIELDS = {
 @click.command()
 @click.argument("model")
 @click.argument("out")
-@click.option("--quantize", type=click.Choice(["int4"]), help="Round the blocks' weights.")
+@click.option("--quantize", type=click.Choice(["int4", "fp8"]), help="Round the blocks' weights.")
 @click.option(
     "--group-size",
     type=int,
-    help="Inputs that share a scale: 32, 64, 128, or -1 for all.  [default: 128]",
+    help="Inputs that share an int4 scale: 32, 64, 128, or -1 for all.  [default: 128]",
 )
 @click.option("--force", is_flag=True, help="Replace OUT if it exists.")
 @flags(_SOURCE_FIELDS)
@@ -32,7 +32,7 @@ def convert(
     settings, sampling = resolve(**given)
     if unused := sorted((settings | sampling).keys() - _SOURCE_FIELDS.keys()):
         raise ValueError(f"convert has no use for {unused[0]}: take it out of the preset")
-    if group_size is not None and not quantize:
+    if group_size is not None and quantize != "int4":
         raise ValueError("--group-size needs --quantize int4")
     from jaxmind.jobs.convert import convert
 

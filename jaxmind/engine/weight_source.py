@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from jaxmind.checkpoint.converted import is_converted
-from jaxmind.checkpoint.dummy import random_decoder
+from jaxmind.checkpoint.dummy import declared_decoder, random_decoder
 from jaxmind.checkpoint.loader import explain_siblings, load_decoder
 from jaxmind.checkpoint.orbax_reader import find_orbax
 from jaxmind.checkpoint.params import CallerTensors, Params, TensorIndex
@@ -109,12 +109,12 @@ def _generation_config_beside(tokenizer: Any) -> dict[str, Any]:
 
 
 def _from_params(params: Params, spec: ModelSpec, placements: list[Placement]) -> list[Decoder]:
-    if spec.is_quantized:
+    if spec.is_quantized and not spec.weight_format.quantizes_at_load:
         raise ValueError("arrays and Orbax checkpoints must be dense: drop the quantization_config")
     index = TensorIndex(spec)
     tensors = CallerTensors(params, index)
     if tensors.headers is not None:
         index.check_complete(tensors.headers)
-    models = [blank_decoder(Decoder(spec, placement)) for placement in placements]
+    models = [blank_decoder(declared_decoder(spec, placement)) for placement in placements]
     index.check_complete(WeightWriter(models, index).write(tensors))
     return models

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from jaxmind.checkpoint.converted import MANIFEST, is_converted, write_weights
 from jaxmind.checkpoint.finding import find_model
 from jaxmind.checkpoint.loader import explain_siblings, open_checkpoint
-from jaxmind.checkpoint.rules import HEAD, weight_rules
+from jaxmind.checkpoint.rules import paths_to_quantize
 from jaxmind.checkpoint.siblings import ADAPTER_CONFIG, is_weights
 from jaxmind.checkpoint.source import SMALL_FILES, Source
 from jaxmind.config import EngineConfig
@@ -23,7 +23,7 @@ from jaxmind.models.families import read_spec
 from jaxmind.runtime.devices import MAX_FRACTION, start_backend
 
 # They describe the source's weights, and would be wrong about the converted ones.
-_NOT_COPIED = (MANIFEST, ADAPTER_CONFIG, "quantize_config.json")
+_NOT_COPIED = (MANIFEST, ADAPTER_CONFIG, "quantize_config.json", "hf_quant_config.json")
 
 
 def convert(
@@ -61,10 +61,10 @@ def convert(
     start_backend(MAX_FRACTION, preallocate=False)
 
     def weights() -> Iterator[tuple[str, HostWeight]]:
-        rules = weight_rules(checkpoint.spec)
+        to_quantize = paths_to_quantize(checkpoint.spec) if quantize else set()
         for path in tqdm(checkpoint.paths, "Converting", unit="tensor", leave=False):
             weight = checkpoint.read(path)
-            if quantize and rules[path].quantizable and path != HEAD:
+            if path in to_quantize:
                 weight = new_format.quantize(path, weight.dequantize())
             yield path, weight
 

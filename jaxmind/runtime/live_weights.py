@@ -1,7 +1,8 @@
 """Writes a caller's tensors into the models' own parameters, in place and from device to device.
 
 Rules and layouts only move rows, so applying them to row numbers says where each row belongs.
-Each tensor can then be copied in pieces, without the tensors that it is fused with.
+Each tensor can then be copied in pieces, without the tensors that it is fused with, and
+quantized on the way.
 """
 
 import logging
@@ -20,7 +21,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxmind.checkpoint.params import CallerTensors, TensorIndex, TensorTarget
 from jaxmind.checkpoint.rules import EMBEDDING, ShardLayouts
 from jaxmind.interrupts import uninterrupted
-from jaxmind.layers.formats.base import DeviceWeight
+from jaxmind.layers.formats.base import DeviceWeight, OnlineFormat
 from jaxmind.layers.formats.dense import DenseWeight
 from jaxmind.layers.rules import Rule, rows_of
 from jaxmind.layers.shard_layout import ShardLayout
@@ -55,11 +56,12 @@ class WeightWriter:
             raise ValueError(f"{name} has no values yet: pass real arrays, outside jax.jit")
         if name == self.index.tied_head:  # It has no parameter of its own.
             return
-        weight = self._models[0].module(self.index.targets[name].path)
-        if isinstance(weight, DeviceWeight) and not isinstance(weight, DenseWeight):
+        model = self._models[0]
+        weight = model.module(self.index.targets[name].path)
+        if _is_quantized(weight) and not isinstance(model.spec.weight_format, OnlineFormat):
             raise ValueError(
                 f"{name} is {weight.format_name} in this engine, "
-                "and only dense layers can be updated"
+                "and only dense and FP8 layers can be updated"
             )
 
     def write(self, tensors: CallerTensors) -> set[str]:
@@ -86,16 +88,14 @@ class WeightWriter:
         columns = self._layouts[target.path].columns if tensor.ndim > 1 else None
         for targets, piece in self._pieces(self._route(target), tensor):
             for model in self._models:
-                param = model.dense_param(target.path)
-                # The old array is donated, so an interrupt must not come before `set_value`.
+                # The old arrays are donated, so no interrupt may come before they are replaced.
                 with own_jax_settings(model.placement), uninterrupted():
                     landed = jax.device_put(piece, model.placement.sharding())
-                    old = param.get_value()
-                    param.set_value(_put(old, targets, landed, columns, old.sharding))
+                    _write_rows(model, target.path, targets, landed, columns)
                     self.writes += 1
             self._unawaited += piece.size
             if self._unawaited >= self._piece_size:  # Or pieces would pile up in the queue.
-                jax.block_until_ready([model.dense_param(target.path) for model in self._models])
+                jax.block_until_ready([model.module(target.path) for model in self._models])
                 self._unawaited = 0
 
     def _pieces(self, route: _Route, tensor: Any) -> Iterator[tuple[np.ndarray, Any]]:
@@ -129,6 +129,25 @@ def blank_decoder(model: Decoder) -> Decoder:
     """Fill an abstract decoder with zeros. Writes never touch its padding, which must be zero."""
     with own_jax_settings(model.placement):
         return zeros_like(model)
+
+
+def _is_quantized(node: object) -> bool:
+    return isinstance(node, DeviceWeight) and not isinstance(node, DenseWeight)
+
+
+def _write_rows(
+    model: Decoder, path: str, rows: np.ndarray, piece: jax.Array, columns: np.ndarray | None
+) -> None:
+    weight, weight_format = model.module(path), model.spec.weight_format
+    if _is_quantized(weight) and isinstance(weight_format, OnlineFormat):
+        inputs = weight.matrix.shape[1]
+        if columns is not None or piece.shape[1] != inputs:
+            piece = _arrange_columns(piece, columns, inputs)
+        weight_format.write_rows(weight, rows, piece)
+    else:
+        param = model.dense_param(path)
+        old = param.get_value()
+        param.set_value(_put(old, rows, piece, columns, old.sharding))
 
 
 def _routes(rule: Rule, layout: ShardLayout) -> list[_Route]:
@@ -167,13 +186,18 @@ def _take(tensor: jax.Array, rows: jax.Array, width: tuple[int, ...], dtype: Any
     return tensor.reshape(-1, *width).at[rows].get(mode="promise_in_bounds").astype(dtype)
 
 
+@partial(jax.jit, static_argnums=2)
+def _arrange_columns(piece: jax.Array, columns: jax.Array | None, width: int) -> jax.Array:
+    if columns is not None:
+        piece = jnp.where(columns >= 0, piece[:, columns], 0)
+    return jnp.pad(piece, ((0, 0), (0, width - piece.shape[1])))
+
+
 @partial(jax.jit, static_argnums=4, donate_argnums=0)
 def _put(
     param: jax.Array, rows: jax.Array, piece: jax.Array, columns: jax.Array | None, sharding: Any
 ) -> jax.Array:
-    if columns is not None:
-        piece = jnp.where(columns >= 0, piece[:, columns], 0)
     if piece.ndim == 2:
-        piece = jnp.pad(piece, ((0, 0), (0, param.shape[1] - piece.shape[1])))
+        piece = _arrange_columns(piece, columns, param.shape[1])
     written = param.reshape(-1, *piece.shape[1:]).at[rows].set(piece, unique_indices=True)
     return jax.lax.with_sharding_constraint(written.reshape(param.shape), sharding)

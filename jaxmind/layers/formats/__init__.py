@@ -6,11 +6,12 @@ from typing import Any
 from jaxmind.layers.formats.base import QuantizedFormat, WeightFormat
 from jaxmind.layers.formats.config_keys import read_choice
 from jaxmind.layers.formats.dense import DENSE
+from jaxmind.layers.formats.fp8 import Fp8Format
 from jaxmind.layers.formats.int4 import Int4Format
 from jaxmind.validation import brief, check_choice
 
 # The first that accepts a quantization_config gets it.
-QUANTIZED_FORMATS: tuple[type[QuantizedFormat], ...] = (Int4Format,)
+QUANTIZED_FORMATS: tuple[type[QuantizedFormat], ...] = (Fp8Format, Int4Format)
 
 
 def read_format(config: object) -> WeightFormat:

@@ -152,6 +152,12 @@ class WeightFormat(ABC):
 
     name: ClassVar[str]
     takes_experts: ClassVar[bool]
+    unused_suffixes: ClassVar[tuple[str, ...]] = ()  # Of tensors that a checkpoint may also have.
+
+    @property
+    def quantizes_at_load(self) -> bool:
+        """Whether dense weights are quantized as they are loaded. Only an `OnlineFormat` can."""
+        return False
 
     @abstractmethod
     def declare(self, matrix: MatrixSpec, rule: Rule) -> DeviceWeight:
@@ -194,3 +200,23 @@ class QuantizedFormat(WeightFormat):
     @abstractmethod
     def own_config(cls, group_size: int | None) -> dict[str, Any]:
         """The quantization_config of weights that we quantize ourselves."""
+
+
+@dataclass(frozen=True)
+class OnlineFormat(QuantizedFormat):
+    """A format that the devices can quantize to, row by row. So a dense model can be loaded into
+    it, and dense tensors can update it. Both methods take rows that are arranged and padded."""
+
+    @abstractmethod
+    def quantize_on_device(
+        self, matrix: MatrixSpec, dense: Float[Array, "outputs inputs"]
+    ) -> DeviceWeight: ...
+
+    @abstractmethod
+    def write_rows(
+        self,
+        weight: DeviceWeight,
+        indexes: Int32[np.ndarray, " rows"],
+        rows: Float[Array, "rows inputs"],
+    ) -> None:
+        """Quantize `rows`, and put them into the weight in place."""
