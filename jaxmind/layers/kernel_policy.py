@@ -4,6 +4,7 @@ A placement names the best backend for its device and dtype. Each operation uses
 its kernels take the layer's shape, and XLA otherwise. A choice of XLA records why, for a warning.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -46,10 +47,11 @@ def padded_head_dim(head_dim: int, *, normalised: bool) -> int:
     return 128 if 64 < head_dim < 128 and not normalised else head_dim
 
 
-def padded_expert_width(placement: Placement, width: int) -> int:
-    """A width that gives each device an equal share, of whole panels if a kernel reads them."""
+def padded_expert_width(placement: Placement, width: int, multiple: int) -> int:
+    """A width that gives each device an equal share: a `multiple` that the weight format needs,
+    and whole panels if a kernel reads them."""
     panel = 1 if placement.backend == "xla" else grouped_matmul.PANEL
-    return round_up(width, placement.tp * panel)
+    return round_up(width, placement.tp * math.lcm(panel, multiple))
 
 
 def uses_matvec(placement: Placement, rows: int, outputs: int, inputs: int) -> bool:
