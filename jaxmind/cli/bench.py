@@ -33,11 +33,12 @@ def bench(
 ) -> None:
     """Measure tokens per second against the device's roofline, or those of an installed peer.
 
-    WORKLOADS are mixed, single, prefill, filtered or schema, with -0.6b, -8b, -8b-int4 or
-    -30b-a3b unless --model is given. Without it, schema downloads SmolLM2's tokenizer.
+    WORKLOADS are mixed, single, few, some, prefill, score, long, rollout, shared, filtered or
+    schema. Unless --model is given, each ends in a shape: -0.6b, -8b or -30b-a3b, then optionally
+    -fp8, or -8b-int4. On those, schema downloads SmolLM2's tokenizer.
     """
     from jaxmind.jobs.bench import run_benchmarks
-    from jaxmind.jobs.bench_peer import run_peer, suits_peers
+    from jaxmind.jobs.bench_peer import obstacle, run_peer
 
     settings, sampling = resolve(**given)
     if sampling:
@@ -47,11 +48,11 @@ def bench(
     defaults = BASIC_KINDS if model else STANDARD
     if engine == "jaxmind":
         results = run_benchmarks(workloads or defaults, model, settings, pipeline=pipeline)
-    elif settings or pipeline:
-        ours = [*settings, "pipeline"] if pipeline else list(settings)
-        raise ValueError(f"{engine} runs with its own defaults: leave out {', '.join(ours)}")
+    elif pipeline:
+        raise ValueError(f"{engine} runs with its own defaults: leave out pipeline")
     else:
-        results = run_peer(engine, workloads or list(filter(suits_peers, defaults)), model)
+        names = workloads or [name for name in defaults if not obstacle(engine, name)]
+        results = run_peer(engine, names, model, settings)
     for result in results:
         rate = {"tokens_per_second": result.tokens / result.seconds}
         print(json.dumps(asdict(result) | rate) if as_json else _describe(result), flush=True)

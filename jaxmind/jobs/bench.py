@@ -6,13 +6,11 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from jaxmind._package import CONFIGS
 from jaxmind.checkpoint.finding import find_model
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
@@ -24,7 +22,7 @@ from jaxmind.jobs.workloads import (
     check_workloads,
     kind_of,
     make_workload,
-    shape_of,
+    plan_engines,
 )
 from jaxmind.models.families import read_spec
 from jaxmind.runtime.devices import MAX_FRACTION, choose_dtype, start_backend
@@ -40,6 +38,7 @@ class BenchResult:
     tokens: int
     seconds: float
     startup_seconds: float
+    max_model_len: int
     # Both are None for another engine: measuring the ceilings would start JAX on its GPU.
     roofline_seconds: float | None = None
     ceilings: Ceilings | None = None
@@ -50,11 +49,12 @@ def run_benchmarks(
 ) -> Iterator[BenchResult]:
     """Names are like `mixed-8b`, run on random weights; or, with a `model`, like `mixed`."""
     check_workloads(names, with_shape=not model)
-    settings = dict(settings) if model else {"load_format": "dummy", **settings}
-    config = EngineConfig.from_keywords(settings)
+    config = EngineConfig.from_keywords(dict(settings))
     if pipeline:
         # Reject bad settings before the slow measurement of the ceilings.
         pipeline_arguments(settings)
+        if "score" in map(kind_of, names):
+            raise ValueError("--pipeline cannot run score, since it has no prompt_logprobs")
     # Start JAX with the memory settings that `LLM` or `pipeline` would use.
     fraction = MAX_FRACTION if pipeline else config.gpu_memory_utilization
     start_backend(fraction, preallocate=not (pipeline or config.kvcache_memory_fraction))
@@ -63,29 +63,27 @@ def run_benchmarks(
     # Virtual CPU devices share the same cores, so they count as one.
     num_devices = 1 if on_cpu else config.tensor_parallel_size * config.data_parallel_size
 
-    def engine_key(name: str) -> tuple[str, bool]:
-        return shape_of(name), not model and kind_of(name) == "schema"
-
-    for (shape, needs_tokenizer), group in groupby(names, engine_key):
-        path = model or CONFIGS / "models" / shape
-        _, hf_config = find_model(path, config)
+    for plan in plan_engines(names, settings):
+        path = model or plan.folder
+        assert path
+        _, hf_config = find_model(path, EngineConfig.from_keywords(plan.settings))
         spec, dtype = read_spec(hf_config), choose_dtype(config.dtype, hf_config, device)
         if spec.vocab <= HIGHEST_ID:
             raise ValueError(
                 f"the workloads use token ids up to {HIGHEST_ID}, and this model has {spec.vocab}"
             )
-        per_device = measure_ceilings(device, dtype)
-        ceilings = Ceilings(
-            per_device.bytes_per_second * num_devices, per_device.flops_per_second * num_devices
-        )
+        is_fp8 = spec.weight_format.name == "fp8"
+        ceilings = measure_ceilings(device, dtype, is_fp8).times(num_devices)
 
-        model_folder = _with_tokenizer(Path(path), config) if needs_tokenizer else nullcontext(path)
+        model_folder = (
+            _with_tokenizer(Path(path), config) if plan.needs_tokenizer else nullcontext(path)
+        )
         open_engine = open_pipeline if pipeline else open_llm
         with model_folder as folder:
             start = time.perf_counter()
-            with open_engine(folder, settings) as engine:
+            with open_engine(folder, plan.settings) as engine:
                 startup = time.perf_counter() - start
-                for name in group:
+                for name in plan.names:
                     workload = make_workload(kind_of(name))
                     # If the engine compiles on first use, its warm-up must reach every bucket.
                     seconds = time_workload(
@@ -94,7 +92,7 @@ def run_benchmarks(
                     roofline = roofline_seconds(
                         workload, spec, dtype.itemsize, ceilings, config.quant_policy
                     )
-                    figures = workload.tokens, seconds, startup, roofline, ceilings
+                    figures = workload.tokens, seconds, startup, engine.max_len, roofline, ceilings
                     yield BenchResult("jaxmind", name, device.device_kind, *figures)
 
 

@@ -42,6 +42,8 @@ def open_pipeline(
     def run(workload: Workload) -> list[int]:
         sampling: Any = {"do_sample": True, "temperature": TEMPERATURE, "top_k": 0}
         sampling |= workload.sampling
+        if sampling.get("logprobs") == 0:  # Here 0 means none.
+            sampling["logprobs"] = 1
         configs = [GenerationConfig(max_new_tokens=n, **sampling) for n in workload.output_lens]
         responses = pipe(workload.prompts, configs)
         _raise_if_any([r.error_message for r in responses if r.error_message])

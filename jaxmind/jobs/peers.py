@@ -3,17 +3,28 @@
 No peer is a dependency of jaxmind, so each is imported only when it is used.
 """
 
-import asyncio
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
-from itertools import count
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from jaxmind.jobs.workloads import TEMPERATURE, Run, Workload
 
-MAX_LEN = 4096
 _STATIC_BATCH = 32
+
+
+class Peer(NamedTuple):
+    # Takes a model's folder, and `max_model_len` with any of `settings`.
+    open: Callable[[str, Mapping[str, Any]], AbstractContextManager[Run]]
+    sampling: frozenset[str] = frozenset({"ignore_eos"})  # The fields that it can be given.
+    settings: frozenset[str] = frozenset({"max_model_len"})
+
+    @property
+    def draws_random_weights(self) -> bool:
+        return "load_format" in self.settings
 
 
 def check_installed(peer: str) -> None:
@@ -42,7 +53,8 @@ def write_random_checkpoint(shape: Path, folder: Path) -> None:
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="t0").save_pretrained(folder)
 
 
-def _open_nano_vllm(folder: str) -> Run:
+@contextmanager
+def _open_nano_vllm(folder: str, settings: Mapping[str, Any]) -> Iterator[Run]:
     from nanovllm import LLM, SamplingParams
 
     def run(workload: Workload) -> list[int]:
@@ -50,51 +62,35 @@ def _open_nano_vllm(folder: str) -> Run:
         outputs = llm.generate(workload.prompts, params, use_tqdm=False)
         return [len(output["token_ids"]) for output in outputs]
 
-    llm = LLM(folder, max_model_len=MAX_LEN)
-    return run
+    llm = LLM(folder, **settings)
+    yield run
 
 
-def _open_vllm(folder: str) -> Run:
+@contextmanager
+def _open_vllm(folder: str, settings: Mapping[str, Any]) -> Iterator[Run]:
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     from vllm import LLM, SamplingParams
 
     def run(workload: Workload) -> list[int]:
         params = [
-            SamplingParams(temperature=TEMPERATURE, max_tokens=n, ignore_eos=True)
+            SamplingParams(temperature=TEMPERATURE, max_tokens=n, **workload.sampling)
             for n in workload.output_lens
         ]
         prompts = [{"prompt_token_ids": prompt} for prompt in workload.prompts]
         outputs = llm.generate(prompts, params, use_tqdm=False)
         return [len(output.outputs[0].token_ids) for output in outputs]
 
-    llm = LLM(folder, max_model_len=MAX_LEN)
-    return run
+    # Like jaxmind, it turns tokens into text only if the model has a tokenizer.
+    llm = LLM(folder, skip_tokenizer_init=not any(Path(folder).glob("tokenizer*")), **settings)
+    try:
+        yield run
+    finally:
+        # Its engine is a process, which ours would otherwise wait for as it exits.
+        llm.llm_engine.engine_core.shutdown()
 
 
-def _open_lmdeploy(folder: str) -> Run:
-    """Uses TurboMind directly, since LMDeploy's pipeline does not accept token ids."""
-    from lmdeploy import GenerationConfig, TurbomindEngineConfig
-    from lmdeploy.turbomind import TurboMind
-
-    async def complete(prompt: list[int], length: int) -> int:
-        config = GenerationConfig(
-            max_new_tokens=length, do_sample=True, temperature=TEMPERATURE, top_k=0, ignore_eos=True
-        )
-        stream = engine.create_instance().async_stream_infer(
-            next(sessions), input_ids=prompt, gen_config=config
-        )
-        return sum([len(output.token_ids) async for output in stream])
-
-    async def complete_all(workload: Workload) -> list[int]:
-        return await asyncio.gather(*map(complete, workload.prompts, workload.output_lens))
-
-    sessions = count()
-    engine = TurboMind.from_pretrained(
-        folder, engine_config=TurbomindEngineConfig(session_len=MAX_LEN)
-    )
-    return lambda workload: asyncio.run(complete_all(workload))
-
-
-def _open_transformers(folder: str) -> Run:
+@contextmanager
+def _open_transformers(folder: str, settings: Mapping[str, Any]) -> Iterator[Run]:
     """Uses static batches, in which every row runs for as long as the longest."""
     import torch
     from transformers import AutoModelForCausalLM
@@ -122,12 +118,20 @@ def _open_transformers(folder: str) -> Run:
 
     device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", "float32")
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
-    return run
+    yield run
 
 
-PEERS: dict[str, Callable[[str], Run]] = {
-    "nano-vllm": _open_nano_vllm,
-    "vllm": _open_vllm,
-    "lmdeploy": _open_lmdeploy,
-    "transformers": _open_transformers,
+PEERS = {
+    "vllm": Peer(
+        _open_vllm,
+        frozenset(
+            {"ignore_eos", "top_k", "top_p", "repetition_penalty", "logprobs", "prompt_logprobs"}
+        ),
+        frozenset(
+            {"max_model_len", "load_format", "quantization"}
+            | {"gpu_memory_utilization", "kv_cache_memory_bytes", "tensor_parallel_size"}
+        ),
+    ),
+    "nano-vllm": Peer(_open_nano_vllm),
+    "transformers": Peer(_open_transformers),
 }

@@ -1,17 +1,20 @@
 """The least time that a workload can take, given the device's measured ceilings.
 
-time = (weight bytes x decode steps + KV bytes read) / read bandwidth + prefill FLOPs / matmul rate
+Prefill is bound by its FLOPs. A decode step is bound by its FLOPs or by the weights and KV that it
+reads, whichever takes longer. What prompts share is computed once, and read once in each step.
 """
 
 import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cache
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 
 from jaxmind.jobs.workloads import Workload
 from jaxmind.layers.attention import AttentionSpec
@@ -22,17 +25,19 @@ from jaxmind.models.spec import ModelSpec
 class Ceilings:
     bytes_per_second: float
     flops_per_second: float
+    fp8_flops_per_second: float | None = None  # Measured only for FP8 weights.
+
+    def times(self, devices: int) -> "Ceilings":
+        return Ceilings(*(rate and rate * devices for rate in astuple(self)))
 
 
-def measure_ceilings(device: jax.Device, dtype: jnp.dtype) -> Ceilings:
+def measure_ceilings(device: jax.Device, dtype: jnp.dtype, fp8: bool = False) -> Ceilings:
     """On random data, since zeros multiply faster, and for long enough to reach a steady clock."""
-    side, copies, calls = (2048, 32, 3) if device.platform == "cpu" else (8192, 32, 60)
-    with jax.default_device(device):
-        square = jax.random.normal(jax.random.key(0), (side, side), dtype)
-        big = jnp.tile(square, (copies, 1))
-    read = _seconds(jax.jit(lambda x: x.sum(axis=1, dtype=jnp.float32)), big, calls)
-    multiply = _seconds(jax.jit(lambda x: x @ x.T), square, calls)
-    return Ceilings(big.nbytes / read, 2 * side**3 / multiply)
+    read, multiply = _read_rate(device, dtype), _matmul_rate(device, dtype, dtype)
+    if not fp8 or device.platform == "cpu":
+        return Ceilings(read, multiply)
+    # A device without FP8 matmuls does best by multiplying dequantized weights.
+    return Ceilings(read, multiply, max(multiply, _matmul_rate(device, jnp.float8_e4m3fn, dtype)))
 
 
 def roofline_seconds(
@@ -40,32 +45,39 @@ def roofline_seconds(
 ) -> float:
     mixers = Counter(layer.mixer for layer in spec.layers)
     sublayers = Counter(part for layer in spec.layers for part in (layer.mixer, layer.mlp))
+    attentions = {mixer: n for mixer, n in mixers.items() if isinstance(mixer, AttentionSpec)}
 
     @cache
     def layer_weights(tokens: int) -> float:
         """The weights that a step of so many tokens reads in all decoder layers."""
         return sum(n * part.weights_read(spec.hidden, tokens) for part, n in sublayers.items())
 
-    flops = read = 0.0
-    for prompt, output_len in zip(workload.prompts, workload.output_lens, strict=True):
-        flops += 2 * layer_weights(1) * len(prompt)
-        for mixer, count in mixers.items():
-            if isinstance(mixer, AttentionSpec):
-                in_prefill = _keys_seen(len(prompt), mixer.window)
-                in_decode = _keys_seen(len(prompt) + output_len - 1, mixer.window) - in_prefill
-                flops += count * 4 * mixer.heads * mixer.head_dim * in_prefill
-                read += count * _kv_bytes(mixer, itemsize, kv_bits) * in_decode
+    # Seconds for one token. The head and attention are never multiplied in FP8.
+    rate, head = ceilings.flops_per_second, spec.vocab * spec.hidden
+    in_layers = 2 * layer_weights(1) / (ceilings.fp8_flops_per_second or rate)
+    in_head = 2 * head / rate
+    is_scored = workload.sampling.get("prompt_logprobs") is not None
+
+    prefill = 0.0
+    rows, computing, read = np.zeros((3, max(workload.output_lens) - 1))  # For each decode step.
+    requests = workload.prompts, workload.output_lens, workload.shared_lens()
+    for prompt, output_len, shared in zip(*requests, strict=True):
+        prefill += (len(prompt) - shared) * (in_layers + is_scored * in_head)
+        steps = slice(output_len - 1)
+        rows[steps] += 1
+        lengths = np.arange(shared, len(prompt) + output_len - 1) + 1  # Of what each token sees.
+        for mixer, count in attentions.items():
+            keys = np.minimum(lengths, mixer.window or np.inf)
+            own_keys = np.minimum(keys, lengths - shared)
+            in_prefill, in_decode = slice(len(prompt) - shared), slice(len(prompt) - shared, None)
+            per_key = count * 4 * mixer.heads * mixer.head_dim / rate
+            prefill += per_key * keys[in_prefill].sum()
+            computing[steps] += per_key * keys[in_decode]
+            read[steps] += count * _kv_bytes(mixer, itemsize, kv_bits) * own_keys[in_decode]
     weight_bytes = spec.weight_format.bytes_per_weight(itemsize)
-    for step in range(1, max(workload.output_lens)):
-        rows = sum(length > step for length in workload.output_lens)
-        read += layer_weights(rows) * weight_bytes + spec.vocab * spec.hidden * itemsize
-    return read / ceilings.bytes_per_second + flops / ceilings.flops_per_second
-
-
-def _keys_seen(length: int, window: int | None) -> int:
-    """How many keys the first `length` tokens of a sequence attend to together, in one layer."""
-    reach = min(length, window or length)
-    return reach * (reach + 1) // 2 + (length - reach) * reach
+    read += [layer_weights(int(n)) * weight_bytes + head * itemsize for n in rows]
+    computing += rows * (in_layers + in_head)
+    return float(prefill + np.maximum(read / ceilings.bytes_per_second, computing).sum())
 
 
 def _kv_bytes(attention: AttentionSpec, itemsize: int, kv_bits: int) -> int:
@@ -75,7 +87,28 @@ def _kv_bytes(attention: AttentionSpec, itemsize: int, kv_bits: int) -> int:
     return 2 * attention.kv_heads * vector
 
 
-def _seconds(function: Callable[[jax.Array], jax.Array], argument: jax.Array, calls: int) -> float:
+@cache
+def _read_rate(device: jax.Device, dtype: DTypeLike) -> float:
+    big = jnp.tile(_random_square(device, dtype), (32, 1))
+    return big.nbytes / _seconds(jax.jit(lambda x: x.sum(axis=1, dtype=jnp.float32)), big)
+
+
+@cache
+def _matmul_rate(device: jax.Device, operands: DTypeLike, result: DTypeLike) -> float:
+    square = _random_square(device, result).astype(operands)
+    multiply = jax.jit(lambda x: jnp.matmul(x, x.T, preferred_element_type=result))
+    return 2 * len(square) ** 3 / _seconds(multiply, square)
+
+
+def _random_square(device: jax.Device, dtype: DTypeLike) -> jax.Array:
+    side = 2048 if device.platform == "cpu" else 8192
+    with jax.default_device(device):
+        return jax.device_put(jax.random.normal(jax.random.key(0), (side, side), dtype), device)
+
+
+def _seconds(function: Callable[[jax.Array], jax.Array], argument: jax.Array) -> float:
+    [device] = argument.devices()
+    calls = 3 if device.platform == "cpu" else 60
     function(argument).block_until_ready()
     rounds = []
     for _ in range(5):

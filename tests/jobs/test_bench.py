@@ -1,9 +1,15 @@
+import json
+from collections import Counter
+from dataclasses import replace
+
 import pytest
 
+from jaxmind._package import CONFIGS
 from jaxmind.jobs.bench import run_benchmarks, time_workload
 from jaxmind.jobs.engines import BenchEngine, pipeline_arguments
 from jaxmind.jobs.roofline import Ceilings, roofline_seconds
-from jaxmind.jobs.workloads import KINDS, make_workload
+from jaxmind.jobs.workloads import KINDS, Workload, make_workload, plan_engines
+from jaxmind.layers.formats import own_config
 from tests.support.checkpoints import shipped_spec
 
 
@@ -20,8 +26,56 @@ def test_mixed_is_nano_vllms_benchmark():
 def test_no_workload_can_hit_the_pages_of_another_or_of_a_rehearsal():
     workloads = [make_workload(kind) for kind in KINDS]
     workloads += [workload.for_warm_up(full_length=True) for workload in workloads]
-    openings = [tuple(prompt[:16]) for workload in workloads for prompt in workload.prompts]
-    assert len(set(openings)) == len(openings)
+    openings = [{tuple(prompt[:16]) for prompt in workload.prompts} for workload in workloads]
+    assert len(set.union(*openings)) == sum(map(len, openings))
+
+
+@pytest.mark.parametrize(
+    ("kind", "requests", "tokens_in", "shared", "counted"),
+    [
+        ("few", 8, 512, 0, 8 * 512),
+        ("some", 32, 512, 0, 32 * 256),
+        ("shared", 512, 3100, 511 * 3000, 512 * 128),
+        ("score", 32, 2048, 0, 32 * 2048),
+        ("long", 2, 32000, 0, 2 * 256),
+    ],
+)
+def test_the_sizes_of_workloads(kind, requests, tokens_in, shared, counted):
+    workload = make_workload(kind)
+    assert list(map(len, workload.prompts)) == [tokens_in] * requests
+    assert workload.tokens == counted
+    assert 0 <= sum(workload.shared_lens()) - shared < 30  # A few first tokens match by chance.
+
+
+def test_a_rollout_has_groups_with_a_long_tail():
+    rollout = make_workload("rollout")
+    assert Counter(Counter(map(tuple, rollout.prompts)).values()) == {16: 16}
+    assert min(rollout.output_lens) >= 64 and 1500 < max(rollout.output_lens) <= 2048
+    assert rollout.tokens / 256 == pytest.approx(464, rel=0.15)
+    assert rollout.sampling["logprobs"] == 0
+
+
+@pytest.mark.parametrize("kind", ["mixed", "rollout", "shared", "score", "long"])
+def test_a_rehearsal_is_short_but_has_a_full_step_and_the_same_sharing(kind):
+    workload = make_workload(kind)
+    rehearsal = workload.for_warm_up(full_length=False)
+    computed = sum(map(len, rehearsal.prompts)) - sum(rehearsal.shared_lens())
+    assert 16000 <= computed <= 33000 and max(rehearsal.output_lens) <= 24
+    assert [n > 16 for n in rehearsal.shared_lens()].count(True) == [
+        n > 16 for n in workload.shared_lens()
+    ].count(True)
+    assert rehearsal.sampling == workload.sampling
+
+
+def test_workloads_of_one_shape_share_an_engine():
+    names = ["few-8b", "few-8b-fp8", "schema-8b", "long-8b"]
+    dense, fp8, schema = plan_engines(names, {})
+    assert (dense.names, dense.settings["max_model_len"]) == (["few-8b", "long-8b"], 32768)
+    assert fp8.settings == {"load_format": "dummy", "quantization": "fp8"}
+    assert dense.folder == fp8.folder == schema.folder
+    assert schema.needs_tokenizer and not dense.needs_tokenizer
+    [own] = plan_engines(["long", "schema"], {"max_model_len": 40000})
+    assert (own.folder, own.settings) == (None, {"max_model_len": 40000})
 
 
 @pytest.mark.parametrize("kind", ["filtered", "schema"])
@@ -84,3 +138,52 @@ def test_rooflines_of_an_h100(kind, shape, rate):
     workload = make_workload(kind)
     seconds = roofline_seconds(workload, spec, 2, Ceilings(3059e9, 705e12))
     assert workload.tokens / seconds == pytest.approx(rate, rel=0.005)
+
+
+# Qwen3-8B, by hand.
+LAYERS, HEAD = 36 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288), 151936 * 4096
+KV_BYTES, FLOPS_PER_KEY = 36 * 2 * 8 * 128 * 2, 36 * 4 * 32 * 128
+ONLY_BYTES, ONLY_FLOPS = Ceilings(1, 1e30), Ceilings(1e30, 1)
+
+
+def test_a_shared_prefix_is_computed_once_and_read_once_in_each_step():
+    workload, spec = Workload([[1, 2, 3, 4], [1, 2, 3, 5, 6]], [2, 3]), shipped_spec("8b")
+    # The first step reads 3 shared keys, 2 of one row and 3 of the other. The second has one row.
+    read = 2 * 2 * (LAYERS + HEAD) + KV_BYTES * (3 + 2 + 3 + 7)
+    assert roofline_seconds(workload, spec, 2, ONLY_BYTES) == pytest.approx(read, rel=1e-9)
+    keys = (1 + 2 + 3 + 4 + 5) + 4 + (5 + 6 + 7)
+    flops = 2 * LAYERS * (6 + 3) + 2 * HEAD * 3 + FLOPS_PER_KEY * keys
+    assert roofline_seconds(workload, spec, 2, ONLY_FLOPS) == pytest.approx(flops, rel=1e-9)
+
+
+def test_a_window_that_has_left_the_shared_prefix_gains_nothing():
+    spec = shipped_spec("8b").with_mixers(window=3)
+    workload = Workload([[1, 2, 3, 4]] * 2, [5, 5])
+    read = 4 * 2 * (LAYERS + HEAD) + KV_BYTES * (4 * 3 + (1 + 2 + 3 + 3))
+    assert roofline_seconds(workload, spec, 2, ONLY_BYTES) == pytest.approx(read, rel=1e-9)
+
+
+def test_scoring_adds_the_head_for_every_token():
+    score, spec = make_workload("score"), shipped_spec("8b")
+    seconds = [
+        roofline_seconds(w, spec, 2, ONLY_FLOPS) for w in (score, replace(score, sampling={}))
+    ]
+    assert seconds[0] - seconds[1] == pytest.approx(2 * HEAD * 65536)
+
+
+def test_fp8_speeds_up_only_the_layers():
+    spec = shipped_spec("8b", quantization_config=own_config("fp8", None))
+    workload = Workload([[1]], [2])
+    read, flops = LAYERS + 2 * HEAD + 2 * KV_BYTES, 2 * LAYERS + 2 * HEAD + 3 * FLOPS_PER_KEY
+    assert roofline_seconds(workload, spec, 2, ONLY_BYTES) == pytest.approx(read, rel=1e-9)
+    assert roofline_seconds(workload, spec, 2, Ceilings(1e30, 1, 2)) == pytest.approx(
+        flops, rel=1e-9
+    )
+
+
+@pytest.mark.parametrize("shape", sorted(path.name for path in (CONFIGS / "models").iterdir()))
+def test_shapes_have_the_keys_that_vllm_needs(shape):
+    """Without the first it would load a model that cannot generate."""
+    config = json.loads((CONFIGS / "models" / shape / "config.json").read_text())
+    assert config["architectures"][0].endswith("ForCausalLM")
+    assert "zero_point" in config.get("quantization_config", ["zero_point"])
