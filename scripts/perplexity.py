@@ -7,25 +7,40 @@ import math
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
+
+import jax
 
 from jaxmind import TurbomindEngineConfig, pipeline
 from jaxmind.config import EngineConfig
 from jaxmind.jobs.convert import convert
+from pallas_kernels.fp8_matmul import xla
 
 WINDOW = 512
 
 
-def perplexity(model: str, text: str, quant_policy: int = 0) -> float:
+def perplexity(
+    model: str, text: str, quant_policy: int = 0, quantization: str | None = None
+) -> float:
     """Perplexity over consecutive windows, each scored without the ones before it."""
     config = TurbomindEngineConfig(
         "float32", quant_policy=quant_policy, session_len=WINDOW, max_prefill_token_num=WINDOW
     )
-    with pipeline(model, config) as pipe:
+    with pipeline(model, config, quantization=quantization) as pipe:
         ids = pipe.tokenizer.encode(" ".join(text.split()))
         windows = [ids[start : start + WINDOW] for start in range(0, len(ids) - 1, WINDOW)]
         losses = pipe.get_ppl(windows)
     counts = [len(window) - 1 for window in windows]
     return math.exp(sum(loss * n for loss, n in zip(losses, counts, strict=True)) / sum(counts))
+
+
+def perplexity_as_on_hopper(model: str, text: str) -> float:
+    """With FP8 weights, and with activations rounded by the XLA twin of Hopper's matmul."""
+    # Neither a stored program nor an earlier trace would see the patch.
+    jax.config.update("jax_enable_compilation_cache", False)
+    jax.clear_caches()
+    with patch.object(xla, "dequantized_matmul", xla.rounded_matmul):
+        return perplexity(model, text, quantization="fp8")
 
 
 if __name__ == "__main__":
@@ -36,4 +51,7 @@ if __name__ == "__main__":
         print(f"{label}: {perplexity(name, content, policy):.4f}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         convert(name, folder, EngineConfig(), quantize="int4", group_size=64)
-        print(f"int4 weights, group 64: {perplexity(folder, content):.4f}")
+        print(f"int4 weights, group 64: {perplexity(folder, content):.4f}", flush=True)
+    print(f"FP8 weights: {perplexity(name, content, quantization='fp8'):.4f}", flush=True)
+    # Last, since it leaves patched traces behind.
+    print(f"FP8 weights and activations: {perplexity_as_on_hopper(name, content):.4f}")

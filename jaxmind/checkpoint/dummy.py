@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxmind.checkpoint.rules import is_router, weight_rules
+from jaxmind.checkpoint.rules import HEAD, is_router, weight_rules
 from jaxmind.layers.formats.base import DeviceWeight
 from jaxmind.layers.formats.dense import DenseWeight
 from jaxmind.layers.sharding import Placement
@@ -19,8 +19,10 @@ def declared_decoder(spec: ModelSpec, placement: Placement) -> Decoder:
     """An abstract decoder, quantized wherever the config says."""
     model = Decoder(spec, placement)
     if spec.is_quantized:
+        # Only a quantizer's own config can ask for a quantized head.
+        spared = {HEAD} if spec.weight_format.quantizes_at_load else set()
         for path, rule in weight_rules(spec).items():
-            if rule.quantizable and not is_router(path):
+            if rule.quantizable and not is_router(path) and path not in spared:
                 model.set_weight(path, spec.weight_format.declare(model.module(path).matrix, rule))
     return model
 

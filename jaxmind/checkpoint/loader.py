@@ -1,20 +1,26 @@
 """Fills a decoder with weights. The host holds one parameter, or one converted layer, at a time,
-and each device receives only its own shard."""
+and each device receives only its own shard, unless it quantizes the weights."""
+
+import math
 
 import jax
+import numpy as np
 from tqdm import tqdm
 
 from jaxmind.checkpoint.converted import MANIFEST, ConvertedCheckpoint, is_converted
+from jaxmind.checkpoint.dummy import declared_decoder
 from jaxmind.checkpoint.hugging_face import HuggingFaceCheckpoint
-from jaxmind.checkpoint.rules import ShardLayouts, paths_to_quantize
+from jaxmind.checkpoint.rules import ShardLayouts
 from jaxmind.checkpoint.siblings import explain_unused, orbax_markers
 from jaxmind.checkpoint.source import Source
 from jaxmind.checkpoint.weight_files import WeightFiles
-from jaxmind.layers.formats.base import DeviceWeight, OnlineFormat
-from jaxmind.layers.formats.dense import DenseWeight
-from jaxmind.layers.sharding import Placement, fill_param
+from jaxmind.layers.formats.base import DeviceWeight, OnlineFormat, WeightFormat
+from jaxmind.layers.formats.dense import DenseArray, DenseWeight
+from jaxmind.layers.sharding import Placement, fill_param, zeros_like
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.spec import ModelSpec
+
+_PIECE_SIZE = 2**26  # How many weights the devices quantize at once.
 
 
 def open_checkpoint(source: Source, spec: ModelSpec) -> ConvertedCheckpoint | HuggingFaceCheckpoint:
@@ -31,23 +37,34 @@ def explain_siblings(source: Source) -> None:
 
 def load_decoder(source: Source, spec: ModelSpec, placement: Placement) -> Decoder:
     checkpoint = open_checkpoint(source, spec)
-    model = Decoder(checkpoint.spec, placement)
+    quantizes = spec.weight_format.quantizes_at_load
+    model = (declared_decoder if quantizes else Decoder)(checkpoint.spec, placement)
     layouts = ShardLayouts(model)
-    to_quantize = paths_to_quantize(spec) if spec.weight_format.quantizes_at_load else set()
     for path in tqdm(checkpoint.paths, "Loading weights", unit="tensor", leave=False, delay=0.3):
         weight, target = checkpoint.read(path).rearrange(layouts[path]), model.module(path)
-        if isinstance(target, DeviceWeight):
-            model.set_weight(path, weight.to_device(target.matrix))
-        else:
+        if not isinstance(target, DeviceWeight):
             fill_param(target, weight.dequantize())
-        if path in to_quantize:
-            _quantize(model, path)
+        elif isinstance(weight, DenseArray) and not isinstance(target, DenseWeight):
+            model.set_weight(path, _quantized(weight.array, target, spec.weight_format))
+        else:
+            model.set_weight(path, weight.to_device(target.matrix))
     return model
 
 
-def _quantize(model: Decoder, path: str) -> None:
-    weight, weight_format = model.module(path), model.spec.weight_format
-    if isinstance(weight, DenseWeight) and isinstance(weight_format, OnlineFormat):
-        quantized = weight_format.quantize_on_device(weight.matrix, weight.array.get_value())
-        # The wait keeps dense matrices from piling up on the devices.
-        model.set_weight(path, jax.block_until_ready(quantized))
+def _quantized(
+    dense: np.ndarray, abstract: DeviceWeight, weight_format: WeightFormat
+) -> DeviceWeight:
+    """In pieces, since a whole dense matrix would leave a large hole among the weights."""
+    assert isinstance(weight_format, OnlineFormat)
+    weight, placement = zeros_like(abstract), abstract.matrix.placement
+    missing_columns = abstract.matrix.shape[1] - dense.shape[1]
+    # Pieces are of one size, so that they share a compiled program. The last may overlap.
+    rows = math.ceil(len(dense) / math.ceil(dense.size / _PIECE_SIZE))
+    for start in (*range(0, len(dense) - rows, rows), len(dense) - rows):
+        piece = dense[start : start + rows].astype(placement.dtype, copy=False)
+        if missing_columns:
+            piece = np.pad(piece, ((0, 0), (0, missing_columns)))
+        indexes = np.arange(start, start + rows, dtype=np.int32)
+        weight_format.write_rows(weight, indexes, jax.device_put(piece, placement.sharding()))
+        jax.block_until_ready(weight)  # Or pieces would pile up in the queue.
+    return weight

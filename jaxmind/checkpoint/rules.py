@@ -41,12 +41,6 @@ def is_router(path: str) -> bool:
     return path.endswith((".router.weight", ".shared_gate.weight"))
 
 
-def paths_to_quantize(spec: ModelSpec) -> set[str]:
-    """The matrices that we quantize when asked to: those of the decoder layers, but for routers."""
-    matrices = (path for path, rule in weight_rules(spec).items() if rule.quantizable)
-    return {path for path in matrices if path != HEAD and not is_router(path)}
-
-
 def has_stacked_experts(names: Collection[str]) -> bool:
     return any(name.endswith((".experts.gate_up_proj", ".experts.down_proj")) for name in names)
 

@@ -1,6 +1,7 @@
 """quantization="fp8", and updates of FP8 engines, against weights that torch has rounded."""
 
 import copy
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +9,15 @@ import numpy as np
 import pytest
 
 from jaxmind import LLM, Engine, SamplingParams, token_logprobs
+from jaxmind._package import CONFIGS
+from jaxmind.checkpoint.dummy import declared_decoder
+from jaxmind.checkpoint.finding import find_model
 from jaxmind.config import EngineConfig
 from jaxmind.jobs.batch.fingerprint import describe_settings
 from jaxmind.jobs.convert import convert
 from jaxmind.layers.formats.fp8 import rounding
+from jaxmind.layers.sharding import Unplaced
+from jaxmind.models.families import read_spec
 from tests.support.checkpoints import PHI3, QWEN2_MOE, SMALL, random_prompts
 from tests.support.compiles import compilations
 from tests.support.fp8_checkpoints import SCHEMES, SHAPE, pack_checkpoint, rounded, write_config
@@ -113,7 +119,7 @@ def test_an_update_copies_no_whole_matrix():
     assert program.compile().memory_analysis().temp_size_in_bytes < 4096 * 1024 // 4
 
 
-def test_every_origin_gives_the_same_weights(base, tmp_path):
+def test_every_origin_gives_the_same_weights(base, tmp_path, monkeypatch):
     def weights(llm):
         with llm:
             return [np.asarray(param, np.float32) for param in params_of(llm)]
@@ -121,6 +127,7 @@ def test_every_origin_gives_the_same_weights(base, tmp_path):
     convert(base.folder, tmp_path / "dense", EngineConfig())
     convert(base.folder, tmp_path / "fp8", EngineConfig(), quantize="fp8")
     expected = weights(LLM(base.folder, **FP8))
+    monkeypatch.setattr("jaxmind.checkpoint.loader._PIECE_SIZE", 1000)
     for llm in (
         LLM(tmp_path / "dense", **FP8),
         LLM(tmp_path / "fp8", **SMALL),
@@ -145,6 +152,13 @@ def test_rows_of_zeros_stay_zero_and_converting_refuses_infinities(base, tmp_pat
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(ValueError, match="not finite"):
         convert(folder, tmp_path / "out", EngineConfig(), quantize="fp8")
+
+
+def test_the_head_stays_dense_under_any_name():
+    _, config = find_model(CONFIGS / "models" / "8b", EngineConfig(quantization="fp8"))
+    spec = replace(read_spec(config), renames=(("lm_head", "output"),))
+    model = declared_decoder(spec, Unplaced(jnp.dtype("bfloat16")))
+    assert count_fp8(jax.tree.leaves(model)) == 4 * len(spec.layers)
 
 
 def test_random_weights_through_lmdeploys_api(tiny):

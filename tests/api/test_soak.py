@@ -16,7 +16,7 @@ from jaxmind import LLM, SamplingParams
 from jaxmind.engine.collector import Collector
 from jaxmind.request import EmbedSpan, Request
 from tests.support import tokenizers
-from tests.support.checkpoints import GEMMA3, SMALL, VOCAB
+from tests.support.checkpoints import GEMMA3, QWEN3_MOE, SMALL, VOCAB
 
 REQUESTS = 90
 LETTERS = list("abcdefghijklmnopqrstuvwxyz")
@@ -159,15 +159,20 @@ def prompt_outputs(state):
 
 
 @pytest.mark.parametrize(
-    ("family", "tp", "pages"),
-    [(("llama", {}), 1, 6), pytest.param(GEMMA3, 2, 5, marks=pytest.mark.integration)],
-    ids=["full attention", "sliding windows, tp 2"],
+    ("family", "tp", "pages", "quantization"),
+    [
+        (("llama", {}), 1, 6, None),
+        pytest.param(GEMMA3, 2, 5, None, marks=pytest.mark.integration),
+        pytest.param(QWEN3_MOE, 2, 6, "fp8", marks=pytest.mark.integration),
+    ],
+    ids=["full attention", "sliding windows, tp 2", "experts in FP8, tp 2"],
 )
-def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages):
+def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages, quantization):
     checkpoint = tiny(family[0], **family[1])
     folder = checkpoint.copy(tmp_path, eos_token_id=100)
     tokenizers.byte_level().save_pretrained(folder)
     shared = SMALL | {"logits_processor": favour_the_first_token, "hidden_layers": [1]}
+    shared |= {"quantization": quantization}
     busy = {"num_kvcache_blocks": pages, "decode_burst": 3, "tensor_parallel_size": tp}
     quiet = {"max_num_batched_tokens": 64, "max_num_seqs": 1, "decode_burst": 1}
     quiet |= {"async_scheduling": False, "enable_prefix_caching": False}

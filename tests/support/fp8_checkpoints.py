@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import numpy as np
 from safetensors.numpy import load_file
@@ -203,3 +204,19 @@ def write_config(source, folder, quantization_config):
     config = source.config | {"quantization_config": quantization_config}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def logits_with_rounded_activations(checkpoint, tokens, group=None):
+    """transformers' logits when the input of every projection is rounded to FP8 too."""
+    import torch
+
+    linear, parameters = torch.nn.functional.linear, checkpoint.model.named_parameters()
+    # An expert's weight is a view of the stacked tensor, so the storage identifies it.
+    projections = {w.untyped_storage().data_ptr() for name, w in parameters if "_proj" in name}
+
+    def rounding_linear(x, weight, bias=None):
+        is_fp8 = weight.untyped_storage().data_ptr() in projections
+        return linear(round_rows(x, group) if is_fp8 else x, weight, bias)
+
+    with patch("torch.nn.functional.linear", rounding_linear):
+        return checkpoint.logits(tokens)

@@ -205,12 +205,7 @@ class QuantizedFormat(WeightFormat):
 @dataclass(frozen=True)
 class OnlineFormat(QuantizedFormat):
     """A format that the devices can quantize to, row by row. So a dense model can be loaded into
-    it, and dense tensors can update it. Both methods take rows that are arranged and padded."""
-
-    @abstractmethod
-    def quantize_on_device(
-        self, matrix: MatrixSpec, dense: Float[Array, "outputs inputs"]
-    ) -> DeviceWeight: ...
+    it, and dense tensors can update it."""
 
     @abstractmethod
     def write_rows(
@@ -219,4 +214,4 @@ class OnlineFormat(QuantizedFormat):
         indexes: Int32[np.ndarray, " rows"],
         rows: Float[Array, "rows inputs"],
     ) -> None:
-        """Quantize `rows`, and put them into the weight in place."""
+        """Quantize `rows`, which are arranged and padded, and put them into the weight in place."""

@@ -65,10 +65,7 @@ class Fp8Format(OnlineFormat):
     def quantize(self, path: str, weight: np.ndarray) -> Fp8Matrix:
         if not np.isfinite(weight).all():
             raise ValueError(f"{path} has values that are not finite, and cannot be quantized")
-        return rounding.quantize_on_host(weight)
-
-    def quantize_on_device(self, matrix: MatrixSpec, dense: Array) -> Fp8Weight:
-        return rounding.quantize_on_device(matrix, dense)
+        return rounding.quantize(weight)
 
     def write_rows(self, weight: DeviceWeight, indexes: np.ndarray, rows: Array) -> None:
         assert isinstance(weight, Fp8Weight)

@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
-from jaxmind.layers.formats.base import MatrixSpec
 from jaxmind.layers.formats.fp8.device import Fp8Weight
 from jaxmind.layers.formats.fp8.host import Fp8Matrix
 from pallas_kernels.fp8_matmul import FP8, quantize_rows
@@ -18,42 +17,26 @@ from pallas_kernels.fp8_matmul import FP8, quantize_rows
 _ROWS = 4096  # How many rows of a host's matrix are rounded at once.
 
 
-def quantize_on_host(weight: Float[np.ndarray, "outputs inputs"]) -> Fp8Matrix:
+def quantize(weight: Float[np.ndarray, "outputs inputs"]) -> Fp8Matrix:
     starts = range(0, len(weight), _ROWS)
-    parts = [jax.device_get(_round(weight[row : row + _ROWS], None)) for row in starts]
+    parts = [jax.device_get(_round(weight[row : row + _ROWS])) for row in starts]
     bits = np.concatenate([values.view(np.uint8) for values, _ in parts])
     return Fp8Matrix(bits, np.concatenate([scales.T for _, scales in parts]), None)
-
-
-def quantize_on_device(matrix: MatrixSpec, dense: Float[Array, "outputs inputs"]) -> Fp8Weight:
-    weight = Fp8Weight(matrix, None)
-    _fill(weight, *_round(dense, _shardings(weight)))
-    return weight
 
 
 def write_rows(
     weight: Fp8Weight, indexes: Int32[np.ndarray, " rows"], rows: Float[Array, "rows inputs"]
 ) -> None:
     """The weight keeps its groups, so that the compiled programs still fit it."""
-    old = weight.values.get_value(), weight.scales.get_value()
-    _fill(weight, *_put(*old, indexes, rows, _shardings(weight)))
-
-
-def _shardings(weight: Fp8Weight) -> tuple[Any, Any]:
-    return weight.values.get_value().sharding, weight.scales.get_value().sharding
-
-
-def _fill(weight: Fp8Weight, values: Array, scales: Array) -> None:
+    values, scales = weight.values.get_value(), weight.scales.get_value()
+    values, scales = _put(values, scales, indexes, rows, (values.sharding, scales.sharding))
     weight.values.set_value(values)
     weight.scales.set_value(scales)
 
 
-@partial(jax.jit, static_argnums=1)
-def _round(rows: Array, shardings: Any) -> tuple[Array, Array]:
-    values, scales = quantize_rows(rows, 1)
-    if shardings is None:
-        return values, scales
-    return lax.with_sharding_constraint((values, scales), shardings)
+@jax.jit
+def _round(rows: Array) -> tuple[Array, Array]:
+    return quantize_rows(rows, 1)
 
 
 @partial(jax.jit, static_argnums=4, donate_argnums=(0, 1))
