@@ -9,7 +9,7 @@ from jaxmind.checkpoint.rules import EMBEDDING, HEAD, has_stacked_experts, weigh
 from jaxmind.checkpoint.safetensors_reader import SafetensorsReader
 from jaxmind.checkpoint.source import Source
 from jaxmind.layers.formats import looks_quantized
-from jaxmind.layers.formats.base import HostWeight, StoredWeight, TensorKind
+from jaxmind.layers.formats.base import HostWeight, OnlineFormat, StoredWeight, TensorKind
 from jaxmind.layers.formats.dense import DenseArray, DenseTensor
 from jaxmind.layers.rules import Shape
 from jaxmind.models.spec import ModelSpec
@@ -73,7 +73,10 @@ class HuggingFaceCheckpoint:
             if rule.quantizable and (stored := weight_format.find(name, shape, found))
         }
         if not quantized:
-            raise ValueError(f"the checkpoint is said to be {weight_format}, and no layer of it is")
+            message = f"the checkpoint is said to be {weight_format}, and no layer of it is"
+            if isinstance(weight_format, OnlineFormat):
+                message += f": to quantize it, set only quantization={weight_format.name!r}"
+            raise ValueError(message)
         return quantized
 
     def _tie_head(self, found: dict[str, Shape]) -> None:

@@ -212,7 +212,9 @@ def test_tensors_that_contradict_the_config(dense, tmp_path):
     edit_tensors(tmp_path, lambda t: [t.pop(name) for name in (scales, f"{values}_zero_point")])
     with pytest.raises(ValueError, match=r"down_proj\.weight is F8_E4M3"):
         read_down(tmp_path)
-    with pytest.raises(ValueError, match="said to be fp8, and no layer of it is"):
+    with pytest.raises(
+        ValueError, match="no layer of it is: to quantize it, set only quantization"
+    ):
         read_down(dense.folder, model_format="fp8")
 
 

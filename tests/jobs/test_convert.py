@@ -85,6 +85,9 @@ def test_nothing_is_overwritten_without_force_or_by_a_failure(
     assert "holds the model" in fails(capsys, talker, talker, "--force")
     assert "needs --quantize" in fails(capsys, talker, out, "--group-size=64")
     assert "group_size=48" in fails(capsys, talker, out, "--quantize=int4", "--group-size=48")
+    assert "needs --quantize int4" in fails(
+        capsys, talker, out, "--quantize=fp8", "--group-size=64"
+    )
 
     assert "other folders" in fails(capsys, talker, tmp_path, "--force")
 

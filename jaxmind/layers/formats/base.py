@@ -133,7 +133,7 @@ class TensorKind(NamedTuple):
     dtypes: tuple[str, ...]
 
 
-FLOATS = TensorKind("floats", ("F64", "F32", "F16", "BF16"))
+FLOATS = TensorKind("floats of 16 bits or more", ("F64", "F32", "F16", "BF16"))
 
 
 class StoredWeight(ABC):
