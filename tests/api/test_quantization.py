@@ -84,6 +84,17 @@ def test_a_dense_model_is_quantized_at_load_and_on_updates(tiny, family, setting
         assert all(param.is_deleted() for param in old)
 
 
+def test_the_first_update_after_from_params_compiles_nothing(base):
+    new = flipped(base)
+    with LLM.from_params(base.model.config, base.params(), **FP8) as llm:
+        assert_follows(llm, rounded(base))
+        params = new.params()
+        with compilations() as seen:
+            llm.update_weights(params)
+            assert_follows(llm, rounded(new))
+    assert not seen
+
+
 def test_a_partial_update_from_numpy_while_asleep(base):
     new = flipped(base, [QUERY])
     with LLM(base.folder, **FP8) as llm:
@@ -115,7 +126,7 @@ def test_an_update_copies_no_whole_matrix():
     shapes = (4096, 1024), (1, 4096), (16,), (16, 1024)
     dtypes = jnp.float8_e4m3fn, jnp.float32, jnp.int32, jnp.bfloat16
     whole = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-    program = rounding._put.lower(*map(jax.ShapeDtypeStruct, shapes, dtypes), (whole, whole))
+    program = rounding._in_place(whole, whole).lower(*map(jax.ShapeDtypeStruct, shapes, dtypes))
     assert program.compile().memory_analysis().temp_size_in_bytes < 4096 * 1024 // 4
 
 

@@ -1,13 +1,12 @@
 """Rounds weights to FP8, always with JAX, since NumPy takes many times as long. Each row is
 rounded on its own, and needs no calibration data."""
 
-from functools import partial
+from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int32
 
 from jaxmind.layers.formats.fp8.device import Fp8Weight
@@ -29,7 +28,7 @@ def write_rows(
 ) -> None:
     """The weight keeps its groups, so that the compiled programs still fit it."""
     values, scales = weight.values.get_value(), weight.scales.get_value()
-    values, scales = _put(values, scales, indexes, rows, (values.sharding, scales.sharding))
+    values, scales = _in_place(values.sharding, scales.sharding)(values, scales, indexes, rows)
     weight.values.set_value(values)
     weight.scales.set_value(scales)
 
@@ -39,12 +38,15 @@ def _round(rows: Array) -> tuple[Array, Array]:
     return quantize_rows(rows, 1)
 
 
-@partial(jax.jit, static_argnums=4, donate_argnums=(0, 1))
-def _put(
-    values: Array, scales: Array, indexes: Array, rows: Array, shardings: Any
-) -> tuple[Array, Array]:
+@cache
+def _in_place(*shardings: Any) -> Any:
+    """Left to infer the results' shardings, JAX may rename them, and compile a second time."""
+    return jax.jit(_put, out_shardings=shardings, donate_argnums=(0, 1))
+
+
+def _put(values: Array, scales: Array, indexes: Array, rows: Array) -> tuple[Array, Array]:
     new_values, new_scales = quantize_rows(rows, len(scales))
     # Bytes are scattered in place. For FP8, XLA would first widen the whole matrix.
     bits = values.view(jnp.uint8).at[indexes].set(new_values.view(jnp.uint8), unique_indices=True)
     scales = scales.at[:, indexes].set(new_scales, unique_indices=True)
-    return lax.with_sharding_constraint((bits.view(FP8), scales), shardings)
+    return bits.view(FP8), scales
