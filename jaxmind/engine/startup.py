@@ -15,8 +15,9 @@ from jaxmind.engine.weight_source import WeightSource
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.families import read_spec
 from jaxmind.runtime.devices import choose_placements, own_jax_settings
-from jaxmind.runtime.memory import check_weights_fit, explain_exhaustion
+from jaxmind.runtime.memory import check_weights_fit, explain_exhaustion, foresee_workspace
 from jaxmind.runtime.runner import Runner
+from jaxmind.runtime.workspace import Workspace
 from jaxmind.validation import check_int
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,8 @@ def start_engine(
 ) -> tuple[InputProcessor, EngineClient]:
     spec = replace(read_spec(hf_config), logn=config.use_logn_attn)
     placements = choose_placements(config, hf_config, spec)
-    check_weights_fit(declared_decoder(spec, placements[0]), len(placements))
+    declared = declared_decoder(spec, placements[0])
+    check_weights_fit(declared, len(placements))
     for layer in config.hidden_layers:
         check_int("hidden_layers", layer, -len(spec.layers) - 1, len(spec.layers))
     if config.quant_policy == 4:
@@ -36,13 +38,15 @@ def start_engine(
 
     knob = config.pool_sized_by
     remedy = config.with_aliases(f"free some, raise tensor_parallel_size, or adjust {knob}")
-    # Importing transformers takes as long as loading a small model does.
+    # Importing transformers takes as long as loading a small model does, and so does measuring.
     with (
         explain_exhaustion("the model with its KV pool", remedy),
-        ThreadPoolExecutor(1) as background,
+        ThreadPoolExecutor(2) as background,
     ):
         loading = background.submit(weights.tokenizer, spec)
-        runners = [_start_runner(model, config) for model in weights.models(spec, placements)]
+        measuring = background.submit(foresee_workspace, declared, config)
+        models = weights.models(spec, placements)
+        runners = [_start_runner(model, config, measuring.result()) for model in models]
         tokenizer = loading.result()
     if tokenizer and tokenizer.eos_id is not None:
         eos_ids.add(tokenizer.eos_id)
@@ -53,11 +57,11 @@ def start_engine(
     return inputs, EngineClient([EngineCore(runner, config) for runner in runners])
 
 
-def _start_runner(model: Decoder, config: EngineConfig) -> Runner:
+def _start_runner(model: Decoder, config: EngineConfig, workspace: Workspace | None) -> Runner:
     for reason, count in model.layers_without_kernels().items():
         logger.warning("Using slow XLA code in %d of the layers: %s", count, reason)
     with own_jax_settings(model.placement):
-        return Runner(model, config)
+        return Runner(model, config, workspace)
 
 
 def _eos_ids(config: dict[str, Any]) -> Iterator[int]:

@@ -29,8 +29,11 @@ class LengthLimit(NamedTuple):
 def length_limit(spec: ModelSpec, config: EngineConfig) -> LengthLimit:
     setting = config.with_aliases("max_model_len")
     limit = LengthLimit(config.max_model_len or spec.max_len, setting, setting, setting)
-    if config.allow_long_max_model_len:
-        return limit
-    return limit.capped(
-        spec.max_len, "the model's context", config.with_aliases("allow_long_max_model_len")
-    )
+    remedy = config.with_aliases("allow_long_max_model_len")
+    return limit.capped(longest_context(spec, config), "the model's context", remedy)
+
+
+def longest_context(spec: ModelSpec, config: EngineConfig) -> int:
+    """The length limit before the KV pool caps it."""
+    asked = config.max_model_len or spec.max_len
+    return asked if config.allow_long_max_model_len else min(asked, spec.max_len)

@@ -31,6 +31,8 @@ from jaxmind.runtime.devices import own_jax_settings
 
 logger = logging.getLogger(__name__)
 
+_LARGEST_PIECE = 2**26  # Elements. A few pieces must fit in any engine's workspace.
+
 
 class _Route(NamedTuple):
     """Row `sources[i]` of a tensor belongs in row `targets[i]` of its parameter."""
@@ -47,7 +49,8 @@ class WeightWriter:
         self._layouts = ShardLayouts(first)
         self._routes: dict[object, list[_Route]] = {}
         # A piece takes memory on both sides of the copy, so half a layer's size costs one layer.
-        self._piece_size = sum(x.size for x in jax.tree.leaves(first.blocks[0])) // 2
+        half_a_layer = sum(x.size for x in jax.tree.leaves(first.blocks[0])) // 2
+        self._piece_size = min(half_a_layer, _LARGEST_PIECE)
         self._unawaited = 0
         self.writes = 0
 

@@ -6,14 +6,21 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import shard_bytes
 from jaxmind.models.decoder import Decoder
-from jaxmind.runtime.devices import MAX_FRACTION, allocator_bytes, allocator_fraction
+from jaxmind.runtime.devices import (
+    MAX_FRACTION,
+    allocator_bytes,
+    allocator_fraction,
+    own_jax_settings,
+)
+from jaxmind.runtime.length_limit import longest_context
+from jaxmind.runtime.workspace import Workspace, measure_workspace
 from jaxmind.scheduling.limits import Limits, capacity
 from jaxmind.validation import check_int
 
@@ -26,6 +33,8 @@ _CPU_IDLE_SESSIONS = 32
 # Compiled programs depend on the pool's shape. Coarse steps keep it the same from run to run,
 # and so keep the compilation cache warm.
 _POOL_STEP_BYTES = _GIB // 4
+# Loading leaves less than this. Larger gaps come from a caller's arrays, and the pool can use them.
+_MOST_IN_GAPS = 2 * _GIB
 
 
 def check_weights_fit(model: Decoder, replicas: int) -> None:
@@ -49,18 +58,28 @@ def explain_exhaustion(what: str, remedy: str) -> Iterator[None]:
         raise MemoryError(f"{what} does not fit in device memory: {remedy} ({cause})") from error
 
 
-def count_pages(model: Decoder, config: EngineConfig, max_len: int) -> int:
+def foresee_workspace(declared: Decoder, config: EngineConfig) -> Workspace | None:
+    """For `count_pages`, from a model that has no weights yet, so that it can be measured while
+    they load. None where it may not be needed."""
+    is_given = config.num_kvcache_blocks or config.kv_cache_memory_bytes
+    if declared.placement.platform == "cpu" or is_given:
+        return None
+    with own_jax_settings(declared.placement):
+        return _measure(declared, config, longest_context(declared.spec, config))
+
+
+def count_pages(
+    model: Decoder, config: EngineConfig, max_len: int, foreseen: Workspace | None = None
+) -> int:
     """Usable pages, counted across all layers. The pool holds one more, for padding."""
-    page_size, asked = config.kvcache_block_size, config.num_kvcache_blocks
-    caches = model.abstract_caches(page_size * len(model.spec.cache_groups.windows))
-    page_bytes = sum(map(shard_bytes, jax.tree.leaves(caches)))
+    page_bytes, asked = _page_bytes(model, config), config.num_kvcache_blocks
     if budget := config.kv_cache_memory_bytes:
         check_int("kv_cache_memory_bytes", budget, 2 * page_bytes)
         asked = budget // page_bytes - 1
     if model.placement.platform == "cpu":
         room, useful = _cpu_budget(model, config, max_len, page_bytes)
     else:
-        room, useful = _device_budget(model, config, max_len, page_bytes, asked)
+        room, useful = _device_budget(model, config, max_len, asked, foreseen)
 
     fitting = room // page_bytes - 1
     if fitting < (asked or 1):
@@ -75,18 +94,6 @@ def count_pages(model: Decoder, config: EngineConfig, max_len: int) -> int:
             )
         )
     return asked or min(useful, fitting)
-
-
-def workspace_bytes(model: Decoder, config: EngineConfig, max_len: int) -> int:
-    """An upper bound on what one device needs besides weights and pool."""
-    spec, layers = model.spec, model.workspace()
-    hidden_states = 6 + 3 * len(config.hidden_layers)
-    values_per_token = hidden_states * spec.hidden + layers.values_per_token
-    per_token = values_per_token * model.placement.dtype.itemsize
-    # The sampler's copies of the logits, and the slot's history and constraints, in 32 bits.
-    per_slot = 4 * (6 * spec.vocab + 6 * max_len + 2**14)
-    fixed = layers.scratch_bytes + _GIB // 2
-    return config.max_num_batched_tokens * per_token + config.slots * per_slot + fixed
 
 
 class _Budget(NamedTuple):
@@ -108,12 +115,25 @@ def _cpu_budget(model: Decoder, config: EngineConfig, max_len: int, page_bytes: 
 
 
 def _device_budget(
-    model: Decoder, config: EngineConfig, max_len: int, page_bytes: int, asked_pages: int | None
+    model: Decoder,
+    config: EngineConfig,
+    max_len: int,
+    asked_pages: int | None,
+    foreseen: Workspace | None,
 ) -> _Budget:
+    page_bytes = _page_bytes(model, config)
     allowed, free = _device_bytes(model, config)
+    if asked_pages and not 0.5 * allowed < (asked_pages + 1) * page_bytes <= allowed:
+        # Measuring takes seconds. This pool either leaves half the room, or cannot fit at all.
+        return _Budget(allowed, asked_pages)
+
+    # A checkpoint may hold its layers in other formats than its config declares.
+    workspace = (
+        foreseen if foreseen and foreseen.is_for(model) else _measure(model, config, max_len)
+    )
 
     def room_with(context: int) -> int:
-        return allowed - workspace_bytes(model, config, context)
+        return allowed - workspace.bytes_with(context)
 
     def reaches_pool_capacity(context: int) -> bool:
         pages = asked_pages or max(room_with(context), 0) // page_bytes
@@ -135,6 +155,19 @@ def _device_budget(
     if room > 4 * _POOL_STEP_BYTES:
         room -= room % _POOL_STEP_BYTES
     return _Budget(room, useful)
+
+
+def _measure(model: Decoder, config: EngineConfig, max_len: int) -> Workspace:
+    """With no more context than a pool could hold, since the sampler may copy the history."""
+    whole = min(stats["bytes_limit"] for stats in _memory_stats(model))
+    longest = _capacity(model, config, max(1, whole // _page_bytes(model, config)))
+    # A power of two keeps the measured programs the same from run to run.
+    return measure_workspace(model, config, min(max_len, 1 << longest.bit_length()))
+
+
+def _page_bytes(model: Decoder, config: EngineConfig) -> int:
+    cells = config.kvcache_block_size * len(model.spec.cache_groups.windows)
+    return sum(map(shard_bytes, jax.tree.leaves(model.abstract_caches(cells))))
 
 
 def _capacity(model: Decoder, config: EngineConfig, pages: int) -> int:
@@ -168,11 +201,7 @@ def _device_bytes(model: Decoder, config: EngineConfig) -> tuple[int, int]:
             config.gpu_memory_utilization,
         )
     jax.block_until_ready(model)
-    stats = [device.memory_stats() for device in model.placement.mesh.devices.flat]
-    if not all(s and s.get("bytes_limit") for s in stats):
-        raise ValueError(
-            "JAX's allocator reports no memory limit: unset XLA_PYTHON_CLIENT_ALLOCATOR"
-        )
+    stats = _memory_stats(model)
 
     def left_of(fraction: float) -> int:
         """What is unused of this fraction of a device's whole memory."""
@@ -181,4 +210,27 @@ def _device_bytes(model: Decoder, config: EngineConfig) -> tuple[int, int]:
             for s in stats
         )
 
-    return left_of(min(wanted, granted)), left_of(1)
+    allowed, arrays = left_of(min(wanted, granted)), len(model.spec.cache_groups.arrays)
+    gaps = max(_bytes_in_gaps(s, allowed // arrays) for s in stats) if platform == "gpu" else 0
+    return min(allowed, left_of(granted) - gaps), left_of(1)
+
+
+def _bytes_in_gaps(stats: dict[str, Any], array_bytes: int) -> int:
+    """The memory that is unused, but in pieces too small for the pool's arrays."""
+    if not (reserved := stats.get("pool_bytes")):
+        return 0
+    largest = stats.get("largest_free_block_bytes")
+    gaps = min(reserved - stats["bytes_in_use"] - largest, _MOST_IN_GAPS) if largest else 0
+    # An allocator that grows doubles its memory with each region. No array spans two of them.
+    while reserved < 0.99 * allocator_bytes(stats, "gpu"):
+        reserved, gaps = 2 * reserved, gaps + array_bytes
+    return gaps
+
+
+def _memory_stats(model: Decoder) -> list[dict[str, Any]]:
+    stats = [device.memory_stats() for device in model.placement.mesh.devices.flat]
+    if not all(s and s.get("bytes_limit") for s in stats):
+        raise ValueError(
+            "JAX's allocator reports no memory limit: unset XLA_PYTHON_CLIENT_ALLOCATOR"
+        )
+    return stats

@@ -20,6 +20,7 @@ from jaxmind.runtime.programs import Key, Programs, top_width
 from jaxmind.runtime.prompt_outputs import PromptOutputs
 from jaxmind.runtime.slot_state import pack_admissions, page_entries, token_entries
 from jaxmind.runtime.steps import InputEmbeds, Samples
+from jaxmind.runtime.workspace import Workspace
 from jaxmind.sampling.logprobs import Logprobs
 from jaxmind.sampling.sampler import FAILED
 from jaxmind.scheduling.limits import Limits, capacity
@@ -74,14 +75,14 @@ class Runner:
     """The thread that calls `execute`, `sample` and `read` must allow transfers to and from the
     host."""
 
-    def __init__(self, model: Decoder, config: EngineConfig) -> None:
+    def __init__(self, model: Decoder, config: EngineConfig, workspace: Workspace | None) -> None:
         self.model, self.placement = model, model.placement
         limit, windows = length_limit(model.spec, config), model.spec.cache_groups.windows
         defaults, burst = platform_defaults(self.placement.platform), config.decode_burst
         self.limits = Limits(
             tokens=config.max_num_batched_tokens,
             slots=config.slots,
-            pages=count_pages(model, config, limit.tokens) * len(windows),
+            pages=count_pages(model, config, limit.tokens, workspace) * len(windows),
             page_size=config.kvcache_block_size,
             prefix_caching=config.enable_prefix_caching,
             bursts=((sys.maxsize, burst),) if burst else defaults.bursts,

@@ -13,22 +13,45 @@ from jaxmind.layers.sharding import TP, Placement
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime import devices
 from jaxmind.runtime.memory import count_pages
+from jaxmind.runtime.workspace import Workspace
 from tests.support.checkpoints import shipped_spec
 
 GIB = 2**30
 CARD, WEIGHTS = 80 * GIB, 16 * GIB
 PAGE = 256 * 36 * 2 * 8 * 128 * 2  # Tokens, layers, K and V, heads, their size, bfloat16.
+WORKSPACE = Workspace(fixed_bytes=3 * GIB, bytes_per_position=512 * 4)
 
 
 @pytest.fixture
-def pool_bytes(monkeypatch):
+def measured(monkeypatch):
+    """The contexts at which the workspace has been measured."""
+    contexts = []
+
+    def measure(_model, _config, max_len):
+        contexts.append(max_len)
+        return WORKSPACE
+
+    monkeypatch.setattr("jaxmind.runtime.memory.measure_workspace", measure)
+    return contexts
+
+
+@pytest.fixture
+def pool_bytes(monkeypatch, measured):
     """Of Qwen3-8B, on each of the cards, when JAX was granted a share of them."""
     spec = shipped_spec("8b")
     monkeypatch.setattr(os, "environ", {})
 
-    def size(granted=0.95, in_use=(WEIGHTS,), reports=True, platform="gpu", limit=None, **settings):
+    def size(
+        granted=0.95,
+        in_use=(WEIGHTS,),
+        reports=True,
+        platform="gpu",
+        limit=None,
+        more=None,
+        **settings,
+    ):
         limit = limit or int(granted * CARD)
-        stats = [{"bytes_limit": limit, "bytes_in_use": used} for used in in_use]
+        stats = [{"bytes_limit": limit, "bytes_in_use": used} | (more or {}) for used in in_use]
         monkeypatch.setattr(devices, "_started_with", granted)
         cpus = jax.devices()[: len(in_use)]
         model = Decoder(spec, Placement(Mesh(np.array(cpus), (TP,)), jnp.dtype("bfloat16"), "xla"))
@@ -44,8 +67,7 @@ def pool_bytes(monkeypatch):
 @pytest.mark.parametrize(("asked", "share"), [(0.5, 0.5), (0.9, 0.9), (1, 0.95)])
 def test_the_pool_fills_its_share_but_for_a_steps_temporaries(pool_bytes, caplog, asked, share):
     spare = share * CARD - WEIGHTS - pool_bytes(gpu_memory_utilization=asked)
-    gate_and_up = 16384 * 2 * 12288 * 2
-    assert gate_and_up < spare < 0.07 * CARD  # As the test on a real GPU allows.
+    assert 0 <= spare - WORKSPACE.bytes_with(4096) < GIB // 4 + PAGE
     assert not caplog.text
 
 
@@ -87,6 +109,29 @@ def test_a_context_that_the_pool_cannot_hold_takes_no_room_from_it(pool_bytes):
     assert 0 <= pool_bytes(**crowded, max_model_len=tokens) - pool <= GIB // 4
 
 
+def test_gaps_between_arrays_are_no_room(pool_bytes):
+    def lost(granted, reserved, gaps):
+        more = {"pool_bytes": reserved, "largest_free_block_bytes": reserved - WEIGHTS - gaps}
+        return (pool_bytes(granted) - pool_bytes(granted, more=more)) / GIB
+
+    assert lost(0.9, 72 * GIB, 0) == 0
+    assert lost(0.9, 72 * GIB, GIB) == pytest.approx(1, abs=0.05)
+    assert lost(0.95, 76 * GIB, GIB) == 0  # JAX's share has room for them beside the engine's.
+    # From 32 GiB the allocator grows twice, and each of the 36 layers has 1.5 GiB of pool.
+    assert lost(0.9, 32 * GIB, 0) == pytest.approx(3, abs=0.3)
+
+
+def test_stray_arrays_do_not_change_what_is_measured(pool_bytes, measured):
+    for mib in (0, 100):
+        pool_bytes(in_use=(62 * GIB + mib * 2**20,), max_model_len=2**22)
+    assert measured == [2**20, 2**20]
+
+
+def test_a_small_pool_of_a_given_size_needs_no_measuring(pool_bytes, measured):
+    assert pool_bytes(num_kvcache_blocks=99) == 100 * PAGE
+    assert not measured
+
+
 def test_a_few_stray_arrays_seldom_change_the_pools_shape(pool_bytes):
     assert len({pool_bytes(in_use=(WEIGHTS + mib * 2**20,)) for mib in (0, 50, 100, 150, 200)}) <= 2
 
@@ -97,6 +142,7 @@ def test_a_few_stray_arrays_seldom_change_the_pools_shape(pool_bytes):
         ({"in_use": (71 * GIB,)}, "no room for even one KV page"),
         ({"num_kvcache_blocks": 2000}, "no room for num_kvcache_blocks=2000"),
         ({"kv_cache_memory_bytes": 60 * GIB}, "no room for kv_cache_memory_bytes"),
+        ({"kv_cache_memory_bytes": 55 * GIB}, "no room for kv_cache_memory_bytes"),
         ({"reports": None}, "unset XLA_PYTHON_CLIENT_ALLOCATOR"),
     ],
 )
