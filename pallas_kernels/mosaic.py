@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -23,6 +24,12 @@ def options(**others: bool) -> Any:
     # The default, warpgroup semantics lower slowly, and find no layout for copies of single rows.
     lanes = plgpu.LoweringSemantics.Lane
     return plgpu.CompilerParams(approx_math=True, lowering_semantics=lanes, **others)
+
+
+def multiprocessors() -> int:
+    """How many this machine's GPU has. Without one, a kernel is lowered for an H100 SXM."""
+    device = jax.local_devices()[0]
+    return int(device.core_count) if device.platform == "gpu" else 132
 
 
 def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
@@ -66,10 +73,15 @@ def rows_in_warps(rows: int, *, lanes: int, run: int) -> Any:
     needs no shared memory. Where rows run out, threads repeat each other's work."""
     per_warp = math.gcd(rows, 32 // lanes)
     warps = math.gcd(rows // per_warp, 4)
+
+    def repeated(times: int) -> list[Any]:
+        # Given a Replicated(1), Mosaic GPU would sum a column over only two of the four warps.
+        return [plgpu.Replicated(times)] if times > 1 else []
+
     tiled = canonical_layout(
         plgpu.Tiling(((warps * per_warp, lanes * run), (per_warp, lanes * run), (run,))),
-        warp_dims=(-5, plgpu.Replicated(4 // warps)),
-        lane_dims=(plgpu.Replicated(32 // lanes // per_warp), -3, -2),
+        warp_dims=(-5, *repeated(4 // warps)),
+        lane_dims=(*repeated(32 // lanes // per_warp), -3, -2),
         vector_dim=-1,
     )
     return plgpu.Layout.TILED(tiled.tiling, tiled.warp_dims, tiled.lane_dims, tiled.vector_dim)

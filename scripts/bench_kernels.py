@@ -17,9 +17,10 @@ from jax import lax
 
 from jaxmind.jobs.roofline import measure_ceilings
 from pallas_kernels.backends import Backend
-from pallas_kernels.grouped_matmul import grouped_matmul, plan_groups
+from pallas_kernels.grouped_matmul import grouped_matmul
 from pallas_kernels.int4_matmul import Int4Weights, codes_dtype, int4_matmul
 from pallas_kernels.paged_attention import cache_shapes, paged_attention, plan_decode, plan_ragged
+from pallas_kernels.routing import combine, dispatch
 
 LAYER = ((6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288))
 LAYERS = 8  # This many layers' weights do not fit in the L2 cache.
@@ -126,28 +127,30 @@ def report_matmuls(backends: list[Backend]) -> None:
 
 
 def report_experts(backends: list[Backend]) -> None:
-    """Time Qwen3-30B-A3B's experts, including the sorting and gathering around the two matmuls."""
+    """Time Qwen3-30B-A3B's experts, from the router's logits to the sum with the residual."""
     experts, chosen, hidden, width = 128, 8, 2048, 768
-    weights = [random((experts, 2, width, hidden)), random((experts, 1, hidden, width))]
+    shapes = (experts, 2, width, hidden), (experts, 1, hidden, width)
+    weights = [random(shape) / 2**12 for shape in shapes]  # Small, so that no layer overflows.
 
-    def layers(backend: Backend, x: jax.Array, choices: jax.Array, weights: Any) -> jax.Array:
+    def layers(backend: Backend, x: jax.Array, logits: jax.Array, weights: Any) -> jax.Array:
         for layer in range(LAYERS):
-            x = once(backend, x, (choices + chosen * layer) % experts, weights)
+            x = once(backend, x, jnp.roll(logits, chosen * layer, axis=1), weights)
         return x
 
     @partial(jax.jit, static_argnums=0)
-    def once(backend: Backend, x: jax.Array, choices: jax.Array, weights: Any) -> jax.Array:
-        groups = plan_groups(choices, experts, backend)
-        y = x[groups.token]
+    def once(backend: Backend, x: jax.Array, logits: jax.Array, weights: Any) -> jax.Array:
+        live = jnp.ones(len(x), bool)
+        y, routes = dispatch(x, logits, live, top_k=chosen, normalised=True, backend=backend)
         for stack in weights:
-            y = grouped_matmul(y, stack, groups.expert, backend=backend)
-        return x + y.reshape(-1, hidden)[groups.row].sum(axis=1) / 2**16
+            y = grouped_matmul(y, stack, routes.expert, backend=backend)
+        return combine(y, routes, x, backend=backend)
 
-    for rows in (1, 256, 8192):
-        choices = np.random.default_rng(0).random((rows, experts)).argsort()[:, :chosen]
+    for rows in (1, 8, 64, 256, 8192):
+        logits = np.random.default_rng(0).random((rows, experts), np.float32)
+        choices = logits.argsort()[:, -chosen:]
         read, size = len(np.unique(choices)), 3 * width * hidden
         for backend in backends:
-            operands = random((rows, hidden)), jnp.asarray(choices), weights
+            operands = random((rows, hidden)), jnp.asarray(logits), weights
             took = micros_per_layer(5, compile_repeats(5, partial(layers, backend), *operands))
             print(
                 f"A layer's experts, {backend}, {rows} rows: {took:.0f} us, "

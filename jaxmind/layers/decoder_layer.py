@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Self
 
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxmind.layers.cache_spec import CacheSpec
 from jaxmind.layers.norm import RMSNorm
@@ -70,15 +70,20 @@ class DecoderLayer(nnx.Module):
         return getattr(self, self.spec.mlp.path)
 
     def __call__(
-        self, x: Float[Array, "tokens hidden"], cache: Any, metadata: Any
+        self,
+        x: Float[Array, "tokens hidden"],
+        cache: Any,
+        metadata: Any,
+        live: Bool[Array, " tokens"] | None = None,
     ) -> tuple[Float[Array, "tokens hidden"], Any]:
         mixer, mlp = self.mixer, self.feed_forward
         if not self.spec.post_norms:  # A sublayer's last matmul can then add the residual.
             x, cache = mixer(self.attention_norm(x), cache, metadata, residual=x)
-            return mlp(self.mlp_norm(x), residual=x), cache
+            return mlp(self.mlp_norm(x), residual=x, live=live), cache
         y, cache = mixer(self.attention_norm(x), cache, metadata, residual=None)
         x += self.attention_post_norm(y).value()
-        return x + self.mlp_post_norm(mlp(self.mlp_norm(x), residual=None)).value(), cache
+        y = mlp(self.mlp_norm(x), residual=None, live=live)
+        return x + self.mlp_post_norm(y).value(), cache
 
     def shard_layouts(self) -> dict[str, ShardLayout]:
         parts = {self.spec.mixer.path: self.mixer, self.spec.mlp.path: self.feed_forward}

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Bool, Float
 
 from jaxmind.layers.formats.base import DeviceWeight, MatrixSpec
 from jaxmind.layers.formats.dense import DenseWeight
@@ -17,7 +17,8 @@ from jaxmind.layers.rules import Rule, Rules, linear_rules, nested, stack_rows
 from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.layers.sharding import partition
 from jaxmind.layers.sublayer import MLP, BuildContext, MLPSpec, Workspace
-from pallas_kernels.grouped_matmul import plan_groups
+from pallas_kernels import routing
+from pallas_kernels.grouped_matmul import MOST_ROWS
 
 
 @dataclass(frozen=True)
@@ -73,22 +74,24 @@ class Experts(MLP):
         self.shared = spec.shared.build(context) if spec.shared else None
         self.shared_gate = Linear(placement, experts=1, hidden=hidden) if spec.shared else None
 
-    def __call__(self, x: Normed, residual: Array | None) -> Float[Array, "tokens hidden"]:
+    def __call__(
+        self, x: Normed, residual: Array | None, live: Bool[Array, " tokens"] | None = None
+    ) -> Float[Array, "tokens hidden"]:
         rows, logits = x.value(), self.router(x, jnp.float32)
-        best, chosen = jax.lax.top_k(logits, self.spec.top_k)
-        total = jax.nn.logsumexp(best if self.spec.normalised else logits, axis=1, keepdims=True)
         gate_up, gate_up_partitions = self.gate_up.operands()
         down, down_partitions = self.down.operands()
-        whole = partition()
+        whole, live = partition(), jnp.ones(len(rows), bool) if live is None else live
+        # With no all-reduce to wait for, the kernel that sums the experts can add the residual.
+        early, late = (residual, None) if self.placement.tp == 1 else (None, residual)
         by_device = self.placement.on_each_device(
             self._mix_locally,
-            (whole, whole, whole, gate_up_partitions, down_partitions),
+            (whole, whole, whole, whole, gate_up_partitions, down_partitions),
             partition("mlp"),
-        )(rows, chosen, jnp.exp(best - total), gate_up, down)
+        )(rows, logits, live, early, gate_up, down)
         y = by_device.sum(axis=0)  # The all-reduce.
         if self.shared is not None and self.shared_gate is not None:
             y += jax.nn.sigmoid(self.shared_gate(rows)) * self.shared(x, None)
-        return y if residual is None else residual + y
+        return y if late is None else late + y
 
     def shard_layouts(self) -> dict[str, ShardLayout]:
         spec, shared = self.spec, self.shared.shard_layouts() if self.shared else {}
@@ -96,26 +99,36 @@ class Experts(MLP):
         return {"gate_up": gate_up} | {f"shared.{path}": x for path, x in shared.items()}
 
     def workspace(self) -> Workspace:
-        routing = 8 * self.spec.count
-        routed = self.spec.top_k * 3 * (self.hidden + self.width // self.placement.tp)
-        scratch = self.gate_up.scratch_bytes + self.down.scratch_bytes
+        """Each choice has a row before a matmul and one after it, and so has a tile's padding."""
+        spec, placement, weights = self.spec, self.placement, (self.gate_up, self.down)
+        row = self.hidden + self.width // placement.tp
+        if any(weight.kernel.backend == "xla" for weight in weights):
+            row *= 3
+        elif not all(isinstance(weight, DenseWeight) for weight in weights):
+            row += row // 2  # A quantized format may make a smaller copy of its inputs.
+        padding = 0 if placement.backend == "xla" else spec.count * MOST_ROWS
+        scratch = padding * row * placement.dtype.itemsize
+        scratch += sum(weight.scratch_bytes for weight in weights)
         shared = self.shared.workspace() if self.shared else Workspace(0, 0)
-        return Workspace(routing + routed + shared.values_per_token, scratch + shared.scratch_bytes)
+        per_token = 8 * spec.count + spec.top_k * row + shared.values_per_token
+        return Workspace(per_token, scratch + shared.scratch_bytes)
 
     def _mix_locally(
         self,
         x: Float[Array, "tokens hidden"],
-        chosen: Int32[Array, "tokens top_k"],
-        routing_weights: Float[Array, "tokens top_k"],
+        logits: Float[Array, "tokens experts"],
+        live: Bool[Array, " tokens"],
+        residual: Float[Array, "tokens hidden"] | None,
         gate_up: Any,
         down: Any,
     ) -> Float[Array, "1 tokens hidden"]:
-        groups = plan_groups(chosen, self.spec.count, self.placement.backend)
-        y = x.at[groups.token].get(mode="promise_in_bounds")
-        y = self.gate_up.grouped_matmul(y, gate_up, groups.expert)
-        y = self.down.grouped_matmul(y, down, groups.expert)
-        y = y.reshape(-1, self.hidden).at[groups.row].get(mode="promise_in_bounds")
-        return (y * routing_weights[..., None]).sum(axis=1).astype(x.dtype)[None]
+        spec, backend = self.spec, self.placement.backend
+        y, routes = routing.dispatch(
+            x, logits, live, top_k=spec.top_k, normalised=spec.normalised, backend=backend
+        )
+        y = self.gate_up.grouped_matmul(y, gate_up, routes.expert)
+        y = self.down.grouped_matmul(y, down, routes.expert)
+        return routing.combine(y, routes, residual, backend=backend)[None]
 
 
 def _merge_first_axes(tensor: Any) -> Any:

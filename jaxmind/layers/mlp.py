@@ -47,7 +47,9 @@ class GatedMLP(MLP):
         self.gate_up = Linear(placement, mlp=2 * self.width, hidden=hidden, bias=spec.bias)
         self.down = Linear(placement, hidden=hidden, mlp=self.width, bias=spec.bias)
 
-    def __call__(self, x: Normed, residual: Array | None) -> Float[Array, "tokens hidden"]:
+    def __call__(
+        self, x: Normed, residual: Array | None, live: Array | None = None
+    ) -> Float[Array, "tokens hidden"]:
         return self.down(self.gate_up(x, gate=self.spec.gate), residual=residual)
 
     def shard_layouts(self) -> dict[str, ShardLayout]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxmind.layers.batch import BatchPlanner
 from jaxmind.layers.cache_spec import CacheSpec
@@ -65,8 +65,11 @@ class Mixer(Sublayer):
 
 class MLP(Sublayer):
     @abstractmethod
-    def __call__(self, x: Normed, residual: Array | None) -> Float[Array, "tokens hidden"]:
-        """Returns the output, with any `residual` added."""
+    def __call__(
+        self, x: Normed, residual: Array | None, live: Bool[Array, " tokens"] | None = None
+    ) -> Float[Array, "tokens hidden"]:
+        """Returns the output, with any `residual` added. Tokens that are not `live` are padding,
+        which a layer may skip if it leaves their outputs finite."""
 
 
 @dataclass(frozen=True)

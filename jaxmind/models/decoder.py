@@ -51,11 +51,12 @@ class Decoder(nnx.Module):
         if input_embeds is not None:
             x = jnp.where(tokens[:, None] == EMBEDDED, input_embeds, x)
         hidden, caches, remat = [], list(caches), isinstance(batch, DenseBatch)
+        live = None if isinstance(batch, DenseBatch) else batch.live
         # Unrolled, because scanning over the caches would copy them.
         indexes = self.spec.cache_groups.indexes
         for layer, metadata, (_, array) in zip(self.blocks, plans, indexes, strict=True):
             hidden.append(x)
-            x, caches[array] = _run_layer(layer, x, caches[array], metadata, remat=remat)
+            x, caches[array] = _run_layer(layer, x, caches[array], metadata, live, remat=remat)
         return [*hidden, self.norm(x).value()], caches
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
@@ -124,9 +125,9 @@ class Decoder(nnx.Module):
 
 @partial(jax.jit, static_argnames="remat")
 def _run_layer(
-    layer: DecoderLayer, x: Array, cache: Any, metadata: Any, *, remat: bool
+    layer: DecoderLayer, x: Array, cache: Any, metadata: Any, live: Array | None, *, remat: bool
 ) -> tuple[Array, Any]:
     """Jitted, so that layers that are alike are traced and lowered once. With `remat`, a gradient
     keeps only the layer's input."""
     run = jax.checkpoint(DecoderLayer.__call__) if remat else DecoderLayer.__call__
-    return run(layer, x, cache, metadata)
+    return run(layer, x, cache, metadata, live)

@@ -6,9 +6,19 @@ import chex
 from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backends import Backend
-from pallas_kernels.grouped_matmul.groups import PANEL, Groups, plan_groups
+from pallas_kernels.fp8_matmul.weights import BLOCK, FP8, Fp8Weights
+from pallas_kernels.grouped_matmul.groups import MOST_ROWS, PANEL, Groups, plan_groups, tile_shape
 
-__all__ = ["PANEL", "Groups", "grouped_matmul", "kernels_take", "plan_groups"]
+__all__ = [
+    "MOST_ROWS",
+    "PANEL",
+    "Groups",
+    "fp8_grouped_matmul",
+    "grouped_matmul",
+    "kernels_take",
+    "plan_groups",
+    "tile_shape",
+]
 
 
 def grouped_matmul(
@@ -21,6 +31,7 @@ def grouped_matmul(
     """Each tile times its expert's weights. Two parts are a SiLU gate and what it gates.
 
     A tile whose expert is past the last is spare: it reads no weights, and its result is undefined.
+    Spare tiles must come last.
     """
     _, parts, outputs, inputs = weights.shape
     chex.assert_shape(x, (len(expert), None, inputs))
@@ -30,6 +41,30 @@ def grouped_matmul(
     return importlib.import_module(f"{__name__}.{backend}").grouped_matmul(x, weights, expert)
 
 
-def kernels_take(rows: int, inputs: int) -> bool:
-    """Whether an expert's weights, of all parts together, have a shape that the kernels take."""
-    return rows % (2 * PANEL) == inputs % PANEL == 0
+def fp8_grouped_matmul(
+    x: Float[Array, "tiles size inputs"],
+    weights: Fp8Weights,
+    expert: Int32[Array, " tiles"],
+    *,
+    experts: int,
+    parts: int,
+    backend: Backend = "xla",
+) -> Float[Array, "tiles size outputs"]:
+    """The same on FP8 weights, whose experts and parts lie one below another. Hopper's kernel
+    rounds the activations to FP8 too, in the weights' groups. The others dequantize the weights."""
+    rows, inputs = weights.shape
+    chex.assert_shape(x, (len(expert), None, inputs))
+    chex.assert_shape(weights.scales, (None, rows))
+    chex.assert_is_divisible(rows, experts * parts)
+    chex.assert_is_divisible(inputs, weights.groups)
+    chex.assert_type(weights.values, FP8)
+    backend = backend if kernels_take(rows // experts, inputs, weights.groups) else "xla"
+    values = weights.values.reshape(experts, parts, -1, inputs)
+    module = importlib.import_module(f"{__name__}.{backend}")
+    return module.fp8_grouped_matmul(x, values, weights.scales, expert)
+
+
+def kernels_take(rows: int, inputs: int, groups: int = 1) -> bool:
+    """Whether an expert's weights, of all parts together, have a shape that the kernels take.
+    FP8 weights have so many `groups` of scales."""
+    return rows % (2 * PANEL) == inputs % PANEL == 0 and (groups == 1 or inputs == groups * BLOCK)

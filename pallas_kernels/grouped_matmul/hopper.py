@@ -1,88 +1,236 @@
-"""The grouped matmul for sm_90, in Pallas (Mosaic GPU).
+"""The grouped matmul for sm_90, in Pallas (Mosaic GPU), on 16-bit or FP8 operands.
 
-The weights are wgmma's wide operand, so that a tile can have as few as 8 rows. A warpgroup takes
-one tile and two panels of its expert's outputs: a gate and what it gates, or else two neighbours.
+The weights are wgmma's wide operand, so that a tile can have as few as 8 rows. A job is one tile
+times two bands of its expert's outputs: a gate and what it gates, or else two neighbours.
+
+Thread blocks stay resident and take jobs in turn. In each, the last warpgroup fetches operands into
+a ring of stages, and runs ahead into the next job. Each of the others multiplies one panel of both
+bands.
 """
 
+import math
+from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from pallas_kernels import mosaic
+from pallas_kernels.fp8_matmul.weights import BLOCK
 from pallas_kernels.gates import apply_gate
 from pallas_kernels.grouped_matmul.groups import PANEL
-from pallas_kernels.mosaic import Ref, swizzled
+from pallas_kernels.grouped_matmul.quantize import quantize_tiles
+from pallas_kernels.mosaic import COLUMN, ROW, Ref
 
-_STAGING_BYTES = 100 * 1024  # Lets two thread blocks share a multiprocessor.
+_SHARED_BYTES = 224 * 1024
+_MOST_STAGES = 8
+
+
+class Operands(NamedTuple):
+    """Arrays, their refs, or their stages in shared memory."""
+
+    x: Any  # [tiles, size, inputs]
+    weights: Any  # [experts, parts x outputs, inputs]
+    x_scales: Any = None  # [tiles, groups, size]
+    weight_scales: Any = None  # [groups, experts x parts x outputs]
+
+
+class _Job(NamedTuple):
+    tile: Array
+    expert: Array
+    bands: list[Array]  # Their first rows within the expert's weights.
+    first_step: Array  # Counted through all jobs of the thread block.
 
 
 def grouped_matmul(x: Array, weights: Array, expert: Array) -> Array:
-    (tiles, size, inputs), (_, parts, outputs, _) = x.shape, weights.shape
-    stages = _STAGING_BYTES // ((2 * PANEL + size) * PANEL * x.dtype.itemsize)
+    experts, parts, _, inputs = weights.shape
+    return _launch(Operands(x, weights.reshape(experts, -1, inputs)), expert, parts, x.dtype)
+
+
+def fp8_grouped_matmul(x: Array, values: Array, scales: Array, expert: Array) -> Array:
+    experts, parts, _, inputs = values.shape
+    rounded, x_scales = quantize_tiles(x, expert, experts, len(scales))
+    operands = Operands(rounded, values.reshape(experts, -1, inputs), x_scales, scales)
+    return _launch(operands, expert, parts, x.dtype)
+
+
+def _tune(size: int, rows: int) -> tuple[int, int, int, int]:
+    """The panels in a band, the bytes of each row in a step, the shared memory for a thread block,
+    and the most thread blocks."""
+    if size > 32:
+        return 2 if rows % (4 * PANEL) == 0 else 1, 128, _SHARED_BYTES, mosaic.multiprocessors()
+    return 1, 256, _SHARED_BYTES // 2, 2 * mosaic.multiprocessors()
+
+
+def _launch(operands: Operands, expert: Array, parts: int, dtype: DTypeLike) -> Array:
+    (tiles, size, inputs), rows = operands.x.shape, operands.weights.shape[1]
+    panels, step_bytes, shared_bytes, most_blocks = _tune(size, rows)
+    band, width = panels * PANEL, math.gcd(inputs, step_bytes // operands.x.dtype.itemsize)
+    blocks = min(tiles * rows // (2 * band), most_blocks)
+
+    matrices, tables = [(size, width), (2, band, width)], []
+    if operands.x_scales is not None and len(operands.weight_scales) > 1:
+        tables = [(width // BLOCK, operands.x_scales.shape[2]), (2, width // BLOCK, band)]
+    stage_bytes = operands.x.dtype.itemsize * sum(map(math.prod, matrices))
+    stage_bytes += 4 * sum(map(math.prod, tables))
+    stages = min((shared_bytes - 2 * size * band) // stage_bytes, _MOST_STAGES)
+    ring = [_swizzled((stages, *shape), operands.x.dtype) for shape in matrices]
+    ring += [plgpu.SMEM((stages, *shape), jnp.float32) for shape in tables]
     return plgpu.kernel(
-        partial(_kernel, parts == 2),
-        out_type=jax.ShapeDtypeStruct((tiles, size, outputs), x.dtype),
-        grid=(tiles * parts * outputs // (2 * PANEL),),
+        partial(_kernel, parts == 2, blocks),
+        out_type=jax.ShapeDtypeStruct((tiles, size, rows // parts), dtype),
+        grid=(blocks,),
         grid_names=("block",),
+        num_threads=panels + 1,
+        thread_name="warpgroup",
         scratch_types=[
-            swizzled((stages, size, PANEL), x.dtype),
-            swizzled((stages, 2, PANEL, PANEL), x.dtype),
-            plgpu.Barrier(num_arrivals=3, num_barriers=stages),
+            Operands(*ring),
+            mosaic.swizzled((panels, size, PANEL), dtype),
+            plgpu.Barrier(num_arrivals=6 if tables else 3, num_barriers=stages),
+            plgpu.Barrier(num_arrivals=panels, num_barriers=stages),
         ],
         compiler_params=mosaic.options(unsafe_no_auto_barriers=True),
         kernel_name="grouped_matmul",
-    )(x, weights.reshape(len(weights), -1, inputs), expert)
+    )(operands, expert)
+
+
+def _swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
+    swizzle = min(128, shape[-1] * dtype.itemsize)
+    tiling = plgpu.TilingTransform((8, swizzle // dtype.itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
 
 
 def _kernel(
     gated: bool,
-    x_ref: Ref,
-    weights_ref: Ref,
+    blocks: int,
+    refs: Operands,
     expert_ref: Ref,
     out_ref: Ref,
-    x_smem: Ref,
-    weights_smem: Ref,
-    ready: Ref,
+    ring: Operands,
+    out_smem: Ref,
+    filled: Ref,
+    emptied: Ref,
 ) -> None:
-    (experts, rows, inputs), (stages, size, _) = weights_ref.shape, x_smem.shape
-    steps, blocks = inputs // PANEL, rows // (2 * PANEL)
-    tile, block = mosaic.divide(lax.axis_index("block"), blocks)
-    expert = expert_ref[tile]
-    panels = [
-        pl.ds((i * blocks + block if gated else 2 * block + i) * PANEL, PANEL) for i in (0, 1)
-    ]
+    (tiles, size, inputs), (experts, rows, _) = refs.x.shape, refs.weights.shape
+    stages, _, band, width = ring.weights.shape
+    steps, panels, jobs_in_tile = inputs // width, band // PANEL, rows // (2 * band)
+    warpgroup = lax.axis_index("warpgroup")
+    panel = pl.ds(warpgroup * PANEL, PANEL)
 
-    def fetch(step: Array) -> None:
-        stage, columns = lax.rem(step, stages), pl.ds(step * PANEL, PANEL)
-        copy = partial(plgpu.copy_gmem_to_smem, barrier=ready.at[stage])
-        for i, panel in enumerate(panels):
-            copy(weights_ref.at[expert, panel, columns], weights_smem.at[stage, i])
-        copy(x_ref.at[tile, :, columns], x_smem.at[stage])
+    def for_each_job(work: Callable[[_Job], None]) -> None:
+        def locate(turn: Array) -> tuple[Array, Array]:
+            return mosaic.divide(turn * blocks + lax.axis_index("block"), jobs_in_tile)
 
-    def accumulate(*accs: Ref) -> list[Array]:
+        def expert_at(turn: Array) -> Array:
+            tile, _ = locate(turn)
+            return jnp.where(tile < tiles, expert_ref[jnp.minimum(tile, tiles - 1)], experts)
+
+        def take_turn(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            turn, expert = state
+            (tile, job), following = locate(turn), expert_at(turn + 1)
+            bands = [(i * jobs_in_tile + job if gated else 2 * job + i) * band for i in (0, 1)]
+            work(_Job(tile, expert, bands, turn * steps))
+            return turn + 1, following
+
+        first = jnp.int32(0)
+        lax.while_loop(lambda state: state[1] < experts, take_turn, (first, expert_at(first)))
+
+    def fetch(job: _Job) -> None:
         @pl.loop(0, steps)
-        def multiply(step: Array) -> None:
-            stage = lax.rem(step, stages)
-            plgpu.barrier_wait(ready.at[stage])
+        def fetch_step(step: Array) -> None:
+            stage, columns = lax.rem(job.first_step + step, stages), pl.ds(step * width, width)
+            copy = partial(plgpu.copy_gmem_to_smem, barrier=filled.at[stage])
+            plgpu.barrier_wait(emptied.at[stage])
+            for i, first in enumerate(job.bands):
+                weights = refs.weights.at[job.expert, pl.ds(first, band), columns]
+                copy(weights, ring.weights.at[stage, i])
+            copy(refs.x.at[job.tile, :, columns], ring.x.at[stage])
+            if ring.x_scales is not None:
+                in_step = ring.x_scales.shape[1]
+                groups = pl.ds(step * in_step, in_step)
+                copy(refs.x_scales.at[job.tile, groups], ring.x_scales.at[stage])
+                for i, first in enumerate(job.bands):
+                    scales = refs.weight_scales.at[groups, pl.ds(job.expert * rows + first, band)]
+                    copy(scales, ring.weight_scales.at[stage, i])
+
+    def accumulate(job: _Job, *accs: Ref) -> list[Array]:
+        @pl.loop(0, steps)
+        def multiply_step(step: Array) -> None:
+            stage = lax.rem(job.first_step + step, stages)
+            plgpu.barrier_wait(filled.at[stage])
             for i, acc in enumerate(accs):
-                plgpu.wgmma(acc, weights_smem.at[stage, i], x_smem.at[stage].transpose((1, 0)))
+                plgpu.wgmma(
+                    acc, ring.weights.at[stage, i, panel], ring.x.at[stage].transpose((1, 0))
+                )
             plgpu.wgmma_wait(0)
-            plgpu.commit_smem()  # Orders every warp's reads of this stage before the next copies.
-            pl.when(step + stages < steps)(lambda: fetch(step + stages))
+            plgpu.barrier_arrive(emptied.at[stage])
 
         return [acc[...] for acc in accs]
 
-    @pl.when(expert < experts)
-    def run() -> None:
-        pl.loop(0, min(stages, steps))(fetch)
-        sums = pl.run_scoped(accumulate, *[plgpu.ACC((PANEL, size), jnp.float32)] * 2)
-        for i, result in enumerate([apply_gate("silu", *sums)] if gated else sums):
-            mosaic.store_transposed(x_smem.at[i], result)
+    def sum_whole(job: _Job) -> list[Array]:
+        accs = [plgpu.ACC((PANEL, size), jnp.float32)] * 2
+        if refs.x_scales is None:
+            return pl.run_scoped(partial(accumulate, job), *accs)
+        starts = [job.expert * rows + first + warpgroup * PANEL for first in job.bands]
+        scales = [
+            mosaic.load_wide(refs.weight_scales.at[0, pl.ds(s, PANEL)], COLUMN) for s in starts
+        ]
+        x_scales = mosaic.load_wide(refs.x_scales.at[job.tile, 0, pl.ds(0, size)], ROW)
+        sums = pl.run_scoped(partial(accumulate, job), *accs)
+        return [_scale(y, own, x_scales) for y, own in zip(sums, scales, strict=True)]
+
+    def sum_by_groups(job: _Job) -> list[Array]:
+        in_step = ring.x_scales.shape[1]
+
+        def multiply_step(step: Array, sums: list[Array]) -> list[Array]:
+            stage, sums = lax.rem(job.first_step + step, stages), list(sums)
+            plgpu.barrier_wait(filled.at[stage])
+            for group in range(in_step):
+                columns = pl.ds(group * BLOCK, BLOCK)
+                x = ring.x.at[stage, :, columns].transpose((1, 0))
+                x_scales = mosaic.load_wide(ring.x_scales.at[stage, group, pl.ds(0, size)], ROW)
+                for i in (0, 1):
+                    scales = mosaic.load_wide(ring.weight_scales.at[stage, i, group, panel], COLUMN)
+                    product = mosaic.product(ring.weights.at[stage, i, panel, columns], x)
+                    sums[i] += _scale(product, scales, x_scales)
+            plgpu.commit_smem()  # Orders the reads of the scales before the next copies.
+            plgpu.barrier_arrive(emptied.at[stage])
+            return sums
+
+        zeros = plgpu.layout_cast(jnp.zeros((PANEL, size), jnp.float32), mosaic.MATRIX)
+        return lax.fori_loop(0, steps, multiply_step, [zeros, zeros])
+
+    def multiply(job: _Job) -> None:
+        sums = sum_whole(job) if ring.x_scales is None else sum_by_groups(job)
+        results = [apply_gate("silu", *sums)] if gated else sums
+        for first, result in zip(job.bands, results, strict=False):
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            mosaic.store_transposed(out_smem.at[warpgroup], result)
             plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(x_smem.at[i], out_ref.at[tile, :, panels[i]])
+            outputs = pl.ds(first + warpgroup * PANEL, PANEL)
+            plgpu.copy_smem_to_gmem(out_smem.at[warpgroup], out_ref.at[job.tile, :, outputs])
+
+    @pl.when(warpgroup == panels)
+    def producer() -> None:
+        if panels > 1:
+            plgpu.set_max_registers(40, action="decrease")
+        for_each_job(fetch)
+        pl.loop(0, stages)(lambda stage: plgpu.barrier_wait(emptied.at[stage]))
+
+    @pl.when(warpgroup < panels)
+    def consumer() -> None:
+        if panels > 1:
+            plgpu.set_max_registers(232, action="increase")
+        pl.loop(0, stages)(lambda stage: plgpu.barrier_arrive(emptied.at[stage]))
+        for_each_job(multiply)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _scale(product: Array, weight_scales: Array, x_scales: Array) -> Array:
+    return product * mosaic.per_row(weight_scales, product) * mosaic.per_column(x_scales, product)

@@ -12,7 +12,8 @@ def test_xla(case):
 
 
 @pytest.mark.mosaic
-def test_hopper_in_the_interpreter(case, interpreted):
+def test_hopper_in_the_interpreter(case, interpreted, monkeypatch):
+    monkeypatch.setattr("pallas_kernels.mosaic.multiprocessors", lambda: 2)  # Each has many jobs.
     case.check("hopper")
 
 

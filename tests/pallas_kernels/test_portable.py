@@ -38,6 +38,7 @@ COMPILED = {
     "matmul, most stages": int4.Case(32, 64, 256, group_size=64, dtype="float16"),
     "matmul, most rows": int4.Case(128, 64, 256, group_size=32),
     "experts, fewest rows": grouped.Case(1, 4, 2, inputs=512),
+    "experts, FP8": grouped.Fp8Case(200, 2, 1, inputs=512, gated=True, groups=4),
     "experts, most rows": grouped.Case(200, 2, 1, inputs=512, gated=True),
 }
 

@@ -1,0 +1,49 @@
+"""Takes tokens to their experts and back: what surrounds the grouped matmuls of a layer."""
+
+import importlib
+from types import ModuleType
+
+import chex
+from jaxtyping import Array, Bool, Float
+
+from pallas_kernels.backends import Backend
+from pallas_kernels.routing.routes import Routes
+
+__all__ = ["Routes", "combine", "dispatch"]
+
+
+def dispatch(
+    x: Float[Array, "tokens hidden"],
+    logits: Float[Array, "tokens experts"],
+    live: Bool[Array, " tokens"],
+    *,
+    top_k: int,
+    normalised: bool,
+    backend: Backend = "xla",
+) -> tuple[Float[Array, "tiles size hidden"], Routes]:
+    """Copy each token to a tile of each of its `top_k` best experts. Other rows are undefined.
+
+    Ties go to the lower index. The weights are a softmax: over the chosen experts if `normalised`,
+    and otherwise over all. A token that is not `live` chooses no expert, unless it is the only one.
+    """
+    chex.assert_equal_shape_prefix([x, logits, live], 1)
+    module = _module(backend, x.shape[1] % 128 == logits.shape[1] % 32 == 0)
+    return module.dispatch(x, logits, live, top_k, normalised, backend)
+
+
+def combine(
+    y: Float[Array, "tiles size hidden"],
+    routes: Routes,
+    residual: Float[Array, "tokens hidden"] | None = None,
+    *,
+    backend: Backend = "xla",
+) -> Float[Array, "tokens hidden"]:
+    """The weighted sum of each token's rows, plus any `residual`."""
+    tokens, hidden = len(routes.row), y.shape[2]
+    module = _module(backend, hidden % 128 == 0 and tokens > 1)
+    return module.combine(y.reshape(-1, hidden), routes, residual)
+
+
+def _module(backend: Backend, kernel_takes: bool) -> ModuleType:
+    name = "hopper" if backend == "hopper" and kernel_takes else "xla"
+    return importlib.import_module(f"{__name__}.{name}")

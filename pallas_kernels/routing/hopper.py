@@ -1,0 +1,224 @@
+"""Routing for sm_90, in Pallas (Mosaic GPU).
+
+A decode step needs three launches: to choose, to dispatch and to combine. The last two give each
+token a thread block. Unlike a gather, dispatching reads a token once and writes no padding.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from pallas_kernels import mosaic
+from pallas_kernels.backends import Backend
+from pallas_kernels.grouped_matmul import plan_groups, tile_shape
+from pallas_kernels.mosaic import Ref
+from pallas_kernels.routing.routes import Routes
+
+_TAKEN = -(2**31)  # Below the key of any logit.
+_FEW_TOKENS = 512  # Up to here, each thread block can afford to count everyone's choices.
+_COUNTED_AT_ONCE = 64
+_WARPS = 4
+
+
+def dispatch(
+    x: Array, logits: Array, live: Array, top_k: int, normalised: bool, backend: Backend
+) -> tuple[Array, Routes]:
+    (tokens, hidden), experts = x.shape, logits.shape[1]
+    tiles, size = tile_shape(tokens, top_k, experts, backend)
+    together = math.gcd(tokens, _WARPS)
+    chosen, weight, is_chosen = _launch(
+        partial(_choose_experts, together, normalised),
+        "choose_experts",
+        tokens // together,
+        jax.ShapeDtypeStruct((top_k, tokens), jnp.int32),
+        jax.ShapeDtypeStruct((top_k, tokens), jnp.float32),
+        jax.ShapeDtypeStruct((tokens, experts), jnp.int16),
+    )(logits, live.astype(jnp.int32) if tokens > 1 else None)
+
+    copies = jax.ShapeDtypeStruct((tiles * size, hidden), x.dtype)
+    if tokens == 1:  # XLA fuses this copy with the norm before it.
+        expert, _, row = plan_groups(chosen.T, experts, backend)
+        y = jnp.broadcast_to(x, copies.shape)
+    elif tokens <= _FEW_TOKENS and together == _WARPS:
+        tables = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((tiles,), (tokens, top_k))]
+        kernel = _launch(_plan_and_dispatch, "plan_and_dispatch", tokens, copies, *tables)
+        y, expert, row = kernel(x, chosen, is_chosen)
+    else:
+        expert, _, row = plan_groups(chosen.T, experts, backend)
+        [y] = _launch(_dispatch, "dispatch", tokens, copies)(x, row)
+    return y.reshape(tiles, size, hidden), Routes(expert, row, weight.T)
+
+
+def combine(y: Array, routes: Routes, residual: Array | None) -> Array:
+    tokens = len(routes.row)
+    kernel = _launch(
+        _combine, "combine", tokens, jax.ShapeDtypeStruct((tokens, y.shape[1]), y.dtype)
+    )
+    # Transposed back to how `_choose_experts` wrote them, the weights need no copy.
+    return kernel(y, routes.row, routes.weight.T, residual)[0]
+
+
+def _choose_experts(
+    together: int,
+    normalised: bool,
+    logits_ref: Ref,
+    live_ref: Ref | None,
+    chosen_ref: Ref,
+    weight_ref: Ref,
+    is_chosen_ref: Ref,
+) -> None:
+    """A warp picks out one token's best logits in turn, where XLA would sort them all."""
+    experts, tokens = logits_ref.shape[1], pl.ds(lax.axis_index("block") * together, together)
+    layout = _warp_to_a_row(together, experts)
+    logits = mosaic.load_wide(logits_ref.at[tokens], layout)
+    index = plgpu.broadcasted_iota(jnp.int32, logits.shape, 1, layout=layout)
+
+    def spread(column: Array) -> Array:
+        return plgpu.layout_cast(mosaic.per_row(column, logits), layout)
+
+    def store(target: Ref, choice: int, column: Array) -> None:
+        if together == 1:  # JAX 0.12 cannot store a vector of one element.
+            target[choice, tokens.start] = column.max()
+        else:
+            mosaic.store(target.at[choice, tokens], column)
+
+    if live_ref is not None:
+        live = plgpu.load(live_ref.at[tokens], layout=layout.reduce(1), optimized=False)
+        index = lax.select(spread(live) > 0, index, lax.full_like(index, experts))
+    # Integers have a total order, so that NaN cannot make a token choose an expert twice.
+    keys = lax.max(_flip_negatives(lax.bitcast_convert_type(logits, jnp.int32)), _TAKEN + 1)
+    none, taken, best = lax.full_like(index, experts), lax.full_like(keys, _TAKEN), []
+    for choice in range(chosen_ref.shape[0]):
+        key = keys.max(axis=1)
+        expert = lax.select(keys == spread(key), index, none).min(axis=1)
+        # With the constant first, Mosaic GPU would take the result for unsigned.
+        keys = lax.select(index != spread(expert), keys, taken)
+        store(chosen_ref, choice, expert)
+        best.append(lax.bitcast_convert_type(_flip_negatives(key), jnp.float32))
+    mosaic.store(is_chosen_ref.at[tokens], ((keys == taken) & (index < none)).astype(jnp.int32))
+
+    shares = [lax.exp(logit - best[0]) for logit in best]
+    total = sum(shares) if normalised else lax.exp(logits - spread(best[0])).sum(axis=1)
+    for choice, share in enumerate(shares):
+        store(weight_ref, choice, share / total)
+
+
+def _flip_negatives(bits: Array) -> Array:
+    """Makes the bits of floats sort as the floats do. It is its own inverse."""
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+def _plan_and_dispatch(
+    x_ref: Ref, chosen_ref: Ref, is_chosen_ref: Ref, out_ref: Ref, expert_ref: Ref, row_ref: Ref
+) -> None:
+    """Gives the plan that `plan_groups` does, which takes XLA six launches."""
+    (tokens, experts), [tiles] = is_chosen_ref.shape, expert_ref.shape
+    token, size = lax.axis_index("block"), out_ref.shape[0] // tiles
+    x = _load_token(x_ref, token)
+    choices = [chosen_ref[choice, token] for choice in range(chosen_ref.shape[0])]
+
+    earlier, everyone = _count_choices(is_chosen_ref, token)
+    own_tiles = lax.div(everyone + (size - 1), size)
+    layout = _warp_to_a_row(_WARPS, experts).reduce(0)
+    index = plgpu.broadcasted_iota(jnp.int32, (experts,), 0, layout=layout)
+    zeros, own_rows = lax.full_like(earlier, 0), own_tiles * size
+    for choice, expert in enumerate(choices):
+        rank = lax.select(index == expert, earlier, zeros)
+        row = lax.select(index < expert, own_rows, rank).sum()
+        row_ref[token, choice] = lax.select(expert < experts, row, tiles * size)
+
+        @pl.when(expert < experts)
+        def copy(row: Array = row, expert: Array = expert) -> None:
+            mosaic.store(out_ref.at[row], x)
+            tile, place = mosaic.divide(row, size)
+
+            @pl.when(place == 0)
+            def label_tile() -> None:
+                expert_ref[tile] = expert
+
+    first_spare = own_tiles.sum() + token
+
+    @pl.loop(0, lax.div(tiles - first_spare + (tokens - 1), tokens))
+    def label_spare_tile(turn: Array) -> None:
+        expert_ref[first_spare + turn * tokens] = jnp.int32(experts)
+
+
+def _count_choices(is_chosen_ref: Ref, token: Array) -> tuple[Array, Array]:
+    """How many tokens before this one chose each expert, and how many in all."""
+    tokens, experts = is_chosen_ref.shape
+    shape = math.gcd(tokens, _COUNTED_AT_ONCE), experts
+    layout = _warp_to_a_row(*shape)
+
+    def add(turn: Array, counts: Array) -> Array:
+        first = turn * shape[0]
+        marks = plgpu.load(is_chosen_ref.at[pl.ds(first, shape[0])], layout=layout, optimized=False)
+        is_earlier = plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout) < token - first
+        # The two counts share an integer, so that the warps exchange their sums only once.
+        return counts + marks.astype(jnp.int32) * jnp.where(is_earlier, 0x10001, 1)
+
+    zeros = plgpu.layout_cast(jnp.zeros(shape, jnp.int32), layout)
+    counts = lax.fori_loop(0, tokens // shape[0], add, zeros).sum(axis=0)
+    return counts >> 16, counts & 0xFFFF
+
+
+def _dispatch(x_ref: Ref, row_ref: Ref, out_ref: Ref) -> None:
+    token = lax.axis_index("block")
+    x = _load_token(x_ref, token)
+
+    @pl.loop(0, row_ref.shape[1])
+    def copy(choice: Array) -> None:
+        row = row_ref[token, choice]
+        pl.when(row < out_ref.shape[0])(lambda: mosaic.store(out_ref.at[row], x))
+
+
+def _combine(
+    y_ref: Ref, row_ref: Ref, weight_ref: Ref, residual_ref: Ref | None, out_ref: Ref
+) -> None:
+    token = lax.axis_index("block")
+    rows = [row_ref[token, choice] for choice in range(row_ref.shape[1])]
+    if residual_ref is None:
+        start = plgpu.layout_cast(jnp.zeros(out_ref.shape[1], jnp.float32), _strided(out_ref))
+    else:
+        start = _load_token(residual_ref, token).astype(jnp.float32)
+    is_live = rows[0] < y_ref.shape[0]
+
+    @pl.when(is_live)
+    def add_choices() -> None:
+        total = start
+        for choice, row in enumerate(rows):
+            total += _load_token(y_ref, row).astype(jnp.float32) * weight_ref[choice, token]
+        mosaic.store(out_ref.at[token], total)
+
+    pl.when(~is_live)(lambda: mosaic.store(out_ref.at[token], start))
+
+
+def _warp_to_a_row(rows: int, experts: int) -> Any:
+    return mosaic.rows_in_warps(rows, lanes=32, run=math.gcd(4, experts // 32))
+
+
+def _strided(tokens_ref: Ref) -> Any:
+    hidden = tokens_ref.shape[1]
+    return plgpu.Layout.WG_STRIDED((hidden,), vec_size=math.gcd(8, hidden // 128))
+
+
+def _load_token(tokens_ref: Ref, index: Array) -> Array:
+    return plgpu.load(tokens_ref.at[index], layout=_strided(tokens_ref), optimized=False)
+
+
+def _launch(kernel: Callable[..., None], name: str, blocks: int, *results: Any) -> Any:
+    return plgpu.kernel(
+        kernel,
+        out_type=results,
+        grid=(blocks,),
+        grid_names=("block",),
+        compiler_params=mosaic.options(unsafe_no_auto_barriers=True),
+        kernel_name=name,
+    )

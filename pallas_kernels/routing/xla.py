@@ -1,0 +1,29 @@
+"""In plain jax.numpy, and so differentiable."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from pallas_kernels.backends import Backend
+from pallas_kernels.grouped_matmul import plan_groups
+from pallas_kernels.routing.routes import Routes
+
+
+def dispatch(
+    x: Array, logits: Array, live: Array, top_k: int, normalised: bool, backend: Backend
+) -> tuple[Array, Routes]:
+    tokens, experts = logits.shape
+    best, chosen = jax.lax.top_k(logits, top_k)
+    total = jax.nn.logsumexp(best if normalised else logits, axis=1, keepdims=True)
+    if tokens > 1:
+        chosen = jnp.where(live[:, None], chosen, experts)
+    groups = plan_groups(chosen, experts, backend)
+    tiles = x.at[groups.token].get(mode="promise_in_bounds")
+    return tiles, Routes(groups.expert, groups.row, jnp.exp(best - total))
+
+
+def combine(y: Array, routes: Routes, residual: Array | None) -> Array:
+    # Without a bounds check, XLA on a GPU makes a kernel of this that is ten times slower.
+    chosen = y.at[routes.row].get(mode="fill", fill_value=0)
+    total = (chosen * routes.weight[..., None]).sum(axis=1).astype(y.dtype)
+    return total if residual is None else residual + total
