@@ -14,8 +14,13 @@ from pathlib import Path
 import jax
 
 from jaxmind import LLM, SamplingParams
-from jaxmind._package import CONFIGS
-from jaxmind.jobs.workloads import TEMPERATURE, Workload, make_workload
+from jaxmind.jobs.workloads import (
+    TEMPERATURE,
+    Workload,
+    check_workloads,
+    make_workload,
+    plan_engines,
+)
 
 TRACED_STEPS = 4  # Tracing slows the host, and a whole run's trace takes minutes to write.
 
@@ -71,7 +76,11 @@ def report_kernels(llm: LLM, workload: Workload, first_step: int) -> None:
 
 if __name__ == "__main__":
     shape, *kinds = sys.argv[1:]
-    with LLM(CONFIGS / "models" / shape, load_format="dummy") as llm:
+    names = [f"{kind}-{shape}" for kind in kinds]
+    check_workloads(names, with_shape=True)
+    plan = plan_engines(names, {})[0]
+    assert plan.folder
+    with LLM(plan.folder, **plan.settings) as llm:
         for workload in map(make_workload, kinds):
             steps = report_busy_share(llm, workload)
             report_kernels(llm, workload.shifted(1), steps // 2)

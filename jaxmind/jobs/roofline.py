@@ -96,7 +96,11 @@ def _read_rate(device: jax.Device, dtype: DTypeLike) -> float:
 @cache
 def _matmul_rate(device: jax.Device, operands: DTypeLike, result: DTypeLike) -> float:
     square = _random_square(device, result).astype(operands)
-    multiply = jax.jit(lambda x: jnp.matmul(x, x.T, preferred_element_type=result))
+    # XLA would spend seconds on tuning kernels of its own.
+    options = {"xla_gpu_enable_triton_gemm": False} if device.platform == "gpu" else {}
+    multiply = jax.jit(
+        lambda x: jnp.matmul(x, x.T, preferred_element_type=result), compiler_options=options
+    )
     return 2 * len(square) ** 3 / _seconds(multiply, square)
 
 

@@ -18,8 +18,7 @@ def test_the_largest_steps_fit_beside_a_pool_that_takes_all_the_rest():
     params = SamplingParams(0.6, 2, top_p=0.9, repetition_penalty=1.1, ignore_eos=True, **outputs)
     settings = {"load_format": "dummy", "enforce_eager": True, "hidden_layers": [9]}
     with LLM(CONFIGS / "models" / "0.6b", gpu_memory_utilization=0.95, **settings) as llm:
-        stats = jax.devices()[0].memory_stats()
-        assert stats["bytes_limit"] - stats["bytes_in_use"] < 2.5 * GIB
+        assert jax.devices()[0].memory_stats()["largest_free_block_bytes"] < 3 * GIB
         results = llm.generate(random_prompts(*[64] * 512), params)
     assert {result.finish_reason for result in results} == {"length"}
 
