@@ -3,6 +3,7 @@
 Usage: python scripts/bench_kernels.py BACKEND...   (hopper, portable)
 """
 
+import math
 import statistics
 import sys
 import timeit
@@ -17,8 +18,9 @@ from jax import lax
 
 from jaxmind.jobs.roofline import measure_ceilings
 from pallas_kernels.backends import Backend
+from pallas_kernels.gates import Gate
 from pallas_kernels.grouped_matmul import grouped_matmul
-from pallas_kernels.int4_matmul import Int4Weights, codes_dtype, int4_matmul
+from pallas_kernels.int4_matmul import Int4Weights, codes_dtype, int4_grouped_matmul, int4_matmul
 from pallas_kernels.paged_attention import cache_shapes, paged_attention, plan_decode, plan_ragged
 from pallas_kernels.routing import combine, dispatch
 
@@ -116,7 +118,7 @@ def report_attention(backends: list[Backend]) -> None:
 def report_matmuls(backends: list[Backend]) -> None:
     dense = [random(shape) for shape in LAYER * LAYERS]
     int4 = [packed(*shape, backends[0]) for shape in LAYER * LAYERS]
-    for rows in (1, 16, 64, 256, 2048):
+    for rows in (1, 16, 64, 128, 256, 2048):
         baseline = time_matmuls(rows, lambda x, w: x @ w.T, dense)
         for backend in backends:
             took = time_matmuls(rows, partial(int4_matmul, backend=backend), int4)
@@ -130,7 +132,11 @@ def report_experts(backends: list[Backend]) -> None:
     """Time Qwen3-30B-A3B's experts, from the router's logits to the sum with the residual."""
     experts, chosen, hidden, width = 128, 8, 2048, 768
     shapes = (experts, 2, width, hidden), (experts, 1, hidden, width)
-    weights = [random(shape) / 2**12 for shape in shapes]  # Small, so that no layer overflows.
+    gates: tuple[Gate | None, ...] = "silu", None
+    # Small, so that no layer overflows.
+    dense = [random(shape) / 2**12 for shape in shapes]
+    int4 = [packed(math.prod(shape[:3]), shape[3], backends[0]) for shape in shapes]
+    int4 = [stack._replace(scales=stack.scales / 2**16) for stack in int4]
 
     def layers(backend: Backend, x: jax.Array, logits: jax.Array, weights: Any) -> jax.Array:
         for layer in range(LAYERS):
@@ -141,8 +147,13 @@ def report_experts(backends: list[Backend]) -> None:
     def once(backend: Backend, x: jax.Array, logits: jax.Array, weights: Any) -> jax.Array:
         live = jnp.ones(len(x), bool)
         y, routes = dispatch(x, logits, live, top_k=chosen, normalised=True, backend=backend)
-        for stack in weights:
-            y = grouped_matmul(y, stack, routes.expert, backend=backend)
+        for stack, gate in zip(weights, gates, strict=True):
+            if isinstance(stack, Int4Weights):
+                y = int4_grouped_matmul(
+                    y, stack, routes.expert, experts=experts, gate=gate, backend=backend
+                )
+            else:
+                y = grouped_matmul(y, stack, routes.expert, backend=backend)
         return combine(y, routes, x, backend=backend)
 
     for rows in (1, 8, 64, 256, 8192):
@@ -150,12 +161,15 @@ def report_experts(backends: list[Backend]) -> None:
         choices = logits.argsort()[:, -chosen:]
         read, size = len(np.unique(choices)), 3 * width * hidden
         for backend in backends:
-            operands = random((rows, hidden)), jnp.asarray(logits), weights
-            took = micros_per_layer(5, compile_repeats(5, partial(layers, backend), *operands))
+            operands = partial(layers, backend), random((rows, hidden)), jnp.asarray(logits)
+            took, in_int4 = (
+                micros_per_layer(5, compile_repeats(5, *operands, weights))
+                for weights in (dense, int4)
+            )
             print(
                 f"A layer's experts, {backend}, {rows} rows: {took:.0f} us, "
                 f"{2 * read * size / took / 1e3:,.0f} GB/s, "
-                f"{2 * choices.size * size / took / 1e6:.0f} TFLOP/s"
+                f"{2 * choices.size * size / took / 1e6:.0f} TFLOP/s; in int4, {in_int4:.0f} us"
             )
 
 

@@ -46,8 +46,13 @@ class HuggingFaceCheckpoint:
         rule = self._rules[path]
         parts = [self._decode(self._stored(name, shape)) for name, shape in rule.sources.items()]
         kind = type(parts[0])
-        if all(type(part) is kind for part in parts) and (fused := kind.fuse(parts, rule.combine)):
-            return fused
+        if all(type(part) is kind for part in parts):
+            if rule.experts:
+                fused = kind.fuse_experts(parts, rule.experts)
+            else:
+                fused = kind.fuse(parts, rule.combine)
+            if fused:
+                return fused
         logger.warning("%s are not quantized alike, and run as one dense layer", some(rule.sources))
         return DenseArray.fuse(parts, rule.combine)
 

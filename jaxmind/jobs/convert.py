@@ -44,10 +44,6 @@ def convert(
     spec = read_spec(hf_config)
     if quantize and spec.is_quantized:
         raise ValueError(f"{model} is quantized already: convert it without --quantize")
-    if spec.has_experts and not new_format.takes_experts:
-        raise ValueError(
-            f"{new_format.name} experts are not supported: convert the model without --quantize"
-        )
     if config.trust_remote_code:
         source.fetch(["*.py"])
     explain_siblings(source)

@@ -13,7 +13,7 @@ from jaxmind.layers.kernel_policy import padded_expert_width
 from jaxmind.layers.linear import Linear
 from jaxmind.layers.mlp import GatedMLPSpec, gate_up_layout
 from jaxmind.layers.norm import Normed
-from jaxmind.layers.rules import Rule, Rules, linear_rules, nested, stack_rows
+from jaxmind.layers.rules import Rule, Rules, Shape, linear_rules, nested, stack_rows
 from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.layers.sharding import partition
 from jaxmind.layers.sublayer import MLP, BuildContext, MLPSpec, Workspace
@@ -55,7 +55,8 @@ class ExpertsSpec(MLPSpec):
             name, shape = f"experts.{'_'.join(parts)}_proj", (self.count, len(parts) * outputs)
             return Rule({name: (*shape, inputs)}, _merge_first_axes, quantizable=True)
         names = (f"experts.{i}.{part}_proj.weight" for i in range(self.count) for part in parts)
-        return Rule(dict.fromkeys(names, (outputs, inputs)), stack_rows, quantizable=True)
+        sources: dict[str, Shape] = dict.fromkeys(names, (outputs, inputs))
+        return Rule(sources, stack_rows, quantizable=True, experts=self.count)
 
 
 class Experts(MLP):

@@ -20,6 +20,7 @@ class Rule:
     # applied to packed weights and to row numbers.
     combine: Callable[..., Any] = lambda tensor: tensor
     quantizable: bool = False  # Whether the parameter is the weight of a matmul.
+    experts: int = 0  # If the sources are the parts of one expert after another, how many experts.
 
     @property
     def shape(self) -> Shape:

@@ -78,10 +78,6 @@ def read_spec(config: Mapping[str, Any]) -> ModelSpec:
     _refuse_other_networks(HFConfig(config))
     weight_format = read_format(config.get("quantization_config"))
     spec = FAMILIES[family](HFConfig(config))
-    if spec.has_experts and not weight_format.takes_experts:
-        raise ValueError(
-            f"{weight_format.name} experts are not supported: use a {family} model in 16 or 32 bits"
-        )
     return replace(spec, weight_format=weight_format)
 
 

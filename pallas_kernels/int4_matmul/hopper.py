@@ -1,168 +1,267 @@
-"""W4A16 for sm_90, in Pallas (Mosaic GPU).
+"""W4A16 for sm_90, in Pallas (Mosaic GPU): one kernel for linear layers and experts.
 
-The weights are dequantized in registers and are wgmma's wide operand, so that the activations
-can be its narrow one: they are padded to 8 rows and not to 64. A warpgroup takes 64 outputs and
-one split of the inputs. Whatever reads the product adds up the splits, in the same XLA fusion.
+The weights are dequantized in registers and are wgmma's wide operand, so that the activations can
+be its narrow one: a tile has from 8 to 256 rows. The warpgroups of a thread block share one tile.
+Each dequantizes its next 64 inputs while the tensor cores multiply the last. Whatever reads the
+product adds up the splits, in the same XLA fusion.
 """
 
+import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int32
 
 from pallas_kernels import mosaic
+from pallas_kernels.gates import Gate, apply_gate
+from pallas_kernels.int4_matmul.tiling import SIDE, Tiling, tile_experts, tile_linear
 from pallas_kernels.int4_matmul.weights import PANEL, Int4Weights
+from pallas_kernels.int4_matmul.xla import finish
 from pallas_kernels.mosaic import COLUMN, MATRIX, Ref, per_row, swizzled
 
-_OUTPUTS = 64
-_FULL_GRID = 512
-# The most panels in a split. Fetching all their scales and zeros at once saves a tenth of the time.
-_MAX_PANELS = 32
 _PLANE = PANEL // 4
+_BAND = 4  # Tiles that read the same weights at the same time, and so find them in the L2 cache.
 
 
-def _plan(rows: int, outputs: int, inputs: int) -> tuple[int, int, int]:
-    """The inputs in a step, the steps in flight, and the steps in a split."""
-    width = 2 * PANEL if inputs % (2 * PANEL) == 0 and rows <= 32 else PANEL
-    # Each split writes sums of its own, which cost more the more rows there are.
-    splits = max(1, min(8 if rows == 8 else 4, _FULL_GRID * _OUTPUTS // outputs))
-    steps = min(pl.cdiv(inputs // width, splits), _MAX_PANELS * PANEL // width)
-    return width, min(steps, 3 if rows <= 64 else 2), steps
+def int4_matmul(x: Array, weights: Int4Weights, gate: Gate | None) -> Array:
+    rows, inputs = x.shape
+    tiling = tile_linear(rows, *weights.shape, weights.group_size, gate is not None)
+    tiles = jnp.pad(x, ((0, -rows % tiling.size), (0, 0))).reshape(-1, tiling.size, inputs)
+    inside, after = (gate, None) if tiling.applies_gate else (None, gate)
+    sums = _launch(tiles, weights, None, 1, inside, tiling)
+    return finish(sums.reshape(tiling.splits, -1, sums.shape[3])[:, :rows], after)
 
 
-def int4_matmul(
-    x: Float[Array, "rows inputs"], weights: Int4Weights
-) -> Float[Array, "rows outputs"]:
-    outputs, inputs = weights.shape
-    rows = pl.cdiv(len(x), 8) * 8
-    width, stages, steps = _plan(rows, outputs, inputs)
-    splits = pl.cdiv(inputs, steps * width)
-    sums = plgpu.kernel(
-        partial(_multiply, steps),
-        out_type=jax.ShapeDtypeStruct(
-            (splits, rows, outputs), x.dtype if splits == 1 else jnp.float32
-        ),
-        grid=(outputs // _OUTPUTS, splits),
-        grid_names=("outputs", "split"),
-        scratch_types=[
-            swizzled((stages, rows, width), x.dtype),
-            _staging(weights, stages, width, steps * width),
-            plgpu.Barrier(num_arrivals=2, num_barriers=stages),
-            plgpu.Barrier(num_arrivals=2),
-        ],
+def int4_grouped_matmul(
+    x: Array, weights: Int4Weights, expert: Array, experts: int, gate: Gate | None
+) -> Array:
+    outputs = weights.shape[0] // experts
+    tiling = tile_experts(x.shape[1], outputs, weights.group_size, gate is not None)
+    return _launch(x, weights, expert, experts, gate, tiling)[0]
+
+
+class _Scratch(NamedTuple):
+    x: Ref  # SIDE inputs at a time. In the end, it holds each warpgroup's sums.
+    codes: Ref
+    scales: Ref
+    zeros: Ref
+    filled: Ref  # A barrier for each stage.
+    emptied: Ref
+    finished: Ref  # Every warpgroup has read its last stage; then, has stored its sums.
+
+
+def _launch(
+    x: Float[Array, "tiles size inputs"],
+    weights: Int4Weights,
+    expert: Int32[Array, " tiles"] | None,
+    experts: int,
+    gate: Gate | None,
+    tiling: Tiling,
+) -> Float[Array, "splits tiles size results"]:
+    size, warpgroups, splits, width, stages, has_producer, _ = tiling
+    parts = 2 if gate else 1
+    results, span = weights.shape[0] // experts // parts, warpgroups * SIDE // parts
+    table = plgpu.SMEM((stages, parts, width // weights.group_size, span), x.dtype)
+    scratch = _Scratch(
+        x=swizzled((stages * width // SIDE, size, SIDE), x.dtype),
+        codes=swizzled((stages, parts * span, width // 4), jnp.uint16),
+        scales=table,
+        zeros=table,
+        filled=plgpu.Barrier(num_arrivals=width // SIDE + 3 * parts, num_barriers=stages),
+        emptied=plgpu.Barrier(num_arrivals=warpgroups, num_barriers=stages),
+        finished=plgpu.Barrier(num_arrivals=warpgroups, num_barriers=parts),
+    )
+    return plgpu.kernel(
+        partial(_kernel, tiling, experts, gate),
+        out_type=jax.ShapeDtypeStruct((splits, len(x), size, results), x.dtype),
+        grid=(splits * len(x) * results // span,),
+        grid_names=("block",),
+        num_threads=warpgroups + has_producer,
+        thread_name="warpgroup",
+        scratch_types=[scratch],
         compiler_params=mosaic.options(unsafe_no_auto_barriers=True),
         kernel_name="int4_matmul",
-    )(jnp.pad(x, ((0, rows - len(x)), (0, 0))), weights)
-    return sums[:, : len(x)].sum(axis=0).astype(x.dtype)
+    )(x, weights, expert)
 
 
-def dequantize(weights: Int4Weights) -> Float[Array, "outputs inputs"]:
-    outputs, inputs = weights.shape
-    return plgpu.kernel(
-        _dequantize,
-        out_type=jax.ShapeDtypeStruct(weights.shape, weights.scales.dtype),
-        grid=(outputs // _OUTPUTS * inputs // PANEL,),
-        grid_names=("tile",),
-        scratch_types=[
-            swizzled((_OUTPUTS, PANEL), weights.scales.dtype),
-            _staging(weights, 1, PANEL, PANEL),
-            plgpu.Barrier(num_arrivals=3),
-        ],
-        compiler_params=mosaic.options(),
-        kernel_name="int4_dequantize",
-    )(weights)
-
-
-def _multiply(
-    share: int,
+def _kernel(
+    tiling: Tiling,
+    experts: int,
+    gate: Gate | None,
     x_ref: Ref,
     weights: Ref,
+    expert_ref: Ref,
     out_ref: Ref,
-    x_smem: Ref,
-    staged: Ref,
-    ready: Ref,
-    tables_ready: Ref,
+    scratch: _Scratch,
 ) -> None:
-    (stages, rows, width), split = x_smem.shape, lax.axis_index("split")
-    outputs = pl.ds(lax.axis_index("outputs") * _OUTPUTS, _OUTPUTS)
-    groups = staged.scales.shape[0] // share  # The groups in one step.
-    # The last split may be short. Its tables then start early, as copies have one size.
-    steps = jnp.minimum(share, x_ref.shape[1] // width - split * share)
-    _fetch_tables(weights, outputs, ((split - 1) * share + steps) * groups, staged, tables_ready)
+    (splits, tiles, _, results), span = out_ref.shape, scratch.scales.shape[3]
+    band = math.gcd(tiles, _BAND) if expert_ref is None else 1
+    rest, within_band = mosaic.divide(lax.axis_index("block"), band)
+    rest, column = mosaic.divide(rest, results // span)
+    split, tile = mosaic.divide(rest * band + within_band, tiles)
+    expert = 0 if expert_ref is None else expert_ref[tile]
 
-    def fetch(step: Array | int, stage: Array | int) -> None:
-        @pl.when(step < steps)
-        def copy() -> None:
-            inputs, words = (pl.ds((split * share + step) * n, n) for n in (width, width // 4))
-            for source, ring in (
-                (weights.codes.at[outputs, words], staged.codes),
-                (x_ref.at[:, inputs], x_smem),
-            ):
-                plgpu.copy_gmem_to_smem(source, ring.at[stage], ready.at[stage])
+    all_steps = x_ref.shape[2] // tiling.width
+    share = pl.cdiv(all_steps, splits)
+    first_output = expert * (weights.codes.shape[0] // experts) + column * span
+    pipeline = _Pipeline(
+        tiling,
+        x_ref.at[tile],
+        weights,
+        scratch,
+        first_outputs=[first_output + part * results for part in range(2 if gate else 1)],
+        first_step=split * share,
+        steps=share if all_steps % splits == 0 else jnp.minimum(share, all_steps - split * share),
+    )
+    warpgroup = lax.axis_index("warpgroup")
+    # The sums of so many rows need the producer's registers too.
+    moves_registers = tiling.has_producer and tiling.warpgroups == 2 and tiling.size > 128
 
-    def accumulate(acc: Ref) -> Array:
-        @pl.loop(0, steps)
-        def multiply(step: Array) -> None:
-            stage = lax.rem(step, stages)
-            plgpu.barrier_wait(ready.at[stage])
-            panels = _panels(staged, stage, (step + share - steps) * groups, width // groups)
-            for index, panel in enumerate(panels):
-                x = x_smem.at[stage, :, pl.ds(index * PANEL, PANEL)]
-                plgpu.wgmma(acc, panel, x.transpose((1, 0)))
-            plgpu.wgmma_wait(0)
-            plgpu.commit_smem()  # Orders every warp's reads of this stage before the next copies.
-            fetch(step + stages, stage)
+    def produce() -> None:
+        if moves_registers:
+            plgpu.set_max_registers(40, action="decrease")
+        pl.loop(0, pipeline.steps)(pipeline.fill)
+
+    def consume() -> None:
+        if moves_registers:
+            plgpu.set_max_registers(232, action="increase")
+        multiply = partial(pipeline.multiply, warpgroup)
+        sums = pl.run_scoped(multiply, plgpu.ACC((SIDE, tiling.size), jnp.float32))
+        _write(sums, gate, scratch, out_ref.at[split, tile], column * span, warpgroup)
+
+    @pl.when(expert < experts)
+    def run() -> None:
+        if tiling.has_producer:
+            lax.cond(warpgroup == tiling.warpgroups, produce, consume)
+        else:
+            first_steps = jnp.minimum(tiling.stages, pipeline.steps)
+            pl.when(warpgroup == 0)(lambda: pl.loop(0, first_steps)(pipeline.copy))
+            consume()
+
+
+@dataclass(frozen=True)
+class _Pipeline:
+    """One thread block's steps through the inputs. Step n uses stage n modulo `stages`."""
+
+    tiling: Tiling
+    x: Ref
+    weights: Ref
+    scratch: _Scratch
+    first_outputs: list[Array]  # In each part: a gate and what it gates, or the whole matrix.
+    first_step: Array
+    steps: Array | int
+
+    def fill(self, step: Array) -> None:
+        """Start a step's copies, once every warpgroup is done with its stage."""
+
+        @pl.when(step >= self.tiling.stages)
+        def wait() -> None:
+            plgpu.barrier_wait(self.scratch.emptied.at[self._stage(step)])
+            plgpu.commit_smem()  # Orders their reads before the copies.
+
+        self.copy(step)
+
+    def copy(self, step: Array) -> None:
+        scratch, weights, stage = self.scratch, self.weights, self._stage(step)
+        (*_, groups, span), words = scratch.scales.shape, scratch.codes.shape[2]
+        at, chunks = self.first_step + step, self.tiling.width // SIDE
+        copy = partial(plgpu.copy_gmem_to_smem, barrier=scratch.filled.at[stage])
+        for part, first in enumerate(self.first_outputs):
+            outputs = pl.ds(first, span)
+            codes = weights.codes.at[outputs, pl.ds(at * words, words)]
+            copy(codes, scratch.codes.at[stage, pl.ds(part * span, span)])
+            for table, ring in ((weights.scales, scratch.scales), (weights.zeros, scratch.zeros)):
+                copy(table.at[pl.ds(at * groups, groups), outputs], ring.at[stage, part])
+        for chunk in range(chunks):
+            inputs = pl.ds((at * chunks + chunk) * SIDE, SIDE)
+            copy(self.x.at[:, inputs], scratch.x.at[stage * chunks + chunk])
+
+    def multiply(self, warpgroup: Array, acc: Ref) -> Array:
+        tiling, scratch = self.tiling, self.scratch
+
+        @pl.loop(0, self.steps)
+        def multiply_step(step: Array) -> None:
+            stage, last_stage = self._stage(step), self._stage(step + tiling.stages - 1)
+            plgpu.barrier_wait(scratch.filled.at[stage])
+            for chunk, weights in enumerate(self._dequantize(stage, warpgroup)):
+                x = scratch.x.at[stage * (tiling.width // SIDE) + chunk]
+                plgpu.wgmma(acc, weights, x.transpose((1, 0)))
+                plgpu.wgmma_wait(1)
+                if chunk == 0:  # Only now is the last step's last product complete.
+                    pl.when(step > 0)(lambda: plgpu.barrier_arrive(scratch.emptied.at[last_stage]))
+            if not tiling.has_producer:
+                # A stage always has the same owner, who so sees every phase of its barrier.
+                is_owner = lax.rem(last_stage, tiling.warpgroups) == warpgroup
+                ahead = step + tiling.stages - 1
+                pl.when(is_owner & (step > 0) & (ahead < self.steps))(lambda: self.fill(ahead))
 
         return acc[...]
 
-    for stage in range(stages):
-        fetch(stage, stage)
-    plgpu.barrier_wait(tables_ready)
-    sums = pl.run_scoped(accumulate, plgpu.ACC((_OUTPUTS, rows), jnp.float32))
-    mosaic.store_transposed(out_ref.at[split, :, outputs], sums)
-
-
-def _dequantize(weights: Ref, out_ref: Ref, out_smem: Ref, staged: Ref, ready: Ref) -> None:
-    tile, panel = mosaic.divide(lax.axis_index("tile"), out_ref.shape[1] // PANEL)
-    outputs, groups = pl.ds(tile * _OUTPUTS, _OUTPUTS), staged.scales.shape[0]
-    words = weights.codes.at[outputs, pl.ds(panel * _PLANE, _PLANE)]
-    plgpu.copy_gmem_to_smem(words, staged.codes.at[0], ready)
-    _fetch_tables(weights, outputs, panel * groups, staged, ready)
-    plgpu.barrier_wait(ready)
-    [out_smem[...]] = _panels(staged, 0, 0, PANEL // groups)
-    plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(out_smem, out_ref.at[outputs, pl.ds(panel * PANEL, PANEL)])
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-
-def _staging(weights: Int4Weights, stages: int, width: int, all_inputs: int) -> tuple[Any, ...]:
-    table = plgpu.SMEM((all_inputs // weights.group_size, _OUTPUTS), weights.scales.dtype)
-    return Int4Weights(swizzled((stages, _OUTPUTS, width // 4), jnp.uint16), table, table)
-
-
-def _fetch_tables(weights: Ref, outputs: Any, first: Array, staged: Ref, ready: Ref) -> None:
-    for source, target in ((weights.scales, staged.scales), (weights.zeros, staged.zeros)):
-        plgpu.copy_gmem_to_smem(source.at[pl.ds(first, target.shape[0]), outputs], target, ready)
-
-
-def _panels(
-    staged: Ref, stage: Array | int, first_group: Array | int, group_size: int
-) -> Iterator[Array]:
-    """A stage's weights, as floats."""
-    words = plgpu.load(staged.codes.at[stage], layout=MATRIX)
-    for panel in range(words.shape[1] // _PLANE):
-        own, planes = words[:, panel * _PLANE : (panel + 1) * _PLANE], []
-        for plane in range(4):
-            index, within = divmod(panel * PANEL + plane * _PLANE, group_size)
-            if within == 0:
+    def _dequantize(self, stage: Array, warpgroup: Array) -> Iterator[Array]:
+        """A warpgroup's weights in a stage, as floats, SIDE inputs at a time."""
+        scratch, width = self.scratch, self.tiling.width
+        *_, groups, span = scratch.scales.shape
+        part, first = mosaic.divide(warpgroup * SIDE, span)
+        words = plgpu.load(scratch.codes.at[stage, pl.ds(warpgroup * SIDE, SIDE)], layout=MATRIX)
+        planes = []
+        for start in range(0, width, _PLANE):
+            group, within_group = divmod(start, width // groups)
+            if within_group == 0:
                 scale, zero = (
-                    plgpu.load(t.at[first_group + index], layout=COLUMN) for t in staged[1:]
+                    plgpu.load(table.at[stage, part, group, pl.ds(first, SIDE)], layout=COLUMN)
+                    for table in (scratch.scales, scratch.zeros)
                 )
+            panel, plane = divmod(start // _PLANE, 4)
+            own = words[:, panel * _PLANE : (panel + 1) * _PLANE]
             planes.append(mosaic.decode_plane(own, plane, 4, zero) * per_row(scale, own))
-        yield jnp.concatenate(planes, axis=1)
+            if len(planes) == SIDE // _PLANE:
+                yield jnp.concatenate(planes, axis=1)
+                planes = []
+
+    def _stage(self, step: Array) -> Array:
+        return lax.rem(step, self.tiling.stages)
+
+
+def _write(
+    sums: Array, gate: Gate | None, scratch: _Scratch, out: Ref, first: Array, warpgroup: Array
+) -> None:
+    """Sums go through shared memory, which transposes them and brings a gate's parts together."""
+
+    def wait_for_all(index: int) -> None:
+        plgpu.barrier_arrive(scratch.finished.at[index])
+        plgpu.barrier_wait(scratch.finished.at[index])
+
+    def send(index: Array, rows: slice | pl.Slice) -> None:
+        plgpu.commit_smem()
+        target = out.at[rows, pl.ds(first + index * SIDE, SIDE)]
+        plgpu.copy_smem_to_gmem(scratch.x.at[index, rows], target)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    wait_for_all(0)
+    mosaic.store_transposed(scratch.x.at[warpgroup], sums)
+    if not gate:
+        return send(warpgroup, slice(None))
+    wait_for_all(1)
+
+    # The two warpgroups of a pair share its rows, if those can be halved.
+    size, pairs = out.shape[0], scratch.scales.shape[3] // SIDE
+    share = size // 2 if size % 16 == 0 else size
+    half, pair = mosaic.divide(warpgroup, pairs)
+    at_once, layout = math.gcd(share, 32), mosaic.rows_in_warps(8, lanes=16, run=4)
+
+    @pl.when(half * share < size)
+    def gate_and_send() -> None:
+        @pl.loop(0, share // at_once)
+        def gate_rows(index: Array) -> None:
+            rows = pl.ds(half * share + index * at_once, at_once)
+            parts = [scratch.x.at[pair + part * pairs, rows] for part in (0, 1)]
+            mosaic.store(parts[0], apply_gate(gate, *(mosaic.load_wide(x, layout) for x in parts)))
+
+        send(pair, pl.ds(half * share, share))

@@ -8,48 +8,33 @@ from safetensors.numpy import load_file, save_file
 
 from jaxmind import LLM, Engine
 from jaxmind.checkpoint.dummy import declared_decoder
-from jaxmind.checkpoint.finding import find_model
-from jaxmind.checkpoint.loader import open_checkpoint
-from jaxmind.config import EngineConfig
 from jaxmind.layers.formats.int4.config import Int4Config
 from jaxmind.layers.formats.int4.packed import PackedLayer
 from jaxmind.layers.sharding import Placement, shard_bytes
-from jaxmind.models.families import read_spec
-from tests.support.checkpoints import SMALL, random_prompts, shipped_spec
+from tests.support.checkpoints import SMALL, shipped_spec
 from tests.support.quantized import (
     AWQ_ORDER,
+    PROMPT,
     SHAPE,
+    assert_same_logits,
     awq,
     compressed,
     declaration,
     gptq,
     gptq_v2,
+    opened,
     pack_checkpoint,
     redeclare,
     words,
 )
-from tests.support.turbomind import run, runner, small, start
+from tests.support.turbomind import run, runner, small
 
-[PROMPT] = random_prompts(12)
 DOWN = "model.layers.0.mlp.down_proj"
 
 
 @pytest.fixture
 def dense(tiny):
     return tiny("qwen2", **SHAPE)
-
-
-def assert_same_logits(reference, **config):
-    with start(reference.folder, **config) as engine:
-        output = run(engine, PROMPT, 1, output_logits="all")
-        packed = sum(weight.dtype == np.uint8 for weight in runner(engine)._weights)
-    np.testing.assert_allclose(output.tensors["logits"], reference.logits(PROMPT), atol=3e-4)
-    return packed
-
-
-def opened(folder, **settings):
-    source, config = find_model(folder, EngineConfig(**settings))
-    return open_checkpoint(source, read_spec(config))
 
 
 def assert_same_weights(reference, **settings):
@@ -166,7 +151,11 @@ def test_the_format_from_a_side_file_or_by_name(dense, tmp_path):
         (gptq, {"dynamic": {"-:(": {}}}, "pattern"),
         (compressed, {"format": "float-quantized"}, "'float-quantized' is not supported"),
         (compressed, {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
-        (compressed, {"config_groups": {"a": {"weights": {"type": "float"}}}}, "type='float'"),
+        (
+            compressed,
+            {"config_groups": {"a": {"weights": {"type": "float", "num_bits": 4}}}},
+            "type='float'",
+        ),
         (
             compressed,
             {"config_groups": {"a": {"weights": {}, "input_activations": {"num_bits": 8}}}},

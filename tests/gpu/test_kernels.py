@@ -32,6 +32,9 @@ QUANTIZED = QUANTIZED_CASES | {
 MATMULS = int4.CASES | {
     "a wide layer": int4.Case(16, 12288, 1024),
     "a deep layer": int4.Case(64, 1024, 12288, group_size=64),
+    "a wide gated layer": int4.Case(256, 24576, 1024, gate="silu"),
+    "a prompt": int4.Case(2048, 4096, 1024, group_size=32, dtype="float16"),
+    "a real layer's experts": int4.ExpertsCase(64, 1536, 2048, gate="silu"),
 }
 GROUPED = grouped.CASES | {
     "a real layer": grouped.Case(600, 16, 4, outputs=768, inputs=2048, gated=True),
@@ -72,6 +75,11 @@ def test_attention_on_a_quantized_cache(case, backend):
 @pytest.mark.parametrize("case", MATMULS.values(), ids=MATMULS)
 def test_int4_matmul(case, backend):
     assert_right_and_steady(case.multiply(backend), *case.build(backend), case.dtype)
+
+
+def test_int4_experts_in_the_smallest_tiles():
+    case = int4.HOPPER_CASES["gated experts in the smallest tiles"]
+    assert_right_and_steady(case.multiply("hopper"), *case.build("hopper"), case.dtype)
 
 
 @pytest.mark.parametrize("case", GROUPED.values(), ids=GROUPED)

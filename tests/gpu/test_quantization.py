@@ -20,7 +20,7 @@ def test_int4_logits_in_bfloat16(tiny, tmp_path, backend, bits, pack, shuffled):
     sizes = {"max_batch_size": 1, "max_prefill_token_num": 263, "cache_max_entry_count": 16}
     config = TurbomindEngineConfig(quant_policy=bits, **sizes)
     with Engine(tmp_path, config, kernel_backend=backend, enforce_eager=True) as engine:
-        [prompt] = random_prompts(274)  # A chunk for the GEMM, and then one for the kernel.
+        [prompt] = random_prompts(274)  # A long chunk, and then a short one.
         output = run(engine, prompt, 3, output_logits="all")
         decoded = run(engine, prompt, 9).tokens
     expected = reference.logits(output.tokens[:-1])

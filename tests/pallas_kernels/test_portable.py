@@ -24,7 +24,7 @@ ATTENTION = {
     "int8 in half precision": replace(PREFILL, bits=8, dtype="float16"),
     "too many tiles to split": attention.Case((70, 3) * 9, kv_heads=8, group=1),
 }
-MATMULS = {**int4.CASES, "a partial tile of rows": int4.Case(70, 128, 128 * 18, group_size=64)}
+MATMULS = int4.CASES | {"a partial tile of rows": int4.Case(70, 128, 128 * 18, group_size=64)}
 
 # Each path through the kernels, and the shapes that need the most shared memory.
 COMPILED = {
@@ -36,7 +36,9 @@ COMPILED = {
     "prefill, int4, wide heads": replace(PREFILL, bits=4, head_dim=256),
     "matmul": int4.Case(1, 64, 1024),
     "matmul, most stages": int4.Case(32, 64, 256, group_size=64, dtype="float16"),
-    "matmul, most rows": int4.Case(128, 64, 256, group_size=32),
+    "matmul, most rows": int4.Case(256, 128, 256, group_size=32),
+    "int4 experts, fewest rows": int4.ExpertsCase(16, 128, 256, gate="silu"),
+    "int4 experts, most rows": int4.ExpertsCase(128, 128, 256),
     "experts, fewest rows": grouped.Case(1, 4, 2, inputs=512),
     "experts, FP8": grouped.Fp8Case(200, 2, 1, inputs=512, gated=True, groups=4),
     "experts, most rows": grouped.Case(200, 2, 1, inputs=512, gated=True),

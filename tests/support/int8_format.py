@@ -24,7 +24,6 @@ from pallas_kernels.grouped_matmul import grouped_matmul
 @dataclass(frozen=True)
 class Int8Format(QuantizedFormat):
     name = "int8"
-    takes_experts = True
     quant_methods = ("int8",)
     tensor_suffixes = (".codes",)
 

@@ -79,8 +79,14 @@ def interpreting():
         mock.patch("pallas_kernels.paged_attention.portable.triton_call", triton_call),
         mock.patch("pallas_kernels.grouped_matmul.portable.triton_call", triton_call),
         mock.patch("pallas_kernels.int4_matmul.portable.triton_call", triton_call),
+        # The interpreter cannot run PTX. The GPU's tests run the real function.
+        mock.patch("pallas_kernels.int4_matmul.portable.dequantize_plane", _dequantize_plane),
     ):
         yield
+
+
+def _dequantize_plane(words, plane, scale, zero):
+    return ((words >> 4 * plane & 15).to(scale.dtype) - zero) * scale
 
 
 def _launch(kernel, out_type, grid, constants, *args):

@@ -20,7 +20,7 @@ from jaxtyping import Array, Float, Int32
 
 from jaxmind.layers.kernel_policy import KernelChoice
 from jaxmind.layers.norm import Normed
-from jaxmind.layers.rules import Rule, Shape
+from jaxmind.layers.rules import Rule, Shape, stack_rows
 from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.layers.sharding import Placement
 from pallas_kernels.gates import Gate, apply_gate
@@ -82,12 +82,11 @@ class DeviceWeight(nnx.Module):
     def operands(self) -> tuple[Any, Any]:
         """The arrays that a kernel reads, and a tree of their PartitionSpecs, for `shard_map`."""
 
+    @abstractmethod
     def grouped_matmul(
         self, x: Float[Array, "tiles size inputs"], operands: Any, expert: Int32[Array, " tiles"]
     ) -> Float[Array, "tiles size outputs"]:
-        """Each tile times its expert, on one device, given that device's shards of `operands`.
-        Only a format that `takes_experts` has this."""
-        raise NotImplementedError
+        """Each tile times its expert, on one device, given that device's shards of `operands`."""
 
     @property
     @abstractmethod
@@ -114,6 +113,11 @@ class HostWeight(ABC):
     @abstractmethod
     def fuse(cls, parts: Sequence[Any], combine: Callable[..., Any]) -> Self | None:
         """Apply a rule to parts of this class. None if they cannot share one matrix."""
+
+    @classmethod
+    def fuse_experts(cls, parts: Sequence[Any], experts: int) -> Self | None:
+        """`fuse`, for the parts of one expert after another."""
+        return cls.fuse(parts, stack_rows)
 
     @abstractmethod
     def rearrange(self, layout: ShardLayout) -> Self: ...
@@ -151,7 +155,6 @@ class WeightFormat(ABC):
     """The format that a config declares. A checkpoint may leave any of its matrices dense."""
 
     name: ClassVar[str]
-    takes_experts: ClassVar[bool]
     unused_suffixes: ClassVar[tuple[str, ...]] = ()  # Of tensors that a checkpoint may also have.
 
     @property

@@ -142,7 +142,6 @@ class DenseTensor(StoredWeight):
 @dataclass(frozen=True)
 class DenseFormat(WeightFormat):
     name = DenseWeight.format_name
-    takes_experts = True
 
     def declare(self, matrix: MatrixSpec, rule: Rule) -> DenseWeight:
         return DenseWeight(matrix)

@@ -21,7 +21,6 @@ from pallas_kernels.fp8_matmul import BLOCK
 @dataclass(frozen=True)
 class Fp8Format(OnlineFormat):
     name = Fp8Weight.format_name
-    takes_experts = True
     quant_methods = QUANT_METHODS
     tensor_suffixes = ".weight_scale_inv", ".weight_scale"
     # Activations get their scales as they are computed, and a quantized KV cache has its own.

@@ -35,7 +35,6 @@ _SMALLEST_GROUP = 16  # Below this, scales cost most of what the codes save.
 @dataclass(frozen=True)
 class Int4Format(QuantizedFormat):
     name = Int4Weight.format_name
-    takes_experts = False  # No grouped matmul reads int4.
     quant_methods = QUANT_METHODS
     tensor_suffixes = ".qweight", ".weight_packed"
 
@@ -63,7 +62,8 @@ class Int4Format(QuantizedFormat):
         return Int4Weight(matrix, group_size, reordered=self.config.reordered)
 
     def find(self, name: str, shape: Shape, found: Mapping[str, Shape]) -> PackedLayer | None:
-        if is_packed(self.config, layer := name.removesuffix(".weight"), found):
+        layer = name.removesuffix(".weight")
+        if len(shape) == 2 and is_packed(self.config, layer, found):
             return PackedLayer(self.config, layer, shape, found)
         return None
 

@@ -1,6 +1,7 @@
 """An int4 matrix on the devices. It stays packed, and is dequantized as it is multiplied."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,14 +13,21 @@ from jaxmind.layers.formats.base import DeviceWeight, Epilogue, MatrixSpec
 from jaxmind.layers.kernel_policy import choose_kernel
 from jaxmind.layers.norm import Normed
 from jaxmind.layers.sharding import TP, is_sharded, partition, round_up, shard_bytes
-from pallas_kernels.int4_matmul import Int4Weights, codes_dtype, int4_matmul, kernels_take
+from pallas_kernels.gates import Gate
+from pallas_kernels.int4_matmul import (
+    Int4Weights,
+    codes_dtype,
+    int4_grouped_matmul,
+    int4_matmul,
+    kernels_take,
+)
 
 
 class Int4Weight(DeviceWeight):
     """Groups shrink, if they must, so that none spans two devices.
 
     If the checkpoint has `reordered` its inputs, the columns are sorted by group, and `order`
-    gathers the activations to match.
+    gathers the activations to match. Experts have an order each.
     """
 
     format_name = "int4"
@@ -32,7 +40,7 @@ class Int4Weight(DeviceWeight):
             inputs = round_up(inputs, group_size * shards)
         self.group_size = group_size = math.gcd(group_size, inputs // shards)
         local = {
-            "outputs": matrix.local_shape[0],
+            "outputs": matrix.local_shape[0] // (max(matrix.experts, 1) * matrix.parts),
             "inputs": inputs // shards,
             "group_size": group_size,
         }
@@ -42,7 +50,10 @@ class Int4Weight(DeviceWeight):
         self.codes = placement.param(dtype, **{out_axis: outputs, in_axis: words})
         self.scales = placement.param(**{in_axis: groups, out_axis: outputs})
         self.zeros = placement.param(**{in_axis: groups, out_axis: outputs})
-        self.order = placement.param(jnp.int32, columns=inputs) if reordered else None
+        axes = (
+            {"experts": matrix.experts, in_axis: inputs} if matrix.experts else {"columns": inputs}
+        )
+        self.order = placement.param(jnp.int32, **axes) if reordered else None
 
     def matmul(self, x: Array | Normed, dtype: DTypeLike | None, epilogue: Epilogue) -> Array:
         placement, (out_axis, in_axis) = self.matrix.placement, self.matrix.axes
@@ -50,8 +61,11 @@ class Int4Weight(DeviceWeight):
         if self.order is not None:
             rows = rows.at[:, self.order[...]].get(mode="promise_in_bounds")
         operands, partitions = self.operands()
+        gate = None
+        if epilogue.bias is None and dtype is None and not is_sharded(in_axis):
+            gate, epilogue = epilogue.gate, epilogue._replace(gate=None)
         y = placement.on_each_device(
-            self._multiply_locally,
+            partial(self._multiply_locally, gate),
             (partition("tokens", in_axis), partitions),
             partition("tokens", out_axis),
         )(rows, operands)
@@ -60,13 +74,37 @@ class Int4Weight(DeviceWeight):
     def operands(self) -> tuple[Any, Any]:
         out_axis, in_axis = self.matrix.axes
         by_group = partition(in_axis, out_axis)
-        arrays = self.codes[...], self.scales[...], self.zeros[...]
-        return arrays, (partition(out_axis, in_axis), by_group, by_group)
+        arrays = [self.codes[...], self.scales[...], self.zeros[...]]
+        partitions = [partition(out_axis, in_axis), by_group, by_group]
+        if self.matrix.experts and self.order is not None:
+            arrays.append(self.order[...])
+            partitions.append(partition("experts", in_axis))
+        return arrays, partitions
+
+    def grouped_matmul(self, x: Array, operands: Any, expert: Array) -> Array:
+        matrix, weights = self.matrix, Int4Weights(*operands[:3])
+        if self.order is not None:
+            if is_sharded(matrix.axes[1]):
+                x = jax.lax.all_gather(x, TP, axis=2, tiled=True)
+            order = operands[3].at[expert, None].get(mode="clip")
+            x = jnp.take_along_axis(x, order, axis=2, mode="promise_in_bounds")
+        return int4_grouped_matmul(
+            x,
+            weights,
+            expert,
+            experts=matrix.experts,
+            gate="silu" if matrix.parts == 2 else None,
+            backend=self.kernel.backend,
+        )
 
     @property
     def scratch_bytes(self) -> int:
         """A large batch dequantizes the matrix first. This is its size in float32."""
-        return 8 * shard_bytes(self.codes.get_value())
+        dense = 8 * shard_bytes(self.codes.get_value())
+        if not self.matrix.experts:
+            return dense
+        # Only XLA dequantizes experts: one for each tile, and there are up to two tiles an expert.
+        return 2 * dense if self.kernel.backend == "xla" else 0
 
     @staticmethod
     def random_param(name: str, key: Array, like: jax.ShapeDtypeStruct) -> Array:
@@ -76,9 +114,11 @@ class Int4Weight(DeviceWeight):
             case "zeros":
                 return jax.random.randint(key, like.shape, 7, 9).astype(like.dtype)
             case "order":
-                return jnp.arange(like.shape[0], dtype=like.dtype)[::-1]
+                return jnp.broadcast_to(
+                    jnp.arange(like.shape[-1], dtype=like.dtype)[::-1], like.shape
+                )
         return jax.random.uniform(key, like.shape, jnp.float32, 0.003, 0.005).astype(like.dtype)
 
-    def _multiply_locally(self, x: Array, operands: tuple[Array, ...]) -> Array:
-        y = int4_matmul(x, Int4Weights(*operands), backend=self.kernel.backend)
+    def _multiply_locally(self, gate: Gate | None, x: Array, operands: list[Array]) -> Array:
+        y = int4_matmul(x, Int4Weights(*operands), gate=gate, backend=self.kernel.backend)
         return jax.lax.psum(y, TP) if is_sharded(self.matrix.axes[1]) else y

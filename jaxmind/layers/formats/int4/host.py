@@ -10,6 +10,7 @@ from jaxtyping import Float, Int32, Shaped, UInt8
 
 from jaxmind.layers.formats.base import HostWeight, MatrixSpec
 from jaxmind.layers.formats.int4.device import Int4Weight
+from jaxmind.layers.rules import stack_rows
 from jaxmind.layers.shard_layout import PADDING, ShardLayout, is_identity, take
 from jaxmind.layers.sharding import fill_param
 from pallas_kernels.int4_matmul import store_codes
@@ -23,7 +24,8 @@ class Int4Matrix(HostWeight):
     codes: UInt8[np.ndarray, "outputs column_pairs"]  # From 0 to 15, two to a byte.
     scales: Shaped[np.ndarray, "outputs groups"]  # Floats of any width.
     zeros: UInt8[np.ndarray, "outputs groups"]
-    order: Int32[np.ndarray, " columns"] | None = None  # Each column's input, if not its own.
+    # Each column's input, if not its own. Experts have an order each.
+    order: Int32[np.ndarray, "*experts columns"] | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -43,7 +45,11 @@ class Int4Matrix(HostWeight):
         groups = unpack_nibbles(self.codes).reshape(*self.scales.shape, -1).astype(np.float32)
         dense = (groups - self.zeros[..., None]) * self.scales[..., None].astype(np.float32)
         dense = dense.reshape(self.shape)
-        return dense if self.order is None else dense[:, np.argsort(self.order)]
+        if self.order is None:
+            return dense
+        columns = np.argsort(self.order).reshape(-1, 1, self.shape[1])
+        by_expert = dense.reshape(len(columns), -1, self.shape[1])
+        return np.take_along_axis(by_expert, columns, axis=2).reshape(self.shape)
 
     @classmethod
     def fuse(
@@ -59,6 +65,19 @@ class Int4Matrix(HostWeight):
             combine(*(part.scales for part in parts)),
             combine(*(part.zeros for part in parts)),
             order,
+        )
+
+    @classmethod
+    def fuse_experts(cls, parts: Sequence["Int4Matrix"], experts: int) -> "Int4Matrix | None":
+        fused = cls.fuse([replace(part, order=None) for part in parts], stack_rows)
+        if fused is None or all(part.order is None for part in parts):
+            return fused
+        natural = np.arange(fused.shape[1], dtype=np.int32)
+        orders = np.stack([natural if part.order is None else part.order for part in parts])
+        orders = orders.reshape(experts, -1, len(natural))
+        # An expert's gate and up projection read the same activations.
+        return (
+            replace(fused, order=orders[:, 0].copy()) if (orders == orders[:, :1]).all() else None
         )
 
     def rearrange(self, layout: ShardLayout) -> "Int4Matrix":
