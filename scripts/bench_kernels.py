@@ -85,7 +85,7 @@ def time_attention(attend: Callable[..., jax.Array], q: jax.Array, *others: Any)
 def time_paged(backend: Backend, seqs: int, keys: int, *, queries: int = 1, bits: int = 0) -> float:
     table = np.random.default_rng(0).permutation(seqs * keys // PAGE).reshape(seqs, -1)
     batch = jnp.full(seqs, keys), jnp.asarray(table)
-    plan = partial(plan_ragged, jnp.full(seqs, queries), tokens=seqs * queries, group=4)
+    plan = partial(plan_ragged, jnp.full(seqs, queries), tokens=seqs * queries, size=16)
     tiles = jax.jit(partial(plan if queries > 1 else plan_decode, page_size=PAGE))(*batch)
     shapes = cache_shapes(seqs * keys, KV_HEADS, HEAD_DIM, jnp.bfloat16, "gpu", bits)
     cache = jax.tree.map(lambda x: random(x.shape, x.dtype), shapes)

@@ -20,7 +20,7 @@ from jaxmind.layers.rules import Rule, Rules, Shape, interleave, linear_rules, s
 from jaxmind.layers.shard_layout import ShardLayout, pad_indexes
 from jaxmind.layers.sharding import Placement, partition
 from jaxmind.layers.sublayer import BuildContext, Mixer, MixerSpec, Workspace
-from pallas_kernels.paged_attention import Cache, Tiles, paged_attention
+from pallas_kernels.paged_attention import Cache, Tiles, paged_attention, tile_size, tokens_per_tile
 from pallas_kernels.prepare_qkv import HeadNorm, Rotation, norm_and_rotate, prepare_qkv
 
 
@@ -112,11 +112,18 @@ class Attention(Mixer):
             else None
         )
 
+    @property
+    def tile_tokens(self) -> int:
+        return tokens_per_tile(self.heads.group)
+
     def plan(self, planner: BatchPlanner, cache_group: int) -> AttentionMetadata:
         rotation, gain = planner.rotation(self.spec.rope, self.spec.padded_dim), planner.query_gain
-        if isinstance(planner.batch, DenseBatch):
-            return AttentionMetadata(rotation, gain, seq_len=planner.batch.seq_len)
-        tiles = planner.tiles(cache_group, self.heads.group)
+        if isinstance(batch := planner.batch, DenseBatch):
+            return AttentionMetadata(rotation, gain, seq_len=batch.seq_len)
+        shape = len(batch.position), self.heads.group, self.spec.padded_dim
+        is_plain = not (self.spec.window or self.placement.kv_bits)
+        size = tile_size(self.kernel.backend, *shape, is_plain=is_plain)
+        tiles = planner.tiles(cache_group, size)
         return AttentionMetadata(rotation, gain, planner.cells(cache_group), tiles)
 
     def __call__(

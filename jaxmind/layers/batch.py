@@ -8,7 +8,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmind.layers.rope import Rope, logn_gain
-from pallas_kernels.paged_attention import Tiles, plan_decode, plan_ragged
+from pallas_kernels.paged_attention import (
+    SharedPrefixes,
+    SharedTiles,
+    Tiles,
+    plan_decode,
+    plan_ragged,
+    plan_shared,
+)
 from pallas_kernels.prepare_qkv import Rotation
 
 
@@ -28,6 +35,7 @@ class PagedBatch:
     kv_lens: Int32[Array, " rows"]  # The new tokens included.
     page_tables: tuple[Int32[Array, "rows max_pages"], ...]  # One for each cache group.
     page_size: int = field(metadata={"static": True})
+    shared: SharedPrefixes | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -51,17 +59,22 @@ class BatchPlanner:
         self.batch, self._logn_len = batch, logn_len
         self.rotation = cache(self._rotation)
         self.cells = cache(self._cells)
-        self._shared_tiles = cache(self._plan_tiles)
+        self._tiles_of_size = cache(self._plan_tiles)
 
     @cached_property
     def query_gain(self) -> Float[Array, " tokens"] | None:
         return logn_gain(self.batch.position, self._logn_len) if self._logn_len else None
 
-    def tiles(self, cache_group: int, queries_per_kv_head: int) -> Tiles:
+    def tiles(self, cache_group: int, tile_size: int) -> Tiles:
+        """`tile_size` is for a ragged batch. A decode tile is one token."""
         batch = self._paged
-        # A decode tile is one token, however many query heads that has.
-        tiles = self._shared_tiles(1 if batch.query_lens is None else queries_per_kv_head)
-        return replace(tiles, page_table=batch.page_tables[cache_group])
+        tiles = self._tiles_of_size(1 if batch.query_lens is None else tile_size)
+        return replace(tiles, page_table=batch.page_tables[cache_group], shared=self._shared)
+
+    @cached_property
+    def _shared(self) -> SharedTiles | None:
+        batch = self._paged
+        return batch.shared and plan_shared(batch.shared, batch.position, batch.row)
 
     @property
     def _paged(self) -> PagedBatch:
@@ -77,7 +90,7 @@ class BatchPlanner:
         page = batch.page_tables[cache_group][batch.row, batch.position // batch.page_size]
         return jnp.where(batch.live, page, 0) * batch.page_size + batch.position % batch.page_size
 
-    def _plan_tiles(self, queries_per_kv_head: int) -> Tiles:
+    def _plan_tiles(self, size: int) -> Tiles:
         batch = self._paged
         if batch.query_lens is None:
             return plan_decode(batch.kv_lens, batch.page_tables[0], page_size=batch.page_size)
@@ -87,5 +100,5 @@ class BatchPlanner:
             batch.page_tables[0],
             page_size=batch.page_size,
             tokens=len(batch.position),
-            group=queries_per_kv_head,
+            size=size,
         )

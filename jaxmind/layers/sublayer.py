@@ -52,6 +52,11 @@ class Sublayer(nnx.Module):
 class Mixer(Sublayer):
     kernel: KernelChoice
 
+    @property
+    @abstractmethod
+    def tile_tokens(self) -> int:
+        """The most tokens that can attend to a shared prefix together."""
+
     @abstractmethod
     def plan(self, planner: BatchPlanner, cache_group: int) -> Any:
         """The metadata that `__call__` needs from the batch. Equal mixers share one plan."""

@@ -7,20 +7,38 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.backends import Backend
 from pallas_kernels.paged_attention.cache import Cache, QuantizedCache, cache_shapes, write_cache
-from pallas_kernels.paged_attention.tiles import Tiles, plan_decode, plan_ragged, unravel
+from pallas_kernels.paged_attention.shared import NO_PART, SharedPrefixes, SharedTiles, plan_shared
+from pallas_kernels.paged_attention.tiles import (
+    TILE_ROWS,
+    Tiles,
+    heads_per_tile,
+    plan_decode,
+    plan_ragged,
+    tokens_per_tile,
+    unravel,
+)
 
 __all__ = [
+    "NO_PART",
     "Cache",
     "QuantizedCache",
+    "SharedPrefixes",
+    "SharedTiles",
     "Tiles",
     "cache_shapes",
     "kernels_take",
     "paged_attention",
     "plan_decode",
     "plan_ragged",
+    "plan_shared",
+    "tile_size",
+    "tokens_per_tile",
     "unravel",
     "write_cache",
 ]
+
+# From this many tokens in a step, there are enough double tiles to fill a GPU.
+_LONG_STEP = 4096
 
 
 def paged_attention(
@@ -54,6 +72,17 @@ def paged_attention(
     # Imported on use: Mosaic GPU is slow to load, and differs on the oldest JAX that we support.
     module = importlib.import_module(f"{__name__}.{backend}")
     return module.paged_attention(q, cache, tiles, window=window, scale=scale or q.shape[2] ** -0.5)
+
+
+def tile_size(backend: Backend, tokens: int, group: int, head_dim: int, *, is_plain: bool) -> int:
+    """The tokens in a tile, for a ragged batch of `tokens` with `group` query heads per KV head.
+
+    The kernel for double tiles takes only a plain layer: one without a window or a quantized cache.
+    """
+    spare_rows = -TILE_ROWS % heads_per_tile(group)
+    fits_shared_memory = head_dim == 64 or (head_dim == 128 and spare_rows <= 2)
+    is_double = backend == "hopper" and tokens >= _LONG_STEP and is_plain and fits_shared_memory
+    return tokens_per_tile(group) * (2 if is_double else 1)
 
 
 def kernels_take(head_dim: int) -> bool:

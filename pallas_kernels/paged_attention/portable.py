@@ -9,6 +9,7 @@ splits and pages are run-time values, and buckets share their kernels.
 """
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -35,46 +36,60 @@ def paged_attention(
     scale: float,
 ) -> Float[Array, "tokens heads head_dim"]:
     tokens, all_heads, head_dim = q.shape
-    # A plain cache has no ranges. It is passed in their place, and the kernel ignores that.
+    # A plain cache has no ranges. The kernel ignores what stands in for a missing argument.
     pool, ranges = cache if isinstance(cache, QuantizedCache) else (cache, cache)
     kv_heads, bits = pool.shape[1] // 2, 16 * pool.shape[2] // head_dim
     heads = heads_per_tile(all_heads // kv_heads)
     head_tiles = all_heads // heads
-    rows = _FEW_ROWS if tiles.size * heads <= _FEW_ROWS else TILE_ROWS
     block = 64 if head_dim <= 128 else 32  # Ada has only 99 KiB of shared memory for a program.
-    splits = count_splits(tiles, head_tiles, window, block)
 
-    parts, log_totals = triton_call(
-        q,
-        pool,
-        ranges,
-        tiles.page_table,
-        jnp.stack([tiles.seq, tiles.start, tiles.count, tiles.end], axis=1),
-        tiles.page_table.shape[1],
-        tokens * all_heads,
-        kernel=_paged_attention,
-        name="paged_attention",
-        out_type=(
-            jax.ShapeDtypeStruct((splits, *q.shape), q.dtype),
-            jax.ShapeDtypeStruct((splits, tokens, all_heads, 1), jnp.float32),
-        ),
-        # Only CUDA's first grid dimension can exceed 65,535.
-        grid=(len(tiles.seq) * head_tiles, splits),
-        num_warps=4,
-        # Looking up the page takes half the stages. Smaller blocks need more of them in flight.
-        num_stages=5 if bits < 16 and rows == _FEW_ROWS else 3,
-        ROWS=rows,
-        HEADS=heads,
-        ALL_HEADS=all_heads,
-        KV_HEADS=kv_heads,
-        HEAD_DIM=head_dim,
-        BITS=bits,
-        PAGE_SIZE=tiles.page_size,
-        BLOCK=block,
-        WINDOW=window or 0,
-        SCALE=scale * math.log2(math.e),
-    )
-    return parts[0] if splits == 1 else merge_splits(parts, list(log_totals))
+    def launch(
+        table: Array, size: int, results: int, splits: int, *extras: Array, **role: int
+    ) -> tuple[Array, Array]:
+        rows = _FEW_ROWS if size * heads <= _FEW_ROWS else TILE_ROWS
+        return triton_call(
+            q,
+            pool,
+            ranges,
+            tiles.page_table,
+            table,
+            *extras,
+            tiles.page_table.shape[1],
+            results * all_heads,
+            kernel=_paged_attention,
+            name="paged_attention",
+            out_type=(
+                jax.ShapeDtypeStruct((splits, results, all_heads, head_dim), q.dtype),
+                jax.ShapeDtypeStruct((splits, results, all_heads, 1), jnp.float32),
+            ),
+            # Only CUDA's first grid dimension can exceed 65,535.
+            grid=(len(table) * head_tiles, splits),
+            num_warps=4,
+            # Looking up the page takes half the stages. Smaller blocks need more of them in flight.
+            num_stages=5 if bits < 16 and rows == _FEW_ROWS else 3,
+            ROWS=rows,
+            HEADS=heads,
+            ALL_HEADS=all_heads,
+            KV_HEADS=kv_heads,
+            HEAD_DIM=head_dim,
+            BITS=bits,
+            PAGE_SIZE=tiles.page_size,
+            BLOCK=block,
+            WINDOW=window or 0,
+            SCALE=scale * math.log2(math.e),
+            **{"IS_SHARED": False, "MAX_PARTS": 0, **role},
+        )
+
+    table, splits = tiles.table(), count_splits(tiles, head_tiles, window, block)
+    own = partial(launch, table, tiles.size, tokens, splits)
+    if shared := tiles.shared:
+        token, places = shared.prefixes.token, shared.prefixes.places
+        sizes = token.shape[1], token.size, 1
+        parts = launch(shared.table(), *sizes, token, shared.position, q, IS_SHARED=True)
+        results, log_totals = own(places, parts[1], parts[0], MAX_PARTS=places.shape[1])
+    else:
+        results, log_totals = own(table, table, q)
+    return results[0] if splits == 1 else merge_splits(results, list(log_totals))
 
 
 @triton.jit
@@ -84,6 +99,11 @@ def _paged_attention(
     ranges_ptr: tl.tensor,
     table_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
+    # For shared tiles, each place's token and position. For a tile that merges their results, each
+    # sequence's places, and each place's log-totals and values.
+    index_ptr: tl.tensor,
+    detail_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
     max_pages: tl.tensor,
     vectors_per_split: tl.tensor,
     out_ptr: tl.tensor,
@@ -98,6 +118,8 @@ def _paged_attention(
     BLOCK: tl.constexpr,  # Keys per step.
     WINDOW: tl.constexpr,  # 0 for none.
     SCALE: tl.constexpr,
+    IS_SHARED: tl.constexpr,
+    MAX_PARTS: tl.constexpr,  # 0 if there are no shared tiles to merge.
 ) -> None:
     """An online softmax in base 2, over one block of keys at a time."""
     # A cached vector is WORDS of 16 bits. Unless it is quantized, they form a single plane.
@@ -105,17 +127,24 @@ def _paged_attention(
     WORDS: tl.constexpr = HEAD_DIM // PLANES
     dtype: tl.constexpr = q_ptr.dtype.element_ty
 
-    tile = tiles_ptr + 4 * (tl.program_id(0) // (ALL_HEADS // HEADS))
+    tile = tiles_ptr + 7 * (tl.program_id(0) // (ALL_HEADS // HEADS))
     seq, start, count, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+    first_key, earliest = tl.load(tile + 4), tl.load(tile + 5)
+    if count == 0:
+        return
     first_head = tl.program_id(0) % (ALL_HEADS // HEADS) * HEADS
     kv_head = first_head // (ALL_HEADS // KV_HEADS)
     pages_ptr = table_ptr + seq * max_pages
 
     row, word = tl.arange(0, ROWS), tl.arange(0, WORDS)[None, :]
     token = row // HEADS
-    used, position = token < count, end - count + token
-    q_vector = (start + token).to(tl.int64) * ALL_HEADS + first_head + row % HEADS
-    q_ptr += q_vector[:, None] * HEAD_DIM + word
+    used, head = token < count, first_head + row % HEADS
+    if IS_SHARED:
+        source = tl.load(index_ptr + start + token, mask=used, other=0)
+        position = tl.load(detail_ptr + start + token, mask=used, other=0)
+    else:
+        source, position = start + token, earliest + token
+    q_ptr += (source.to(tl.int64) * ALL_HEADS + head)[:, None] * HEAD_DIM + word
 
     q: tl.tuple = ()
     acc: tl.tuple = ()
@@ -128,13 +157,15 @@ def _paged_attention(
     total = tl.zeros((ROWS,), tl.float32)
     middle = tl.zeros((ROWS,), tl.float32)  # What V's middles add to every column of `acc`.
 
-    oldest = tl.maximum(end - count + 1 - WINDOW, 0) if WINDOW else 0
-    first_step, last_step = _own_share(oldest // BLOCK, tl.cdiv(end, BLOCK))
+    if WINDOW:
+        oldest = earliest + 1 - WINDOW
+        first_key = tl.maximum(first_key, tl.maximum(oldest, 0) // BLOCK * BLOCK)
+    first_step, last_step = _own_share(tl.cdiv(tl.maximum(end - first_key, 0), BLOCK))
     for step in range(first_step, last_step):
-        key = step * BLOCK + tl.arange(0, BLOCK)
+        key = first_key + step * BLOCK + tl.arange(0, BLOCK)
         # Other cells may hold NaN, and a zero weight would not hide it.
         live = (key >= oldest) & (key < end) if WINDOW else key < end
-        cell = _cells(pages_ptr, step * BLOCK, end, PAGE_SIZE, BLOCK)
+        cell = _cells(pages_ptr, first_key + step * BLOCK, end, PAGE_SIZE, BLOCK)
         k_vector = 2 * (cell * KV_HEADS + kv_head)
         k_ptr = pool_ptr + k_vector[:, None] * WORDS + word
         k = tl.load(k_ptr, mask=live[:, None], other=0)
@@ -146,9 +177,9 @@ def _paged_attention(
         if BITS < 16:
             k_scale, k_middle = _load_ranges(ranges_ptr, k_vector, live, dtype, BITS)
             scores = scores * k_scale + q_sum[:, None] * k_middle
-        visible = key[None, :] <= position[:, None]
+        visible = live[None, :] if IS_SHARED else key[None, :] <= position[:, None]
         if WINDOW:
-            visible &= key[None, :] > position[:, None] - WINDOW
+            visible = visible & (key[None, :] > position[:, None] - WINDOW)
         scores = tl.where(visible, scores * SCALE, float("-inf"))
 
         new_top = tl.maximum(top, tl.max(scores, 1))
@@ -164,8 +195,23 @@ def _paged_attention(
             new_acc += (tl.dot(weights.to(dtype), values, acc[plane] * decay[:, None]),)
         acc = new_acc
 
+    if MAX_PARTS:  # The splits take turns.
+        for part in range(tl.program_id(1), tl.load(tile + 6), tl.num_programs(1)):
+            vector = (tl.load(index_ptr + seq * MAX_PARTS + part) + token) * ALL_HEADS + head
+            log_total = tl.load(detail_ptr + vector, mask=used, other=_NO_SCORE)
+            new_top = tl.maximum(top, log_total)
+            decay, weight = tl.exp2(top - new_top), tl.exp2(log_total - new_top)
+            top, total, middle = new_top, total * decay + weight, middle * decay
+            part_ptr = parts_ptr + vector[:, None] * HEAD_DIM + word
+            merged: tl.tuple = ()
+            for plane in tl.static_range(PLANES):
+                result = tl.load(part_ptr + plane * WORDS, mask=used[:, None], other=0.0)
+                merged += (acc[plane] * decay[:, None] + result.to(tl.float32) * weight[:, None],)
+            acc = merged
+
     total = tl.maximum(total, 1e-30)
-    out_vector = tl.program_id(1) * vectors_per_split + q_vector
+    out_vector = tl.program_id(1) * vectors_per_split
+    out_vector += (start + token).to(tl.int64) * ALL_HEADS + head
     out_ptr += out_vector[:, None] * HEAD_DIM + word
     for plane in tl.static_range(PLANES):
         out = (acc[plane] + middle[:, None]) * (1 / total)[:, None]
@@ -174,11 +220,11 @@ def _paged_attention(
 
 
 @triton.jit
-def _own_share(first: tl.tensor, last: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The steps, of those from `first` up to `last`, that fall to this program's split."""
-    share = tl.cdiv(last - first, tl.num_programs(1))
-    first += tl.program_id(1) * share
-    return first, tl.minimum(first + share, last)
+def _own_share(steps: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The range of steps that falls to this program's split."""
+    share = tl.cdiv(steps, tl.num_programs(1))
+    first = tl.program_id(1) * share
+    return first, tl.minimum(first + share, steps)
 
 
 @triton.jit
@@ -194,6 +240,11 @@ def _cells(
     if PAGE_SIZE % BLOCK == 0:
         page = tl.load(pages_ptr + first_key // PAGE_SIZE)
         within = first_key % PAGE_SIZE + tl.arange(0, BLOCK)
+    elif 2 * PAGE_SIZE == BLOCK:  # Two loads, in place of one for each key.
+        first = tl.load(pages_ptr + first_key // PAGE_SIZE)
+        second = tl.load(pages_ptr + tl.minimum(first_key + PAGE_SIZE, end - 1) // PAGE_SIZE)
+        page = tl.where(tl.arange(0, BLOCK) < PAGE_SIZE, first, second)
+        within = tl.arange(0, BLOCK) % PAGE_SIZE
     else:
         page = tl.load(pages_ptr + key // PAGE_SIZE, mask=key < end, other=0)
         within = key % PAGE_SIZE

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
+from pallas_kernels.paged_attention.shared import NO_PART, SharedTiles
+
 # Tensor cores multiply 64 rows at a time. A row is one query head of one token.
 TILE_ROWS = 64
 # Where a running maximum of scores starts: finite, so rows that see no key stay free of NaN.
@@ -26,11 +28,30 @@ class Tiles:
     end: Int32[Array, " tiles"]  # Keys that the last token sees; 0 marks padding.
     size: int = field(metadata={"static": True})  # The largest count.
     page_size: int = field(metadata={"static": True})
+    shared: SharedTiles | None = None
+
+    def table(self) -> Int32[Array, "tiles 7"]:
+        """What a kernel reads: a tile's `seq`, `start`, `count` and `end`, then its first key, its
+        earliest token's position, and how many shared parts it merges."""
+        first = num_parts = jnp.zeros_like(self.end)
+        if self.shared is not None:
+            prefixes, is_live = self.shared.prefixes, self.end > 0
+            first = jnp.where(is_live, prefixes.shared_len[self.seq], 0)
+            num_parts = jnp.where(is_live, (prefixes.places != NO_PART).sum(axis=1)[self.seq], 0)
+        earliest = self.end - self.count
+        return jnp.stack(
+            [self.seq, self.start, self.count, self.end, first, earliest, num_parts], 1
+        )
 
 
 def heads_per_tile(group: int) -> int:
     """How many of a KV head's `group` query heads share a tile: all, unless they do not fit."""
     return max(n for n in range(1, TILE_ROWS + 1) if group % n == 0)
+
+
+def tokens_per_tile(group: int) -> int:
+    """That fill TILE_ROWS."""
+    return TILE_ROWS // heads_per_tile(group)
 
 
 def plan_decode(
@@ -50,13 +71,13 @@ def plan_ragged(
     *,
     page_size: int,
     tokens: int,
-    group: int,
+    size: int,
 ) -> Tiles:
     """The batch holds each sequence's newest `query_lens` tokens in turn, then padding.
 
-    `kv_lens` counts those tokens too. `group` is the number of query heads per KV head.
+    `kv_lens` counts those tokens too. A tile holds up to `size` of them: see `tile_size`.
     """
-    seqs, size = len(kv_lens), min(tokens, TILE_ROWS // heads_per_tile(group))
+    seqs, size = len(kv_lens), min(tokens, size)
     # The padding becomes one more sequence, without keys.
     query_lens = jnp.append(query_lens, tokens - query_lens.sum())
     kv_lens = jnp.append(kv_lens, 0)

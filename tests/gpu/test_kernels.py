@@ -24,10 +24,31 @@ LARGE = {
     "large mixed": Case(
         (700, 900, 333, 1200), (700, 1, 200, 1), padding=122, kv_heads=8, group=4, head_dim=128
     ),
+    "many double tiles": Case(
+        (700, 900, 333, 1200),
+        (700, 1, 200, 1),
+        padding=122,
+        kv_heads=8,
+        group=4,
+        head_dim=128,
+        page_size=32,
+        double_tiles=True,
+    ),
+    "many shared tiles": Case(
+        tuple(range(330, 730, 2)),
+        kv_heads=8,
+        group=4,
+        head_dim=128,
+        page_size=32,
+        shared=(
+            *((tuple(range(i, i + 5)), 0, 96) for i in range(0, 200, 5)),
+            *((tuple(range(i, i + 3)), 96, 320) for i in range(0, 200, 5)),
+        ),
+    ),
 }
 QUANTIZED = QUANTIZED_CASES | {
     f"{name}, int{bits}": replace(LARGE[name], bits=bits)
-    for name, bits in (("many decodes", 8), ("large mixed", 4))
+    for name, bits in (("many decodes", 8), ("large mixed", 4), ("many shared tiles", 8))
 }
 MATMULS = int4.CASES | {
     "a wide layer": int4.Case(16, 12288, 1024),

@@ -62,13 +62,13 @@ def test_xla_memory_does_not_follow_the_page_table():
     assert scratch(wide) - scratch(table) <= 2 * wide.nbytes
 
 
-@pytest.mark.parametrize("group", [1, 3, 8, 64])
-def test_tiles_cover_each_token_once(group):
-    plan = jax.jit(plan_ragged, static_argnames=("page_size", "tokens", "group"))
-    rng = np.random.default_rng(group)
+@pytest.mark.parametrize("size", [1, 8, 21, 64, 128])
+def test_tiles_cover_each_token_once(size):
+    plan = jax.jit(plan_ragged, static_argnames=("page_size", "tokens", "size"))
+    rng = np.random.default_rng(size)
     for _ in range(50):
         lens = rng.multinomial(rng.integers(0, 201), rng.dirichlet(np.ones(9) / 2))
-        tiles = plan(lens, lens * 2, np.zeros((9, 1), int), page_size=16, tokens=200, group=group)
+        tiles = plan(lens, lens * 2, np.zeros((9, 1), int), page_size=16, tokens=200, size=size)
         spans = zip(tiles.start.tolist(), tiles.count.tolist(), strict=True)
         assert sorted(t for start, n in spans for t in range(start, start + n)) == list(range(200))
 

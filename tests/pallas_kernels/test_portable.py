@@ -31,6 +31,8 @@ COMPILED = {
     "decode": DECODE,
     "decode, int8, wide heads": replace(DECODE, bits=8, head_dim=256, dtype="float16"),
     "decode, int4, small pages": replace(DECODE, bits=4, head_dim=64, page_size=16, window=70),
+    "decode, shared": attention.QUANTIZED_CASES["groups under an instruction, int8"],
+    "prefill, shared": attention.CASES["shared chunks in a window"],
     "prefill": PREFILL,
     "prefill, wide heads": replace(PREFILL, head_dim=256, page_size=48, window=50),
     "prefill, int4, wide heads": replace(PREFILL, bits=4, head_dim=256),

@@ -6,7 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.paged_attention import QuantizedCache, paged_attention, plan_decode, plan_ragged
+from pallas_kernels.paged_attention import (
+    NO_PART,
+    QuantizedCache,
+    SharedPrefixes,
+    paged_attention,
+    plan_decode,
+    plan_ragged,
+    plan_shared,
+    tokens_per_tile,
+    unravel,
+)
 
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
 
@@ -24,19 +34,46 @@ class Case:
     dtype: str = "bfloat16"
     bits: int = 0
     scale: float | None = None
+    double_tiles: bool = False
+    # The sequences, first key and end of each shared tile. Earlier keys come first.
+    shared: tuple[tuple[tuple[int, ...], int, int], ...] | None = None
 
     def attend(self, backend):
         def call(q, cache, query_lens, kv_lens, table):
             if self.query_lens is None:
                 tiles = plan_decode(kv_lens, table, page_size=self.page_size)
             else:
-                shape = {"page_size": self.page_size, "tokens": len(q), "group": self.group}
+                size = tokens_per_tile(self.group) * (
+                    1 + (self.double_tiles and backend == "hopper")
+                )
+                shape = {"page_size": self.page_size, "tokens": len(q), "size": size}
                 tiles = plan_ragged(query_lens, kv_lens, table, **shape)
+            if self.shared is not None:
+                seq, offset = unravel(query_lens, jnp.arange(len(q)))
+                position = (kv_lens - query_lens)[seq] + offset
+                tiles = replace(tiles, shared=plan_shared(self.prefixes(), position, seq))
             return paged_attention(
                 q, cache, tiles, window=self.window, scale=self.scale, backend=backend
             )
 
         return jax.jit(call)
+
+    def prefixes(self):
+        lens = self.query_lens or (1,) * len(self.kv_lens)
+        starts, size = np.cumsum((0, *lens)), tokens_per_tile(self.group)
+        token = np.zeros((len(self.shared) + 2, size), np.int32)  # Two tiles are spare.
+        first_key, end_key = np.zeros((2, len(token)), np.int32)
+        shared_len, places = np.zeros(len(lens), np.int32), np.full((len(lens), 4), NO_PART)
+        for tile, (seqs, first, end) in enumerate(self.shared):
+            members = []
+            for seq in seqs:
+                assert shared_len[seq] == first
+                places[seq, list(places[seq]).index(NO_PART)] = tile * size + len(members)
+                members += range(starts[seq], starts[seq + 1])
+                shared_len[seq] = end
+            token[tile] = members + members[-1:] * (size - len(members))
+            first_key[tile], end_key[tile] = first, end
+        return SharedPrefixes(*map(jnp.int32, (token, first_key, end_key, shared_len, places)))
 
     def build(self):
         """The arguments, with NaN in every cell that no sequence owns, and the right answer."""
@@ -53,8 +90,13 @@ class Case:
             ((table.size + 1) * page, 2 * self.kv_heads, self.head_dim), np.nan, q.dtype
         )
         expected, at = np.zeros(q.shape), 0
-        for pages, queries, keys in zip(table, query_lens, self.kv_lens, strict=True):
-            kv, positions = normal(keys, *cache.shape[1:]), np.arange(keys)
+        kvs = [normal(keys, *cache.shape[1:]) for keys in self.kv_lens]
+        for (leader, *others), first, end in self.shared or ():
+            for seq in others:
+                kvs[seq][first:end] = kvs[leader][first:end]
+                table[seq, first // page : end // page] = table[leader, first // page : end // page]
+        for pages, queries, kv in zip(table, query_lens, kvs, strict=True):
+            keys, positions = len(kv), np.arange(len(kv))
             cache[pages[positions // page] * page + positions % page] = kv
             pages[-(-keys // page) :] = 0
             if self.window:
@@ -123,6 +165,39 @@ CASES = {
     ),
     "window of one": Case((20, 9), (20, 2), kv_heads=2, window=1),
     "short chunk, long context": Case((600,), (3,), padding=1, group=8, page_size=256),
+    "double tiles": Case(
+        (300, 70, 129, 0), (41, 1, 32, 0), padding=6, group=4, page_size=32, double_tiles=True
+    ),
+    "double tiles, six heads": Case(
+        (200, 30), (19, 30), kv_heads=2, group=6, head_dim=128, page_size=256, double_tiles=True
+    ),
+    "nothing shared": Case((70, 3), shared=()),
+    "groups under an instruction": Case(
+        (200, 50, 161, 97, 170, 0),
+        group=3,
+        page_size=32,
+        shared=(((0, 2, 3, 4), 0, 96), ((4, 0, 2), 96, 160)),
+    ),
+    "a prefix in splits": Case(
+        (400, 385),
+        kv_heads=2,
+        group=4,
+        head_dim=128,
+        page_size=64,
+        shared=(((0, 1), 0, 128), ((0, 1), 128, 256), ((0, 1), 256, 384)),
+    ),
+    "shared in a window": Case(
+        (260, 150, 190, 131), window=70, shared=(((0, 1, 2, 3), 0, 48), ((0, 1, 2, 3), 48, 128))
+    ),
+    "shared beside a prompt": Case(
+        (100, 90, 85, 140), (3, 40, 5, 1), padding=3, group=7, shared=(((0, 2, 3), 0, 80),)
+    ),
+    "shared chunks in a window": Case(
+        (100, 140), (4, 3), group=8, head_dim=256, window=60, shared=(((1, 0), 0, 96),)
+    ),
+    "shared beside double tiles": Case(
+        (100, 90, 140), (3, 40, 1), group=4, double_tiles=True, shared=(((0, 2), 0, 80),)
+    ),
 }
 QUANTIZED_CASES = {
     f"{name}, int{bits}": replace(CASES[name], bits=bits)
@@ -133,5 +208,7 @@ QUANTIZED_CASES = {
         ("decode in half precision", 4),
         ("mixed, seven heads", 8),
         ("chunk in a window", 4),
+        ("groups under an instruction", 8),
+        ("shared chunks in a window", 4),
     )
 } | {"a prompt on many heads, int8": Case((70,), (70,), kv_heads=5, group=1, page_size=64, bits=8)}

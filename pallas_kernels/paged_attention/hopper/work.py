@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from pallas_kernels.mosaic import Ref
+from pallas_kernels.mosaic import Ref, divide
 
-BLOCK = 64  # Keys per loop iteration.
 RUN = 16  # Cells that are sure to lie together, since every page size is a multiple of this.
 
 
@@ -18,14 +18,15 @@ RUN = 16  # Cells that are sure to lie together, since every page size is a mult
 class Shape:
     """All that is fixed when the kernel compiles."""
 
-    tile_size: int
+    tile_size: int  # Tokens for one warpgroup.
     heads: int  # Query heads in a tile.
     group: int  # Query heads per KV head; more than `heads` only if they exceed a tile.
     page_size: int
     window: int | None
     scale: float  # Of the scores, for a softmax in base 2.
-    splits: int  # Thread blocks that share one tile's keys.
     quantized: bool
+    splits: int = 1  # Thread blocks that share one tile's keys.
+    block: int = 64  # Keys per loop iteration.
 
     @property
     def bound_by_memory(self) -> bool:
@@ -41,7 +42,7 @@ class Shape:
     def piece(self) -> int:
         """Keys per copy: a run that never crosses a page or a block. Short runs read less past a
         sequence's end, and long ones take fewer instructions."""
-        return math.gcd(self.page_size, RUN if self.bound_by_memory else BLOCK)
+        return math.gcd(self.page_size, RUN if self.bound_by_memory else self.block)
 
     def sees(self, distance: Array) -> Array:
         """Whether a token attends to the key that lies this far behind it."""
@@ -54,24 +55,47 @@ class Tile(NamedTuple):
     seq: Array
     start: Array  # Index of the first token in the batch.
     tokens: Array
-    end: Array  # Keys that the last token sees.
-    number: Array  # The tile's index.
-    lead: Array  # Tokens copied ahead of `start`: copies have one size, and must not overrun.
-    first_head: Array
+    end: Array  # Of its keys.
     first_key: Array
+    position: Array  # Of the earliest token.
+    num_parts: Array  # Results of shared tiles, which the splits take in turns.
     steps: Array
+    number: Array  # The tile's index.
+    head_tile: Array
+    split: Array | int
 
 
 def locate(
-    shape: Shape, tiles_ref: Ref, index: Array, head_tile: Array, split: Array, tokens: int
+    shape: Shape, tiles_ref: Ref, index: Array, head_tile: Array, split: Array | int = 0
 ) -> Tile:
-    seq, start, size, end = (tiles_ref[index, i] for i in range(4))
-    first: Any = 0
+    seq, start, tokens, end, first, position, num_parts = (tiles_ref[index, i] for i in range(7))
     if shape.window:
-        first = lax.div(jnp.maximum(end - size + 1 - shape.window, 0), BLOCK)
-    last = lax.div(end + BLOCK - 1, BLOCK)
-    share = lax.div(last - first + shape.splits - 1, shape.splits)
-    first += split * share
-    steps = jnp.maximum(jnp.minimum(last - first, share), 0)
-    lead = jnp.maximum(start + shape.tile_size - tokens, 0)
-    return Tile(seq, start, size, end, index, lead, head_tile * shape.heads, first * BLOCK, steps)
+        oldest = jnp.maximum(position + 1 - shape.window, 0)
+        first = jnp.maximum(first, lax.div(oldest, shape.block) * shape.block)
+    steps = lax.div(end - first + shape.block - 1, shape.block)
+    share = lax.div(steps + shape.splits - 1, shape.splits)
+    first += split * share * shape.block
+    steps = jnp.maximum(jnp.minimum(steps - split * share, share), 0)
+    return Tile(seq, start, tokens, end, first, position, num_parts, steps, index, head_tile, split)
+
+
+def own_heads(shape: Shape, tile: Tile) -> Any:
+    return pl.ds(tile.head_tile * shape.heads, shape.heads)
+
+
+def key_vector(shape: Shape, tile: Tile) -> Array:
+    """Where a cell holds the tile's K. Its V comes next."""
+    return 2 * lax.div(tile.head_tile, shape.group // shape.heads)
+
+
+def cells(shape: Shape, tile: Tile, page_table_ref: Ref, key: Array) -> list[Array]:
+    """Where each piece of the block from `key` starts. Those past the end repeat the last, which
+    L2 holds."""
+    piece, page_size, starts = shape.piece, shape.page_size, []
+    last = lax.div(tile.end - 1, piece) * piece
+    for offset in range(0, shape.block, piece):
+        index, within = divide(jnp.minimum(key + offset, last), page_size)
+        if offset % math.gcd(page_size, shape.block) == 0:  # Only here can a page begin.
+            page = page_table_ref[tile.seq, index]
+        starts.append(pl.multiple_of(page * page_size + within, RUN))
+    return starts
