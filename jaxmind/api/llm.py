@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from jaxmind.api import scoring
 from jaxmind.api.listeners import Listening
+from jaxmind.api.ordering import longest_first
 from jaxmind.api.results import delta_of, output_of, raise_engine_error
 from jaxmind.checkpoint.finding import configured, find_model
 from jaxmind.checkpoint.params import Params
@@ -232,7 +233,7 @@ class LLM:
         groups, scores = list(scoring.in_groups(pairs)), [Score(0.0, [], True) for _ in pairs]
         batches = (
             [scoring.process_group(self._inputs, group) for group in batch]
-            for _, batch in _in_batches(groups)
+            for batch in _in_batches(groups)
         )
         # A pair in the engine has a copy of its context, so the rest wait here.
         backlog = 4 * self.config.slots * self.config.data_parallel_size
@@ -320,11 +321,11 @@ class LLM:
         """Equal prompts go together, to share a prefill. If their parameters are equal too, they
         draw as further samples would."""
         streams_used: Counter[object] = Counter()
-        for first, batch in _in_batches(pairs):
-            prompts = self._inputs.encode([prompt for prompt, _ in batch], first=first)
+        for batch in _in_batches(longest_first(pairs)):
+            prompts = self._inputs.encode([pairs[index][0] for index in batch], indexes=batch)
             duplicates: dict[tuple[int, ...], SampleGroups] = {}
-            for index, (prompt, (_, params)) in enumerate(zip(prompts, batch, strict=True), first):
-                tokens = tuple(prompt)
+            for index, prompt in zip(batch, prompts, strict=True):
+                tokens, params = tuple(prompt), pairs[index][1]
                 key = None if params.seed is None else (tokens, repr(params))
                 request = Request(
                     prompt, params, index, streaming=streaming, first_stream=streams_used[key]
@@ -355,11 +356,10 @@ class LLM:
         return list(zip(batch, each, strict=True))
 
 
-def _in_batches(items: list[T]) -> Iterator[tuple[int, list[T]]]:
-    """Each with the index of its first item."""
+def _in_batches(items: list[T]) -> Iterator[list[T]]:
     first = 0
     while batch := items[first : first + (_LATER_BATCH if first else _FIRST_BATCH)]:
-        yield first, batch
+        yield batch
         first += len(batch)
 
 

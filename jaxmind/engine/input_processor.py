@@ -58,13 +58,14 @@ class InputProcessor:
         self,
         prompts: abc.Sequence[Prompt],
         *,
-        first: int | None = None,
+        indexes: abc.Sequence[int] | None = None,
         add_special_tokens: bool = True,
     ) -> list[list[int]]:
-        """Checked token ids for each prompt. If they are part of a longer list, errors count them
-        from `first`."""
-        is_lone = first is None and len(prompts) == 1
-        names = ["the prompt"] if is_lone else _numbered(first or 0, len(prompts))
+        """Checked token ids for each prompt. If they are part of a longer list, errors name their
+        `indexes` in it."""
+        names = [f"prompt {index}" for index in indexes or range(len(prompts))]
+        if indexes is None and len(prompts) == 1:
+            names = ["the prompt"]
         texts = {i: prompt for i, prompt in enumerate(prompts) if isinstance(prompt, str)}
         encoded: dict[int, list[int]] = {}
         if texts:
@@ -253,10 +254,6 @@ class InputProcessor:
         if params.bad_words:
             words = tokenize_bad_words(self.require_tokenizer("bad_words"), params.bad_words)
         return constraints_for(params, bans, words, processed=bool(self._config.logits_processor))
-
-
-def _numbered(first: int, count: int) -> list[str]:
-    return [f"prompt {index}" for index in range(first, first + count)]
 
 
 def _wanted_outputs(request: Request, sample: int) -> dict[OutputKind, int]:
