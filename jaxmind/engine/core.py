@@ -151,10 +151,10 @@ class EngineCore:
     def measure(self) -> None:
         """Refresh `metrics`, which any thread may read."""
         scheduler, pool = self.scheduler, self.scheduler.pool
-        # In pages across all layers, as num_kvcache_blocks counts.
-        groups = len(scheduler.limits.windows)
-        total, active = pool.size // groups, -(-len(pool.holders) // groups)
-        free = len(pool.free) // groups
+        # In blocks across all layers, as num_kvcache_blocks counts.
+        block = len(scheduler.limits.windows) * scheduler.limits.pages_per_block
+        total, active = pool.size // block, -(-len(pool.holders) // block)
+        free = len(pool.free) // block
         self.metrics = Metrics(
             total_seqs=len(scheduler.seqs),
             active_seqs=len(scheduler.running),

@@ -3,6 +3,8 @@
 import sys
 from typing import NamedTuple
 
+from jaxmind.scheduling.limits import Sharing
+
 
 class PlatformDefaults(NamedTuple):
     # Pairs of (most rows, tokens that each row decodes in one dispatch), by rising rows. With none,
@@ -10,13 +12,21 @@ class PlatformDefaults(NamedTuple):
     bursts: tuple[tuple[int, int], ...]
     warms_up: bool  # Whether the ordinary programs compile at the start, or on first use.
     most_scored: int  # Positions whose logits are taken at once, to score them.
+    sharing: Sharing | None  # Shared-prefix attention takes more programs.
+    ridge: int  # The tokens that a step can multiply in the time that it takes to read the weights.
 
 
 # A CPU's steps are slow enough to hide the host, and compiling on first use answers sooner.
-CPU = PlatformDefaults(bursts=(), warms_up=False, most_scored=128)
+CPU = PlatformDefaults(bursts=(), warms_up=False, most_scored=128, sharing=None, ridge=0)
 # Bursts are long enough to hide the host, and short enough to waste little after a stop.
 # A GPU needs about a thousand rows for the head's matmul to hide the reading of its weights.
-ACCELERATOR = PlatformDefaults(bursts=((16, 8), (sys.maxsize, 4)), warms_up=True, most_scored=1024)
+ACCELERATOR = PlatformDefaults(
+    bursts=((16, 8), (sys.maxsize, 4)),
+    warms_up=True,
+    most_scored=1024,
+    sharing=Sharing(),
+    ridge=256,
+)
 
 
 def platform_defaults(platform: str) -> PlatformDefaults:

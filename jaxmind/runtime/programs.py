@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product, starmap
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -17,10 +18,11 @@ from tqdm import tqdm
 from jaxmind.config import EngineConfig
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime import slot_state, steps
-from jaxmind.runtime.buckets import REPORT_ROWS, Buckets
+from jaxmind.runtime.buckets import REPORT_ROWS, Buckets, Ladder
 from jaxmind.runtime.devices import own_jax_settings
 from jaxmind.runtime.platforms import platform_defaults
 from jaxmind.runtime.program_store import ProgramStore
+from jaxmind.runtime.shared_tiles import PackedPrefixes, packed_shapes
 from jaxmind.runtime.slot_state import ADMISSION_WIDTH, SlotState
 from jaxmind.sampling.constraints import Constraints
 from jaxmind.sampling.processor import trace_once
@@ -31,7 +33,10 @@ from jaxmind.settings import values_where
 ORDINARY_TOP = 20  # Alternatives that every warm program can report.
 # Up to here XLA's tuned matmuls beat cuBLAS, by 5% on an 8B model. At 128 rows they lose.
 _TUNED_ROWS = 8
-_PAGE_ENTRIES = 512  # Written at once. A decode step adds at most about one for each row.
+_PAGE_ENTRIES = 2048  # Written at once.
+# Shared-prefix attention costs each layer a launch, even when nothing is shared. Larger programs
+# always have it. Up to the last of these sizes, only a twin of each size does.
+_SHARING_TWINS = {"decode": (16, 64), "decode_forward": (32,), "forward": (256,)}
 
 
 class Key(NamedTuple):
@@ -53,12 +58,18 @@ class Key(NamedTuple):
     ]
     size: int = 0
     top: int = ORDINARY_TOP
+    shares: bool = False  # Whether it takes a plan of shared prefixes.
 
 
 class Programs:
     def __init__(self, model: Decoder, config: EngineConfig, limits: Limits, max_len: int) -> None:
         scored = platform_defaults(model.placement.platform).most_scored
         self.buckets = Buckets.covering(config, has_bursts=bool(limits.bursts), most_scored=scored)
+        self._ladders = {
+            "decode": self.buckets.decode_rows,
+            "decode_forward": self.buckets.sample_rows,
+            "forward": self.buckets.tokens,
+        }
         self.compiled: dict[Key, Compiled] = {}
         self._config, self._limits, self._placement = config, limits, model.placement
         self.hidden, self.mask_words = model.spec.hidden, -(-model.spec.vocab // 32)
@@ -73,7 +84,7 @@ class Programs:
         self._processor = processor and trace_once(processor, model.spec.vocab, max_len)
         layout = [(path, w.shape, w.dtype) for path, w in jax.tree.leaves_with_path(model)]
         settings = list(values_where(config, lambda each: each.shapes_programs).items())
-        shapes = limits.pages, max_len
+        shapes = limits.pages, limits.page_size, limits.sharing, max_len
         self._store = ProgramStore(model.placement, model.spec, layout, settings, shapes)
 
     def __getitem__(self, key: Key) -> Compiled:
@@ -87,14 +98,30 @@ class Programs:
             return Key("write_history", self._limits.tokens)
         return Key("write_page_table", _PAGE_ENTRIES)
 
+    def step_key(
+        self, kind: Literal["decode", "decode_forward", "forward"], needed: int, *, shares: bool
+    ) -> Key:
+        """The program for so many rows or tokens."""
+        ladder, twins = self._ladders[kind], _SHARING_TWINS[kind]
+        size = ladder.fit(needed)
+        if size > twins[-1]:
+            return Key(kind, size, shares=self._limits.sharing is not None)
+        if shares:
+            size = ladder.fit(min(Ladder(twins).fit(size), ladder.sizes[-1]))
+        return Key(kind, size, shares=shares)
+
     def ordinary(self) -> list[Key]:
         """All that generation needs, short of embeddings, prompt outputs and many alternatives."""
-        burst_sizes = self.buckets.decode_rows.sizes if self._limits.bursts else ()
+
+        def all_of(kind: Any) -> dict[Key, None]:
+            sizes = product(self._ladders[kind].sizes, {False, self._limits.sharing is not None})
+            return dict.fromkeys(self.step_key(kind, size, shares=shares) for size, shares in sizes)
+
         return [  # The slowest to compile go first.
-            *(Key("decode", size) for size in burst_sizes),
+            *(all_of("decode") if self._limits.bursts else ()),
             *(Key("sample", size) for size in self.buckets.sample_rows.sizes),
-            *(Key("forward", size) for size in self.buckets.tokens.sizes),
-            *(Key("decode_forward", size) for size in self.buckets.sample_rows.sizes),
+            *all_of("forward"),
+            *all_of("decode_forward"),
             Key("admit"),
             self.write_key("history"),
             self.write_key("page_table"),
@@ -151,7 +178,7 @@ class Programs:
             )
 
     def _signature(self, key: Key) -> tuple[Wrapped, tuple[Any, ...]]:
-        kind, size, top = key
+        kind, size, top, shares = key
         weights, caches, state, array = self._weights, self.caches, self.state, self._array
         num_slots, layers = self._limits.slots, self._config.hidden_layers
         rows, chunk = array(min(size, num_slots), 3), REPORT_ROWS.sizes[-1]
@@ -161,6 +188,9 @@ class Programs:
         drawing: dict[str, Any] = {"top": top, "processor": self._processor}
         states = partial(self._hidden, layers=1 + len(layers))
         in_place = partial(jax.jit, donate_argnums=0, out_shardings=whole)
+        shared = None
+        if shares and (sharing := self._limits.sharing):
+            shared = PackedPrefixes(*starmap(array, packed_shapes(sharing, rows.shape[0])))
         match kind:
             case "forward" | "embedded_forward" | "decode_forward":
                 static = {"size": None if kind == "decode_forward" else size, "layers": layers}
@@ -169,7 +199,7 @@ class Programs:
                 embeds = None
                 if kind == "embedded_forward":
                     embeds = steps.InputEmbeds(array(size, dtype=bool), self._hidden(size))
-                return step, (weights, caches, state, rows, embeds)
+                return step, (weights, caches, state, rows, embeds, shared)
             case "sample":
                 step = self._jit(steps.sample, [1], whole, **drawing)
                 hidden, masks = self._hidden(num_slots), array(size, self.mask_words)
@@ -177,7 +207,7 @@ class Programs:
             case "decode":
                 static = {"burst": self._limits.burst(size), **drawing, **paged}
                 step = self._jit(steps.decode, [1, 2], (pool, whole, whole), **static)
-                return step, (weights, caches, state, rows)
+                return step, (weights, caches, state, rows, shared)
             case "score":
                 step = self._jit(steps.score, [], whole, top=top)
                 return step, (weights, states(scored), array(size))

@@ -1,6 +1,5 @@
 """Owns the weights and the device state. `execute` starts a step; only `InFlight.read` waits."""
 
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,18 +12,20 @@ from jaxmind.layers.sharding import zeros_like
 from jaxmind.models.decoder import Decoder
 from jaxmind.request import EmbedSpan
 from jaxmind.runtime.devices import allow_host_transfers, own_jax_settings
+from jaxmind.runtime.engine_limits import engine_limits
 from jaxmind.runtime.length_limit import length_limit
 from jaxmind.runtime.memory import count_pages
 from jaxmind.runtime.platforms import platform_defaults
 from jaxmind.runtime.programs import Key, Programs, top_width
 from jaxmind.runtime.prompt_outputs import PromptOutputs
+from jaxmind.runtime.shared_tiles import PackedPrefixes, PrefixUploads
 from jaxmind.runtime.slot_state import pack_admissions, page_entries, token_entries
 from jaxmind.runtime.steps import InputEmbeds, Samples
 from jaxmind.runtime.workspace import Workspace
 from jaxmind.sampling.logprobs import Logprobs
 from jaxmind.sampling.sampler import FAILED
-from jaxmind.scheduling.limits import Limits, capacity
-from jaxmind.scheduling.step import OutputRange, PageCopy, SchedulerOutput, StepOutput
+from jaxmind.scheduling.limits import capacity
+from jaxmind.scheduling.step import OutputRange, PageCopy, SchedulerOutput, SharedTiles, StepOutput
 from pallas_kernels.paged_attention import Cache
 
 
@@ -77,17 +78,9 @@ class Runner:
 
     def __init__(self, model: Decoder, config: EngineConfig, workspace: Workspace | None) -> None:
         self.model, self.placement = model, model.placement
-        limit, windows = length_limit(model.spec, config), model.spec.cache_groups.windows
-        defaults, burst = platform_defaults(self.placement.platform), config.decode_burst
-        self.limits = Limits(
-            tokens=config.max_num_batched_tokens,
-            slots=config.slots,
-            pages=count_pages(model, config, limit.tokens, workspace) * len(windows),
-            page_size=config.kvcache_block_size,
-            prefix_caching=config.enable_prefix_caching,
-            bursts=((sys.maxsize, burst),) if burst else defaults.bursts,
-            windows=windows,
-        )
+        limit = length_limit(model.spec, config)
+        num_blocks = count_pages(model, config, limit.tokens, workspace)
+        self.limits = engine_limits(model, config, num_blocks)
         # A second way to size the pool would clash with the one that was given.
         remedy = config.with_aliases(next(iter(config.pool_settings), "num_kvcache_blocks"))
         self.length_limit = limit.capped(capacity(self.limits), "what the KV pool holds", remedy)
@@ -96,8 +89,11 @@ class Runner:
         self.programs = Programs(model, config, self.limits, self.length_limit.tokens)
         self.caches: list[Cache] = []
         self._no_masks: dict[int, jax.Array] = {}  # Resident, so only grammars pay for an upload.
+        sharing = self.limits.sharing
+        self._uploads = sharing and PrefixUploads(sharing, self.placement)
         # Reused, since touching fresh megabytes takes longer than filling them.
         self._masks = np.zeros((config.slots, self.programs.mask_words), np.int32)
+        defaults = platform_defaults(self.placement.platform)
         self._warms_up = defaults.warms_up and not config.enforce_eager
         if self._warms_up:
             self.warm_up()
@@ -110,10 +106,11 @@ class Runner:
         self._copy_pages(step.copies_before)
         flight = InFlight(step, self.weight_version)
         if step.is_burst:
-            bucket = self.programs.buckets.decode_rows.fit(len(step.slots))
-            flight.set_samples(self._decode(self._rows(step, bucket), step.num_logprobs))
+            key = self.programs.step_key("decode", len(step.slots), shares=bool(step.shared))
+            key = key._replace(top=top_width(step.num_logprobs))
+            flight.set_samples(self._decode(key, self._rows(step, key.size), step.shared))
         else:
-            hidden, last_hidden = self._forward(*self._forward_inputs(step))
+            hidden, last_hidden = self._forward(*self._forward_inputs(step), step.shared)
             if step.max_samples.any():
                 flight.last_hidden = last_hidden
                 if not len(step.guided_rows):
@@ -157,6 +154,8 @@ class Runner:
         _delete([self.caches, self.state])
 
     def close(self) -> None:
+        if self._uploads:
+            self._uploads.clear()
         _delete([self.caches, self.state, self._weights, self._no_masks])
 
     @allow_host_transfers()
@@ -172,7 +171,7 @@ class Runner:
             elif key.kind == "sample":
                 self._sample(rows, last_hidden, None, None)
             elif key.kind == "decode":
-                self._decode(rows, None)
+                self._decode(key, rows)
         jax.block_until_ready(self.caches)
 
     # What the host sends.
@@ -216,23 +215,31 @@ class Runner:
         return self.programs.buckets.sample_rows.fit(len(step.slots))
 
     def _forward_inputs(self, step: SchedulerOutput) -> tuple[Key, np.ndarray, InputEmbeds | None]:
-        total = int(step.num_tokens.sum())
-        if total == len(step.slots) and not step.input_embeds:
-            bucket = self._sample_bucket(step)
-            return Key("decode_forward", bucket), self._rows(step, bucket), None
-        bucket = self.programs.buckets.tokens.fit(total)
-        rows = self._rows(step, min(bucket, self.limits.slots))
+        total, slots = int(step.num_tokens.sum()), self.limits.slots
         if step.input_embeds:
-            return Key("embedded_forward", bucket), rows, _pack_embeds(step.input_embeds, bucket)
-        return Key("forward", bucket), rows, None
+            key = Key("embedded_forward", self.programs.buckets.tokens.fit(total))
+            embeds = _pack_embeds(step.input_embeds, key.size)
+            return key, self._rows(step, min(key.size, slots)), embeds
+        kind: Any = "decode_forward" if total == len(step.slots) else "forward"
+        key = self.programs.step_key(kind, total, shares=bool(step.shared))
+        return key, self._rows(step, min(key.size, slots)), None
+
+    def _prefixes(
+        self, key: Key, rows: np.ndarray, shared: SharedTiles | None
+    ) -> PackedPrefixes | None:
+        return self._uploads.get(shared, len(rows)) if self._uploads and key.shares else None
 
     # The programs. Each rebinds the state that it donates.
 
     def _forward(
-        self, key: Key, rows: np.ndarray, embeds: InputEmbeds | None = None
+        self,
+        key: Key,
+        rows: np.ndarray,
+        embeds: InputEmbeds | None = None,
+        shared: SharedTiles | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         self.caches, self.state, hidden, last_hidden = self.programs[key](
-            self._weights, self.caches, self.state, rows, embeds
+            self._weights, self.caches, self.state, rows, embeds, self._prefixes(key, rows, shared)
         )
         return hidden, last_hidden
 
@@ -258,9 +265,9 @@ class Runner:
                 self.programs.compile_all(self.programs.scoring(top), quiet=True)
         return PromptOutputs(self.programs, self._weights, hidden, ranges)
 
-    def _decode(self, rows: np.ndarray, top: int | None) -> Samples:
-        self.caches, self.state, samples = self.programs[Key("decode", len(rows), top_width(top))](
-            self._weights, self.caches, self.state, rows
+    def _decode(self, key: Key, rows: np.ndarray, shared: SharedTiles | None = None) -> Samples:
+        self.caches, self.state, samples = self.programs[key](
+            self._weights, self.caches, self.state, rows, self._prefixes(key, rows, shared)
         )
         return samples
 

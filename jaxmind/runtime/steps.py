@@ -1,10 +1,11 @@
 """What runs on the device: pure functions that take the state and return it.
 
-A step's only input from the host is `rows`: for each row its slot, the tokens to compute and the
-most to sample. A row of padding computes none: it reads nothing, and writes only to page 0.
+A step's input from the host is `rows`: for each row its slot, the tokens to compute and the most to
+sample. A row of padding computes none: it reads nothing, and writes only to page 0.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from jaxmind.layers.batch import PagedBatch
 from jaxmind.layers.sharding import TP, partition
 from jaxmind.models.decoder import EMBEDDED, Decoder
+from jaxmind.runtime.shared_tiles import PackedPrefixes
 from jaxmind.runtime.slot_state import SlotState
 from jaxmind.sampling import sampler
 from jaxmind.sampling.constraints import GENERATED, MAX_PHRASE_LEN, constrain
@@ -42,6 +44,7 @@ def forward(
     state: SlotState,
     rows: Int32[Array, "rows 3"],
     embeds: InputEmbeds | None = None,
+    shared: PackedPrefixes | None = None,
     *,
     size: int | None,
     page_size: int,
@@ -68,6 +71,7 @@ def forward(
             page_tables=page_tables,
             page_size=page_size,
         )
+    batch = replace(batch, shared=shared and shared.unpack())
     tokens = _input_tokens(state, slot, batch)
     if embeds is None:
         hidden, caches = model(tokens, caches, batch)
@@ -103,6 +107,7 @@ def decode(
     caches: list[Cache],
     state: SlotState,
     rows: Int32[Array, "rows 3"],
+    shared: PackedPrefixes | None = None,
     *,
     page_size: int,
     burst: int,
@@ -112,25 +117,34 @@ def decode(
     """Decode `burst` tokens for every row. A row becomes padding once it has all its samples."""
     slot, _, max_samples = rows.T
     start, rope_scale, page_tables = _locate(model, state, slot)
-    settings = state.settings_of(slot, max_samples > 0)
-    Carry = tuple[list[Cache], SlotState, tuple[Array, Logprobs]]
+    settings, prefixes = state.settings_of(slot, max_samples > 0), shared and shared.unpack()
+    Carry = tuple[list[Cache], SlotState, Samples]
 
     def one_token(i: Array, carry: Carry) -> Carry:
         caches, state, samples = carry
         live, position = i < max_samples, start + i
         batch = _decode_batch(position, live, rope_scale, page_tables, page_size)
+        batch = replace(batch, shared=prefixes)
         hidden, caches = model(_input_tokens(state, slot, batch), caches, batch)
         logits = model.logits(hidden[-1])
-        state, drawn = _draw(state, slot, settings, logits, position + 1, live, top, processor)
+        state, (tokens, logprobs) = _draw(
+            state, slot, settings, logits, position + 1, live, top, processor
+        )
         # A write at offset i would make XLA patch its CUDA graph on every turn; a select does not.
-        return caches, state, jax.tree.map(partial(_put_column, i), drawn, samples)
+        samples = Samples(
+            _put_column(1 + i, tokens, samples.counts_and_tokens),
+            jax.tree.map(partial(_put_column, i), logprobs, samples.logprobs),
+        )
+        return caches, state, samples
 
-    shape = len(rows), burst
-    empty = jnp.zeros(shape, jnp.int32), Logprobs.zeros(*shape, top=top)
-    # The length is static: a GPU would report to the host after each turn of a dynamic loop.
-    caches, state, (tokens, logprobs) = lax.fori_loop(0, burst, one_token, (caches, state, empty))
+    # Every output goes through the loop. XLA would otherwise lend its buffer to the layers, and
+    # patch all their kernels in the CUDA graph on each call, since outputs get new addresses.
     counts = jnp.minimum(max_samples, burst)
-    samples = Samples(jnp.column_stack([counts, tokens]), logprobs)
+    empty = Samples(
+        jnp.pad(counts[:, None], ((0, 0), (0, burst))), Logprobs.zeros(len(rows), burst, top=top)
+    )
+    # The length is static: a GPU would report to the host after each turn of a dynamic loop.
+    caches, state, samples = lax.fori_loop(0, burst, one_token, (caches, state, empty))
     return caches, _advance(state, slot, counts), samples
 
 

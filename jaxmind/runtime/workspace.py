@@ -14,8 +14,8 @@ from flax import nnx
 from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import shard_bytes
 from jaxmind.models.decoder import Decoder
+from jaxmind.runtime.engine_limits import engine_limits
 from jaxmind.runtime.programs import Key, Programs
-from jaxmind.scheduling.limits import Limits
 
 _LAYERS_OF_A_KIND = 2  # The second has its input as a temporary, like all that follow.
 # Programs that are not measured take a little more, as with a thousand alternatives. So does a
@@ -46,7 +46,7 @@ def measure_workspace(model: Decoder, config: EngineConfig, max_len: int) -> Wor
     buckets, state = programs.buckets, programs.state
     keys = [  # The slowest to compile goes first.
         Key("sample", buckets.sample_rows.sizes[-1]),
-        Key("forward", buckets.tokens.sizes[-1]),
+        programs.step_key("forward", buckets.tokens.sizes[-1], shares=False),
         Key("score", buckets.score_rows.sizes[-1]),
     ]
     programs.compile_all(keys, quiet=True)
@@ -84,8 +84,4 @@ def _layout(model: Decoder) -> object:
 
 
 def _programs_of(cut: Decoder, config: EngineConfig, max_len: int) -> Programs:
-    windows = cut.spec.cache_groups.windows
-    sizes = config.max_num_batched_tokens, config.slots, len(windows), config.kvcache_block_size
-    return Programs(
-        cut, replace(config, hidden_layers=()), Limits(*sizes, windows=windows), max_len
-    )
+    return Programs(cut, replace(config, hidden_layers=()), engine_limits(cut, config, 1), max_len)

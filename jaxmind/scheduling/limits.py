@@ -1,13 +1,37 @@
 """What a scheduler has to work with, and the longest sequence that this allows."""
 
+import math
 import sys
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 Counts = TypeVar("Counts", int, np.ndarray)
+
+# Smaller pages waste less memory and give longer prefix hits. Larger ones are less work for the
+# host, and take a kernel fewer copies.
+_PAGE_SIZE = 32
+
+
+def page_size_for(block_size: int) -> int:
+    """A pool's size is counted in blocks, and its pages divide those evenly."""
+    return math.gcd(block_size, _PAGE_SIZE)
+
+
+class Sharing(NamedTuple):
+    """What shared-prefix attention can do, and when it pays."""
+
+    tile_tokens: int = 0  # The model decides this.
+    max_parts: int = 16  # That one row merges.
+    min_rows: int = 3  # With fewer, the merge costs more than a second read, which L2 serves.
+    min_keys: int = 128  # In one part.
+    min_saving: int = 16384  # Keys that a step no longer reads, to make up for one more kernel.
+    parallel_tiles: int = 32  # Enough to fill a GPU.
+
+    def max_tiles(self, rows: int) -> int:
+        return rows // 2 + 2 * self.parallel_tiles
 
 
 @dataclass(frozen=True)
@@ -20,6 +44,10 @@ class Limits:
     # Pairs of (most rows, tokens that each row decodes in one step), by rising rows.
     bursts: tuple[tuple[int, int], ...] = ()
     windows: tuple[int | None, ...] = (None,)  # For each cache group. None is full attention.
+    pages_per_block: int = 1
+    lookahead: int = 0  # Admission leaves running sequences the pages for so many more tokens.
+    sharing: Sharing | None = None
+    ridge: int = 0  # A step of up to so many tokens takes little longer than reading the weights.
 
     def __post_init__(self) -> None:
         assert self.slots <= self.tokens

@@ -6,6 +6,7 @@ name page 0.
 """
 
 from collections.abc import Hashable, Iterable
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -53,17 +54,16 @@ class PageTables:
         whole = length // size
         if length != seq.shared_prefix_len - 1:  # No other partial page is ever indexed.
             length = whole * size
-        keys = (
-            (group, seq.page_key(index, size) if index < whole else seq.shared_prefix_key)
-            for index in range(self.limits.pages_for(length))
-            for group in self._groups
-        )
-        return self._find(keys, length)
+        keys = [*seq.page_keys(whole, size), seq.shared_prefix_key]
+        return self._find(((group, key) for key in keys for group in self._groups), length)
 
     def _find(self, keys: Iterable[Hashable], longest: int) -> PrefixHit:
         """`keys` go by position, then by group. A gap in a full group ends the search. One in a
         sliding group matters only until it has left the window."""
         limits, pages = self.limits, map(self.pool.find, keys)
+        if limits.windows == (None,):  # The usual case, without a Python loop for each page.
+            row = list(takewhile(bool, islice(pages, limits.pages_for(longest))))
+            return PrefixHit([row], min(len(row) * limits.page_size, longest))
         table: list[list[int]] = [[] for _ in self._groups]
         length = unbroken_from = 0
         for index in range(limits.pages_for(longest)):
@@ -127,15 +127,22 @@ class PageTables:
         return self.limits.pages_for(positions) - len(seq.page_table[0])
 
     def grow(self, seq: Sequence, pages_per_group: int) -> None:
-        for _ in range(pages_per_group):
-            self._append(seq, self.pool.allocate(len(self._groups)))
+        """While pages are plentiful, a sequence takes a block's worth, and so comes less often."""
+        limits = self.limits
+        if pages_per_group <= 0:
+            return
+        if not limits.window and self.spare >= 2 * limits.pages_per_block * len(self._running):
+            useful = min(limits.pages_per_block, self.missing(seq, seq.pause_len - 1))
+            pages_per_group = max(pages_per_group, useful)
+        self._append(seq, self.pool.allocate(pages_per_group * len(self._groups)))
 
-    def _append(self, seq: Sequence, page_of_each_group: list[int]) -> None:
-        index = len(seq.page_table[0])
-        for group, page in enumerate(page_of_each_group):
-            seq.page_table[group].append(page)
-            self._new_pages.append((seq.slot, group, index, page))
-        self._running.num_pages[seq.slot] = index + 1
+    def _append(self, seq: Sequence, pages: list[int]) -> None:
+        """`pages` go by position, then by group."""
+        for group, row in enumerate(seq.page_table):
+            own = pages[group :: len(self._groups)]
+            self._new_pages += [(seq.slot, group, *entry) for entry in enumerate(own, len(row))]
+            row += own
+        self._running.num_pages[seq.slot] = len(seq.page_table[0])
 
     def _whole_pages(self, hit: PrefixHit) -> list[list[int]]:
         whole, first = hit.length // self.limits.page_size, self.limits.first_visible(hit.length)
@@ -196,10 +203,13 @@ class PageTables:
     # Indexing pages.
 
     def publish_full_pages(self, slots: np.ndarray) -> None:
-        """`publish`, for those of these sequences that have filled another page."""
-        running = self._running
-        num_full = running.num_reusable(slots) // self.limits.page_size
-        for slot in slots[num_full > running.num_published_pages[slots]].tolist():
+        """`publish`, for those of these sequences that have filled another page of their prompt.
+        Few come for the output of one that still runs, so that waits until it fills a block."""
+        running, limits = self._running, self.limits
+        published = running.num_published_pages[slots]
+        in_prompt = published < running.prompt_len[slots] // limits.page_size
+        num_new = running.num_reusable(slots) // limits.page_size - published
+        for slot in slots[num_new >= np.where(in_prompt, 1, limits.pages_per_block)].tolist():
             self.publish(running[slot])
 
     def publish(self, seq: Sequence) -> None:
@@ -207,8 +217,9 @@ class PageTables:
         running, size = self._running, self.limits.page_size
         num_full = self._num_reusable(seq) // size
         if self._is_cacheable(seq):
-            for index in range(running.num_published_pages[seq.slot], num_full):
-                self._publish_at(seq, index, seq.page_key(index, size))
+            first = int(running.num_published_pages[seq.slot])
+            for index, key in enumerate(seq.page_keys(num_full, size)[first:], first):
+                self._publish_at(seq, index, key)
         running.num_published_pages[seq.slot] = num_full
 
     def _publish_context(self, seq: Sequence) -> None:
@@ -244,8 +255,8 @@ class PageTables:
         """Take the pages out of the index. Those behind the window are known only by their keys."""
         self.pool.withdraw(_held(seq))
         if num_evicted:
-            indexes = range(min(num_evicted, self._running.num_published_pages[seq.slot]))
-            keys = [seq.page_key(index, self.limits.page_size) for index in indexes]
+            count = min(num_evicted, self._running.num_published_pages[seq.slot])
+            keys = seq.page_keys(count, self.limits.page_size)
             for key in (seq.shared_prefix_key, *keys):
                 self.pool.forget((group, key) for group in self.limits.sliding_groups)
             self.pool.forget(seq.session_kv.keys if seq.session_kv else ())

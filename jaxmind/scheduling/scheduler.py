@@ -9,7 +9,7 @@ The device runs steps in order. So a page counts as written once its step is sch
 can change hands while an earlier step is still in flight.
 
 With a sliding window, a prompt takes its pages chunk by chunk, and gives some back after each.
-Admission leaves alone the pages that running sequences are still owed.
+Admission leaves alone the pages that running sequences are still owed, or will soon grow into.
 """
 
 import time
@@ -19,9 +19,12 @@ from itertools import islice
 import numpy as np
 
 from jaxmind.scheduling.limits import Limits, capacity
-from jaxmind.scheduling.pacing import Pacer
+from jaxmind.scheduling.outlook import leaves_room
+from jaxmind.scheduling.pacing import Pacer, rides_along
 from jaxmind.scheduling.page_tables import PageTables, PrefixHit
+from jaxmind.scheduling.prefix_order import PrefixOrder
 from jaxmind.scheduling.sequence import NO_SLOT, Sequence
+from jaxmind.scheduling.sharing import SharingPlanner
 from jaxmind.scheduling.slot_table import SlotTable
 from jaxmind.scheduling.step import Finish, SchedulerOutput, StepOutput
 from jaxmind.scheduling.step_builder import StepBuilder
@@ -68,6 +71,8 @@ class Scheduler:
         self.pool = self._pages.pool
         self.waiting = OrderedDict.fromkeys(self.seqs.values())
         self._by_shared_prefix: dict[object, dict[Sequence, None]] = {}  # The running ones.
+        self._order, sharing = PrefixOrder(self.limits.slots), self.limits.sharing
+        self._planner = SharingPlanner(self.limits, sharing, self._order) if sharing else None
         self._alone = alone
         if alone:
             self.waiting.move_to_end(alone, last=False)
@@ -88,7 +93,7 @@ class Scheduler:
             return None
         may_burst = step.finish_rows() and self.limits.bursts
         burst_samples = self._extend_to_burst(step.slots) if may_burst else None
-        return step.build(burst_samples, self._pages.take_new_pages())
+        return step.build(burst_samples, self._pages.take_new_pages(), self._planner)
 
     def update(
         self, step: SchedulerOutput, output: StepOutput, ended: dict[int, Finish]
@@ -125,7 +130,8 @@ class Scheduler:
 
     def _budget(self) -> int:
         if self._pacer is None:
-            return self.limits.tokens
+            rides = self.waiting and rides_along(self.limits, self.running, self.pool.available)
+            return self.limits.ridge if rides else self.limits.tokens
         running, slots = self.running, self.running.oldest_first
         next_up = list(islice(self.waiting, running.num_free))
         backlog = int((running.length(slots) - running.num_reserved[slots]).sum())
@@ -222,7 +228,9 @@ class Scheduler:
             if not (parent or budget) or self._alone not in (None, seq):
                 return
             hit = PrefixHit(parent.page_table, seq.num_cacheable) if parent else pages.best_hit(seq)
-            if pages.cost(seq, hit) + owed > self.pool.available:
+            if not leaves_room(
+                self.limits, running, self.pool.available - pages.cost(seq, hit) - owed
+            ):
                 return
             self._seat(seq, hit)
             step.admit(seq, hit.length)
@@ -300,6 +308,9 @@ class Scheduler:
         del self.waiting[seq]
         self.running.add(seq, hit.length)
         self._by_shared_prefix.setdefault(seq.shared_prefix_key, {})[seq] = None
+        size = self.limits.page_size
+        num_pages = (seq.shared_prefix_len - 1) // size if self._planner and seq.is_shareable else 0
+        self._order.add(seq.slot, seq.page_keys(num_pages, size))
         self.prefix_hit_tokens += hit.length
         if seq.scheduled_at is None:
             seq.scheduled_at, seq.num_cached_tokens = time.time(), hit.length
@@ -311,6 +322,7 @@ class Scheduler:
 
     def _vacate(self, seq: Sequence, *, tainted: bool = False, for_session: bool = False) -> None:
         self._pages.close(self.running[seq.slot], tainted=tainted, for_session=for_session)
+        self._order.remove(seq.slot)
         self.running.remove(seq)
         duplicates = self._by_shared_prefix[seq.shared_prefix_key]
         del duplicates[seq]

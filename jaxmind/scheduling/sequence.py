@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from jaxmind.text.guide import Guide
 
 NO_SLOT = -1
+# At 128 bits a collision is out of reach, so hits need not compare tokens.
+_digest = xxhash.xxh3_128_digest
 
 
 class RopeSwitch(NamedTuple):
@@ -97,14 +99,15 @@ class Sequence:
         elif kind in self.missing_outputs:
             self.missing_outputs[kind] = max(self.missing_outputs[kind], end)
 
-    def page_key(self, index: int, page_size: int) -> bytes:
-        """Identifies a full page by every token up to its end."""
+    def page_keys(self, count: int, page_size: int) -> list[bytes]:
+        """Those of its first pages. Each identifies a full page by every token up to its end."""
         keys = self._page_keys
-        while len(keys) <= index:
-            start = len(keys) * page_size
-            tokens = self.tokens[start : start + page_size]
-            keys.append(_digest(keys[-1] if keys else self._salt, tokens))
-        return keys[index]
+        if len(keys) < count:
+            data = _as_bytes(self.tokens[len(keys) * page_size : count * page_size])
+            key, page_bytes = keys[-1] if keys else self._salt, 4 * page_size
+            for start in range(0, len(data), page_bytes):
+                keys.append(key := _digest(key + data[start : start + page_bytes]))
+        return keys[:count]
 
     @property
     def _salt(self) -> bytes:
@@ -113,10 +116,9 @@ class Sequence:
 
     def _make_keys(self) -> None:
         self._page_keys = []
-        digest = _digest(self._salt, self.tokens[: self.shared_prefix_len])
+        digest = _digest(self._salt + _as_bytes(self.tokens[: self.shared_prefix_len]))
         self.shared_prefix_key = ("prefix", digest) if self.is_shareable else object()
 
 
-def _digest(prefix: bytes, tokens: list[int]) -> bytes:
-    # At 128 bits a collision is out of reach, so hits need not compare tokens.
-    return xxhash.xxh3_128_digest(prefix + array("i", tokens).tobytes())
+def _as_bytes(tokens: list[int]) -> bytes:
+    return array("i", tokens).tobytes()

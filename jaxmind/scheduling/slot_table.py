@@ -40,9 +40,9 @@ class SlotTable:
         self.num_evicted_pages = column()  # Given back by the sliding groups.
         self.num_published_pages = column()  # Offered to the prefix index.
 
-        # Samples gather here, and join `Sequence.tokens` about once a page.
-        self._page_size = limits.page_size
-        self._recent = np.zeros((limits.slots, limits.page_size + limits.longest_burst), np.int32)
+        # Samples gather here, and join `Sequence.tokens` about once a block.
+        self._block_size = size = limits.page_size * limits.pages_per_block
+        self._recent = np.zeros((limits.slots, size + limits.longest_burst), np.int32)
         self._num_recent = column()
 
         self._seqs: dict[int, Sequence] = {}  # By slot, oldest first.
@@ -134,7 +134,7 @@ class SlotTable:
         filled = self._num_recent[slots]
         self._recent[slots[:, None], filled[:, None] + np.arange(tokens.shape[1])] = tokens
         self._num_recent[slots] = filled = filled + counts
-        for slot in slots[filled >= self._page_size].tolist():
+        for slot in slots[filled >= self._block_size].tolist():
             self._flush(slot)
 
     def _flush(self, slot: int) -> None:

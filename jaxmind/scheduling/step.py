@@ -43,6 +43,17 @@ class OutputRange(NamedTuple):
     num_logprobs: int  # and the alternatives to report.
 
 
+class SharedTiles(NamedTuple):
+    """Tokens that attend together to keys which they share. The kernels' `SharedPrefixes` is this,
+    padded, and explains the fields."""
+
+    token: np.ndarray  # [tiles, tile_tokens]
+    first_key: np.ndarray
+    end_key: np.ndarray
+    shared_len: np.ndarray  # [rows]
+    places: np.ndarray  # [rows, max_parts]
+
+
 class SchedulerOutput(NamedTuple):
     """One step. The arrays have an entry for each row of its batch."""
 
@@ -62,6 +73,7 @@ class SchedulerOutput(NamedTuple):
     copies_after: list[PageCopy]
     input_embeds: list[EmbedSpan]  # Placed among the step's tokens.
     output_ranges: list[OutputRange]
+    shared: SharedTiles | None = None
 
 
 class StepOutput(NamedTuple):

@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxmind.request import EmbedSpan, clip_spans
 from jaxmind.scheduling.sequence import Sequence
+from jaxmind.scheduling.sharing import SharingPlanner
 from jaxmind.scheduling.slot_table import NO_LOGPROBS, SlotTable
 from jaxmind.scheduling.step import Admission, OutputRange, PageCopy, SchedulerOutput
 
@@ -45,7 +46,10 @@ class StepBuilder:
         return is_plain and bool(self._samples.all()) and self._num_tokens.max() == 1
 
     def build(
-        self, burst_samples: np.ndarray | None, new_pages: list[tuple[int, int, int, int]]
+        self,
+        burst_samples: np.ndarray | None,
+        new_pages: list[tuple[int, int, int, int]],
+        planner: SharingPlanner | None,
     ) -> SchedulerOutput:
         running, slots, num_tokens = self._running, self.slots, self._num_tokens
         input_embeds, output_ranges = [], []
@@ -73,6 +77,7 @@ class StepBuilder:
             copies_after=self.copies_after,
             input_embeds=input_embeds,
             output_ranges=output_ranges,
+            shared=planner.plan(slots, self._starts, num_tokens) if planner else None,
         )
 
 

@@ -158,6 +158,7 @@ def prompt_outputs(state):
     return outputs
 
 
+@pytest.mark.shares_prefixes
 @pytest.mark.parametrize(
     ("family", "tp", "pages", "quantization"),
     [

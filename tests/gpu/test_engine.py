@@ -116,3 +116,26 @@ def test_the_pool_fills_the_share_of_memory_it_is_given():
         used = jax.devices()[0].memory_stats()["bytes_in_use"]
         total = torch.cuda.get_device_properties(0).total_memory
     assert 0.78 < used / total <= 0.85  # Above JAX's default cap of 0.75.
+
+
+def test_shared_prefixes_leave_the_error_as_it_is(checkpoint):
+    instruction, *questions = random_prompts(700, 200, 200, seed=2)
+    prompts = [instruction + question for question in questions]
+    settings = SETTINGS | {"max_num_seqs": 32, "max_num_batched_tokens": 1024}
+    params = SamplingParams(1, 12, n=16, logprobs=0, seed=0, ignore_eos=True)
+
+    def mean_error(samples):
+        errors = []
+        for prompt, output in samples:
+            exact = checkpoint.logprobs(prompt + output.token_ids)[len(prompt) - 1 : -1]
+            errors.append(np.abs(output.logprobs - exact[range(12), output.token_ids]))
+        return np.mean(errors)
+
+    with LLM(checkpoint.folder, enforce_eager=True, **settings) as llm:
+        compiled = llm._client.cores[0].runner.programs.compiled
+        apart = [(p, llm.generate([p], params)[0].samples) for p in prompts]
+        assert not any(key.shares for key in compiled if key.kind == "decode")
+        together = zip(prompts, (o.samples for o in llm.generate(prompts, params)), strict=True)
+        assert any(key.shares for key in compiled if key.kind == "decode")
+    errors = [mean_error((p, s) for p, some in run for s in some) for run in (together, apart)]
+    assert errors[0] < 1.2 * errors[1]

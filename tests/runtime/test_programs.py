@@ -179,9 +179,9 @@ def test_whole_steps_lower_for_cuda(tmp_path, monkeypatch, tp):
     assert runner.caches[0].dtype == jnp.bfloat16
     for key in (
         Key("decode", 1),
-        Key("decode", 256),
+        Key("decode", 256, shares=True),
         Key("forward", 16),
-        Key("forward", 16384),
+        Key("forward", 16384, shares=True),
         Key("embedded_forward", 16),
         Key("sample", 32),
         Key("logits", 16),

@@ -133,3 +133,46 @@ def test_python_looks_at_no_row_that_decodes_within_its_page(monkeypatch):
     monkeypatch.setattr(SlotTable, "__getitem__", None)
     for position in range(1, 14):
         assert advance(scheduler) == [(position, 1, 1)] * 50
+
+
+def finish(scheduler):
+    while scheduler.seqs:
+        advance(scheduler)
+
+
+def test_admission_leaves_the_pages_that_running_sequences_will_soon_need():
+    def preemptions(lookahead):
+        prompts = [range(100 * i, 100 * i + 94) for i in range(12)]
+        limits = {"tokens": 2000, "slots": 16, "pages": 66, "lookahead": lookahead}
+        finish(scheduler := start(*prompts, output=12, **limits)[0])
+        return scheduler.preemptions
+
+    assert preemptions(0) > preemptions(16) == 0
+
+
+def test_sequences_that_are_about_to_end_need_no_reserve():
+    prompts = [range(100 * i, 100 * i + 96) for i in range(11)]
+    scheduler, _ = start(*prompts, tokens=2000, slots=16, pages=66, output=1, lookahead=64)
+    assert len(advance(scheduler)) == 11
+
+
+def test_pages_come_a_block_at_a_time_only_while_they_are_plentiful():
+    def held(pages, output):
+        scheduler, [seq] = start(range(10), pages=pages, output=output, pages_per_block=4)
+        advance(scheduler)
+        return len(seq.page_table[0])
+
+    assert (held(16, 100), held(16, 10), held(7, 100)) == (4, 2, 1)
+
+
+def test_a_full_engine_lets_prompts_ride_along_with_decoding():
+    def chunks(slots, waiting):
+        scheduler, _ = start(*([i] for i in range(8)), slots=slots, pages=99, output=9, ridge=16)
+        advance(scheduler)
+        for i in range(waiting):
+            scheduler.add(sequence(range(100 * i, 100 * i + 30), 5))
+        return [advance(scheduler)[8][1] for _ in range(2)]
+
+    assert chunks(slots=9, waiting=2) == [8, 8]
+    assert chunks(slots=9, waiting=1) == [8, 22]  # Nothing is left to wait for its slot.
+    assert chunks(slots=16, waiting=2) == [30, 1]

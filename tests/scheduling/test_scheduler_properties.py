@@ -3,13 +3,14 @@ remembers its group, and the whole prefix that it was computed from. It knows on
 the steps tell it, and may end a burst early, as speculation will."""
 
 from collections import Counter, deque
+from itertools import product
 from types import SimpleNamespace
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from jaxmind.scheduling.limits import Limits, capacity
+from jaxmind.scheduling.limits import Limits, Sharing, capacity
 from jaxmind.scheduling.pacing import Pacer
 from jaxmind.scheduling.scheduler import Scheduler
 from jaxmind.scheduling.step import Finish
@@ -40,10 +41,18 @@ class Engine(RuleBasedStateMachine):
         depth=st.sampled_from([2, 2, 1]),
         paced=st.booleans(),
         cuts_bursts=st.booleans(),
+        pages_per_block=st.sampled_from([1, 2]),
+        lookahead=st.sampled_from([0, 6]),
     )
-    def start(self, tokens, slots, pages, windows, caching, burst, depth, paced, cuts_bursts):
+    def start(self, pages, windows, caching, burst, depth, paced, cuts_bursts, **sizes):
         limits = Limits(
-            tokens, slots, pages * len(windows), PAGE, caching, bursts_of(burst), windows
+            pages=pages * len(windows),
+            page_size=PAGE,
+            prefix_caching=caching,
+            bursts=bursts_of(burst),
+            windows=windows,
+            sharing=Sharing(4, max_parts=2, min_rows=2, min_keys=1, min_saving=1),
+            **sizes,
         )
         self.limits, self.longest, self.squeezed = limits, min(capacity(limits), 40), False
         self.scheduler = Scheduler(limits, Pacer(1, 3) if paced else None)
@@ -176,9 +185,11 @@ class Engine(RuleBasedStateMachine):
             for position in range(start, own.length):
                 passes.setdefault(max(0, position - start - size + 1), []).append((own, position))
             ends.append((own, start + size, count))
-        for queries in passes.values():
+        for index, queries in passes.items():
             for own, position in queries:
                 self.write(own, position)
+            if step.shared and not index:
+                self.attend_shared(step, queries)
             for own, position in queries:
                 self.attend(own, position)
         self.copy(step.copies_after)
@@ -194,6 +205,24 @@ class Engine(RuleBasedStateMachine):
                 assert self.cells[self.cell(own, group, seen)] == self.kv(own, group, seen)
         if position == len(own.history) - 1:
             own.history.append(next_token(own.history, own.seq))
+
+    def attend_shared(self, step, queries):
+        """A row's parts cover its shared keys once, in the pages of each tile's earliest token."""
+        plan, first_tokens = step.shared, step.num_tokens.cumsum() - step.num_tokens
+        for row, (token, count) in enumerate(zip(first_tokens, step.num_tokens, strict=True)):
+            (own, position), keys = queries[token], []
+            for place in plan.places[row][plan.places[row] >= 0]:
+                tile, index = divmod(place, plan.token.shape[1])
+                assert list(plan.token[tile, index : index + count]) == [
+                    *range(token, token + count)
+                ]
+                reader, _ = min((queries[i] for i in plan.token[tile]), key=lambda query: query[1])
+                keys += [(key, reader) for key in range(plan.first_key[tile], plan.end_key[tile])]
+            assert sorted(key for key, _ in keys) == list(range(plan.shared_len[row]))
+            assert plan.shared_len[row] <= position
+            for (key, reader), (group, window) in product(keys, enumerate(self.limits.windows)):
+                if not window or key > position - window:
+                    assert self.cells[self.cell(reader, group, key)] == self.kv(own, group, key)
 
     def kv(self, own, group, position):
         return group, own.scale, own.history[: position + 1]

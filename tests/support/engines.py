@@ -20,8 +20,11 @@ from jaxmind.runtime import platforms
 from jaxmind.runtime.buckets import Ladder
 from jaxmind.runtime.program_store import ProgramStore
 from jaxmind.runtime.programs import Programs
+from jaxmind.scheduling.limits import Sharing
 from tests.support.plugin import FUSED, OPTIMISED
 
+# Any page that two rows have in common is shared, and longer ranges are split.
+EAGER_SHARING = Sharing(max_parts=3, min_rows=2, min_keys=1, min_saving=1, parallel_tiles=4)
 _CPU, _FULL_LADDER, _OWN_OPTIONS = platforms.CPU, Ladder.up_to, Programs._options
 # Each executable holds memory mappings, of which Linux allows a process only 65,530.
 _KEPT, _MOST_MAPPINGS = 120, 40_000
@@ -37,7 +40,9 @@ def engine_defaults(markers, scope="function"):
             patch.setattr(platforms, "CPU", _CPU)
         else:
             warms_up = scope != "function" or "warm_up" in markers
-            patch.setattr(platforms, "CPU", platforms.ACCELERATOR._replace(warms_up=warms_up))
+            sharing = EAGER_SHARING if "shares_prefixes" in markers else None
+            defaults = platforms.ACCELERATOR._replace(warms_up=warms_up, sharing=sharing)
+            patch.setattr(platforms, "CPU", defaults)
         is_full = scope == "session" or "all_buckets" in markers
         patch.setattr(Ladder, "up_to", _FULL_LADDER if is_full else _short_ladder)
         yield

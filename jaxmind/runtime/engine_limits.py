@@ -1,0 +1,31 @@
+"""Derives what the scheduler has to work with from the settings, the model and the device."""
+
+import sys
+
+from jaxmind.config import EngineConfig
+from jaxmind.models.decoder import Decoder
+from jaxmind.runtime.platforms import platform_defaults
+from jaxmind.scheduling.limits import Limits, page_size_for
+
+# A sequence that is preempted sooner than this gains less than its recomputation costs.
+_LOOKAHEAD = 64
+
+
+def engine_limits(model: Decoder, config: EngineConfig, num_blocks: int) -> Limits:
+    defaults, windows = platform_defaults(model.placement.platform), model.spec.cache_groups.windows
+    page_size = page_size_for(config.kvcache_block_size)
+    pages_per_block = config.kvcache_block_size // page_size
+    tile_tokens = min(layer.mixer.tile_tokens for layer in model.blocks)
+    return Limits(
+        tokens=config.max_num_batched_tokens,
+        slots=config.slots,
+        pages=num_blocks * pages_per_block * len(windows),
+        page_size=page_size,
+        prefix_caching=config.enable_prefix_caching,
+        bursts=((sys.maxsize, config.decode_burst),) if config.decode_burst else defaults.bursts,
+        windows=windows,
+        pages_per_block=pages_per_block,
+        lookahead=_LOOKAHEAD,
+        sharing=defaults.sharing and defaults.sharing._replace(tile_tokens=tile_tokens),
+        ridge=defaults.ridge,
+    )
