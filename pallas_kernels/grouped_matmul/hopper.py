@@ -3,9 +3,8 @@
 The weights are wgmma's wide operand, so that a tile can have as few as 8 rows. A job is one tile
 times two bands of its expert's outputs: a gate and what it gates, or else two neighbours.
 
-Thread blocks stay resident and take jobs in turn. In each, the last warpgroup fetches operands into
-a ring of stages, and runs ahead into the next job. Each of the others multiplies one panel of both
-bands.
+Thread blocks take jobs in turn. In each, the last warpgroup fetches operands into a ring of stages,
+and runs ahead into the next job. Each of the others multiplies one panel of both bands.
 """
 
 import math
@@ -30,6 +29,7 @@ from pallas_kernels.mosaic import COLUMN, ROW, Ref
 
 _SHARED_BYTES = 224 * 1024
 _MOST_STAGES = 8
+_FEW_ROWS = 32
 
 
 class Operands(NamedTuple):
@@ -39,6 +39,13 @@ class Operands(NamedTuple):
     weights: Any  # [experts, parts x outputs, inputs]
     x_scales: Any = None  # [tiles, groups, size]
     weight_scales: Any = None  # [groups, experts x parts x outputs]
+
+
+class _Tuning(NamedTuple):
+    panels: int  # In a band.
+    step_bytes: int  # Of each row.
+    shared_bytes: int  # For one thread block.
+    most_blocks: int
 
 
 class _Job(NamedTuple):
@@ -60,17 +67,19 @@ def fp8_grouped_matmul(x: Array, values: Array, scales: Array, expert: Array) ->
     return _launch(operands, expert, parts, x.dtype)
 
 
-def _tune(size: int, rows: int) -> tuple[int, int, int, int]:
-    """The panels in a band, the bytes of each row in a step, the shared memory for a thread block,
-    and the most thread blocks."""
-    if size > 32:
-        return 2 if rows % (4 * PANEL) == 0 else 1, 128, _SHARED_BYTES, mosaic.multiprocessors()
-    return 1, 256, _SHARED_BYTES // 2, 2 * mosaic.multiprocessors()
+def _tune(tiles: int, size: int, rows: int) -> _Tuning:
+    if size > _FEW_ROWS:  # Limited by the tensor cores, which should not wait between jobs.
+        panels = 2 if rows % (4 * PANEL) == 0 else 1
+        return _Tuning(panels, 128, _SHARED_BYTES, mosaic.multiprocessors())
+    # Limited by memory. A thread block for each job balances the load better, by up to 4%.
+    jobs = tiles * rows // (2 * PANEL)
+    sharing = 3 if jobs > 2 * mosaic.multiprocessors() else 2
+    return _Tuning(1, 256, _SHARED_BYTES // sharing, jobs)
 
 
 def _launch(operands: Operands, expert: Array, parts: int, dtype: DTypeLike) -> Array:
     (tiles, size, inputs), rows = operands.x.shape, operands.weights.shape[1]
-    panels, step_bytes, shared_bytes, most_blocks = _tune(size, rows)
+    panels, step_bytes, shared_bytes, most_blocks = _tune(tiles, size, rows)
     band, width = panels * PANEL, math.gcd(inputs, step_bytes // operands.x.dtype.itemsize)
     blocks = min(tiles * rows // (2 * band), most_blocks)
 
@@ -79,7 +88,7 @@ def _launch(operands: Operands, expert: Array, parts: int, dtype: DTypeLike) -> 
         tables = [(width // BLOCK, operands.x_scales.shape[2]), (2, width // BLOCK, band)]
     stage_bytes = operands.x.dtype.itemsize * sum(map(math.prod, matrices))
     stage_bytes += 4 * sum(map(math.prod, tables))
-    stages = min((shared_bytes - 2 * size * band) // stage_bytes, _MOST_STAGES)
+    stages = min(max(2, (shared_bytes - 2 * size * band) // stage_bytes), _MOST_STAGES)
     ring = [_swizzled((stages, *shape), operands.x.dtype) for shape in matrices]
     ring += [plgpu.SMEM((stages, *shape), jnp.float32) for shape in tables]
     return plgpu.kernel(
@@ -124,6 +133,8 @@ def _kernel(
     panel = pl.ds(warpgroup * PANEL, PANEL)
 
     def for_each_job(work: Callable[[_Job], None]) -> None:
+        """Until the first spare tile."""
+
         def locate(turn: Array) -> tuple[Array, Array]:
             return mosaic.divide(turn * blocks + lax.axis_index("block"), jobs_in_tile)
 
@@ -164,16 +175,16 @@ def _kernel(
         def multiply_step(step: Array) -> None:
             stage = lax.rem(job.first_step + step, stages)
             plgpu.barrier_wait(filled.at[stage])
+            x = ring.x.at[stage].transpose((1, 0))
             for i, acc in enumerate(accs):
-                plgpu.wgmma(
-                    acc, ring.weights.at[stage, i, panel], ring.x.at[stage].transpose((1, 0))
-                )
+                plgpu.wgmma(acc, ring.weights.at[stage, i, panel], x)
             plgpu.wgmma_wait(0)
             plgpu.barrier_arrive(emptied.at[stage])
 
         return [acc[...] for acc in accs]
 
     def sum_whole(job: _Job) -> list[Array]:
+        """Scales that hold for whole rows can wait for the sum."""
         accs = [plgpu.ACC((PANEL, size), jnp.float32)] * 2
         if refs.x_scales is None:
             return pl.run_scoped(partial(accumulate, job), *accs)
@@ -186,6 +197,7 @@ def _kernel(
         return [_scale(y, own, x_scales) for y, own in zip(sums, scales, strict=True)]
 
     def sum_by_groups(job: _Job) -> list[Array]:
+        """Each group's product has scales of its own."""
         in_step = ring.x_scales.shape[1]
 
         def multiply_step(step: Array, sums: list[Array]) -> list[Array]:
@@ -221,6 +233,7 @@ def _kernel(
         if panels > 1:
             plgpu.set_max_registers(40, action="decrease")
         for_each_job(fetch)
+        # Every phase of a barrier must be awaited.
         pl.loop(0, stages)(lambda stage: plgpu.barrier_wait(emptied.at[stage]))
 
     @pl.when(warpgroup < panels)
