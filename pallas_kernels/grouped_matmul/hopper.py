@@ -21,7 +21,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from pallas_kernels import mosaic
-from pallas_kernels.fp8_matmul.weights import BLOCK
+from pallas_kernels.fp8_matmul.weights import BLOCK, FP8
 from pallas_kernels.gates import apply_gate
 from pallas_kernels.grouped_matmul.groups import PANEL
 from pallas_kernels.grouped_matmul.quantize import quantize_tiles
@@ -67,19 +67,22 @@ def fp8_grouped_matmul(x: Array, values: Array, scales: Array, expert: Array) ->
     return _launch(operands, expert, parts, x.dtype)
 
 
-def _tune(tiles: int, size: int, rows: int) -> _Tuning:
+def _tune(x: Array, rows: int) -> _Tuning:
+    (tiles, size, _), multiprocessors = x.shape, mosaic.multiprocessors()
     if size > _FEW_ROWS:  # Limited by the tensor cores, which should not wait between jobs.
         panels = 2 if rows % (4 * PANEL) == 0 else 1
-        return _Tuning(panels, 128, _SHARED_BYTES, mosaic.multiprocessors())
-    # Limited by memory. A thread block for each job balances the load better, by up to 4%.
+        return _Tuning(panels, 128, _SHARED_BYTES, multiprocessors)
+    # Limited by memory. A thread block for each job balances the load better, by up to 4%, but
+    # FP8's jobs are too short for that.
     jobs = tiles * rows // (2 * PANEL)
-    sharing = 3 if jobs > 2 * mosaic.multiprocessors() else 2
-    return _Tuning(1, 256, _SHARED_BYTES // sharing, jobs)
+    if x.dtype == FP8 or jobs <= 2 * multiprocessors:
+        return _Tuning(1, 256, _SHARED_BYTES // 2, 2 * multiprocessors)
+    return _Tuning(1, 256, _SHARED_BYTES // 3, jobs)
 
 
 def _launch(operands: Operands, expert: Array, parts: int, dtype: DTypeLike) -> Array:
     (tiles, size, inputs), rows = operands.x.shape, operands.weights.shape[1]
-    panels, step_bytes, shared_bytes, most_blocks = _tune(tiles, size, rows)
+    panels, step_bytes, shared_bytes, most_blocks = _tune(operands.x, rows)
     band, width = panels * PANEL, math.gcd(inputs, step_bytes // operands.x.dtype.itemsize)
     blocks = min(tiles * rows // (2 * band), most_blocks)
 
