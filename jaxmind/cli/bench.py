@@ -35,7 +35,7 @@ def bench(
 
     WORKLOADS are mixed, single, few, some, prefill, score, long, rollout, shared, filtered or
     schema. Unless --model is given, each ends in a shape: -0.6b, -8b or -30b-a3b, then optionally
-    -fp8, or -8b-int4. On those, schema downloads SmolLM2's tokenizer.
+    -fp8, or for the last two -int4. On those, schema downloads SmolLM2's tokenizer.
     """
     from jaxmind.jobs.bench import run_benchmarks
     from jaxmind.jobs.bench_peer import obstacle, run_peer

@@ -59,7 +59,7 @@ def explain_exhaustion(what: str, remedy: str) -> Iterator[None]:
 
 
 def foresee_workspace(declared: Decoder, config: EngineConfig) -> Workspace | None:
-    """For `count_pages`, from a model that has no weights yet, so that it can be measured while
+    """For `count_blocks`, from a model that has no weights yet, so that it can be measured while
     they load. None where it may not be needed."""
     is_given = config.num_kvcache_blocks or config.kv_cache_memory_bytes
     if declared.placement.platform == "cpu" or is_given:
@@ -68,26 +68,26 @@ def foresee_workspace(declared: Decoder, config: EngineConfig) -> Workspace | No
         return _measure(declared, config, longest_context(declared.spec, config))
 
 
-def count_pages(
+def count_blocks(
     model: Decoder, config: EngineConfig, max_len: int, foreseen: Workspace | None = None
 ) -> int:
-    """Usable pages, counted across all layers. The pool holds one more, for padding."""
-    page_bytes, asked = _page_bytes(model, config), config.num_kvcache_blocks
+    """Usable blocks of `kvcache_block_size` tokens in all layers. One more is kept for padding."""
+    block_bytes, asked = _block_bytes(model, config), config.num_kvcache_blocks
     if budget := config.kv_cache_memory_bytes:
-        check_int("kv_cache_memory_bytes", budget, 2 * page_bytes)
-        asked = budget // page_bytes - 1
+        check_int("kv_cache_memory_bytes", budget, 2 * block_bytes)
+        asked = budget // block_bytes - 1
     if model.placement.platform == "cpu":
-        room, useful = _cpu_budget(model, config, max_len, page_bytes)
+        room, useful = _cpu_budget(model, config, max_len, block_bytes)
     else:
         room, useful = _device_budget(model, config, max_len, asked, foreseen)
 
-    fitting = room // page_bytes - 1
+    fitting = room // block_bytes - 1
     if fitting < (asked or 1):
         knob = config.pool_sized_by
-        wanted = f"{knob}={getattr(config, knob)}" if asked else "even one KV page"
+        wanted = f"{knob}={getattr(config, knob)}" if asked else "even one KV block"
         raise ValueError(
             config.with_aliases(
-                f"there is no room for {wanted}: a page takes {page_bytes / 2**20:.1f} MiB, and "
+                f"there is no room for {wanted}: a block takes {block_bytes / 2**20:.1f} MiB, and "
                 f"{max(room, 0) / 2**20:.0f} MiB are left; adjust {knob}, raise "
                 "tensor_parallel_size, lower max_num_batched_tokens or max_num_seqs, "
                 "or close other engines"
@@ -98,34 +98,34 @@ def count_pages(
 
 class _Budget(NamedTuple):
     room: int  # The bytes that the pool may take on each device.
-    useful_pages: int  # More than this would lie idle.
+    useful_blocks: int  # More than this would lie idle.
 
 
-def _cpu_budget(model: Decoder, config: EngineConfig, max_len: int, page_bytes: int) -> _Budget:
+def _cpu_budget(model: Decoder, config: EngineConfig, max_len: int, block_bytes: int) -> _Budget:
     devices = model.placement.tp * config.data_parallel_size  # They share the host's memory.
     room = int(_host_bytes() * config.gpu_memory_utilization) // devices
-    pages_per_seq = -(-max_len // config.kvcache_block_size)
-    useful = config.slots * pages_per_seq
+    blocks_per_seq = -(-max_len // config.kvcache_block_size)
+    useful = config.slots * blocks_per_seq
     if share := config.kvcache_memory_fraction:
         room = min(room, int(share * (_host_bytes() // devices - _weight_bytes(model))))
-        useful += _CPU_IDLE_SESSIONS * pages_per_seq
+        useful += _CPU_IDLE_SESSIONS * blocks_per_seq
     # The pool stays small, but may double in order to hold one sequence of the full length.
-    small = _CPU_POOL_BYTES // devices // page_bytes
-    return _Budget(room, min(useful, max(1, small, min(pages_per_seq, 2 * small))))
+    small = _CPU_POOL_BYTES // devices // block_bytes
+    return _Budget(room, min(useful, max(1, small, min(blocks_per_seq, 2 * small))))
 
 
 def _device_budget(
     model: Decoder,
     config: EngineConfig,
     max_len: int,
-    asked_pages: int | None,
+    asked_blocks: int | None,
     foreseen: Workspace | None,
 ) -> _Budget:
-    page_bytes = _page_bytes(model, config)
+    block_bytes = _block_bytes(model, config)
     allowed, free = _device_bytes(model, config)
-    if asked_pages and not 0.5 * allowed < (asked_pages + 1) * page_bytes <= allowed:
+    if asked_blocks and not 0.5 * allowed < (asked_blocks + 1) * block_bytes <= allowed:
         # Measuring takes seconds. This pool either leaves half the room, or cannot fit at all.
-        return _Budget(allowed, asked_pages)
+        return _Budget(allowed, asked_blocks)
 
     # A checkpoint may hold its layers in other formats than its config declares.
     workspace = (
@@ -136,8 +136,8 @@ def _device_budget(
         return allowed - workspace.bytes_with(context)
 
     def reaches_pool_capacity(context: int) -> bool:
-        pages = asked_pages or max(room_with(context), 0) // page_bytes
-        return _capacity(model, config, pages) <= context
+        blocks = asked_blocks or max(room_with(context), 0) // block_bytes
+        return _capacity(model, config, blocks) <= context
 
     # The workspace grows with the context, which the pool may cap far below the model's own.
     room = room_with(bisect_left(range(max_len), True, key=reaches_pool_capacity))
@@ -151,7 +151,7 @@ def _device_budget(
                 max(room, 0) / free,
             )
         room = min(room, int(share * free))
-        useful = room // page_bytes  # Idle sessions can use any number.
+        useful = room // block_bytes  # Idle sessions can use any number.
     if room > 4 * _POOL_STEP_BYTES:
         room -= room % _POOL_STEP_BYTES
     return _Budget(room, useful)
@@ -160,20 +160,20 @@ def _device_budget(
 def _measure(model: Decoder, config: EngineConfig, max_len: int) -> Workspace:
     """With no more context than a pool could hold, since the sampler may copy the history."""
     whole = min(stats["bytes_limit"] for stats in _memory_stats(model))
-    longest = _capacity(model, config, max(1, whole // _page_bytes(model, config)))
+    longest = _capacity(model, config, max(1, whole // _block_bytes(model, config)))
     # A power of two keeps the measured programs the same from run to run.
     return measure_workspace(model, config, min(max_len, 1 << longest.bit_length()))
 
 
-def _page_bytes(model: Decoder, config: EngineConfig) -> int:
+def _block_bytes(model: Decoder, config: EngineConfig) -> int:
     cells = config.kvcache_block_size * len(model.spec.cache_groups.windows)
     return sum(map(shard_bytes, jax.tree.leaves(model.abstract_caches(cells))))
 
 
-def _capacity(model: Decoder, config: EngineConfig, pages: int) -> int:
-    """The longest sequence that a pool of this many pages holds."""
+def _capacity(model: Decoder, config: EngineConfig, blocks: int) -> int:
+    """The longest sequence that a pool of this many blocks holds."""
     windows = model.spec.cache_groups.windows
-    size = pages * len(windows), config.kvcache_block_size
+    size = blocks * len(windows), config.kvcache_block_size
     return capacity(Limits(config.max_num_batched_tokens, config.slots, *size, windows=windows))
 
 

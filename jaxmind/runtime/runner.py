@@ -14,7 +14,7 @@ from jaxmind.request import EmbedSpan
 from jaxmind.runtime.devices import allow_host_transfers, own_jax_settings
 from jaxmind.runtime.engine_limits import engine_limits
 from jaxmind.runtime.length_limit import length_limit
-from jaxmind.runtime.memory import count_pages
+from jaxmind.runtime.memory import count_blocks
 from jaxmind.runtime.platforms import platform_defaults
 from jaxmind.runtime.programs import Key, Programs, top_width
 from jaxmind.runtime.prompt_outputs import PromptOutputs
@@ -79,7 +79,7 @@ class Runner:
     def __init__(self, model: Decoder, config: EngineConfig, workspace: Workspace | None) -> None:
         self.model, self.placement = model, model.placement
         limit = length_limit(model.spec, config)
-        num_blocks = count_pages(model, config, limit.tokens, workspace)
+        num_blocks = count_blocks(model, config, limit.tokens, workspace)
         self.limits = engine_limits(model, config, num_blocks)
         # A second way to size the pool would clash with the one that was given.
         remedy = config.with_aliases(next(iter(config.pool_settings), "num_kvcache_blocks"))

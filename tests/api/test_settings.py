@@ -24,7 +24,7 @@ from jaxmind import LLM, SamplingParams
         ({"kvcache_memory_fraction": 0.5, "num_kvcache_blocks": 4}, "give one"),
         ({"kernel_backend": "hopper"}, "needs a Hopper GPU"),
         ({"num_kvcache_blocks": 10**9}, "no room for num_kvcache_blocks=1000000000"),
-        ({"gpu_memory_utilization": 1e-9}, "no room for even one KV page"),
+        ({"gpu_memory_utilization": 1e-9}, "no room for even one KV block"),
     ],
 )
 def test_bad_engine_settings(tiny, settings, message):

@@ -13,14 +13,18 @@ GIB = 2**30
 
 
 def test_the_largest_steps_fit_beside_a_pool_that_takes_all_the_rest():
-    """Two full steps in flight, each with every output and a full batch of filtered rows."""
+    """Two full steps in flight, with logprobs and hidden states. The first fills the sampler."""
     outputs = {"logprobs": 3, "prompt_logprobs": 3, "prompt_hidden_states": True}
-    params = SamplingParams(0.6, 2, top_p=0.9, repetition_penalty=1.1, ignore_eos=True, **outputs)
+    params = SamplingParams(0.6, 1, top_p=0.9, repetition_penalty=1.1, **outputs)
     settings = {"load_format": "dummy", "enforce_eager": True, "hidden_layers": [9]}
     with LLM(CONFIGS / "models" / "0.6b", gpu_memory_utilization=0.95, **settings) as llm:
         assert jax.devices()[0].memory_stats()["largest_free_block_bytes"] < 3 * GIB
-        results = llm.generate(random_prompts(*[64] * 512), params)
-    assert {result.finish_reason for result in results} == {"length"}
+        for prompt in random_prompts(*[32] * 448, *[2048] * 9):
+            llm.add_request(prompt, params)
+        finished = []
+        while not llm.is_finished():
+            finished += llm.step()[0]
+    assert [len(tokens) for _, tokens in finished] == [1] * 457
 
 
 def test_the_softmax_of_a_whole_vocabulary():

@@ -12,13 +12,13 @@ from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import TP, Placement
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime import devices
-from jaxmind.runtime.memory import count_pages
+from jaxmind.runtime.memory import count_blocks
 from jaxmind.runtime.workspace import Workspace
 from tests.support.checkpoints import shipped_spec
 
 GIB = 2**30
 CARD, WEIGHTS = 80 * GIB, 16 * GIB
-PAGE = 256 * 36 * 2 * 8 * 128 * 2  # Tokens, layers, K and V, heads, their size, bfloat16.
+BLOCK = 256 * 36 * 2 * 8 * 128 * 2  # Tokens, layers, K and V, heads, their size, bfloat16.
 WORKSPACE = Workspace(fixed_bytes=3 * GIB, bytes_per_position=512 * 4)
 
 
@@ -58,8 +58,8 @@ def pool_bytes(monkeypatch, measured):
         monkeypatch.setattr(Placement, "platform", platform)
         monkeypatch.setattr(type(cpus[0]), "memory_stats", lambda cpu: reports and stats[cpu.id])
         config = EngineConfig(**settings)
-        pages = count_pages(model, config, config.max_model_len)
-        return (pages + 1) * PAGE // len(in_use)
+        blocks = count_blocks(model, config, config.max_model_len)
+        return (blocks + 1) * BLOCK // len(in_use)
 
     return size
 
@@ -67,7 +67,7 @@ def pool_bytes(monkeypatch, measured):
 @pytest.mark.parametrize(("asked", "share"), [(0.5, 0.5), (0.9, 0.9), (1, 0.95)])
 def test_the_pool_fills_its_share_but_for_a_steps_temporaries(pool_bytes, caplog, asked, share):
     spare = share * CARD - WEIGHTS - pool_bytes(gpu_memory_utilization=asked)
-    assert 0 <= spare - WORKSPACE.bytes_with(4096) < GIB // 4 + PAGE
+    assert 0 <= spare - WORKSPACE.bytes_with(4096) < GIB // 4 + BLOCK
     assert not caplog.text
 
 
@@ -94,7 +94,7 @@ def test_the_fullest_card_decides(pool_bytes, in_use):
 
 
 def test_a_fraction_is_of_what_the_weights_leave_of_the_whole_card(pool_bytes, caplog):
-    assert 32 * GIB - PAGE < pool_bytes(0.75, kvcache_memory_fraction=0.5) <= 32 * GIB
+    assert 32 * GIB - BLOCK < pool_bytes(0.75, kvcache_memory_fraction=0.5) <= 32 * GIB
     assert not caplog.text
     assert pool_bytes(0.75, kvcache_memory_fraction=0.8) < 0.75 * CARD - WEIGHTS
     assert "Cutting kvcache_memory_fraction from 0.8" in caplog.text
@@ -104,7 +104,7 @@ def test_a_context_that_the_pool_cannot_hold_takes_no_room_from_it(pool_bytes):
     """As on a small card, where a workspace for a million tokens would leave no pool at all."""
     crowded = {"in_use": (62 * GIB,)}
     pool = pool_bytes(**crowded, max_model_len=2**20)
-    tokens = pool // PAGE * 256
+    tokens = pool // BLOCK * 256
     assert 0 < tokens < 2**20
     assert 0 <= pool_bytes(**crowded, max_model_len=tokens) - pool <= GIB // 4
 
@@ -128,7 +128,7 @@ def test_stray_arrays_do_not_change_what_is_measured(pool_bytes, measured):
 
 
 def test_a_small_pool_of_a_given_size_needs_no_measuring(pool_bytes, measured):
-    assert pool_bytes(num_kvcache_blocks=99) == 100 * PAGE
+    assert pool_bytes(num_kvcache_blocks=99) == 100 * BLOCK
     assert not measured
 
 
@@ -139,7 +139,7 @@ def test_a_few_stray_arrays_seldom_change_the_pools_shape(pool_bytes):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"in_use": (71 * GIB,)}, "no room for even one KV page"),
+        ({"in_use": (71 * GIB,)}, "no room for even one KV block"),
         ({"num_kvcache_blocks": 2000}, "no room for num_kvcache_blocks=2000"),
         ({"kv_cache_memory_bytes": 60 * GIB}, "no room for kv_cache_memory_bytes"),
         ({"kv_cache_memory_bytes": 55 * GIB}, "no room for kv_cache_memory_bytes"),
