@@ -18,9 +18,9 @@ from pallas_kernels.int4_matmul import xla
 from pallas_kernels.int4_matmul.weights import PANEL, Int4Weights
 from pallas_kernels.jax_internals import triton_call
 
-# Past this, dequantizing once for a plain GEMM is faster. On an H200, a layer of 24,576 x 4,096
-# takes 135 us here and 195 there for 256 rows, but 265 and 255 for 512.
-_MOST_ROWS = 384
+# Past this, dequantizing once for a plain GEMM is faster. On an H200, a layer of Qwen3-8B takes
+# 300 us here at 256 rows and 510 at 384. Dequantizing it takes 250, and the GEMMs 160 at 256 rows.
+_MOST_ROWS = 256
 _FULL_GRID = {16: 768, 32: 768, 64: 512, 128: 132}  # By the rows in a tile.
 _MOST_SPLITS = 8
 _PANEL = tl.constexpr(PANEL)

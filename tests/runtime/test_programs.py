@@ -14,7 +14,15 @@ from jaxmind.config import EngineConfig
 from jaxmind.runtime import devices
 from jaxmind.runtime.buckets import Buckets
 from jaxmind.runtime.programs import Key
-from tests.support.checkpoints import GEMMA3, PHI3, QWEN2_MOE, SHAPE, SMALL, random_prompts
+from tests.support.checkpoints import (
+    GEMMA3,
+    PHI3,
+    QWEN2_MOE,
+    QWEN3_MOE,
+    SHAPE,
+    SMALL,
+    random_prompts,
+)
 from tests.support.compiles import assert_pool_stays_in_place, compilations
 from tests.support.triton import lowering_for
 
@@ -229,3 +237,20 @@ def test_quantized_steps_lower_for_cuda(tmp_path, monkeypatch, backend, bits):
                 text.count({"hopper": "@mosaic_gpu", "portable": "@triton"}[backend])
                 == 1 + 4 * in_kernel
             )
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+def test_int4_experts_lower_for_cuda(tmp_path, monkeypatch, backend):
+    pytest.importorskip("jax_triton")
+    declared = {"quant_method": "gptq", "group_size": 64, "desc_act": True}
+    shape = QWEN3_MOE[1] | {"model_type": "qwen3_moe", "quantization_config": declared}
+    shape |= {"hidden_size": 128, "moe_intermediate_size": 384}
+    settings = {"tensor_parallel_size": 2, "kernel_backend": backend}
+    runner = as_if_on_a_gpu(tmp_path, monkeypatch, shape, **settings)
+    assert not runner.model.layers_without_kernels()
+    with lowering_for("H100"):
+        for key in (Key("decode", 1), Key("forward", 256)):
+            text = runner.programs.lower(key, "cuda").as_text()
+            # Attention and four matmuls. On Hopper, routing has kernels too.
+            assert text.count({"hopper": "@mosaic_gpu", "portable": "@triton"}[backend]) >= 5
