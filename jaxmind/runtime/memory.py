@@ -122,7 +122,7 @@ def _device_budget(
     foreseen: Workspace | None,
 ) -> _Budget:
     block_bytes = _block_bytes(model, config)
-    allowed, free = _device_bytes(model, config)
+    allowed, allocatable, free = _device_bytes(model, config)
     if asked_blocks and not 0.5 * allowed < (asked_blocks + 1) * block_bytes <= allowed:
         # Measuring takes seconds. This pool either leaves half the room, or cannot fit at all.
         return _Budget(allowed, asked_blocks)
@@ -141,19 +141,31 @@ def _device_budget(
 
     # The workspace grows with the context, which the pool may cap far below the model's own.
     room = room_with(bisect_left(range(max_len), True, key=reaches_pool_capacity))
+    beyond_the_pool = allowed - room
     useful = config.slots * -(-max_len // config.kvcache_block_size)
+    is_cut = False
     if share := config.kvcache_memory_fraction:
-        if share * free > room:
-            logger.warning(
-                "Cutting %s from %g to %.2f, which is all that JAX's share of the GPU leaves",
-                config.with_aliases("kvcache_memory_fraction"),
-                share,
-                max(room, 0) / free,
-            )
-        room = min(room, int(share * free))
+        is_cut, room = share * free > room, min(room, int(share * free))
         useful = room // block_bytes  # Idle sessions can use any number.
     if room > 4 * _POOL_STEP_BYTES:
         room -= room % _POOL_STEP_BYTES
+
+    stats, widest = _memory_stats(model), max(_array_bytes(model, config))
+
+    def fits_the_regions(blocks: int) -> bool:
+        gaps = max(_gaps_to_come(s, (blocks + 1) * widest) for s in stats)
+        return (blocks + 1) * block_bytes + gaps + beyond_the_pool <= allocatable
+
+    useful, step = min(useful, room // block_bytes - 1), -(-_POOL_STEP_BYTES // block_bytes)
+    while useful > step and not fits_the_regions(useful):
+        is_cut, useful = True, useful - step
+    if share and is_cut:
+        logger.warning(
+            "Cutting %s from %g to %.2f, which is all that JAX's share of the GPU leaves",
+            config.with_aliases("kvcache_memory_fraction"),
+            share,
+            max(useful, 0) * block_bytes / free,
+        )
     return _Budget(room, useful)
 
 
@@ -166,8 +178,13 @@ def _measure(model: Decoder, config: EngineConfig, max_len: int) -> Workspace:
 
 
 def _block_bytes(model: Decoder, config: EngineConfig) -> int:
+    return sum(_array_bytes(model, config))
+
+
+def _array_bytes(model: Decoder, config: EngineConfig) -> list[int]:
+    """What a block takes of each array of the pool."""
     cells = config.kvcache_block_size * len(model.spec.cache_groups.windows)
-    return sum(map(shard_bytes, jax.tree.leaves(model.abstract_caches(cells))))
+    return list(map(shard_bytes, jax.tree.leaves(model.abstract_caches(cells))))
 
 
 def _capacity(model: Decoder, config: EngineConfig, blocks: int) -> int:
@@ -189,8 +206,8 @@ def _host_bytes() -> int:
         return installed
 
 
-def _device_bytes(model: Decoder, config: EngineConfig) -> tuple[int, int]:
-    """For the fullest device: the bytes that we may still take, and the bytes that are unused."""
+def _device_bytes(model: Decoder, config: EngineConfig) -> tuple[int, int, int]:
+    """For the fullest device, the bytes that are left of our share, of JAX's, and of the whole."""
     platform = model.placement.platform
     wanted, granted = min(config.gpu_memory_utilization, MAX_FRACTION), allocator_fraction(platform)
     if granted < wanted and not config.pool_settings:
@@ -210,21 +227,31 @@ def _device_bytes(model: Decoder, config: EngineConfig) -> tuple[int, int]:
             for s in stats
         )
 
-    allowed, arrays = left_of(min(wanted, granted)), len(model.spec.cache_groups.arrays)
-    gaps = max(_bytes_in_gaps(s, allowed // arrays) for s in stats) if platform == "gpu" else 0
-    return min(allowed, left_of(granted) - gaps), left_of(1)
+    allocatable = left_of(granted) - max(map(_gaps_so_far, stats))
+    return min(left_of(wanted), allocatable), allocatable, left_of(1)
 
 
-def _bytes_in_gaps(stats: dict[str, Any], array_bytes: int) -> int:
-    """The memory that is unused, but in pieces too small for the pool's arrays."""
-    if not (reserved := stats.get("pool_bytes")):
+def _gaps_so_far(stats: dict[str, Any]) -> int:
+    """The bytes that lie unused between arrays. Not every allocator tells."""
+    reserved, largest = stats.get("pool_bytes"), stats.get("largest_free_block_bytes")
+    if not (reserved and largest):
         return 0
-    largest = stats.get("largest_free_block_bytes")
-    gaps = min(reserved - stats["bytes_in_use"] - largest, _MOST_IN_GAPS) if largest else 0
-    # An allocator that grows doubles its memory with each region. No array spans two of them.
-    while reserved < 0.99 * allocator_bytes(stats, "gpu"):
-        reserved, gaps = 2 * reserved, gaps + array_bytes
-    return gaps
+    return min(reserved - stats["bytes_in_use"] - largest, _MOST_IN_GAPS)
+
+
+def _gaps_to_come(stats: dict[str, Any], array_bytes: int) -> int:
+    """The most that arrays of this size leave unused, if the allocator has yet to grow.
+
+    No array spans two of its regions. Their sizes are rising powers of two, of which the first may
+    come twice. The last region takes whatever is left, and so has the room for the workspace.
+    """
+    reserved = stats.get("pool_bytes")
+    if not reserved or (left := allocator_bytes(stats, "gpu") - reserved) < _POOL_STEP_BYTES:
+        return 0
+    least = max(array_bytes, reserved // 2)
+    regions = [2**n for n in range((least - 1).bit_length(), left.bit_length())]
+    pieces = [stats.get("largest_free_block_bytes", 0), *regions[:1], *regions]
+    return sum(piece % array_bytes for piece in pieces)
 
 
 def _memory_stats(model: Decoder) -> list[dict[str, Any]]:

@@ -48,18 +48,22 @@ def pool_bytes(monkeypatch, measured):
         platform="gpu",
         limit=None,
         more=None,
+        layers=36,
         **settings,
     ):
         limit = limit or int(granted * CARD)
         stats = [{"bytes_limit": limit, "bytes_in_use": used} | (more or {}) for used in in_use]
         monkeypatch.setattr(devices, "_started_with", granted)
         cpus = jax.devices()[: len(in_use)]
-        model = Decoder(spec, Placement(Mesh(np.array(cpus), (TP,)), jnp.dtype("bfloat16"), "xla"))
+        model = Decoder(
+            spec.with_layers(spec.layers[:layers]),
+            Placement(Mesh(np.array(cpus), (TP,)), jnp.dtype("bfloat16"), "xla"),
+        )
         monkeypatch.setattr(Placement, "platform", platform)
         monkeypatch.setattr(type(cpus[0]), "memory_stats", lambda cpu: reports and stats[cpu.id])
         config = EngineConfig(**settings)
         blocks = count_blocks(model, config, config.max_model_len)
-        return (blocks + 1) * BLOCK // len(in_use)
+        return (blocks + 1) * BLOCK * layers // 36 // len(in_use)
 
     return size
 
@@ -117,8 +121,29 @@ def test_gaps_between_arrays_are_no_room(pool_bytes):
     assert lost(0.9, 72 * GIB, 0) == 0
     assert lost(0.9, 72 * GIB, GIB) == pytest.approx(1, abs=0.05)
     assert lost(0.95, 76 * GIB, GIB) == 0  # JAX's share has room for them beside the engine's.
-    # From 32 GiB the allocator grows twice, and each of the 36 layers has 1.5 GiB of pool.
-    assert lost(0.9, 32 * GIB, 0) == pytest.approx(3, abs=0.3)
+
+
+@pytest.mark.parametrize("layers", [2, 5, 36])
+@pytest.mark.parametrize("reserved", [GIB // 64, 2 * GIB, 32 * GIB])
+def test_a_pool_fits_an_allocator_that_grows(pool_bytes, layers, reserved):
+    stats = {"pool_bytes": reserved, "largest_free_block_bytes": reserved // 2}
+    growing = {"in_use": (reserved // 2,), "more": stats, "layers": layers}
+    assert pool_bytes(**growing, num_kvcache_blocks=16) == 17 * BLOCK * layers // 36
+    pool = pool_bytes(**growing, kvcache_memory_fraction=1.0)
+    left = int(0.95 * CARD) - reserved
+    assert pool > (0.8 if layers == 36 else 0.5) * left
+
+    # As XLA's allocator does it: a region doubles until the array fits, or else for the next time.
+    free, region = [reserved // 2], reserved
+    for size in [pool // layers] * layers + [WORKSPACE.fixed_bytes]:
+        if not any(chunk >= size for chunk in free):
+            was_enough = region >= size
+            while region < size:
+                region *= 2
+            free.append(min(region, left))
+            left, region = left - free[-1], region * (1 + was_enough)
+        assert max(free) >= size
+        free[free.index(min(chunk for chunk in free if chunk >= size))] -= size
 
 
 def test_stray_arrays_do_not_change_what_is_measured(pool_bytes, measured):
