@@ -19,7 +19,7 @@ from jaxmind.layers.norm import Normed, RMSNorm
 from jaxmind.layers.rules import Rule, Rules, Shape, interleave, linear_rules, stack_rows
 from jaxmind.layers.shard_layout import ShardLayout, pad_indexes
 from jaxmind.layers.sharding import Placement, partition
-from jaxmind.layers.sublayer import BuildContext, Mixer, MixerSpec, Workspace
+from jaxmind.layers.sublayer import BuildContext, Mixer, MixerSpec
 from pallas_kernels.paged_attention import Cache, Tiles, paged_attention, tile_size, tokens_per_tile
 from pallas_kernels.prepare_qkv import HeadNorm, Rotation, norm_and_rotate, prepare_qkv
 
@@ -166,10 +166,6 @@ class Attention(Mixer):
                 columns=attended.ravel(), column_run=math.gcd(dim, padded_dim)
             ),
         }
-
-    def workspace(self) -> Workspace:
-        qkv, out = self.qkv.weight, self.out.weight
-        return Workspace(4 * qkv.matrix.local_shape[0], max(qkv.scratch_bytes, out.scratch_bytes))
 
     def _attend_locally(
         self, qkv: Array, norm: HeadNorm | None, cache: Cache, metadata: AttentionMetadata

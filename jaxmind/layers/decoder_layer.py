@@ -12,7 +12,7 @@ from jaxmind.layers.norm import RMSNorm
 from jaxmind.layers.rope import Rope
 from jaxmind.layers.rules import Rule, Rules, nested
 from jaxmind.layers.shard_layout import ShardLayout
-from jaxmind.layers.sublayer import MLP, BuildContext, Mixer, MixerSpec, MLPSpec, Workspace
+from jaxmind.layers.sublayer import MLP, BuildContext, Mixer, MixerSpec, MLPSpec
 
 
 @dataclass(frozen=True)
@@ -92,10 +92,3 @@ class DecoderLayer(nnx.Module):
             for name, part in parts.items()
             for path, layout in part.shard_layouts().items()
         }
-
-    def workspace(self) -> Workspace:
-        mixer, mlp = self.mixer.workspace(), self.feed_forward.workspace()
-        return Workspace(
-            mixer.values_per_token + mlp.values_per_token,
-            max(mixer.scratch_bytes, mlp.scratch_bytes),
-        )

@@ -16,9 +16,8 @@ from jaxmind.layers.norm import Normed
 from jaxmind.layers.rules import Rule, Rules, Shape, linear_rules, nested, stack_rows
 from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.layers.sharding import partition
-from jaxmind.layers.sublayer import MLP, BuildContext, MLPSpec, Workspace
+from jaxmind.layers.sublayer import MLP, BuildContext, MLPSpec
 from pallas_kernels import routing
-from pallas_kernels.grouped_matmul import MOST_ROWS
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ class Experts(MLP):
 
     def __init__(self, spec: ExpertsSpec, context: BuildContext) -> None:
         placement, hidden, count = context.placement, context.hidden, spec.count
-        self.spec, self.placement, self.hidden = spec, placement, hidden
+        self.spec, self.placement = spec, placement
         multiple = context.weight_format.input_multiple(spec.width)
         self.width = width = padded_expert_width(placement, spec.width, multiple)
         self.router = Linear(placement, experts=count, hidden=hidden)
@@ -98,21 +97,6 @@ class Experts(MLP):
         spec, shared = self.spec, self.shared.shard_layouts() if self.shared else {}
         gate_up = gate_up_layout(spec.width, self.width, self.placement.tp, spec.count)
         return {"gate_up": gate_up} | {f"shared.{path}": x for path, x in shared.items()}
-
-    def workspace(self) -> Workspace:
-        """Each choice has a row before a matmul and one after it, and so has a tile's padding."""
-        spec, placement, weights = self.spec, self.placement, (self.gate_up, self.down)
-        row = self.hidden + self.width // placement.tp
-        if any(weight.kernel.backend == "xla" for weight in weights):
-            row *= 3
-        elif not all(isinstance(weight, DenseWeight) for weight in weights):
-            row += row // 2  # A quantized format may make a smaller copy of its inputs.
-        padding = 0 if placement.backend == "xla" else spec.count * MOST_ROWS
-        scratch = padding * row * placement.dtype.itemsize
-        scratch += sum(weight.scratch_bytes for weight in weights)
-        shared = self.shared.workspace() if self.shared else Workspace(0, 0)
-        per_token = 8 * spec.count + spec.top_k * row + shared.values_per_token
-        return Workspace(per_token, scratch + shared.scratch_bytes)
 
     def _mix_locally(
         self,

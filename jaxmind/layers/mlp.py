@@ -10,7 +10,7 @@ from jaxmind.layers.norm import Normed
 from jaxmind.layers.rules import Rules, linear_rules
 from jaxmind.layers.shard_layout import ShardLayout, pad_indexes
 from jaxmind.layers.sharding import round_up
-from jaxmind.layers.sublayer import MLP, BuildContext, MLPSpec, Workspace
+from jaxmind.layers.sublayer import MLP, BuildContext, MLPSpec
 from pallas_kernels.gates import Gate
 
 
@@ -55,10 +55,6 @@ class GatedMLP(MLP):
     def shard_layouts(self) -> dict[str, ShardLayout]:
         layout = gate_up_layout(self.spec.width, self.width, self.tp)
         return {"gate_up.weight": layout, "gate_up.bias": layout}
-
-    def workspace(self) -> Workspace:
-        scratch = max(self.gate_up.weight.scratch_bytes, self.down.weight.scratch_bytes)
-        return Workspace(3 * self.width // self.tp, scratch)
 
 
 def gate_up_layout(width: int, padded_width: int, tp: int, experts: int = 1) -> ShardLayout:

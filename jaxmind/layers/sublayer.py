@@ -7,7 +7,7 @@ knows the devices' side. Paths and tensor names are relative to the sublayer.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from flax import nnx
 from jaxtyping import Array, Bool, Float
@@ -33,20 +33,10 @@ class BuildContext:
     placement: Placement
 
 
-class Workspace(NamedTuple):
-    """An upper bound on the temporary memory that a step needs on one device."""
-
-    values_per_token: int  # Activations, in the model's dtype.
-    scratch_bytes: int  # Needed at any batch size.
-
-
 class Sublayer(nnx.Module):
     @abstractmethod
     def shard_layouts(self) -> dict[str, ShardLayout]:
         """By path, for the parameters that differ from their rule's result."""
-
-    @abstractmethod
-    def workspace(self) -> Workspace: ...
 
 
 class Mixer(Sublayer):

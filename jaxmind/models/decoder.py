@@ -16,7 +16,7 @@ from jaxmind.layers.formats.dense import DenseWeight
 from jaxmind.layers.linear import Embedding, Linear
 from jaxmind.layers.norm import RMSNorm
 from jaxmind.layers.sharding import Placement
-from jaxmind.layers.sublayer import BuildContext, Mixer, Workspace
+from jaxmind.layers.sublayer import BuildContext, Mixer
 from jaxmind.models.spec import ModelSpec
 
 EMBEDDED = -2  # In place of a token whose embedding the request supplies.
@@ -75,15 +75,6 @@ class Decoder(nnx.Module):
         """The arrays of a KV pool with so many cells, as ShapeDtypeStructs."""
         shapes = self.spec.cache_groups.arrays
         return [shape.abstract_pool(cells, self.placement) for shape in shapes]
-
-    def workspace(self) -> Workspace:
-        """Layers run one at a time, so the hungriest one decides."""
-        layers = [layer.workspace() for layer in self.blocks]
-        head = (self.head or self.embedding).weight
-        return Workspace(
-            max(layer.values_per_token for layer in layers),
-            max(head.scratch_bytes, *(layer.scratch_bytes for layer in layers)),
-        )
 
     def layers_without_kernels(self) -> Counter[str]:
         """How many layers fall back to XLA, for each reason."""

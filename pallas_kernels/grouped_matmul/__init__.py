@@ -7,10 +7,9 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backends import Backend
 from pallas_kernels.fp8_matmul.weights import BLOCK, FP8, Fp8Weights
-from pallas_kernels.grouped_matmul.groups import MOST_ROWS, PANEL, Groups, plan_groups, tile_shape
+from pallas_kernels.grouped_matmul.groups import PANEL, Groups, plan_groups, tile_shape
 
 __all__ = [
-    "MOST_ROWS",
     "PANEL",
     "Groups",
     "fp8_grouped_matmul",

@@ -17,7 +17,7 @@ from jaxmind.layers.formats.base import (
 from jaxmind.layers.kernel_policy import KernelChoice
 from jaxmind.layers.norm import Normed
 from jaxmind.layers.shard_layout import take
-from jaxmind.layers.sharding import fill_param, partition, shard_bytes
+from jaxmind.layers.sharding import fill_param, partition
 from pallas_kernels.grouped_matmul import grouped_matmul
 
 
@@ -115,10 +115,6 @@ class Int8Weight(DeviceWeight):
         codes, scales = operands
         weights = (codes * scales).reshape(self.matrix.experts, self.matrix.parts, -1, x.shape[2])
         return grouped_matmul(x, weights, expert)
-
-    @property
-    def scratch_bytes(self):
-        return 8 * shard_bytes(self.codes.get_value())
 
     @staticmethod
     def random_param(name, key, like):

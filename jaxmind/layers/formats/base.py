@@ -88,11 +88,6 @@ class DeviceWeight(nnx.Module):
     ) -> Float[Array, "tiles size outputs"]:
         """Each tile times its expert, on one device, given that device's shards of `operands`."""
 
-    @property
-    @abstractmethod
-    def scratch_bytes(self) -> int:
-        """The most that a multiplication needs on one device for copies of the weights."""
-
     @staticmethod
     @abstractmethod
     def random_param(name: str, key: Array, like: jax.ShapeDtypeStruct) -> Array:

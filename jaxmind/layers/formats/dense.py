@@ -1,6 +1,5 @@
 """Unquantized weights, in the model's dtype."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -60,13 +59,6 @@ class DenseWeight(DeviceWeight):
     def grouped_matmul(self, x: Array, operands: Any, expert: Array) -> Array:
         weights = operands.reshape(self.matrix.experts, self.matrix.parts, -1, operands.shape[1])
         return grouped_matmul(x, weights, expert, backend=self.kernel.backend)
-
-    @property
-    def scratch_bytes(self) -> int:
-        if not self.matrix.experts or self.kernel.backend != "xla":
-            return 0
-        # XLA copies an expert's weights for each tile, and there are up to two tiles an expert.
-        return 2 * math.prod(self.matrix.local_shape) * self.matrix.placement.dtype.itemsize
 
     @staticmethod
     def random_param(name: str, key: Array, like: jax.ShapeDtypeStruct) -> Array:

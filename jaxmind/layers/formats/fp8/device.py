@@ -54,12 +54,6 @@ class Fp8Weight(DeviceWeight):
         weights = dense.reshape(self.matrix.experts, self.matrix.parts, -1, x.shape[2])
         return grouped_matmul(x, weights, expert, backend=self.kernel.backend)
 
-    @property
-    def scratch_bytes(self) -> int:
-        """The dequantized matrix. XLA also copies an expert's for each of up to two tiles."""
-        copies = 3 if self.matrix.experts and self.kernel.backend == "xla" else 1
-        return copies * math.prod(self.matrix.local_shape) * self.matrix.placement.dtype.itemsize
-
     @staticmethod
     def random_param(name: str, key: Array, like: jax.ShapeDtypeStruct) -> Array:
         low, high = (-448, 448) if name == "values" else (7e-5, 9e-5)

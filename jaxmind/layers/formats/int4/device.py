@@ -12,7 +12,7 @@ from jaxtyping import Array
 from jaxmind.layers.formats.base import DeviceWeight, Epilogue, MatrixSpec
 from jaxmind.layers.kernel_policy import choose_kernel
 from jaxmind.layers.norm import Normed
-from jaxmind.layers.sharding import TP, is_sharded, partition, round_up, shard_bytes
+from jaxmind.layers.sharding import TP, is_sharded, partition, round_up
 from pallas_kernels.gates import Gate
 from pallas_kernels.int4_matmul import (
     Int4Weights,
@@ -96,15 +96,6 @@ class Int4Weight(DeviceWeight):
             gate="silu" if matrix.parts == 2 else None,
             backend=self.kernel.backend,
         )
-
-    @property
-    def scratch_bytes(self) -> int:
-        """A large batch dequantizes the matrix first. This is its size in float32."""
-        dense = 8 * shard_bytes(self.codes.get_value())
-        if not self.matrix.experts:
-            return dense
-        # Only XLA dequantizes experts: one for each tile, and there are up to two tiles an expert.
-        return 2 * dense if self.kernel.backend == "xla" else 0
 
     @staticmethod
     def random_param(name: str, key: Array, like: jax.ShapeDtypeStruct) -> Array:
