@@ -20,7 +20,7 @@ COLUMN = MATRIX.reduce(1)  # One value for each row of a MATRIX.
 ROW = MATRIX.reduce(0)
 
 
-def options(**others: bool) -> Any:
+def options(**others: int) -> Any:
     # The default, warpgroup semantics lower slowly, and find no layout for copies of single rows.
     lanes = plgpu.LoweringSemantics.Lane
     return plgpu.CompilerParams(approx_math=True, lowering_semantics=lanes, **others)
@@ -33,13 +33,14 @@ def multiprocessors() -> int:
 
 
 def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
-    """Shared memory for 16-bit matrices, laid out as tensor cores read them."""
-    columns = min(64, shape[-1])
-    transforms = plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(2 * columns)
+    """Shared memory for matrices, laid out as tensor cores read them."""
+    itemsize = jnp.dtype(dtype).itemsize
+    span = math.gcd(128, shape[-1] * itemsize)
+    transforms = plgpu.TilingTransform((8, span // itemsize)), plgpu.SwizzleTransform(span)
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def divide(x: Array, divisor: int) -> tuple[Array, Array]:
+def divide(x: Array, divisor: Array | int) -> tuple[Array, Array]:
     """`divmod`, without the work that negative numbers need."""
     return lax.div(x, divisor), lax.rem(x, divisor)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from jaxmind.layers.sharding import Placement, round_up
-from pallas_kernels import grouped_matmul, paged_attention
+from pallas_kernels import fused_matmul, grouped_matmul, paged_attention
 from pallas_kernels.backends import Backend
 
 _FEW_CPU_ROWS = 128
@@ -41,6 +41,20 @@ def grouped_matmul_kernel(placement: Placement, rows: int, inputs: int) -> Kerne
     )
 
 
+def fp8_matmul_kernel(placement: Placement, outputs: int, inputs: int, groups: int) -> KernelChoice:
+    if placement.backend != "hopper":  # The others dequantize, at any shape.
+        return KernelChoice(placement.backend)
+    sizes = {"outputs": outputs, "inputs": inputs, "groups": groups}
+    return choose_kernel(placement, "FP8 matmul", fused_matmul.kernels_take, **sizes)
+
+
+def fp8_grouped_matmul_kernel(
+    placement: Placement, rows: int, inputs: int, groups: int
+) -> KernelChoice:
+    sizes = {"rows": rows, "inputs": inputs, "groups": groups}
+    return choose_kernel(placement, "FP8 grouped matmul", grouped_matmul.kernels_take, **sizes)
+
+
 def padded_head_dim(head_dim: int, *, normalised: bool) -> int:
     """Zeros bring a head such as Phi-3's, of 96, to a size that the kernels take. A normalised
     head is left alone, because the zeros would change its mean square."""
@@ -58,6 +72,15 @@ def uses_matvec(placement: Placement, rows: int, outputs: int, inputs: int) -> b
     """Whether a dense matmul runs in the kernel that also does the small operations around it."""
     is_one_row = rows == 1 and placement.tp == 1
     return placement.backend == "hopper" and is_one_row and outputs % 8 == 0 and inputs % 64 == 0
+
+
+def fuses_dense_gate(placement: Placement, rows: int, outputs: int, inputs: int) -> bool:
+    """Whether a gated 16-bit matmul runs in the fused kernel. That multiplies only as fast as
+    cuBLAS, so it wins where it saves a pass over many rows, and leaves few multiprocessors idle."""
+    if placement.backend != "hopper" or not fused_matmul.kernels_take(outputs, inputs):
+        return False
+    has_enough_rows = rows in (128, 256) or rows >= 512  # The sizes at which it measured faster.
+    return has_enough_rows and fused_matmul.gated_utilization(rows, outputs, inputs) > 0.9
 
 
 def puts_weight_first(placement: Placement, rows: int) -> bool:

@@ -1,4 +1,4 @@
-"""Activations times FP8 weights: one signature, several backends."""
+"""Activations times FP8 weights, in XLA. Hopper's kernels are in `fused_matmul`."""
 
 import chex
 from jaxtyping import Array, Float

@@ -17,6 +17,7 @@ def dequantized_matmul(x: Array, weights: Fp8Weights) -> Array:
 def rounded_matmul(x: Array, weights: Fp8Weights) -> Array:
     values, scales = quantize_rows(x, weights.groups)
     if weights.groups > 1:  # Scales that differ along the inputs cannot wait for the sum.
+        values = lax.optimization_barrier(values)  # Or XLA on a GPU would skip the rounding.
         return dequantized_matmul(Fp8Weights(values, scales).dequantize(x.dtype), weights)
     y = jnp.einsum("ti,oi->to", values, weights.values, preferred_element_type=jnp.float32)
     return (y * scales.T * weights.scales).astype(x.dtype)

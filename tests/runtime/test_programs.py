@@ -254,3 +254,15 @@ def test_int4_experts_lower_for_cuda(tmp_path, monkeypatch, backend):
             text = runner.programs.lower(key, "cuda").as_text()
             # Attention and four matmuls. On Hopper, routing has kernels too.
             assert text.count({"hopper": "@mosaic_gpu", "portable": "@triton"}[backend]) >= 5
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize(("tp", "blocks"), [(1, None), (2, [128, 128])])
+def test_fp8_steps_lower_for_cuda(tmp_path, monkeypatch, tp, blocks):
+    declared = {"quant_method": "fp8", "weight_block_size": blocks}
+    shape = {"hidden_size": 256, "intermediate_size": 384, "quantization_config": declared}
+    runner = as_if_on_a_gpu(tmp_path, monkeypatch, shape, tensor_parallel_size=tp)
+    assert not runner.model.layers_without_kernels()
+    for key in (Key("decode", 1), Key("forward", 512)):
+        text = runner.programs.lower(key, "cuda").as_text()
+        assert text.count("@mosaic_gpu") == 2 + 2 * 4  # Attention has two, as does each matmul.

@@ -22,6 +22,7 @@ from jaxmind.layers.formats.base import (
     StoredWeight,
     WeightFormat,
 )
+from jaxmind.layers.formats.fused import fused_linear
 from jaxmind.layers.norm import Normed
 from jaxmind.layers.rules import Rule, Shape
 from jaxmind.layers.shard_layout import ShardLayout
@@ -50,6 +51,9 @@ class DenseWeight(DeviceWeight):
         has_gated_bias = epilogue.gate and epilogue.bias is not None
         if kernel_policy.uses_matvec(placement, rows, *self.matrix.shape) and not has_gated_bias:
             return self._matvec(x, dtype, epilogue)
+        sizes = rows, *self.matrix.local_shape
+        if epilogue.gate and kernel_policy.fuses_dense_gate(placement, *sizes):
+            return fused_linear(self.matrix, *self.operands(), x, dtype, epilogue)
         y = self._einsum(x.value() if isinstance(x, Normed) else x, dtype)
         return epilogue.apply(y, placement.tp)
 

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from jaxmind.layers import kernel_policy
 from jaxmind.layers.formats.base import DeviceWeight, Epilogue, MatrixSpec
-from jaxmind.layers.kernel_policy import KernelChoice
+from jaxmind.layers.formats.fused import fused_linear
 from jaxmind.layers.norm import Normed
 from jaxmind.layers.sharding import TP, is_sharded, partition
 from pallas_kernels.fp8_matmul import FP8, Fp8Weights, fp8_matmul
-from pallas_kernels.grouped_matmul import grouped_matmul
+from pallas_kernels.grouped_matmul import fp8_grouped_matmul
 
 
 class Fp8Weight(DeviceWeight):
@@ -26,15 +27,18 @@ class Fp8Weight(DeviceWeight):
         self.matrix, placement = matrix, matrix.placement
         (out_axis, in_axis), (outputs, inputs) = matrix.axes, matrix.shape
         self.group_size = group_size and math.gcd(group_size, matrix.local_shape[1])
-        self.kernel = KernelChoice(placement.backend)
+        self.kernel = self._choose_kernel()
         self.values = placement.param(FP8, **{out_axis: outputs, in_axis: inputs})
         groups = inputs // self.group_size if self.group_size else 1
         self.scales = placement.param(jnp.float32, **{self._group_axis: groups, out_axis: outputs})
 
     def matmul(self, x: Array | Normed, dtype: DTypeLike | None, epilogue: Epilogue) -> Array:
         placement, (out_axis, in_axis) = self.matrix.placement, self.matrix.axes
-        rows = x.value() if isinstance(x, Normed) else x
         operands, partitions = self.operands()
+        if self.kernel.backend == "hopper":
+            weights = Fp8Weights(*operands), Fp8Weights(*partitions)
+            return fused_linear(self.matrix, *weights, x, dtype, epilogue)
+        rows = x.value() if isinstance(x, Normed) else x
         y = placement.on_each_device(
             self._multiply_locally,
             (partition("tokens", in_axis), partitions),
@@ -48,11 +52,9 @@ class Fp8Weight(DeviceWeight):
         return (self.values[...], self.scales[...]), partitions
 
     def grouped_matmul(self, x: Array, operands: Any, expert: Array) -> Array:
-        # Without the barrier, XLA might dequantize every layer up front.
-        x, operands = jax.lax.optimization_barrier((x, operands))
-        dense = Fp8Weights(*operands).dequantize(x.dtype)
-        weights = dense.reshape(self.matrix.experts, self.matrix.parts, -1, x.shape[2])
-        return grouped_matmul(x, weights, expert, backend=self.kernel.backend)
+        shape = {"experts": self.matrix.experts, "parts": self.matrix.parts}
+        weights = Fp8Weights(*operands)
+        return fp8_grouped_matmul(x, weights, expert, **shape, backend=self.kernel.backend)
 
     @staticmethod
     def random_param(name: str, key: Array, like: jax.ShapeDtypeStruct) -> Array:
@@ -63,6 +65,14 @@ class Fp8Weight(DeviceWeight):
     def _group_axis(self) -> str:
         return self.matrix.axes[1] if self.group_size else "one"
 
+    def _choose_kernel(self) -> kernel_policy.KernelChoice:
+        matrix, (outputs, inputs) = self.matrix, self.matrix.local_shape
+        groups = inputs // (self.group_size or inputs)
+        if matrix.experts:
+            rows = outputs // matrix.experts
+            return kernel_policy.fp8_grouped_matmul_kernel(matrix.placement, rows, inputs, groups)
+        return kernel_policy.fp8_matmul_kernel(matrix.placement, outputs, inputs, groups)
+
     def _multiply_locally(self, x: Array, operands: tuple[Array, Array]) -> Array:
-        y = fp8_matmul(x, Fp8Weights(*operands), backend=self.kernel.backend)
+        y = fp8_matmul(x, Fp8Weights(*operands), backend=self.matrix.placement.backend)
         return jax.lax.psum(y, TP) if is_sharded(self.matrix.axes[1]) else y

@@ -1,0 +1,44 @@
+import jax
+import pytest
+
+from jaxmind.runtime.devices import start_backend
+from pallas_kernels.fp8_matmul import fp8_matmul
+from tests.gpu.test_kernels import assert_right_and_steady
+from tests.support.attention import assert_close
+from tests.support.fused import CASES, Case
+
+pytestmark = pytest.mark.gpu
+
+LARGE = {
+    "a deep layer in decoding": Case(64, 4096, 12288, "row", added=True),
+    "four rows of a wide layer": Case(4, 6144, 1024, "row", normed=True),
+    "three consumers": Case(192, 24576, 512, "row", normed=True, gate="silu"),
+    "a half-empty tile": Case(192, 4096, 1024, "row", added=True),
+    "a prompt, with a residual": Case(2000, 4096, 1024, "row", added=True),
+    "a prompt, gated in chunks": Case(1024, 8192, 512, "row", normed=True, gate="silu"),
+    "a prompt, gated": Case(2500, 6144, 512, normed=True, gate="silu"),
+    "a prompt, in odd rows": Case(2047, 4096, 512, biased=True, added=True),
+    "a prompt, in blocks": Case(1800, 3072, 1024, "block", normed=True, gate="silu"),
+    "a deep layer in blocks": Case(256, 1024, 11008, "block", added=True, dtype="float16"),
+}
+
+
+@pytest.fixture(autouse=True)
+def engine_sized_allocator():
+    start_backend(0.9)
+
+
+@pytest.mark.parametrize("case", (CASES | LARGE).values(), ids=CASES | LARGE)
+def test_fused_matmul(case):
+    assert_right_and_steady(case.multiply(), *case.build(), case.dtype)
+
+
+@pytest.mark.parametrize("scales", ["row", "block"])
+def test_xla_rounds_activations_as_the_kernels_do(scales):
+    case = Case(24, 48, 256, scales)
+    (x, weights, *_), expected = case.build()
+    multiply = jax.jit(lambda *operands: fp8_matmul(*operands, backend="hopper"))
+    options = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+    compiled = multiply.lower(x, weights).compile(options)
+    assert_close(compiled(x, weights), expected, case.dtype)
+    assert ("cublas$lt$matmul$f8" in compiled.as_text()) == (scales == "row")
