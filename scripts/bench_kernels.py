@@ -17,7 +17,11 @@ import numpy as np
 from jax import lax
 
 from jaxmind.jobs.roofline import measure_ceilings
+from jaxmind.layers.formats.base import Epilogue
+from jaxmind.layers.norm import Normed
 from pallas_kernels.backends import Backend
+from pallas_kernels.fp8_matmul import BLOCK, FP8, Fp8Weights, fp8_matmul
+from pallas_kernels.fused_matmul import fused_matmul
 from pallas_kernels.gates import Gate
 from pallas_kernels.grouped_matmul import grouped_matmul
 from pallas_kernels.int4_matmul import Int4Weights, codes_dtype, int4_grouped_matmul, int4_matmul
@@ -128,6 +132,60 @@ def report_matmuls(backends: list[Backend]) -> None:
             )
 
 
+def linear_in_xla(x: Any, weights: Any, gate: Gate | None, residual: Any) -> jax.Array:
+    rows = x.value() if isinstance(x, Normed) else x
+    is_fp8 = isinstance(weights, Fp8Weights)
+    y = fp8_matmul(rows, weights, backend="hopper") if is_fp8 else rows @ weights.T
+    return Epilogue(None, gate, residual).apply(y, tp=1)
+
+
+def fused_linear(x: Any, weights: Any, gate: Gate | None, residual: Any) -> jax.Array:
+    rows, scale, eps = x if isinstance(x, Normed) else (x, None, 0.0)
+    return fused_matmul(rows, weights, norm_scale=scale, norm_eps=eps, gate=gate, residual=residual)
+
+
+def time_linear_layers(
+    rows: int, weights: list[Any], gated: Callable[..., Any], others: Callable[..., Any]
+) -> float:
+    """A layer without its attention. Its weights alone are too large for the L2 cache."""
+
+    @jax.jit
+    def once(x: jax.Array, scale: jax.Array, weights: list[Any]) -> jax.Array:
+        qkv, out, gate_up, down = weights
+        heads = lax.optimization_barrier(others(Normed(x, scale, 1e-6), qkv, None, None))
+        x = others(lax.optimization_barrier(heads[:, : HEADS * HEAD_DIM]), out, None, x)
+        return others(gated(Normed(x, scale, 1e-6), gate_up, "silu", None), down, None, x)
+
+    def layers(x: jax.Array, scale: jax.Array, weights: list[Any]) -> jax.Array:
+        for _ in range(LAYERS):
+            x = once(x, scale, weights)
+        return x
+
+    hidden, count = LAYER[0][1], 20 if rows <= 512 else 2
+    run = compile_repeats(count, layers, random((rows, hidden)), random((hidden,)), weights)
+    return micros_per_layer(count, run)
+
+
+def report_fused_matmuls() -> None:
+    def in_fp8(outputs: int, inputs: int, groups: int) -> Fp8Weights:
+        values = (512 * random((outputs, inputs))).astype(FP8)
+        return Fp8Weights(values, jnp.full((groups, outputs), 1e-4, jnp.float32))
+
+    dense = [random(shape) / 16 for shape in LAYER]
+    by_row = [in_fp8(*shape, 1) for shape in LAYER]
+    by_block = [in_fp8(*shape, shape[1] // BLOCK) for shape in LAYER]
+    variants = {
+        "bfloat16 in XLA": (dense, linear_in_xla, linear_in_xla),
+        "with a fused gate": (dense, fused_linear, linear_in_xla),
+        "FP8 in XLA": (by_row, linear_in_xla, linear_in_xla),
+        "fused": (by_row, fused_linear, fused_linear),
+        "with block scales": (by_block, fused_linear, fused_linear),
+    }
+    for rows in (16, 64, 256, 8192):
+        times = (f"{name} {time_linear_layers(rows, *v):.0f} us" for name, v in variants.items())
+        print(f"A layer's matmuls and norms, {rows} rows: {', '.join(times)}")
+
+
 def report_experts(backends: list[Backend]) -> None:
     """Time Qwen3-30B-A3B's experts, from the router's logits to the sum with the residual."""
     experts, chosen, hidden, width = 128, 8, 2048, 768
@@ -177,4 +235,6 @@ if __name__ == "__main__":
     named: Any = sys.argv[1:]
     report_attention(named)
     report_matmuls(named)
+    if "hopper" in named:
+        report_fused_matmuls()
     report_experts(named)

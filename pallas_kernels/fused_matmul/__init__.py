@@ -45,12 +45,13 @@ def fused_matmul(
 
     values, scales = weights if isinstance(weights, Fp8Weights) else (weights, None)
     groups = 0 if scales is None else len(scales)
-    chex.assert_shape(x, (None, values.shape[1]))
+    outputs, inputs = values.shape
+    chex.assert_shape(x, (None, inputs))
     chex.assert_type(values, FP8 if groups else x.dtype)
-    assert x.dtype.itemsize == 2 and kernels_take(*values.shape, groups or 1)
+    assert x.dtype.itemsize == 2 and kernels_take(outputs, inputs, groups or 1)
 
-    row_bytes = values.shape[1] * values.dtype.itemsize
-    matmul = Matmul(len(x), len(values), row_bytes, groups, panels=2 if gate else 1)
+    row_bytes = inputs * values.dtype.itemsize
+    matmul = Matmul(len(x), outputs, row_bytes, groups, panels=2 if gate else 1)
     tiling = choose_tiling(matmul, mosaic.multiprocessors())
     prepared, x_scales = activations.prepare(x, norm_scale, norm_eps, tiling)
     operands = hopper.Operands(prepared, values, x_scales, scales, bias, residual)

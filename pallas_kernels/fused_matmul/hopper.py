@@ -81,7 +81,9 @@ def _shared_memory(tiling: Tiling, operands: Operands, dtype: DTypeLike) -> _Sha
     has_blocks = matmul.groups > 1
     slots, rows = (stages, tiling.rows) if has_blocks else (consumers, WARPGROUP_ROWS)
     scales = [(slots, rows), (slots, matmul.panels, tiling.scales_width)]
-    x_scales, weight_scales = (plgpu.SMEM(s, jnp.float32) if matmul.groups else None for s in scales)
+    x_scales, weight_scales = (
+        plgpu.SMEM(s, jnp.float32) if matmul.groups else None for s in scales
+    )
     # The swizzled layout is tiled, and a copy to or from it cannot end inside eight rows.
     results = plgpu.SMEM if matmul.rows % 8 else swizzled
     per_consumer = partial(plgpu.Barrier, num_barriers=consumers)

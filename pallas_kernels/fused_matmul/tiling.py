@@ -113,5 +113,6 @@ def _is_possible(tiling: Tiling) -> bool:
     matmul = tiling.matmul
     divides = matmul.outputs % tiling.columns == 0 and tiling.width % NARROWEST == 0
     fits = tiling.sum_registers <= (192 if tiling.consumers < 3 else 128)
-    # The largest tile, 192 x 192, serves only to cut 192 or 384 rows evenly.
-    return divides and fits and (tiling.rows * tiling.columns <= 128 * 256 or matmul.rows <= 384)
+    # A tile of 192 x 192 serves only to cut 192 or 384 rows evenly.
+    largest = 192 * 192 if matmul.rows <= 384 else 128 * 256
+    return divides and fits and tiling.rows * tiling.columns <= largest
