@@ -8,8 +8,7 @@ from jaxtyping import Array, Int32
 from pallas_kernels.backends import Backend
 
 PANEL = 64  # The kernels read weights in squares of this side.
-MOST_ROWS = 128  # In a kernel's tile.
-_FEWEST_ROWS = {"hopper": 8, "portable": 16}
+_FEWEST_ROWS, _MOST_ROWS = {"hopper": 8, "portable": 16}, 128
 _FEW_CHOICES = 4096  # Up to here, comparing all pairs takes less time than a cumsum's launches.
 
 
@@ -67,4 +66,4 @@ def _tile_size(average: int, tokens: int, backend: Backend) -> int:
         return average
     # With room to spare, since a second tile reads the expert's weights again.
     roomy = 1 << (min(2 * average, tokens) - 1).bit_length()
-    return min(max(roomy, _FEWEST_ROWS[backend]), MOST_ROWS)
+    return min(max(roomy, _FEWEST_ROWS[backend]), _MOST_ROWS)

@@ -92,7 +92,7 @@ def _launch(operands: Operands, expert: Array, parts: int, dtype: DTypeLike) -> 
     stage_bytes = operands.x.dtype.itemsize * sum(map(math.prod, matrices))
     stage_bytes += 4 * sum(map(math.prod, tables))
     stages = min(max(2, (shared_bytes - 2 * size * band) // stage_bytes), _MOST_STAGES)
-    ring = [_swizzled((stages, *shape), operands.x.dtype) for shape in matrices]
+    ring = [mosaic.swizzled((stages, *shape), operands.x.dtype) for shape in matrices]
     ring += [plgpu.SMEM((stages, *shape), jnp.float32) for shape in tables]
     return plgpu.kernel(
         partial(_kernel, parts == 2, blocks),
@@ -110,12 +110,6 @@ def _launch(operands: Operands, expert: Array, parts: int, dtype: DTypeLike) -> 
         compiler_params=mosaic.options(unsafe_no_auto_barriers=True),
         kernel_name="grouped_matmul",
     )(operands, expert)
-
-
-def _swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
-    swizzle = min(128, shape[-1] * dtype.itemsize)
-    tiling = plgpu.TilingTransform((8, swizzle // dtype.itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
 
 
 def _kernel(
