@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from jaxmind import _package as _package  # First, since it notes the time.
 from jaxmind.lmdeploy.chat_template import ChatTemplateConfig
-from jaxmind.lmdeploy.engine_config import TurbomindEngineConfig
+from jaxmind.lmdeploy.engine_config import QuantPolicy, TurbomindEngineConfig
 from jaxmind.lmdeploy.generation_config import GenerationConfig
+from jaxmind.lmdeploy.pytorch_config import PytorchEngineConfig
 from jaxmind.lmdeploy.status import Status
 from jaxmind.outputs import Completion, Delta, Metrics, Output, ScheduleMetrics, Score
 from jaxmind.sampling_params import SamplingParams
@@ -33,6 +34,8 @@ __all__ = [
     "ModelRequest",
     "Output",
     "Pipeline",
+    "PytorchEngineConfig",
+    "QuantPolicy",
     "RequestOutput",
     "Response",
     "SamplingParams",

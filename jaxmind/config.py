@@ -1,5 +1,6 @@
 """The engine's settings. Every entry point translates its own into one EngineConfig."""
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, ClassVar, Self
 from jaxmind.setting_kinds import BOOLEAN, MAPPING, TEXT, Kind, integer, number, one_of, optional
 from jaxmind.settings import check_settings, setting, settings_of, values_where
 from jaxmind.validation import brief, check_int, check_names
+from jaxmind.vllm_keywords import engine_settings
 
 _MAX_COUNT = 2**31 - 2  # The device counts in int32, and needs room for one more.
 _FRACTION = number(0, 1, open_low=True)
@@ -17,6 +19,12 @@ def _check_function(name: str, value: Any) -> Callable[..., Any]:
     if not callable(value):
         raise ValueError(f"{name}={brief(value)} is invalid: use one JAX function")
     return value
+
+
+def _check_place(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError(f"{name}={brief(value)} is invalid: use a folder or a hub id")
+    return os.fspath(value)
 
 
 def _check_layers(name: str, layers: Any) -> tuple[int, ...]:
@@ -34,6 +42,7 @@ class EngineConfig:
         integer(1),
         "Tokens in one step; longer prompts are chunked.",
         lmdeploy_name="max_prefill_token_num",
+        none_is_default=True,
         changes_results=False,
     )
     max_num_seqs: int = setting(
@@ -41,6 +50,7 @@ class EngineConfig:
         integer(1),
         "Sequences running at once.",
         lmdeploy_name="max_batch_size",
+        none_is_default=True,
         changes_results=False,
     )
     max_model_len: int | None = setting(
@@ -76,14 +86,14 @@ class EngineConfig:
     kvcache_block_size: int = setting(
         256,
         integer(16, multiple_of=16),
-        "Tokens in a KV page, a multiple of 16.",
+        "Tokens in a KV block, a multiple of 16.",
         lmdeploy_name="cache_block_seq_len",
         changes_results=False,
     )
     num_kvcache_blocks: int | None = setting(
         None,
         optional(integer(1, _MAX_COUNT)),
-        "Usable KV pages; by default, as many as fit.",
+        "Usable KV blocks; by default, as many as fit.",
         lmdeploy_name="cache_max_entry_count",
         changes_results=False,
         sizes_pool=True,
@@ -92,6 +102,7 @@ class EngineConfig:
         True,
         BOOLEAN,
         "Reuse the KV pages of earlier requests.",
+        none_is_default=True,
         changes_results=False,
         shapes_programs=False,
     )
@@ -251,6 +262,17 @@ class EngineConfig:
         shapes_programs=False,
         pipeline_keyword=True,
     )
+    # vLLM's, for Python callers. They have no flags.
+    seed: int | None = setting(
+        None,
+        optional(integer()),
+        changes_results=False,  # It only fixes draws that would otherwise be arbitrary.
+        shapes_programs=False,
+    )
+    tokenizer: str | None = setting(None, optional(Kind(_check_place)), shapes_programs=False)
+    tokenizer_revision: str | None = setting(None, optional(TEXT), shapes_programs=False)
+    skip_tokenizer_init: bool = setting(False, BOOLEAN, shapes_programs=False)
+    disable_log_stats: bool = setting(True, BOOLEAN, changes_results=False, shapes_programs=False)
     # Hooks, traced into the compiled steps. They are for Python callers, and have no flags.
     logits_processor: Callable[..., Any] | None = setting(
         None,
@@ -266,6 +288,8 @@ class EngineConfig:
         check_settings(self)
         if self.max_prefill_iters and not self.num_tokens_per_iter:
             raise ValueError("max_prefill_iters needs num_tokens_per_iter: set that too")
+        if self.skip_tokenizer_init and (self.tokenizer or self.tokenizer_revision):
+            raise ValueError("skip_tokenizer_init loads no tokenizer: leave it out, or name none")
         if len(sizes := self.pool_settings) > 1:
             raise ValueError(f"{' and '.join(sizes)} clash: give one")
         if self.devices is not None:
@@ -282,8 +306,10 @@ class EngineConfig:
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
-        check_names(keywords, settings_of(cls), "engine setting")
-        return cls(**keywords)
+        """The keywords may also be vLLM's or nano-vllm's."""
+        settings = engine_settings(keywords)
+        check_names(settings, settings_of(cls), "engine setting")
+        return cls(**settings)
 
     @property
     def pool_settings(self) -> list[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from jaxmind.setting_kinds import Kind
-from jaxmind.validation import store_plain_numbers
+from jaxmind.validation import plain_number
 
 _UNCHECKED = Kind(lambda _name, value: value)
 
@@ -40,6 +40,13 @@ class Setting:
     model_default: bool = False  # A model's generation_config.json may give its default.
     shapes_response: bool = False  # So only a request may set it, and not the server's flags.
     returns_arrays: bool = False  # So a batch row or an HTTP request may not set it.
+    python_only: bool = False  # A batch row or an HTTP request does not have it as a field.
+
+    def checked(self, name: str, value: Any) -> Any:
+        """The value to keep. Raises ValueError if it is invalid."""
+        if value is self.default or (value is None and self.none_is_default):
+            return self.default
+        return self.kind.check(name, plain_number(value))
 
 
 def setting(default: Any, kind: Kind, help: str | None = None, **roles: Any) -> Any:
@@ -71,10 +78,5 @@ def lmdeploy_names(record_type: type) -> dict[str, str]:
 
 def check_settings(record: object) -> None:
     """Check each field of a frozen record, and store the value that its check returns."""
-    store_plain_numbers(record)
     for name, each in settings_of(type(record)).items():
-        value = getattr(record, name)
-        if value is None and each.none_is_default:
-            object.__setattr__(record, name, each.default)
-        elif value is not each.default:
-            object.__setattr__(record, name, each.kind.check(name, value))
+        object.__setattr__(record, name, each.checked(name, getattr(record, name)))

@@ -95,13 +95,11 @@ def as_array(value: Any) -> np.ndarray:
         return np.empty((), object)
 
 
-def store_plain_numbers(record: Any) -> None:
-    """Turn a frozen record's NumPy scalars into Python's, which never overflow."""
-    for name, value in vars(record).items():
-        if isinstance(value, Real) and not isinstance(value, bool):
-            object.__setattr__(
-                record, name, int(value) if isinstance(value, Integral) else float(value)
-            )
+def plain_number(value: Any) -> Any:
+    """Turn a NumPy scalar into Python's, which never overflows. Anything else stays as it is."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return value
 
 
 def brief(value: object) -> str:

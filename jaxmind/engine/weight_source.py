@@ -2,7 +2,6 @@
 
 import logging
 import os
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from jaxmind.checkpoint.converted import is_converted
@@ -31,10 +30,16 @@ class WeightSource(Protocol):
     def generation_config(self) -> dict[str, Any]: ...
 
 
-@dataclass(frozen=True)
 class FileWeights:
-    source: Source
-    config: EngineConfig
+    def __init__(self, source: Source, config: EngineConfig) -> None:
+        self.source, self.config = source, config
+        self._tokenizer_source = source
+        if config.tokenizer or config.tokenizer_revision:  # A wrong name fails before weights load.
+            name = config.tokenizer or source.name
+            revision = config.tokenizer_revision or (
+                config.revision if name == source.name else None
+            )
+            self._tokenizer_source = Source.find(name, revision, config.download_dir)
 
     def models(self, spec: ModelSpec, placements: list[Placement]) -> list[Decoder]:
         source, load_format = self.source, self.config.load_format
@@ -48,9 +53,15 @@ class FileWeights:
         return [self._model(spec, placement) for placement in placements]
 
     def tokenizer(self, spec: ModelSpec) -> Tokenizer | None:
+        if self.config.skip_tokenizer_init:
+            return None
+        source = self._tokenizer_source
         if trusted := self.config.trust_remote_code:
-            self.source.fetch(["*.py"])
-        return Tokenizer.load(self.source.folder, trusted, native=spec.native_tokenizer)
+            source.fetch(["*.py"])
+        loaded = Tokenizer.load(source.folder, trusted, native=spec.native_tokenizer)
+        if loaded is None and source is not self.source:
+            raise ValueError(f"{source.name} has no tokenizer")
+        return loaded
 
     def generation_config(self) -> dict[str, Any]:
         return self.source.read_json("generation_config.json", optional=True)
@@ -65,8 +76,10 @@ class FileWeights:
 class ArrayWeights:
     def __init__(self, params: Params, tokenizer: Any, config: EngineConfig) -> None:
         named = isinstance(tokenizer, str | os.PathLike)
-        unused = ["load_format", "model_format"]
-        unused += [] if named else ["revision", "download_dir", "trust_remote_code"]
+        unused = ["load_format", "model_format", "skip_tokenizer_init"]
+        unused += (
+            [] if named else ["revision", "tokenizer_revision", "download_dir", "trust_remote_code"]
+        )
         for name in unused:
             if getattr(config, name) != getattr(EngineConfig, name):
                 raise ValueError(f"{name} is for files, and from_params reads none: leave it out")

@@ -30,8 +30,8 @@ class TurnInput:
 class Dispatcher:
     """Open requests refer to it, and so keep the engine alive."""
 
-    def __init__(self, inputs: InputProcessor, client: EngineClient) -> None:
-        self.inputs, self.client = inputs, client
+    def __init__(self, inputs: InputProcessor, client: EngineClient, logprobs_mode: str) -> None:
+        self.inputs, self.client, self._logprobs_mode = inputs, client, logprobs_mode
         self.sessions = Sessions(client.forget)
         self.started = threading.Event()
         self._claims: dict[RequestState, SessionParam] = {}
@@ -77,6 +77,7 @@ class Dispatcher:
         if not prompt:
             raise ValueError("the input is empty, and so is the history: give at least one token")
         seeds = config.random_seed, history.next_seed, secrets.randbits(64)
+        seed = next(seed for seed in seeds if seed is not None)
         extents: dict[OutputKind, str | None] = {
             "logits": config.output_logits,
             "last_hidden_state": config.output_last_hidden_state,
@@ -85,7 +86,7 @@ class Dispatcher:
         new_embeds = (EmbedSpan(known + start, rows) for start, rows in turn.embeds)
         return Request(
             prompt,
-            config.sampling_params(next(seed for seed in seeds if seed is not None)),
+            config.sampling_params(seed, self._logprobs_mode),
             turn.index,
             streaming=turn.streaming,
             replica=history.replica,

@@ -13,6 +13,7 @@ from jaxmind.engine.startup import start_engine
 from jaxmind.engine.weight_source import FileWeights
 from jaxmind.lmdeploy.dispatcher import Dispatcher
 from jaxmind.lmdeploy.engine_config import OWN_SETTINGS, TurbomindEngineConfig
+from jaxmind.lmdeploy.pytorch_config import PytorchEngineConfig
 from jaxmind.lmdeploy.request import ModelRequest
 from jaxmind.models.families import default_context
 from jaxmind.outputs import ScheduleMetrics
@@ -30,10 +31,15 @@ class Engine:
     def __init__(
         self,
         model: str | os.PathLike[str],
-        config: TurbomindEngineConfig | None = None,
+        config: TurbomindEngineConfig | PytorchEngineConfig | None = None,
         **settings: Any,
     ) -> None:
         TurbomindEngineConfig.check_beside(settings, OWN_SETTINGS, Engine)
+        logprobs_mode = "sampled"
+        if isinstance(config, PytorchEngineConfig):
+            config = replace(config)  # Checks what has been assigned since it was made.
+            settings = {"enforce_eager": config.eager_mode, **settings}
+            config, logprobs_mode = config.for_turbomind(), "raw"
         asked = replace(check_instance("config", config, TurbomindEngineConfig))
         # TurboMind takes only the memory that it needs, so JAX must not reserve more.
         start_backend(MAX_FRACTION, preallocate=False)
@@ -45,7 +51,7 @@ class Engine:
         self.config = replace(
             asked, session_len=inputs.length_limit.tokens, max_batch_size=shared.slots
         )
-        self.dispatcher = Dispatcher(inputs, client)
+        self.dispatcher = Dispatcher(inputs, client, logprobs_mode)
         self._slots, self._callbacks = shared.slots, Callbacks()
 
     @property

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
+from enum import IntEnum
 from typing import Any, ClassVar
 
 from jaxmind.config import EngineConfig
@@ -21,12 +22,26 @@ _UNSUPPORTED = (
     *("cp", "ep", "device_num", "outer_dp_size", "mlp_tp_size", "mlp_dp_size"),
     *("attn_tp_size", "attn_cp_size", "attn_dp_size"),
     *("nnodes", "node_rank", "dist_init_addr", "communicator", "cache_chunk_size", "empty_init"),
+    *("gemm_input_dtype", "moe_a2a_backend", "cache_checkpoint_interval"),
+    *("cache_prompt", "cache_prompt_boundary_skip", "cache_generation"),
 )
+
+
+class QuantPolicy(IntEnum):
+    """The values of `quant_policy`."""
+
+    NONE = 0
+    INT4 = 4
+    INT8 = 8
 
 
 @dataclass(slots=True)
 class TurbomindEngineConfig(Keywords):
     _synonyms: ClassVar[Mapping[str, str]] = lmdeploy_names(EngineConfig)
+    _remedies: ClassVar[Mapping[str, str]] = {
+        "gemm_input_dtype": "use dtype, or give pipeline quantization='fp8'",
+        "empty_init": "use LLM.from_params and update_weights",
+    }
 
     dtype: str = "auto"
     model_format: str | None = None
@@ -50,6 +65,7 @@ class TurbomindEngineConfig(Keywords):
     devices: list[int] | None = None
     hf_overrides: dict[str, Any] | None = None
     enable_metrics: bool = True
+    language_model_only: bool = False  # Nothing else is ever loaded.
 
     # These are accepted only at their defaults.
     cp: int = 1
@@ -67,11 +83,18 @@ class TurbomindEngineConfig(Keywords):
     communicator: str = "nccl"
     cache_chunk_size: int = -1
     empty_init: bool = False
+    gemm_input_dtype: str | None = None
+    moe_a2a_backend: str = "auto"
+    cache_checkpoint_interval: int = 4096
+    cache_prompt: str = "auto"
+    cache_prompt_boundary_skip: int = 1
+    cache_generation: str = "auto"
 
     def __post_init__(self) -> None:
         self._refuse_changes_to(_UNSUPPORTED)
         check_choice("async_", self.async_, (0, 1))
         check_flag("enable_metrics", self.enable_metrics)
+        check_flag("language_model_only", self.language_model_only)
         check_float("cache_max_entry_count", self.cache_max_entry_count, 0, 1e9, open_low=True)
         check_int("max_prefill_token_num", self.max_prefill_token_num, 0, 2**24)
         check_int("num_tokens_per_iter", self.num_tokens_per_iter, 0)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -35,6 +35,10 @@ _UNSUPPORTED = (
     "preserve_cache",
     "migration_request",
     "return_routed_experts",
+    "return_ppl",
+    "logprob_start_len",
+    "repetition_ngram_size",
+    "repetition_ngram_threshold",
 )
 
 
@@ -43,6 +47,12 @@ class GenerationConfig(Keywords):
     """Greedy, unless `do_sample` is set."""
 
     _synonyms: ClassVar[Mapping[str, str]] = lmdeploy_names(SamplingParams)
+    _remedies: ClassVar[Mapping[str, str]] = {
+        "return_ppl": "call get_ppl",
+        "logprob_start_len": "call get_ppl, or LLM.score for each token's logprob",
+        "repetition_ngram_size": "use max_new_tokens or repetition_penalty",
+        "repetition_ngram_threshold": "use max_new_tokens or repetition_penalty",
+    }
 
     n: int = 1
     max_new_tokens: int | None = 512
@@ -71,6 +81,11 @@ class GenerationConfig(Keywords):
     preserve_cache: bool = False
     migration_request: None = None
     return_routed_experts: bool = False
+    _: KW_ONLY
+    return_ppl: bool = False
+    logprob_start_len: int = -1
+    repetition_ngram_size: int = 0
+    repetition_ngram_threshold: int = 0
 
     def __post_init__(self) -> None:
         self._refuse_changes_to(_UNSUPPORTED)
@@ -108,7 +123,7 @@ class GenerationConfig(Keywords):
         grammar: Any = read_response_format(given)
         return replace(self, response_format=grammar)
 
-    def sampling_params(self, seed: int) -> SamplingParams:
+    def sampling_params(self, seed: int, logprobs_mode: str = "sampled") -> SamplingParams:
         most = None if self.max_new_tokens is None else max(1, self.max_new_tokens)
         least = max(0, (self.min_new_tokens or 0) - 1)  # TurboMind counts the stop token.
         is_greedy = not self.do_sample or self.top_k == 1
@@ -127,6 +142,6 @@ class GenerationConfig(Keywords):
             stop_token_ids=() if self.ignore_eos else self.stop_token_ids,
             bad_words=self.bad_words,
             logprobs=min(self.logprobs, MAX_LOGPROBS) if self.logprobs else None,
-            logprobs_mode="sampled",
+            logprobs_mode=logprobs_mode,
             response_format=self.response_format,
         )

@@ -16,6 +16,7 @@ class Keywords:
     # From `LLM`'s name for a field to this record's, for "did you mean". The closest name by
     # its letters would often be the wrong one.
     _synonyms: ClassVar[Mapping[str, str]] = {}
+    _remedies: ClassVar[Mapping[str, str]] = {}  # What to use in place of an unsupported field.
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         what = f"{cls.__name__} field"
@@ -46,4 +47,5 @@ class Keywords:
         for name in names:
             value, default = getattr(self, name), self.__dataclass_fields__[name].default
             if value != default:
-                raise ValueError(f"{name}={brief(value)} is not supported: leave it at {default!r}")
+                remedy = self._remedies.get(name, f"leave it at {default!r}")
+                raise ValueError(f"{name}={brief(value)} is not supported: {remedy}")

@@ -16,8 +16,9 @@ from jaxmind.lmdeploy.engine import Engine
 from jaxmind.lmdeploy.engine_config import OWN_SETTINGS, TurbomindEngineConfig
 from jaxmind.lmdeploy.exchange import Call, Exchange
 from jaxmind.lmdeploy.generation_config import GenerationConfig
-from jaxmind.lmdeploy.perplexity import cross_entropies
+from jaxmind.lmdeploy.perplexity import cross_entropies, without_encodings
 from jaxmind.lmdeploy.prompter import Prompter, is_textual
+from jaxmind.lmdeploy.pytorch_config import PytorchEngineConfig
 from jaxmind.lmdeploy.response import Response
 from jaxmind.lmdeploy.session import Session
 from jaxmind.text.chat import effort_variables
@@ -44,23 +45,27 @@ class Pipeline:
     def __init__(
         self,
         model_path: str | os.PathLike[str],
-        backend_config: TurbomindEngineConfig | None = None,
+        backend_config: TurbomindEngineConfig | PytorchEngineConfig | None = None,
         chat_template_config: ChatTemplateConfig | None = None,
         log_level: str = "WARNING",
         max_log_len: int | None = None,
         speculative_config: None = None,
+        allowed_media_domains: None = None,
         **settings: Any,
     ) -> None:
         TurbomindEngineConfig.check_beside(settings, OWN_SETTINGS, Pipeline)
         if speculative_config is not None:
             raise ValueError("speculative_config is not supported: leave it out")
+        if allowed_media_domains is not None:
+            raise ValueError("allowed_media_domains is for vision models: leave it out")
         if max_log_len is not None:
             check_int("max_log_len", max_log_len, 0)
         template = check_instance("chat_template_config", chat_template_config, ChatTemplateConfig)
         template = replace(template)
         _set_log_level(log_level)
-        config = check_instance("backend_config", backend_config, TurbomindEngineConfig)
-        self.engine = Engine(model_path, config, **settings).start()
+        if not isinstance(backend_config, PytorchEngineConfig):
+            check_instance("backend_config", backend_config, TurbomindEngineConfig)
+        self.engine = Engine(model_path, backend_config, **settings).start()
         self.backend_config, self.tokenizer = self.engine.config, self.engine.tokenizer
         self._dispatcher, self._max_log_len = self.engine.dispatcher, max_log_len
         self._prompter = Prompter(
@@ -135,8 +140,11 @@ class Pipeline:
         return Session(self._dispatcher, self._prompter)
 
     def get_ppl(self, input_ids: Any) -> list[float]:
-        """For each list of ids, the mean cross-entropy of its next tokens, not exponentiated."""
-        _, batch = _as_batch(input_ids)
+        """For each list of ids, the mean cross-entropy of its next tokens, not exponentiated.
+
+        What a transformers tokenizer returns will do, with or without padding.
+        """
+        _, batch = _as_batch(without_encodings(input_ids))
         return cross_entropies(batch, self._dispatcher.inputs, self._dispatcher.client)
 
     def get_reward_score(self, input_ids: Any) -> list[float]:

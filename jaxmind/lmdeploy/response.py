@@ -41,6 +41,7 @@ class Response:
     index: int = 0
     routed_experts: None = None
     _: KW_ONLY
+    cached_tokens: int = 0  # Of the prompt, found in the prefix cache or the session's last turn.
     error_code: ResponseErrorCode | None = None  # These two come with the finish reason "error".
     error_message: str | None = None
 
@@ -57,6 +58,20 @@ class Response:
             error_code=_LMDEPLOY_CODES[code],
             error_message=message,
         )
+
+    def __str__(self) -> str:
+        """A line for each field, as LMDeploy prints it."""
+        counts = ("text", "input_token_len", "generate_token_len")
+        lines = [f"{name}={getattr(self, name)}" for name in counts]
+        lines += [f'finish_reason="{self.finish_reason}"', f"token_ids={self.token_ids}"]
+        lines.append(f"logprobs={self.logprobs}")
+        for name in ("logits", "last_hidden_state", "routed_experts"):
+            if (tensor := getattr(self, name)) is not None:
+                lines.append(f"{name}.shape={tensor.shape}")
+            lines.append(f"{name}={tensor}")
+        if self.error_code:
+            lines += [f"error_code={self.error_code}", f"error_message={self.error_message}"]
+        return "\n".join(lines)
 
     def extend(self, other: "Response") -> Self:
         """Take in the next item of the same stream."""
@@ -100,6 +115,7 @@ class Responder:
             self._rows("logits"),
             self._rows("last_hidden_state"),
             request.index,
+            cached_tokens=self.state.seq.num_cached_tokens,
         )
 
     def _stop_text(self) -> str:

@@ -8,7 +8,7 @@ from jaxmind import LLM, SamplingParams
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"seed": 0}, "unknown engine setting 'seed'; there are .* more"),
+        ({"xyz": 0}, "unknown engine setting 'xyz'; there are .* more"),
         ({"max_model_length": 5}, "did you mean 'max_model_len'"),
         ({"kvcache_block_size": 24}, "24.*multiple of 16"),
         ({"tensor_parallel_size": 9}, "9.*from 1 to 8"),
