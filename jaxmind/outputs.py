@@ -1,7 +1,7 @@
 """What the engine gives back. Fields read as attributes, or by name as in nano-vllm."""
 
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +15,7 @@ HiddenStates = dict[int, np.ndarray]  # For each of the engine's hidden_layers, 
 @dataclass(frozen=True)
 class _Record:
     def keys(self) -> list[str]:
-        return [field.name for field in fields(self)]
+        return [each.name for each in fields(self)]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
@@ -42,6 +42,11 @@ class Completion(_Record):
     weight_version: int = 0  # Updates that the weights had had when the last token was drawn.
     token_versions: list[int] | None = None  # The same for each token.
     hidden_states: HiddenStates | None = None  # Those that each token was drawn from.
+    # The parts of `text`.
+    content: str = ""  # The answer, without the thinking and the tool calls.
+    reasoning: str | None = None  # The thinking, without its tags. None if there is none.
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # In OpenAI's shape.
+    reasoning_unfinished: bool = False  # Whether the output ended in the thought, with no answer.
 
 
 @dataclass(frozen=True)

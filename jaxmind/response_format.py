@@ -23,8 +23,15 @@ T = TypeVar("T")
 
 
 class Grammar(NamedTuple):
-    language: Literal["json_schema", "regex", "lark"]
+    language: Literal["json_schema", "regex", "lark", "calls"]
     source: str
+    # Tool calls are described in Lark, where the rule `value_N` follows the Nth of these schemas.
+    schemas: tuple[str, ...] = ()
+
+    @property
+    def field(self) -> str:
+        """The request's field that an error should name."""
+        return "tool_choice" if self.language == "calls" else "response_format"
 
 
 def read_response_format(response_format: object) -> Grammar | None:
@@ -56,12 +63,12 @@ def _read(response_format: object) -> Grammar | None:
     grammar = _grammar(kind, response_format.get(kind))
     if (size := len(grammar.source)) > MAX_GRAMMAR_CHARS:
         raise ValueError(f"response_format has {size} characters; the limit is {MAX_GRAMMAR_CHARS}")
-    if grammar.language == "json_schema" and _is_too_deep(grammar.source):
+    if grammar.language == "json_schema" and is_too_deep(grammar.source):
         raise ValueError(_TOO_DEEP)
     return grammar
 
 
-def _is_too_deep(source: str) -> bool:
+def is_too_deep(source: str) -> bool:
     if source.count("{") + source.count("[") <= MAX_SCHEMA_DEPTH:
         return False
     steps = (1 if bracket in "{[" else -1 for bracket in _NOT_A_BRACKET.sub("", source))

@@ -19,6 +19,7 @@ from jaxmind.setting_kinds import (
     strings,
 )
 from jaxmind.settings import check_settings, setting, settings_of
+from jaxmind.tools import TOOL_CALL_PARSERS, ToolChoice, check_tool_choice, check_tools
 from jaxmind.validation import (
     brief,
     check_count,
@@ -201,6 +202,23 @@ class SamplingParams:
     )
     hidden_states: bool = setting(False, BOOLEAN, returns_arrays=True)
     prompt_hidden_states: bool = setting(False, BOOLEAN, returns_arrays=True)
+
+    thinking_token_budget: int | None = setting(
+        None, optional(integer(0)), "Close the model's thought after this many tokens."
+    )
+    spare_thinking: bool = setting(
+        False, BOOLEAN, "Let the model think before stop strings and a grammar apply."
+    )
+    tool_call_parser: str | None = setting(
+        None,
+        optional(one_of(*TOOL_CALL_PARSERS)),
+        "The format of tool calls.",
+        command_default="recognised from the model",
+    )
+    # `LLM.chat`, rows and HTTP requests also give the tools to the chat template.
+    tools: Sequence[Any] | None = setting((), Kind(check_tools))
+    tool_choice: ToolChoice | None = setting("auto", Kind(check_tool_choice), none_is_default=True)
+    parallel_tool_calls: bool | None = setting(True, BOOLEAN, none_is_default=True)
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
         check_names(keywords, settings_of(cls), "sampling parameter")

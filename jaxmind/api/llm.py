@@ -15,7 +15,7 @@ from typing import Any, Self, TypeVar
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from jaxmind.api import scoring
+from jaxmind.api import chats, scoring
 from jaxmind.api.listeners import Listening
 from jaxmind.api.ordering import longest_first
 from jaxmind.api.results import delta_of, output_of, raise_engine_error
@@ -38,9 +38,10 @@ from jaxmind.request import Request
 from jaxmind.runtime.devices import on_mesh
 from jaxmind.sampling_defaults import log_sampling_defaults, read_sampling_defaults
 from jaxmind.sampling_params import SamplingParams
-from jaxmind.text.chat import ChatTemplate
+from jaxmind.text.chat import ChatTemplate, showing_tools
 from jaxmind.text.messages import Conversation, is_conversation
 from jaxmind.text.tokenizer import Tokenizer
+from jaxmind.tools import ToolChoice
 from jaxmind.validation import brief, list_prompts
 
 logger = logging.getLogger(__name__)
@@ -168,13 +169,32 @@ class LLM:
         sampling_params: Sampling = None,
         use_tqdm: bool = True,
         *,
+        tools: Sequence[Any] | None = None,
+        tool_choice: ToolChoice | None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Output]:
-        """The assistant's next turn in one conversation, or in each of several."""
-        conversations = _as_conversations(messages)
-        return self.generate(
-            self.encode_chats(conversations, chat_template_kwargs), sampling_params, use_tqdm
+        """The assistant's next turn in one conversation, or in each of several.
+
+        `tools` and `tool_choice` replace those of `sampling_params`. `chat_template` is the text
+        of a template, to use in place of the model's.
+        """
+        variables = chats.template_variables(
+            chat_template_kwargs,
+            tools=tools,
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
         )
+        pairs = self._paired(_as_conversations(messages), sampling_params)
+        each = chats.with_tools([params for _, params in pairs], variables, tool_choice)
+        texts = [
+            self.chat_template.render(conversation, showing_tools(variables, params))
+            for (conversation, _), params in zip(pairs, each, strict=True)
+        ]
+        return self.generate(self._inputs.encode(texts, add_special_tokens=False), each, use_tqdm)
 
     def encode(
         self, prompts: Sequence[Prompt], *, add_special_tokens: bool = True
@@ -341,7 +361,9 @@ class LLM:
             ]
 
     def _pair(self, prompts: Any, params: Sampling) -> list[tuple[Prompt, SamplingParams]]:
-        batch, _ = list_prompts("prompts", prompts)
+        return self._paired(list_prompts("prompts", prompts)[0], params)
+
+    def _paired(self, batch: list[T], params: Sampling) -> list[tuple[T, SamplingParams]]:
         params = SamplingParams(**self.sampling_defaults) if params is None else params
         each: Any = params if isinstance(params, list | tuple) else [params] * len(batch)
         if len(each) != len(batch):

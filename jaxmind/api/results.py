@@ -56,7 +56,18 @@ def _completion_fields(update: RequestUpdate) -> dict[str, Any]:
         "weight_version": update.weight_version,
         "token_versions": update.token_versions,
         "hidden_states": hidden_states,
+        **_reply_fields(update),
     }
+
+
+def _reply_fields(update: RequestUpdate) -> dict[str, Any]:
+    """A sample's updates must come here in order, and once each."""
+    state, is_last = update.state, update.finish_reason is not None
+    if state.reply is None:
+        return {}
+    transcript = state.transcript if is_last else None
+    stop_token = transcript.spelling(state.stop_token) if transcript else ""
+    return state.reply.push(update.marked_text, is_last=is_last, stop_token=stop_token)._asdict()
 
 
 def _prompt_fields(state: RequestState) -> dict[str, Any]:

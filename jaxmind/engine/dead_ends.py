@@ -5,6 +5,7 @@ import numpy as np
 from jaxmind.errors import GrammarError, RequestError
 from jaxmind.sampling.constraints import MAX_PHRASE_LEN, Constraints
 from jaxmind.scheduling.sequence import Sequence
+from jaxmind.text.guide import Guide
 from jaxmind.text.masks import allowed_tokens
 
 _BANS = "bad_words, bad_token_ids and the stops that min_tokens holds back"
@@ -14,12 +15,12 @@ def explain_dead_end(seq: Sequence) -> RequestError:
     """The sequence must have left the scheduler."""
     assert seq.settings
     vocab, guide = int(seq.settings.vocab), seq.guide
-    if guide:
+    if isinstance(guide, Guide):
         guide.check()
     allowed = allowed_tokens(guide)[:vocab] if guide else np.ones(vocab, bool)
     if guide and not allowed.any():
         return GrammarError(
-            "response_format cannot be followed: it demands EOS, or a token that the model lacks, "
+            f"{guide.field} cannot be followed: it demands EOS, or a token that the model lacks, "
             "before its end; leave that token out"
         )
     if seq.constraints:
@@ -33,7 +34,7 @@ def explain_dead_end(seq: Sequence) -> RequestError:
         )
     if guide:
         return GrammarError(
-            f"response_format allows only tokens that are banned: remove some of {_BANS}"
+            f"{guide.field} allows only tokens that are banned: remove some of {_BANS}"
         )
     message = f"bans leave no token to sample: remove some of {_BANS}"
     return RequestError(message, "all_tokens_banned")

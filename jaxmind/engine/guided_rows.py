@@ -8,7 +8,7 @@ import numpy as np
 from jaxmind.errors import GrammarError
 from jaxmind.scheduling.sequence import Sequence
 from jaxmind.scheduling.step import Finish, SchedulerOutput, StepOutput
-from jaxmind.text.guide import Guide
+from jaxmind.text.guide import BudgetGuide, Guide
 from jaxmind.text.masks import fill_masks
 
 
@@ -34,7 +34,9 @@ def advance_guides(
     return ended
 
 
-def _guides(step: SchedulerOutput, seqs: Mapping[int, Sequence]) -> Iterator[tuple[int, Guide]]:
+def _guides(
+    step: SchedulerOutput, seqs: Mapping[int, Sequence]
+) -> Iterator[tuple[int, Guide | BudgetGuide]]:
     """Of the guided rows whose sequences are still open."""
     rows = step.guided_rows
     for row, seq_id in zip(rows.tolist(), step.seq_ids[rows].tolist(), strict=True):

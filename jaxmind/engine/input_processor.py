@@ -20,15 +20,17 @@ from jaxmind.engine.request_state import RequestState
 from jaxmind.errors import GrammarError, RequestError
 from jaxmind.models.spec import ModelSpec
 from jaxmind.request import OutputKind, Request
-from jaxmind.response_format import read_response_format
+from jaxmind.response_format import Grammar, read_response_format
 from jaxmind.runtime.length_limit import LengthLimit
 from jaxmind.sampling.constraints import Bias, Constraints
 from jaxmind.sampling.translation import constraints_for, settings_for
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.scheduling.sequence import RopeSwitch, Sequence
 from jaxmind.text.grammar import GrammarCompiler
-from jaxmind.text.guide import Guide
-from jaxmind.text.thinking import OpenThought
+from jaxmind.text.guide import BudgetGuide, Guide
+from jaxmind.text.replies.parser import ReplyParser
+from jaxmind.text.replies.style import ReplyStyle
+from jaxmind.text.thinking import Thought
 from jaxmind.text.tokenizer import Tokenizer
 from jaxmind.text.transcript import Transcript
 from jaxmind.validation import as_array, brief
@@ -94,24 +96,23 @@ class InputProcessor:
         prompt, params = request.prompt, request.params
         self._check_hooks(params)
         stop_tokens = self._stop_tokens(params)
-        grammar = read_response_format(params.response_format)
+        if params.tools or params.tool_choice != "auto":
+            tools, grammar = self._style("tools").tool_use(params)
+        else:
+            tools, grammar = None, read_response_format(params.response_format)
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("bad_token_ids", request.banned_ids)
         constraints = self._constraints(request, stop_tokens, guided=grammar is not None)
         known_tokens = self.tokenizer.size if self.tokenizer else self.spec.vocab
+        thought, error = self._guided_thought(request, grammar), None
+        try:
+            guides = [self._guide(params, grammar, thought) for _ in range(params.n)]
+        except GrammarError as fault:
+            guides, error = [None] * params.n, fault.with_traceback(None)
         settings = settings_for(params, len(prompt), min(self.spec.vocab, known_tokens))._replace(
-            constrained=constraints is not None, guided=grammar is not None
+            constrained=constraints is not None, guided=guides[0] is not None
         )
-        guides: list[Guide | None] = [None] * params.n
-        thought = error = None
-        if grammar:
-            compiler = self._grammar_compiler()
-            thought = compiler.thought_before(grammar, prompt)
-            least = math.inf if params.ignore_eos else params.min_tokens
-            try:
-                guides = [compiler.guide(grammar, least, thought) for _ in range(params.n)]
-            except GrammarError as fault:
-                error = fault.with_traceback(None)
+        new_parser = self._reply_style.parsers(prompt) if self._reply_style else None
 
         room = max(1, self.length_limit.tokens - len(prompt))
         seed, states = self._seed(request), []
@@ -135,8 +136,12 @@ class InputProcessor:
                 for kind, first in outputs.items()
                 if kind != "logprobs"
             }
-            transcript = self._transcript(request, thought)
-            states.append(RequestState(seq, sample, transcript, logs, self._config.hidden_layers))
+            spared = new_parser() if new_parser and params.spare_thinking else None
+            transcript = self._transcript(request, thought if grammar else None, spared)
+            # The prompt's length keeps the turns of a seeded conversation from sharing ids.
+            reply = new_parser(tools, f"{key.hex()} {len(prompt)}") if new_parser else None
+            layers = self._config.hidden_layers
+            states.append(RequestState(seq, sample, transcript, logs, layers, reply))
             if error:
                 states[-1].fail(error)
         return states
@@ -145,6 +150,38 @@ class InputProcessor:
         if self.tokenizer is None:
             raise ValueError(f"{purpose} needs a tokenizer, and this model has none: use token ids")
         return self.tokenizer
+
+    @cached_property
+    def _reply_style(self) -> ReplyStyle | None:
+        return ReplyStyle(self.tokenizer) if self.tokenizer else None
+
+    def _style(self, purpose: str) -> ReplyStyle:
+        self.require_tokenizer(purpose)
+        assert self._reply_style
+        return self._reply_style
+
+    def _guided_thought(self, request: Request, grammar: Grammar | None) -> Thought | None:
+        """The thought that the request's guides must follow, if there can be one."""
+        has_budget = request.params.thinking_token_budget is not None
+        if grammar is None:
+            if not has_budget:
+                return None
+            return self._style("thinking_token_budget").thoughts.next_thought(request.prompt)
+        may_open = has_budget or request.params.spare_thinking
+        if grammar.language == "calls":  # A model that thinks does so before it calls a tool.
+            may_open |= self._style("tools").thoughts.own_tag is not None
+        return self._grammar_compiler().thought_before(grammar, request.prompt, may_open=may_open)
+
+    def _guide(
+        self, params: SamplingParams, grammar: Grammar | None, thought: Thought | None
+    ) -> Guide | BudgetGuide | None:
+        budget = params.thinking_token_budget
+        if grammar:
+            least = math.inf if params.ignore_eos else params.min_tokens
+            return self._grammar_compiler().guide(grammar, least, thought, budget)
+        if thought and budget is not None:
+            return self._grammar_compiler().budget_guide(thought, budget)
+        return None
 
     def _seed(self, request: Request) -> str:
         """With equal noise, prompts that are alike would mostly get the same completion."""
@@ -197,15 +234,18 @@ class InputProcessor:
             if not 0 <= token < self.spec.vocab:
                 raise ValueError(f"{where} has token id {token}: use 0 to {self.spec.vocab - 1}")
 
-    def _transcript(self, request: Request, thought: OpenThought | None) -> Transcript | None:
-        if self.tokenizer is None:
+    def _transcript(
+        self, request: Request, thought: Thought | None, spared: ReplyParser | None
+    ) -> Transcript | None:
+        if self.tokenizer is None or self._reply_style is None:
             return None
         decode: abc.Callable[[list[int]], str] = self.tokenizer.decode
-        if thought and thought.end_tag in self.tokenizer.special_ids:
+        if thought and thought.text is not None and thought.end_tag in self.tokenizer.special_ids:
             # Without the tag, nothing in the text would tell the answer from the thought.
             decode = partial(self._decode_showing, self.tokenizer, thought.end_tag)
         stops = request.params.stop or ()
-        return Transcript(request.decode or decode, request.prompt, stops, self._special_tokens)
+        special, marks = self._special_tokens, self._reply_style.marks
+        return Transcript(request.decode or decode, request.prompt, stops, special, marks, spared)
 
     def _decode_showing(self, tokenizer: Tokenizer, tag: str, ids: list[int]) -> str:
         """Without special tokens, except for `tag`."""

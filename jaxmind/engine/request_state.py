@@ -18,6 +18,7 @@ from jaxmind.sampling.logprobs import Logprobs
 from jaxmind.scheduling.sequence import Sequence
 from jaxmind.scheduling.step import Finish, OutputRange
 from jaxmind.text.guide import Guide
+from jaxmind.text.replies.parser import ReplyParser
 from jaxmind.text.transcript import Transcript
 from jaxmind.validation import brief
 
@@ -31,6 +32,7 @@ class RequestUpdate(NamedTuple):
     token_versions: list[int]
     weight_version: int
     text: str
+    marked_text: str  # The same for the parser of replies, with the tags that `text` hides.
     num_visible: int  # Output tokens so far that are sure to have no part in a stop.
     logprobs: LogprobLog | None
     finish_reason: FinishReason | None
@@ -50,10 +52,12 @@ class RequestState:
         transcript: Transcript | None,
         row_logs: dict[OutputKind, RowLog],
         hidden_layers: abc.Sequence[int],
+        reply: ReplyParser | None,
     ) -> None:
         self.seq = seq  # The engine thread's, until the sample has finished.
         self.request, self.sample, self.transcript = seq.request, sample, transcript
         self.row_logs, self.hidden_layers = row_logs, hidden_layers
+        self.reply = reply  # Only the thread that reads the updates runs it.
         self.receiver: Receiver | None = None
         self.replica: int | None = None  # Known once it has been submitted.
         self.is_queued = self.is_cancelled = False  # The client sets these.
@@ -104,7 +108,7 @@ class RequestState:
         try:
             if self.finish_reason == "error" and self.error is None:
                 self.error = explain_dead_end(self.seq)
-            elif self.finish_reason == "stop" and self.seq.guide:
+            elif self.finish_reason == "stop" and isinstance(self.seq.guide, Guide):
                 self._check_grammar(self.seq.guide)
         except Exception as error:
             self.fail(error)
@@ -132,6 +136,7 @@ class RequestState:
             versions,
             versions[-1] if versions else version,
             text,
+            self.transcript.marked if self.transcript else text,
             self.transcript.cleared if self.transcript else num_before_stop,
             logprobs,
             self.finish_reason if is_last else None,
@@ -178,7 +183,7 @@ class RequestState:
             is_whole = is_whole or guide.is_whole(drawn if shown else drawn - 1, "")
         if not is_whole:
             raise GrammarError(
-                f"response_format is not satisfied: {stop} cut the output short; remove that stop"
+                f"{guide.field} is not satisfied: {stop} cut the output short; remove that stop"
             )
         if fault := guide.schema_fault():
-            raise GrammarError(f"response_format is not satisfied by the finished value: {fault}")
+            raise GrammarError(f"{guide.field} is not satisfied by the finished value: {fault}")

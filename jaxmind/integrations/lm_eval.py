@@ -22,6 +22,7 @@ from jaxmind.api.llm import LLM
 from jaxmind.engine.fingerprint import digest
 from jaxmind.protocol.field_names import REQUEST_FIELDS
 from jaxmind.sampling_params import SamplingParams
+from jaxmind.tools import TOOL_FIELDS
 from jaxmind.validation import check_int, check_names
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,8 @@ TokenPair = tuple[list[int], list[int]]  # A context and its continuation.
 TokenizedRequest = tuple[tuple[str, str] | None, list[int], list[int]]
 
 _SAVE_EVERY = 8192  # Results are saved to the harness's cache after this many requests.
-_SAMPLING = [name for name in REQUEST_FIELDS if name not in ("n", "stop", "max_tokens")]
+_NOT_FOR_TASKS = ("n", "stop", "max_tokens", "tool_call_parser", *TOOL_FIELDS)
+_SAMPLING = [name for name in REQUEST_FIELDS if name not in _NOT_FOR_TASKS]
 # The `hf` backend takes these from generation_config.json if a task does not set them.
 _INHERITED = ("top_k", "top_p", "min_p", "repetition_penalty")
 _TRANSFORMERS_TOP_K = 50  # What `generate` samples with when nothing sets top_k.
@@ -186,7 +188,7 @@ class JaxmindLM(TemplateLM):
             )
             prompts = self._truncate("prompts", whole, [p.max_tokens for p in params])
             outputs = self.llm.generate(prompts, params, use_tqdm=not disable_tqdm)
-            cut = 0
+            cut = unfinished = 0
             for output, until in zip(outputs, stops, strict=True):
                 if output.error:
                     raise RuntimeError(output.error)
@@ -194,8 +196,10 @@ class JaxmindLM(TemplateLM):
                 # although the answer has already reached a stop.
                 answer, stopped = self._extract_answer(output.token_ids, until)
                 cut += output.finish_reason == "length" and not stopped
-                yield answer
+                unfinished += output.reasoning_unfinished
+                yield "" if output.reasoning_unfinished else answer
             self._report_truncation("answers", cut, len(chunk), "are cut short")
+            self._report_truncation("thoughts", unfinished, len(chunk), "never end")
 
         keys = [request.args for request in requests]
         return self._run_and_cache("generate_until", texts, requests, keys, _SAVE_EVERY)
@@ -268,6 +272,11 @@ class JaxmindLM(TemplateLM):
         cause = f"by the limit of {self.max_length} tokens: {self._how_to_lengthen}"
         if kind == "answers":
             cause = "by max_gen_toks: raise it in --gen_kwargs"
+        elif kind == "thoughts":
+            cause = (
+                "so their answers are empty: set think_end_token, and in --gen_kwargs raise "
+                "max_gen_toks or set thinking_token_budget"
+            )
         logger.warning("%d of %d %s %s, %s", cut, total, kind, effect, cause)
 
     def _windows(self, text: str) -> list[TokenPair]:

@@ -21,6 +21,7 @@ from jaxmind.protocol.plain import (
     check_samples,
     check_with_trial_request,
     engine_failure,
+    reply_fields,
     seeded,
 )
 from jaxmind.sampling_params import SamplingParams, whole_answer_params
@@ -134,7 +135,10 @@ class GenerateStage:
             check_samples(samples, params)
         except ValueError as error:
             return {"error": str(error)}
-        completions = [vars(one) | {"top_logprobs": _ranked(one.top_logprobs)} for one in samples]
+        completions = [
+            vars(one) | reply_fields(one) | {"top_logprobs": _ranked(one.top_logprobs)}
+            for one in samples
+        ]
         return completions[0] | {
             "prompt_top_logprobs": _ranked(samples[0].prompt_top_logprobs),
             "prompt_tokens": prompt_tokens,
@@ -157,6 +161,10 @@ def _result_schema() -> "pyarrow.Schema":
     tops = pa.list_(pa.list_(pa.struct({"token_id": pa.int32(), "logprob": pa.float32()})))
     completion = {"text": pa.string(), "finish_reason": pa.string()}
     completion |= {"token_ids": pa.list_(pa.int32()), "logprobs": logprobs, "top_logprobs": tops}
+    function = pa.struct({"name": pa.string(), "arguments": pa.string()})
+    call = pa.struct({"id": pa.string(), "type": pa.string(), "function": function})
+    completion |= {"reasoning": pa.string(), "reasoning_unfinished": pa.bool_()}
+    completion |= {"tool_calls": pa.list_(call)}
     return pa.schema(
         completion
         | {"prompt_logprobs": logprobs, "prompt_top_logprobs": tops}

@@ -10,7 +10,7 @@ import numpy as np
 _TEXT_FIELDS = ("system", "guided_regex", "guided_grammar", "suffix", "chat_template")
 _FLAG_FIELDS = (
     *("ignore_eos", "do_sample", "enable_thinking", "add_special_tokens"),
-    *("add_generation_prompt", "continue_final_message"),
+    *("add_generation_prompt", "continue_final_message", "spare_thinking", "parallel_tool_calls"),
 )
 _THOUSANDS = re.compile(r"\s*[1-9]\d{0,2}\.000\s*")
 

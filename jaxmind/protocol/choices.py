@@ -48,7 +48,7 @@ class ChoiceWriter:
     def __init__(self, request: ApiRequest, prompt: PromptFields, token_texts: TokenTexts) -> None:
         self._request, self._prompt, self._token_texts = request, prompt, token_texts
         self._offset_tracker = OffsetTracker(token_texts, prompt.token_ids, len(prompt.echo or ""))
-        self._first = True
+        self._first, self._num_calls = True, 0
 
     def write(self, delta: Delta, *, whole: bool) -> dict[str, Any]:
         request = self._request
@@ -61,6 +61,10 @@ class ChoiceWriter:
             **(self._chat(delta, whole) if request.chat else self._completion(delta)),
             "finish_reason": delta.finish_reason,
         }
+        if self._num_calls and delta.finish_reason == "stop":
+            choice["finish_reason"] = "tool_calls"
+        if request.chat and delta.reasoning_unfinished:
+            choice["reasoning_unfinished"] = True
         if request.show_token_ids:
             choice["token_ids"] = delta.token_ids
             if self._first:
@@ -75,7 +79,16 @@ class ChoiceWriter:
         logprobs = None
         if (count := self._request.params.logprobs) is not None:
             logprobs = chat_logprobs(_logprobs_of(delta), count, self._token_texts)
-        message = {**opening, "content": delta.text}
+        message: dict[str, Any] = {**opening, "content": delta.content}
+        if delta.reasoning and self._request.include_reasoning:
+            # vLLM has the first name. SGLang, DeepSeek and older clients have the second.
+            message["reasoning"] = message["reasoning_content"] = delta.reasoning
+        if calls := delta.tool_calls:
+            numbered = [{"index": i, **call} for i, call in enumerate(calls, self._num_calls)]
+            message["tool_calls"] = calls if whole else numbered
+            self._num_calls += len(calls)
+        if whole and not delta.content and (calls or delta.reasoning_unfinished):
+            message["content"] = None
         return {"message" if whole else "delta": message, "logprobs": logprobs}
 
     def _completion(self, delta: Delta) -> dict[str, Any]:

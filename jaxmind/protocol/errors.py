@@ -1,7 +1,10 @@
 """Why a request gets no answer, as an HTTP status and OpenAI's error object."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from jaxmind.errors import code_of
 from jaxmind.outputs import Completion
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -27,10 +30,25 @@ class ApiError(ValueError):
         }
 
 
+@contextmanager
+def refusing_bad_input() -> Iterator[None]:
+    """Turns what the contents of a request raise into an ApiError."""
+    try:
+        yield
+    except ApiError:
+        raise
+    except INPUT_FAULTS as error:
+        # Clients shorten a conversation and try again when they see this code.
+        code = "context_length_exceeded" if code_of(error) == "context_length_exceeded" else None
+        raise ApiError(str(error), code=code) from None
+
+
 def check_outcome(completion: Completion) -> None:
     """OpenAI has no finish reason for a failure, so one failed sample fails its request."""
     if completion.finish_reason == "abort":
         raise ApiError(completion.error or "the request was cancelled", 503)
     if completion.finish_reason == "error":
         field = _FIELDS_AT_FAULT.get(str(completion.error_code))
+        if field and str(completion.error).startswith(("tool_choice", "a schema in tools")):
+            field = "tools"
         raise ApiError(str(completion.error), 400 if field else 500, param=field)

@@ -13,7 +13,7 @@ REQUEST_FIELDS = names_where(SamplingParams, lambda each: not each.returns_array
 GRAMMARS = {"json": "json_schema", "regex": "regex_schema", "choice": "choice", "grammar": "lark"}
 GRAMMAR_FIELDS = ("structured_outputs", *(f"guided_{name}" for name in GRAMMARS))
 CHAT_FIELDS = (
-    *("system", "tools", "documents", "enable_thinking", "reasoning_effort"),
+    *("system", "documents", "enable_thinking", "reasoning_effort"),
     *("chat_template_kwargs", "add_generation_prompt", "continue_final_message"),
 )
 ALIASES = {
@@ -57,13 +57,10 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "multi_modal_data": ({},),
     "no_repeat_ngram_size": (0,),
     "num_beams": (1,),
-    "parallel_tool_calls": (True, False),  # It has no effect without tools.
     "skip_special_tokens": (True,),
     "stop_regex": (),
     "structural_tag": (),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),  # A plain row's chat supports them.
     "truncate_prompt_tokens": (),
     "typical_p": (1,),
     "use_beam_search": (False,),

@@ -22,6 +22,9 @@ class Fields:
             if self._unread.setdefault(usual, value) != value:
                 raise ApiError(f"{usual} and {alias} differ: give one of them", param=alias)
 
+    def has(self, name: str) -> bool:
+        return name in self._unread
+
     def take(self, name: str, *kinds: type, default: Any = None) -> Any:
         self._known.append(name)
         if name not in self._unread:

@@ -13,7 +13,7 @@ from jaxmind.protocol.columns import NESTED_COLUMNS, Columns, Layout, find_colum
 from jaxmind.protocol.errors import ApiError
 from jaxmind.protocol.field_names import ALIASES, CHAT_FIELDS
 from jaxmind.protocol.fields import Fields
-from jaxmind.protocol.reader import open_request, read_chat, read_sampling, refuse_the_rest
+from jaxmind.protocol.reader import Chat, open_request, read_chat, read_sampling, refuse_the_rest
 from jaxmind.protocol.response_size import (
     TOKEN_BYTES,
     ResponseSize,
@@ -24,10 +24,13 @@ from jaxmind.protocol.response_size import (
 from jaxmind.response_format import read_response_format
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.text.messages import is_conversation
+from jaxmind.tools import demands_a_call
 from jaxmind.validation import brief
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
+
+REPLY_FIELDS = ("text", "reasoning", "tool_calls", "reasoning_unfinished")
 
 
 class PlainRequest(NamedTuple):
@@ -94,12 +97,13 @@ class RowParser:
         params = SamplingParams(**read_sampling(body, defaults, llm, (int, bool)))
         if is_conversation(prompt):
             chat = read_chat(body, prompt, llm)
-            if tools := _read_tools(body):
-                chat.variables["tools"] = tools
+            if tools := chat.variables.get("tools"):
+                params = replace(params, tools=params.tools or tools)
             refuse_the_rest(body, params)
-            return PlainRequest(chat.encode(llm), params, gave_ids=False)
-        for name in CHAT_FIELDS:
-            if body.take(name) not in (None, [], {}):
+            return PlainRequest(chat.encode(llm, params), params, gave_ids=False)
+        given = {name: body.take(name) for name in CHAT_FIELDS} | {"tools": params.tools or None}
+        for name, value in given.items():
+            if value not in (None, [], {}):
                 option = self.columns.option("chat")
                 raise ApiError(f"{name} needs messages, or {option}", param=name)
         add_special_tokens = body.take("add_special_tokens", bool, default=True)
@@ -119,9 +123,11 @@ def seeded(sampling: Mapping[str, Any], row_id: object) -> Mapping[str, Any]:
 
 def check_with_trial_request(llm: "LLM", params: SamplingParams, chat: bool) -> None:
     """Try a job's settings once, so that a bad one stops the job and does not fail every row."""
-    if chat:
-        llm.encode_chats([[{"role": "user", "content": "Hello"}]])
     trial = replace(params, n=1, min_tokens=0, max_tokens=1)
+    if not params.tools:  # The rows may bring the tools that `tool_choice` is about.
+        trial = replace(trial, tool_choice=None)
+    if chat:
+        Chat([{"role": "user", "content": "Hello"}], {}).encode(llm, trial)
     [output] = llm.generate([[0]], trial, use_tqdm=False)
     # An error after the first token is about this trial's answer, and not about the settings.
     if output.error and not output.token_ids:
@@ -133,11 +139,21 @@ def check_samples(samples: Sequence[Completion], params: SamplingParams) -> None
     for sample in samples:
         if sample.error:
             raise ValueError(sample.error)
-        if sample.finish_reason == "length" and read_response_format(params.response_format):
+        if sample.finish_reason != "length":
+            continue
+        goal = "finished its tool calls" if demands_a_call(params.tool_choice) else None
+        if goal or read_response_format(params.response_format):
             limit = "max_tokens or max_model_len" if params.max_tokens else "max_model_len"
             raise ValueError(
-                f"the output was cut short before it had met its response_format: raise {limit}"
+                f"the output was cut short before it had {goal or 'met its response_format'}: "
+                f"raise {limit}"
             )
+
+
+def reply_fields(sample: Completion) -> dict[str, Any]:
+    """A row's result has the answer alone as its `text`, and the other parts where they occur."""
+    parts = {name: sample[name] for name in REPLY_FIELDS[1:] if sample[name]}
+    return {"text": sample.content, **parts}
 
 
 def engine_failure(sample: Delta) -> str | None:
@@ -165,15 +181,3 @@ def _flattened(fields: dict[str, Any]) -> dict[str, Any]:
             if value is not None and fields.setdefault(name, value) != value:
                 raise ValueError(f"{name} differs from that in {column}: give one")
     return fields
-
-
-def _read_tools(body: Fields) -> list[Any]:
-    """The tools to show in the prompt. Calls of them are not parsed out of the answer."""
-    if not (tools := body.take("tools", list)):
-        return []
-    choice = body.take("tool_choice", default="auto")
-    if choice not in ("auto", "none"):
-        raise ApiError(f"tool_choice={brief(choice)} is not supported: use 'auto' or 'none'")
-    if not body.take("parallel_tool_calls", bool, default=True):
-        raise ApiError("parallel_tool_calls=False is not supported: leave it out")
-    return tools if choice == "auto" else []

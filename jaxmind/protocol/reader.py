@@ -16,8 +16,9 @@ from jaxmind.protocol.field_names import (
 )
 from jaxmind.protocol.fields import Fields
 from jaxmind.sampling_params import MAX_LOGPROBS, SamplingParams
-from jaxmind.text.chat import effort_variables
+from jaxmind.text.chat import effort_variables, showing_tools
 from jaxmind.text.messages import Message, read_messages, standard_role
+from jaxmind.tools import callable_functions
 from jaxmind.validation import brief, check_count, check_int
 
 if TYPE_CHECKING:
@@ -30,6 +31,9 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "bad_words": (list,),
     "ignore_eos": (bool,),
     "max_tokens": (int,),
+    "spare_thinking": (bool,),
+    "tools": (list,),
+    "parallel_tool_calls": (bool,),
 }
 # SamplingParams takes any number of stops, but a request shares the engine with other people's.
 _MAX_STOP_ENTRIES = 4096
@@ -40,8 +44,12 @@ class Chat(NamedTuple):
     messages: list[Message]
     variables: dict[str, Any]  # For the chat template.
 
-    def encode(self, llm: "LLM") -> list[int]:
-        return llm.encode_chats([self.messages], self.variables)[0]
+    def encode(self, llm: "LLM", params: SamplingParams) -> list[int]:
+        try:
+            callable_functions(params.tools, params.tool_choice)
+        except ValueError as error:
+            raise ApiError(str(error), param="tool_choice") from None
+        return llm.encode_chats([self.messages], showing_tools(self.variables, params))[0]
 
 
 def open_request(body: object) -> Fields:

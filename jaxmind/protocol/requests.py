@@ -8,10 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from jaxmind.errors import code_of
-from jaxmind.protocol.errors import INPUT_FAULTS, ApiError
+from jaxmind.protocol.errors import ApiError, refusing_bad_input
 from jaxmind.protocol.fields import Fields
-from jaxmind.protocol.reader import open_request, read_chat, read_sampling, refuse_the_rest
+from jaxmind.protocol.reader import Chat, open_request, read_chat, read_sampling, refuse_the_rest
 from jaxmind.protocol.response_size import (
     TOKEN_BYTES,
     ResponseSize,
@@ -45,6 +44,7 @@ class ApiRequest:
     echo_only: bool = False  # max_tokens=0: the engine must draw one token, which nobody sees.
     show_prompt_logprobs: bool = False  # In vLLM's field. `echo` reports them in `logprobs`.
     show_token_ids: bool = False
+    include_reasoning: bool = True
     include_usage: bool = False
     continuous_usage: bool = False  # In every chunk of a stream, and not just the last.
     nonce: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -85,14 +85,8 @@ def parse_request(
     if url not in (COMPLETIONS_URL, CHAT_URL):
         raise ApiError(f"url={brief(url)} is not served: use {COMPLETIONS_URL} or {CHAT_URL}", 404)
     read = _chat if url == CHAT_URL else _completion
-    try:
+    with refusing_bad_input():
         request = read(open_request(body), llm, defaults)
-    except ApiError:
-        raise
-    except INPUT_FAULTS as error:
-        # Clients shorten a conversation and try again when they see this code.
-        code = "context_length_exceeded" if code_of(error) == "context_length_exceeded" else None
-        raise ApiError(str(error), code=code) from None
     longest = longest_answers(request.prompts, request.params, llm.max_model_len)
     check_response_size(request.size, longest, request.params, stream=request.stream)
     return request
@@ -106,6 +100,8 @@ def _completion(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> ApiReq
         sampling |= {"max_tokens": 1}
     request = _request_without_prompts(body, sampling)
     params = request.params
+    if params.tools:
+        raise ApiError(f"tools need a conversation: use {CHAT_URL}", param="tools")
     if len(prompts) * params.n > MAX_SAMPLES:
         raise ApiError(f"{len(prompts)} prompts times n={params.n} is above {MAX_SAMPLES}")
     if echo and params.logprobs is not None:
@@ -136,17 +132,24 @@ def _read_prompts(body: Fields) -> list[Any]:
 
 
 def _chat(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> ApiRequest:
-    chat = read_chat(body, body.require("messages", list), llm)
-    for message in chat.messages:
-        check_choice("a message's role", standard_role(message["role"]), ROLES)
-    # A template is a program that the client must not supply, and tool calls are unsupported.
-    for name in ("chat_template", "tools"):
-        if name in chat.variables:
-            raise ApiError(f"chat_template_kwargs may not set {name}", param="chat_template_kwargs")
+    chat = read_clients_chat(body, llm)
+    include_reasoning = body.take("include_reasoning", bool, default=True)
     request = _request_without_prompts(
         body, read_sampling(body, {"max_tokens": None, **defaults}, llm, (bool,))
     )
-    return replace(request, prompts=[chat.encode(llm)], chat=True)
+    prompts = [chat.encode(llm, request.params)]
+    return replace(request, prompts=prompts, chat=True, include_reasoning=include_reasoning)
+
+
+def read_clients_chat(body: Fields, llm: "LLM") -> Chat:
+    chat = read_chat(body, body.require("messages", list), llm)
+    for message in chat.messages:
+        check_choice("a message's role", standard_role(message["role"]), ROLES)
+    # A template is a program that the client must not supply, and tools have their own field.
+    for name in ("chat_template", "tools"):
+        if name in chat.variables:
+            raise ApiError(f"chat_template_kwargs may not set {name}", param="chat_template_kwargs")
+    return chat
 
 
 def _request_without_prompts(body: Fields, sampling: dict[str, Any]) -> ApiRequest:

@@ -16,7 +16,7 @@ from jaxmind.request import OutputKind, Request, SessionKV
 if TYPE_CHECKING:
     from jaxmind.sampling.constraints import Constraints
     from jaxmind.sampling.settings import Settings
-    from jaxmind.text.guide import Guide
+    from jaxmind.text.guide import BudgetGuide, Guide
 
 NO_SLOT = -1
 # At 128 bits a collision is out of reach, so hits need not compare tokens.
@@ -43,7 +43,7 @@ class Sequence:
     # The scheduler passes these on to the sampler.
     settings: "Settings[float] | None" = None
     constraints: "Constraints | None" = None
-    guide: "Guide | None" = None
+    guide: "Guide | BudgetGuide | None" = None
 
     id: int = field(default_factory=count().__next__, init=False)
     tokens: list[int] = field(init=False)  # The prompt, then the samples that have been read.

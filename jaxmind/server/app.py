@@ -6,13 +6,14 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
-from jaxmind.protocol import CHAT_URL, COMPLETIONS_URL, ApiError
+from jaxmind.protocol import CHAT_URL, COMPLETIONS_URL, ApiError, tokenizing
 from jaxmind.server.auth import RequireKey
 from jaxmind.server.completions import CompletionsEndpoint
 from jaxmind.server.metrics import CONTENT_TYPE
-from jaxmind.server.service import Service
-from jaxmind.server.wire import error_response, json_response
+from jaxmind.server.service import Service, TokenizerRoute
+from jaxmind.server.wire import CLIENT_LEFT, error_response, json_response, read_body
 from jaxmind.validation import brief
 
 
@@ -31,6 +32,21 @@ def create_app(service: Service) -> FastAPI:
         "owned_by": "jaxmind",
         "max_model_len": service.llm.max_model_len,
     }
+
+    async def ask_tokenizer(answer: TokenizerRoute, request: Request) -> Response:
+        try:
+            body = await read_body(request, service.settings.max_body_bytes)
+        except ClientDisconnect:
+            return Response(status_code=CLIENT_LEFT)
+        return Response(await service.ask_tokenizer(answer, body), media_type="application/json")
+
+    @app.post(tokenizing.TOKENIZE_URL)
+    async def tokenize(request: Request) -> Response:
+        return await ask_tokenizer(tokenizing.tokenize, request)
+
+    @app.post(tokenizing.DETOKENIZE_URL)
+    async def detokenize(request: Request) -> Response:
+        return await ask_tokenizer(tokenizing.detokenize, request)
 
     @app.get("/v1/models")
     async def models() -> Response:

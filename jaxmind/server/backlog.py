@@ -1,6 +1,7 @@
 """What the server holds of a request's output until it can be sent. Its size is bounded."""
 
 from dataclasses import replace
+from typing import Any
 
 from jaxmind.outputs import Delta
 from jaxmind.protocol import ApiRequest, response_size
@@ -58,12 +59,18 @@ class _GrowingSample:
     def __init__(self, first: Delta) -> None:
         self._first = first  # It has the prompt's logprobs.
         self._texts: list[str] = []
+        self._contents: list[str] = []
+        self._thoughts: list[str] = []
+        self._tool_calls: list[dict[str, Any]] = []
         self._token_ids: list[int] = []
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []
 
     def extend(self, delta: Delta) -> None:
         self._texts.append(delta.text)
+        self._contents.append(delta.content)
+        self._thoughts.append(delta.reasoning or "")
+        self._tool_calls += delta.tool_calls
         self._token_ids += delta.token_ids
         self._logprobs += delta.logprobs or []
         self._top_logprobs += delta.top_logprobs or []
@@ -72,6 +79,10 @@ class _GrowingSample:
         return replace(
             self._first,
             text="".join(self._texts),
+            content="".join(self._contents),
+            reasoning=None if last.reasoning is None else "".join(self._thoughts),
+            tool_calls=self._tool_calls,
+            reasoning_unfinished=last.reasoning_unfinished,
             token_ids=self._token_ids,
             finish_reason=last.finish_reason,
             logprobs=self._logprobs,

@@ -17,6 +17,7 @@ from jaxmind.server.backlog import IndexedDeltas
 from jaxmind.server.request_stream import RequestStream
 from jaxmind.server.service import Service
 from jaxmind.server.wire import (
+    CLIENT_LEFT,
     EVENT_HEADERS,
     LAST_EVENT,
     dump_large,
@@ -29,7 +30,6 @@ from jaxmind.validation import brief
 
 logger = logging.getLogger(__name__)
 
-_CLIENT_LEFT = 499  # As nginx logs it.
 _SMALL_BYTES, _LARGE_BYTES = 16 << 10, 1 << 20
 
 
@@ -46,7 +46,7 @@ class CompletionsEndpoint:
                 body = await read_body(http, self._service.settings.max_body_bytes)
                 status = await _while_connected(self._answer(stream, body, send), receive)
             except ClientDisconnect:
-                status = _CLIENT_LEFT
+                status = CLIENT_LEFT
             except ApiError as error:
                 status = error.status
                 raise
@@ -123,7 +123,7 @@ async def _while_connected(answer: Coroutine[Any, Any, int], receive: Receive) -
     answering, disconnect = asyncio.ensure_future(answer), asyncio.ensure_future(receive())
     try:
         await asyncio.wait((answering, disconnect), return_when=asyncio.FIRST_COMPLETED)
-        return answering.result() if answering.done() else _CLIENT_LEFT
+        return answering.result() if answering.done() else CLIENT_LEFT
     finally:
         answering.cancel()
         disconnect.cancel()

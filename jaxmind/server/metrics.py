@@ -16,10 +16,10 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 
 _ENGINE_GAUGES = {
     "active_seqs": "Sequences running.",
     "waiting_seqs": "Sequences waiting for the scheduler.",
-    "total_blocks": "Pages in the KV pool.",
-    "active_blocks": "Pages that a sequence holds.",
-    "cached_blocks": "Pages kept for a prefix hit.",
-    "free_blocks": "Pages unused.",
+    "total_blocks": "Blocks in the KV pool.",
+    "active_blocks": "Blocks that a sequence holds.",
+    "cached_blocks": "Blocks kept for a prefix hit.",
+    "free_blocks": "Blocks unused.",
 }
 _ENGINE_COUNTERS = {
     "preemptions": "Sequences put back for lack of pages.",

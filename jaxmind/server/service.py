@@ -4,23 +4,25 @@ Only the event loop touches this state. Only parsing and submitting run in other
 """
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jaxmind.protocol import ApiError, ApiRequest, parse_request
 from jaxmind.server.metrics import ServerMetrics
 from jaxmind.server.relay import Relay
 from jaxmind.server.request_stream import RequestStream
 from jaxmind.server.settings import ServerSettings
-from jaxmind.server.wire import parse_json
+from jaxmind.server.wire import dump_large, parse_json
 from jaxmind.validation import brief
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
+
+TokenizerRoute = Callable[[object, "LLM", Callable[[str], None]], dict[str, Any]]
 
 
 class Service:
@@ -52,6 +54,16 @@ class Service:
         self._admit(stream, request.sequences)
         await in_thread(self._parsing_pool, stream.submit, request, self.llm)
         return request
+
+    async def ask_tokenizer(self, answer: TokenizerRoute, body: bytearray) -> bytes:
+        """Such a request counts as one sequence while it runs, so that their number is bounded."""
+
+        def respond() -> bytes:
+            return dump_large(answer(parse_json(body), self.llm, self.check_model))
+
+        with self.open_stream() as stream:
+            self._admit(stream, 1)
+            return await asyncio.get_running_loop().run_in_executor(self._parsing_pool, respond)
 
     def check_model(self, name: str) -> None:
         if name != (served := self.settings.served_model_name):

@@ -17,6 +17,7 @@ EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx would hold the tokens back.
 ]
+CLIENT_LEFT = 499  # The status that nginx logs for a disconnect.
 LAST_EVENT = b"data: [DONE]\n\n"
 
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}

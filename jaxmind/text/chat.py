@@ -1,7 +1,8 @@
 """Turns a conversation into a prompt, for every entry point.
 
 The prompt is the one that transformers renders, except that special tokens in a user's or a tool's
-message are encoded as ordinary text. If the template would leave a message out, that is an error.
+message, and in the tools' definitions, are encoded as ordinary text. If the template would leave a
+message out, that is an error.
 """
 
 import inspect
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
+from jaxmind.sampling_params import SamplingParams
 from jaxmind.text.escaping import MARKER, escape
 from jaxmind.text.messages import (
     Message,
@@ -21,7 +23,9 @@ from jaxmind.text.messages import (
     read_messages,
     standard_role,
 )
+from jaxmind.text.replies.formats import arguments_text, call_format, recognise_format
 from jaxmind.text.tokenizer import Tokenizer
+from jaxmind.tools import describe_tool
 from jaxmind.validation import brief
 
 logger = logging.getLogger(__name__)
@@ -55,15 +59,19 @@ class ChatTemplate:
     def render(self, conversation: object, variables: Variables | None = None) -> str:
         """The prompt for the assistant's turn, with all its special tokens. It may contain
         `escaping.MARKER`, so it must be tokenized with `Tokenizer.encode`, which removes that."""
-        if not (self._custom or self._tokenizer.hf.chat_template):
-            raise ValueError("this model has no chat template: use generate with a plain prompt")
         variables = self._read_variables(variables)
+        if not (self._custom or self._tokenizer.hf.chat_template or variables.get("chat_template")):
+            raise ValueError("this model has no chat template: use generate with a plain prompt")
         source = self._template_source(variables)
         messages = [self._prepare(message, source) for message in read_messages(conversation)]
-        if "documents" in variables:
-            variables["documents"] = self._escape_control_tokens(variables["documents"])
+        for name in variables.keys() & _ATTACHMENTS:
+            variables[name] = self._escape_control_tokens(variables[name])
         prompt = self._render_with_fallback(messages, variables)
-        self._check_nothing_is_dropped(messages, variables)
+        written = self._written_parts(messages, variables)
+        if self._write_out_dropped_calls(messages, variables, written):
+            prompt = self._apply(messages, variables)
+            written = self._written_parts(messages, variables)
+        self._check_nothing_is_dropped(messages, written)
         for name in _ATTACHMENTS:
             if variables.get(name) and self._apply(messages, {**variables, name: None}) == prompt:
                 raise ValueError(
@@ -77,10 +85,7 @@ class ChatTemplate:
     def _template_source(self, variables: Variables) -> str:
         if self._custom:
             return ""
-        templates = self._tokenizer.hf.chat_template or ""
-        if isinstance(templates, dict):  # A tokenizer may have several, by name.
-            templates = "".join(templates.values())
-        return (variables.get("chat_template") or "") + templates
+        return (variables.get("chat_template") or "") + self._tokenizer.template_source
 
     def _read_variables(self, given: Variables | None) -> dict[str, Any]:
         if not isinstance(given, Mapping | None):
@@ -88,8 +93,9 @@ class ChatTemplate:
         variables = plain_data(given or {})
         if not isinstance(override := variables.get("chat_template"), str | None):
             raise ValueError(f"chat_template={brief(override)} is invalid: use a template's text")
-        if variables.get("tools") == []:  # Some templates treat any value but None as having tools.
-            del variables["tools"]
+        # Some templates treat any value but None as having tools.
+        if tools := variables.pop("tools", None):
+            variables["tools"] = [*map(describe_tool, tools)] if isinstance(tools, list) else tools
         for name in variables.keys() - {*_OPTIONS, *_ATTACHMENTS}:
             if name in self._tokenizer_arguments:
                 raise ValueError(f"chat_template_kwargs may not set {name}: leave it out")
@@ -142,12 +148,35 @@ class ChatTemplate:
             )
         return self._apply(messages, variables)
 
-    def _check_nothing_is_dropped(self, messages: list[Message], variables: Variables) -> None:
-        """Render again with a sentinel after each message and call, and report those that are lost.
+    def _written_parts(self, messages: list[Message], variables: Variables) -> set[str]:
+        """Render again with a sentinel after each message and call, and return those that show.
         Searching for a message's own text would be unreliable: templates trim it, and a short one
         may also occur in the template itself."""
         marked = [_with_sentinels(message, index) for index, message in enumerate(messages)]
-        found = set(_SENTINEL.findall(self._apply(marked, variables)))
+        return set(_SENTINEL.findall(self._apply(marked, variables)))
+
+    def _write_out_dropped_calls(
+        self, messages: list[Message], variables: Variables, found: set[str]
+    ) -> bool:
+        """Some templates, such as SmolLM3's, describe tools but expect an earlier call in the text
+        of its message. Put such calls there, as the model wrote them. True if there were any."""
+        dropped = [
+            message
+            for index, message in enumerate(messages)
+            if called_functions(message) and f"{index}call0" not in found
+        ]
+        source = variables.get("chat_template") or self._template_source(variables)
+        if not (dropped and variables.get("tools") and (parser := recognise_format(source))):
+            return False
+        for message in dropped:
+            functions = self._escape_control_tokens(called_functions(message))
+            calls = [(each["name"], arguments_text(each["arguments"])) for each in functions]
+            text = call_format(parser, source).layout.write(calls)
+            message["content"] = "\n".join(filter(None, (message["content"], text)))
+            del message["tool_calls"]
+        return True
+
+    def _check_nothing_is_dropped(self, messages: list[Message], found: set[str]) -> None:
         for index, message in enumerate(messages):
             calls = [f"{index}call{i}" in found for i in range(len(called_functions(message)))]
             lost_text = bool(message["content"].strip()) and f"{index}text" not in found
@@ -205,6 +234,11 @@ def effort_variables(reasoning_effort: object) -> dict[str, Any]:
     """The template variables for OpenAI's `reasoning_effort`. Most templates read only
     `enable_thinking`, so that is set too."""
     return {"reasoning_effort": reasoning_effort, "enable_thinking": reasoning_effort != "none"}
+
+
+def showing_tools(variables: Variables, params: SamplingParams) -> dict[str, Any]:
+    """The template's variables, with the tools that the model is to see."""
+    return {**variables, "tools": None if params.tool_choice == "none" else params.tools}
 
 
 def _with_sentinels(message: Message, index: int) -> Message:

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 from jaxmind.errors import GrammarError
 from jaxmind.response_format import Grammar
-from jaxmind.text.guide import CompiledGrammar, Guide, cause_of
-from jaxmind.text.preamble import EndTag, Preamble
+from jaxmind.text.guide import BudgetGuide, CompiledGrammar, Guide, cause_of
+from jaxmind.text.preamble import Preamble, ThoughtMasks
 from jaxmind.text.schema.check import SchemaCheck
 from jaxmind.text.schema.guiding import guiding_schema
-from jaxmind.text.schema.normal_form import read_schema
-from jaxmind.text.thinking import OpenThought, ThoughtFinder
+from jaxmind.text.schema.normal_form import Node, read_schema
+from jaxmind.text.thinking import Thought, ThoughtFinder
 from jaxmind.text.tokenizer import Tokenizer
 from jaxmind.text.vocabulary import describe_vocabulary, list_token_bytes
 
@@ -47,12 +47,15 @@ class GrammarCompiler:
         self._vocabulary(tags_by_name=False)  # Fails now if the tokenizer is unsupported.
         self._compiled = lru_cache(maxsize=64)(partial(_compile_on_large_stack, self._compile))
         self._thoughts = ThoughtFinder(tokenizer)
-        self._end_tag = cache(lambda tag: EndTag(tag, self._token_bytes))
+        self._thought_masks = cache(lambda start, end: ThoughtMasks(start, end, self._token_bytes))
 
-    def thought_before(self, grammar: Grammar, prompt: list[int]) -> OpenThought | None:
-        """The open thought in the prompt that must end before the grammar starts. None if there is
-        no such thought, or if the grammar itself describes the thinking."""
-        if (thought := self._thoughts.open_thought(prompt)) is None:
+    def thought_before(
+        self, grammar: Grammar, prompt: list[int], *, may_open: bool = False
+    ) -> Thought | None:
+        """The thought that must end before the grammar starts: the prompt's, or one that the model
+        `may_open`. None if there is none, or if the grammar itself describes the thinking."""
+        find = self._thoughts.next_thought if may_open else self._thoughts.open_thought
+        if (thought := find(prompt)) is None:
             return None
         names = [thought.end_tag]
         if (token := self._tokenizer.added_ids.get(thought.end_tag)) is not None:
@@ -60,10 +63,21 @@ class GrammarCompiler:
         return None if any(_describes_thinking(grammar, name) for name in names) else thought
 
     def guide(
-        self, grammar: Grammar, min_tokens: float, thought: OpenThought | None = None
+        self,
+        grammar: Grammar,
+        min_tokens: float,
+        thought: Thought | None = None,
+        budget: int | None = None,
     ) -> Guide:
-        preamble = Preamble(self._end_tag(thought.end_tag), thought.text) if thought else None
+        preamble = self._preamble(thought, budget) if thought else None
         return Guide(self._compiled(grammar), self._eos_ids, min_tokens, preamble)
+
+    def budget_guide(self, thought: Thought, budget: int) -> BudgetGuide:
+        return BudgetGuide(self._preamble(thought, budget), len(self._token_bytes))
+
+    def _preamble(self, thought: Thought, budget: int | None) -> Preamble:
+        masks = self._thought_masks(thought.opening_tag, thought.end_tag)
+        return Preamble(masks, thought.text, budget)
 
     @cached_property
     def _token_bytes(self) -> list[bytes]:
@@ -72,22 +86,28 @@ class GrammarCompiler:
     def _compile(self, grammar: Grammar) -> CompiledGrammar:
         from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
-        language, source = grammar
-        check = None
+        language, source, schemas = grammar
+        check, value_checks = None, {}
+        invalid = f"{'a schema in tools' if schemas else grammar.field} is invalid"
         try:
             if language == "json_schema":
-                schema = read_schema(source)
-                guiding, is_exact = guiding_schema(schema)
-                check = None if is_exact else SchemaCheck(schema)
+                guiding, check = _split_schema(source)
                 source = LLMatcher.grammar_from_json_schema(json.dumps(guiding), _JSON_STYLE)
             elif language == "regex":
                 pattern = regex_to_lark(source, "d")  # Makes \d mean 0 to 9.
                 source = LLMatcher.grammar_from_lark(f"start: /{pattern}/")
             else:
+                for number, schema in enumerate(schemas):
+                    rule, (guiding, value_check) = f"value_{number}", _split_schema(schema)
+                    if value_check:
+                        value_checks[rule] = value_check
+                        rule += "[capture]"
+                    guiding["x-guidance"] = {**_JSON_STYLE, **guiding.get("x-guidance", {})}
+                    source += f"\n{rule}: %json {json.dumps(guiding)}"
                 source = LLMatcher.grammar_from_lark(source)
         # A schema's keywords may have values of any type.
         except (ValueError, TypeError, AttributeError) as error:
-            raise GrammarError(f"response_format is invalid: {error}") from None
+            raise GrammarError(f"{invalid}: {error}") from None
         new_matcher = partial(LLMatcher, log_level=0, limits=LLParserLimits(verbose_errors=False))
         vocabulary = self._vocabulary(tags_by_name=False)
         matcher = new_matcher(vocabulary, source)
@@ -99,14 +119,21 @@ class GrammarCompiler:
         # every copy of the matcher reuses it.
         matcher.compute_bitmask()
         if matcher.is_error():
-            raise GrammarError(f"response_format is invalid: {cause_of(matcher)}")
-        return CompiledGrammar(matcher, vocabulary, check)
+            raise GrammarError(f"{invalid}: {cause_of(matcher)}")
+        return CompiledGrammar(matcher, vocabulary, check, grammar.field, value_checks)
+
+
+def _split_schema(source: str) -> tuple[Node, SchemaCheck | None]:
+    """What llguidance can follow, and a check of the finished value if that is not all."""
+    schema = read_schema(source)
+    guiding, is_exact = guiding_schema(schema)
+    return guiding, None if is_exact else SchemaCheck(schema)
 
 
 def _describes_thinking(grammar: Grammar, end_tag: str) -> bool:
     """Whether the grammar contains the end tag, as text or as a token's name. A JSON Schema never
     counts, since its source does not describe the output literally."""
-    language, source = grammar
+    language, source, _ = grammar
     rules = _LARK_COMMENT.sub("", source) if language == "lark" else source
     return language != "json_schema" and end_tag in rules.replace("\\", "")
 

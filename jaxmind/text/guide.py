@@ -1,7 +1,7 @@
-"""Where one sequence stands in its grammar."""
+"""Where one sequence stands in its grammar, or in its budget for thinking."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -18,6 +18,21 @@ class CompiledGrammar(NamedTuple):
     matcher: "LLMatcher"  # At the start. Only copies advance.
     vocabulary: "LLTokenizer"
     check: SchemaCheck | None  # For what the matcher cannot enforce.
+    field: str  # The request's field that an error should name.
+    value_checks: Mapping[str, SchemaCheck]  # Like `check`, for the captures of these rules.
+
+
+class BudgetGuide:
+    """For a sequence without a grammar. It allows every token, except while it closes a thought."""
+
+    field = "thinking_token_budget"
+
+    def __init__(self, preamble: Preamble, vocab: int) -> None:
+        self.preamble, self.vocab = preamble, vocab
+
+    def advance(self, token: int) -> bool:
+        self.preamble.advance(token)
+        return False
 
 
 class Guide:
@@ -39,6 +54,10 @@ class Guide:
         return self._grammar.vocabulary.vocab_size
 
     @property
+    def field(self) -> str:
+        return self._grammar.field
+
+    @property
     def is_thinking(self) -> bool:
         return self.preamble is not None and self.preamble.is_thinking
 
@@ -47,7 +66,11 @@ class Guide:
         if token in self.eos_ids:
             self.check()
             return True
-        if self.preamble and (self.is_thinking or not self.matcher.validate_tokens([token])):
+        if self.preamble and (
+            self.is_thinking
+            or self.preamble.is_opened_by(token)
+            or not self.matcher.validate_tokens([token])
+        ):
             self.preamble.advance(token)
             self._preamble_len += 1
             return False
@@ -67,7 +90,7 @@ class Guide:
 
     def check(self) -> None:
         if self.matcher.is_error():
-            raise GrammarError(f"response_format cannot be followed: {cause_of(self.matcher)}")
+            raise GrammarError(f"{self.field} cannot be followed: {cause_of(self.matcher)}")
 
     def may_end(self, mask: np.ndarray) -> bool:
         """EOS needs a complete match, and also `min_tokens` unless no other token is allowed."""
@@ -90,8 +113,18 @@ class Guide:
 
     def schema_fault(self) -> str | None:
         """What the finished answer has wrong, of all that the matcher could not enforce."""
-        _, vocabulary, check = self._grammar
-        return check.fault(vocabulary.decode_str(self._answer)) if check else None
+        grammar = self._grammar
+        if grammar.check:
+            return grammar.check.fault(grammar.vocabulary.decode_str(self._answer))
+        if not grammar.value_checks:
+            return None
+        matcher = grammar.matcher.deep_copy()  # A stop may have changed the answer.
+        matcher.consume_tokens(self._answer)
+        faults = (
+            grammar.value_checks[rule].fault(value.decode())
+            for rule, value in matcher.get_captures()
+        )
+        return next(filter(None, faults), None)
 
 
 def cause_of(matcher: "LLMatcher") -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxmind.text.guide import Guide
+from jaxmind.text.guide import BudgetGuide, Guide
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor
@@ -18,8 +18,16 @@ _WAKING_SECONDS = 1e-3
 _CHEAP_MASK_SECONDS = 2e-5
 
 
-def fill_masks(guides: Mapping[int, Guide], masks: np.ndarray) -> None:
+def fill_masks(guides: Mapping[int, Guide | BudgetGuide], masks: np.ndarray) -> None:
     """In each guide's row, set a bit for every token that may come next. Other rows may change."""
+    _fill_grammar_masks({row: g for row, g in guides.items() if isinstance(g, Guide)}, masks)
+    for row, guide in guides.items():
+        if isinstance(guide, BudgetGuide):
+            preamble = guide.preamble
+            masks.view(np.uint32)[row] = preamble.mask() if preamble.must_close else 0xFFFFFFFF
+
+
+def _fill_grammar_masks(guides: Mapping[int, Guide], masks: np.ndarray) -> None:
     if not guides:
         return
     preambles = {row: guide.preamble for row, guide in guides.items() if guide.preamble}
@@ -37,7 +45,7 @@ def fill_masks(guides: Mapping[int, Guide], masks: np.ndarray) -> None:
         bits[ending, word] |= bit
 
 
-def allowed_tokens(guide: Guide) -> np.ndarray:
+def allowed_tokens(guide: Guide | BudgetGuide) -> np.ndarray:
     """One guide's mask, as a bool for each of the model's logits."""
     masks = np.zeros((1, -(-guide.vocab // 32)), np.int32)
     fill_masks({0: guide}, masks)

@@ -75,6 +75,10 @@ def _read_message(given: Any) -> Message:
         message["role"], message["content"] = message.pop("from"), message.pop("value")
     if not isinstance(message.get("role"), str):
         raise ValueError(f"{brief(given)} is not a message: use {{'role': ..., 'content': ...}}")
+    if "reasoning" in message:  # The name that outputs have, and that most templates do not read.
+        message.setdefault("reasoning_content", message["reasoning"])
+    if "reasoning_content" in message:  # A thought that never ended has no answer.
+        message.setdefault("content", "")
     if "function_call" in message:  # OpenAI's earlier form.
         message.setdefault(
             "tool_calls", [{"type": "function", "function": message["function_call"]}]

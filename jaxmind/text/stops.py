@@ -40,6 +40,11 @@ class StopScanner:
         else:
             self.safe = self._length - max(partial.values(), default=0)
 
+    def skip(self, piece: str) -> None:
+        """Pass over text that can be no part of a stop."""
+        self._partial = {}
+        self.safe = self._length = self._length + len(piece)
+
 
 class _Matcher:
     def __init__(self, stop: str) -> None:

@@ -1,4 +1,4 @@
-"""Finds out whether a prompt leaves the model in the middle of a thought."""
+"""Finds out whether a prompt leaves the model in the middle of a thought, or free to begin one."""
 
 import re
 from contextlib import suppress
@@ -16,21 +16,23 @@ TAGS = {
     "◁think▷": "◁/think▷",  # Kimi
     "<thinking>": "</thinking>",
 }
-_OPENING = re.compile("|".join(map(re.escape, TAGS)))
 _WITHIN_A_SENTENCE = re.compile(r"""([\w,] |["'`(])\Z""")
 _THEN_A_BREAK = re.compile(r" *(\n|\Z)")
 _QUESTION = "placeholderforthequestion"
 
 
-class OpenThought(NamedTuple):
+class Thought(NamedTuple):
+    opening_tag: str
     end_tag: str
-    text: str  # The part of the thought that is already in the prompt.
+    text: str | None  # The part that is in the prompt. None if the model has yet to open it.
 
 
 class ThoughtFinder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        tags = {*TAGS, *TAGS.values()}
+        self.tags = TAGS | _shipped_tags(tokenizer)
+        self._opening = re.compile("|".join(map(re.escape, self.tags)))
+        tags = {*self.tags, *self.tags.values()}
         # The tokens that separate turns. DeepSeek's are not marked as special, so anything of the
         # form <|...> counts too.
         self._turn_delimiters = frozenset(
@@ -40,22 +42,41 @@ class ThoughtFinder:
             and (text in tokenizer.special_ids or re.fullmatch("<[|\uff5c].+>", text))
         )
 
-    def open_thought(self, prompt: list[int]) -> OpenThought | None:
+    def open_thought(self, prompt: list[int]) -> Thought | None:
         """The thought that the prompt opens and does not close, if any. Only the last turn is
         searched, so that a tag in a user's message does not count."""
+        text = self._last_turn(prompt)
+        if not self._opening.search(text):
+            return None
+        for boundary in filter(None, (self._reply_header, *self.tags.values())):
+            text = text.rpartition(boundary)[2]
+        for tag in self._opening.finditer(text):
+            before = text[max(0, tag.start() - 2) : tag.start()]
+            if _THEN_A_BREAK.match(text, tag.end()) or not _WITHIN_A_SENTENCE.search(before):
+                return Thought(tag[0], self.tags[tag[0]], text[tag.end() :])
+        return None
+
+    def next_thought(self, prompt: list[int]) -> Thought | None:
+        """The prompt's open thought, or else one that the model may open. None if the prompt ends
+        with a closed thought, which is how templates turn thinking off."""
+        if thought := self.open_thought(prompt):
+            return thought
+        if self._last_turn(prompt).rstrip().endswith(tuple(self.tags.values())):
+            return None
+        tag = self.own_tag or "<think>"
+        return Thought(tag, self.tags[tag], None)
+
+    @cached_property
+    def own_tag(self) -> str | None:
+        """The opening tag that the model's chat template or tokenizer has, if any."""
+        sources = self._tokenizer.template_source, self._tokenizer.added_ids
+        return next((tag for source in sources for tag in self.tags if tag in source), None)
+
+    def _last_turn(self, prompt: list[int]) -> str:
         start = len(prompt)
         while start and prompt[start - 1] not in self._turn_delimiters:
             start -= 1
-        text = self._tokenizer.decode_with_special(prompt[start:])
-        if not _OPENING.search(text):
-            return None
-        for boundary in filter(None, (self._reply_header, *TAGS.values())):
-            text = text.rpartition(boundary)[2]
-        for tag in _OPENING.finditer(text):
-            before = text[max(0, tag.start() - 2) : tag.start()]
-            if _THEN_A_BREAK.match(text, tag.end()) or not _WITHIN_A_SENTENCE.search(before):
-                return OpenThought(TAGS[tag[0]], text[tag.end() :])
-        return None
+        return self._tokenizer.decode_with_special(prompt[start:])
 
     @cached_property
     def _reply_header(self) -> str:
@@ -65,5 +86,14 @@ class ThoughtFinder:
             chat = self._tokenizer.hf.apply_chat_template(
                 question, tokenize=False, add_generation_prompt=True
             )
-            return _OPENING.split(chat.rpartition(_QUESTION)[2])[0].strip()
+            return self._opening.split(chat.rpartition(_QUESTION)[2])[0].strip()
         return ""
+
+
+def _shipped_tags(tokenizer: Tokenizer) -> dict[str, str]:
+    """The tags that the checkpoint's `response_template` gives for the thinking."""
+    for name in ("reasoning_content", "reasoning", "thinking"):
+        match tokenizer.response_fields.get(name):
+            case {"open": str(opening), "close": str(end)} if opening.strip() and end.strip():
+                return {opening.strip(): end.strip()}
+    return {}

@@ -101,6 +101,20 @@ class Tokenizer:
         """The special tokens, which `decode` leaves out, by their text."""
         return {t.content: token for token, t in self.hf.added_tokens_decoder.items() if t.special}
 
+    @property
+    def template_source(self) -> str:
+        """The text of the chat template. A tokenizer may have several, by name."""
+        templates = self.hf.chat_template or ""
+        return "".join(templates.values()) if isinstance(templates, dict) else templates
+
+    @property
+    def response_fields(self) -> dict[str, Any]:
+        """The parts of a reply that the checkpoint's `response_template` describes, by name."""
+        match getattr(self.hf, "response_template", None):
+            case {"fields": dict(fields)}:
+                return fields
+        return {}
+
     def _decode_in_python(self, ids: list[int], *, skip_special_tokens: bool) -> str:
         # The model's vocabulary may be larger than the tokenizer's. Skip the extra ids, as the Rust
         # backend does.

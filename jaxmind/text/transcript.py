@@ -2,6 +2,7 @@
 
 There are two texts: the *shown* one, which the caller gets, and the *full* one, which also has the
 special tokens that `decode` leaves out. A stop counts if it is in either.
+For parsing, the shown text also comes *marked*: with a character in place of each hidden tag.
 """
 
 import copy
@@ -11,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxmind.text.detokenizer import Detokenizer
+from jaxmind.text.replies.parser import ReplyParser, without_marks
 from jaxmind.text.stops import StopScanner
 
 
@@ -29,7 +31,12 @@ class Transcript:
         prompt: list[int],
         stops: Sequence[str],
         special_tokens: Mapping[int, str],
+        marks: Mapping[str, str] = {},
+        spared: ReplyParser | None = None,
     ) -> None:
+        """`marks` has the character for each tag. With `spared`, which follows the reply, stops
+        count only once its answer has begun."""
+        self._marks, self._spared = marks, spared
         self._detokenizer = Detokenizer(decode, prompt)
         self._stops, self._special_tokens = stops, special_tokens
         self._is_in_a_stop: dict[str, bool] = {}  # For each special token seen so far.
@@ -38,6 +45,7 @@ class Transcript:
         self.stop: str | None = None  # The stop string that has ended the text.
         self.overhang = ""  # Released text that comes after that of the `cleared` tokens.
         self._released: list[str] = []  # Waiting for `take`.
+        self.marked = ""  # The marked form of what `take` returned last.
         # One scanner serves for both texts until a hidden token makes them differ.
         self._shown = self._full = StopScanner(stops)
         self._held_runs: deque[_Run] = deque()  # Runs that may yet be part of a stop.
@@ -52,7 +60,7 @@ class Transcript:
     def push(self, tokens: list[int], *, armed: bool = True) -> None:
         """Only a stop that ends in an `armed` token counts."""
         if not self.has_stops:
-            self._released.append(self._detokenizer.push(tokens))
+            self._release_all(tokens)
             self.pushed += len(tokens)
             return
         for token in tokens:
@@ -73,10 +81,28 @@ class Transcript:
             self._released.append(self._detokenizer.flush())
             self._cleared = self.pushed
 
+    def spelling(self, token: int | None) -> str:
+        """The text of a special token, and "" for anything else."""
+        return "" if token is None else self._special_tokens.get(token, "")
+
     def take(self) -> str:
         """The text released since the last call."""
-        text, self._released = "".join(self._released), []
-        return text
+        self.marked, self._released = "".join(self._released), []
+        return without_marks(self.marked) if self._marks else self.marked
+
+    def _release_all(self, tokens: list[int]) -> None:
+        start = 0
+        for index, token in enumerate(tokens if self._marks else ()):
+            if mark := self._marks.get(self.spelling(token)):
+                if start < index:
+                    self._released.append(self._detokenizer.push(tokens[start:index]))
+                self._released.append(self._detokenizer.push([token]) or mark)
+                start = index + 1
+        if start < len(tokens):
+            self._released.append(self._detokenizer.push(tokens[start:]))
+
+    def _mark_of(self, run: _Run) -> str:
+        return "" if run.shown else self._marks.get(run.full, "")
 
     def _start_token(self, token: int, armed: bool) -> str:
         """The token's text if it is special, and otherwise "". If it may be part of a stop, any
@@ -97,6 +123,15 @@ class Transcript:
             self._full = copy.copy(self._shown)
         shown, full = self._shown, self._full
         self._held_runs.append(run)
+        if (reply := self._spared) and not reply.is_answering:
+            reply.push(run.shown + self._mark_of(run))
+            armed &= reply.is_answering
+            if reply.has_thought and not reply.is_answering:
+                shown.skip(run.shown)
+                if full is not shown:
+                    full.skip(run.full)
+                self._release(shown.safe, full.safe)
+                return
         shown.push(run.shown, armed=armed)
         if full is not shown:
             full.push(run.full, armed=armed)
@@ -123,7 +158,7 @@ class Transcript:
             if shown_room < len(run.shown) or full_room < len(run.full):
                 self.overhang = run.shown[:end]
                 return
-            self._held_runs.popleft()
+            self._released.append(self._mark_of(self._held_runs.popleft()))
             self._cleared, self.overhang = run.pushed, ""
             self._cleared_shown += len(run.shown)
             self._cleared_full += len(run.full)

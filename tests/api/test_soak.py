@@ -13,14 +13,17 @@ import numpy as np
 import pytest
 
 from jaxmind import LLM, SamplingParams
+from jaxmind.api.results import delta_of
 from jaxmind.engine.collector import Collector
 from jaxmind.request import EmbedSpan, Request
 from tests.support import tokenizers
 from tests.support.checkpoints import GEMMA3, QWEN3_MOE, SMALL, VOCAB
 
 REQUESTS = 90
+THINK = tokenizers.byte_level().encode("\n<think>", add_special_tokens=False)
 LETTERS = list("abcdefghijklmnopqrstuvwxyz")
 SCHEMA = {"type": "array", "items": {"type": "boolean"}, "maxItems": 3}
+TOOLS = [{"name": "f"}, {"name": "g"}]
 EMBEDS = np.random.default_rng(0).normal(size=(3, 48)).astype(np.float32)
 # Fields of SamplingParams, and of Request.
 FEATURES = {
@@ -36,6 +39,8 @@ FEATURES = {
     "samples": ({"n": 3}, {}),
     "regex": ({"response_format": {"type": "regex_schema", "regex_schema": "[a-z]{4,9}"}}, {}),
     "schema": ({"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, {}),
+    "tool calls": ({"tools": TOOLS, "tool_choice": "required", "tool_call_parser": "mistral"}, {}),
+    "thinking": ({"thinking_token_budget": 3, "spare_thinking": True}, {}),
     "processor": ({"processor_args": (4.0,)}, {}),
     "hidden states": ({"hidden_states": True}, {}),
     "logits": ({}, {"outputs": {"logits": 1}}),
@@ -58,6 +63,8 @@ def random_request(rng, index, sessions):
     for name in (list(FEATURES)[index % len(FEATURES)], *rng.sample(list(FEATURES), 2)):
         params, fields = params | FEATURES[name][0], fields | FEATURES[name][1]
     params["min_tokens"] = min(params.get("min_tokens", 0), params["max_tokens"])
+    if "thinking_token_budget" in params:
+        prompt += THINK
     if sessions and "input_embeds" not in fields and rng.random() < 0.5:
         tokens, fields["session_kv"] = sessions.pop()
         prompt = tokens + prompt[:2]
@@ -129,6 +136,16 @@ def run_alone(llm, trainer, state, versions):
     return updates
 
 
+def reply_parts(updates):
+    deltas = [*map(delta_of, updates)]
+    return (
+        "".join(delta.content for delta in deltas),
+        "".join(delta.reasoning or "" for delta in deltas),
+        [call for delta in deltas for call in delta.tool_calls],
+        deltas[-1].reasoning_unfinished,
+    )
+
+
 def assert_same(updates, alone):
     state, solo = updates[0].state, alone[0].state
     assert [bool(update.finish_reason) for update in updates].count(True) == 1
@@ -136,6 +153,7 @@ def assert_same(updates, alone):
     if state.finish_reason != "abort":
         assert (state.finish_reason, str(state.error)) == (solo.finish_reason, str(solo.error))
         assert "".join(u.text for u in updates) == "".join(u.text for u in alone)
+        assert reply_parts(updates) == reply_parts(alone)
     ours, theirs = (
         [top for u in each if u.logprobs for top in u.logprobs.alternatives(u.token_ids)]
         for each in (updates, alone)
@@ -171,7 +189,9 @@ def prompt_outputs(state):
 def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages, quantization):
     checkpoint = tiny(family[0], **family[1])
     folder = checkpoint.copy(tmp_path, eos_token_id=100)
-    tokenizers.byte_level().save_pretrained(folder)
+    tokenizer = tokenizers.byte_level()
+    tokenizer.chat_template += "{# [ARGS] #}"  # Mistral's later format, whose calls are short.
+    tokenizer.save_pretrained(folder)
     shared = SMALL | {"logits_processor": favour_the_first_token, "hidden_layers": [1]}
     shared |= {"quantization": quantization}
     busy = {"num_kvcache_blocks": pages, "decode_burst": 3, "tensor_parallel_size": tp}

@@ -193,7 +193,17 @@ def test_special_tokens_end_thinking_and_answers(
 ):
     ids = llm.tokenizer.encode(generated, add_special_tokens=False)
     output = SimpleNamespace(token_ids=ids, error=None, finish_reason="length")
+    output.reasoning_unfinished = False
     monkeypatch.setattr(llm, "generate", lambda *_, **__: [output])
     lm = ours(llm, think_end_token=think_end)
     assert lm.generate_until(requests(("a", {"until": until, "max_gen_toks": 20}))) == [answer]
     assert lm.truncated["answers"] == cut
+
+
+def test_a_thought_that_never_ends_is_counted_and_not_scored(llm):
+    bias = {llm.tokenizer.convert_tokens_to_ids("a"): 100}
+    asked = {"until": ["."], "max_gen_toks": 12, "logit_bias": bias}
+    lm = ours(llm, think_end_token="</think>")
+    both = requests(("<think>", asked), ("<think>", asked | {"thinking_token_budget": 2}))
+    assert lm.generate_until(both) == ["", "aa"]
+    assert lm.truncated["thoughts"] == 1

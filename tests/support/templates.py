@@ -36,6 +36,15 @@ INSTRUCTIONS = """
 {%- endif %}
 {%- endfor %}"""
 
+# As Hermes's and Qwen's, with tags that any tokenizer can spell.
+HERMES = """
+{%- if tools %}[tools]{{ tools | map(attribute="function") | map(attribute="name") | join(" ") }}
+{% endif %}
+{%- for m in messages %}[{{ m.role }}]{{ m.content }}
+{%- for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}
+{% endfor %}
+{%- if add_generation_prompt %}[assistant]{% if enable_thinking %}<think>{% endif %}{% endif %}"""
+
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
 
 

@@ -67,7 +67,7 @@ def test_the_peers_fields_are_applied(batch, shared_engine, monkeypatch, kind):
 def test_what_cannot_be_applied_fails_its_row(batch):
     faults = [
         ({"messages": HELLO, "tools": [WEATHER]}, "no place for tools"),
-        ({"messages": HELLO, "tools": [WEATHER], "tool_choice": "required"}, "tool_choice="),
+        ({"messages": HELLO, "tools": [WEATHER], "tool_choice": "any"}, "tool_choice="),
         ({"prompt": "a", "system": "b"}, "needs messages, or --chat; if it is only data, give"),
         ({"messages": [{"role": "system", "content": "a"}, *HELLO], "system": "b"}, "differ"),
         ({"messages": HELLO, "chat_template_kwargs": {"chat_template": True}}, "template's text"),
