@@ -8,7 +8,9 @@ from jaxmind.settings import names_where
 # These ask for arrays, which only a caller in Python can be given.
 ARRAY_FIELDS = names_where(SamplingParams, lambda each: each.returns_arrays)
 # The fields of SamplingParams that a row or an HTTP request may set.
-REQUEST_FIELDS = names_where(SamplingParams, lambda each: not each.returns_arrays)
+REQUEST_FIELDS = names_where(
+    SamplingParams, lambda each: not (each.returns_arrays or each.python_only)
+)
 # vLLM's name for each kind of grammar, and its type in a `response_format`.
 GRAMMARS = {"json": "json_schema", "regex": "regex_schema", "choice": "choice", "grammar": "lark"}
 GRAMMAR_FIELDS = ("structured_outputs", *(f"guided_{name}" for name in GRAMMARS))

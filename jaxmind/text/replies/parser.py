@@ -56,21 +56,22 @@ class ReplyParser:
         self._calls: list[dict[str, Any]] = []  # Those not taken yet.
         self._num_calls, self._stop_token = 0, ""
         self.has_thought = self.is_answering = self._is_thinking = False
-        self._steps = self._read(thought_tags, find_end_tag)
+        self._thought_tags, self._find_end_tag = thought_tags, find_end_tag
+        # Made on first use: until it ends, it keeps the parser alive in a cycle.
+        self._steps: Reading[None] | None = None
 
     def push(self, text: str, *, is_last: bool = False, stop_token: str = "") -> ReplyParts:
         """What this text makes certain. `stop_token` spells the token that has ended the reply."""
         self._reader.feed(text)
         self._reader.has_ended, self._stop_token = is_last, stop_token
+        self._steps = self._steps or self._read()
         next(self._steps, None)
         calls, self._calls = self._calls, []
         reasoning = self._reasoning.take() if self.has_thought else None
         return ReplyParts(self._content.take(), reasoning, calls, is_last and self._is_thinking)
 
-    def _read(
-        self, thought_tags: Mapping[str, str], find_end_tag: Callable[[], str | None]
-    ) -> Reading[None]:
-        reader, end_tag = self._reader, find_end_tag()
+    def _read(self) -> Reading[None]:
+        reader, thought_tags, end_tag = self._reader, self._thought_tags, self._find_end_tag()
         self.has_thought = end_tag is not None
         space = yield from reader.space()
         # A model may repeat the opening tag with which its prompt ends.
