@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, UInt16
 
 from pallas_kernels.jax_internals import canonical_layout, map_registers
+from pallas_kernels.target import current_target
 
 Ref = Any  # Pallas has no public type for the views that `.at` returns.
 
@@ -28,8 +29,7 @@ def options(**others: int) -> Any:
 
 def multiprocessors() -> int:
     """How many this machine's GPU has. Without one, a kernel is lowered for an H100 SXM."""
-    device = jax.local_devices()[0]
-    return int(device.core_count) if device.platform == "gpu" else 132
+    return current_target().multiprocessors
 
 
 def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from jaxmind.engine.weight_source import WeightSource
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.families import read_spec
 from jaxmind.runtime.devices import choose_placements, own_jax_settings
+from jaxmind.runtime.lowering_pool import LoweringPool, count_workers
 from jaxmind.runtime.memory import check_weights_fit, explain_exhaustion, foresee_workspace
 from jaxmind.runtime.runner import Runner
 from jaxmind.runtime.workspace import Workspace
@@ -38,15 +40,18 @@ def start_engine(
 
     knob = config.pool_sized_by
     remedy = config.with_aliases(f"free some, raise tensor_parallel_size, or adjust {knob}")
+    # Without a warm-up, workers would be up too late to help.
+    workers = LoweringPool(0 if config.enforce_eager else count_workers(placements[0]))
     # Importing transformers takes as long as loading a small model does, and so does measuring.
     with (
         explain_exhaustion("the model with its KV pool", remedy),
+        closing(workers),
         ThreadPoolExecutor(2) as background,
     ):
         loading = background.submit(weights.tokenizer, spec)
-        measuring = background.submit(foresee_workspace, declared, config)
+        measuring = background.submit(foresee_workspace, declared, config, workers)
         models = weights.models(spec, placements)
-        runners = [_start_runner(model, config, measuring.result()) for model in models]
+        runners = [_start_runner(model, config, measuring.result(), workers) for model in models]
         tokenizer = loading.result()
     if tokenizer and tokenizer.eos_id is not None:
         eos_ids.add(tokenizer.eos_id)
@@ -57,11 +62,13 @@ def start_engine(
     return inputs, EngineClient([EngineCore(runner, config) for runner in runners])
 
 
-def _start_runner(model: Decoder, config: EngineConfig, workspace: Workspace | None) -> Runner:
+def _start_runner(
+    model: Decoder, config: EngineConfig, workspace: Workspace | None, workers: LoweringPool
+) -> Runner:
     for reason, count in model.layers_without_kernels().items():
         logger.warning("Using slow XLA code in %d of the layers: %s", count, reason)
     with own_jax_settings(model.placement):
-        return Runner(model, config, workspace)
+        return Runner(model, config, workspace, workers)
 
 
 def _eos_ids(config: dict[str, Any]) -> Iterator[int]:

@@ -20,6 +20,7 @@ from jaxmind.runtime.devices import (
     own_jax_settings,
 )
 from jaxmind.runtime.length_limit import longest_context
+from jaxmind.runtime.lowering_pool import LoweringPool
 from jaxmind.runtime.workspace import Workspace, measure_workspace
 from jaxmind.scheduling.limits import Limits, capacity
 from jaxmind.validation import check_int
@@ -58,14 +59,16 @@ def explain_exhaustion(what: str, remedy: str) -> Iterator[None]:
         raise MemoryError(f"{what} does not fit in device memory: {remedy} ({cause})") from error
 
 
-def foresee_workspace(declared: Decoder, config: EngineConfig) -> Workspace | None:
+def foresee_workspace(
+    declared: Decoder, config: EngineConfig, workers: LoweringPool | None = None
+) -> Workspace | None:
     """For `count_blocks`, from a model that has no weights yet, so that it can be measured while
     they load. None where it may not be needed."""
     is_given = config.num_kvcache_blocks or config.kv_cache_memory_bytes
     if declared.placement.platform == "cpu" or is_given:
         return None
     with own_jax_settings(declared.placement):
-        return _measure(declared, config, longest_context(declared.spec, config))
+        return _measure(declared, config, longest_context(declared.spec, config), workers)
 
 
 def count_blocks(
@@ -169,12 +172,14 @@ def _device_budget(
     return _Budget(room, useful)
 
 
-def _measure(model: Decoder, config: EngineConfig, max_len: int) -> Workspace:
+def _measure(
+    model: Decoder, config: EngineConfig, max_len: int, workers: LoweringPool | None = None
+) -> Workspace:
     """With no more context than a pool could hold, since the sampler may copy the history."""
     whole = min(stats["bytes_limit"] for stats in _memory_stats(model))
     longest = _capacity(model, config, max(1, whole // _block_bytes(model, config)))
     # A power of two keeps the measured programs the same from run to run.
-    return measure_workspace(model, config, min(max_len, 1 << longest.bit_length()))
+    return measure_workspace(model, config, min(max_len, 1 << longest.bit_length()), workers)
 
 
 def _block_bytes(model: Decoder, config: EngineConfig) -> int:

@@ -125,6 +125,11 @@ class ProgramStore:
                     self._room = evict(path.parents[1])
 
 
+def imported_software() -> str | None:
+    """A digest of our source and the libraries, unless the files have changed since the import."""
+    return _software() if _all_is_as_imported() else None
+
+
 def _write(path: Path, stored: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as drafts:

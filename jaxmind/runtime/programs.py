@@ -3,9 +3,10 @@
 Weights are a flat list of arguments; the model is put together again only while tracing.
 """
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from itertools import product, starmap
 from typing import Any, Literal, NamedTuple
@@ -20,6 +21,8 @@ from jaxmind.models.decoder import Decoder
 from jaxmind.runtime import slot_state, steps
 from jaxmind.runtime.buckets import REPORT_ROWS, Buckets, Ladder
 from jaxmind.runtime.devices import own_jax_settings
+from jaxmind.runtime.host import usable_cores
+from jaxmind.runtime.lowering_pool import LoweringPool
 from jaxmind.runtime.platforms import platform_defaults
 from jaxmind.runtime.program_store import ProgramStore
 from jaxmind.runtime.shared_tiles import PackedPrefixes, packed_shapes
@@ -89,7 +92,8 @@ class Programs:
 
     def __getitem__(self, key: Key) -> Compiled:
         if key not in self.compiled:
-            self.compiled[key] = self._store.load(self._name(key)) or self._compilation(key)()
+            stored = self._store.load(self._name(key))
+            self.compiled[key] = stored or self._compilation(key, self.lower(key))()
         return self.compiled[key]
 
     def write_key(self, table: str) -> Key:
@@ -137,10 +141,12 @@ class Programs:
             *(Key("gather_scored", size) for size in sorted(steps)),
         ]
 
-    def compile_all(self, keys: list[Key], *, quiet: bool = False) -> None:
+    def compile_all(
+        self, keys: list[Key], workers: LoweringPool | None = None, *, quiet: bool = False
+    ) -> None:
         if not (keys := [key for key in keys if key not in self.compiled]):
             return
-        threads, jobs = ThreadPoolExecutor(os.cpu_count()), {}
+        threads, jobs = ThreadPoolExecutor(usable_cores()), {}
         try:
             stored = zip(keys, threads.map(self._store.load, map(self._name, keys)), strict=True)
             self.compiled.update({key: program for key, program in stored if program})
@@ -149,12 +155,34 @@ class Programs:
             bar = tqdm(None, "Compiling", len(missing), unit="program", leave=False, disable=quiet)
             with bar:
                 # Lowering holds the GIL and compiling does not, so the next lowers meanwhile.
-                for key in missing:
-                    jobs[key] = threads.submit(self._compilation(key))
+                for key, lowered in self.lower_all(missing, workers or LoweringPool(0)):
+                    jobs[key] = threads.submit(self._compilation(key, lowered))
                     jobs[key].add_done_callback(lambda _: bar.update())
                 self.compiled.update({key: job.result() for key, job in jobs.items()})
         finally:
             threads.shutdown(cancel_futures=True)
+
+    def lower_all(self, keys: list[Key], workers: LoweringPool) -> Iterator[tuple[Key, Lowered]]:
+        """In the order in which they are ready."""
+        here = [key for key in keys if self._runs_processor(key)]
+        anywhere = [key for key in keys if key not in here]
+        lower = self._for_workers().lower
+        for key, program in workers.lower(lower, anywhere, self._placement, only_here=here):
+            lowered = None
+            if program:
+                try:
+                    with own_jax_settings(self._placement):
+                        lowered = program.adopt(self._signature(key)[1])
+                except Exception as error:  # Whatever is wrong with it, lowering is the remedy.
+                    workers.warn(error)
+            yield key, lowered or self.lower(key)
+
+    def _for_workers(self) -> "Programs":
+        """A copy that only lowers, without what is tied to this process."""
+        bare = copy(self)
+        del bare.compiled, bare._store
+        bare._config, bare._processor = replace(self._config, logits_processor=None), None
+        return bare
 
     def _name(self, key: Key) -> str:
         burst = key.kind == "decode" and self._limits.burst(key.size)
@@ -164,11 +192,11 @@ class Programs:
     def _runs_processor(self, key: Key) -> bool:
         return self._processor is not None and key.kind in ("sample", "decode")
 
-    def _compilation(self, key: Key) -> Callable[[], Compiled]:
-        """Lowers at once. Any thread may do the rest."""
+    def _compilation(self, key: Key, lowered: Lowered) -> Callable[[], Compiled]:
+        """Reads this thread's settings at once. Any thread may do the rest."""
         # Only tracing tells what a user's function does, so `load` cannot have found it by name.
         finish = self._store.load_or_compile if self._runs_processor(key) else self._store.compile
-        return partial(finish, self._name(key), self.lower(key), self._options(key))
+        return partial(finish, self._name(key), lowered, self._options(key))
 
     def lower(self, key: Key, platform: str | None = None) -> Lowered:
         with own_jax_settings(self._placement):

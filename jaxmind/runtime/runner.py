@@ -14,6 +14,7 @@ from jaxmind.request import EmbedSpan
 from jaxmind.runtime.devices import allow_host_transfers, own_jax_settings
 from jaxmind.runtime.engine_limits import engine_limits
 from jaxmind.runtime.length_limit import length_limit
+from jaxmind.runtime.lowering_pool import LoweringPool
 from jaxmind.runtime.memory import count_blocks
 from jaxmind.runtime.platforms import platform_defaults
 from jaxmind.runtime.programs import Key, Programs, top_width
@@ -76,7 +77,13 @@ class Runner:
     """The thread that calls `execute`, `sample` and `read` must allow transfers to and from the
     host."""
 
-    def __init__(self, model: Decoder, config: EngineConfig, workspace: Workspace | None) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        config: EngineConfig,
+        workspace: Workspace | None,
+        workers: LoweringPool,
+    ) -> None:
         self.model, self.placement = model, model.placement
         limit = length_limit(model.spec, config)
         num_blocks = count_blocks(model, config, limit.tokens, workspace)
@@ -96,7 +103,7 @@ class Runner:
         defaults = platform_defaults(self.placement.platform)
         self._warms_up = defaults.warms_up and not config.enforce_eager
         if self._warms_up:
-            self.warm_up()
+            self.warm_up(workers)
         else:
             self.reset()
 
@@ -159,10 +166,10 @@ class Runner:
         _delete([self.caches, self.state, self._weights, self._no_masks])
 
     @allow_host_transfers()
-    def warm_up(self) -> None:
+    def warm_up(self, workers: LoweringPool | None = None) -> None:
         """Compile while the pool's memory is free for tuning, then run each bucket on padding."""
         keys = self.programs.ordinary()
-        self.programs.compile_all(keys)
+        self.programs.compile_all(keys, workers)
         self.reset()
         for key in sorted(keys, key=lambda key: key.kind == "sample"):  # After a forward pass.
             rows = self._padding(min(key.size, self.limits.slots))

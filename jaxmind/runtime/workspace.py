@@ -15,6 +15,7 @@ from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import shard_bytes
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime.engine_limits import engine_limits
+from jaxmind.runtime.lowering_pool import LoweringPool
 from jaxmind.runtime.programs import Key, Programs
 
 _LAYERS_OF_A_KIND = 2  # The second has its input as a temporary, like all that follow.
@@ -39,7 +40,9 @@ class Workspace(NamedTuple):
         return self.fixed_bytes + context * self.bytes_per_position
 
 
-def measure_workspace(model: Decoder, config: EngineConfig, max_len: int) -> Workspace:
+def measure_workspace(
+    model: Decoder, config: EngineConfig, max_len: int, workers: LoweringPool | None = None
+) -> Workspace:
     """For each device, at any context up to `max_len`. The program store spares later starts the
     compiling."""
     programs = _programs_of(cut_short(model), config, max_len)
@@ -49,7 +52,7 @@ def measure_workspace(model: Decoder, config: EngineConfig, max_len: int) -> Wor
         programs.step_key("forward", buckets.tokens.sizes[-1], shares=False),
         Key("score", buckets.score_rows.sizes[-1]),
     ]
-    programs.compile_all(keys, quiet=True)
+    programs.compile_all(keys, workers, quiet=True)
     needs: list[Any] = [programs[key].memory_analysis() for key in keys]
 
     # Programs run one after another. Tuning a matmul, when one compiles late, copies its weight.

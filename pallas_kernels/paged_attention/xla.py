@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int32
 from pallas_kernels.paged_attention.cache import Cache, read_cache
 from pallas_kernels.paged_attention.shared import NO_PART, SharedTiles
 from pallas_kernels.paged_attention.tiles import NO_SCORE, Tiles
+from pallas_kernels.target import current_target
 
 # Each iteration costs a GPU a round trip to the host, while a CPU wants its data in cache.
 _CPU_GROUP, _GPU_GROUP = 4, 256
@@ -55,7 +56,7 @@ class _Partial(NamedTuple):
 
 def _for_each_group(table: Int32[Array, "tiles 7"], body: Callable[..., Any], carry: Any) -> Any:
     """`body` takes some rows of the table, their indexes, and the carry."""
-    group = min(len(table), _CPU_GROUP if jax.default_backend() == "cpu" else _GPU_GROUP)
+    group = min(len(table), _CPU_GROUP if current_target().platform == "cpu" else _GPU_GROUP)
 
     def step(number: Array, carry: Any) -> Any:
         index = jnp.minimum(number * group, len(table) - group) + jnp.arange(group)

@@ -27,7 +27,7 @@ def measured(monkeypatch):
     """The contexts at which the workspace has been measured."""
     contexts = []
 
-    def measure(_model, _config, max_len):
+    def measure(_model, _config, max_len, _workers):
         contexts.append(max_len)
         return WORKSPACE
 

@@ -74,9 +74,9 @@ def test_a_start_measures_again_only_if_the_weights_are_not_as_declared(
 ):
     measured, stats = [], {"bytes_limit": 2**30, "bytes_in_use": 0}
 
-    def measure(model, config, max_len):
+    def measure(model, config, max_len, workers):
         measured.append(model)
-        return measure_workspace(model, config, max_len)
+        return measure_workspace(model, config, max_len, workers)
 
     monkeypatch.setattr(Placement, "platform", "tpu")
     monkeypatch.setattr(type(jax.devices()[0]), "memory_stats", lambda _: stats)
