@@ -31,13 +31,14 @@ logger = logging.getLogger(__name__)
 Key = TypeVar("Key")
 
 _MOST_WORKERS = 8  # More would only wait for the compiler, which needs the other cores.
-_WORKER_BYTES = 2**31  # Over twice what one takes, to leave room for loading and compiling.
+_WORKER_BYTES = 2**31  # Several times what one takes, to leave room for loading and compiling.
 _FEWEST_PROGRAMS = 3  # Fewer are lowered before a worker has imported JAX.
 _MODULE = "jaxmind.runtime.lowering_worker"
 
 
 def count_workers(placement: Placement) -> int:
-    # A CPU compiles on first use, and Triton needs the GPU in order to lower.
+    # A CPU compiles on first use. Triton needs the GPU in order to lower, while Mosaic GPU assumes
+    # Hopper where it sees none.
     if placement.platform != "gpu" or placement.backend == "portable":
         return 0
     count = min(_MOST_WORKERS, usable_cores() // 2, spare_bytes() // _WORKER_BYTES)
@@ -118,6 +119,8 @@ class LoweringPool:
         except Exception as error:  # Pickling raises many kinds.
             logger.info("Lowering in this process alone: %s", error)
             return ()
+        if self._unstarted:
+            logger.info("Starting %d processes to lower programs", self._unstarted)
         try:
             while self._unstarted:
                 self._unstarted -= 1

@@ -1,9 +1,12 @@
+import os
+
 import pytest
 
 from jaxmind import LLM, SamplingParams
+from jaxmind.runtime.lowering_pool import count_workers
 from tests.support.checkpoints import GPU_SHAPE, random_prompts
 from tests.support.compiles import assert_pool_stays_in_place, compilations
-from tests.support.lowering import watch_lowering
+from tests.support.lowering import program_text, watch_lowering
 
 pytestmark = pytest.mark.gpu
 
@@ -25,13 +28,15 @@ def test_workers_lower_the_programs_that_the_engine_would(tiny, empty_store, mon
         assert "lowering worker" not in caplog.text
         assert set(seen.by_workers) == set(programs.ordinary())
         assert [process.poll() is None for process in seen.processes] == [False]
-        for key, lowered in seen.by_workers.items():
-            is_same = lowered.as_text() == programs.lower(key).as_text()
-            assert is_same, key
         with compilations() as compiled:
             cold = [output.token_ids for output in llm.generate(prompts, params)]
         assert not compiled
         assert_pool_stays_in_place(llm)
+        for key, lowered in seen.by_workers.items():
+            is_same = program_text(lowered) == program_text(programs.lower(key))
+            assert is_same, key
+        if len(os.sched_getaffinity(0)) >= 8:
+            assert count_workers(programs._placement) > 1
     with LLM(folder, **SETTINGS) as llm:
         assert [output.token_ids for output in llm.generate(prompts, params)] == cold
     assert len(seen.processes) == 1  # The second start found all its programs.

@@ -25,7 +25,7 @@ from jaxmind.runtime.programs import Key, Programs
 from pallas_kernels import target
 from tests.support.checkpoints import GEMMA3, PHI3, QWEN2_MOE, SHAPE, SMALL, random_prompts
 from tests.support.compiles import assert_pool_stays_in_place, compilations
-from tests.support.lowering import watch_lowering
+from tests.support.lowering import program_text, watch_lowering
 
 ROOT, GIB = Path(__file__).parents[2], 2**30
 CHEAP = [Key("admit"), Key("copy_page"), Key("install_constraints")]
@@ -276,8 +276,8 @@ def test_a_worker_lowers_the_same_kernels_for_the_engines_gpu(seen, monkeypatch,
     keys = [Key("decode", 16, shares=True), Key("forward", 16), Key("copy_page")]
     jax.clear_caches()  # Traces for other targets, before and after.
     lowered = lower_all(programs, keys)
-    texts = {key: programs.lower(key, "cuda").as_text() for key in keys}
+    texts = {key: program_text(programs.lower(key, "cuda")) for key in keys}
     jax.clear_caches()
     assert not seen.here
-    assert "mosaic_gpu" in texts[keys[0]]
-    assert [key for key in keys if lowered[key].as_text() != texts[key]] == []
+    assert "gpu.launch" in texts[keys[0]]
+    assert [key for key in keys if program_text(lowered[key]) != texts[key]] == []

@@ -1,10 +1,33 @@
 """Watches which process lowers an engine's programs."""
 
+import re
 from multiprocessing.connection import wait
 from types import SimpleNamespace
 
+from jax._src.interpreters import mlir
+from jaxlib.mlir import ir
+
 from jaxmind.runtime.lowering_pool import LoweringPool
 from jaxmind.runtime.programs import Programs
+
+_KERNEL = re.compile(r'kernel_hash = "(?:[^"\\]|\\.)*", module = ("(?:[^"\\]|\\.)*")')
+_DUMP_NAME = re.compile(r'mosaic_gpu.dump_basename = "\w*"')
+
+
+def program_text(lowered):
+    """With its Mosaic GPU kernels written out, less the serial number that a process gives each
+    to name its dumps. That number is also in the kernel's hash."""
+
+    def written_out(match):
+        from jax.experimental.mosaic.gpu import dialect
+
+        with mlir.make_ir_context() as context:
+            context.allow_unregistered_dialects = True
+            dialect.register_dialect(context)
+            payload = ir.StringAttr(ir.Attribute.parse(match[1])).value_bytes
+            return _DUMP_NAME.sub("", str(ir.Module.parse(payload)))
+
+    return _KERNEL.sub(written_out, lowered.as_text())
 
 
 def watch_lowering(monkeypatch, *, patient):
