@@ -13,7 +13,7 @@ _OPENING = 64  # Characters or tokens.
 def longest_first(pairs: Sequence[tuple[Any, SamplingParams]]) -> list[int]:
     """Indexes, by falling `max_tokens`: a long answer that starts last would run on alone.
 
-    Prompts that begin alike keep their order and go together, so no prefix hit is lost.
+    Prompts that begin alike keep their order and get no further apart, so no prefix hit is lost.
     """
     limits = [params.max_tokens or math.inf for _, params in pairs]
     prompts = [prompt for prompt, _ in pairs]

@@ -36,6 +36,8 @@ def convert(
     force: bool = False,
 ) -> None:
     """`quantize` names a weight format for the matmuls of the decoder layers."""
+    if config.quantization:
+        raise ValueError("quantization applies when a model loads: give convert quantize instead")
     quantization_config = own_config(quantize, group_size) if quantize else None
     new_format = read_format(quantization_config)
     target = Path(os.path.realpath(Path(out).expanduser()))

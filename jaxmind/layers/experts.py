@@ -64,7 +64,7 @@ class Experts(MLP):
     def __init__(self, spec: ExpertsSpec, context: BuildContext) -> None:
         placement, hidden, count = context.placement, context.hidden, spec.count
         self.spec, self.placement = spec, placement
-        multiple = context.weight_format.input_multiple(spec.width)
+        multiple = context.weight_format.input_multiple(spec.width, for_experts=True)
         self.width = width = padded_expert_width(placement, spec.width, multiple)
         self.router = Linear(placement, experts=count, hidden=hidden)
         gate_up = MatrixSpec.of(placement, mlp=count * 2 * width, hidden=hidden)

@@ -6,6 +6,7 @@ Each call gets fresh arrays, because JAX on a CPU may alias the ones that it is 
 """
 
 import struct
+from itertools import chain
 from typing import NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmind.sampling.constraints import Constraints, count_tokens
 from jaxmind.sampling.settings import GREEDY, Settings
-from jaxmind.scheduling.step import Admission
+from jaxmind.scheduling.step import Admission, PageRun
 
 _IS_FLOAT = [isinstance(value, float) for value in GREEDY]
 # An admission's row: its slot, its length and its RoPE scale, and then its settings.
@@ -67,9 +68,13 @@ def token_entries(admissions: list[Admission]) -> np.ndarray:
     return np.concatenate(entries)
 
 
-def page_entries(new_pages: list[tuple[int, int, int, int]], max_pages: int) -> np.ndarray:
-    slot, group, index, page = np.array(new_pages, np.int32).T
-    return np.column_stack([slot, group * max_pages + index, page])
+def page_entries(runs: list[PageRun], max_pages: int) -> np.ndarray:
+    sizes = np.array([len(run.pages) for run in runs])
+    slot, group, first_index = np.array([run[:3] for run in runs]).T
+    first_column = group * max_pages + first_index - (np.cumsum(sizes) - sizes)
+    column = np.repeat(first_column, sizes) + np.arange(sizes.sum())
+    page = np.fromiter(chain.from_iterable(run.pages for run in runs), np.int32)
+    return np.column_stack([np.repeat(slot, sizes), column, page])
 
 
 def admit(state: SlotState, packed: Int32[Array, "slots width"]) -> SlotState:

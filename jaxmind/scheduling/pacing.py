@@ -7,17 +7,22 @@ from jaxmind.scheduling.slot_table import SlotTable
 
 # Once more than this share of both the slots and the pool is unused, filling them comes first.
 _MOST_UNUSED = 1 / 8
+_LONGEST_RIDE = 64  # Steps.
 
 
-def rides_along(limits: Limits, running: SlotTable, available_pages: int) -> bool:
+def rides_along(limits: Limits, running: SlotTable, num_waiting: int, free_pages: int) -> bool:
     """Whether prompts should take only what decoding leaves of `limits.ridge`, where they cost
     next to nothing. The wait is harmless if the engine is full, with more requests behind."""
+    lacks_slots = running.num_free < min(num_waiting, limits.slots * _MOST_UNUSED)
+    lacks_pages = num_waiting > 0 and free_pages < limits.pages * _MOST_UNUSED
+    if not (0 < limits.ridge < limits.tokens and (lacks_slots or lacks_pages)):
+        return False
     slots = running.oldest_first
-    num_decoding = int((running.length(slots) - running.num_reserved[slots] <= 1).sum())
-    is_full = min(available_pages / limits.pages, running.num_free / limits.slots) < _MOST_UNUSED
+    backlog = running.length(slots) - running.num_reserved[slots]
+    num_decoding = int((backlog <= 1).sum())
     # Few rows would leave the GPU idle during attention, and many leave too little to be of use.
     has_use = limits.ridge / 8 <= num_decoding <= limits.ridge * 3 / 4
-    return is_full and has_use and 0 < limits.ridge < limits.tokens
+    return has_use and backlog[backlog > 1].sum() <= _LONGEST_RIDE * (limits.ridge - num_decoding)
 
 
 class Pacer:

@@ -6,7 +6,7 @@ name page 0.
 """
 
 from collections.abc import Hashable, Iterable
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from jaxmind.scheduling.block_pool import BlockPool
 from jaxmind.scheduling.limits import Limits
 from jaxmind.scheduling.sequence import Sequence
 from jaxmind.scheduling.slot_table import Slots, SlotTable
-from jaxmind.scheduling.step import PageCopy
+from jaxmind.scheduling.step import PageCopy, PageRun
 
 
 class PrefixHit(NamedTuple):
@@ -30,10 +30,10 @@ class PageTables:
     def __init__(self, limits: Limits, running: SlotTable) -> None:
         self.limits, self.pool, self._running = limits, BlockPool(limits.pages), running
         self._groups = range(len(limits.windows))
-        self._new_pages: list[tuple[int, int, int, int]] = []
+        self._new_pages: list[PageRun] = []
 
-    def take_new_pages(self) -> list[tuple[int, int, int, int]]:
-        """The entries that the device's tables still lack: slot, group, page index and page."""
+    def take_new_pages(self) -> list[PageRun]:
+        """The entries that the device's tables still lack."""
         entries, self._new_pages = self._new_pages, []
         return entries
 
@@ -84,7 +84,7 @@ class PageTables:
         """The available pages that `seq` needs to get from `hit` through its known tokens."""
         limits, needed = self.limits, self.limits.pages_for(len(seq.tokens))
         shared = self._whole_pages(hit)
-        revived = sum(page in self.pool.cached for row in shared for page in row)
+        revived = sum(len(self.pool.cached.keys() & row) for row in shared)
         fresh = limits.pages_to_compute(needed - len(shared[0]))
         # Revived pages come back as they leave the window, so never more than with no hit.
         return min(revived + fresh, limits.pages_to_compute(needed))
@@ -111,7 +111,9 @@ class PageTables:
         running.num_evicted_pages[slot] = self.limits.first_visible(hit.length)
         self.pool.share(_held(seq))
         for group, row in enumerate(seq.page_table):
-            self._new_pages += [(slot, group, index, page) for index, page in enumerate(row)]
+            first = int(running.num_evicted_pages[slot]) if self.limits.windows[group] else 0
+            if pages := row[first:]:
+                self._new_pages.append(PageRun(slot, group, first, pages))
         copies = self._copy(seq, [row[whole] for row in hit.page_table]) if rest else []
         if not self.limits.window:  # No page will come back, so there is no gain in waiting.
             self.grow(seq, self.missing(seq, len(seq.tokens)))
@@ -140,7 +142,7 @@ class PageTables:
         """`pages` go by position, then by group."""
         for group, row in enumerate(seq.page_table):
             own = pages[group :: len(self._groups)]
-            self._new_pages += [(seq.slot, group, *entry) for entry in enumerate(own, len(row))]
+            self._new_pages.append(PageRun(seq.slot, group, len(row), own))
             row += own
         self._running.num_pages[seq.slot] = len(seq.page_table[0])
 
@@ -270,4 +272,4 @@ class PageTables:
 
 def _held(seq: Sequence) -> list[int]:
     """In order of position, so that eviction shortens all groups alike."""
-    return [page for pages in zip(*seq.page_table, strict=True) for page in pages if page]
+    return list(filter(None, chain.from_iterable(zip(*seq.page_table, strict=True))))

@@ -130,7 +130,7 @@ class Scheduler:
 
     def _budget(self) -> int:
         if self._pacer is None:
-            rides = self.waiting and rides_along(self.limits, self.running, self.pool.available)
+            rides = rides_along(self.limits, self.running, len(self.waiting), self.pool.available)
             return self.limits.ridge if rides else self.limits.tokens
         running, slots = self.running, self.running.oldest_first
         next_up = list(islice(self.waiting, running.num_free))

@@ -20,6 +20,15 @@ if TYPE_CHECKING:
 PageCopy = tuple[int, int]  # From, to.
 
 
+class PageRun(NamedTuple):
+    """Consecutive entries of a page table."""
+
+    slot: int
+    group: int
+    first_index: int
+    pages: list[int]
+
+
 class Admission(NamedTuple):
     """All that the device has to know about a sequence that takes a slot."""
 
@@ -68,7 +77,7 @@ class SchedulerOutput(NamedTuple):
     num_logprobs: int | None  # The most alternatives that a row wants; None if none wants logprobs.
 
     admissions: list[Admission]
-    new_pages: list[tuple[int, int, int, int]]  # Slot, cache group, page index, page.
+    new_pages: list[PageRun]
     copies_before: list[PageCopy]  # In order.
     copies_after: list[PageCopy]
     input_embeds: list[EmbedSpan]  # Placed among the step's tokens.

@@ -6,7 +6,7 @@ from jaxmind.request import EmbedSpan, clip_spans
 from jaxmind.scheduling.sequence import Sequence
 from jaxmind.scheduling.sharing import SharingPlanner
 from jaxmind.scheduling.slot_table import NO_LOGPROBS, SlotTable
-from jaxmind.scheduling.step import Admission, OutputRange, PageCopy, SchedulerOutput
+from jaxmind.scheduling.step import Admission, OutputRange, PageCopy, PageRun, SchedulerOutput
 
 
 class StepBuilder:
@@ -48,7 +48,7 @@ class StepBuilder:
     def build(
         self,
         burst_samples: np.ndarray | None,
-        new_pages: list[tuple[int, int, int, int]],
+        new_pages: list[PageRun],
         planner: SharingPlanner | None,
     ) -> SchedulerOutput:
         running, slots, num_tokens = self._running, self.slots, self._num_tokens

@@ -15,6 +15,7 @@ from jaxmind.checkpoint.finding import find_model
 from jaxmind.config import EngineConfig
 from jaxmind.jobs.batch.fingerprint import describe_settings
 from jaxmind.jobs.convert import convert
+from jaxmind.layers.formats import own_config, read_format
 from jaxmind.layers.formats.fp8 import rounding
 from jaxmind.layers.sharding import Unplaced
 from jaxmind.models.families import read_spec
@@ -179,7 +180,18 @@ def test_random_weights_through_lmdeploys_api(tiny):
         assert count_fp8(jax.tree.leaves(runner(engine).model)) == 16
 
 
+def test_experts_are_padded_only_for_block_scales():
+    def multiples(scheme):
+        weight_format = read_format(scheme)
+        return [weight_format.input_multiple(768, for_experts=each) for each in (True, False)]
+
+    assert multiples(own_config("fp8", None)) == [1, 128]
+    assert multiples({"quant_method": "fp8", "weight_block_size": [128, 128]}) == [128, 128]
+
+
 def test_refusals(base, tmp_path):
+    with pytest.raises(ValueError, match="give convert quantize instead"):
+        convert(base.folder, tmp_path / "never", EngineConfig(quantization="fp8"))
     with pytest.raises(ValueError, match="quantization='int8' is invalid"):
         LLM(base.folder, quantization="int8")
     with pytest.raises(ValueError, match=r"needs dense weights, and the checkpoint is int4 \(awq"):

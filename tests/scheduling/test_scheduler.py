@@ -122,9 +122,9 @@ def test_a_stop_token_cuts_a_burst_and_the_next_step_is_surplus():
 def test_a_step_is_plain_data_and_names_each_page_once():
     scheduler, (seq, _) = start(range(15), range(100, 120))
     step = pickle.loads(pickle.dumps(scheduler.schedule()))
-    assert step.new_pages == [(0, 0, 0, 1), (1, 0, 0, 2), (1, 0, 1, 3)]
+    assert step.new_pages == [(0, 0, 0, [1]), (1, 0, 0, [2, 3])]
     assert scheduler.schedule().new_pages == []
-    assert scheduler.schedule().new_pages == [(seq.slot, 0, 1, 4)]
+    assert scheduler.schedule().new_pages == [(seq.slot, 0, 1, [4])]
 
 
 def test_python_looks_at_no_row_that_decodes_within_its_page(monkeypatch):
@@ -166,13 +166,14 @@ def test_pages_come_a_block_at_a_time_only_while_they_are_plentiful():
 
 
 def test_a_full_engine_lets_prompts_ride_along_with_decoding():
-    def chunks(slots, waiting):
+    def chunks(slots, waiting, length=30):
         scheduler, _ = start(*([i] for i in range(8)), slots=slots, pages=99, output=9, ridge=16)
         advance(scheduler)
         for i in range(waiting):
-            scheduler.add(sequence(range(100 * i, 100 * i + 30), 5))
+            scheduler.add(sequence(range(100 * i, 100 * i + length), 5))
         return [advance(scheduler)[8][1] for _ in range(2)]
 
     assert chunks(slots=9, waiting=2) == [8, 8]
-    assert chunks(slots=9, waiting=1) == [8, 22]  # Nothing is left to wait for its slot.
+    assert chunks(slots=9, waiting=1) == [30, 1]  # There is a slot for everyone.
+    assert chunks(slots=9, waiting=2, length=600) == [8, 56]  # It would take too many steps.
     assert chunks(slots=16, waiting=2) == [30, 1]

@@ -171,8 +171,8 @@ class Engine(RuleBasedStateMachine):
             self.slots[slot] = SimpleNamespace(
                 seq=seq, length=num_computed, history=list(tokens), scale=rope_scale, pages={}
             )
-        for slot, group, index, page in step.new_pages:
-            self.slots[slot].pages[group, index] = page
+        for slot, group, first, pages in step.new_pages:
+            self.slots[slot].pages |= {(group, i): page for i, page in enumerate(pages, first)}
         self.copy(step.copies_before)
         # As on the device, each pass writes for all of its rows before any of them reads.
         passes, ends, running = {}, [], self.scheduler.running

@@ -48,7 +48,7 @@ class Int8Format(QuantizedFormat):
     def from_tree(self, tree):
         return Int8Matrix(**tree)
 
-    def input_multiple(self, inputs):
+    def input_multiple(self, inputs, *, for_experts=False):
         return 1
 
     def bytes_per_weight(self, itemsize):

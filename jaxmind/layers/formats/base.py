@@ -174,7 +174,7 @@ class WeightFormat(ABC):
         """The inverse of `HostWeight.to_tree`."""
 
     @abstractmethod
-    def input_multiple(self, inputs: int) -> int:
+    def input_multiple(self, inputs: int, *, for_experts: bool = False) -> int:
         """Each device's share of a matrix's `inputs` should be a multiple of this."""
 
     @abstractmethod

@@ -151,7 +151,7 @@ class DenseFormat(WeightFormat):
     def from_tree(self, tree: Any) -> DenseArray:
         return DenseArray(tree)
 
-    def input_multiple(self, inputs: int) -> int:
+    def input_multiple(self, inputs: int, *, for_experts: bool = False) -> int:
         return 1
 
     def bytes_per_weight(self, itemsize: int) -> float:

@@ -73,8 +73,9 @@ class Fp8Format(OnlineFormat):
     def from_tree(self, tree: Any) -> Fp8Matrix:
         return Fp8Matrix.in_blocks(**tree)
 
-    def input_multiple(self, inputs: int) -> int:
-        return BLOCK
+    def input_multiple(self, inputs: int, *, for_experts: bool = False) -> int:
+        """Unless scales come in blocks, only the linear layers' kernel needs whole ones."""
+        return 1 if for_experts and "block" not in self.config.strategies else BLOCK
 
     def bytes_per_weight(self, itemsize: int) -> float:
         """One scale in a row of thousands is not counted."""

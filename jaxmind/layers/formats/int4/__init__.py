@@ -82,7 +82,7 @@ class Int4Format(QuantizedFormat):
     def from_tree(self, tree: Any) -> Int4Matrix:
         return Int4Matrix(**tree)
 
-    def input_multiple(self, inputs: int) -> int:
+    def input_multiple(self, inputs: int, *, for_experts: bool = False) -> int:
         return stored_group_size(inputs)
 
     def bytes_per_weight(self, itemsize: int) -> float:
