@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 # Plain text output cannot show these, so they need --json.
 _JSON_ONLY_FIELDS = ("logprobs", "prompt_logprobs", "logprobs_mode")
-_CHAT_FIELDS = {k: v for k, v in SAMPLING_FIELDS.items() if k not in (*_JSON_ONLY_FIELDS, "n")}
+# These commands offer no tools.
+_FIELDS = {name: each for name, each in SAMPLING_FIELDS.items() if name != "tool_call_parser"}
+_CHAT_FIELDS = {k: v for k, v in _FIELDS.items() if k not in (*_JSON_ONLY_FIELDS, "n")}
 
 
 @click.command()
@@ -28,7 +30,7 @@ _CHAT_FIELDS = {k: v for k, v in SAMPLING_FIELDS.items() if k not in (*_JSON_ONL
 )
 @click.option("--chat", "as_chat", is_flag=True, help="Wrap the prompt in the chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print the whole output as JSON at the end.")
-@flags(SAMPLING_FIELDS, ENGINE_FIELDS)
+@flags(_FIELDS, ENGINE_FIELDS)
 def generate(model: str, prompt: str, as_chat: bool, as_json: bool, **given: Any) -> None:
     """Stream the continuation of one prompt."""
     settings, sampling = resolve(**given)

@@ -96,6 +96,8 @@ class Transcript:
             if mark := self._marks.get(self.spelling(token)):
                 if start < index:
                     self._released.append(self._detokenizer.push(tokens[start:index]))
+                # A budget may cut a character short. It belongs before the tag.
+                self._released.append(self._detokenizer.flush())
                 self._released.append(self._detokenizer.push([token]) or mark)
                 start = index + 1
         if start < len(tokens):
@@ -105,13 +107,13 @@ class Transcript:
         return "" if run.shown else self._marks.get(run.full, "")
 
     def _start_token(self, token: int, armed: bool) -> str:
-        """The token's text if it is special, and otherwise "". If it may be part of a stop, any
-        unfinished character before it is flushed first, so that the stop does not swallow it."""
+        """The token's text if it is special, and otherwise "". If it is a tag, or may be part
+        of a stop, any unfinished character before it is flushed first, to stay on its own side."""
         if not (special_text := self._special_tokens.get(token, "")):
             return ""
         if special_text not in self._is_in_a_stop:
             self._is_in_a_stop[special_text] = any(special_text in stop for stop in self._stops)
-        if self._is_in_a_stop[special_text]:
+        if self._is_in_a_stop[special_text] or special_text in self._marks:
             broken = self._detokenizer.flush()
             self._scan(_Run(self.pushed, broken, broken), armed)
         return special_text

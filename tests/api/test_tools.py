@@ -106,6 +106,14 @@ def test_a_budget_closes_the_thought_and_changes_nothing_else(llm):
         assert unthinking.token_ids == run(llm, prompt, **fields).token_ids
 
 
+@pytest.mark.parametrize("stop", [None, "zz"])
+def test_a_character_that_the_budget_cuts_stays_out_of_the_answer(mistral, stop):
+    [first_byte, *_] = mistral.tokenizer.encode("🦜", add_special_tokens=False)
+    fields = {"logit_bias": {first_byte: 100}, "thinking_token_budget": 1, "stop": stop}
+    output = run(mistral, "[THINK]", response_format=saying("7"), **fields)
+    assert (output.reasoning, output.content) == ("\ufffd", "7")
+
+
 def test_stops_can_spare_the_thinking(llm):
     said = {"type": "regex_schema", "regex_schema": r"<think>a\nb</think>\n\nc(\nd)?"}
     fields = {"response_format": said, "stop": "\n", "logit_bias": liking(llm, "Ċ")}

@@ -6,6 +6,7 @@ import pytest
 
 from jaxmind import SamplingParams
 from jaxmind.protocol import CHAT_URL, COMPLETIONS_URL, ApiError, parse_request
+from jaxmind.protocol.tokenizing import MAX_CHARACTERS, tokenize
 from tests.support.tokenizers import byte_level
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -17,6 +18,12 @@ def completion(llm, defaults=None, **fields):
 
 def chat(llm, defaults=None, **fields):
     return parse_request(CHAT_URL, {"messages": HELLO, **fields}, llm, defaults or {})
+
+
+def test_the_tokenizer_takes_more_than_the_context_but_has_a_limit(llm):
+    assert tokenize({"prompt": "a" * 500}, llm, print)["count"] == 501 > llm.max_model_len
+    with pytest.raises(ApiError, match=f"the limit is {MAX_CHARACTERS}: split it"):
+        tokenize({"prompt": "a" * (MAX_CHARACTERS + 1)}, llm, print)
 
 
 def test_every_form_of_prompt_becomes_ids(llm):

@@ -5,6 +5,7 @@ were cut. No text is read twice, apart from the beginning of a tag.
 """
 
 import re
+import sys
 from collections.abc import Callable, Generator, Mapping
 from functools import lru_cache
 from typing import TypeVar
@@ -47,10 +48,10 @@ class Reader:
             yield
         return self._text[self._position : self._position + 1]
 
-    def available(self) -> Reading[str]:
-        """Read all that has arrived, or "" at the end."""
+    def available(self, most: int = sys.maxsize) -> Reading[str]:
+        """Read what has arrived, up to `most` characters, or "" at the end."""
         yield from self.peek()
-        return self._take(len(self._text))
+        return self._take(min(len(self._text), self._position + most))
 
     def space(self) -> Reading[str]:
         return self.run_of(_SPACE)

@@ -35,7 +35,8 @@ class ShippedFormat:
     def read_up_to_a_call(self, reader: Reader, write: Callable[[str], object]) -> Reading[str]:
         """Pass on the text that is sure to come before any call. Returns all the rest."""
         held = ""
-        while piece := (yield from reader.available()):
+        # In short pieces, because a partial search may take time by the square of the length.
+        while piece := (yield from reader.available(_MAX_UNDECIDED)):
             held += piece
             found = self._opening.search(held.translate(self._spellings), partial=True)
             start = bisect_left(self._offsets(held), found.start() + 1) - 1 if found else len(held)
