@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from jaxmind import _package as _package  # First, since it notes the time.
+from jaxmind.inputs import TextPrompt, TokensPrompt
 from jaxmind.lmdeploy.chat_template import ChatTemplateConfig
 from jaxmind.lmdeploy.engine_config import QuantPolicy, TurbomindEngineConfig
 from jaxmind.lmdeploy.generation_config import GenerationConfig
@@ -11,6 +12,8 @@ from jaxmind.lmdeploy.pytorch_config import PytorchEngineConfig
 from jaxmind.lmdeploy.status import Status
 from jaxmind.outputs import Completion, Delta, Metrics, Output, ScheduleMetrics, Score
 from jaxmind.sampling_params import SamplingParams
+from jaxmind.structured_outputs import StructuredOutputsParams
+from jaxmind.vllm_outputs import CompletionOutput, Logprob
 
 if TYPE_CHECKING:
     from jaxmind.api.differentiable import token_logprobs
@@ -27,9 +30,11 @@ __all__ = [
     "LLM",
     "ChatTemplateConfig",
     "Completion",
+    "CompletionOutput",
     "Delta",
     "Engine",
     "GenerationConfig",
+    "Logprob",
     "Metrics",
     "ModelRequest",
     "Output",
@@ -46,6 +51,9 @@ __all__ = [
     "SessionParam",
     "State",
     "Status",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "TurbomindEngineConfig",
     "pipeline",
     "token_logprobs",

@@ -1,32 +1,28 @@
-"""What the engine gives back. Fields read as attributes, or by name as in nano-vllm."""
+"""What the engine gives back. Fields read as attributes, or as a dict's items as in nano-vllm."""
 
-from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass, field, fields
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+from itertools import starmap
 from typing import Any, Literal
 
 import numpy as np
 
 from jaxmind.errors import ErrorCode
+from jaxmind.vllm_outputs import CompletionOutput, Logprob, Origin
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 HiddenStates = dict[int, np.ndarray]  # For each of the engine's hidden_layers, a row to a token.
 
 
 @dataclass(frozen=True)
-class _Record:
-    def keys(self) -> list[str]:
-        return [each.name for each in fields(self)]
+class _Record(dict[str, Any]):
+    """Also a dict of its fields, so that `json.dumps` and pandas take it as it is."""
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.keys())
+    def __post_init__(self) -> None:
+        self.update(vars(self))
 
-    def __contains__(self, name: object) -> bool:
-        return name in self.keys()
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self:
-            raise KeyError(name)
-        return getattr(self, name)
+    def __ne__(self, other: object) -> bool:
+        return not self == other  # dict's own would compare the items, and not the fields.
 
 
 @dataclass(frozen=True)
@@ -39,6 +35,7 @@ class Completion(_Record):
     error: str | None  # Why `finish_reason` is "error".
     _: KW_ONLY
     error_code: ErrorCode | None = None  # The kind of `error`.
+    stop_reason: str | int | None = None  # Which of `stop` or `stop_token_ids` ended it.
     weight_version: int = 0  # Updates that the weights had had when the last token was drawn.
     token_versions: list[int] | None = None  # The same for each token.
     hidden_states: HiddenStates | None = None  # Those that each token was drawn from.
@@ -53,11 +50,83 @@ class Completion(_Record):
 class Output(Completion):
     """One prompt's result. The fields of Completion mirror the first of `samples`."""
 
+    # Slots keep these out of `vars`, which has only the fields.
+    __slots__ = ("_origin", "_views")
+
     prompt_token_ids: list[int]
     prompt_logprobs: list[float] | None  # For each prompt token after the first.
     prompt_top_logprobs: list[dict[int, float]] | None
     samples: list[Completion]
     prompt_hidden_states: HiddenStates | None = None
+    prompt: str | None = field(default=None, compare=False)  # None if it was given as ids.
+
+    # The rest are vLLM's shapes.
+    @property
+    def outputs(self) -> list[CompletionOutput]:
+        return self._once("outputs", lambda: list(starmap(self._view, enumerate(self.samples))))
+
+    @property
+    def prompt_logprob_dicts(self) -> list[dict[int, Logprob] | None] | None:
+        """vLLM's `prompt_logprobs`."""
+        if (tops := self.prompt_top_logprobs) is None:
+            return None
+        origin, tokens = self._request, self.prompt_token_ids
+        return self._once(
+            "prompt", lambda: [None, *origin.logprobs(tokens[1:], tops, origin.prompt_alternatives)]
+        )
+
+    @property
+    def request_id(self) -> str:
+        return self._request.request_id
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return self._request.num_cached_tokens
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+    def __getstate__(self) -> tuple[dict[str, Any], Origin]:
+        lists = [self.prompt_top_logprobs, *(sample.top_logprobs for sample in self.samples)]
+        tokens = (token for tops in lists for top in tops or () for token in top)
+        return vars(self), self._request.without_tokenizer(tokens)
+
+    def __setstate__(self, state: tuple[dict[str, Any], Origin]) -> None:
+        vars(self).update(state[0])
+        set_origin(self, state[1])
+
+    @property
+    def _request(self) -> Origin:
+        return getattr(self, "_origin", Origin())
+
+    def _once(self, name: str, make: Callable[[], Any]) -> Any:
+        """Scripts index a view in their loops, so it is kept."""
+        views: dict[str, Any] = getattr(self, "_views", {})
+        if name not in views:
+            views[name] = make()
+            object.__setattr__(self, "_views", views)
+        return views[name]
+
+    def _view(self, index: int, sample: Completion) -> CompletionOutput:
+        origin, tokens, tops = self._request, sample.token_ids, sample.top_logprobs
+        return CompletionOutput(
+            index,
+            sample.text,
+            tokens,
+            None if sample.logprobs is None else sum(sample.logprobs, 0.0),
+            None if tops is None else origin.logprobs(tokens, tops, origin.alternatives),
+            sample.finish_reason,
+            sample.stop_reason,
+            sample.content,
+            sample.reasoning,
+            sample.tool_calls,
+            sample.reasoning_unfinished,
+        )
+
+
+def set_origin(output: Output, origin: Origin) -> None:
+    object.__setattr__(output, "_origin", origin)
 
 
 @dataclass(frozen=True)

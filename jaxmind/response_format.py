@@ -17,13 +17,14 @@ _TOO_DEEP = (
     "arrays: move the inner schemas to $defs"
 )
 _NOT_A_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[^"{}\[\]]+')
-_TYPES = ("json_schema", "json_object", "regex_schema", "choice", "lark", "text")
+_GBNF_START = re.compile(r"(?:\s|#[^\n]*+)*+[\w-]++\s*+::=")  # A first rule, after any comments.
+_TYPES = ("json_schema", "json_object", "regex_schema", "choice", "lark", "grammar", "text")
 
 T = TypeVar("T")
 
 
 class Grammar(NamedTuple):
-    language: Literal["json_schema", "regex", "lark", "calls"]
+    language: Literal["json_schema", "regex", "lark", "gbnf", "calls"]
     source: str
     # Tool calls are described in Lark, where the rule `value_N` follows the Nth of these schemas.
     schemas: tuple[str, ...] = ()
@@ -85,6 +86,8 @@ def _grammar(kind: object, body: object) -> Grammar:
             return Grammar("regex", pattern)
         case "lark", str(source):
             return Grammar("lark", source)
+        case "grammar", str(source):
+            return Grammar("gbnf" if _GBNF_START.match(source) else "lark", source)
         case "choice", [*choices] if choices and all(isinstance(c, str) for c in choices):
             return Grammar("lark", f"start: CHOICE\nCHOICE: {' | '.join(map(_as_json, choices))}")
     shapes = {"json_schema": "{'schema': ...}", "choice": "a list of strings"}

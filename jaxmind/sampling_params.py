@@ -1,8 +1,9 @@
-"""How to sample one request. Values are checked, and normalised, at construction."""
+"""How to sample one request. Values are checked, and normalised, whenever they are set."""
 
+import copy
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -18,16 +19,19 @@ from jaxmind.setting_kinds import (
     optional,
     strings,
 )
-from jaxmind.settings import check_settings, setting, settings_of
+from jaxmind.settings import setting, settings_of
+from jaxmind.structured_outputs import StructuredOutputsParams as StructuredOutputsParams
 from jaxmind.tools import TOOL_CALL_PARSERS, ToolChoice, check_tool_choice, check_tools
 from jaxmind.validation import (
     brief,
     check_count,
     check_float,
+    check_ids,
     check_int,
     check_names,
     check_numbers,
 )
+from jaxmind.vllm_keywords import SAMPLING
 
 MAX_LOGPROBS = 1024
 MAX_SAMPLES = 16384
@@ -36,6 +40,7 @@ MAX_BIASES = 1024  # Single tokens that one request may bias or ban.
 # More than the engine can ban, since a list may repeat a word. The exact limits depend on the
 # tokenizer, and this one refuses a huge list before anything is tokenized.
 MAX_BAD_WORDS = 4096
+_MAX_ALLOWED_IDS = 1 << 19  # More than any vocabulary has.
 
 
 def _check_biases(name: str, biases: object) -> dict[int, float]:
@@ -51,16 +56,37 @@ def _check_biases(name: str, biases: object) -> dict[int, float]:
     return checked
 
 
+def _check_structured_outputs(name: str, value: object) -> StructuredOutputsParams:
+    if isinstance(value, Mapping):
+        return StructuredOutputsParams(**{str(key): each for key, each in value.items()})
+    if not isinstance(value, StructuredOutputsParams):
+        raise ValueError(f"{name}={brief(value)} is invalid: use jaxmind.StructuredOutputsParams")
+    return value
+
+
+def _check_allowed_ids(name: str, ids: object) -> tuple[int, ...]:
+    if not (allowed := check_ids(name, ids, _MAX_ALLOWED_IDS)):
+        raise ValueError(f"{name} is empty: list at least one token, or use None for all")
+    return allowed
+
+
+def _check_kept_tokens(name: str, count: object) -> int:
+    if (kept := check_int(name, count, -1)) == 0:
+        raise ValueError(f"{name}=0 is invalid: use at least 1, or -1 for as many as fit")
+    return kept
+
+
 def _check_response_format(_name: str, response_format: Any) -> Any:
     read_response_format(response_format)
     return copy_response_format(response_format)
 
 
-@dataclass(frozen=True)
+@dataclass
 class SamplingParams:
     """Where vLLM has a field of the same name, it means the same.
 
-    Lists and mappings are copied, so changing the caller's own later changes no request.
+    Fields may be assigned to, and a request keeps the values that it was submitted with. Lists and
+    mappings are copied, so changing the caller's own later changes no request either.
     """
 
     temperature: float = setting(
@@ -220,17 +246,74 @@ class SamplingParams:
     tool_choice: ToolChoice | None = setting("auto", Kind(check_tool_choice), none_is_default=True)
     parallel_tool_calls: bool | None = setting(True, BOOLEAN, none_is_default=True)
 
+    structured_outputs: StructuredOutputsParams | None = setting(
+        None, optional(Kind(_check_structured_outputs)), python_only=True
+    )
+    allowed_token_ids: Sequence[int] | None = setting(
+        None,
+        optional(Kind(_check_allowed_ids, int, is_list=True)),
+        "A token that may be generated; by default, all may.",
+    )
+    truncate_prompt_tokens: int | None = setting(
+        None,
+        optional(Kind(_check_kept_tokens, int)),
+        "Keep only this many of the prompt's last tokens; -1 keeps what fits.",
+    )
+    skip_special_tokens: bool = setting(True, BOOLEAN, "Leave special tokens out of the text.")
+    spaces_between_special_tokens: bool = setting(True, BOOLEAN)
+    include_stop_str_in_output: bool = setting(False, BOOLEAN, "Keep the stop in the text.")
+    detokenize: bool = setting(True, BOOLEAN, python_only=True)
+
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
-        check_names(keywords, settings_of(cls), "sampling parameter")
+        _check_fields(cls, keywords)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        check_settings(self)
-        if self.max_tokens is not None:
+        self._check_together()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Fields that depend on each other may be assigned in any order, so `submitted` checks
+        them together."""
+        if (declared := settings_of(type(self)).get(name)) is None:
+            _check_fields(type(self), [name])
+        else:
+            vars(self)[name] = declared.checked(name, value)
+
+    def __copy__(self) -> Self:
+        """Cheap, since a call may copy one for each of its prompts."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), logit_bias=copy.copy(self.logit_bias))
+        return twin
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
+
+    def _check_together(self) -> None:
+        if self.min_tokens and self.max_tokens is not None:
             check_int("min_tokens", self.min_tokens, 0, self.max_tokens)
+        if self.structured_outputs and self.response_format:
+            raise ValueError("structured_outputs and response_format clash: give one")
+        if not self.detokenize and (self.stop or self.tools):
+            raise ValueError(f"{'stop' if self.stop else 'tools'} needs detokenize=True")
+
+
+def submitted(params: SamplingParams) -> SamplingParams:
+    """A checked copy for the engine to keep, with any grammar in `response_format`."""
+    own = copy.copy(params)
+    own._check_together()
+    if grammar := own.structured_outputs:
+        vars(own).update(response_format=grammar.response_format, structured_outputs=None)
+    return own
+
+
+def _check_fields(record_type: type, names: Iterable[str]) -> None:
+    for name in names:
+        if name in SAMPLING:
+            raise ValueError(f"{name} is not supported: {SAMPLING[name]}")
+    check_names(names, settings_of(record_type), "sampling parameter")
 
 
 def whole_answer_params(given: Mapping[str, Any]) -> SamplingParams:
     """For commands and jobs, where an answer runs to its end unless `given` has `max_tokens`."""
     keywords: dict[str, Any] = {"max_tokens": None, **given}
-    return SamplingParams(**keywords)
+    return submitted(SamplingParams(**keywords))

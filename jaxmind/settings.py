@@ -12,6 +12,7 @@ from jaxmind.setting_kinds import Kind
 from jaxmind.validation import plain_number
 
 _UNCHECKED = Kind(lambda _name, value: value)
+_declared: dict[type, dict[str, "Setting"]] = {}  # Each assignment to a field looks here.
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,12 @@ def setting(default: Any, kind: Kind, help: str | None = None, **roles: Any) -> 
 
 def settings_of(record_type: type) -> dict[str, Setting]:
     """By name, in order. A field that was declared without `setting` has the default roles."""
-    return {
-        each.name: each.metadata.get("setting") or Setting(each.default, _UNCHECKED)
-        for each in fields(record_type)
-    }
+    if record_type not in _declared:
+        _declared[record_type] = {
+            each.name: each.metadata.get("setting") or Setting(each.default, _UNCHECKED)
+            for each in fields(record_type)
+        }
+    return _declared[record_type]
 
 
 def names_where(record_type: type, has_role: Callable[[Setting], object]) -> tuple[str, ...]:

@@ -4,10 +4,11 @@ Each is translated, accepted at a value that describes what the engine does anyw
 what to use in its place.
 """
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from jaxmind.validation import brief
+from jaxmind.validation import brief, check_names
 
 
 class Lacking(NamedTuple):
@@ -78,6 +79,9 @@ PROMPT = {
     "multi_modal_data": _TEXT_ONLY,
     "prompt_embeds": Lacking("give input_embeddings to a request of jaxmind.Engine"),
 }
+TOKENIZATION = {
+    "truncation_side": Lacking("the end is kept, so cut the ids yourself", (None, "left")),
+}
 # For these, only the remedy.
 SAMPLING = {
     "best_of": "use n with logprobs=0, and rank by cumulative_logprob",
@@ -128,6 +132,13 @@ def engine_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value := settings.get(name), str | int):
             settings[name] = spellings.get(value, value)
     return settings
+
+
+def refuse_keywords(extra: Mapping[str, Any], call: Callable[..., object]) -> None:
+    """Raises unless each of a call's extra keywords is vLLM's, and asks for nothing."""
+    if unknown := without_lacking(extra, CALL):
+        parameters = inspect.signature(call).parameters.values()
+        check_names(unknown, [p.name for p in parameters if p.kind != p.VAR_KEYWORD], "keyword")
 
 
 def without_lacking(keywords: Mapping[str, Any], lacking: Mapping[str, Lacking]) -> dict[str, Any]:

@@ -1,16 +1,18 @@
 """`LLM`: offline generation, as nano-vllm and vLLM offer it."""
 
+import copy
 import logging
 import math
 import os
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property
-from itertools import chain, count
+from functools import cached_property, partial
+from itertools import chain, count, islice
 from types import MappingProxyType
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from jax.sharding import Mesh
 from tqdm import tqdm
@@ -19,6 +21,7 @@ from jaxmind.api import chats, scoring
 from jaxmind.api.listeners import Listening
 from jaxmind.api.ordering import longest_first
 from jaxmind.api.results import delta_of, output_of, raise_engine_error
+from jaxmind.api.stats import log_stats
 from jaxmind.checkpoint.finding import configured, find_model
 from jaxmind.checkpoint.params import Params
 from jaxmind.config import EngineConfig
@@ -31,23 +34,27 @@ from jaxmind.engine.request_state import RequestState, RequestUpdate
 from jaxmind.engine.startup import start_engine
 from jaxmind.engine.weight_source import ArrayWeights, FileWeights, WeightSource
 from jaxmind.engine.weight_updater import WeightUpdater
+from jaxmind.inputs import bare_prompt, read_tokenization, text_of
 from jaxmind.interrupts import uninterrupted
 from jaxmind.models.hf_config import as_dict
 from jaxmind.outputs import Delta, Metrics, Output, Score
 from jaxmind.request import Request
 from jaxmind.runtime.devices import on_mesh
 from jaxmind.sampling_defaults import log_sampling_defaults, read_sampling_defaults
-from jaxmind.sampling_params import SamplingParams
+from jaxmind.sampling_params import SamplingParams, submitted
 from jaxmind.text.chat import ChatTemplate, showing_tools
+from jaxmind.text.escaping import MARKER
 from jaxmind.text.messages import Conversation, is_conversation
 from jaxmind.text.tokenizer import Tokenizer
 from jaxmind.tools import ToolChoice
 from jaxmind.validation import brief, list_prompts
+from jaxmind.vllm_keywords import METHODS, refuse_keywords
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Sampling = SamplingParams | Sequence[SamplingParams] | None
+Progress = bool | Callable[..., Any]  # Whether to show a bar, or a stand-in for `tqdm`.
 
 # Prompts tokenized between two steps. The device waits for the first batch alone.
 _FIRST_BATCH, _LATER_BATCH = 64, 256
@@ -96,7 +103,7 @@ class LLM:
         self._sampling_defaults = read_sampling_defaults(declared)
         self._client.start()
         self._updater, self._callbacks = WeightUpdater(self._client), Callbacks()
-        self._request_ids = count()
+        self._request_ids, self._output_ids = count(), count()
         self._stepped = Collector(self._client)  # For add_request and step.
         self._unreported: list[tuple[int, list[int]]] = []  # Outlasts a step that raises.
         # Open requests keep the engine alive, and nobody could step these any more.
@@ -142,16 +149,35 @@ class LLM:
         self,
         prompts: Prompt | Iterable[Prompt],
         sampling_params: Sampling = None,
-        use_tqdm: bool = True,
+        use_tqdm: Progress = True,
+        *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **unsupported: Any,
     ) -> list[Output]:
-        """One output for each prompt, in order. A prompt is text or token ids."""
-        pairs = self._pair(prompts, sampling_params)
+        """One output for each prompt, in order. A prompt is text or ids, bare or in a dict."""
+        refuse_keywords(unsupported, self.generate)
+        specials, kept = read_tokenization(tokenization_kwargs, add_special_tokens=True)
+        given = _as_prompts(prompts)
+        pairs = self._paired([bare_prompt(prompt) for prompt in given], sampling_params, kept)
+        return self._generate(pairs, [text_of(prompt) for prompt in given], use_tqdm, specials)
+
+    def _generate(
+        self,
+        pairs: list[tuple[Prompt, SamplingParams]],
+        texts: Sequence[str | None],
+        use_tqdm: Progress,
+        add_special_tokens: bool = True,
+    ) -> list[Output]:
+        started, spell = time.perf_counter(), self.codec.spell if self.codec else None
+        request_ids = list(islice(self._output_ids, len(pairs)))
+        batches = self._batches(pairs, add_special_tokens=add_special_tokens)
+        progress = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
         results: list[dict[int, RequestUpdate]] = [{} for _ in pairs]
         outputs: list[Any] = [None] * len(pairs)
         expected = sum(params.n for _, params in pairs)
         with (
-            closing(Collector(self._client).run(self._batches(pairs))) as finished,
-            tqdm(finished, "Generating", expected, unit="seq", disable=not use_tqdm) as bar,
+            closing(Collector(self._client).run(batches)) as finished,
+            progress(finished, desc="Generating", total=expected, unit="seq") as bar,
         ):
             for update in bar:
                 raise_engine_error(update)
@@ -159,15 +185,18 @@ class LLM:
                 samples = results[request.index]
                 samples[update.state.sample] = update
                 if len(samples) == request.params.n:  # Converted now, while the device works.
-                    outputs[request.index] = output_of(samples)
+                    index = request.index
+                    outputs[index] = output_of(samples, texts[index], request_ids[index], spell)
                     samples.clear()
+        if not self.config.disable_log_stats:
+            log_stats(outputs, time.perf_counter() - started, self.metrics())
         return outputs
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Sampling = None,
-        use_tqdm: bool = True,
+        use_tqdm: Progress = True,
         *,
         tools: Sequence[Any] | None = None,
         tool_choice: ToolChoice | None = None,
@@ -175,12 +204,16 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **unsupported: Any,
     ) -> list[Output]:
         """The assistant's next turn in one conversation, or in each of several.
 
         `tools` and `tool_choice` replace those of `sampling_params`. `chat_template` is the text
         of a template, to use in place of the model's.
         """
+        refuse_keywords(unsupported, self.chat)
+        specials, kept = read_tokenization(tokenization_kwargs, add_special_tokens=False)
         variables = chats.template_variables(
             chat_template_kwargs,
             tools=tools,
@@ -188,35 +221,48 @@ class LLM:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
-        pairs = self._paired(_as_conversations(messages), sampling_params)
+        pairs = self._paired(_as_conversations(messages), sampling_params, kept)
         each = chats.with_tools([params for _, params in pairs], variables, tool_choice)
         texts = [
             self.chat_template.render(conversation, showing_tools(variables, params))
             for (conversation, _), params in zip(pairs, each, strict=True)
         ]
-        return self.generate(self._inputs.encode(texts, add_special_tokens=False), each, use_tqdm)
+        prompts = self._inputs.encode(texts, add_special_tokens=specials, params=each)
+        shown = [text.replace(MARKER, "") for text in texts]
+        return self._generate(list(zip(prompts, each, strict=True)), shown, use_tqdm)
 
     def encode(
-        self, prompts: Sequence[Prompt], *, add_special_tokens: bool = True
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        add_special_tokens: bool = True,
+        truncate_for: SamplingParams | None = None,
     ) -> list[list[int]]:
-        """The checked token ids that `generate` would run."""
-        batch = [prompts] if isinstance(prompts, str) else prompts
-        return self._inputs.encode(batch, add_special_tokens=add_special_tokens)
+        """The checked token ids that `generate` would run, with these parameters if given."""
+        batch = [prompts] if isinstance(prompts, str | Mapping) else prompts
+        each = [truncate_for] * len(batch) if truncate_for else None
+        return self._inputs.encode(batch, add_special_tokens=add_special_tokens, params=each)
 
     def encode_chats(
         self,
         conversations: Sequence[Conversation],
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        truncate_for: SamplingParams | None = None,
     ) -> list[list[int]]:
         """The prompts that `chat` would run, to pass to `stream` or `add_request`."""
         texts = [self.chat_template.render(c, chat_template_kwargs) for c in conversations]
-        return self._inputs.encode(texts, add_special_tokens=False)
+        return self.encode(texts, add_special_tokens=False, truncate_for=truncate_for)
 
     def stream(
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Sampling = None
     ) -> Generator[Delta, None, None]:
         """Yield completions as they grow, interleaved. Dropping the iterator cancels the rest."""
-        batches = self._batches(self._pair(prompts, sampling_params), streaming=True)
+        # The parameters are copied now, since the caller may assign to them before iterating.
+        return self._stream(prompts, _copied(sampling_params))
+
+    def _stream(self, prompts: Any, params: Sampling) -> Generator[Delta, None, None]:
+        batches = self._batches(self._pair(prompts, params), streaming=True)
         with closing(Collector(self._client).run(batches, lazy=True)) as updates:
             for update in updates:
                 raise_engine_error(update)
@@ -301,12 +347,34 @@ class LLM:
         self._client.check_open()
         return self._updater.update(params)
 
-    def sleep(self) -> None:
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix. Open requests compute theirs again, so it always succeeds."""
+        self._client.check_open()
+        with self._client.paused(drops_kv=True), uninterrupted():
+            for core in self._client.cores:
+                core.forget_prefixes()
+                core.measure()
+        return True
+
+    def sleep(self, level: int = 1) -> None:
         """Free the KV pool until `wake`. Open requests wait, and the weights can be updated."""
+        if level != 1:
+            raise ValueError(
+                f"level={brief(level)} is not supported: close() frees the weights too"
+            )
         self._client.sleep()
 
     def wake(self) -> None:
         self._client.wake()
+
+    wake_up = wake  # vLLM's name.
+
+    def get_tokenizer(self) -> Any:
+        return self._inputs.require_tokenizer("get_tokenizer").hf
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """A new copy of the parameters that a call without any uses."""
+        return SamplingParams(**self.sampling_defaults)
 
     def metrics(self) -> Metrics:
         return total(self._client.metrics())
@@ -315,6 +383,8 @@ class LLM:
         """Free the weights and the KV pool."""
         self._client.close()
         self._callbacks.close()
+
+    exit = close  # nano-vllm's name.
 
     def fingerprint(self) -> str:
         """A digest of the present weights, the tokenizer and the settings that change results."""
@@ -328,21 +398,37 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    if not TYPE_CHECKING:  # Or a type checker would accept any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if name in METHODS:
+                raise AttributeError(f"LLM.{name} is not supported: {METHODS[name]}")
+            return object.__getattribute__(self, name)
+
     def _process_one(
         self, prompt: Prompt, params: SamplingParams | None, index: int, *, streaming: bool = False
     ) -> list[RequestState]:
-        [(_, params)] = self._pair([prompt], params)
-        [ids] = self._inputs.encode([prompt])
+        [(_, params)] = self._paired([prompt], params)
+        [ids] = self._inputs.encode([prompt], params=[params])
         return self._inputs.process(Request(ids, params, index, streaming=streaming))
 
     def _batches(
-        self, pairs: list[tuple[Prompt, SamplingParams]], *, streaming: bool = False
+        self,
+        pairs: list[tuple[Prompt, SamplingParams]],
+        *,
+        streaming: bool = False,
+        add_special_tokens: bool = True,
     ) -> Iterator[SampleGroups]:
         """Equal prompts go together, to share a prefill. If their parameters are equal too, they
         draw as further samples would."""
         streams_used: Counter[object] = Counter()
         for batch in _in_batches(longest_first(pairs)):
-            prompts = self._inputs.encode([pairs[index][0] for index in batch], indexes=batch)
+            prompts = self._inputs.encode(
+                [pairs[index][0] for index in batch],
+                indexes=batch,
+                add_special_tokens=add_special_tokens,
+                params=[pairs[index][1] for index in batch],
+            )
             duplicates: dict[tuple[int, ...], SampleGroups] = {}
             for index, prompt in zip(batch, prompts, strict=True):
                 tokens, params = tuple(prompt), pairs[index][1]
@@ -361,10 +447,13 @@ class LLM:
             ]
 
     def _pair(self, prompts: Any, params: Sampling) -> list[tuple[Prompt, SamplingParams]]:
-        return self._paired(list_prompts("prompts", prompts)[0], params)
+        return self._paired([bare_prompt(prompt) for prompt in _as_prompts(prompts)], params)
 
-    def _paired(self, batch: list[T], params: Sampling) -> list[tuple[T, SamplingParams]]:
-        params = SamplingParams(**self.sampling_defaults) if params is None else params
+    def _paired(
+        self, batch: list[T], params: Sampling, kept: int | None = None
+    ) -> list[tuple[T, SamplingParams]]:
+        """Each item with the engine's own copy of its parameters. `kept` truncates them all."""
+        params = self.get_default_sampling_params() if params is None else params
         each: Any = params if isinstance(params, list | tuple) else [params] * len(batch)
         if len(each) != len(batch):
             raise ValueError(
@@ -375,7 +464,21 @@ class LLM:
                 raise ValueError(
                     f"sampling_params={brief(item)} is invalid: use jaxmind.SamplingParams"
                 )
-        return list(zip(batch, each, strict=True))
+        copies = {key: submitted(item) for key, item in {id(item): item for item in each}.items()}
+        if kept is not None:
+            for own in copies.values():
+                own.truncate_prompt_tokens = kept
+        return [(prompt, copies[id(item)]) for prompt, item in zip(batch, each, strict=True)]
+
+
+def _copied(params: Any) -> Any:
+    if isinstance(params, list | tuple):
+        return [_copied(each) for each in params]
+    return copy.copy(params) if isinstance(params, SamplingParams) else params
+
+
+def _as_prompts(given: Any) -> list[Any]:
+    return [given] if isinstance(given, Mapping) else list_prompts("prompts", given)[0]
 
 
 def _in_batches(items: list[T]) -> Iterator[list[T]]:

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxmind.engine.request_state import RequestState, RequestUpdate
-from jaxmind.outputs import Completion, Delta, HiddenStates, Output
+from jaxmind.outputs import Completion, Delta, HiddenStates, Output, set_origin
+from jaxmind.vllm_outputs import Origin, Spell
 
 _NO_PROMPT_FIELDS = dict.fromkeys(("prompt_logprobs", "prompt_top_logprobs"))
 
@@ -21,16 +22,23 @@ def delta_of(update: RequestUpdate) -> Delta:
     )
 
 
-def output_of(updates: dict[int, RequestUpdate]) -> Output:
+def output_of(
+    updates: dict[int, RequestUpdate], prompt: str | None, request_id: int, spell: Spell | None
+) -> Output:
     """`updates` has the only update of each sample."""
     samples = [Completion(**_completion_fields(updates[i])) for i in range(len(updates))]
     first = updates[0].state
-    return Output(
+    output = Output(
         **vars(samples[0]),
         **_prompt_fields(first),
         prompt_token_ids=first.request.prompt,
         samples=samples,
+        prompt=prompt,
     )
+    tops = first.request.params.logprobs, first.request.params.prompt_logprobs
+    spell = None if tops == (None, None) else spell  # It keeps the tokenizer alive.
+    set_origin(output, Origin(str(request_id), first.seq.num_cached_tokens, *tops, spell))
+    return output
 
 
 def raise_engine_error(update: RequestUpdate) -> None:
@@ -53,6 +61,7 @@ def _completion_fields(update: RequestUpdate) -> dict[str, Any]:
         "top_logprobs": None if log is None else log.alternatives(tokens),
         "error": error and str(error),
         "error_code": error and error.code,
+        "stop_reason": state.stop_reason if update.finish_reason == "stop" else None,
         "weight_version": update.weight_version,
         "token_versions": update.token_versions,
         "hidden_states": hidden_states,

@@ -137,6 +137,10 @@ class EngineCore:
             seq.old_versions += [self.runner.weight_version] * num_new
         self.runner.take_weights()
 
+    def forget_prefixes(self) -> None:
+        """Open requests go on, from KV that is computed anew."""
+        self._restart()
+
     def sleep(self) -> None:
         """Free the KV pool. Open requests wait for `wake`."""
         self.asleep = True

@@ -8,7 +8,7 @@ from jaxmind.scheduling.sequence import Sequence
 from jaxmind.text.guide import Guide
 from jaxmind.text.masks import allowed_tokens
 
-_BANS = "bad_words, bad_token_ids and the stops that min_tokens holds back"
+_BANS = "bad_words, bad_token_ids, allowed_token_ids and the stops that min_tokens holds back"
 
 
 def explain_dead_end(seq: Sequence) -> RequestError:
@@ -42,9 +42,10 @@ def explain_dead_end(seq: Sequence) -> RequestError:
 
 def _banned(constraints: Constraints, seq: Sequence) -> np.ndarray:
     """The tokens that `constrain` bans at the end of the sequence."""
-    tokens, values, until, phrases, _ = map(np.asarray, constraints)
+    tokens, values, until, phrases, _, excluded = map(np.asarray, constraints)
     output = [-1] * MAX_PHRASE_LEN + seq.tokens[len(seq.request.prompt) :]
     leads, lasts = phrases[:, :-1], phrases[:, -1]
     begun = ((leads == -1) | (leads == output[1 - MAX_PHRASE_LEN :])).all(axis=1)
     is_ban = (values == -np.inf) & (len(seq.tokens) < until)
-    return np.concatenate([tokens[is_ban], lasts[begun & (lasts >= 0)]])
+    omitted = np.flatnonzero(np.unpackbits(excluded.view(np.uint8), bitorder="little"))
+    return np.concatenate([tokens[is_ban], lasts[begun & (lasts >= 0)], omitted])

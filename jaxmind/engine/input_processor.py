@@ -9,6 +9,8 @@ import secrets
 import threading
 from collections import abc
 from functools import cached_property, partial
+from itertools import count
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -18,6 +20,7 @@ from jaxmind.engine.bad_words import tokenize_bad_words
 from jaxmind.engine.logs import RowLog
 from jaxmind.engine.request_state import RequestState
 from jaxmind.errors import GrammarError, RequestError
+from jaxmind.inputs import TextPrompt, TokensPrompt, bare_prompt
 from jaxmind.models.spec import ModelSpec
 from jaxmind.request import OutputKind, Request
 from jaxmind.response_format import Grammar, read_response_format
@@ -35,7 +38,7 @@ from jaxmind.text.tokenizer import Tokenizer
 from jaxmind.text.transcript import Transcript
 from jaxmind.validation import as_array, brief
 
-Prompt = str | abc.Sequence[int] | np.ndarray
+Prompt = str | abc.Sequence[int] | np.ndarray | TextPrompt | TokensPrompt
 
 # Normalisation can shorten text: composing Hangul turns three characters into one.
 _MAX_SHRINK = 4
@@ -55,6 +58,7 @@ class InputProcessor:
         self.eos_ids, self.length_limit, self._config = eos_ids, limit, config
         self._grammars: GrammarCompiler | None = None  # Takes a second to make.
         self._making_grammars = threading.Lock()
+        self._unseeded = count()  # Numbers the requests that take their seed from the engine's.
 
     def encode(
         self,
@@ -62,9 +66,12 @@ class InputProcessor:
         *,
         indexes: abc.Sequence[int] | None = None,
         add_special_tokens: bool = True,
+        params: abc.Sequence[SamplingParams] | None = None,
     ) -> list[list[int]]:
         """Checked token ids for each prompt. If they are part of a longer list, errors name their
-        `indexes` in it."""
+        `indexes` in it. `params` has one for each prompt, and may truncate it."""
+        prompts = [bare_prompt(prompt) for prompt in prompts]
+        kept = [self._kept_tokens(each) for each in params] if params else [None] * len(prompts)
         names = [f"prompt {index}" for index in indexes or range(len(prompts))]
         if indexes is None and len(prompts) == 1:
             names = ["the prompt"]
@@ -73,16 +80,26 @@ class InputProcessor:
         if texts:
             tokenizer = self.require_tokenizer("a text prompt")
             for i, text in texts.items():
-                if not self.might_fit(text):
+                if kept[i]:
+                    texts[i] = text[-self._max_characters :]
+                elif not self.might_fit(text):
                     raise self._too_long(names[i], f"{len(text)} characters")
             ids = tokenizer.encode(list(texts.values()), add_special_tokens=add_special_tokens)
             encoded = dict(zip(texts, ids, strict=True))
-        return [self._checked(encoded.get(i, prompt), names[i]) for i, prompt in enumerate(prompts)]
+            for i, whole in encoded.items():
+                if (most := kept[i]) and len(whole) > most:  # As in transformers, a BOS stays.
+                    lead = min(
+                        most - 1, tokenizer.num_prepended_tokens if add_special_tokens else 0
+                    )
+                    encoded[i] = whole[:lead] + whole[lead - most :]
+        return [
+            self._checked(encoded.get(i, prompt), names[i], kept[i])
+            for i, prompt in enumerate(prompts)
+        ]
 
     def might_fit(self, text: str) -> bool:
         """False if the text is too long to be worth tokenizing."""
-        longest = self.require_tokenizer("a text prompt").longest_token
-        return len(text) <= self.length_limit.tokens * longest * _MAX_SHRINK
+        return len(text) <= self._max_characters
 
     def token_ids(self, ids: object, name: str) -> list[int]:
         array = as_array(ids)
@@ -101,6 +118,7 @@ class InputProcessor:
         else:
             tools, grammar = None, read_response_format(params.response_format)
         self._check_ids("logit_bias", params.logit_bias or ())
+        self._check_ids("allowed_token_ids", [max(params.allowed_token_ids or [0])])
         self._check_ids("bad_token_ids", request.banned_ids)
         constraints = self._constraints(request, stop_tokens, guided=grammar is not None)
         known_tokens = self.tokenizer.size if self.tokenizer else self.spec.vocab
@@ -112,7 +130,8 @@ class InputProcessor:
         settings = settings_for(params, len(prompt), min(self.spec.vocab, known_tokens))._replace(
             constrained=constraints is not None, guided=guides[0] is not None
         )
-        new_parser = self._reply_style.parsers(prompt) if self._reply_style else None
+        style = self._reply_style if params.detokenize else None
+        new_parser = style.parsers(prompt) if style else None
 
         room = max(1, self.length_limit.tokens - len(prompt))
         seed, states = self._seed(request), []
@@ -183,10 +202,24 @@ class InputProcessor:
             return self._grammar_compiler().budget_guide(thought, budget)
         return None
 
+    @property
+    def _max_characters(self) -> int:
+        longest = self.require_tokenizer("a text prompt").longest_token
+        return self.length_limit.tokens * longest * _MAX_SHRINK
+
+    def _kept_tokens(self, params: SamplingParams) -> int | None:
+        """-1 leaves room for `max_tokens`, or for one token if no prompt could leave that."""
+        if params.truncate_prompt_tokens != -1:
+            return params.truncate_prompt_tokens
+        limit, wanted = self.length_limit.tokens, params.max_tokens or 1
+        return limit - (wanted if wanted < limit else 1)
+
     def _seed(self, request: Request) -> str:
         """With equal noise, prompts that are alike would mostly get the same completion."""
         if (seed := request.params.seed) is None:
-            return secrets.token_hex(8)
+            if self._config.seed is None:
+                return secrets.token_hex(8)
+            return f"engine {self._config.seed} {next(self._unseeded)}"
         if not self._config.mix_prompt_into_seed:
             return str(seed)
         digest = xxhash.xxh3_64(np.asarray(request.prompt, "<i4").tobytes())
@@ -209,14 +242,15 @@ class InputProcessor:
             if getattr(params, asked) and not getattr(self._config, hook):
                 raise ValueError(f"{asked} needs an engine that was created with {hook}")
 
-    def _checked(self, prompt: object, name: str) -> list[int]:
+    def _checked(self, prompt: Any, name: str, kept: int | None) -> list[int]:
         is_list = isinstance(prompt, list | tuple | range) or getattr(prompt, "ndim", 0) == 1
-        if not is_list or not isinstance(prompt, abc.Sized):
+        if not is_list:
             raise ValueError(
                 f"{name} must be a string or a flat list of integer token ids, not {brief(prompt)}"
             )
         if not len(prompt):
             raise ValueError(f"{name} is empty: give at least one token")
+        prompt = prompt[-kept:] if kept else prompt
         if len(prompt) >= self.length_limit.tokens:
             raise self._too_long(name, f"{len(prompt)} tokens")
         return self.token_ids(prompt, name)
@@ -237,10 +271,14 @@ class InputProcessor:
     def _transcript(
         self, request: Request, thought: Thought | None, spared: ReplyParser | None
     ) -> Transcript | None:
-        if self.tokenizer is None or self._reply_style is None:
+        params = request.params
+        if self.tokenizer is None or self._reply_style is None or not params.detokenize:
             return None
         decode: abc.Callable[[list[int]], str] = self.tokenizer.decode
-        if thought and thought.text is not None and thought.end_tag in self.tokenizer.special_ids:
+        if not params.skip_special_tokens:
+            spaced = params.spaces_between_special_tokens
+            decode = partial(self.tokenizer.decode_with_special, spaced=spaced)
+        elif thought and thought.text is not None and thought.end_tag in self.tokenizer.special_ids:
             # Without the tag, nothing in the text would tell the answer from the thought.
             decode = partial(self._decode_showing, self.tokenizer, thought.end_tag)
         stops = request.params.stop or ()
@@ -293,7 +331,8 @@ class InputProcessor:
         words: abc.Collection[tuple[int, ...]] = ()
         if params.bad_words:
             words = tokenize_bad_words(self.require_tokenizer("bad_words"), params.bad_words)
-        return constraints_for(params, bans, words, processed=bool(self._config.logits_processor))
+        processed = bool(self._config.logits_processor)
+        return constraints_for(params, bans, words, self.spec.vocab, processed=processed)
 
 
 def _wanted_outputs(request: Request, sample: int) -> dict[OutputKind, int]:

@@ -74,6 +74,14 @@ class RequestState:
         self._num_reported = 0
         self._versions: list[int] = []  # Of the tokens not reported yet.
 
+    @property
+    def stop_reason(self) -> str | int | None:
+        """The request's own stop that has ended it, if one has."""
+        if self.transcript and self.transcript.stop:
+            return self.transcript.stop
+        is_own = self.stop_token in (self.request.params.stop_token_ids or ())
+        return self.stop_token if is_own else None
+
     def append(self, tokens: list[int], logprobs: np.ndarray | None, version: int) -> None:
         """Take a step's samples. If they complete a stop string, the rest are surplus."""
         before = len(self.tokens)
@@ -167,11 +175,14 @@ class RequestState:
             transcript.push(unread)
         if is_last:
             transcript.close()
+            if self.request.params.include_stop_str_in_output:
+                transcript.release_stop(self.stop_token)
         return transcript.take()
 
     def _check_grammar(self, guide: Guide) -> None:
         """Raise if the output, which has stopped, is not what its grammar promises."""
-        transcript, shown, drawn = self.transcript, self.request.shows_stop, len(self.tokens)
+        transcript, drawn = self.transcript, len(self.tokens)
+        shown = self.request.shows_stop or self.request.params.include_stop_str_in_output
         if transcript and transcript.stop:
             guide = guide.replayed(self.tokens)  # The engine's own went on past the stop.
             stop = f"the stop {brief(transcript.stop)}"

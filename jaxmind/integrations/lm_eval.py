@@ -32,7 +32,12 @@ TokenPair = tuple[list[int], list[int]]  # A context and its continuation.
 TokenizedRequest = tuple[tuple[str, str] | None, list[int], list[int]]
 
 _SAVE_EVERY = 8192  # Results are saved to the harness's cache after this many requests.
-_NOT_FOR_TASKS = ("n", "stop", "max_tokens", "tool_call_parser", *TOOL_FIELDS)
+_NOT_FOR_TASKS = (
+    *("n", "stop", "max_tokens", "tool_call_parser", *TOOL_FIELDS),
+    # The backend itself truncates prompts, and cuts and decodes answers.
+    *("truncate_prompt_tokens", "include_stop_str_in_output"),
+    *("skip_special_tokens", "spaces_between_special_tokens"),
+)
 _SAMPLING = [name for name in REQUEST_FIELDS if name not in _NOT_FOR_TASKS]
 # The `hf` backend takes these from generation_config.json if a task does not set them.
 _INHERITED = ("top_k", "top_p", "min_p", "repetition_penalty")

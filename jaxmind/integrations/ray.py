@@ -56,8 +56,10 @@ class GenerateStage:
         if isinstance(sampling_params, Mapping | None):
             given = dict(sampling_params or {})
         else:
-            given = vars(check_instance("sampling_params", sampling_params, SamplingParams))
+            given = dict(vars(check_instance("sampling_params", sampling_params, SamplingParams)))
         params = whole_answer_params(given)
+        if given.pop("structured_outputs", None):  # Under this name, a row can replace it.
+            given["response_format"] = params.response_format
         if arrays := [name for name in ARRAY_FIELDS if given.get(name)]:
             raise ValueError(f"the results have no column for {arrays[0]}: leave it out")
         if id_column in _result_schema().names:

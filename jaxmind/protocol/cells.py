@@ -38,7 +38,8 @@ def read_setting(field: str, cell: Any) -> Any:
             return bool(value)
         case _, float() if value.is_integer():
             value = int(value)
-    return [value] if field == "stop_token_ids" and isinstance(value, int) else value
+    takes_ids = field in ("stop_token_ids", "allowed_token_ids")
+    return [value] if takes_ids and isinstance(value, int) else value
 
 
 def from_text(cell: Any) -> Any:

@@ -63,6 +63,8 @@ class ChoiceWriter:
         }
         if self._num_calls and delta.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
+        if delta.stop_reason is not None and not request.echo_only:
+            choice["stop_reason"] = delta.stop_reason
         if request.chat and delta.reasoning_unfinished:
             choice["reasoning_unfinished"] = True
         if request.show_token_ids:

@@ -12,7 +12,12 @@ REQUEST_FIELDS = names_where(
     SamplingParams, lambda each: not (each.returns_arrays or each.python_only)
 )
 # vLLM's name for each kind of grammar, and its type in a `response_format`.
-GRAMMARS = {"json": "json_schema", "regex": "regex_schema", "choice": "choice", "grammar": "lark"}
+GRAMMARS = {
+    "json": "json_schema",
+    "regex": "regex_schema",
+    "choice": "choice",
+    "grammar": "grammar",
+}
 GRAMMAR_FIELDS = ("structured_outputs", *(f"guided_{name}" for name in GRAMMARS))
 CHAT_FIELDS = (
     *("system", "documents", "enable_thinking", "reasoning_effort"),
@@ -39,7 +44,6 @@ ALIASES = {
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "adapter_name": (),
     "add_special_tokens": (False,),  # Unsupported only in a chat.
-    "allowed_token_ids": (),
     "bad_token_ids": ([],),
     "bad_words_ids": ([],),
     "best_of": (),  # `refuse_the_rest` accepts it if it equals `n`.
@@ -50,7 +54,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "guided_whitespace_pattern": (),
     "image_data": (),
-    "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
     "logits_processors": ([],),
     "lora_path": (),
@@ -59,11 +62,9 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "multi_modal_data": ({},),
     "no_repeat_ngram_size": (0,),
     "num_beams": (1,),
-    "skip_special_tokens": (True,),
     "stop_regex": (),
     "structural_tag": (),
     "suffix": ("",),
-    "truncate_prompt_tokens": (),
     "typical_p": (1,),
     "use_beam_search": (False,),
     "verbosity": ("medium",),

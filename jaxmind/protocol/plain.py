@@ -108,7 +108,7 @@ class RowParser:
                 raise ApiError(f"{name} needs messages, or {option}", param=name)
         add_special_tokens = body.take("add_special_tokens", bool, default=True)
         refuse_the_rest(body, params)
-        [ids] = llm.encode([prompt], add_special_tokens=add_special_tokens)
+        [ids] = llm.encode([prompt], add_special_tokens=add_special_tokens, truncate_for=params)
         return PlainRequest(ids, params, gave_ids=not isinstance(prompt, str))
 
 

@@ -31,6 +31,10 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "bad_words": (list,),
     "ignore_eos": (bool,),
     "max_tokens": (int,),
+    "allowed_token_ids": (list,),
+    "skip_special_tokens": (bool,),
+    "spaces_between_special_tokens": (bool,),
+    "include_stop_str_in_output": (bool,),
     "spare_thinking": (bool,),
     "tools": (list,),
     "parallel_tool_calls": (bool,),
@@ -49,7 +53,8 @@ class Chat(NamedTuple):
             callable_functions(params.tools, params.tool_choice)
         except ValueError as error:
             raise ApiError(str(error), param="tool_choice") from None
-        return llm.encode_chats([self.messages], showing_tools(self.variables, params))[0]
+        variables = showing_tools(self.variables, params)
+        return llm.encode_chats([self.messages], variables, truncate_for=params)[0]
 
 
 def open_request(body: object) -> Fields:

@@ -107,10 +107,12 @@ def _completion(body: Fields, llm: "LLM", defaults: Mapping[str, Any]) -> ApiReq
     if echo and params.logprobs is not None:
         params = replace(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
 
-    ids, echoes = llm.encode(prompts, add_special_tokens=add_special_tokens), None
+    ids = llm.encode(prompts, add_special_tokens=add_special_tokens, truncate_for=params)
+    echoes = None
     if echo:
         decode = llm.codec.decode if llm.codec else lambda _: ""
-        echoes = [prompt if isinstance(prompt, str) else decode(prompt) for prompt in prompts]
+        as_run = ids if params.truncate_prompt_tokens else prompts
+        echoes = [prompt if isinstance(prompt, str) else decode(prompt) for prompt in as_run]
     return replace(request, prompts=ids, params=params, echoes=echoes, echo_only=echo_only)
 
 

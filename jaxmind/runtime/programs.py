@@ -252,7 +252,7 @@ class Programs:
             case "write_page_table":
                 return in_place(slot_state.write_entries), (state.page_table, array(size, 3))
             case "install_constraints":
-                arguments = state, array(3), self._abstract_constraints()
+                arguments = state, array(3), self._abstract_constraints(state.token_counts.shape[1])
                 return in_place(slot_state.install_constraints), arguments
             case "copy_page":
                 step = jax.jit(
@@ -298,11 +298,11 @@ class Programs:
             page_table=column(len(self._limits.windows) * self.max_pages),
             history=column(max_len),
             token_counts=column(vocab),
-            constraints=self._abstract_constraints(self._limits.slots),
+            constraints=self._abstract_constraints(vocab, self._limits.slots),
         )
 
-    def _abstract_constraints(self, *leading: int) -> Constraints:
-        empty = Constraints.build()
+    def _abstract_constraints(self, vocab: int, *leading: int) -> Constraints:
+        empty = Constraints.build(vocab)
         return jax.tree.map(lambda x: self._array(*leading, *x.shape, dtype=x.dtype), empty)
 
 

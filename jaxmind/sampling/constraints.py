@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmind.sampling.settings import Settings
 from jaxmind.sampling_params import MAX_BIASES, MAX_PROCESSOR_ARGS
@@ -35,13 +35,17 @@ class Constraints(NamedTuple):
     bias_until: Int32[Array | np.ndarray, "*rows biases"]
     phrases: Int32[Array | np.ndarray, "*rows phrases phrase_len"]  # Banned; right-aligned.
     processor_args: Float[Array | np.ndarray, "*rows args"]
+    # A bit for each token, the lowest first. It is set for those that `allowed_token_ids` omits.
+    excluded: Int32[Array | np.ndarray, "*rows words"]
 
     @classmethod
     def build(
         cls,
+        vocab: int,
         biases: Sequence[Bias] = (),
         phrases: Sequence[Sequence[int]] = (),
         processor_args: Sequence[float] = (),
+        allowed: Sequence[int] | None = None,
     ) -> "Constraints":
         if len(biases) > MAX_BIASES:
             raise ValueError(
@@ -61,7 +65,10 @@ class Constraints(NamedTuple):
         for i, phrase in enumerate(phrases):
             table[i, -len(phrase) :] = phrase
         args = np.pad(np.array(processor_args, np.float32), (0, MAX_PROCESSOR_ARGS))
-        return cls(tokens, values, until, table, args[:MAX_PROCESSOR_ARGS])
+        is_excluded = np.full(-(-vocab // 32) * 32, allowed is not None)
+        is_excluded[list(allowed or ())] = False
+        excluded = np.packbits(is_excluded, bitorder="little").view(np.int32)
+        return cls(tokens, values, until, table, args[:MAX_PROCESSOR_ARGS], excluded)
 
 
 def count_tokens(
@@ -102,9 +109,20 @@ def constrain(
     begun = jnp.all((lead == -1) | (lead == recent[:, None]), axis=-1)
     logits = add(logits, begun, constraints.phrases[..., -1], -jnp.inf)
 
+    is_excluded = unpack_bits(constraints.excluded, vocab)
+    logits = jnp.where(is_constrained & is_excluded, -jnp.inf, logits)
+
     counts = jnp.where(is_constrained, counts, 0)  # Those of other rows are stale.
     repetition, times_generated = settings.repetition_penalty[:, None], counts // GENERATED
     discouraged = jnp.where(logits > 0, logits / repetition, logits * repetition)
     logits = jnp.where(counts > 0, discouraged, logits)
     logits -= settings.frequency_penalty[:, None] * times_generated
     return logits - settings.presence_penalty[:, None] * (times_generated > 0)
+
+
+def unpack_bits(
+    words: Int32[Array | np.ndarray, "rows words"], vocab: int
+) -> Bool[Array, "rows vocab"]:
+    """A row has a bit for each token, the lowest first."""
+    bits = (words[..., None] >> jnp.arange(32)) & 1
+    return bits.reshape(len(words), -1)[:, :vocab] == 1

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmind.sampling.blocks import BLOCK, in_blocks, largest
+from jaxmind.sampling.constraints import unpack_bits
 from jaxmind.sampling.filters import find_floor, truncate
 from jaxmind.sampling.logprobs import Logprobs, pick, softmax_of
 from jaxmind.sampling.settings import NO_LOGPROBS, SAMPLED_LOGPROBS, Settings
@@ -88,9 +89,7 @@ def sample(
 def _allowed(
     masks: Int32[Array, "rows words"], guided: Int32[Array, " rows"], vocab: int
 ) -> Bool[Array, "rows vocab"]:
-    """A mask has a bit for each token, the lowest first."""
-    bits = (masks[..., None] >> jnp.arange(32)) & 1
-    return (bits.reshape(len(masks), -1)[:, :vocab] == 1) | (guided[:, None] == 0)
+    return unpack_bits(masks, vocab) | (guided[:, None] == 0)
 
 
 @jax.jit

@@ -33,7 +33,12 @@ def settings_for(params: SamplingParams, prompt_len: int, vocab: int) -> Setting
 
 
 def constraints_for(
-    params: SamplingParams, bans: list[Bias], words: Collection[tuple[int, ...]], *, processed: bool
+    params: SamplingParams,
+    bans: list[Bias],
+    words: Collection[tuple[int, ...]],
+    vocab: int,
+    *,
+    processed: bool,
 ) -> Constraints | None:
     """None if nothing needs the tables or the history. A logits processor always does."""
     biases = [Bias(token, value) for token, value in (params.logit_bias or {}).items()] + bans
@@ -42,6 +47,7 @@ def constraints_for(
     penalised = (
         params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
     )
-    if not (biases or phrases or penalised or processed):
+    if not (biases or phrases or penalised or processed or params.allowed_token_ids):
         return None
-    return _tables(tuple(biases), phrases, tuple(params.processor_args or ()))
+    args = tuple(params.processor_args or ())
+    return _tables(vocab, tuple(biases), phrases, args, params.allowed_token_ids)

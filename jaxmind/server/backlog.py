@@ -85,6 +85,7 @@ class _GrowingSample:
             reasoning_unfinished=last.reasoning_unfinished,
             token_ids=self._token_ids,
             finish_reason=last.finish_reason,
+            stop_reason=last.stop_reason,
             logprobs=self._logprobs,
             top_logprobs=self._top_logprobs,
         )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from jaxmind.errors import GrammarError
 from jaxmind.response_format import Grammar
+from jaxmind.text.gbnf import gbnf_to_lark
 from jaxmind.text.guide import BudgetGuide, CompiledGrammar, Guide, cause_of
 from jaxmind.text.preamble import Preamble, ThoughtMasks
 from jaxmind.text.schema.check import SchemaCheck
@@ -93,6 +94,8 @@ class GrammarCompiler:
             if language == "json_schema":
                 guiding, check = _split_schema(source)
                 source = LLMatcher.grammar_from_json_schema(json.dumps(guiding), _JSON_STYLE)
+            elif language == "gbnf":
+                source = LLMatcher.grammar_from_lark(gbnf_to_lark(source))
             elif language == "regex":
                 pattern = regex_to_lark(source, "d")  # Makes \d mean 0 to 9.
                 source = LLMatcher.grammar_from_lark(f"start: /{pattern}/")
@@ -134,7 +137,7 @@ def _describes_thinking(grammar: Grammar, end_tag: str) -> bool:
     """Whether the grammar contains the end tag, as text or as a token's name. A JSON Schema never
     counts, since its source does not describe the output literally."""
     language, source, _ = grammar
-    rules = _LARK_COMMENT.sub("", source) if language == "lark" else source
+    rules = _LARK_COMMENT.sub("", source) if language in ("lark", "gbnf") else source
     return language != "json_schema" and end_tag in rules.replace("\\", "")
 
 

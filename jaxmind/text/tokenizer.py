@@ -29,6 +29,7 @@ class Tokenizer:
         vocab = hf.get_vocab()
         self.size: int = max(vocab.values()) + 1
         self.longest_token = max(map(len, vocab))  # In characters.
+        self._spellings: dict[int, str] = {}
 
     @classmethod
     def load(
@@ -114,6 +115,26 @@ class Tokenizer:
             case {"fields": dict(fields)}:
                 return fields
         return {}
+
+    @cached_property
+    def num_prepended_tokens(self) -> int:
+        """How many special tokens, such as BOS, the tokenizer adds before a text."""
+        [opening] = self.encode_openings(["a"])
+        [plain] = self.encode(["a"], add_special_tokens=False)
+        return len(opening) - len(plain)
+
+    def spell(self, token: int) -> str:
+        """One token's text, as it reads in the middle of a text."""
+        if (text := self._spellings.get(token)) is None:
+            # SentencePiece drops the space at the start of a text.
+            lead = self._lead
+            text = self.decode_with_special([*lead, token]).removeprefix(self.decode(lead))
+            self._spellings[token] = text
+        return text
+
+    @cached_property
+    def _lead(self) -> list[int]:
+        return self.encode(["a"], add_special_tokens=False)[0]
 
     def _decode_in_python(self, ids: list[int], *, skip_special_tokens: bool) -> str:
         # The model's vocabulary may be larger than the tokenizer's. Skip the extra ids, as the Rust

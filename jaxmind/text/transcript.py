@@ -81,6 +81,13 @@ class Transcript:
             self._released.append(self._detokenizer.flush())
             self._cleared = self.pushed
 
+    def release_stop(self, stop_token: int | None) -> None:
+        """After `close`, add the stop string or the stop token that has ended the text."""
+        if self.stop is not None:
+            self._released.append(self.stop)
+        elif stop_token is not None:
+            self._released.append(self._detokenizer.push([stop_token]) + self._detokenizer.flush())
+
     def spelling(self, token: int | None) -> str:
         """The text of a special token, and "" for anything else."""
         return "" if token is None else self._special_tokens.get(token, "")

@@ -69,6 +69,17 @@ def test_vllms_fields_reach_the_engine(llm):
     fields |= {"stop_token_ids": [4], "bad_words": ["no"], "repetition_penalty": 1.1}
     params = chat(llm, logit_bias={"9": 1}, **fields).params
     assert params == SamplingParams(logit_bias={9: 1.0}, **fields)
+    fields = {"allowed_token_ids": [4], "skip_special_tokens": False, "max_tokens": 3}
+    fields |= {"include_stop_str_in_output": True}
+    assert chat(llm, **fields).params == SamplingParams(**fields)
+
+
+def test_an_overlong_prompt_may_be_truncated(llm):
+    request = completion(llm, prompt="x" * 500 + "end", truncate_prompt_tokens=4, echo=True)
+    assert (request.prompts, request.echoes) == ([byte_level().encode("end")], ["end"])
+    messages = [{"role": "user", "content": "x" * 500}]
+    [ids] = chat(llm, messages=messages, truncate_prompt_tokens=15).prompts
+    assert byte_level().decode(ids) == "x\n[assistant]\n\n"
 
 
 @pytest.mark.parametrize(
@@ -77,7 +88,7 @@ def test_vllms_fields_reach_the_engine(llm):
         ("json", {}, {"type": "json_schema", "json_schema": {"schema": {}}}),
         ("regex", "a+", {"type": "regex_schema", "regex_schema": "a+"}),
         ("choice", ["a"], {"type": "choice", "choice": ["a"]}),
-        ("grammar", 'start: "a"', {"type": "lark", "lark": 'start: "a"'}),
+        ("grammar", 'start: "a"', {"type": "grammar", "grammar": 'start: "a"'}),
     ],
 )
 def test_vllms_grammars_become_a_response_format(llm, name, source, expected):

@@ -80,3 +80,9 @@ def test_continuous_usage_counts_in_every_chunk(llm):
     part = replace(UNSCORED, sample=0, finish_reason=None)
     chunks = [*stream.chunks(0, part), *stream.chunks(0, part), *stream.closing_chunks()]
     assert [chunk["usage"]["total_tokens"] for chunk in chunks] == [3, 4, 4]
+
+
+def test_a_choice_names_the_stop_that_ended_it(llm):
+    request = parse_request(COMPLETIONS_URL, {"prompt": [A], "stop": "d"}, llm)
+    stopped = replace(UNSCORED, sample=0, finish_reason="stop", stop_reason="d")
+    assert build_response(request, [[stopped]], llm)["choices"][0]["stop_reason"] == "d"

@@ -162,6 +162,7 @@ def test_largest_agrees_with_sorting():
 
 def test_constraints():
     tables = Constraints.build(
+        10,
         [Bias(0, 5.0), Bias(1, -np.inf, until=6), Bias(2, -np.inf, until=5)],
         [[4, 4, 6], [3, 4, 4, 7], [8, 9]],
     )
