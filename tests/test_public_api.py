@@ -10,6 +10,7 @@ from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
+from typing import is_typeddict
 from unittest.mock import MagicMock
 
 import pytest
@@ -34,10 +35,15 @@ def describe(name, thing):
         yield f"{name}{signature(thing)}"
     elif issubclass(thing, Enum):
         yield from (f"{name}.{member.name} = {member.value}" for member in thing)
+    elif is_typeddict(thing):
+        yield from (f"{name}[{key!r}]" for key in thing.__annotations__)
     else:
         yield from constructor(name, thing)
         own = [base for base in thing.__mro__ if base.__module__.startswith("jaxmind")]
-        for member in sorted({member for base in own for member in vars(base)}):
+        members = {member for base in own for member in vars(base)}
+        if issubclass(thing, dict):
+            yield f"{name} is a dict"
+        for member in sorted(members):
             if member.startswith("_") and member not in PROTOCOLS:
                 continue
             value = inspect.getattr_static(thing, member)

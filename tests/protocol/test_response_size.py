@@ -24,7 +24,7 @@ def llm():
         sampling_defaults={},
         codec=Tokenizer(byte_level()),
         encode=lambda prompts, **_: prompts,
-        encode_chats=lambda *_: [tokens(400)],
+        encode_chats=lambda *_, **_keywords: [tokens(400)],
     )
 
 
