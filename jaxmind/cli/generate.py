@@ -40,7 +40,8 @@ def generate(model: str, prompt: str, as_chat: bool, as_json: bool, **given: Any
     text = sys.stdin.read() if prompt == "-" else prompt
     with start_llm(model, settings) as llm:
         params = whole_answer_params({**llm.sampling_defaults, **sampling})
-        request = llm.encode_chats([[_message("user", text)]])[0] if as_chat else text
+        asked = [_message("user", text)]
+        request = llm.encode_chats([asked], truncate_for=params)[0] if as_chat else text
         if not as_json:
             _print_stream(llm, request, params)
             return
@@ -105,7 +106,7 @@ def _take_turn(
     """A turn that fails or is interrupted leaves the conversation as it was."""
     asked = [*history, _message("user", line)]
     try:
-        reply = _print_stream(llm, llm.encode_chats([asked])[0], params)
+        reply = _print_stream(llm, llm.encode_chats([asked], truncate_for=params)[0], params)
     except ValueError as error:
         click.echo(f"jaxmind: {error} (/clear starts afresh)", err=True)
     except KeyboardInterrupt:
