@@ -83,7 +83,7 @@ class LLM:
         """An engine with its own copy of `params`, which have Hugging Face's names.
 
         `hf_config` is a dict or a transformers config. `params` is a flat or nested mapping, pairs,
-        or the folder of an Orbax checkpoint. `tokenizer` is one of transformers', a folder or a hub
+        a checkpoint's folder, or a hub id. `tokenizer` is one of transformers', a folder or a hub
         id. `mesh` gives the devices to run on.
         """
         config = EngineConfig.from_keywords(settings if mesh is None else on_mesh(mesh, settings))
@@ -102,7 +102,7 @@ class LLM:
         log_sampling_defaults(declared)
         self._sampling_defaults = read_sampling_defaults(declared)
         self._client.start()
-        self._updater, self._callbacks = WeightUpdater(self._client), Callbacks()
+        self._updater, self._callbacks = WeightUpdater(self._client, config), Callbacks()
         self._request_ids, self._output_ids = count(), count()
         self._stepped = Collector(self._client)  # For add_request and step.
         self._unreported: list[tuple[int, list[int]]] = []  # Outlasts a step that raises.

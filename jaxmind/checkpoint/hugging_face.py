@@ -25,12 +25,11 @@ class HuggingFaceCheckpoint:
     """Opening checks every name and shape, so a wrong checkpoint fails before it is loaded."""
 
     def __init__(self, source: Source, spec: ModelSpec) -> None:
-        self._reader, self.spec = SafetensorsReader(source), spec
-        found = {
-            name: x for name, x in self._reader.shapes.items() if not name.endswith("inv_freq")
-        }
+        self.reader, self.spec = SafetensorsReader(source), spec
+        found = {name: x for name, x in self.reader.shapes.items() if not name.endswith("inv_freq")}
         stacked = has_stacked_experts(found)
-        self._rules = weight_rules(replace(spec, tied_head=False), stacked=stacked)
+        self._usual_rules = weight_rules(replace(spec, tied_head=False), stacked=stacked)
+        self._rules = dict(self._usual_rules)
         if "embed_tokens.weight" in found:  # Saved from AutoModel, which has no outer module.
             self._rules = {
                 path: rule.renamed(lambda name: name.removeprefix("model."))
@@ -56,11 +55,19 @@ class HuggingFaceCheckpoint:
         logger.warning("%s are not quantized alike, and run as one dense layer", some(rule.sources))
         return DenseArray.fuse(parts, rule.combine)
 
+    def stored_names(self) -> dict[str, str]:
+        """The usual name of each tensor that the model uses, with its name in these files."""
+        return {
+            usual: stored
+            for path, rule in self._rules.items()
+            for usual, stored in zip(self._usual_rules[path].sources, rule.sources, strict=True)
+        }
+
     def _stored(self, name: str, shape: Shape) -> StoredWeight:
         return self._quantized.get(name) or DenseTensor(name, shape)
 
     def _decode(self, stored: StoredWeight) -> HostWeight:
-        return stored.decode({name: self._reader.read(name) for name in stored.shapes})
+        return stored.decode({name: self.reader.read(name) for name in stored.shapes})
 
     def _find_quantized(self, found: dict[str, Shape]) -> dict[str, StoredWeight]:
         """The quantized matrices, each under the name that it would have if it were dense."""
@@ -88,9 +95,7 @@ class HuggingFaceCheckpoint:
         [embedding], [head] = self._rules[EMBEDDING].sources, self._rules[HEAD].sources
         if head in found and embedding not in found:
             self._rules[EMBEDDING] = self._rules[HEAD]
-        elif head in found and np.array_equal(
-            self._reader.read(head), self._reader.read(embedding)
-        ):
+        elif head in found and np.array_equal(self.reader.read(head), self.reader.read(embedding)):
             del found[head]
         elif head in found or head in self._quantized:
             logger.warning("config.json ties %s to the embedding, but it differs: using it", head)
@@ -112,11 +117,11 @@ class HuggingFaceCheckpoint:
         for name, shape in expected.items():
             if found[name] != shape:
                 raise ValueError(f"{name} has shape {found[name]}, but config.json implies {shape}")
-            self._reader.check_kind(name, kinds[name])
+            self.reader.check_kind(name, kinds[name])
 
     def _explain(self, surplus: set[str]) -> None:
         heads = {name for name in surplus if name.startswith(_AUXILIARY_HEADS)}
-        unlisted = surplus & self._reader.unlisted
+        unlisted = surplus & self.reader.unlisted
         if unexplained := surplus - heads - unlisted:
             has_adapter = any("lora_" in name for name in unexplained)
             remedy = "merge the adapter" if has_adapter else "correct it, or remove those tensors"
@@ -141,5 +146,5 @@ class HuggingFaceCheckpoint:
         return (
             kind == "bias"
             and f"{layer}.weight" in self._quantized
-            and not self._reader.read(name).any()
+            and not self.reader.read(name).any()
         )

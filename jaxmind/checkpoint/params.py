@@ -3,7 +3,6 @@
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxmind.checkpoint.orbax_reader import OrbaxReader
 from jaxmind.checkpoint.rules import EMBEDDING, HEAD, weight_rules
+from jaxmind.checkpoint.saved_weights import open_saved
 from jaxmind.checkpoint.train_state import find_weights
+from jaxmind.config import EngineConfig
 from jaxmind.layers.rules import Rule
 from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import brief, check_names, some
@@ -33,6 +33,7 @@ class TensorIndex:
     """Every name that a model's tensors may have."""
 
     def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
         untied = replace(spec, tied_head=False)
         layouts = [weight_rules(untied, stacked=stacked) for stacked in (False, True)]
         [self.embedding], [head] = layouts[0][EMBEDDING].sources, layouts[0][HEAD].sources
@@ -76,14 +77,15 @@ class CallerTensors:
     """The caller's tensors, which can be iterated once. Names and shapes are checked up front
     where they are known, and otherwise, for an iterator, as each tensor arrives."""
 
-    def __init__(self, params: Params, index: TensorIndex) -> None:
+    def __init__(
+        self, params: Params, index: TensorIndex, config: EngineConfig | None = None
+    ) -> None:
+        """With an engine's `config`, a folder's config.json is compared with the model."""
         self._index = index
         self.headers: dict[str, Any] | None = None
         self._pairs: Iterable[tuple[str, Any]]
         if isinstance(params, str | os.PathLike):
-            if "://" in str(params):
-                raise ValueError(f"{params} is not a local folder: restore it, and pass the arrays")
-            reader = OrbaxReader(Path(params).expanduser())
+            reader = open_saved(params, index.spec, config)
             stored, self.headers = self._checked_subtree(reader.headers.items())
             arrays = (array for _, array in reader.read(stored[name] for name in self.headers))
             self._pairs = zip(self.headers, arrays, strict=True)
@@ -123,7 +125,7 @@ def _named_leaves(params: Any) -> Iterator[tuple[str, Any]]:
     if not isinstance(params, Iterable):
         raise ValueError(
             f"params={brief(params)} is invalid: use a mapping of arrays, pairs of a name and an "
-            "array, or the folder of an Orbax checkpoint"
+            "array, a checkpoint's folder, or a hub id"
         )
     for pair in params.items() if isinstance(params, Mapping) else params:
         if not isinstance(pair, tuple | list) or len(pair) != 2:

@@ -18,6 +18,7 @@ from jaxmind.layers.formats.base import TensorKind
 
 logger = logging.getLogger(__name__)
 
+_FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 # safetensors cannot give these to NumPy, so we read their bytes ourselves.
 _BYTE_FLOATS = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
 
@@ -51,6 +52,11 @@ class SafetensorsReader:
         replaces = weight_map.get(name, file) == file
         logger.warning("%s: using the %s copy", both, "second" if replaces else "first")
         return replaces
+
+    def dtype(self, name: str) -> np.dtype:
+        if (found := (_FLOATS | _BYTE_FLOATS).get(self._dtypes[name])) is None:
+            raise ValueError(f"{name} is {self._dtypes[name]}: use floats")
+        return np.dtype(found)
 
     def check_kind(self, name: str, kind: TensorKind) -> None:
         if self._dtypes[name] not in kind.dtypes:

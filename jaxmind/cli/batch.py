@@ -1,5 +1,7 @@
 """The `batch` subcommand."""
 
+import glob
+import os
 import re
 import sys
 from pathlib import Path
@@ -7,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxmind.cli.options import ENGINE_FIELDS, ONCE, SAMPLING_FIELDS, flags, resolve
+from jaxmind.cli.documents import Json, Text
+from jaxmind.cli.options import ENGINE_FIELDS, ONCE, SAMPLING_FIELDS, chat_flags, flags, resolve
 from jaxmind.config import EngineConfig
+from jaxmind.protocol.job_parser import ChatDefaults
 from jaxmind.sampling_params import whole_answer_params
 
 if TYPE_CHECKING:
@@ -24,7 +28,28 @@ def _read_shard(_context: click.Context, _option: click.Parameter, text: str) ->
     raise click.BadParameter(f"{text!r} is not I/N with I from 0 to N-1, such as 0/8")
 
 
-@click.command()
+def _check_inputs(
+    _context: click.Context, _option: click.Parameter, names: tuple[str, ...]
+) -> tuple[str, ...]:
+    for name in names:
+        if not (os.path.exists(name) or glob.glob(os.path.expanduser(name), recursive=True)):
+            raise click.BadParameter(f"{name} does not exist, and matches no file")
+    return names
+
+
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A shell turns `-i *.csv` into one flag and many files. MODEL is never a file."""
+        spelled: list[str] = []
+        for argument in args:
+            follows_an_input = spelled[-2:-1] in (["-i"], ["--input"])
+            if follows_an_input and os.path.isfile(argument):
+                spelled.append("-i")
+            spelled.append(argument)
+        return super().parse_args(ctx, spelled)
+
+
+@click.command(cls=_Command)
 @click.argument("model")
 @click.option(
     "-i",
@@ -32,8 +57,10 @@ def _read_shard(_context: click.Context, _option: click.Parameter, text: str) ->
     "inputs",
     required=True,
     multiple=True,
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Rows in .jsonl, .json, .csv, .tsv or .parquet, each perhaps with .gz. May be repeated.",
+    metavar="PATH",
+    callback=_check_inputs,
+    help="Files, a folder or a pattern: .jsonl, .json, .csv, .tsv, .xlsx, .txt or .parquet, each "
+    "perhaps with .gz. May be repeated.",
 )
 @click.option(
     "-o",
@@ -44,6 +71,13 @@ def _read_shard(_context: click.Context, _option: click.Parameter, text: str) ->
     help="The JSON Lines file to write, or to resume.",
 )
 @click.option("--prompt-column", metavar="NAME", help="The column that holds the prompts.", **ONCE)
+@click.option(
+    "--prompt-template",
+    type=Text(),
+    help="Builds each prompt from the row's columns, as in 'Translate: {text}', or in Jinja.",
+    **ONCE,
+)
+@click.option("--sheet", metavar="NAME", help="The sheet of a workbook to read.", **ONCE)
 @click.option(
     "--data-column",
     "data_columns",
@@ -59,7 +93,13 @@ def _read_shard(_context: click.Context, _option: click.Parameter, text: str) ->
     help="A column such as n, stop or seed that is a request's field, and not data.",
 )
 @click.option("--chat", is_flag=True, help="Wrap each text prompt in the chat template.")
-@click.option("--encoding", metavar="NAME", help="Of the input.  [default: utf-8]", **ONCE)
+@chat_flags
+@click.option("--tools", type=Json(), help="A list of tools, in OpenAI's form.", **ONCE)
+@click.option(
+    "--tool-choice", metavar="NAME", help="auto, none, required, or a tool's name.", **ONCE
+)
+@click.option("--encoding", metavar="NAME", help="Of the input.  [default: detected]", **ONCE)
+@click.option("--retry-failed", is_flag=True, help="Also run the failed and cut rows again.")
 @click.option(
     "--shard",
     metavar="I/N",
@@ -70,13 +110,20 @@ def _read_shard(_context: click.Context, _option: click.Parameter, text: str) ->
 @flags(SAMPLING_FIELDS, ENGINE_FIELDS)
 def batch(
     model: str,
-    inputs: tuple[Path, ...],
+    inputs: tuple[str, ...],
     output: Path,
     prompt_column: str | None,
+    prompt_template: str | None,
+    sheet: str | None,
     data_columns: tuple[str, ...],
     setting_columns: tuple[str, ...],
     chat: bool,
+    system: str | None,
+    chat_template_kwargs: Any,
+    tools: Any,
+    tool_choice: str | None,
     encoding: str | None,
+    retry_failed: bool,
     shard: tuple[int, int],
     **given: Any,
 ) -> None:
@@ -86,17 +133,30 @@ def batch(
     has not finished.
     """
     settings, sampling = resolve(**given)
+    sampling |= _tool_fields(tools, tool_choice)
     # Validate the options before the slow import of JAX.
     EngineConfig(**settings)
     whole_answer_params(sampling)
+    chat_defaults = ChatDefaults(system, chat_template_kwargs)
+    from jaxmind.jobs.batch.find_inputs import find_inputs
     from jaxmind.jobs.batch.job import EngineFailure, run_job
     from jaxmind.jobs.batch.spec import Job, ReadOptions
 
     reading = ReadOptions(
-        prompt_column, encoding, chat, sorted(data_columns), sorted(setting_columns)
+        prompt_column,
+        encoding,
+        chat,
+        sorted(data_columns),
+        sorted(setting_columns),
+        sheet,
+        prompt_template,
+    )
+    files = find_inputs(inputs, output)
+    job = Job(
+        model, files, output, reading, settings, sampling, *shard, chat_defaults, retry_failed
     )
     try:
-        summary = run_job(Job(model, inputs, output, reading, settings, sampling, *shard))
+        summary = run_job(job)
     except EngineFailure as error:
         raise click.ClickException(str(error)) from None
     click.echo(f"jaxmind: {_describe(summary, output)}", err=True)
@@ -106,15 +166,28 @@ def batch(
         sys.exit(_ROWS_FAILED)
 
 
+def _tool_fields(tools: Any, choice: str | None) -> dict[str, Any]:
+    fields = {} if tools is None else {"tools": tools}
+    if choice in ("auto", "none", "required"):
+        fields["tool_choice"] = choice
+    elif choice is not None:
+        fields["tool_choice"] = {"type": "function", "function": {"name": choice}}
+    return fields
+
+
 def _describe(summary: "Summary", output: Path) -> str:
     line = f"{summary.done:,} of {summary.rows:,} rows are in {output}, {summary.failed:,} failed"
     if summary.resumed:
         line += f"; earlier runs did {summary.resumed:,}"
     if summary.cut:
         line += f"; {summary.cut:,} cut short by max_tokens or max_model_len"
+    if summary.unfinished:
+        line += f"; {summary.unfinished:,} ended while thinking, with no answer"
     if seconds := summary.seconds:
         rows, tokens = (summary.done - summary.resumed) / seconds, summary.tokens / seconds
         line += f"; {rows:,.1f} rows/s, {tokens:,.0f} output tokens/s"
     if summary.stopped_by:
         line += f"; stopped by {summary.stopped_by.name}, and the same command resumes"
+    elif summary.failed or summary.cut or summary.unfinished:
+        line += "; --retry-failed runs such rows again"
     return line

@@ -2,14 +2,23 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxmind.cli.options import ENGINE_FIELDS, ONCE, SAMPLING_FIELDS, flags, resolve, start_llm
+from jaxmind.cli.options import (
+    ENGINE_FIELDS,
+    ONCE,
+    SAMPLING_FIELDS,
+    chat_flags,
+    flags,
+    resolve,
+    start_llm,
+)
 from jaxmind.outputs import Completion
+from jaxmind.protocol.job_parser import ChatDefaults
 from jaxmind.protocol.plain import check_samples
 from jaxmind.sampling_params import SamplingParams, whole_answer_params
 
@@ -30,18 +39,30 @@ _CHAT_FIELDS = {k: v for k, v in _FIELDS.items() if k not in (*_JSON_ONLY_FIELDS
 )
 @click.option("--chat", "as_chat", is_flag=True, help="Wrap the prompt in the chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print the whole output as JSON at the end.")
+@chat_flags
 @flags(_FIELDS, ENGINE_FIELDS)
-def generate(model: str, prompt: str, as_chat: bool, as_json: bool, **given: Any) -> None:
+def generate(
+    model: str,
+    prompt: str,
+    as_chat: bool,
+    as_json: bool,
+    system: str | None,
+    chat_template_kwargs: Any,
+    **given: Any,
+) -> None:
     """Stream the continuation of one prompt."""
     settings, sampling = resolve(**given)
     whole_answer_params(sampling)  # Validate before the model loads.
     if not as_json and (unseen := [name for name in _JSON_ONLY_FIELDS if name in sampling]):
         raise ValueError(f"{unseen[0]} shows only in JSON: add --json")
+    as_chat |= bool(ChatDefaults(system, chat_template_kwargs))
     text = sys.stdin.read() if prompt == "-" else prompt
     with start_llm(model, settings) as llm:
         params = whole_answer_params({**llm.sampling_defaults, **sampling})
-        asked = [_message("user", text)]
-        request = llm.encode_chats([asked], truncate_for=params)[0] if as_chat else text
+        request: str | list[int] = text
+        if as_chat:
+            asked = [*_opening(system), _message("user", text)]
+            [request] = llm.encode_chats([asked], chat_template_kwargs, truncate_for=params)
         if not as_json:
             _print_stream(llm, request, params)
             return
@@ -53,24 +74,26 @@ def generate(model: str, prompt: str, as_chat: bool, as_json: bool, **given: Any
 
 @click.command()
 @click.argument("model")
-@click.option("--system", help="A system message.", **ONCE)
+@chat_flags
 @flags(_CHAT_FIELDS, ENGINE_FIELDS)
-def chat(model: str, system: str | None, **given: Any) -> None:
+def chat(model: str, system: str | None, chat_template_kwargs: Any, **given: Any) -> None:
     """Talk to a model, one line a turn. /clear starts afresh; /exit or Ctrl-D ends it."""
     settings, sampling = resolve(**given)
     if unused := sorted(sampling.keys() - _CHAT_FIELDS.keys()):
         raise ValueError(f"chat has no use for {unused[0]}: take it out of the preset")
     whole_answer_params(sampling)  # Validate before the model loads.
-    initial_history = [_message("system", system)] if system else []
+    variables = ChatDefaults(system, chat_template_kwargs).chat_template_kwargs
+    initial_history = _opening(system)
     with start_llm(model, settings) as llm:
         params = whole_answer_params({**llm.sampling_defaults, **sampling})
-        llm.encode_chats([[*initial_history, _message("user", "")]])  # Fail now if it cannot chat.
+        # Fail now if it cannot chat.
+        llm.encode_chats([[*initial_history, _message("user", "")]], variables)
         history = initial_history
         while (line := _read_turn()) not in (None, "/exit"):
             if line == "/clear":
                 history = initial_history
             elif line:
-                history = _take_turn(llm, history, line, params)
+                history = _take_turn(llm, history, line, params, variables)
 
 
 def _check_finish_reasons(samples: Sequence[Completion], params: SamplingParams) -> None:
@@ -101,12 +124,17 @@ def _print_stream(llm: "LLM", prompt: str | list[int], params: SamplingParams) -
 
 
 def _take_turn(
-    llm: "LLM", history: list[dict[str, str]], line: str, params: SamplingParams
+    llm: "LLM",
+    history: list[dict[str, str]],
+    line: str,
+    params: SamplingParams,
+    variables: Mapping[str, Any] | None,
 ) -> list[dict[str, str]]:
     """A turn that fails or is interrupted leaves the conversation as it was."""
     asked = [*history, _message("user", line)]
     try:
-        reply = _print_stream(llm, llm.encode_chats([asked], truncate_for=params)[0], params)
+        [prompt] = llm.encode_chats([asked], variables, truncate_for=params)
+        reply = _print_stream(llm, prompt, params)
     except ValueError as error:
         click.echo(f"jaxmind: {error} (/clear starts afresh)", err=True)
     except KeyboardInterrupt:
@@ -121,6 +149,10 @@ def _read_turn() -> str | None:
         click.echo("> ", nl=False, err=True)
     line = sys.stdin.readline()
     return line.rstrip("\r\n") if line else None
+
+
+def _opening(system: str | None) -> list[dict[str, str]]:
+    return [_message("system", system)] if system else []
 
 
 def _message(role: str, content: str) -> dict[str, str]:

@@ -11,6 +11,7 @@ import yaml
 
 import jaxmind
 from jaxmind._package import CONFIGS
+from jaxmind.cli.documents import Json, Text, as_response_format
 from jaxmind.config import EngineConfig
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.settings import Setting, settings_of
@@ -47,10 +48,18 @@ def flags(*groups: dict[str, Setting]) -> Callable[[ClickCommand], ClickCommand]
     return decorate
 
 
+def chat_flags(command: ClickCommand) -> ClickCommand:
+    variables = "Variables for the chat template, such as enable_thinking."
+    command = click.option("--chat-template-kwargs", type=Json(), help=variables, **ONCE)(command)
+    return click.option("--system", type=Text(), help="A system message.", **ONCE)(command)
+
+
 def resolve(config: str | None, **given: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The engine's and the sampler's keywords: the preset `config`, overridden by the flags."""
     merged = read_preset(config) if config else {}
     merged |= {name: value for name, value in given.items() if value not in (None, ())}
+    if "response_format" in merged:
+        merged["response_format"] = as_response_format(merged["response_format"])
     engine = {name: value for name, value in merged.items() if name in ENGINE_FIELDS}
     return engine, {name: value for name, value in merged.items() if name in SAMPLING_FIELDS}
 
@@ -104,7 +113,5 @@ def _flag(name: str, setting: Setting) -> Callable[[ClickCommand], ClickCommand]
     # No flag has a default of its own, or it would hide the preset's value.
     if kind.parse is bool:
         return click.option(f"--{flag}/--no-{flag}", default=None, help=help_text)
-    metavar = "JSON" if kind.parse is json.loads else None
-    return click.option(
-        f"--{flag}", type=kind.parse, multiple=kind.is_list, metavar=metavar, help=help_text
-    )
+    parse = Json() if kind.parse is json.loads else kind.parse
+    return click.option(f"--{flag}", type=parse, multiple=kind.is_list, help=help_text)

@@ -3,19 +3,20 @@
 from functools import cached_property
 
 from jaxmind.checkpoint.params import CallerTensors, Params, TensorIndex
+from jaxmind.config import EngineConfig
 from jaxmind.engine.client import EngineClient
 from jaxmind.interrupts import uninterrupted
 from jaxmind.runtime.live_weights import WeightWriter
 
 
 class WeightUpdater:
-    def __init__(self, client: EngineClient) -> None:
-        self._client = client
+    def __init__(self, client: EngineClient, config: EngineConfig) -> None:
+        self._client, self._config = client, config
 
     def update(self, params: Params) -> int:
         """Returns the new version. An update that fails half-way gets one too."""
         writer, cores = self._writer, self._client.cores
-        tensors = CallerTensors(params, writer.index)
+        tensors = CallerTensors(params, writer.index, self._config)
         for name, header in (tensors.headers or {}).items():
             writer.check_writable(name, header)
         with self._client.paused(drops_kv=True):

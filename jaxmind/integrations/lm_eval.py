@@ -46,7 +46,8 @@ _TRANSFORMERS_TOP_K = 50  # What `generate` samples with when nothing sets top_k
 
 @register_model("jaxmind")
 class JaxmindLM(TemplateLM):
-    """`pretrained` is a folder, a hub id or a running LLM. Other keywords are passed to LLM."""
+    """`pretrained` is a folder, a hub id or a running LLM. Other keywords are passed to
+    `start_engine`, which makes an LLM of a folder or a hub id."""
 
     def __init__(
         self,
@@ -63,6 +64,7 @@ class JaxmindLM(TemplateLM):
         batch_size: int | str = "auto",
         max_batch_size: int | None = None,
         device: str | None = None,
+        start_engine: Callable[..., LLM] = LLM,
         **settings: Any,
     ) -> None:
         super().__init__()
@@ -74,7 +76,7 @@ class JaxmindLM(TemplateLM):
             settings = {"max_model_len": max_length, **_device_settings(device), **settings}
             if max_batch_size:
                 settings["max_num_seqs"] = max_batch_size
-            pretrained = LLM(pretrained, **settings)
+            pretrained = start_engine(pretrained, **settings)
         else:
             unused = list(settings)
             if max_batch_size:

@@ -16,14 +16,15 @@ from jaxmind.protocol.cells import from_arrow, is_blank
 from jaxmind.protocol.columns import Columns, find_columns, unclashed
 from jaxmind.protocol.errors import INPUT_FAULTS
 from jaxmind.protocol.field_names import ARRAY_FIELDS
+from jaxmind.protocol.job_parser import ChatDefaults, JobParser
 from jaxmind.protocol.plain import (
-    RowParser,
     check_samples,
     check_with_trial_request,
     engine_failure,
     reply_fields,
     seeded,
 )
+from jaxmind.protocol.top_logprobs import ranked
 from jaxmind.sampling_params import SamplingParams, whole_answer_params
 from jaxmind.validation import brief, check_instance, check_strings
 
@@ -48,6 +49,9 @@ class GenerateStage:
         prompt_column: str | None = None,
         id_column: str = "id",
         chat: bool = False,
+        prompt_template: str | None = None,
+        system: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         data_columns: Sequence[str] = (),
         setting_columns: Sequence[str] = (),
         **settings: Any,
@@ -67,11 +71,14 @@ class GenerateStage:
         # Treat the id column as data, even if it has the name of a setting.
         data = (id_column, *check_strings("data_columns", data_columns))
         used = check_strings("setting_columns", setting_columns)
-        self._parser = RowParser(Columns(prompt_column, data, used, as_flags=False), chat)
+        columns = Columns(prompt_column, data, used, as_flags=False)
+        chat_defaults = ChatDefaults(system, chat_template_kwargs)
+        self._parser = JobParser.create(columns, chat, prompt_template, chat_defaults)
         self._llm = jaxmind.LLM(model, **{"max_model_len": None, **settings})
         self._sampling, self._id_column = {"seed": None, "max_tokens": None, **given}, id_column
         self._is_first_batch = True
-        check_with_trial_request(self._llm, params, chat)
+        check_with_trial_request(self._llm, params, self._parser.chat)
+        self._parser.check_chat_defaults(self._llm)
 
     def __call__(self, batch: Any) -> "pyarrow.Table":
         """Takes any of Ray's batch formats. A bad row gets an `error`; a failed engine raises."""
@@ -82,7 +89,10 @@ class GenerateStage:
         names = table.column_names
         self._check_columns(names)
         columns = self._parser.columns
-        prompts, settings = find_columns(names, columns.prompts), columns.settings(names)
+        prompts, settings = (
+            find_columns(names, self._parser.prompt_sources),
+            columns.settings(names),
+        )
         used = {self._id_column, *prompts.values(), *settings.values()}
         rows = table.select([name for name in names if name in used]).to_pylist()
         # Only the first batch raises. Later, an ambiguous cell fails only its own row, so that it
@@ -97,8 +107,8 @@ class GenerateStage:
         return pyarrow.table([*table.columns, *results.columns], [*kept, *results.column_names])
 
     def _check_columns(self, names: list[str]) -> None:
-        if not find_columns(names, self._parser.columns.prompts):
-            wanted = " or ".join(self._parser.columns.prompts)
+        if not find_columns(names, self._parser.prompt_sources):
+            wanted = " or ".join(self._parser.prompt_sources)
             raise ValueError(f"the columns {brief(names)} lack {wanted}: set prompt_column")
         if self._sampling["seed"] is not None and self._id_column not in names:
             raise ValueError(
@@ -138,21 +148,15 @@ class GenerateStage:
         except ValueError as error:
             return {"error": str(error)}
         completions = [
-            vars(one) | reply_fields(one) | {"top_logprobs": _ranked(one.top_logprobs)}
+            vars(one) | reply_fields(one) | {"top_logprobs": ranked(one.top_logprobs)}
             for one in samples
         ]
         return completions[0] | {
-            "prompt_top_logprobs": _ranked(samples[0].prompt_top_logprobs),
+            "prompt_top_logprobs": ranked(samples[0].prompt_top_logprobs),
             "prompt_tokens": prompt_tokens,
             "completion_tokens": sum(len(sample.token_ids) for sample in samples),
             "samples": completions if len(samples) > 1 else None,
         }
-
-
-def _ranked(tops: list[dict[int, float]] | None) -> list[list[dict[str, float]]] | None:
-    if tops is None:
-        return None
-    return [[{"token_id": token, "logprob": top[token]} for token in top] for top in tops]
 
 
 def _result_schema() -> "pyarrow.Schema":

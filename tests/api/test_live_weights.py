@@ -332,6 +332,7 @@ def test_orbax_checkpoints(base, llm, tmp_path):
     (tmp_path / "flat" / "config.json").write_text((base.folder / "config.json").read_text())
     assert_loads_as_its_files_do(LLM(tmp_path / "flat", **SMALL), base)
     (tmp_path / "flat" / "_METADATA").write_text("{")
+    (tmp_path / "none").mkdir()
     for folder, message in (("flat", "damaged or incomplete"), ("none", "no Orbax checkpoint")):
         with pytest.raises(ValueError, match=message):
             llm.update_weights(tmp_path / folder)

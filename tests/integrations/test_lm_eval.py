@@ -1,4 +1,5 @@
 import json
+import shutil
 from functools import partial
 from importlib import metadata
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ import pytest
 
 from jaxmind import LLM
 from jaxmind.cli import main
+from tests.api.test_live_weights import trained
 from tests.support.checkpoints import SMALL, SMOLLM
 from tests.support.eval_tasks import TASKS, write_tasks
 
@@ -78,6 +80,46 @@ def test_smollm_gets_the_results_of_the_hf_backend(tmp_path, monkeypatch, chat):
                 assert mine == expected
             else:
                 np.testing.assert_allclose(mine.astype(float), expected.astype(float), 0, 1e-3)
+
+
+def test_several_checkpoints_share_an_engine_and_score_as_they_do_alone(
+    tiny, talker, tmp_path, monkeypatch, capsys
+):
+    from lm_eval.tasks import TaskManager
+
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", partial(TaskManager, include_defaults=False))
+    monkeypatch.chdir(tmp_path)
+    write_tasks(tmp_path, documents=2)
+    for name in ("first", "second", "stopping"):
+        shutil.copytree(talker, name)
+    trained(tiny()).model.save_pretrained("trained")
+    shutil.copy("trained/model.safetensors", "second")
+    (tmp_path / "stopping/generation_config.json").write_text('{"eos_token_id": 7}')
+    started, start = [], LLM.__init__
+    monkeypatch.setattr(LLM, "__init__", lambda *a, **k: started.append(a[1]) or start(*a, **k))
+
+    def run(*models, out):
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
+        flags += ["--tasks", "rolling", "writing", "--include_path", ".", "--output_path", out]
+        main(["eval", *models, *flags, "--use_cache", f"{out}-cache"])
+        return {
+            path.parent.name: json.loads(path.read_text())["results"]
+            for path in (tmp_path / out).rglob("results_*")
+        }
+
+    together = run("first", "second", "stopping", out="together")
+    header, _, *rows = (
+        [cell.strip() for cell in line.split("|")[1:-1]]
+        for line in capsys.readouterr().out.splitlines()
+    )
+    assert started == ["first", "stopping"]
+    assert together["second"] == run("second", out="alone")["second"] != together["first"]
+    assert header == ["Task", "Filter", "Metric", "first", "second", "stopping"] and len(rows) == 2
+    scores = [f"{together[name]['rolling']['word_perplexity,none']:.4f}" for name in header[3:]]
+    assert ["rolling", "none", "word_perplexity", *scores] in rows
+    with pytest.raises(SystemExit, match="1"):
+        run("first", "./typo", out="never")
+    assert not (tmp_path / "never").exists()
 
 
 @pytest.mark.parametrize("options", [{}, {"prefix_token_id": 65}])

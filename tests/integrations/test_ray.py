@@ -51,6 +51,16 @@ def cluster(ray, monkeypatch, tmp_path):
         ray.shutdown()
 
 
+def test_a_template_and_a_system_message_give_the_chat_that_they_spell(ray, talker):
+    import pyarrow
+
+    stage = GenerateStage(talker, {"max_tokens": 1}, prompt_template="{n}?", system="Be", **SMALL)
+    asked, empty = stage(pyarrow.table({"n": [12, None]})).to_pylist()
+    messages = [{"role": "system", "content": "Be"}, {"role": "user", "content": "12?"}]
+    ids = byte_level().apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert (asked["n"], asked["prompt_tokens"]) == (12, len(ids)) and "has no n" in empty["error"]
+
+
 def test_two_actors_of_which_one_is_killed_agree_with_the_batch_command(cluster, tmp_path):
     rows = [{"id": f"r{i}", "prompt_token_ids": [i % 3], "text": i} for i in range(64)]
     rows[5]["prompt_token_ids"] = [999]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from jaxmind.jobs.batch.formats import Format
@@ -9,15 +10,21 @@ from jaxmind.jobs.batch.input_file import TABLES, InputFile, InputFiles
 from jaxmind.jobs.batch.openai_format import OpenAIFormat
 from jaxmind.jobs.batch.plain_format import PlainFormat
 from jaxmind.jobs.batch.rows import Row
-from jaxmind.protocol.columns import Columns, find_columns
-from jaxmind.protocol.plain import RowParser
+from jaxmind.jobs.batch.state import FORMAT_VERSION
+from jaxmind.protocol.columns import find_columns
+from jaxmind.protocol.errors import INPUT_FAULTS
+from jaxmind.protocol.job_parser import JobParser
 from jaxmind.validation import brief
 
 logger = logging.getLogger(__name__)
 
 
 def choose_format(
-    source: InputFiles, parser: RowParser, sampling: Mapping[str, Any], model: str
+    source: InputFiles,
+    parser: JobParser,
+    sampling: Mapping[str, Any],
+    model: str,
+    version: int = FORMAT_VERSION,
 ) -> Format:
     # Data that is saved in parts often has some empty ones.
     nonempty = [file for file in source.files if any(file.rows())]
@@ -35,29 +42,44 @@ def choose_format(
             "give each its own job"
         )
     if plain_path:
-        return PlainFormat({"max_tokens": None, **sampling}, parser)
-    return OpenAIFormat(sampling, model)
+        parser = replace(parser, chat=parser.chat or bool(sampling.get("tools")))
+        return PlainFormat({"max_tokens": None, **sampling}, parser, version)
+    return OpenAIFormat(sampling, model, parser.chat_defaults)
 
 
-def _is_plain(file: InputFile, parser: RowParser) -> bool:
+def _is_plain(file: InputFile, parser: JobParser) -> bool:
     for row in file.rows():
-        if find_columns(row.cells, file.prompt_columns):
-            _log_columns(row, file, parser.columns)
+        if find_columns(row.cells, file.prompt_columns) and not _template_fault(row, parser):
+            _log_columns(row, file, parser)
             return True
         if OpenAIFormat.fits(row):
-            if parser.chat or file.prompt_column:
-                flag = "--chat" if parser.chat else "--prompt-column"
+            flags = {
+                "--prompt-template": parser.template,
+                "--prompt-column": file.prompt_column,
+                "--chat": parser.chat and not parser.chat_defaults,
+            }
+            if flag := next((flag for flag, given in flags.items() if given), None):
                 raise ValueError(f"{file.path} is in OpenAI's batch format: leave out {flag}")
             return False
     first = next(file.rows())
-    raise ValueError(f"{file.path} has no row with a prompt; {_diagnosis(first, file)}")
+    cause = (not first.error and _template_fault(first, parser)) or _diagnosis(first, file)
+    raise ValueError(f"{file.path} has no row with a prompt; {cause}")
 
 
-def _log_columns(row: Row, file: InputFile, columns: Columns) -> None:
+def _template_fault(row: Row, parser: JobParser) -> str | None:
+    try:
+        if parser.template:
+            parser.template.render(row.cells)
+    except INPUT_FAULTS as error:
+        return str(error)
+    return None
+
+
+def _log_columns(row: Row, file: InputFile, parser: JobParser) -> None:
     """Log which columns are used and which are only copied, so that a mistyped name is noticed."""
     used = [
-        *find_columns(row.cells, ("id", *columns.prompts)).values(),
-        *columns.settings(row.cells).values(),
+        *find_columns(row.cells, ("id", *parser.prompt_sources)).values(),
+        *parser.columns.settings(row.cells).values(),
     ]
     others = [name for name in row.cells if name not in used]
     copied = f"; only copying {', '.join(others)[:200]}" if others else ""
@@ -71,6 +93,6 @@ def _diagnosis(row: Row, source: InputFile) -> str:
     if not row.error:
         return f"the first has {brief([*row.cells])}: name its column with --prompt-column"
     found = f"on line {row.line}, {row.error}"
-    if source.kind in TABLES:
+    if source.kind != ".json":
         return found
-    return f"{found} (it was read as JSON, as its name has none of {', '.join(TABLES)})"
+    return f"{found} (it was read as JSON, as its name has none of {', '.join(TABLES)}, .txt)"

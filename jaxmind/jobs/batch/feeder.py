@@ -26,6 +26,7 @@ class Line(NamedTuple):
     content: bytes
     failed: bool
     cut: bool = False
+    unfinished: bool = False
 
 
 @dataclass
@@ -105,7 +106,8 @@ class Feeder:
             return None
         try:
             record = flight.work.answer([[flight.samples[p, s] for s in samples] for p in prompts])
-            return Line(as_line(record), failed=False, cut=self._form.summarize(record).cut)
+            summary = self._form.summarize(record)
+            return Line(as_line(record), False, summary.cut, summary.unfinished)
         except INPUT_FAULTS as error:
             return self._failure(flight.task, error)
 
@@ -113,5 +115,5 @@ class Feeder:
         try:
             return Line(as_line(self._form.failure(task, error)), failed=True)
         except RecursionError:  # A column that the record carries is nested too deeply to write.
-            bare = replace(task, row=replace(task.row, cells={}))
+            bare = replace(task, row=replace(task.row, cells={}, salvaged={}))
             return Line(as_line(self._form.failure(bare, error)), failed=True)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 Id = str | int | float
 Record = dict[str, Any]  # One line of the output.
+OPENAI_ID_PREFIX = "batch_req_"
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class RecordSummary(NamedTuple):
     prompt_tokens: int = 0
     completion_tokens: int = 0  # Of all samples together.
     samples: int = 1
+    unfinished: bool = False  # Whether a sample ended in its reasoning, with no answer.
 
 
 class Format(Protocol):
@@ -62,6 +64,22 @@ class Format(Protocol):
 
     def summarize(self, record: Record) -> RecordSummary:
         """Raises ValueError, TypeError or KeyError for a record that is not of this format."""
+
+
+def is_openai_record(record: Record) -> bool:
+    """Either format may have copied a column with one of the other's names."""
+    return [*record][:3] == ["id", "custom_id", "response"]
+
+
+def row_number(record: Record) -> int:
+    """Raises ValueError, TypeError or KeyError for a record of neither format."""
+    if is_openai_record(record):
+        number = int(str(record["id"]).removeprefix(OPENAI_ID_PREFIX))
+    else:
+        number = record["row"]
+    if type(number) is not int or number < 1:
+        raise ValueError(f"{number!r} is not a row's number")
+    return number
 
 
 def copied_columns(cells: Mapping[str, Any], reserved: frozenset[str]) -> Record:

@@ -3,7 +3,7 @@
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -24,8 +24,10 @@ from jaxmind.jobs.batch.fingerprint import (
 )
 from jaxmind.jobs.batch.formats import Format
 from jaxmind.jobs.batch.index import Index
+from jaxmind.jobs.batch.input_file import InputFiles
 from jaxmind.jobs.batch.journal import Journal
 from jaxmind.jobs.batch.progress import Outcome, Progress
+from jaxmind.jobs.batch.retry import Retry
 from jaxmind.jobs.batch.spec import Job
 from jaxmind.jobs.batch.state import FORMAT_VERSION, JobState, earlier_state, write_state
 from jaxmind.models.families import read_spec
@@ -34,6 +36,7 @@ from jaxmind.sampling_defaults import read_sampling_defaults
 from jaxmind.sampling_params import SamplingParams
 
 _POLL_SECONDS = 0.1
+_ALWAYS_STORED = ("prompt_column", "encoding")
 
 
 @dataclass
@@ -42,6 +45,7 @@ class Summary:
     done: int = 0  # Finished in this run or an earlier one, including those that failed.
     failed: int = 0
     cut: int = 0  # Succeeded, but ended at a length limit.
+    unfinished: int = 0  # Succeeded, but ended in their reasoning, with no answer.
     resumed: int = 0  # Done by earlier runs.
     tokens: int = 0
     seconds: float = 0.0
@@ -60,33 +64,57 @@ def run_job(job: Job) -> Summary:
     settings = {"max_model_len": None, **job.settings}
     config = EngineConfig.from_keywords(settings)
     rows = job.reading.open(job.inputs)
-    row_format = choose_format(rows, job.reading.parser(), job.sampling, job.model)
+    parser = job.reading.parser(job.chat_defaults)
+    row_format = choose_format(rows, parser, job.sampling, job.model, version)
     index = Index(rows, row_format)
     source, hf_config = find_model(job.model, config)
-    fingerprint = _fingerprint(job, source, config, row_format, version)
+    fingerprint = _fingerprint(job, rows, source, config, row_format, version)
     context = _longest_context(config, hf_config)
     index.check_unchanged()
     with closing(Journal(job.output)) as journal:
         if earlier_state(job.output) != stored:
             raise ValueError(f"another process has begun to write {job.output}: run this again")
-        progress = Progress.read(job, journal, row_format, index, earlier, fingerprint)
+        retry = Retry(journal)
+        if not earlier:
+            retry.end()  # It is left from an output that has been deleted.
+        reached, retrying = retry.apply(), bool(earlier and job.retry_failed) or retry.unfinished
+        progress = Progress.read(job, journal, row_format, index, earlier, fingerprint, retrying)
         progress.check_changes(fingerprint, context)
         journal.drop_torn_line()
+        if retrying:
+            progress.mark_for_retry(set() if progress.changes else reached)
         if not progress.has_work(context):
+            retry.end()
             return _summary(progress)
         with jaxmind.LLM(job.model, **settings) as llm:
-            check_with_trial_request(llm, SamplingParams(**row_format.sampling), job.reading.chat)
+            params = SamplingParams(**row_format.sampling)
+            check_with_trial_request(llm, params, parser.chat or bool(params.tools))
+            parser.check_chat_defaults(llm)
+            progress.check_context(llm.max_model_len)
             progress.requeue_rows(llm.max_model_len)
-            state = JobState(version, fingerprint, llm.max_model_len)
+            # Before the state, which must not admit a higher limit until the retry is on record.
+            if retrying and (progress.changes or not retry.unfinished):
+                retry.start_over()
+            total = len(index) if version >= 3 else None
+            state = JobState(version, fingerprint, llm.max_model_len, total)
             if state != earlier:
                 write_state(job.output, state)
             summary, tasks = _summary(progress), index.tasks(progress.row_mask(Outcome.TO_DO))
-            _generate(Feeder(llm, row_format, tasks), journal, summary)
+            feeder = Feeder(llm, row_format, tasks)
+            with retry.running() if retrying else nullcontext(journal) as results:
+                _generate(feeder, results, summary)
+            if not summary.stopped_by:
+                retry.end()
     return summary
 
 
 def _fingerprint(
-    job: Job, source: Source, config: EngineConfig, row_format: Format, version: int
+    job: Job,
+    rows: InputFiles,
+    source: Source,
+    config: EngineConfig,
+    row_format: Format,
+    version: int,
 ) -> Fingerprint:
     defaults = {}
     if config.generation_config == "auto":
@@ -94,11 +122,16 @@ def _fingerprint(
     settings = describe_settings(config, {**defaults, **row_format.sampling})
     # Record "unset", because in OpenAI's format the default limit depends on each row's URL.
     settings["max_tokens"] = row_format.sampling.get("max_tokens", "unset")
-    reading = {
+    reading: dict[str, Any] = {
         "content": " ".join(map(digest_file, job.inputs)),
         "shard": f"{job.shard}/{job.shards}",
         **asdict(job.reading),
+        **asdict(job.chat_defaults),
     }
+    # Only what is set, so that jobs that are older than these options still match.
+    reading = {k: v for k, v in reading.items() if v is not None or k in _ALWAYS_STORED}
+    if {*(encodings := [file.detected_encoding for file in rows.files])} != {"utf-8"}:
+        reading["detected_encodings"] = encodings
     return {
         "model": describe_model(source, config, version),
         "input": reading,
@@ -116,7 +149,9 @@ def _longest_context(config: EngineConfig, hf_config: dict[str, Any]) -> int:
 def _summary(progress: Progress) -> Summary:
     failed = progress.count(Outcome.FAILED)
     done = progress.succeeded + failed
-    return Summary(done + progress.count(Outcome.TO_DO), done, failed, progress.cut, resumed=done)
+    unfinished = sum(progress.outcomes[row] != Outcome.TO_DO for row in progress.unfinished)
+    rows = done + progress.count(Outcome.TO_DO)
+    return Summary(rows, done, failed, progress.cut, unfinished, resumed=done)
 
 
 def _generate(feeder: Feeder, journal: Journal, summary: Summary) -> None:
@@ -126,6 +161,7 @@ def _generate(feeder: Feeder, journal: Journal, summary: Summary) -> None:
             summary.done += len(lines)
             summary.failed += sum(line.failed for line in lines)
             summary.cut += sum(line.cut for line in lines)
+            summary.unfinished += sum(line.unfinished for line in lines)
             bar.set_postfix_str(f"{summary.failed} failed, {summary.cut} cut", refresh=False)
             bar.update(len(lines))
 

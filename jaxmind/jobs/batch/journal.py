@@ -7,7 +7,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
@@ -45,9 +45,7 @@ class Journal:
         with open(self._file.fileno(), "rb", closefd=False) as file:
             file.seek(0)
             for number, line in enumerate(file, 1):
-                # After a power cut, what was not yet synced can read as zeros.
-                prefix = line[: len(_RECORD_PREFIX)].rstrip(b"\0")
-                if not line.endswith(b"\n") and _RECORD_PREFIX.startswith(prefix):
+                if is_torn(line):
                     self._torn_at = file.tell() - len(line)
                 elif line.strip():
                     yield number, line
@@ -58,14 +56,15 @@ class Journal:
             self._file.truncate(self._torn_at)
             self._torn_at = None
 
-    def keep_only(self, keep: Callable[[bytes], bool]) -> None:
-        """Drop the lines that `keep` rejects. The file is replaced atomically, so a kill leaves
-        either the old file or the new one."""
+    def keep_only(self, keep: Callable[[bytes], bool], then: Iterable[bytes] = ()) -> None:
+        """Drop the lines that `keep` rejects, and add those of `then`. The file is replaced
+        atomically, so a kill leaves either the old file or the new one."""
         path = self.path.resolve()
         temp_path = path.with_name(f".{path.name}.draft")
         with self._writing():
             with temp_path.open("wb") as file:
                 file.writelines(line for _, line in self.lines() if keep(line))
+                file.writelines(then)
                 file.flush()
                 os.fsync(file.fileno())
             shutil.copymode(path, temp_path)
@@ -103,6 +102,13 @@ class Journal:
         except OSError as error:
             cause = f"cannot write {self.path}: {error.strerror}"
             raise OSError(f"{cause}; once that is mended, the same command resumes") from error
+
+
+def is_torn(line: bytes) -> bool:
+    """Whether this is the start of a record whose end was never written."""
+    # After a power cut, what was not yet synced can read as zeros.
+    prefix = line[: len(_RECORD_PREFIX)].rstrip(b"\0")
+    return not line.endswith(b"\n") and _RECORD_PREFIX.startswith(prefix)
 
 
 def replace_durably(temp_path: Path, path: Path) -> None:

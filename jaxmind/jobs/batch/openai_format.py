@@ -4,12 +4,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from jaxmind.jobs.batch.formats import Record, RecordSummary, RowRequest, Task, copied_columns
+from jaxmind.jobs.batch.formats import (
+    OPENAI_ID_PREFIX,
+    Record,
+    RecordSummary,
+    RowRequest,
+    Task,
+    copied_columns,
+)
 from jaxmind.jobs.batch.rows import Row
 from jaxmind.outputs import Delta
 from jaxmind.protocol import ApiError, build_response, parse_request
 from jaxmind.protocol.cells import from_arrow
+from jaxmind.protocol.job_parser import ChatDefaults
 from jaxmind.protocol.plain import check_samples, seeded
+from jaxmind.protocol.requests import CHAT_URL
 from jaxmind.validation import check_choice
 
 if TYPE_CHECKING:
@@ -17,13 +26,13 @@ if TYPE_CHECKING:
 
 _INPUT_FIELDS = ("custom_id", "method", "url", "body")
 _OUTPUT_FIELDS = frozenset({"id", "custom_id", "response", "error"})
-_ID_PREFIX = "batch_req_"
 
 
 @dataclass(frozen=True)
 class OpenAIFormat:
     sampling: Mapping[str, Any]
     model: str  # The model that the job runs. Responses name it, whichever model a row asks for.
+    chat_defaults: ChatDefaults
 
     @staticmethod
     def fits(row: Row) -> bool:
@@ -39,7 +48,12 @@ class OpenAIFormat:
         cells = from_arrow(task.row.cells) if task.row.layout == "arrow" else task.row.cells
         check_choice("method", cells.get("method", "POST"), ("POST",))
         defaults = seeded(self.sampling, task.id)
-        request = parse_request(cells.get("url", ""), cells.get("body"), llm, defaults)
+        url, body = cells.get("url", ""), cells.get("body")
+        if self.chat_defaults and isinstance(body, dict):
+            if url != CHAT_URL:
+                raise ApiError(f"the job's options for chats apply only to {CHAT_URL}", param="url")
+            body = self.chat_defaults.under(body, body.get("messages"))
+        request = parse_request(url, body, llm, defaults)
         if request.stream:
             raise ApiError("a batch cannot stream: leave it out", param="stream")
 
@@ -59,20 +73,23 @@ class OpenAIFormat:
         return _record(task, fault.status, body) | {"error": summary}
 
     def summarize(self, record: Record) -> RecordSummary:
-        number = int(str(record["id"]).removeprefix(_ID_PREFIX))
+        number = int(str(record["id"]).removeprefix(OPENAI_ID_PREFIX))
         if record["error"] is not None:
             return RecordSummary(number, record["custom_id"], failed=True)
         body = record["response"]["body"]
         cut = any(choice["finish_reason"] == "length" for choice in body["choices"])
         usage = body["usage"]
         counts = usage["prompt_tokens"], usage["completion_tokens"], len(body["choices"])
-        return RecordSummary(number, record["custom_id"], False, cut, *counts)
+        unfinished = any(choice.get("reasoning_unfinished") for choice in body["choices"])
+        return RecordSummary(number, record["custom_id"], False, cut, *counts, unfinished)
 
 
 def _record(task: Task, status: int, body: Record) -> Record:
-    others = {name: value for name, value in task.row.cells.items() if name not in _INPUT_FIELDS}
+    others = {
+        name: value for name, value in task.row.columns().items() if name not in _INPUT_FIELDS
+    }
     return {
-        "id": f"{_ID_PREFIX}{task.number}",
+        "id": f"{OPENAI_ID_PREFIX}{task.number}",
         "custom_id": task.id,
         "response": {"status_code": status, "request_id": f"req_{task.number}", "body": body},
         "error": None,

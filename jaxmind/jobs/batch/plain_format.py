@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from jaxmind.jobs.batch.formats import Record, RecordSummary, RowRequest, Task, copied_columns
 from jaxmind.jobs.batch.rows import Row
+from jaxmind.jobs.batch.state import FORMAT_VERSION
 from jaxmind.outputs import Delta
 from jaxmind.protocol.cells import is_blank
 from jaxmind.protocol.columns import find_columns
-from jaxmind.protocol.plain import PlainRequest, RowParser, check_samples, seeded
+from jaxmind.protocol.job_parser import JobParser
+from jaxmind.protocol.plain import REPLY_FIELDS, PlainRequest, check_samples, reply_fields, seeded
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
@@ -24,7 +26,8 @@ _OUTPUT_FIELDS = frozenset(
 @dataclass(frozen=True)
 class PlainFormat:
     sampling: Mapping[str, Any]
-    parser: RowParser
+    parser: JobParser
+    version: int = FORMAT_VERSION  # A resumed job's records keep the shape that they began with.
 
     def check(self, row: Row) -> None:
         try:
@@ -43,8 +46,8 @@ class PlainFormat:
         return RowRequest([request.prompt], request.params, partial(self._answer, task, request))
 
     def failure(self, task: Task, error: Exception) -> Record:
-        message = str(error)
-        return {"id": task.id, "row": task.number, **task.row.where(), "error": message}
+        record = {"id": task.id, "row": task.number, **task.row.where(), "error": str(error)}
+        return record | copied_columns(self._kept_columns(task), self._reserved.union(record))
 
     def summarize(self, record: Record) -> RecordSummary:
         if "error" in record:
@@ -52,28 +55,40 @@ class PlainFormat:
         samples = record.get("samples", [record])
         cut = any(sample["finish_reason"] == "length" for sample in samples)
         counts = record["prompt_tokens"], record["completion_tokens"], len(samples)
-        return RecordSummary(record["row"], record["id"], False, cut, *counts)
+        unfinished = self.version >= 3 and any("reasoning_unfinished" in one for one in samples)
+        return RecordSummary(record["row"], record["id"], False, cut, *counts, unfinished)
 
     def _answer(self, task: Task, request: PlainRequest, completions: list[list[Delta]]) -> Record:
         [samples] = completions
         check_samples(samples, request.params)
-        shown = ["text", "finish_reason"]
+        shown = ["finish_reason"]
         if request.gave_ids or request.params.logprobs is not None:
             shown.append("token_ids")
         shown += ["logprobs", "top_logprobs"]
-        used = find_columns(task.row.cells, ("id", *self.parser.columns.prompts)).values()
-        others = {name: value for name, value in task.row.cells.items() if name not in used}
         record = {
             "id": task.id,
             "row": task.number,
-            **_reported(samples[0], *shown, "prompt_logprobs", "prompt_top_logprobs"),
+            **self._reported(samples[0], *shown, "prompt_logprobs", "prompt_top_logprobs"),
             "prompt_tokens": len(request.prompt),
             "completion_tokens": sum(len(sample.token_ids) for sample in samples),
         }
         if len(samples) > 1:
-            record["samples"] = [_reported(sample, *shown) for sample in samples]
-        return record | copied_columns(others, _OUTPUT_FIELDS)
+            record["samples"] = [self._reported(sample, *shown) for sample in samples]
+        return record | copied_columns(self._kept_columns(task), self._reserved)
 
+    def _kept_columns(self, task: Task) -> Record:
+        cells = task.row.columns()
+        if self.version < 3:
+            left_out = [*find_columns(cells, ("id", *self.parser.prompt_sources)).values()]
+        else:
+            is_the_id = is_blank(own := cells.get("id")) or str(own) == str(task.id)
+            left_out = ["id"] if is_the_id else []
+        return {name: value for name, value in cells.items() if name not in left_out}
 
-def _reported(sample: Delta, *names: str) -> Record:
-    return {name: value for name in names if (value := getattr(sample, name)) is not None}
+    def _reported(self, sample: Delta, *names: str) -> Record:
+        reply = reply_fields(sample) if self.version >= 3 else {"text": sample.text}
+        return reply | {name: x for name in names if (x := getattr(sample, name)) is not None}
+
+    @property
+    def _reserved(self) -> frozenset[str]:
+        return _OUTPUT_FIELDS.union(REPLY_FIELDS) if self.version >= 3 else _OUTPUT_FIELDS

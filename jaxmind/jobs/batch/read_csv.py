@@ -2,23 +2,26 @@
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Self, TextIO
 
 from jaxmind.jobs.batch.rows import MAX_ROW_SIZE, TOO_LARGE, Row, encoding_fault
+from jaxmind.jobs.batch.table import (
+    HEADER_WITHIN,
+    check_header,
+    column_names,
+    named_cells,
+    no_header,
+)
 from jaxmind.protocol.columns import find_columns
-from jaxmind.validation import brief
 
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 20  # The header must be within this many lines. A title or notes may be above it.
 
 
 def read_csv(text: TextIO, usual_delimiter: str, prompt_columns: tuple[str, ...]) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     lines = _Lines(text)
-    header_line, delimiter = _find_header(lines, usual_delimiter + _DELIMITERS, prompt_columns)
+    header_line, delimiter = _find_header(lines, usual_delimiter, prompt_columns)
     # Keep leading spaces, which may be part of a prompt, unless the header has a space after every
     # delimiter.
     padded = header_line.count(f"{delimiter} ") == header_line.count(delimiter) > 0
@@ -26,7 +29,7 @@ def read_csv(text: TextIO, usual_delimiter: str, prompt_columns: tuple[str, ...]
         chain([header_line], lines), delimiter=delimiter, skipinitialspace=padded, strict=True
     )
     header = next(records)
-    names = _column_names(header)
+    names = column_names(header)
     while True:
         line = lines.start_row()
         try:
@@ -42,11 +45,10 @@ def read_csv(text: TextIO, usual_delimiter: str, prompt_columns: tuple[str, ...]
         else:
             # Concatenated files repeat their header.
             repeats_header = len(header) > 1 and cells == header
-            if line <= _HEADER_WITHIN and _is_a_better_header(cells, header, prompt_columns):
-                raise ValueError(
-                    f"line {line} looks like the header, and so does an earlier one: "
-                    "delete the lines above the real header"
-                )
+            if line <= HEADER_WITHIN:
+                # A one-cell title does not reveal the delimiter, so try the others.
+                split = re.split("[;\t|]", cells[0]) if len(header) == len(cells) == 1 else cells
+                check_header(line, split, header, prompt_columns)
             if delimiter == "\t" and _quote_spans_rows(cells):
                 raise ValueError(
                     f"line {line}: a quote joins lines that look like rows of their own: "
@@ -84,35 +86,30 @@ class _Lines:
         return line.lstrip("\ufeff") if self.number == self._first else line
 
 
-def _find_header(lines: _Lines, delimiters: str, wanted: tuple[str, ...]) -> tuple[str, str]:
+def header_delimiter(line: str, usual: str, wanted: tuple[str, ...]) -> str | None:
+    """The delimiter with which `line` names a wanted column, if there is one. A sniffer that looks
+    at the rows would take the commas in a column of sentences for delimiters."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    splits = {
+        delimiter: next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        for delimiter in usual + _DELIMITERS
+    }
+    fitting = [delimiter for delimiter, cells in splits.items() if find_columns(cells, wanted)]
+    return max(fitting, key=lambda delimiter: len(splits[delimiter]), default=None)
+
+
+def _find_header(lines: _Lines, usual_delimiter: str, wanted: tuple[str, ...]) -> tuple[str, str]:
     """The header's line, and its delimiter."""
     first = ""
-    for line in islice(lines, _HEADER_WITHIN):
-        splits = {
-            d: next(csv.reader([line], delimiter=d, skipinitialspace=True)) for d in delimiters
-        }
-        if fitting := [d for d, cells in splits.items() if find_columns(cells, wanted)]:
+    for line in islice(lines, HEADER_WITHIN):
+        if delimiter := header_delimiter(line, usual_delimiter, wanted):
             if fault := encoding_fault(line):
                 raise ValueError(f"line {lines.number}: {fault}")
-            return line, max(fitting, key=lambda delimiter: len(splits[delimiter]))
+            return line, delimiter
         first = first or line.strip()
     if not first:
         raise ValueError("it is empty, or starts with many blank lines")
-    raise ValueError(
-        encoding_fault(first)
-        or f"no header names a column {' or '.join(wanted)}, and the file starts with "
-        f"{brief(first)}: name the prompts' column with --prompt-column"
-    )
-
-
-def _is_a_better_header(cells: list[str], header: list[str], wanted: tuple[str, ...]) -> bool:
-    """Whether `cells` is the real header, and `header` only a title that names a prompt column."""
-    # A one-cell title does not reveal the delimiter, so try the others.
-    if len(header) == len(cells) == 1:
-        cells = re.split("[;\t|]", cells[0])
-    named = [name for name in header if name.strip()]
-    candidate = [cell for cell in cells if cell.strip()]
-    return len(candidate) > len(named) and bool(find_columns(candidate, wanted))
+    raise ValueError(encoding_fault(first) or no_header(wanted, first))
 
 
 def _quote_spans_rows(cells: list[str]) -> bool:
@@ -125,20 +122,13 @@ def _quote_spans_rows(cells: list[str]) -> bool:
     return has_tabs_of_whole_rows and not is_indented_text
 
 
-def _column_names(header: list[str]) -> list[str | None]:
-    [(name, count)] = Counter(filter(str.strip, header)).most_common(1)
-    if count > 1:
-        raise ValueError(f"{count} columns are named {name!r}: rename all but one")
-    return [name.strip() or None for name in header]
-
-
 def _row(line: int, names: list[str | None], cells: list[str]) -> Row:
+    named = named_cells(names, cells)
     if fault := encoding_fault("".join(cells)):
-        return Row(line, error=fault)
+        return Row(line, error=fault, salvaged=named)
     lacks_named_column, has_extra_cell = any(names[len(cells) :]), any(cells[len(names) :])
     if lacks_named_column or has_extra_cell:
         fault = f"the header has {len(names)} cells, and the row {len(cells)}"
-        return Row(line, error=f"{fault}: quote any cell that holds a delimiter or a line break")
-    columns = enumerate(zip(names, cells, strict=False), 1)
-    named = {name or f"column_{i}": cell for i, (name, cell) in columns if name or cell}
+        remedy = "quote any cell that holds a delimiter or a line break"
+        return Row(line, error=f"{fault}: {remedy}", salvaged=named)
     return Row(line, named, layout="csv")

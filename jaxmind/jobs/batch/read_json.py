@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from jaxmind.jobs.batch.rows import MAX_ROW_SIZE, TOO_LARGE, Row, encoding_fault
+from jaxmind.jobs.batch.rows import MAX_ROW_SIZE, TOO_LARGE, Row, encoding_fault, limited_lines
 from jaxmind.validation import brief
 
 _SPACE, _ARRAY_START = re.compile(r"\s*"), re.compile(r'\s*\[\s*[{"\]]')
@@ -27,13 +27,10 @@ def read_json(text: TextIO) -> Iterator[Row]:
 
 
 def _read_lines(text: TextIO) -> Iterator[Row]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_SIZE + 1), ""), 1):
-        if len(line.removesuffix("\n")) > MAX_ROW_SIZE:
-            while line and not line.endswith("\n"):
-                line = text.readline(MAX_ROW_SIZE)
+    for number, line in limited_lines(text, MAX_ROW_SIZE):
+        if line is None:
             yield Row(number, error=TOO_LARGE)
-        # Concatenated files may have a BOM at the start of any line.
-        elif line := line.lstrip("\ufeff").strip():
+        elif line := line.strip():
             try:
                 yield _row(number, _DECODER.decode(line), line)
             except (ValueError, RecursionError) as error:
@@ -107,7 +104,7 @@ class _TextBuffer:
 
 def _row(line: int, value: object, source: str) -> Row:
     if fault := encoding_fault(source):
-        return Row(line, error=fault)
+        return Row(line, error=fault, salvaged=value if isinstance(value, dict) else {})
     if isinstance(value, _ObjectWithDuplicateKey):
         return Row(line, value, f"the row has the key {value.repeated!r} twice")
     if not isinstance(value, dict):

@@ -1,8 +1,9 @@
 """The Row that every reader yields, and the limits that all readers share."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TextIO
 
 from jaxmind.protocol.columns import Layout
 
@@ -20,14 +21,36 @@ class Row:
     error: str | None = None  # Why it could not be read.
     layout: Layout = "json"
     file: str | None = None  # Set only if the job has several input files.
+    # What could be made of the cells of a row that could not be read. They are only copied.
+    salvaged: dict[str, Any] = field(default_factory=dict)
 
     @property
     def place(self) -> str:
         return f"line {self.line}" + (f" of {self.file}" if self.file else "")
 
+    def columns(self) -> dict[str, Any]:
+        """The cells for the row's record to keep."""
+        return self.cells or _readable(self.salvaged)
+
     def where(self) -> dict[str, Any]:
         """The row's location, as fields of an error record."""
         return {"line": self.line} | ({"file": self.file} if self.file else {})
+
+
+def limited_lines(text: TextIO, limit: int) -> Iterator[tuple[int, str | None]]:
+    """Each line with its number. A line over the limit is None, and is never held whole."""
+    for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
+        if len(content := line.removesuffix("\n")) <= limit:
+            # Concatenated files may have a BOM at the start of any line.
+            yield number, content.lstrip("\ufeff")
+            continue
+        while line and not line.endswith("\n"):
+            line = text.readline(limit)
+        yield number, None
+
+
+def _readable(cells: dict[str, Any]) -> dict[str, Any]:
+    return {k: _NOT_TEXT.sub("\ufffd", v) if isinstance(v, str) else v for k, v in cells.items()}
 
 
 def encoding_fault(text: str) -> str | None:

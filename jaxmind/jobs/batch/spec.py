@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxmind.jobs.batch.input_file import TABLES, InputFile, InputFiles
 from jaxmind.protocol.columns import Columns
-from jaxmind.protocol.plain import RowParser
+from jaxmind.protocol.job_parser import ChatDefaults, JobParser
 
 
 @dataclass(frozen=True)
@@ -19,15 +19,22 @@ class ReadOptions:
     chat: bool = False
     data_columns: list[str] = field(default_factory=list)
     setting_columns: list[str] = field(default_factory=list)
+    sheet: str | None = None
+    prompt_template: str | None = None
 
     def open(self, paths: tuple[Path, ...]) -> InputFiles:
-        return InputFiles(
-            tuple(InputFile(path, self.prompt_column, self.encoding) for path in paths)
+        template = self.parser(ChatDefaults()).template
+        options = (
+            self.prompt_column,
+            self.encoding,
+            self.sheet,
+            template.columns if template else (),
         )
+        return InputFiles(tuple(InputFile(path, *options) for path in paths))
 
-    def parser(self) -> RowParser:
+    def parser(self, chat_defaults: ChatDefaults) -> JobParser:
         columns = Columns(self.prompt_column, (*self.data_columns,), (*self.setting_columns,))
-        return RowParser(columns, self.chat)
+        return JobParser.create(columns, self.chat, self.prompt_template, chat_defaults)
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,8 @@ class Job:
     sampling: Mapping[str, Any] = field(default_factory=dict)  # Only the fields that were given.
     shard: int = 0
     shards: int = 1
+    chat_defaults: ChatDefaults = field(default_factory=ChatDefaults)
+    retry_failed: bool = False
 
     def __post_init__(self) -> None:
         if (suffix := self.output.suffix.lower()) in (*TABLES, ".gz"):

@@ -18,7 +18,7 @@ BARE_MODEL = Path(__file__).parents[2] / "data/batch-v1/model"
 @pytest.mark.parametrize(
     ("content", "name", "advice"),
     [
-        ("id,prompt\na,plain\nb,café\n".encode("cp1252"), "in.csv", "--encoding=cp1252"),
+        ("id,prompt\na,plain\nb,Привет\n".encode("cp1251"), "in.csv", "--encoding=cp1251"),
         ([{"prompt": "a"}, {"prompt": "b", "messages": []}], "in.jsonl", "--prompt-column=prompt"),
         ([{"prompt": "a"}, {"prompt": "b", "system": "c"}], "in.jsonl", "--data-column=system"),
         ([{"prompt": "b", "system": "c"}], "in.jsonl", "--chat"),

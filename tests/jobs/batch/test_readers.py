@@ -13,7 +13,7 @@ from jaxmind.jobs.batch.input_file import InputFile, InputFiles
 from jaxmind.jobs.batch.journal import Journal, as_line
 from jaxmind.jobs.batch.rows import MAX_ROW_SIZE
 from jaxmind.protocol.columns import Columns
-from jaxmind.protocol.plain import RowParser
+from jaxmind.protocol.job_parser import JobParser
 
 ROWS = [{"id": "007", "prompt": 'Café, "noir"\u2028\x85?'}, {"id": "1e3", "prompt": " a;b\nc "}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -37,7 +37,7 @@ def save(tmp_path):
 
 def index_of(file):
     source = InputFiles((file,))
-    return Index(source, choose_format(source, RowParser(Columns(file.prompt_column)), {}, "m"))
+    return Index(source, choose_format(source, JobParser(Columns(file.prompt_column)), {}, "m"))
 
 
 def tasks(file):
@@ -64,6 +64,10 @@ CLEAN = {
     "spare-column.csv": table(end=",\n"),
     "joined.csv": table().replace("1e3", "\ufeffid,prompt\n1e3"),
     "tabs.tsv": table("\t"),
+    "tabs.txt": "My prompts\n" + table("\t"),
+    "commas.txt": table(),
+    "lines.txt": LINES,
+    "array.txt": ARRAY,
 }
 
 
@@ -76,10 +80,9 @@ def test_files_as_people_save_them_give_the_same_rows(save, name):
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
 @pytest.mark.parametrize("name", ["plain.jsonl", "array.json", "plain.csv"])
-def test_another_encoding_is_named_as_the_cause_and_can_be_given(save, name, encoding):
+def test_utf_16_is_recognised_and_can_be_given(save, name, encoding):
     data = CLEAN[name].encode(encoding)
-    with pytest.raises(ValueError, match="--encoding"):
-        tasks(save(name, data))
+    assert [task.row.cells for task in tasks(save(name, data))] == ROWS
     assert [task.row.cells for task in tasks(save(name, data, encoding=encoding))] == ROWS
 
 
@@ -88,14 +91,14 @@ def test_another_encoding_is_named_as_the_cause_and_can_be_given(save, name, enc
     [
         ("a.jsonl", b'{"prompt": "cut', "not valid JSON: Unterminated string"),
         ("a.jsonl", b'"text"', "use an object"),
-        ("a.jsonl", b'{"prompt": "caf\xe9"}', "--encoding"),
+        ("a.jsonl", b'{"prompt": "\xc3\xa9t\xe9"}', "--encoding"),
         ("a.jsonl", b'{"prompt": "a", "prompt": "b"}', "'prompt' twice"),
         ("a.jsonl", b"[" * 5000, "not valid JSON"),
         ("a.jsonl", b'{"prompt": "a", "id": [1]}', "the id [1] is invalid"),
         ("a.csv", b"b,one, two", "header has 2 cells, and the row 3"),
         ("a.csv", b"b", "header has 2 cells, and the row 1"),
         ("a.csv", b'b,"Hi" he said', "quote is out of place"),
-        ("a.csv", b"b,caf\xe9", "--encoding"),
+        ("a.csv", b"b,\xc3\xa9t\xe9", "--encoding"),
         ("a.csv", b"a,again", "duplicate id: 'a' is also the id of row 1, on line 2"),
     ],
     ids=lambda value: str(value)[:20],
@@ -117,7 +120,7 @@ def test_a_bad_row_spoils_itself_alone(save, name, bad, cause):
         ("a.csv", "", "is empty"),
         ("a.jsonl", '{"question": "a"}', r"has \['question'\].*--prompt-column"),
         ("a.csv", "question\na", "starts with 'question'.*--prompt-column"),
-        ("a.txt", "id,prompt\n1,a", "read as JSON"),
+        ("a.dat", "id,prompt\n1,a", "read as JSON"),
         ("a.csv", "prompt,x,x\na,1,2", "2 columns are named 'x'"),
         ("a.csv", 'prompt\na\n"open\nb\nc\n', "line 3: a quote is out of place"),
         ("a.json", '[{"prompt": "a"},\n{"prompt": b}]', "line 2: .* not valid JSON"),

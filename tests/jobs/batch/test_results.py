@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -6,7 +8,7 @@ from jaxmind.jobs.batch.formats import Task
 from jaxmind.jobs.batch.plain_format import PlainFormat
 from jaxmind.jobs.batch.rows import Row
 from jaxmind.protocol.columns import Columns
-from jaxmind.protocol.plain import RowParser
+from jaxmind.protocol.job_parser import JobParser
 from tests.support.tokenizers import byte_level
 
 pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("shared_engine")]
@@ -44,10 +46,10 @@ def test_each_kind_of_prompt_gives_transformers_text(batch, reference):
         return {"text": text, "finish_reason": "length", **counts}
 
     own = {"input_input_text": "mine", "input_text": "too", "note": "\u2028\ud800"}
-    ids = {"token_ids": reference([5, 6, 7], 2)[1], "max_tokens": 2}
+    ids = {"token_ids": reference([5, 6, 7], 2)[1], "prompt_token_ids": [5, 6, 7], "max_tokens": 2}
     assert records == [
-        {"id": "a", "row": 1, **result("Once"), **own},
-        {"id": 2, "row": 2, **result(HELLO), "input_error": None},
+        {"id": "a", "row": 1, **result("Once"), "prompt": "Once", **own},
+        {"id": 2, "row": 2, **result(HELLO), "messages": HELLO, "input_error": None},
         {"id": 3, "row": 3, **result([5, 6, 7], 2), **ids},
     ]
     assert status == 0 and "3 of 3 rows" in log and "0 failed" in log
@@ -79,9 +81,10 @@ def test_bad_rows_are_recorded_and_set_the_exit_code_of_later_runs(batch, forbid
     text = "\n\n".join([*faults, '{"prompt": "fine"}'])
     status, [*failed, last], _ = batch(text, *GREEDY)
     assert (status, last["finish_reason"]) == (3, "length")
-    for number, (record, cause) in enumerate(zip(failed, faults.values(), strict=True), 1):
+    for number, (record, (row, cause)) in enumerate(zip(failed, faults.items(), strict=True), 1):
         assert cause in record.pop("error")
-        assert record == {"id": number, "row": number, "line": 2 * number - 1}
+        columns = {} if row == "{" else json.loads(row)
+        assert record == {"id": number, "row": number, "line": 2 * number - 1, **columns}
     forbid_loading()
     status, _, log = batch(text, *GREEDY)
     assert status == 3 and "10 failed; earlier runs did 11" in log
@@ -178,7 +181,7 @@ def test_rows_are_read_only_as_the_engine_makes_room(shared_engine):
             taken.append(number)
             yield Task(number, number, Row(number, {"prompt": [5]}))
 
-    form = PlainFormat({"max_tokens": 4, "temperature": 0}, RowParser(Columns()))
+    form = PlainFormat({"max_tokens": 4, "temperature": 0}, JobParser(Columns()))
     feeder, finished = Feeder(shared_engine, form, tasks()), 0
     with shared_engine._client.paused():  # The engine stands still meanwhile.
         for _ in range(100):

@@ -85,6 +85,22 @@ def test_a_job_begun_under_the_old_defaults_keeps_them(tmp_path, monkeypatch, ca
     assert "earlier runs did 1" in capsys.readouterr().err
 
 
+@pytest.mark.integration
+def test_a_job_of_format_version_2_resumes_in_its_own_shape(batch, tmp_path):
+    """Its release wrote out.jsonl and then rest.jsonl, and could not read the second row."""
+    shutil.copytree(DATA / "batch-v2", tmp_path, dirs_exist_ok=True)
+    flags, rows = (
+        ["--seed=1", "--max-tokens=3", "--dtype=float32"],
+        (tmp_path / "in.csv").read_bytes(),
+    )
+    lines = [line for name in ("out", "rest") for line in (tmp_path / f"{name}.jsonl").open()]
+    status, records, _ = batch(rows, *flags, model=DATA / "batch-v1-defaults/model", name="in.csv")
+    mended = records.pop(1)
+    assert (status, records) == (0, [*map(json.loads, lines[1:])])
+    assert mended["id"] == "b" and mended.keys() == records[0].keys()
+    assert json.loads((tmp_path / "out.jsonl.state.json").read_text())["format_version"] == 2
+
+
 @pytest.mark.parametrize("torn", [b"", b'{"i', b'{"id": "c", "text": "\xc3', b"\0" * 50])
 def test_a_finished_job_loads_no_model_and_still_reports_its_failed_row(
     resume, forbid_loading, out, torn
@@ -129,7 +145,7 @@ def test_a_new_setting_enters_the_fingerprint_only_once_it_is_set(monkeypatch):
         ("--load-format=dummy", "the model's weights changed"),
         ("--shard=0/2", "shard was '0/1'"),
         ("--max-tokens=2", "max_tokens was 3"),
-        ("--max-tokens=4", "delete the lines of the 1 rows that it cut"),
+        ("--max-tokens=4", "add --retry-failed to run the 1 cut rows again"),
         ("--mix-prompt-into-seed", "mix_prompt_into_seed was False"),
     ],
 )
@@ -152,8 +168,8 @@ def test_files_that_are_not_this_jobs_are_refused(refusal, out, state):
     for foreign in (first, b"my notes", second.replace(b'"id": 2', b'"id": "other"')):
         out.write_bytes(first + foreign)
         assert "line 2 of" in refusal()
-    state.write_text('{"format_version": 3}')
-    assert "format version 3, and this jaxmind reads up to 2" in refusal()
+    state.write_text('{"format_version": 4}')
+    assert "format version 4, and this jaxmind reads up to 3" in refusal()
     state.write_text("mine")
     assert "is not a job's state" in refusal()
     state.unlink()
@@ -226,7 +242,9 @@ def test_a_kill_before_the_first_result_is_recoverable(resume, out, state, left)
     out.write_bytes(b"")
     if left != "both":
         (out if left == "the state" else state).unlink()
-    assert resume("--no-mix-prompt-into-seed").records == EXPECTED
+    # It is a new job, so its records keep their prompts.
+    whole = [json.loads(row) | done for row, done in zip(ROWS.splitlines(), EXPECTED, strict=True)]
+    assert resume("--no-mix-prompt-into-seed").records == whole
 
 
 @pytest.mark.integration

@@ -1,0 +1,91 @@
+"""Turns the files, folders and patterns on a command line into a list of files. The order must be
+the same on every machine, since it numbers the rows."""
+
+import glob
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxmind.jobs.batch.input_file import SUFFIXES, suffix_of
+from jaxmind.jobs.batch.state import is_side_file, state_path
+from jaxmind.validation import some
+
+logger = logging.getLogger(__name__)
+
+# What Spark, Excel and dataset publishers leave beside the data.
+_NOT_DATA = re.compile(
+    r"([._]|~\$|readme\b|licen[sc]e\b).*|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE
+)
+
+
+def find_inputs(names: Sequence[str], output: Path) -> tuple[Path, ...]:
+    """A job's results may lie among its inputs, and a rerun must not take them for new rows."""
+    found = [path for name in names for path in _inputs_in(name)]
+    others = [
+        path
+        for path in found
+        if not (is_side_file(path) or (_is_same(path, output) and state_path(output).exists()))
+    ]
+    return tuple(others or found)
+
+
+def find_parts(names: Sequence[str], output: Path) -> tuple[Path, ...]:
+    """The outputs of jobs, to be merged into `output`."""
+    found = []
+    for name in names:
+        files = _expand(name)
+        if files != [Path(name)]:
+            files = [path for path in files if not _is_same(path, output)]
+        if Path(name).is_dir():
+            files = [path for path in files if state_path(path).exists()]
+        found += [path for path in files if not is_side_file(path)]
+    if not found:
+        raise ValueError(f"there is no output of a job in {', '.join(names)}")
+    return tuple(found)
+
+
+def _inputs_in(name: str) -> list[Path]:
+    if (files := _expand(name)) == [Path(name)]:
+        return files
+    # A job's output is empty, and has no state yet, while its model loads.
+    files = [path for path in files if path.stat().st_size and not is_side_file(path)]
+    data = [path for path in files if not _NOT_DATA.fullmatch(path.name)]
+    if Path(name).is_dir():
+        data = [path for path in data if suffix_of(path) in SUFFIXES]
+    # Results alone are the input of a job that follows another.
+    data = [path for path in data if not state_path(path).exists()] or data
+    if not data:
+        raise ValueError(f"{name} has no file with rows in {', '.join(SUFFIXES)}")
+    skipped = [str(path) for path in {*files} - {*data}]
+    logger.info(
+        "%s gives %s%s",
+        name,
+        some([str(path) for path in data]),
+        f"; leaving out {some(skipped)}" if skipped else "",
+    )
+    return data
+
+
+def _expand(name: str) -> list[Path]:
+    if (path := Path(name)).is_dir():
+        matches = [
+            file
+            for file in path.rglob("*")
+            if not any(part.startswith((".", "_")) for part in file.relative_to(path).parts)
+        ]
+    elif path.exists():
+        return [path]
+    elif not (matches := [*map(Path, glob.glob(str(path.expanduser()), recursive=True))]):
+        raise FileNotFoundError(f"{name} does not exist, and matches no file")
+    return sorted(filter(Path.is_file, matches), key=_natural_order)
+
+
+def _natural_order(path: Path) -> tuple[list[str | int], Path]:
+    """part-2 comes before part-10."""
+    pieces = re.split(r"(\d+)", str(path))
+    return [int(piece) if piece.isdecimal() else piece for piece in pieces], path
+
+
+def _is_same(path: Path, other: Path) -> bool:
+    return other.exists() and path.samefile(other)

@@ -1,0 +1,136 @@
+"""A prompt template, a system message and the other options that a job adds to each row."""
+
+import json
+
+import pytest
+
+from jaxmind.cli.documents import as_response_format
+from jaxmind.protocol.columns import Columns
+from jaxmind.protocol.job_parser import ChatDefaults, JobParser
+from jaxmind.protocol.prompt_template import PromptTemplate
+from tests.support.tokenizers import byte_level
+
+GREEDY = ["--temperature=0", "--max-tokens=3"]
+BRACES = "{b} {{ b }} {% if %} {0.__class__} \\1"
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+@pytest.mark.parametrize(
+    ("template", "cells", "prompt"),
+    [
+        ("{a}|{b}", {"a": BRACES, "b": 2}, f"{BRACES}|2"),
+        ("{{ a }}|{{b}}\n", {"a": BRACES, "b": "<é>"}, f"{BRACES}|<é>\n"),
+        (
+            '{My Text} as {"a": {"b": 1}} \\boxed{}',
+            {"my_text": "x"},
+            'x as {"a": {"b": 1}} \\boxed{}',
+        ),
+        ("{a}{b}{c}", {"a": ["é"], "b": None, "c": float("nan")}, '["é"]'),
+        ("{% for c in my_choices %}{{ c }};{% endfor %}", {"My Choices": [1, 2]}, "1;2;"),
+        ("{% if note is defined %}{{ note }}{% endif %}{{ q }}", {"q": "x"}, "x"),
+    ],
+)
+def test_a_template_takes_cells_as_values(template, cells, prompt):
+    assert PromptTemplate(template).render(cells) == prompt
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("plain", "names no column"),
+        ("{{ a", "line 1 of the prompt template"),
+        ("{a} {b[0]}", r"\{b\[0\]\} .* Jinja"),
+        ("{a} {typo}", "needs the column 'typo'"),
+        ("{{ a }} {{ typo }}", "'typo' is undefined"),
+        ("{{ a.__class__ }}", "unsafe"),
+        ("Say {empty}", "has no empty"),
+    ],
+)
+def test_a_template_that_cannot_be_filled_says_why(template, cause):
+    with pytest.raises(ValueError, match=cause):
+        PromptTemplate(template).render({"a": "x", "empty": ""})
+
+
+def test_a_templates_columns_are_data():
+    parser = JobParser.create(Columns(), False, "{system}{n}", ChatDefaults())
+    cells = {"system": json.dumps([user("a")]), "n": "", "prompt": "mine", "max_tokens": "2"}
+    parser.columns.check(cells | {"n": "3"}, "csv")
+    assert parser.select(cells, "csv") == (cells["system"], {"max_tokens": 2})
+
+
+def test_a_rows_own_chat_fields_win():
+    defaults = ChatDefaults("Job", {"enable_thinking": False, "style": "a"})
+    select = JobParser.create(Columns(), False, None, defaults).select
+    assert select({"prompt": "Hi", "system": ""}, "csv") == ([user("Hi")], vars(defaults))
+    own = {"system_prompt": "Row", "enable_thinking": True, "chat_template_kwargs": {"style": "b"}}
+    assert select({"prompt": "Hi", **own}, "json")[1] == own
+    told = [{"role": "developer", "content": "Row"}, user("Hi")]
+    assert "system" not in select({"messages": told}, "json")[1]
+    with pytest.raises(ValueError, match="use text or messages"):
+        select({"prompt_token_ids": [1]}, "json")
+
+
+def test_only_a_schema_is_wrapped_as_one():
+    for schema in ({"type": "object"}, {"type": ["string", "null"]}, {"enum": [1]}):
+        assert as_response_format(schema) == {
+            "type": "json_schema",
+            "json_schema": {"schema": schema},
+        }
+    assert as_response_format({"name": "a", "schema": {}})["json_schema"]["schema"] == {}
+    for other in ({"type": "json_object"}, {"type": "json_shema"}, {"json_schema": {}}, []):
+        assert as_response_format(other) == other
+
+
+@pytest.mark.integration
+def test_the_flags_give_what_the_same_messages_give(batch, shared_engine, tmp_path):
+    (tmp_path / "system.txt").write_bytes("Bé brief\r\n".encode("utf-16"))
+    (tmp_path / "schema.json").write_text('{"enum": [1, 2]}')
+    flags = [*GREEDY, f"--response-format={tmp_path / 'schema.json'}"]
+    job = [*flags, f"--system={tmp_path / 'system.txt'}", "--prompt-template=Q: {Text}"]
+    messages = [{"role": "system", "content": "Bé brief"}, user("Q: {Text}")]
+    _, [plain], _ = batch([{"messages": messages}], *flags, out="plain.jsonl")
+    table = "Text,Label\n{Text},a\n,b\nc,d,e\n"
+    status, [first, empty, ragged], _ = batch(table, *job, name="in.csv")
+    ids = byte_level().apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert (first["prompt_tokens"], first["text"]) == (len(ids), plain["text"])
+    assert status == 3 and json.loads(first["text"]) in (1, 2)
+    assert [(r["Text"], r["Label"]) for r in (first, empty, ragged)] == [
+        ("{Text}", "a"),
+        ("", "b"),
+        ("c", "d"),
+    ]
+    assert "has no Text" in empty["error"] and ragged["column_3"] == "e"
+    other = [*flags, "--system=Other", job[-1]]
+    assert "system was 'Bé brief', and is now 'Other'" in batch(table, *other, name="in.csv").log
+
+    body = {"url": "/v1/chat/completions", "body": {"messages": messages[1:]}}
+    _, [record], _ = batch([body], *job[:-1], out="openai.jsonl")
+    assert record["response"]["body"]["usage"]["prompt_tokens"] == len(ids)
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--system=sytsem.txt", "there is no file sytsem.txt"),
+        ("--chat-template-kwargs={a}", "is not JSON"),
+        ("--chat-template-kwargs=[1]", "use an object"),
+        ("--prompt-template={prompt} {typo}", "needs the column 'typo'"),
+        ("--input=absent/*.csv", "matches no file"),
+    ],
+)
+def test_a_mistake_in_a_flag_loads_no_model(batch, forbid_loading, flag, cause):
+    forbid_loading()
+    status, _, log = batch([{"prompt": "a"}], flag, model="absent")
+    assert status in (1, 2) and cause in log
+
+
+@pytest.mark.integration
+def test_files_that_a_shell_has_expanded_are_one_input(batch, shared_engine, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text(name)
+    flags = [*GREEDY, "-i", str(tmp_path / "a.txt"), str(tmp_path / "b.txt")]
+    _, records, _ = batch([{"prompt": "first"}], *flags)
+    assert [record["prompt"] for record in records] == ["first", "a", "b"]
