@@ -120,7 +120,7 @@ class Progress:
                 self._reject_changes()
 
     def mark_for_retry(self, reached: set[int]) -> None:
-        """Mark the failed, cut and unfinished rows as to do, unless the retry has `reached` them."""
+        """Mark failed, cut and unfinished rows as to do, unless the retry has `reached` them."""
         again = self.row_mask(Outcome.FAILED, *_CUT)
         for number in self.unfinished.union(compress(range(len(again)), again)) - reached:
             self.outcomes[number] = Outcome.TO_DO
