@@ -76,6 +76,8 @@ class Dispatcher:
         check_length(len(prompt), self.inputs)
         if not prompt:
             raise ValueError("the input is empty, and so is the history: give at least one token")
+        if config.scores_prompt:
+            _check_scoring(turn)
         seeds = config.random_seed, history.next_seed, secrets.randbits(64)
         seed = next(seed for seed in seeds if seed is not None)
         extents: dict[OutputKind, str | None] = {
@@ -93,6 +95,7 @@ class Dispatcher:
             banned_ids=tuple(config.bad_token_ids or ()),
             input_embeds=(*history.spans, *new_embeds),
             outputs={kind: first_positions[extent] for kind, extent in extents.items() if extent},
+            context_len=config.logprob_start_len + 1 if config.scores_prompt else None,
             session_kv=history.session_kv,
             keeps_session_kv=turn.session is not None and not turn.session.end_flag,
             decode=self._decoder(config),
@@ -105,3 +108,16 @@ class Dispatcher:
         if config.skip_special_tokens or (tokenizer := self.inputs.tokenizer) is None:
             return None
         return partial(tokenizer.decode_with_special, spaced=config.spaces_between_special_tokens)
+
+
+def _check_scoring(turn: TurnInput) -> None:
+    config = turn.config
+    if turn.session:
+        raise ValueError("logprob_start_len is not for a chat's turn: call the pipeline itself")
+    if config.max_new_tokens != 0:
+        raise ValueError("logprob_start_len needs max_new_tokens=0")
+    if config.logprob_start_len >= len(turn.ids):
+        raise ValueError(
+            f"logprob_start_len={config.logprob_start_len} is past the prompt: "
+            f"use 0 to {len(turn.ids) - 1}"
+        )

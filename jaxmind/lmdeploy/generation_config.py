@@ -36,7 +36,6 @@ _UNSUPPORTED = (
     "migration_request",
     "return_routed_experts",
     "return_ppl",
-    "logprob_start_len",
     "repetition_ngram_size",
     "repetition_ngram_threshold",
 )
@@ -49,7 +48,6 @@ class GenerationConfig(Keywords):
     _synonyms: ClassVar[Mapping[str, str]] = lmdeploy_names(SamplingParams)
     _remedies: ClassVar[Mapping[str, str]] = {
         "return_ppl": "call get_ppl",
-        "logprob_start_len": "call get_ppl, or LLM.score for each token's logprob",
         "repetition_ngram_size": "use max_new_tokens or repetition_penalty",
         "repetition_ngram_threshold": "use max_new_tokens or repetition_penalty",
     }
@@ -102,6 +100,11 @@ class GenerationConfig(Keywords):
         for name in ("max_new_tokens", "min_new_tokens", "logprobs"):
             if (count := getattr(self, name)) is not None:
                 check_int(name, count, 0)
+        if (
+            check_int("logprob_start_len", self.logprob_start_len, -1) >= 0
+            and self.logprobs is None
+        ):
+            raise ValueError("logprob_start_len needs logprobs: set that to 0 or more")
         for name in _FLAGS:
             check_flag(name, getattr(self, name))
         if self.stop_words is not None:
@@ -116,6 +119,10 @@ class GenerationConfig(Keywords):
             check_choice(name, getattr(self, name), (None, "all", "generation"))
         read_response_format(self.response_format)
 
+    @property
+    def scores_prompt(self) -> bool:
+        return self.logprob_start_len >= 0
+
     def snapshot(self, response_format: object = None) -> Self:
         """A checked copy for the engine to keep. `response_format` overrides the config's own. The
         grammar is parsed here, once for all the requests that share it."""
@@ -124,6 +131,9 @@ class GenerationConfig(Keywords):
         return replace(self, response_format=grammar)
 
     def sampling_params(self, seed: int, logprobs_mode: str = "sampled") -> SamplingParams:
+        if self.scores_prompt:
+            top = min(self.logprobs or 0, MAX_LOGPROBS)
+            return SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=top)
         most = None if self.max_new_tokens is None else max(1, self.max_new_tokens)
         least = max(0, (self.min_new_tokens or 0) - 1)  # TurboMind counts the stop token.
         is_greedy = not self.do_sample or self.top_k == 1

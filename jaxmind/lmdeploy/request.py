@@ -60,6 +60,8 @@ class ModelRequest:
         grammar, self._grammar, self._latest = self._grammar, None, None
         try:
             config = config.snapshot(grammar)
+            if config.scores_prompt:
+                raise ValueError("logprob_start_len is for a pipeline: use output_logits='all'")
             ids, embeds = read_inputs(tensors, dispatcher.inputs)
             turn = TurnInput(ids, embeds, session, config, bool(stream_output))
             with uninterrupted():  # Or the session might stay claimed by a turn that never runs.

@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 import numpy as np
 
+from jaxmind.engine.logs import LogprobLog
 from jaxmind.engine.request_state import RequestState, RequestUpdate
 from jaxmind.errors import ErrorCode
 from jaxmind.outputs import FinishReason
@@ -95,6 +96,8 @@ class Responder:
         if update.finish_reason == "error" and (error := update.error):
             counts = self._shown, self._input_len
             return Response.failure(error.code, str(error), *counts, request.index)
+        if self.state.prompt_logprobs is not None:
+            return self._scores(self.state.prompt_logprobs, update)
         if request.shows_stop and update.finish_reason:
             text, shown = text + self._stop_text(), len(self.state.tokens)
         if update.logprobs is not None:
@@ -112,6 +115,25 @@ class Responder:
             update.finish_reason,
             tokens,
             None if update.logprobs is None else logprobs,
+            self._rows("logits"),
+            self._rows("last_hidden_state"),
+            request.index,
+            cached_tokens=self.state.seq.num_cached_tokens,
+        )
+
+    def _scores(self, log: LogprobLog, update: RequestUpdate) -> Response | None:
+        """Under `logprob_start_len` the logprobs are the prompt's, and the one token is dropped."""
+        if not update.finish_reason:
+            return None
+        request = self.state.request
+        first = request.scored_positions.start
+        return Response(
+            "",
+            0,
+            self._input_len,
+            "abort" if update.finish_reason == "abort" else "length",
+            [],
+            log.alternatives(request.targets(first, first + len(log))),
             self._rows("logits"),
             self._rows("last_hidden_state"),
             request.index,

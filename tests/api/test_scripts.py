@@ -16,6 +16,7 @@ from tqdm import tqdm
 from jaxmind import LLM, SamplingParams, TextPrompt, TokensPrompt, vllm_outputs
 from jaxmind.config import EngineConfig
 from jaxmind.sampling_params import StructuredOutputsParams
+from jaxmind.text.tokenizer import Tokenizer
 from tests.support import tokenizers
 from tests.support.checkpoints import SMALL
 
@@ -312,3 +313,10 @@ def test_nano_vllms_example(talker):
     assert json.loads(json.dumps(outputs)) == [asdict(output) for output in outputs]
     outputs[0]["score"] = 1
     assert outputs[0].get("text") == outputs[0].text and '"score": 1' in json.dumps(outputs[0])
+
+
+@pytest.mark.parametrize("make", [tokenizers.sentencepiece_like, tokenizers.gemma_like])
+def test_a_decoded_token_keeps_its_leading_space(make):
+    hf = make()
+    ids = [hf.convert_tokens_to_ids("▁if"), hf.eos_token_id]
+    assert list(map(Tokenizer(hf).spell, ids)) == [" if", hf.eos_token]

@@ -59,6 +59,27 @@ def test_the_pytorch_backend_with_raw_logprobs_and_a_prefix_cache(talker, tiny):
     assert first.logprobs[0][token] == pytest.approx(tiny().logprobs(prompt)[-1, token], abs=1e-4)
 
 
+def test_the_prompts_own_logprobs(pipe, tiny):
+    prompt = list(range(30, 50))
+    reference = tiny().logprobs(prompt)
+
+    def scoring(start, count=0):
+        return GenerationConfig(max_new_tokens=count, logprobs=1, logprob_start_len=start)
+
+    for start in (0, 17, 19):
+        response = pipe(prompt, scoring(start))
+        assert (response.text, response.token_ids, response.finish_reason) == ("", [], "length")
+        expected = [
+            {token: row[token] for token in (int(row.argmax()), target)}
+            for row, target in zip(reference[start:-1], prompt[start + 1 :], strict=True)
+        ]
+        assert response.logprobs == [pytest.approx(each, abs=1e-4) for each in expected]
+        assert list(pipe.stream_infer(prompt, gen_config=scoring(start))) == [response]
+    assert "use 0 to 19" in pipe(prompt, scoring(20)).error_message
+    assert "needs max_new_tokens=0" in pipe(prompt, scoring(0, count=5)).error_message
+    assert "not for a chat's turn" in pipe.chat("hi", gen_config=scoring(0)).response.error_message
+
+
 def test_printing_a_response(pipe):
     choice = {"type": "choice", "choice": ["hi"]}
     response = pipe([1, 2], GenerationConfig(response_format=choice, output_logits="generation"))
@@ -85,7 +106,7 @@ def test_new_fields_pass_at_their_defaults():
     ("record", "fields", "remedy"),
     [
         (GenerationConfig, {"return_ppl": True}, "call get_ppl"),
-        (GenerationConfig, {"logprob_start_len": 0}, "LLM.score"),
+        (GenerationConfig, {"logprob_start_len": 0}, "needs logprobs"),
         (GenerationConfig, {"repetition_ngram_size": 4}, "repetition_penalty"),
         (TurbomindEngineConfig, {"cache_generation": "none"}, "leave it at 'auto'"),
         (TurbomindEngineConfig, {"gemm_input_dtype": "float8_e4m3"}, "quantization='fp8'"),
