@@ -192,6 +192,18 @@ def test_a_row_cut_under_a_grammar_has_failed(ray, talker):
     assert "cut short" in cut["error"] and (whole["text"], whole["error"]) == ("ab", None)
 
 
+def test_reasoning_and_calls_have_their_columns(ray, talker):
+    call = '<tool_call>{"name": "f"}</tool_call>'
+    said = {"type": "choice", "choice": [f"<think>So</think>Hi{call}"]}
+    sampling = {"response_format": said, "tool_call_parser": "hermes"}
+    stage = GenerateStage(talker, sampling, chat=True, **SMALL | {"max_model_len": 128})
+    template = {"chat_template": "{{ messages[0].content }}{{ tools is none }}"}
+    cells = {"prompt": "a", "tools": '[{"name": "f"}]', "chat_template_kwargs": template}
+    [row] = stage({name: np.array([cell]) for name, cell in cells.items()}).to_pylist()
+    assert (row["error"], row["text"], row["reasoning"]) == (None, "Hi", "So")
+    assert [call["function"] for call in row["tool_calls"]] == [{"name": "f", "arguments": "{}"}]
+
+
 def test_a_data_frames_index_is_no_column(ray, seeded_stage):
     import pandas
 
