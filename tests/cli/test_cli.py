@@ -52,6 +52,13 @@ def test_generate_as_json_with_flags_over_a_preset(talker, tmp_path, capsys):
     ] * 2
 
 
+def test_generate_with_a_system_message_is_a_chat(talker, llm, capsys):
+    main(["generate", str(talker), "--prompt=Hi", "--system=Be", "--json", *GREEDY, *SMALL_FLAGS])
+    messages = [{"role": "system", "content": "Be"}, {"role": "user", "content": "Hi"}]
+    expected = llm.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert json.loads(capsys.readouterr().out)["prompt_token_ids"] == expected
+
+
 def test_chat_remembers_forgets_and_survives_a_long_turn(talker, llm, monkeypatch, capsys):
     monkeypatch.setattr(sys, "stdin", io.StringIO(f"a\n{'x' * 200}\nb\n/clear\nb\n/exit\nc\n"))
     main(["chat", str(talker), *GREEDY, *SMALL_FLAGS])

@@ -45,16 +45,18 @@ def detect_encoding(file: IO[bytes], name: str) -> str:
 
 
 def _sample_unless_utf8(file: IO[bytes]) -> bytes:
-    """Some of the text that is not ASCII. Nothing, if any line of it is mostly UTF-8: the file is
-    then damaged, or joined from several."""
-    sample = b""
+    """Some of the text that is not ASCII. Nothing, if a line or the whole of it is mostly UTF-8:
+    the file is then damaged, or joined from several. In cp1252, a pair such as ß“ is valid UTF-8
+    by chance, so one such pair does not decide."""
+    sample, lead = b"", 0
     with io.TextIOWrapper(file, "utf-8", "surrogateescape") as text:
         for line in filterfalse(str.isascii, iter(partial(text.readline, _LINE_CHARS), "")):
             strays = [found.start() for found in _STRAY_BYTE.finditer(line)]
-            not_ascii = len(line) - len(line.encode("ascii", "ignore"))
-            if len(strays) <= not_ascii / 2:
+            valid = len(line) - len(line.encode("ascii", "ignore")) - len(strays)
+            if valid > len(strays):
                 return b""
+            lead += len(strays) - valid
             if len(sample) < _SAMPLE_BYTES:
                 excerpt = line[max(strays[0] - _CONTEXT, 0) : strays[0] + _CONTEXT]
                 sample += excerpt.encode(errors="surrogateescape")
-    return sample
+    return sample if lead > 0 else b""

@@ -38,8 +38,8 @@ def _is_a_table(top: list[str], prompt_columns: tuple[str, ...]) -> bool:
     with_tabs = [line for line in top if "\t" in line.lstrip()]
     tab_counts = {line.lstrip().count("\t") for line in top}
     is_aligned = len(top) > 1 and len(tab_counts) == 1 and bool(with_tabs)
-    candidates = (top[0], *with_tabs)
-    return is_aligned or any(header_delimiter(line, "\t", prompt_columns) for line in candidates)
+    candidates, names = (top[0], *with_tabs), ("id", *prompt_columns)
+    return is_aligned or any(header_delimiter(line, "\t", names) for line in candidates)
 
 
 def _read_lines(text: TextIO, column: str) -> Iterator[Row]:

@@ -39,6 +39,13 @@ def test_cp1252_is_read_with_a_warning_that_shows_the_text(read, caplog, text):
     assert "as cp1252" in caplog.text and text[-3:] in caplog.text
 
 
+def test_a_pair_that_is_utf8_by_chance_does_not_hide_cp1252(read):
+    lines = ["„Spaß“ ist gut", "Größe über Müller"]
+    assert [
+        row.cells["prompt"] for row in read("a.txt", "\n".join(lines).encode("cp1252"))
+    ] == lines
+
+
 def test_the_first_accent_may_come_late(read):
     for encoding in ("cp1252", "utf-8"):
         # A long line is judged in pieces, and this accent is at the end of one.
@@ -94,8 +101,9 @@ def test_excels_unicode_text_is_a_table(read):
     content = 'id\tQuestion\r\n1\t"Two\nlines, 語"\r\n2\tb\r\n'.encode("utf-16")
     first, _ = read("a.txt", content, prompt_column="question")
     assert first.cells == {"id": "1", "Question": "Two\nlines, 語"}
-    with pytest.raises(ValueError, match="--prompt-column"):
-        read("a.txt", "id\tQuestion\n1\ta\n")
+    for table in ("Key\tQuestion\n1\ta\n", "id,Question\n1,a\n"):
+        with pytest.raises(ValueError, match="--prompt-column"):
+            read("a.txt", table)
     assert read("a.txt", "a b", prompt_template="Say {words}")[0].cells == {"words": "a b"}
 
 
