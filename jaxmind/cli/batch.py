@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxmind.cli.documents import Json, Text
+from jaxmind.cli.documents import Json, Text, files_read
 from jaxmind.cli.options import ENGINE_FIELDS, ONCE, SAMPLING_FIELDS, chat_flags, flags, resolve
 from jaxmind.config import EngineConfig
 from jaxmind.protocol.job_parser import ChatDefaults
@@ -151,7 +151,7 @@ def batch(
         sheet,
         prompt_template,
     )
-    files = find_inputs(inputs, output)
+    files = find_inputs(inputs, output, files_read(click.get_current_context()))
     job = Job(
         model, files, output, reading, settings, sampling, *shard, chat_defaults, retry_failed
     )

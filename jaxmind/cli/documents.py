@@ -29,6 +29,8 @@ class Text(click.ParamType):
             return value
         with Path(name).open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
+        if ctx:
+            files_read(ctx).append(Path(name))
         if len(content) > _MAX_BYTES:
             self.fail(f"{name} is larger than {_MAX_BYTES >> 20} MiB", param, ctx)
         try:
@@ -36,7 +38,7 @@ class Text(click.ParamType):
         except UnicodeDecodeError:
             self.fail(f"{name} is not UTF-8: save it as UTF-8", param, ctx)
         # Editors end a file with a line break, which would change the prompt's last token.
-        return text.replace("\r\n", "\n").removesuffix("\n")
+        return re.sub("\r\n?", "\n", text).removesuffix("\n")
 
 
 class Json(Text):
@@ -49,6 +51,11 @@ class Json(Text):
             return json.loads(super().convert(value, param, ctx))
         except (ValueError, RecursionError) as error:
             self.fail(f"{brief(value)} is not JSON, or a file of it: {error}", param, ctx)
+
+
+def files_read(context: click.Context) -> list[Path]:
+    """The files from which this command's flags took their values."""
+    return context.meta.setdefault(__name__, [])
 
 
 def as_response_format(given: object) -> object:

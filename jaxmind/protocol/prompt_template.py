@@ -3,14 +3,15 @@ braces stay text."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jinja2
 import jinja2.meta
+import jinja2.nodes
 import jinja2.sandbox
 
-from jaxmind.protocol.cells import is_blank
+from jaxmind.protocol.cells import from_text, is_blank
 from jaxmind.protocol.columns import find_columns
 from jaxmind.validation import brief
 
@@ -18,6 +19,7 @@ _JINJA = re.compile(r"\{%|\{\{-?\s*[\w(]")
 _PLACEHOLDER = re.compile(r"\{([^\W\d](?:[\w -]*\w)?)\}")
 # Fields of Python's str.format that are more than a name, such as {choices[0]} or {price:.2f}.
 _EXPRESSION = re.compile(r"\{[^\W\d]\w*(\[\w+\]|\.\w+|![rs]|:[.,<>][\w.,%]+)+\}")
+_LIST_FILTERS = ("join", "first", "last", "map", "list", "sort", "items", "dictsort")
 
 
 class PromptTemplate:
@@ -26,6 +28,7 @@ class PromptTemplate:
     def __init__(self, source: str) -> None:
         self._source = source
         self._jinja: jinja2.Template | None = None
+        self._containers: set[str] = set()
         names = _PLACEHOLDER.findall(source)
         if _JINJA.search(source):
             environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
@@ -37,7 +40,9 @@ class PromptTemplate:
                 self._jinja = environment.from_string(source)
             except jinja2.TemplateSyntaxError as error:
                 raise ValueError(f"line {error.lineno} of the prompt template: {error}") from None
-            names = sorted(jinja2.meta.find_undeclared_variables(environment.parse(source)))
+            tree = environment.parse(source)
+            self._containers = {*_containers(tree)}
+            names = sorted(jinja2.meta.find_undeclared_variables(tree))
         elif found := _EXPRESSION.search(source):
             raise ValueError(
                 f"{found[0]} in the prompt template is not a column's name: write the template in "
@@ -61,12 +66,32 @@ class PromptTemplate:
             raise ValueError(f"the row has no {' or '.join(self.columns)} for the prompt template")
         if self._jinja is None:
             return _PLACEHOLDER.sub(lambda found: _as_text(values[found[1]]), self._source)
+        for name in self._containers & values.keys():
+            # A table holds a list as JSON text, and a loop over that would take its characters.
+            if isinstance(parsed := from_text(values[name]), list | dict):
+                values[name] = parsed
         try:
             return self._jinja.render({k: "" if is_blank(v) else v for k, v in values.items()})
         except (jinja2.TemplateError, TypeError, ArithmeticError, LookupError) as error:
             raise ValueError(
                 f"the prompt template fails on a row that has {brief([*cells])}: {error}"
             ) from None
+
+
+def _containers(tree: jinja2.nodes.Template) -> Iterator[str]:
+    """The variables that the template uses as lists or objects."""
+    for node in tree.find_all(jinja2.nodes.Node):
+        match node:
+            case jinja2.nodes.For(iter=jinja2.nodes.Name(name=name)):
+                yield name
+            case jinja2.nodes.Getitem(node=jinja2.nodes.Name(name=name), arg=jinja2.nodes.Const()):
+                yield name
+            case jinja2.nodes.Getattr(node=jinja2.nodes.Name(name=name)):
+                if not hasattr(str, node.attr):
+                    yield name
+            case jinja2.nodes.Filter(node=jinja2.nodes.Name(name=name)):
+                if node.name in _LIST_FILTERS:
+                    yield name
 
 
 def _as_text(value: Any) -> str:

@@ -31,8 +31,12 @@ def choose_format(
     if not nonempty:
         raise ValueError(f"{source.files[0].path} holds no rows")
     plain_path = openai_path = None
+    logged: set[tuple[str, ...]] = set()
     for file in nonempty:
-        if _is_plain(file, parser):
+        if row := _first_plain_row(file, parser):
+            if (names := tuple(row.cells)) not in logged:
+                _log_columns(row, file, parser)
+                logged.add(names)
             plain_path = file.path
         else:
             openai_path = file.path
@@ -47,11 +51,11 @@ def choose_format(
     return OpenAIFormat(sampling, model, parser.chat_defaults)
 
 
-def _is_plain(file: InputFile, parser: JobParser) -> bool:
+def _first_plain_row(file: InputFile, parser: JobParser) -> Row | None:
+    """None if the file is in OpenAI's format."""
     for row in file.rows():
         if find_columns(row.cells, file.prompt_columns) and not _template_fault(row, parser):
-            _log_columns(row, file, parser)
-            return True
+            return row
         if OpenAIFormat.fits(row):
             flags = {
                 "--prompt-template": parser.template,
@@ -60,7 +64,7 @@ def _is_plain(file: InputFile, parser: JobParser) -> bool:
             }
             if flag := next((flag for flag, given in flags.items() if given), None):
                 raise ValueError(f"{file.path} is in OpenAI's batch format: leave out {flag}")
-            return False
+            return None
     first = next(file.rows())
     cause = (not first.error and _template_fault(first, parser)) or _diagnosis(first, file)
     raise ValueError(f"{file.path} has no row with a prompt; {cause}")

@@ -4,7 +4,7 @@ the same on every machine, since it numbers the rows."""
 import glob
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from jaxmind.jobs.batch.input_file import SUFFIXES, suffix_of
@@ -15,13 +15,21 @@ logger = logging.getLogger(__name__)
 
 # What Spark, Excel and dataset publishers leave beside the data.
 _NOT_DATA = re.compile(
-    r"([._]|~\$|readme\b|licen[sc]e\b).*|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE
+    r"([._]|~\$).*|(readme|licen[sc]e)(\b.*\.(txt|md|rst))?"
+    r"|(dataset_infos?|dataset_dict|state)\.json",
+    re.IGNORECASE,
 )
 
 
-def find_inputs(names: Sequence[str], output: Path) -> tuple[Path, ...]:
-    """A job's results may lie among its inputs, and a rerun must not take them for new rows."""
-    found = [path for name in names for path in _inputs_in(name)]
+def find_inputs(
+    names: Sequence[str], output: Path, documents: Collection[Path] = ()
+) -> tuple[Path, ...]:
+    """A job's results may lie among its inputs, and a rerun must not take them for new rows.
+    Nor does a folder or a pattern give `documents`, which are the files of other flags, or a file
+    that the job already has."""
+    named = [Path(name) for name in names if Path(name).is_file()]
+    taken = {path.resolve() for path in (*documents, *named)}
+    found = [path for name in names for path in _inputs_in(name, taken)]
     others = [
         path
         for path in found
@@ -45,7 +53,8 @@ def find_parts(names: Sequence[str], output: Path) -> tuple[Path, ...]:
     return tuple(found)
 
 
-def _inputs_in(name: str) -> list[Path]:
+def _inputs_in(name: str, taken: set[Path]) -> list[Path]:
+    """Adds the files that it gives to `taken`."""
     if (files := _expand(name)) == [Path(name)]:
         return files
     # A job's output is empty, and has no state yet, while its model loads.
@@ -57,11 +66,14 @@ def _inputs_in(name: str) -> list[Path]:
     data = [path for path in data if not state_path(path).exists()] or data
     if not data:
         raise ValueError(f"{name} has no file with rows in {', '.join(SUFFIXES)}")
-    skipped = [str(path) for path in {*files} - {*data}]
+    first_names = {path.resolve(): path for path in reversed(data)}
+    data = sorted((p for real, p in first_names.items() if real not in taken), key=_natural_order)
+    taken.update(first_names)
+    skipped = sorted(map(str, {*files} - {*data}))
     logger.info(
         "%s gives %s%s",
         name,
-        some([str(path) for path in data]),
+        some([str(path) for path in data]) or "no further file",
         f"; leaving out {some(skipped)}" if skipped else "",
     )
     return data

@@ -6,7 +6,7 @@ is the duplicate.
 """
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from decimal import Decimal
 from itertools import compress, islice
@@ -27,7 +27,7 @@ _CHECK_EVERY = 32  # Rows between checks that the input files are unchanged.
 class Index:
     def __init__(self, source: InputFiles, row_format: Format) -> None:
         self._source, self._row_format = source, row_format
-        self._stamps = {file: file.stamp() for file in source.files}
+        self._stamps = {str(file.path): (file, file.stamp()) for file in source.files}
         self._own_ids: list[Id | None] = []
         self._lines = array("Q")
         self._first_row_by_id: dict[
@@ -54,14 +54,17 @@ class Index:
         """Read the input again, and yield the rows whose numbers are set in `wanted`."""
         numbered = compress(enumerate(self._source.rows(), 1), wanted[1:])
         while chunk := [*islice(numbered, _CHECK_EVERY)]:
-            self.check_unchanged()
+            # Only these rows' files, or the work would grow with files times rows.
+            self.check_unchanged({row.file for _, row in chunk if row.file})
             for number, row in chunk:
                 fault = row.error or self._id_fault(number, self._row_format.own_id(row))
                 yield Task(number, self.id_of(number), replace(row, error=fault))
         self.check_unchanged()
 
-    def check_unchanged(self) -> None:
-        for file, stamp in self._stamps.items():
+    def check_unchanged(self, paths: Collection[str] = ()) -> None:
+        """Raise if one of these files has changed. By default, all are checked."""
+        for path in paths or self._stamps:
+            file, stamp = self._stamps[path]
             if file.stamp() != stamp:
                 raise ValueError(f"{file.path} was changed while the job was reading it")
 

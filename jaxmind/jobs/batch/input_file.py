@@ -119,7 +119,8 @@ class InputFile:
             if self.kind == ".parquet":
                 yield from read_parquet(plain)
             else:
-                yield from read_xlsx(plain, self.sheet, self.prompt_columns)
+                for_template = bool(self.template_columns)
+                yield from read_xlsx(plain, self.sheet, self.prompt_columns, for_template)
 
 
 @dataclass(frozen=True)

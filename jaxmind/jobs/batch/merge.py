@@ -1,6 +1,7 @@
 """Joins the outputs of a job's shards into one file, in the input's order. It only reads them, and
 its own output appears whole or not at all."""
 
+import codecs
 import fcntl
 import filecmp
 import json
@@ -20,7 +21,7 @@ from jaxmind.jobs.batch.fingerprint import differences
 from jaxmind.jobs.batch.formats import row_number
 from jaxmind.jobs.batch.input_file import TABLES
 from jaxmind.jobs.batch.journal import Journal, is_torn, replace_durably
-from jaxmind.jobs.batch.state import JobState, read_state, retry_path, state_path
+from jaxmind.jobs.batch.state import JobState, is_side_file, read_state, retry_path, state_path
 from jaxmind.jobs.batch.write_parquet import write_parquet
 
 logger = logging.getLogger(__name__)
@@ -68,14 +69,19 @@ class _Records:
         found, failed = array("q"), 0
         for index, file in enumerate(files):
             for line_number, line in enumerate(file, 1):
-                if not line.strip() or is_torn(line):
+                # An editor may have added a BOM, or dropped the last line break.
+                if not (content := line.removeprefix(codecs.BOM_UTF8)).strip():
                     continue
                 try:
-                    record = json.loads(line)
-                    found.extend((row_number(record), index, file.tell() - len(line), len(line)))
+                    record = json.loads(content.decode())
+                    start = file.tell() - len(content)
+                    found.extend((row_number(record), index, start, len(content.rstrip())))
                 except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+                    if is_torn(line):
+                        continue
                     raise ValueError(
-                        f"line {line_number} of {parts[index]} is not a record of `jaxmind batch`"
+                        f"line {line_number} of {parts[index]} is not a record of `jaxmind batch` "
+                        "in UTF-8"
                     ) from None
                 failed += record.get("error") is not None
         table = np.frombuffer(found, np.int64).reshape(-1, 4)
@@ -106,7 +112,7 @@ class _Records:
 
     def lines(self) -> Iterator[bytes]:
         for index, offset, length in self.places:
-            yield os.pread(self.files[index].fileno(), length, offset)
+            yield os.pread(self.files[index].fileno(), length, offset) + b"\n"
 
 
 def _check_output(parts: Sequence[Path], output: Path) -> None:
@@ -117,7 +123,8 @@ def _check_output(parts: Sequence[Path], output: Path) -> None:
         raise ValueError(f"merge cannot write {suffix}: name the output .jsonl or .parquet")
     if output.exists() and not output.is_file():
         raise ValueError(f"{output} is not a regular file")
-    if output.exists() and (state_path(output).exists() or any(map(output.samefile, parts))):
+    is_a_jobs = state_path(output).exists() or is_side_file(output)
+    if output.exists() and (is_a_jobs or any(map(output.samefile, parts))):
         raise ValueError(f"{output} holds a job's results: choose another output")
 
 

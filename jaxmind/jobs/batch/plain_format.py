@@ -47,7 +47,7 @@ class PlainFormat:
 
     def failure(self, task: Task, error: Exception) -> Record:
         record = {"id": task.id, "row": task.number, **task.row.where(), "error": str(error)}
-        return record | copied_columns(self._kept_columns(task), self._reserved.union(record))
+        return record | copied_columns(self._kept_columns(task), self._reserved(task).union(record))
 
     def summarize(self, record: Record) -> RecordSummary:
         if "error" in record:
@@ -74,7 +74,7 @@ class PlainFormat:
         }
         if len(samples) > 1:
             record["samples"] = [self._reported(sample, *shown) for sample in samples]
-        return record | copied_columns(self._kept_columns(task), self._reserved)
+        return record | copied_columns(self._kept_columns(task), self._reserved(task))
 
     def _kept_columns(self, task: Task) -> Record:
         cells = task.row.columns()
@@ -89,6 +89,10 @@ class PlainFormat:
         reply = reply_fields(sample) if self.version >= 3 else {"text": sample.text}
         return reply | {name: x for name in names if (x := getattr(sample, name)) is not None}
 
-    @property
-    def _reserved(self) -> frozenset[str]:
-        return _OUTPUT_FIELDS.union(REPLY_FIELDS) if self.version >= 3 else _OUTPUT_FIELDS
+    def _reserved(self, task: Task) -> frozenset[str]:
+        """A column must have one name in all records, whether or not they failed."""
+        return (
+            _OUTPUT_FIELDS.union(REPLY_FIELDS, task.row.where())
+            if self.version >= 3
+            else _OUTPUT_FIELDS
+        )

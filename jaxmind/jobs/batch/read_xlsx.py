@@ -24,12 +24,15 @@ MAX_SHARED_BYTES = 1 << 29  # A workbook keeps all its text in one part, which i
 _PADDED = re.compile("00+")  # The number format of a postal code, or of an id such as 007.
 
 
-def read_xlsx(file: IO[bytes], sheet: str | None, prompt_columns: tuple[str, ...]) -> Iterator[Row]:
+def read_xlsx(
+    file: IO[bytes], sheet: str | None, prompt_columns: tuple[str, ...], for_template: bool
+) -> Iterator[Row]:
+    """A number in a prompt column becomes text, unless the column is a value `for_template`."""
     try:
         # A cell gives either its formula or that formula's saved result, so both are opened.
         with closing(_open(file, True)) as values, closing(_open(file, False)) as formulas:
             name = _choose_sheet(values, sheet, prompt_columns)
-            yield from _rows(values[name], formulas[name], prompt_columns)
+            yield from _rows(values[name], formulas[name], prompt_columns, for_template)
     except (zipfile.BadZipFile, KeyError, SyntaxError, TypeError, OSError) as error:
         raise ValueError(
             f"it cannot be read as .xlsx ({error}): save it again, with no password"
@@ -64,7 +67,7 @@ def _choose_sheet(book: Any, given: str | None, wanted: tuple[str, ...]) -> str:
     return fitting[0] if fitting else book.active.title
 
 
-def _rows(values: Any, formulas: Any, wanted: tuple[str, ...]) -> Iterator[Row]:
+def _rows(values: Any, formulas: Any, wanted: tuple[str, ...], for_template: bool) -> Iterator[Row]:
     rows = enumerate(zip(values.rows, formulas.rows, strict=True), 1)
     header = _find_header((cells for _, (cells, _) in islice(rows, HEADER_WITHIN)), wanted)
     names = column_names(header)
@@ -82,7 +85,7 @@ def _rows(values: Any, formulas: Any, wanted: tuple[str, ...]) -> Iterator[Row]:
                 fault = f"has the error {cell.value}" if cell.data_type == "e" else ""
             if place in prompts and fault:
                 error = f"the cell {cell.coordinate} {fault}"
-            elif place in prompts and found[place] is not None:
+            elif place in prompts and found[place] is not None and not for_template:
                 found[place] = str(found[place])
         if sum(len(cell) for cell in found if isinstance(cell, str)) > MAX_ROW_SIZE:
             yield Row(line, error=TOO_LARGE)

@@ -30,6 +30,13 @@ def user(text):
         ),
         ("{a}{b}{c}", {"a": ["é"], "b": None, "c": float("nan")}, '["é"]'),
         ("{% for c in my_choices %}{{ c }};{% endfor %}", {"My Choices": [1, 2]}, "1;2;"),
+        ("{% for c in a %}({{ c }}){% endfor %}", {"a": '["x", "y"]'}, "(x)(y)"),
+        (
+            "{{ a[0] }}{{ b.k }}{{ c|join('/') }}",
+            {"a": "[7]", "b": '{"k": 8}', "c": "[1,2]"},
+            "781/2",
+        ),
+        ("{{ a[:3] }} {{ a.strip() }} {{ b[0] }}", {"a": "[1,2.50]", "b": "xy"}, "[1, [1,2.50] x"),
         ("{% if note is defined %}{{ note }}{% endif %}{{ q }}", {"q": "x"}, "x"),
     ],
 )
@@ -134,3 +141,13 @@ def test_files_that_a_shell_has_expanded_are_one_input(batch, shared_engine, tmp
     flags = [*GREEDY, "-i", str(tmp_path / "a.txt"), str(tmp_path / "b.txt")]
     _, records, _ = batch([{"prompt": "first"}], *flags)
     assert [record["prompt"] for record in records] == ["first", "a", "b"]
+
+
+@pytest.mark.integration
+def test_a_folder_may_hold_the_flags_files_and_a_column_named_file(batch, shared_engine, tmp_path):
+    (tmp_path / "system.txt").write_text("Be brief")
+    (tmp_path / "more.csv").write_text("prompt,file\n,b.png\n")
+    flags = [*GREEDY, f"--input={tmp_path}", f"--system={tmp_path / 'system.txt'}"]
+    _, [good, bad], _ = batch([{"prompt": "a", "file": "a.png"}], *flags)
+    assert (good["input_file"], bad["input_file"]) == ("a.png", "b.png")
+    assert "file" not in good and bad["file"] == str(tmp_path / "more.csv")

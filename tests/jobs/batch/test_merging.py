@@ -57,7 +57,7 @@ def test_shards_are_joined_in_order_and_the_command_can_be_repeated(merge, parts
             "row 1 is in both part-0.jsonl and part-3",
         ),
         (lambda: write_part("part-2.jsonl", RECORDS[2::3], seed=1), "different jobs (seed was"),
-        (lambda: Path("part-1.jsonl").write_bytes(as_line(RECORDS[1])[:-1]), "missing (2, 5)"),
+        (lambda: Path("part-1.jsonl").write_bytes(as_line(RECORDS[1])[:-2]), "missing (2, 5)"),
         (lambda: Path("part-3.jsonl").write_text('{"prompt": "a"}\n'), "line 1 of part-3.jsonl"),
         (lambda: Path("part-0.jsonl.retry").touch(), "unfinished retry"),
     ],
@@ -66,6 +66,17 @@ def test_nothing_is_written_unless_each_row_is_there_once(merge, mishap, cause):
     mishap()
     status, log = merge("part-*", "-o", "all.jsonl")
     assert status == 1 and cause in log and not [*Path().glob("*all.jsonl*")]
+
+
+@pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf", b" "])
+def test_a_part_that_an_editor_saved_gives_whole_lines(merge, start):
+    for shard in range(3):
+        lines = [start + as_line(record).rstrip() for record in RECORDS[shard::3]]
+        Path(f"part-{shard}.jsonl").write_bytes(b"\r\n".join(lines))
+    assert merge(".", "-o", "all.jsonl")[0] == 0
+    assert Path("all.jsonl").read_bytes() == b"".join(
+        start.strip(b"\xef\xbb\xbf") + as_line(r) for r in RECORDS
+    )
 
 
 def test_missing_rows_and_a_shard_with_a_higher_limit_can_be_accepted(merge):
@@ -79,6 +90,7 @@ def test_other_files_are_safe(merge):
     assert "add --overwrite" in merge(".", "-o", "prompts.jsonl")[1]
     assert Path("prompts.jsonl").read_text() == "mine"
     assert "holds a job's results" in merge(".", "-o", "part-0.jsonl", "--overwrite")[1]
+    assert "a job's results" in merge(".", "-o", "part-0.jsonl.state.json", "--overwrite")[1]
     assert "name the output .jsonl or .parquet" in merge(".", "-o", "all.csv")[1]
     with closing(Journal(Path("part-1.jsonl"))):
         assert "still writing part-1.jsonl" in merge(".", "-o", "all.jsonl")[1]

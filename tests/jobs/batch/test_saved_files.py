@@ -3,13 +3,18 @@
 import gzip
 import io
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 
 import openpyxl
 import pytest
 
+from jaxmind.jobs.batch.detect_format import choose_format
 from jaxmind.jobs.batch.find_inputs import find_inputs
+from jaxmind.jobs.batch.index import Index
+from jaxmind.jobs.batch.input_file import InputFile
 from jaxmind.jobs.batch.spec import ReadOptions
+from jaxmind.protocol.job_parser import ChatDefaults
 
 WESTERN = [
     "café",
@@ -49,6 +54,7 @@ def test_a_pair_that_is_utf8_by_chance_does_not_hide_cp1252(read):
 
 def test_the_first_accent_may_come_late(read):
     for encoding in ("cp1252", "utf-8"):
+        # A long line is judged in pieces, and this accent is at the end of one.
         text = "a\n" * 5000 + "b" * (2**15 - 1) + "é café"
         assert (
             read("a.txt.gz", gzip.compress(text.encode(encoding)))[-1]
@@ -139,6 +145,12 @@ def test_a_workbook_keeps_its_values(read):
     ]
 
 
+def test_a_template_gets_a_workbooks_numbers_and_flags_as_they_are(read):
+    content = workbook(Data=[["stars", "urgent"], [5, False]])
+    [row] = read("a.xlsx", content, prompt_template="{% if urgent %}!{% endif %}{{ stars + 1 }}")
+    assert row.cells == {"stars": 5, "urgent": False}
+
+
 def test_a_prompt_that_excel_did_not_compute_fails_its_row(read):
     data = [["prompt", "x"], ["=B2&B2", "a"], ["#REF!"], ["fine", "=1+1"]]
     formula, error, fine = read("a.xlsx", workbook(Data=data))
@@ -182,3 +194,29 @@ def test_a_folder_gives_its_data_in_order_and_never_a_jobs_results(tmp_path, mon
     assert found("oth*") == ["other.jsonl"]
     with pytest.raises(FileNotFoundError, match="matches no file"):
         found("*.parquet")
+
+
+def test_a_folder_gives_each_file_once_whatever_its_subject(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = ["a.csv", "license-plates.csv", "readme_summaries.jsonl"]
+    for name in (*data, "LICENSE", "LICENSE-MIT.txt"):
+        Path(name).write_text("x")
+    Path("latest.csv").symlink_to("a.csv")
+    for names in (["."], ["*"], ["*.csv", "."], ["a.csv", str(tmp_path)]):
+        assert [path.name for path in find_inputs(names, Path("out.jsonl"))] == data
+
+
+def test_the_work_for_a_file_does_not_grow_with_the_number_of_files(tmp_path, monkeypatch, caplog):
+    paths = [tmp_path / f"{number}.txt" for number in range(20)]
+    for path in paths:
+        path.write_text("a\n" * 32)
+    stamped, stamp = [], InputFile.stamp
+    monkeypatch.setattr(InputFile, "stamp", lambda file: stamped.append(file) or stamp(file))
+    caplog.set_level("INFO", "jaxmind")
+    source, parser = ReadOptions().open(tuple(paths)), ReadOptions().parser(ChatDefaults())
+    index, every_row = Index(source, choose_format(source, parser, {}, "m")), bytearray([1] * 641)
+    assert len([*index.tasks(every_row)]) == 640 and len(stamped) == 3 * len(paths)
+    assert caplog.text.count("The first row of") == 1
+    paths[1].write_text("b\n")
+    with pytest.raises(ValueError, match=r"1\.txt was changed"):
+        [*islice(index.tasks(every_row), 33)]
