@@ -11,7 +11,7 @@ import click
 from jaxmind.validation import brief
 
 _MAX_BYTES = 1 << 22
-_FILE_NAME = re.compile(r"[^\s{}]+\.(txt|md|json|j2|jinja2?|tmpl|prompt)")
+_FILE_NAME = re.compile(r"[^\s{}]+\.(txt|md|json|ya?ml|j2|jinja2?|tmpl|prompt)|(\.\.?|~)/[^\s{}]+")
 _SCHEMA_TYPES = ("object", "array", "string", "integer", "number", "boolean", "null")
 _SCHEMA_KEYWORDS = {"properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 
@@ -37,6 +37,8 @@ class Text(click.ParamType):
             text = content.decode(json.detect_encoding(content))
         except UnicodeDecodeError:
             self.fail(f"{name} is not UTF-8: save it as UTF-8", param, ctx)
+        if not text.strip():
+            self.fail(f"{name} is empty", param, ctx)
         # Editors end a file with a line break, which would change the prompt's last token.
         return re.sub("\r\n?", "\n", text).removesuffix("\n")
 

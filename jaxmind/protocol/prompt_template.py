@@ -42,6 +42,10 @@ class PromptTemplate:
                 raise ValueError(f"line {error.lineno} of the prompt template: {error}") from None
             tree = environment.parse(source)
             self._containers = {*_containers(tree)}
+            # Jinja's functions, such as range and namespace, are columns unless they are called.
+            called = {getattr(call.node, "name", None) for call in tree.find_all(jinja2.nodes.Call)}
+            for function in environment.globals.keys() - called:
+                del environment.globals[function]
             names = sorted(jinja2.meta.find_undeclared_variables(tree))
         elif found := _EXPRESSION.search(source):
             raise ValueError(

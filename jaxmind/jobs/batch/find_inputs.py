@@ -7,7 +7,8 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from jaxmind.jobs.batch.input_file import SUFFIXES, suffix_of
+from jaxmind.jobs.batch.formats import is_openai_record
+from jaxmind.jobs.batch.input_file import SUFFIXES, InputFile, suffix_of
 from jaxmind.jobs.batch.state import is_side_file, state_path
 from jaxmind.validation import some
 
@@ -63,7 +64,8 @@ def _inputs_in(name: str, taken: set[Path]) -> list[Path]:
     if Path(name).is_dir():
         data = [path for path in data if suffix_of(path) in SUFFIXES]
     # Results alone are the input of a job that follows another.
-    data = [path for path in data if not state_path(path).exists()] or data
+    stateless = [path for path in data if not state_path(path).exists()]
+    data = [path for path in stateless if not _is_merged(path)] or stateless or data
     if not data:
         raise ValueError(f"{name} has no file with rows in {', '.join(SUFFIXES)}")
     first_names = {path.resolve(): path for path in reversed(data)}
@@ -77,6 +79,18 @@ def _inputs_in(name: str, taken: set[Path]) -> list[Path]:
         f"; leaving out {some(skipped)}" if skipped else "",
     )
     return data
+
+
+def _is_merged(path: Path) -> bool:
+    """Whether `jaxmind merge` wrote it. Its records keep their prompts, so they would run again."""
+    if suffix_of(path) not in (".jsonl", ".ndjson", ".json", ".parquet"):
+        return False
+    try:
+        first = next(InputFile(path, encoding="utf-8").rows()).cells
+    except (ValueError, StopIteration):  # Reading it as input will report the fault.
+        return False
+    has_outcome = bool(first.keys() & {"finish_reason", "error"})
+    return is_openai_record(first) or ([*first][:2] == ["id", "row"] and has_outcome)
 
 
 def _expand(name: str) -> list[Path]:

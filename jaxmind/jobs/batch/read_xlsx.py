@@ -75,6 +75,8 @@ def _rows(values: Any, formulas: Any, wanted: tuple[str, ...], for_template: boo
     for line, (cells, sources) in rows:
         if line <= HEADER_WITHIN:
             check_header(line, _texts(cells), header, wanted)
+        if len(header) > 1 and [cell.value for cell in cells] == [name or None for name in header]:
+            continue  # Tables that were pasted together repeat their header.
         found, error = [*map(_value, cells)], None
         for place, (cell, source) in enumerate(zip(cells, sources, strict=True)):
             # A formula whose result is empty text has the type "str".
@@ -111,11 +113,16 @@ def _value(cell: Any) -> Any:
 
     match cell.value:
         case str(text):
-            return unescape(text)  # Excel writes a carriage return as _x000D_.
+            # Excel writes a carriage return as _x000D_, and some programs an emoji as two of those.
+            return (
+                unescape(text).encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+            )
         case datetime() as moment:
             return (moment.date() if moment.time() == time() else moment).isoformat()
         case int(number) if _PADDED.fullmatch(cell.number_format):
             return str(number).zfill(len(cell.number_format))
-        case float(number) if number.is_integer():
+        case float(number) if (
+            number.is_integer() and abs(number) <= 2**53
+        ):  # Or it would gain digits.
             return int(number)
     return cell.value

@@ -1,6 +1,7 @@
 """A prompt template, a system message and the other options that a job adds to each row."""
 
 import json
+import os
 
 import pytest
 
@@ -37,6 +38,7 @@ def user(text):
             "781/2",
         ),
         ("{{ a[:3] }} {{ a.strip() }} {{ b[0] }}", {"a": "[1,2.50]", "b": "xy"}, "[1, [1,2.50] x"),
+        ("{{ namespace }}{% for i in range(2) %}{{ i }}{% endfor %}", {"namespace": "x"}, "x01"),
         ("{% if note is defined %}{{ note }}{% endif %}{{ q }}", {"q": "x"}, "x"),
     ],
 )
@@ -122,6 +124,8 @@ def test_the_flags_give_what_the_same_messages_give(batch, shared_engine, tmp_pa
     ("flag", "cause"),
     [
         ("--system=sytsem.txt", "there is no file sytsem.txt"),
+        ("--system=./prompts/system", "there is no file ./prompts/system"),
+        (f"--system={os.devnull}", "is empty"),
         ("--chat-template-kwargs={a}", "is not JSON"),
         ("--chat-template-kwargs=[1]", "use an object"),
         ("--prompt-template={prompt} {typo}", "needs the column 'typo'"),

@@ -6,6 +6,7 @@ import pytest
 
 from jaxmind.cli import main
 from jaxmind.jobs.batch import merge as merging
+from jaxmind.jobs.batch.find_inputs import find_inputs
 from jaxmind.jobs.batch.journal import Journal, as_line
 from jaxmind.jobs.batch.state import JobState, write_state
 
@@ -83,6 +84,17 @@ def test_missing_rows_and_a_shard_with_a_higher_limit_can_be_accepted(merge):
     write_part("part-0.jsonl", RECORDS[:1], max_tokens=9)
     status, log = merge("part-*", "-o", "all.jsonl", "--allow-missing")
     assert status == 0 and "5 rows are in all.jsonl, 0 failed, 2 missing" in log
+
+
+@pytest.mark.parametrize(
+    "name", ["all.jsonl", pytest.param("all.parquet", marks=pytest.mark.integration)]
+)
+def test_merged_results_are_not_taken_for_more_input(merge, name):
+    write_part("part-0.jsonl", [r | {"finish_reason": "stop", "prompt": "a"} for r in RECORDS[::3]])
+    assert merge(".", "-o", name)[0] == 0
+    assert find_inputs(["."], Path("next.jsonl")) == (Path(name),)
+    Path("in.jsonl").write_text('{"id": 1, "row": "B", "prompt": "a"}')
+    assert find_inputs(["."], Path("part-0.jsonl")) == (Path("in.jsonl"),)
 
 
 def test_other_files_are_safe(merge):

@@ -145,6 +145,12 @@ def test_a_workbook_keeps_its_values(read):
     ]
 
 
+def test_a_workbook_gains_no_digits_no_rows_and_no_broken_emoji(read):
+    header = ["prompt", "size"]
+    rows = read("a.xlsx", workbook(Data=[header, ["a", 1e23], header, ["_xD83D__xDE00_", 2]]))
+    assert [[*map(str, row.cells.values())] for row in rows] == [["a", "1e+23"], ["😀", "2"]]
+
+
 def test_a_template_gets_a_workbooks_numbers_and_flags_as_they_are(read):
     content = workbook(Data=[["stars", "urgent"], [5, False]])
     [row] = read("a.xlsx", content, prompt_template="{% if urgent %}!{% endif %}{{ stars + 1 }}")
