@@ -29,7 +29,7 @@ def detect_encoding(file: IO[bytes], name: str) -> str:
             raw = line.encode(errors="surrogateescape")
             if not _STRAY_BYTE.search(line) or _NOT_WESTERN.search(raw):
                 return "utf-8"
-            example = example or b" ".join(filterfalse(bytes.isascii, raw.split()))[:80]
+            example = example or b" ".join(word for word in raw.split() if not word.isascii())[:80]
     if not example:
         return "utf-8"
     words = example.decode("cp1252", "replace")
