@@ -77,7 +77,7 @@ class _Records:
                     start = file.tell() - len(content)
                     found.extend((row_number(record), index, start, len(content.rstrip())))
                 except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
-                    if is_torn(line):
+                    if is_torn(line) and b"\r" not in line:  # With a CR, it is several lines.
                         continue
                     raise ValueError(
                         f"line {line_number} of {parts[index]} is not a record of `jaxmind batch` "

@@ -60,6 +60,7 @@ def test_shards_are_joined_in_order_and_the_command_can_be_repeated(merge, parts
         (lambda: write_part("part-2.jsonl", RECORDS[2::3], seed=1), "different jobs (seed was"),
         (lambda: Path("part-1.jsonl").write_bytes(as_line(RECORDS[1])[:-2]), "missing (2, 5)"),
         (lambda: Path("part-3.jsonl").write_text('{"prompt": "a"}\n'), "line 1 of part-3.jsonl"),
+        (lambda: Path("part-1.jsonl").write_text('{"id": 1}\r' * 2), "line 1 of part-1.jsonl"),
         (lambda: Path("part-0.jsonl.retry").touch(), "unfinished retry"),
     ],
 )
