@@ -184,10 +184,14 @@ class RequestState:
         transcript, drawn = self.transcript, len(self.tokens)
         shown = self.request.shows_stop or self.request.params.include_stop_str_in_output
         if transcript and transcript.stop:
-            guide = guide.replayed(self.tokens)  # The engine's own went on past the stop.
             stop = f"the stop {brief(transcript.stop)}"
-            overhang = transcript.overhang + (transcript.stop if shown else "")
-            is_whole = guide.is_whole(transcript.cleared, overhang)
+            endings = [transcript.stop if shown else ""]
+            if transcript.stop.isspace():  # It only trims a grammar that ends with a line break.
+                endings.append(transcript.stop)
+            for ending in endings:
+                guide = guide.replayed(self.tokens)  # The engine's own went on past the stop.
+                if is_whole := guide.is_whole(transcript.cleared, transcript.overhang + ending):
+                    break
         else:
             stop = f"the stop token {self.stop_token}"
             is_whole = self.stop_token is None or self.stop_token in guide.eos_ids

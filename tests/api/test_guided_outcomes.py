@@ -83,6 +83,13 @@ def test_a_stop_is_an_error_unless_what_it_leaves_satisfies_the_grammar(llm):
     assert run(llm, named, stop="<s>").finish_reason == "stop"
 
 
+def test_a_stop_of_whitespace_may_complete_the_grammar(llm):
+    output = run(llm, choice("ab\n"), stop="\n")
+    assert (output.text, output.finish_reason) == ("ab", "stop")
+    for whole in ("a\nb", "a\n\n"):
+        assert_refused(run(llm, choice(whole), stop="\n"), "cut the output")
+
+
 def test_bans_that_leave_no_token_are_the_requests_fault(llm):
     assert_refused(run(llm, choice("a"), bad_words=["a"]), "^response_format .* banned")
     assert_refused(run(llm, choice("ab"), bad_words=["ab"]), "^response_format .* banned")
