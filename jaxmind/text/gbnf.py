@@ -8,6 +8,7 @@ root a terminal.
 
 import json
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -117,7 +118,9 @@ def _character_set(inside: str) -> str:
 
 def _unescape(written: str) -> str:
     if len(written) > 2:
-        return chr(int(written[2:], 16))
+        if (code := int(written[2:], 16)) > sys.maxunicode or 0xD800 <= code <= 0xDFFF:
+            raise ValueError(f"{written} is not a Unicode character")
+        return chr(code)
     if len(written) == 2 and written[1].isalnum():
         if written[1] not in _CONTROLS:
             raise ValueError(f"GBNF has no escape {written}")

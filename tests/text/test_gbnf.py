@@ -54,6 +54,8 @@ def test_the_language_is_the_grammars(grammar, pattern, alphabet):
         ('"a" root ::= "b"', "line 1 is not GBNF"),
         (r"root ::= [\d]", r"no \\d"),
         (r'root ::= "\q"', r"no escape \\q"),
+        (r'root ::= "\UFFFFFFFF"', "not a Unicode character"),
+        (r"root ::= [\ud800]", "not a Unicode character"),
     ],
 )
 def test_a_bad_grammar_is_explained(grammar, message):
