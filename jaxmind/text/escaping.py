@@ -7,7 +7,7 @@ and the rest is encoded as usual.
 
 import copy
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import xxhash
@@ -19,10 +19,29 @@ MARKER = xxhash.xxh3_64_hexdigest(b"jaxmind: this is text")
 
 def escape(value: Any, token_texts: Collection[str]) -> Any:
     """Insert the marker into each of `token_texts`, in every string of nested dicts and lists."""
+    # One search of all the strings, since there may be a thousand tokens and a million strings.
+    everything = "\0".join(_strings(value))
+    return _escape(value, [text for text in token_texts if text in everything])
+
+
+def _strings(value: Any) -> Iterator[str]:
+    unread = [value]
+    while unread:
+        if isinstance(item := unread.pop(), str):
+            yield item
+        elif isinstance(item, dict):
+            unread += [*item, *item.values()]
+        elif isinstance(item, list):
+            unread += item
+
+
+def _escape(value: Any, token_texts: Collection[str]) -> Any:
     if isinstance(value, dict):
-        return {escape(key, token_texts): escape(item, token_texts) for key, item in value.items()}
+        return {
+            _escape(key, token_texts): _escape(item, token_texts) for key, item in value.items()
+        }
     if isinstance(value, list):
-        return [escape(item, token_texts) for item in value]
+        return [_escape(item, token_texts) for item in value]
     if isinstance(value, str):
         for token_text in token_texts:
             if token_text in value:

@@ -8,6 +8,7 @@ import pytest
 from tokenizers import AddedToken, models
 
 from jaxmind.text.chat import ChatTemplate
+from jaxmind.text.escaping import MARKER, escape
 from jaxmind.text.tokenizer import Tokenizer
 from tests.support import tokenizers
 from tests.support.checkpoints import SMOLLM
@@ -215,3 +216,15 @@ def test_a_vocabulary_that_would_find_the_token_anyway_is_an_error():
 def test_a_bad_conversation_is_explained(smollm, conversation, message):
     with pytest.raises(ValueError, match=message):
         ours(smollm, conversation)
+
+
+def test_escaping_searches_many_strings_at_once():
+    class Text(str):
+        def __contains__(self, part):
+            searches.append(part)
+            return super().__contains__(part)
+
+    searches, tokens = [], [f"<{number}>" for number in range(100)]
+    escaped = escape({"<1>": [Text("a"), {"b": Text("x<7>")}], "c": 3}, tokens)
+    assert escaped == {f"<{MARKER}1>": ["a", {"b": f"x<{MARKER}7>"}], "c": 3}
+    assert set(searches) == {"<1>", "<7>"}
