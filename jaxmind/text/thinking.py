@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from functools import cached_property
+from itertools import compress, count
 from typing import NamedTuple
 
 from jaxmind.text.tokenizer import Tokenizer
@@ -32,6 +33,7 @@ class ThoughtFinder:
         self._tokenizer = tokenizer
         self.tags = TAGS | _shipped_tags(tokenizer)
         self._opening = re.compile("|".join(map(re.escape, self.tags)))
+        self._longest_tag = max(len(tag.encode()) for tag in self.tags)  # In bytes.
         tags = {*self.tags, *self.tags.values()}
         # The tokens that separate turns. DeepSeek's are not marked as special, so anything of the
         # form <|...> counts too.
@@ -45,6 +47,8 @@ class ThoughtFinder:
     def open_thought(self, prompt: list[int]) -> Thought | None:
         """The thought that the prompt opens and does not close, if any. Only the last turn is
         searched, so that a tag in a user's message does not count."""
+        if not self._may_have_a_tag(prompt):
+            return None
         text = self._last_turn(prompt)
         if not self._opening.search(text):
             return None
@@ -72,6 +76,23 @@ class ThoughtFinder:
         sources = self._tokenizer.template_source, self._tokenizer.added_ids
         return next((tag for source in sources for tag in self.tags if tag in source), None)
 
+    def _may_have_a_tag(self, prompt: list[int]) -> bool:
+        """Every prompt is searched, so only the few places where a tag could begin are decoded."""
+        if self._tokenizer.backend is None:  # Its vocabulary may spell characters in any way.
+            return True
+        starts = [*compress(count(), map(self._tag_starters.__contains__, prompt))]
+        if len(starts) * self._longest_tag > len(prompt):
+            return bool(starts)
+        near = [token for start in starts for token in prompt[start : start + self._longest_tag]]
+        return bool(near and self._opening.search(self._tokenizer.decode_with_special(near)))
+
+    @cached_property
+    def _tag_starters(self) -> frozenset[int]:
+        """The tokens in which an opening tag may begin."""
+        start = re.compile("|".join(map(_start_pattern, self.tags)))
+        vocab = self._tokenizer.vocab
+        return frozenset(vocab[piece] for piece in filter(start.search, vocab))
+
     def _last_turn(self, prompt: list[int]) -> str:
         start = len(prompt)
         while start and prompt[start - 1] not in self._turn_delimiters:
@@ -88,6 +109,15 @@ class ThoughtFinder:
             )
             return self._opening.split(chat.rpartition(_QUESTION)[2])[0].strip()
         return ""
+
+
+def _start_pattern(tag: str) -> str:
+    """Matches a vocabulary's entry that has the tag's first character, unless other ASCII than the
+    tag's follows it. A byte-level vocabulary writes that character's first byte as in Latin-1, and
+    one with byte fallback by its number."""
+    byte = tag.encode()[0]
+    first, second = re.escape(tag[0] + chr(byte)), re.escape(tag[1:2])
+    return f"[{first}](?:{second}|(?![!-~]))|<0x{byte:02X}>"
 
 
 def _shipped_tags(tokenizer: Tokenizer) -> dict[str, str]:

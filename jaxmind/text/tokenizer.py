@@ -26,9 +26,9 @@ class Tokenizer:
             self.backend.no_padding()
             self.backend.no_truncation()
         self.eos_id: int | None = hf.eos_token_id
-        vocab = hf.get_vocab()
-        self.size: int = max(vocab.values()) + 1
-        self.longest_token = max(map(len, vocab))  # In characters.
+        self.vocab: dict[str, int] = hf.get_vocab()
+        self.size = max(self.vocab.values()) + 1
+        self.longest_token = max(map(len, self.vocab))  # In characters.
         self._spellings: dict[int, str] = {}
 
     @classmethod

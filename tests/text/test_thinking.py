@@ -6,7 +6,7 @@ from tokenizers import AddedToken
 from jaxmind.response_format import read_response_format
 from jaxmind.text.grammar import GrammarCompiler
 from jaxmind.text.masks import allowed_tokens
-from jaxmind.text.thinking import ThoughtFinder
+from jaxmind.text.thinking import TAGS, ThoughtFinder
 from jaxmind.text.tokenizer import Tokenizer
 from tests.support import tokenizers
 
@@ -43,6 +43,24 @@ def hf(request):
 def test_a_thought_is_open_only_in_the_last_turn(hf, prompt, end_tag):
     thought = ThoughtFinder(Tokenizer(hf)).open_thought(hf.encode(prompt))
     assert (thought and thought.end_tag) == end_tag
+
+
+@pytest.mark.parametrize("make", [tokenizers.byte_level, tokenizers.sentencepiece_like])
+def test_a_long_prompt_is_decoded_only_where_a_tag_could_begin(make, monkeypatch):
+    hf = make()
+    hf.add_tokens([":<th", "a<b"])
+    tokenizer, prose, sizes = Tokenizer(hf), "Is x < y[0], or a<b? " + "Well. " * 50, []
+    finder, decode = ThoughtFinder(tokenizer), tokenizer.decode_with_special
+    for tag, end_tag in TAGS.items():
+        assert finder.open_thought(hf.encode(f"{prose}A:{tag}\n{prose}")).end_tag == end_tag
+
+    def counting(ids):
+        sizes.append(len(ids))
+        return decode(ids)
+
+    monkeypatch.setattr(tokenizer, "decode_with_special", counting)
+    assert finder.open_thought(hf.encode(prose)) is None
+    assert sum(sizes) < len(hf.encode(prose)) / 4
 
 
 def follow(hf, prompt, response_format, tokens):

@@ -139,7 +139,7 @@ class ReplyParser:
 
 
 def without_marks(text: str) -> str:
-    return _MARK.sub("", text)
+    return text if text.isascii() else _MARK.sub("", text)
 
 
 def _as_function(call: Call, check: SchemaCheck | None) -> dict[str, str]:
