@@ -125,6 +125,9 @@ class Output(Completion):
         )
 
 
+RequestOutput = Output  # vLLM's name. `jaxmind.RequestOutput` is LMDeploy's.
+
+
 def set_origin(output: Output, origin: Origin) -> None:
     object.__setattr__(output, "_origin", origin)
 

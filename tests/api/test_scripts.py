@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from jaxmind import LLM, SamplingParams, TextPrompt, TokensPrompt, vllm_outputs
 from jaxmind.config import EngineConfig
+from jaxmind.outputs import RequestOutput
 from jaxmind.sampling_params import StructuredOutputsParams
 from jaxmind.text.tokenizer import Tokenizer
 from tests.support import tokenizers
@@ -320,3 +321,7 @@ def test_a_decoded_token_keeps_its_leading_space(make):
     hf = make()
     ids = [hf.convert_tokens_to_ids("▁if"), hf.eos_token_id]
     assert list(map(Tokenizer(hf).spell, ids)) == [" if", hf.eos_token]
+
+
+def test_an_output_has_vllms_type(llm):
+    assert isinstance(llm.generate("a", greedy())[0], RequestOutput)
