@@ -263,6 +263,7 @@ class SamplingParams:
     spaces_between_special_tokens: bool = setting(True, BOOLEAN)
     include_stop_str_in_output: bool = setting(False, BOOLEAN, "Keep the stop in the text.")
     detokenize: bool = setting(True, BOOLEAN, python_only=True)
+    separate_reasoning: bool = setting(True, BOOLEAN)
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
         _check_fields(cls, keywords)

@@ -158,7 +158,8 @@ class InputProcessor:
             spared = new_parser() if new_parser and params.spare_thinking else None
             transcript = self._transcript(request, thought if grammar else None, spared)
             # The prompt's length keeps the turns of a seeded conversation from sharing ids.
-            reply = new_parser(tools, f"{key.hex()} {len(prompt)}") if new_parser else None
+            id_seed, separates = f"{key.hex()} {len(prompt)}", params.separate_reasoning
+            reply = new_parser(tools, id_seed, finds_thought=separates) if new_parser else None
             layers = self._config.hidden_layers
             states.append(RequestState(seq, sample, transcript, logs, layers, reply))
             if error:

@@ -7,10 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxmind.sampling_params import SamplingParams
+from jaxmind.setting_kinds import BOOLEAN
+from jaxmind.settings import names_where
+
 _TEXT_FIELDS = ("system", "guided_regex", "guided_grammar", "suffix", "chat_template")
 _FLAG_FIELDS = (
-    *("ignore_eos", "do_sample", "enable_thinking", "add_special_tokens"),
-    *("add_generation_prompt", "continue_final_message", "spare_thinking", "parallel_tool_calls"),
+    *names_where(SamplingParams, lambda each: each.kind is BOOLEAN),
+    *("do_sample", "enable_thinking", "add_special_tokens"),
+    *("add_generation_prompt", "continue_final_message"),
 )
 _THOUSANDS = re.compile(r"\s*[1-9]\d{0,2}\.000\s*")
 

@@ -36,6 +36,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "spaces_between_special_tokens": (bool,),
     "include_stop_str_in_output": (bool,),
     "spare_thinking": (bool,),
+    "separate_reasoning": (bool,),
     "tools": (list,),
     "parallel_tool_calls": (bool,),
 }
@@ -149,6 +150,8 @@ def _vllm_formats(body: Fields) -> list[dict[str, Any] | None]:
         for source in (nested.take(name), body.take(f"guided_{name}"))
     ]
     formats.append({"type": "json_object"} if nested.take("json_object", bool) else None)
+    for name in ("disable_any_whitespace", "disable_additional_properties"):
+        nested.take(name, bool)  # What these turn off is never on.
     nested.finish({})
     return formats
 

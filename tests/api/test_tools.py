@@ -215,3 +215,13 @@ def test_a_bad_schema_fails_only_a_forced_call(mistral):
     with pytest.raises(ApiError, match="a schema in tools is invalid") as refusal:
         respond(mistral, tools=tools, tool_choice="required")
     assert (refusal.value.status, refusal.value.param) == (400, "tools")
+
+
+def test_the_thought_can_stay_in_the_answer(llm):
+    text = "<think>\nSo.</think>\n<answer>7</answer>"
+    fields = {"response_format": saying(text), "separate_reasoning": False}
+    assert joined([run(llm, "a", **fields)]) == (text, None, [], False)
+    whole, parts = respond(llm, **fields)
+    assert whole["message"]["content"] == "".join(p["delta"]["content"] for p in parts) == text
+    opened = run(llm, "<think>", max_tokens=3, separate_reasoning=False)
+    assert opened.text and joined([opened]) == (opened.text, None, [], False)

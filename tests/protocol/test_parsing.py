@@ -6,7 +6,10 @@ import pytest
 
 from jaxmind import SamplingParams
 from jaxmind.protocol import CHAT_URL, COMPLETIONS_URL, ApiError, parse_request
+from jaxmind.protocol.cells import read_setting
 from jaxmind.protocol.tokenizing import MAX_CHARACTERS, tokenize
+from jaxmind.setting_kinds import BOOLEAN
+from jaxmind.settings import names_where
 from tests.support.tokenizers import byte_level
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -92,8 +95,14 @@ def test_an_overlong_prompt_may_be_truncated(llm):
     ],
 )
 def test_vllms_grammars_become_a_response_format(llm, name, source, expected):
-    for fields in ({f"guided_{name}": source}, {"structured_outputs": {name: source}}):
+    nested = {name: source, "disable_any_whitespace": True}
+    for fields in ({f"guided_{name}": source}, {"structured_outputs": nested}):
         assert chat(llm, **fields).params.response_format == expected
+
+
+@pytest.mark.parametrize("name", names_where(SamplingParams, lambda each: each.kind is BOOLEAN))
+def test_a_table_may_hold_any_flag_as_a_number(name):
+    assert read_setting(name, "0") is False and read_setting(name, 1.0) is True
 
 
 def test_unsupported_fields_pass_with_their_neutral_values(llm):

@@ -62,7 +62,11 @@ class ReplyStyle:
             thought = self.thoughts.open_thought(prompt)
             return thought.end_tag if thought else None
 
-        def make(tools: ToolUse | None = None, id_seed: str = "") -> ReplyParser:
+        def make(
+            tools: ToolUse | None = None, id_seed: str = "", *, finds_thought: bool = True
+        ) -> ReplyParser:
+            if not finds_thought:
+                return ReplyParser({}, self.marks, lambda: None, tools, id_seed)
             return ReplyParser(self.thoughts.tags, self.marks, find_end_tag, tools, id_seed)
 
         return make
