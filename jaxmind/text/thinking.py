@@ -84,7 +84,10 @@ class ThoughtFinder:
         if len(starts) * self._longest_tag > len(prompt):
             return bool(starts)
         near = [token for start in starts for token in prompt[start : start + self._longest_tag]]
-        return bool(near and self._opening.search(self._tokenizer.decode_with_special(near)))
+        text = self._tokenizer.decode_with_special(near)
+        # With byte fallback, one character that is cut garbles all the bytes next to it.
+        is_garbled = "\ufffd" in text and "<0x80>" in self._tokenizer.vocab
+        return is_garbled or bool(self._opening.search(text))
 
     @cached_property
     def _tag_starters(self) -> frozenset[int]:

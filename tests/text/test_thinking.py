@@ -52,7 +52,8 @@ def test_a_long_prompt_is_decoded_only_where_a_tag_could_begin(make, monkeypatch
     tokenizer, prose, sizes = Tokenizer(hf), "Is x < y[0], or a<b? " + "Well. " * 50, []
     finder, decode = ThoughtFinder(tokenizer), tokenizer.decode_with_special
     for tag, end_tag in TAGS.items():
-        assert finder.open_thought(hf.encode(f"{prose}A:{tag}\n{prose}")).end_tag == end_tag
+        for rest in (prose, "🦜" * 4, "é🦜" * 4):
+            assert finder.open_thought(hf.encode(f"{prose}A:{tag}\n{rest}")).end_tag == end_tag
 
     def counting(ids):
         sizes.append(len(ids))
