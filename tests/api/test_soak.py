@@ -43,8 +43,10 @@ FEATURES = {
     "regex": ({"response_format": {"type": "regex_schema", "regex_schema": "[a-z]{4,9}"}}, {}),
     "schema": ({"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, {}),
     "tool calls": ({"tools": TOOLS, "tool_choice": "required", "tool_call_parser": "mistral"}, {}),
-    "thinking": ({"thinking_token_budget": 3, "spare_thinking": True}, {}),
-    "whole reply": ({"separate_reasoning": False}, {}),
+    "thinking": (
+        {"thinking_token_budget": 3, "spare_thinking": True, "separate_reasoning": False},
+        {},
+    ),
     "processor": ({"processor_args": (4.0,)}, {}),
     "hidden states": ({"hidden_states": True}, {}),
     "logits": ({}, {"outputs": {"logits": 1}}),
