@@ -93,12 +93,12 @@ class Trainer:
             self.update()
 
 
-def soak(llm, trainer, seed):
+def soak(llm, trainer, seed, requests):
     """Returns each sample's updates."""
     rng, collector = random.Random(seed), Collector(llm._client)
     updates, sessions, index = defaultdict(list), [], 0
-    while index < REQUESTS or collector.unfinished:
-        while index < REQUESTS and len(collector.unfinished) < 7:
+    while index < requests or collector.unfinished:
+        while index < requests and len(collector.unfinished) < 7:
             states = llm._inputs.process(random_request(rng, index, sessions))
             collector.submit([states], background=False)
             index += 1
@@ -204,8 +204,10 @@ def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages, quan
     quiet = {"max_num_batched_tokens": 64, "max_num_seqs": 1, "decode_burst": 1}
     quiet |= {"async_scheduling": False, "enable_prefix_caching": False}
 
+    requests = REQUESTS * (2 if family is GEMMA3 else 1)  # Its run is seldom preempted.
+
     with LLM(folder, **shared | busy) as llm:
-        results = soak(llm, Trainer(llm, checkpoint), seed=tp)
+        results = soak(llm, Trainer(llm, checkpoint), seed=tp, requests=requests)
         metrics = llm.metrics()
     assert metrics.preemptions > 5 and metrics.prefix_hit_tokens > 100
     assert (metrics.total_seqs, metrics.active_blocks) == (0, 0)
