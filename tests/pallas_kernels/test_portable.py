@@ -93,11 +93,12 @@ def test_a_pool_may_exceed_32_bit_offsets(page_size):
 def test_kernels_compile_and_fit(case, card):
     with lowering_for(card) as kernels:
         lower(case)
-    (kernel,) = kernels
-    assert f".target sm_{CARDS[card].capability}" in kernel.ptx
-    assert 0 < kernel.shared_memory <= CARDS[card].shared_memory
-    assert "cp.async.cg" in kernel.ptx  # Loads are pipelined, 16 bytes at a time.
-    assert not re.search(r"\.ftz\S*\.b?f16", kernel.ptx)  # Codes pass through subnormals.
+    assert len(kernels) == (2 if getattr(case, "shared", None) else 1)
+    for kernel in kernels:
+        assert f".target sm_{CARDS[card].capability}" in kernel.ptx
+        assert 0 < kernel.shared_memory <= CARDS[card].shared_memory
+        assert "cp.async.cg" in kernel.ptx  # Loads are pipelined, 16 bytes at a time.
+        assert not re.search(r"\.ftz\S*\.b?f16", kernel.ptx)  # Codes pass through subnormals.
 
 
 @pytest.mark.parametrize(
