@@ -1,25 +1,21 @@
 """`LLM`: offline generation, as nano-vllm and vLLM offer it."""
 
-import copy
 import logging
-import math
 import os
 import time
 import weakref
-from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property, partial
-from itertools import chain, count, islice
+from itertools import count, islice
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from jaxmind.api import chats, scoring
+from jaxmind.api import chats, scoring, submission
 from jaxmind.api.listeners import Listening
-from jaxmind.api.ordering import longest_first
 from jaxmind.api.results import delta_of, output_of, raise_engine_error
 from jaxmind.api.stats import log_stats
 from jaxmind.checkpoint.finding import configured, find_model
@@ -27,7 +23,7 @@ from jaxmind.checkpoint.params import Params
 from jaxmind.config import EngineConfig
 from jaxmind.engine.callbacks import Callbacks
 from jaxmind.engine.client import total
-from jaxmind.engine.collector import Collector, SampleGroups
+from jaxmind.engine.collector import Collector
 from jaxmind.engine.fingerprint import digest, engine_fingerprint
 from jaxmind.engine.input_processor import Prompt
 from jaxmind.engine.request_state import RequestState, RequestUpdate
@@ -41,13 +37,13 @@ from jaxmind.outputs import Delta, Metrics, Output, Score
 from jaxmind.request import Request
 from jaxmind.runtime.devices import on_mesh
 from jaxmind.sampling_defaults import log_sampling_defaults, read_sampling_defaults
-from jaxmind.sampling_params import SamplingParams, submitted
+from jaxmind.sampling_params import SamplingParams
 from jaxmind.text.chat import ChatTemplate, showing_tools
 from jaxmind.text.escaping import MARKER
-from jaxmind.text.messages import Conversation, is_conversation
+from jaxmind.text.messages import Conversation
 from jaxmind.text.tokenizer import Tokenizer
 from jaxmind.tools import ToolChoice
-from jaxmind.validation import brief, list_prompts
+from jaxmind.validation import brief
 from jaxmind.vllm_keywords import METHODS, refuse_keywords
 
 logger = logging.getLogger(__name__)
@@ -55,9 +51,6 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 Progress = bool | Callable[..., Any]  # Whether to show a bar, or a stand-in for `tqdm`.
-
-# Prompts tokenized between two steps. The device waits for the first batch alone.
-_FIRST_BATCH, _LATER_BATCH = 64, 256
 
 
 class LLM:
@@ -157,7 +150,7 @@ class LLM:
         """One output for each prompt, in order. A prompt is text or ids, bare or in a dict."""
         refuse_keywords(unsupported, self.generate)
         specials, kept = read_tokenization(tokenization_kwargs, add_special_tokens=True)
-        given = _as_prompts(prompts)
+        given = submission.as_prompts(prompts)
         pairs = self._paired([bare_prompt(prompt) for prompt in given], sampling_params, kept)
         return self._generate(pairs, [text_of(prompt) for prompt in given], use_tqdm, specials)
 
@@ -170,7 +163,12 @@ class LLM:
     ) -> list[Output]:
         started, spell = time.perf_counter(), self.codec.spell if self.codec else None
         request_ids = list(islice(self._output_ids, len(pairs)))
-        batches = self._batches(pairs, add_special_tokens=add_special_tokens)
+        batches = submission.request_batches(
+            self._inputs,
+            self.config.data_parallel_size,
+            pairs,
+            add_special_tokens=add_special_tokens,
+        )
         progress = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
         results: list[dict[int, RequestUpdate]] = [{} for _ in pairs]
         outputs: list[Any] = [None] * len(pairs)
@@ -221,7 +219,7 @@ class LLM:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
-        pairs = self._paired(_as_conversations(messages), sampling_params, kept)
+        pairs = self._paired(submission.as_conversations(messages), sampling_params, kept)
         each = chats.with_tools([params for _, params in pairs], variables, tool_choice)
         texts = [
             self.chat_template.render(conversation, showing_tools(variables, params))
@@ -259,10 +257,15 @@ class LLM:
     ) -> Generator[Delta, None, None]:
         """Yield completions as they grow, interleaved. Dropping the iterator cancels the rest."""
         # The parameters are copied now, since the caller may assign to them before iterating.
-        return self._stream(prompts, _copied(sampling_params))
+        return self._stream(prompts, submission.copied(sampling_params))
 
     def _stream(self, prompts: Any, params: Sampling) -> Generator[Delta, None, None]:
-        batches = self._batches(self._pair(prompts, params), streaming=True)
+        batches = submission.request_batches(
+            self._inputs,
+            self.config.data_parallel_size,
+            self._pair(prompts, params),
+            streaming=True,
+        )
         with closing(Collector(self._client).run(batches, lazy=True)) as updates:
             for update in updates:
                 raise_engine_error(update)
@@ -299,7 +302,7 @@ class LLM:
         groups, scores = list(scoring.in_groups(pairs)), [Score(0.0, [], True) for _ in pairs]
         batches = (
             [scoring.process_group(self._inputs, group) for group in batch]
-            for batch in _in_batches(groups)
+            for batch in submission.in_batches(groups)
         )
         # A pair in the engine has a copy of its context, so the rest wait here.
         backlog = 4 * self.config.slots * self.config.data_parallel_size
@@ -412,84 +415,13 @@ class LLM:
         [ids] = self._inputs.encode([prompt], params=[params])
         return self._inputs.process(Request(ids, params, index, streaming=streaming))
 
-    def _batches(
-        self,
-        pairs: list[tuple[Prompt, SamplingParams]],
-        *,
-        streaming: bool = False,
-        add_special_tokens: bool = True,
-    ) -> Iterator[SampleGroups]:
-        """Equal prompts go together, to share a prefill. If their parameters are equal too, they
-        draw as further samples would."""
-        streams_used: Counter[object] = Counter()
-        for batch in _in_batches(longest_first(pairs)):
-            prompts = self._inputs.encode(
-                [pairs[index][0] for index in batch],
-                indexes=batch,
-                add_special_tokens=add_special_tokens,
-                params=[pairs[index][1] for index in batch],
-            )
-            duplicates: dict[tuple[int, ...], SampleGroups] = {}
-            for index, prompt in zip(batch, prompts, strict=True):
-                tokens, params = tuple(prompt), pairs[index][1]
-                key = None if params.seed is None else (tokens, repr(params))
-                request = Request(
-                    prompt, params, index, streaming=streaming, first_stream=streams_used[key]
-                )
-                streams_used[key] += params.n
-                duplicates.setdefault(tokens, []).append(self._inputs.process(request))
-            # No more than this many stay together, or other replicas would idle.
-            share = math.ceil(len(batch) / self.config.data_parallel_size)
-            yield [
-                list(chain.from_iterable(group[start : start + share]))
-                for group in duplicates.values()
-                for start in range(0, len(group), share)
-            ]
-
     def _pair(self, prompts: Any, params: Sampling) -> list[tuple[Prompt, SamplingParams]]:
-        return self._paired([bare_prompt(prompt) for prompt in _as_prompts(prompts)], params)
+        return self._paired(
+            [bare_prompt(prompt) for prompt in submission.as_prompts(prompts)], params
+        )
 
     def _paired(
         self, batch: list[T], params: Sampling, kept: int | None = None
     ) -> list[tuple[T, SamplingParams]]:
-        """Each item with the engine's own copy of its parameters. `kept` truncates them all."""
         params = self.get_default_sampling_params() if params is None else params
-        each: Any = params if isinstance(params, list | tuple) else [params] * len(batch)
-        if len(each) != len(batch):
-            raise ValueError(
-                f"{len(each)} sampling_params for {len(batch)} prompts: give one, or one each"
-            )
-        for item in each:
-            if not isinstance(item, SamplingParams):
-                raise ValueError(
-                    f"sampling_params={brief(item)} is invalid: use jaxmind.SamplingParams"
-                )
-        copies = {key: submitted(item) for key, item in {id(item): item for item in each}.items()}
-        if kept is not None:
-            for own in copies.values():
-                own.truncate_prompt_tokens = kept
-        return [(prompt, copies[id(item)]) for prompt, item in zip(batch, each, strict=True)]
-
-
-def _copied(params: Any) -> Any:
-    if isinstance(params, list | tuple):
-        return [_copied(each) for each in params]
-    return copy.copy(params) if isinstance(params, SamplingParams) else params
-
-
-def _as_prompts(given: Any) -> list[Any]:
-    return [given] if isinstance(given, Mapping) else list_prompts("prompts", given)[0]
-
-
-def _in_batches(items: list[T]) -> Iterator[list[T]]:
-    first = 0
-    while batch := items[first : first + (_LATER_BATCH if first else _FIRST_BATCH)]:
-        yield batch
-        first += len(batch)
-
-
-def _as_conversations(messages: Any) -> list[Any]:
-    if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
-        return [messages]  # No conversation, which the template will say.
-    items = list(messages)
-    return [items] if is_conversation(items) else items
+        return submission.with_params(batch, params, kept)
