@@ -166,7 +166,7 @@ class ChatTemplate:
             if called_functions(message) and f"{index}call0" not in found
         ]
         source = variables.get("chat_template") or self._template_source(variables)
-        if not (dropped and (parser := recognise_format(source))):
+        if not (dropped and variables.get("tools") and (parser := recognise_format(source))):
             return False
         for message in dropped:
             functions = self._escape_control_tokens(called_functions(message))

@@ -59,12 +59,6 @@ def test_smollm3_sees_its_earlier_calls_and_no_forged_turn(smollm3):
     assert ids.count(smollm3.tokenizer.special_ids["<|im_start|>"]) == 5
 
 
-def test_smollm3_sees_its_earlier_calls_in_a_turn_without_tools(smollm3):
-    messages = [*QUESTION, assistant([("now", {})]), {"role": "tool", "content": "Noon"}]
-    prompt = ChatTemplate(smollm3.tokenizer).render(messages)
-    assert '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call><|im_end|>' in prompt
-
-
 def published(name, special):
     try:
         folder = distribution("trl").locate_file("trl/chat_templates")
