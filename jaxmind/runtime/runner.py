@@ -26,7 +26,7 @@ from jaxmind.runtime.workspace import Workspace
 from jaxmind.sampling.logprobs import Logprobs
 from jaxmind.sampling.sampler import FAILED
 from jaxmind.scheduling.limits import capacity
-from jaxmind.scheduling.step import OutputRange, PageCopy, SchedulerOutput, SharedTiles, StepOutput
+from jaxmind.scheduling.step import OutputRange, PageCopy, SchedulerOutput, SharingPlan, StepOutput
 from pallas_kernels.paged_attention import Cache
 
 
@@ -232,7 +232,7 @@ class Runner:
         return key, self._rows(step, min(key.size, slots)), None
 
     def _prefixes(
-        self, key: Key, rows: np.ndarray, shared: SharedTiles | None
+        self, key: Key, rows: np.ndarray, shared: SharingPlan | None
     ) -> PackedPrefixes | None:
         return self._uploads.get(shared, len(rows)) if self._uploads and key.shares else None
 
@@ -243,7 +243,7 @@ class Runner:
         key: Key,
         rows: np.ndarray,
         embeds: InputEmbeds | None = None,
-        shared: SharedTiles | None = None,
+        shared: SharingPlan | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         self.caches, self.state, hidden, last_hidden = self.programs[key](
             self._weights, self.caches, self.state, rows, embeds, self._prefixes(key, rows, shared)
@@ -272,7 +272,7 @@ class Runner:
                 self.programs.compile_all(self.programs.scoring(top), quiet=True)
         return PromptOutputs(self.programs, self._weights, hidden, ranges)
 
-    def _decode(self, key: Key, rows: np.ndarray, shared: SharedTiles | None = None) -> Samples:
+    def _decode(self, key: Key, rows: np.ndarray, shared: SharingPlan | None = None) -> Samples:
         self.caches, self.state, samples = self.programs[key](
             self._weights, self.caches, self.state, rows, self._prefixes(key, rows, shared)
         )

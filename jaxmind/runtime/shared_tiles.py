@@ -8,7 +8,7 @@ from jaxtyping import Array, Int32
 
 from jaxmind.layers.sharding import Placement
 from jaxmind.scheduling.limits import Sharing
-from jaxmind.scheduling.step import SharedTiles
+from jaxmind.scheduling.step import SharingPlan
 from pallas_kernels.paged_attention import NO_PART, SharedPrefixes
 
 
@@ -32,9 +32,9 @@ class PrefixUploads:
 
     def __init__(self, sharing: Sharing, placement: Placement) -> None:
         self._sharing, self._placement = sharing, placement
-        self._latest: dict[int, tuple[SharedTiles | None, PackedPrefixes]] = {}
+        self._latest: dict[int, tuple[SharingPlan | None, PackedPrefixes]] = {}
 
-    def get(self, plan: SharedTiles | None, rows: int) -> PackedPrefixes:
+    def get(self, plan: SharingPlan | None, rows: int) -> PackedPrefixes:
         if rows not in self._latest or self._latest[rows][0] is not plan:
             packed = jax.device_put(self._pack(plan, rows), self._placement.sharding())
             self._latest[rows] = plan, PackedPrefixes(*packed)
@@ -43,7 +43,7 @@ class PrefixUploads:
     def clear(self) -> None:
         self._latest.clear()
 
-    def _pack(self, plan: SharedTiles | None, num_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    def _pack(self, plan: SharingPlan | None, num_rows: int) -> tuple[np.ndarray, np.ndarray]:
         tiles, rows = (
             np.zeros(shape, np.int32) for shape in packed_shapes(self._sharing, num_rows)
         )

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxmind.scheduling.limits import Limits, Sharing
 from jaxmind.scheduling.prefix_order import PrefixOrder
-from jaxmind.scheduling.step import SharedTiles
+from jaxmind.scheduling.step import SharingPlan
 
 
 class _Segment(NamedTuple):
@@ -28,11 +28,11 @@ class SharingPlanner:
         self._page_size, self._sharing, self._order = limits.page_size, sharing, order
         self._min_pages = limits.pages_for(sharing.min_keys)
         self._inputs: object = None
-        self._plan: SharedTiles | None = None
+        self._plan: SharingPlan | None = None
 
     def plan(
         self, slots: np.ndarray, starts: np.ndarray, num_tokens: np.ndarray
-    ) -> SharedTiles | None:
+    ) -> SharingPlan | None:
         """None if sharing would not pay. While the rows stay, the result is the same object."""
         has_prefix = starts >= self._order.num_pages[slots] * self._page_size
         is_candidate = has_prefix & (2 * num_tokens <= self._sharing.tile_tokens)
@@ -43,7 +43,7 @@ class SharingPlanner:
 
     def _plan_anew(
         self, slots: np.ndarray, num_tokens: np.ndarray, is_candidate: np.ndarray
-    ) -> SharedTiles | None:
+    ) -> SharingPlan | None:
         order, sharing = self._order, self._sharing
         if sum(order.common_pages) * self._page_size < sharing.min_saving:
             return None
@@ -109,7 +109,7 @@ class SharingPlanner:
 
     def _deal(
         self, segments: list[_Segment], rows: np.ndarray, num_tokens: np.ndarray
-    ) -> SharedTiles:
+    ) -> SharingPlan:
         size, sizes = self._sharing.tile_tokens, num_tokens[rows]
         # The candidates' tokens, one member's after another's.
         bounds = np.concatenate([[0], np.cumsum(sizes)])
@@ -131,7 +131,7 @@ class SharingPlanner:
             shared_len[own] += keys[1] - keys[0]
         first_token, end_token, first_key, end_key = np.array(tiles).T
         index = np.minimum(first_token[:, None] + np.arange(size), end_token[:, None] - 1)
-        return SharedTiles(tokens[index], first_key, end_key, shared_len, places)
+        return SharingPlan(tokens[index], first_key, end_key, shared_len, places)
 
 
 def _nodes(common_pages: list[int]) -> Iterator[tuple[slice, int]]:

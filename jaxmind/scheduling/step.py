@@ -52,7 +52,7 @@ class OutputRange(NamedTuple):
     num_logprobs: int  # and the alternatives to report.
 
 
-class SharedTiles(NamedTuple):
+class SharingPlan(NamedTuple):
     """Tokens that attend together to keys which they share. The kernels' `SharedPrefixes` is this,
     padded, and explains the fields."""
 
@@ -82,7 +82,7 @@ class SchedulerOutput(NamedTuple):
     copies_after: list[PageCopy]
     input_embeds: list[EmbedSpan]  # Placed among the step's tokens.
     output_ranges: list[OutputRange]
-    shared: SharedTiles | None = None
+    shared: SharingPlan | None = None
 
 
 class StepOutput(NamedTuple):
