@@ -183,7 +183,7 @@ def _score(
     rope_scale = jnp.broadcast_to(model.spec.rope_scale(lengths), seqs).astype(jnp.float32)
     positions = jnp.tile(jnp.arange(length, dtype=jnp.int32), seqs)
     batch = DenseBatch(positions, rope_scale.repeat(length), length)
-    hidden, _ = model(ids[:, :-1].ravel(), [None] * len(groups.arrays), batch)
+    hidden, _ = model(ids[:, :-1].ravel(), [None] * groups.num_pools, batch)
 
     def chosen(hidden: Array, targets: Array) -> Array:
         logits = model.logits(hidden.reshape(targets.size, -1))[:, :vocab]

@@ -24,7 +24,7 @@ from pallas_kernels.prepare_qkv import Rotation
 class PagedBatch:
     """A ragged batch: each row's new tokens in turn, then padding. Earlier keys are in the cache.
 
-    Padding tokens write their KV to page 0. A padding row has a `kv_lens` of 0.
+    Padding tokens write their KV to page 0. A padding row has a `kv_lens` of 0, and entry 0.
     """
 
     position: Int32[Array, " tokens"]
@@ -36,6 +36,8 @@ class PagedBatch:
     page_tables: tuple[Int32[Array, "rows max_pages"], ...]  # One for each cache group.
     page_size: int = field(metadata={"static": True})
     shared: SharedPrefixes | None = None
+    # Where each row's recurrent state is. A row that starts at position 0 has none there yet.
+    state_entries: Int32[Array, " rows"] | None = None
 
 
 @jax.tree_util.register_dataclass

@@ -1,7 +1,7 @@
 """What a layer keeps of a sequence from one step to the next."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 
@@ -40,5 +40,27 @@ class PagedCacheSpec:
     window: int | None  # How many of the latest tokens are read; None is all of them.
 
 
+class StateArray(NamedTuple):
+    """One array of a sequence's recurrent state."""
+
+    axes: tuple[tuple[str, int], ...]  # The name and size of each logical axis.
+    dtype: str | None = None  # None is the model's.
+
+
+@dataclass(frozen=True)
+class RecurrentCacheSpec:
+    """A state of fixed size for each sequence, which every token overwrites."""
+
+    arrays: tuple[StateArray, ...]
+    window: ClassVar[None] = None
+
+    def abstract_pool(self, entries: int, placement: Placement) -> tuple[Any, ...]:
+        """A ShapeDtypeStruct for each array, with a leading axis of entries."""
+        return tuple(
+            placement.param(dtype, entries=entries, **dict(axes)).get_value()
+            for axes, dtype in self.arrays
+        )
+
+
 # Every kind of cache. `CacheGroups` decides where each kind is stored.
-CacheSpec = PagedCacheSpec
+CacheSpec = PagedCacheSpec | RecurrentCacheSpec

@@ -22,7 +22,7 @@ class LayerSpec:
     post_norms: bool = False  # Whether the mixer's and the MLP's outputs are normalised too.
 
     @property
-    def rope(self) -> Rope:
+    def rope(self) -> Rope | None:
         return self.mixer.rope
 
     @property

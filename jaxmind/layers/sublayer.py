@@ -43,9 +43,9 @@ class Mixer(Sublayer):
     kernel: KernelChoice
 
     @property
-    @abstractmethod
-    def tile_tokens(self) -> int:
-        """The most tokens that can attend to a shared prefix together."""
+    def tile_tokens(self) -> int | None:
+        """The most tokens that can attend to a shared prefix together. None without attention."""
+        return None
 
     @abstractmethod
     def plan(self, planner: BatchPlanner, cache_group: int) -> Any:
@@ -83,7 +83,7 @@ class SublayerSpec(ABC):
 
 @dataclass(frozen=True)
 class MixerSpec(SublayerSpec):
-    rope: Rope
+    rope: Rope | None
 
     @property
     @abstractmethod

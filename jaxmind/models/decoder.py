@@ -76,6 +76,11 @@ class Decoder(nnx.Module):
         shapes = self.spec.cache_groups.arrays
         return [shape.abstract_pool(cells, self.placement) for shape in shapes]
 
+    def abstract_states(self, entries: int) -> list[Any]:
+        """The pools of the recurrent layers. In a step's `caches`, they follow the KV pool."""
+        states = self.spec.cache_groups.states
+        return [state.abstract_pool(entries, self.placement) for state in states]
+
     def layers_without_kernels(self) -> Counter[str]:
         """How many layers fall back to XLA, for each reason."""
         nodes = (node for _, node in nnx.iter_graph(self))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
+from jaxmind.layers.cache_spec import RecurrentCacheSpec
 from jaxmind.layers.decoder_layer import LayerSpec
 from jaxmind.layers.experts import ExpertsSpec
 from jaxmind.layers.formats.base import WeightFormat
@@ -36,7 +37,12 @@ class ModelSpec:
         windows = sorted({layer.cache.window for layer in self.layers if layer.cache.window})
         if len(windows) > 1:
             raise ValueError(f"windows of different sizes {tuple(windows)} are not supported")
-        if len({layer.rope.length_rule for layer in self.layers} - {None}) > 1:
+        recurrent = [isinstance(layer.cache, RecurrentCacheSpec) for layer in self.layers]
+        if all(recurrent):
+            raise ValueError("a model without any attention layer is not supported")
+        if windows and any(recurrent):
+            raise ValueError("sliding windows beside recurrent layers are not supported")
+        if len({rope.length_rule for rope in self._ropes} - {None}) > 1:
             raise ValueError(
                 "layers whose RoPEs depend on the length in different ways are not supported"
             )
@@ -76,5 +82,8 @@ class ModelSpec:
     @cached_property
     def _length_rope(self) -> Rope:
         """A RoPE that depends on the sequence's length, if any does."""
-        ropes = [layer.rope for layer in self.layers]
-        return next((rope for rope in ropes if rope.length_rule), ropes[0])
+        return next((rope for rope in self._ropes if rope.length_rule), self._ropes[0])
+
+    @property
+    def _ropes(self) -> list[Rope]:
+        return [layer.rope for layer in self.layers if layer.rope]

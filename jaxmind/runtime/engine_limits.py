@@ -15,7 +15,7 @@ def engine_limits(model: Decoder, config: EngineConfig, num_blocks: int) -> Limi
     defaults, windows = platform_defaults(model.placement.platform), model.spec.cache_groups.windows
     page_size = page_size_for(config.kvcache_block_size)
     pages_per_block = config.kvcache_block_size // page_size
-    tile_tokens = min(layer.mixer.tile_tokens for layer in model.blocks)
+    tile_tokens = min(filter(None, (layer.mixer.tile_tokens for layer in model.blocks)))
     return Limits(
         tokens=config.max_num_batched_tokens,
         slots=config.slots,
