@@ -1,7 +1,7 @@
 """Self-attention. Each device attends with its own KV heads alone."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -81,13 +81,13 @@ class AttentionSpec(MixerSpec):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """What attention needs from a batch: cells and tiles if that is paged, or else `seq_len`."""
+    """What attention needs from a batch: cells and tiles if that is paged, or else `dense`."""
 
     rotation: Rotation
     query_gain: Float[Array, " tokens"] | None
     cells: Int32[Array, " tokens"] | None = None
     tiles: Tiles | None = None
-    seq_len: int | None = field(default=None, metadata={"static": True})
+    dense: DenseBatch | None = None
 
 
 class Attention(Mixer):
@@ -119,7 +119,7 @@ class Attention(Mixer):
     def plan(self, planner: BatchPlanner, cache_group: int) -> AttentionMetadata:
         rotation, gain = planner.rotation(self.spec.rope, self.spec.padded_dim), planner.query_gain
         if isinstance(batch := planner.batch, DenseBatch):
-            return AttentionMetadata(rotation, gain, seq_len=batch.seq_len)
+            return AttentionMetadata(rotation, gain, dense=batch)
         shape = len(batch.position), self.heads.group, self.spec.padded_dim
         is_plain = not (self.spec.window or self.placement.kv_bits)
         size = tile_size(self.kernel.backend, *shape, is_plain=is_plain)
@@ -131,10 +131,9 @@ class Attention(Mixer):
     ) -> tuple[Float[Array, "tokens hidden"], Cache | None]:
         qkv = self.qkv(x).reshape(len(x.x), self.heads.kv_heads, -1, self.spec.padded_dim)
         norm = None if self.qk_norm is None else HeadNorm(self.qk_norm.factors, self.qk_norm.eps)
-        if metadata.seq_len is not None:
+        if metadata.dense is not None:
             qkv = norm_and_rotate(qkv, norm, metadata.rotation)
-            seqs = qkv.reshape(-1, metadata.seq_len, *qkv.shape[1:])
-            attended = causal_attention(seqs, self.spec.window, self.scale).reshape(len(qkv), -1)
+            attended = causal_attention(qkv, metadata.dense, self.spec.window, self.scale)
         else:
             heads, pool = partition("tokens", "kv_heads"), partition(*POOL_AXES)
             attended, cache = self.placement.on_each_device(

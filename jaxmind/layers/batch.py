@@ -43,11 +43,17 @@ class PagedBatch:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class DenseBatch:
-    """Whole sequences of one length, one after another. They need no cache."""
+    """Rows of `seq_len` tokens, one after another, which need no cache. A row holds one or more
+    whole sequences, its segments, and each of those starts at position 0."""
 
     position: Int32[Array, " tokens"]
     rope_scale: Float[Array, " tokens"]
     seq_len: int = field(metadata={"static": True})
+
+    @property
+    def segment_ids(self) -> Int32[Array, "seqs length"]:
+        """They count up from 1 along each row. Nothing may pass from one segment to the next."""
+        return jnp.cumsum(self.position.reshape(-1, self.seq_len) == 0, axis=1, dtype=jnp.int32)
 
 
 Batch = PagedBatch | DenseBatch

@@ -7,26 +7,34 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxmind.layers.batch import DenseBatch
+
 _CHUNK_TOKENS = 2048
 
 
 def causal_attention(
-    qkv: Float[Array, "seqs length kv_heads qkv_heads head_dim"], window: int | None, scale: float
-) -> Float[Array, "seqs length kv_heads group head_dim"]:
+    qkv: Float[Array, "tokens kv_heads qkv_heads head_dim"],
+    batch: DenseBatch,
+    window: int | None,
+    scale: float,
+) -> Float[Array, "tokens width"]:
     """`qkv_heads` holds a KV head's query heads, then K and V."""
+    qkv = qkv.reshape(-1, batch.seq_len, *qkv.shape[1:])
+    # How far back each query sees: to the start of its segment, or of its window.
+    reach = batch.position.reshape(-1, batch.seq_len).clip(max=window - 1 if window else None)
     keys, values, key = qkv[..., -2, :], qkv[..., -1, :], jnp.arange(qkv.shape[1])
     precision = "highest" if qkv.dtype == jnp.float32 else None
 
-    def attend(q: Array, position: Array) -> Array:
+    def attend(q: Array, index: Array, reach: Array) -> Array:
         scores = jnp.einsum(
             "sqhgd,skhd->shgqk", q, keys, precision=precision, preferred_element_type=jnp.float32
         )
-        distance = position[0, :, None] - key
-        visible = (distance >= 0) & (distance < window) if window else distance >= 0
+        distance = index[0, :, None] - key
+        visible = (distance >= 0) & (distance <= reach[:, None, None, :, None])
         weights = jax.nn.softmax(jnp.where(visible, scores * scale, -jnp.inf)).astype(q.dtype)
         return jnp.einsum("shgqk,skhd->sqhgd", weights, values, precision=precision)
 
-    return in_chunks(attend, qkv[..., :-2, :], key[None])
+    return in_chunks(attend, qkv[..., :-2, :], key[None], reach).reshape(len(batch.position), -1)
 
 
 def in_chunks(function: Callable[..., Array], *arrays: Array) -> Array:
