@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int32
 
@@ -16,6 +17,7 @@ from jaxmind.layers.causal import causal_attention
 from jaxmind.layers.head_layout import HeadLayout, rotary_order
 from jaxmind.layers.linear import Linear
 from jaxmind.layers.norm import Normed, RMSNorm
+from jaxmind.layers.rope import Rope
 from jaxmind.layers.rules import Rule, Rules, Shape, interleave, linear_rules, stack_rows
 from jaxmind.layers.shard_layout import ShardLayout, pad_indexes
 from jaxmind.layers.sharding import Placement, partition
@@ -29,6 +31,7 @@ class AttentionSpec(MixerSpec):
     path = "attention"
     source = "self_attn"
 
+    rope: Rope
     heads: int
     kv_heads: int
     head_dim: int
@@ -36,6 +39,8 @@ class AttentionSpec(MixerSpec):
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
+    # Whether a sigmoid gates each head's output. In a checkpoint, its gate follows each query head.
+    output_gate: bool = False
     scale: float | None = None  # Multiplies the scores, in place of head_dim ** -0.5.
     # How a checkpoint stores Q, K and V: in three tensors, or in one, which holds either each of
     # them whole or one KV head's share of them after another.
@@ -44,6 +49,11 @@ class AttentionSpec(MixerSpec):
     @property
     def padded_dim(self) -> int:
         return kernel_policy.padded_head_dim(self.head_dim, normalised=self.qk_norm)
+
+    @property
+    def q_proj_heads(self) -> int:
+        """The query heads and their gates."""
+        return self.heads * (2 if self.output_gate else 1)
 
     @property
     def cache(self) -> PagedCacheSpec:
@@ -56,7 +66,7 @@ class AttentionSpec(MixerSpec):
         return Attention(self, context)
 
     def rules(self, hidden: int, *, stacked: bool) -> Rules:
-        q_width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        q_width, kv_width = self.q_proj_heads * self.head_dim, self.kv_heads * self.head_dim
         by_kv_head = partial(interleave, self.kv_heads)
 
         def split_by_kv_head(qkv: Any) -> Any:
@@ -68,14 +78,16 @@ class AttentionSpec(MixerSpec):
             sources = {"qkv_proj": q_width + 2 * kv_width}
         combine = split_by_kv_head if self.qkv_storage == "concatenated" else by_kv_head
         yield from linear_rules("qkv", sources, hidden, self.qkv_bias, combine)
-        yield from linear_rules("out", {"o_proj": hidden}, q_width, self.out_bias)
+        yield from linear_rules(
+            "out", {"o_proj": hidden}, self.heads * self.head_dim, self.out_bias
+        )
         if self.qk_norm:
             norms: dict[str, Shape] = {f"{x}_norm.weight": (self.head_dim,) for x in "qk"}
             group = self.heads // self.kv_heads
             yield "qk_norm.scale", Rule(norms, lambda q, k: stack_rows(*[q[None]] * group, k[None]))
 
     def weights_read(self, hidden: int, tokens: int) -> float:
-        return float(2 * (self.heads + self.kv_heads) * self.head_dim * hidden)
+        return float((self.q_proj_heads + 2 * self.kv_heads + self.heads) * self.head_dim * hidden)
 
 
 @jax.tree_util.register_dataclass
@@ -97,10 +109,11 @@ class Attention(Mixer):
         self.kernel = spec.choose_kernel(placement)
         self.scale = spec.scale or spec.head_dim**-0.5
         self.heads = heads = HeadLayout.fit(spec.heads, spec.kv_heads, placement.tp)
-        # Each KV head's rows are its query heads, then K, then V.
+        # Each KV head's rows are its query heads, then K, then V, then any gates.
         kv_width, qkv_heads = heads.kv_heads * head_dim, heads.group + 2
+        gates = heads.group if spec.output_gate else 0
         self.qkv = Linear(
-            placement, kv_heads=kv_width * qkv_heads, hidden=hidden, bias=spec.qkv_bias
+            placement, kv_heads=kv_width * (qkv_heads + gates), hidden=hidden, bias=spec.qkv_bias
         )
         self.out = Linear(
             placement, hidden=hidden, kv_heads=kv_width * heads.group, bias=spec.out_bias
@@ -130,6 +143,8 @@ class Attention(Mixer):
         self, x: Normed, cache: Cache | None, metadata: AttentionMetadata, residual: Array | None
     ) -> tuple[Float[Array, "tokens hidden"], Cache | None]:
         qkv = self.qkv(x).reshape(len(x.x), self.heads.kv_heads, -1, self.spec.padded_dim)
+        if self.spec.output_gate:
+            qkv, gates = jnp.split(qkv, [self.heads.group + 2], axis=2)
         norm = None if self.qk_norm is None else HeadNorm(self.qk_norm.factors, self.qk_norm.eps)
         if metadata.dense is not None:
             qkv = norm_and_rotate(qkv, norm, metadata.rotation)
@@ -139,6 +154,9 @@ class Attention(Mixer):
             attended, cache = self.placement.on_each_device(
                 self._attend_locally, (heads, partition(), pool, partition()), (heads, pool)
             )(qkv, norm, cache, metadata)
+        if self.spec.output_gate:
+            shares = jax.nn.sigmoid(gates.astype(jnp.float32)).reshape(attended.shape)
+            attended = (attended * shares).astype(attended.dtype)
         return self.out(attended, residual=residual), cache
 
     def shard_layouts(self) -> dict[str, ShardLayout]:
@@ -147,10 +165,13 @@ class Attention(Mixer):
         rotary = partial(rotary_order, rotary_dim=spec.rope.dim, padded_dim=padded_dim)
 
         # Indexes are [kv_heads, heads of each, head_dim].
-        rows = np.arange(spec.kv_heads * (group + 2) * dim).reshape(spec.kv_heads, -1, dim)
-        q, k, v = np.split(rows, [group, group + 1], axis=1)
+        rows = np.arange((spec.q_proj_heads + 2 * spec.kv_heads) * dim)
+        q, k, v = np.split(rows.reshape(spec.kv_heads, -1, dim), [-2, -1], axis=1)
+        gates = []
+        if spec.output_gate:
+            q, gates = q[:, ::2], [heads.deal_queries(pad_indexes(q[:, 1::2], padded_dim))]
         kv = heads.repeat_kv(np.hstack([rotary(k), pad_indexes(v, padded_dim)]))
-        qkv = ShardLayout(rows=np.hstack([heads.deal_queries(rotary(q)), kv]).ravel())
+        qkv = ShardLayout(rows=np.hstack([heads.deal_queries(rotary(q)), kv, *gates]).ravel())
 
         columns = np.arange(spec.heads * dim).reshape(spec.kv_heads, group, dim)
         attended = heads.deal_queries(pad_indexes(columns, padded_dim))

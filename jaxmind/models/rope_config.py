@@ -78,10 +78,19 @@ def read_phi3_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int
         if "short_factor" not in keys:
             raise ValueError("in a phi3 config, RoPE scaling is LongRoPE: give short_factor")
         keys["rope_type"] = "longrope"
-    share = keys.number("partial_rotary_factor", hf.number("partial_rotary_factor", 1))
+    keys[_TRAINED_LEN] = hf.size(_TRAINED_LEN, 4096)
+    return read_partial_rope(HFConfig(hf, rope_scaling=keys), head_dim, max_len, default_share=1)
+
+
+def read_partial_rope(
+    hf: HFConfig, head_dim: int, max_len: int, default_share: float
+) -> tuple[Rope, int]:
+    """`read_rope`, for a family that rotates only a share of each head."""
+    keys = HFConfig(hf.table("rope_parameters") | hf.table("rope_scaling"))
+    share = keys.number("partial_rotary_factor", hf.number("partial_rotary_factor", default_share))
     if not 0 < (turning := int(head_dim * share)) <= head_dim or turning % 2:
         raise ValueError(f"config.json's partial_rotary_factor={share} turns no whole pairs")
-    keys |= {"partial_rotary_factor": 1, _TRAINED_LEN: hf.size(_TRAINED_LEN, 4096)}
+    keys["partial_rotary_factor"] = 1
     return read_rope(HFConfig(hf, rope_scaling=keys), turning, max_len)
 
 

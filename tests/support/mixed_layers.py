@@ -29,14 +29,16 @@ class Layer:
     window: int | None = None
     qk_norm: bool = False
     experts: int = 0
+    output_gate: bool = False
 
 
 _FIRST = Layer(6, 2, 16, rotary_dim=16, theta=1e4, width=77)
 LAYERS = (
     _FIRST,
-    Layer(4, 1, 32, rotary_dim=8, theta=1e6, width=40, qk_norm=True),
+    Layer(4, 1, 32, rotary_dim=8, theta=1e6, width=40, qk_norm=True, output_gate=True),
     replace(_FIRST, rotary_dim=12, theta=50.0, width=21, window=9, experts=4),
     Layer(3, 3, 24, rotary_dim=24, theta=300.0, width=30, window=9, qk_norm=True),
+    Layer(3, 1, 72, rotary_dim=18, theta=1e4, width=77, window=9, output_gate=True),
     replace(_FIRST, window=9),
 )
 
@@ -51,6 +53,7 @@ def family(_hf, layers=LAYERS):
                 x.head_dim,
                 window=x.window,
                 qk_norm=x.qk_norm,
+                output_gate=x.output_gate,
             ),
             ExpertsSpec(x.experts, TOP_K, x.width, True) if x.experts else GatedMLPSpec(x.width),
         )
@@ -69,7 +72,7 @@ def random_weights(seed=0):
         own = {
             "input_layernorm": (HIDDEN,),
             "post_attention_layernorm": (HIDDEN,),
-            "self_attn.q_proj": (x.heads * x.head_dim, HIDDEN),
+            "self_attn.q_proj": ((1 + x.output_gate) * x.heads * x.head_dim, HIDDEN),
             "self_attn.k_proj": (x.kv_heads * x.head_dim, HIDDEN),
             "self_attn.v_proj": (x.kv_heads * x.head_dim, HIDDEN),
             "self_attn.o_proj": (HIDDEN, x.heads * x.head_dim),
@@ -120,6 +123,9 @@ def reference_logprobs(weights, tokens):
 
 def _attention(layer, weight, x):
     q, k, v = ((x @ weight(f"{n}_proj").T).reshape(len(x), -1, layer.head_dim) for n in "qkv")
+    opening = 1
+    if layer.output_gate:
+        q, opening = q[:, ::2], 1 / (1 + np.exp(-q[:, 1::2]))
     if layer.qk_norm:
         q, k = _norm(q, weight("q_norm")), _norm(k, weight("k_norm"))
     q, k = _rotate(layer, q), _rotate(layer, k)
@@ -128,7 +134,8 @@ def _attention(layer, weight, x):
     visible = (distance >= 0) & (distance < (layer.window or len(x)))
     scores = np.einsum("qhd,khd->hqk", q, k) / np.sqrt(layer.head_dim)
     shares = np.exp(_log_softmax(np.where(visible, scores, -np.inf)))
-    return np.einsum("hqk,khd->qhd", shares, v).reshape(len(x), -1) @ weight("o_proj").T
+    attended = np.einsum("hqk,khd->qhd", shares, v) * opening
+    return attended.reshape(len(x), -1) @ weight("o_proj").T
 
 
 def _rotate(layer, x):
