@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+from jaxmind.seeds import SEED
 from jaxmind.setting_kinds import BOOLEAN, MAPPING, TEXT, Kind, integer, number, one_of, optional
 from jaxmind.settings import check_settings, setting, settings_of, values_where
 from jaxmind.validation import brief, check_int, check_names
@@ -265,7 +266,7 @@ class EngineConfig:
     # vLLM's, for Python callers. They have no flags.
     seed: int | None = setting(
         None,
-        optional(integer()),
+        optional(SEED),
         changes_results=False,  # It only fixes draws that would otherwise be arbitrary.
         shapes_programs=False,
     )

@@ -43,7 +43,7 @@ class Request:
     _: KW_ONLY
     streaming: bool = False  # Whether each step's tokens are reported, or only the whole.
     replica: int | None = None  # The replica to run on, or None to take the least loaded.
-    first_stream: int = 0  # A seed has many random streams. Sample i takes this one plus i.
+    streams_used: int = 0  # Of its seed, from `params.seed_stream` on, by equal requests before it.
     banned_ids: tuple[int, ...] = ()
     input_embeds: tuple[EmbedSpan, ...] = ()
     # For each kind of output that is wanted besides those of `params`, its first position.

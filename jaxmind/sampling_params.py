@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Self
 
 from jaxmind.response_format import copy_response_format, read_response_format
+from jaxmind.seeds import SEED
 from jaxmind.setting_kinds import (
     BOOLEAN,
     TOKEN_IDS,
@@ -140,7 +141,7 @@ class SamplingParams:
     )
     seed: int | None = setting(
         None,
-        optional(integer()),
+        optional(SEED),
         "Makes the draws repeatable.",
         lmdeploy_name="random_seed",
         always_stored=True,
@@ -264,6 +265,13 @@ class SamplingParams:
     include_stop_str_in_output: bool = setting(False, BOOLEAN, "Keep the stop in the text.")
     detokenize: bool = setting(True, BOOLEAN, python_only=True)
     separate_reasoning: bool = setting(True, BOOLEAN)
+    seed_stream: int = setting(
+        0,
+        integer(0),
+        "Which of the seed's random streams the first sample takes; the others take the next.",
+        none_is_default=True,
+        shapes_response=True,
+    )
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
         _check_fields(cls, keywords)
@@ -292,6 +300,8 @@ class SamplingParams:
     def _check_together(self) -> None:
         if self.min_tokens and self.max_tokens is not None:
             check_int("min_tokens", self.min_tokens, 0, self.max_tokens)
+        if self.seed_stream and self.seed is None:
+            raise ValueError("seed_stream needs a seed: set that too")
         if self.structured_outputs and self.response_format:
             raise ValueError("structured_outputs and response_format clash: give one")
         if not self.detokenize and (self.stop or self.tools):

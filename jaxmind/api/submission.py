@@ -44,7 +44,7 @@ def request_batches(
             tokens, params = tuple(prompt), pairs[index][1]
             key = None if params.seed is None else (tokens, repr(params))
             request = Request(
-                prompt, params, index, streaming=streaming, first_stream=streams_used[key]
+                prompt, params, index, streaming=streaming, streams_used=streams_used[key]
             )
             streams_used[key] += params.n
             duplicates.setdefault(tokens, []).append(inputs.process(request))

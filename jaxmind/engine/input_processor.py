@@ -135,8 +135,9 @@ class InputProcessor:
 
         room = max(1, self.length_limit.tokens - len(prompt))
         seed, states = self._seed(request), []
+        first_stream = params.seed_stream + request.streams_used
         for sample, guide in enumerate(guides):
-            key = xxhash.xxh3_64_digest(f"{seed} {request.first_stream + sample}".encode())
+            key = xxhash.xxh3_64_digest(f"{seed} {first_stream + sample}".encode())
             high, low = np.frombuffer(key, "<i4").tolist()
             outputs = _wanted_outputs(request, sample)
             seq = Sequence(

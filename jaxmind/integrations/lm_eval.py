@@ -22,6 +22,7 @@ from jaxmind.api.llm import LLM
 from jaxmind.engine.fingerprint import digest
 from jaxmind.protocol.field_names import REQUEST_FIELDS
 from jaxmind.sampling_params import SamplingParams
+from jaxmind.seeds import check_seed
 from jaxmind.tools import TOOL_FIELDS
 from jaxmind.validation import check_int, check_names
 
@@ -102,6 +103,7 @@ class JaxmindLM(TemplateLM):
         self._think_end = int(str(think_end_token)) if is_id else think_end_token
         if enable_thinking and think_end_token is None:
             logger.warning("Without think_end_token, the thinking counts as part of each answer")
+        seed = None if seed is None else check_seed("seed", seed)
         # The harness's own --seed has seeded NumPy.
         self._seeds = count(np.random.randint(2**31) if seed is None else seed)
         self._given_seed = seed

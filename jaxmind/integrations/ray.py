@@ -75,7 +75,8 @@ class GenerateStage:
         chat_defaults = ChatDefaults(system, chat_template_kwargs)
         self._parser = JobParser.create(columns, chat, prompt_template, chat_defaults)
         self._llm = jaxmind.LLM(model, **{"max_model_len": None, **settings})
-        self._sampling, self._id_column = {"seed": None, "max_tokens": None, **given}, id_column
+        self._sampling = {"max_tokens": None, **given, "seed": params.seed}
+        self._id_column = id_column
         self._is_first_batch = True
         check_with_trial_request(self._llm, params, self._parser.chat)
         self._parser.check_chat_defaults(self._llm)

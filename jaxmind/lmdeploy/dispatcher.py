@@ -15,6 +15,7 @@ from jaxmind.lmdeploy.generation_config import GenerationConfig
 from jaxmind.lmdeploy.histories import History, SessionParam, Sessions
 from jaxmind.lmdeploy.inputs import check_length
 from jaxmind.request import EmbedSpan, OutputKind, Request
+from jaxmind.sampling_params import SamplingParams
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Dispatcher:
             tokens = request.prompt + state.tokens
             # The engine may have gone on for a step or two after a stop string.
             session_kv = session_kv and session_kv.truncated(len(tokens))
-            next_seed = xxhash.xxh3_64_intdigest(str(request.params.seed).encode())
+            next_seed = _next_seed(request.params)
             history = History(tokens, request.input_embeds, session_kv, state.replica, next_seed)
         elif session_kv and session_kv is not request.session_kv and state.replica is not None:
             self.client.forget(state.replica, session_kv)
@@ -108,6 +109,12 @@ class Dispatcher:
         if config.skip_special_tokens or (tokenizer := self.inputs.tokenizer) is None:
             return None
         return partial(tokenizer.decode_with_special, spaced=config.spaces_between_special_tokens)
+
+
+def _next_seed(params: SamplingParams) -> int:
+    """Sessions that began on different streams of one seed go on with different seeds."""
+    stream = f" {params.seed_stream}" if params.seed_stream else ""
+    return xxhash.xxh3_64_intdigest(f"{params.seed}{stream}".encode())
 
 
 def _check_scoring(turn: TurnInput) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxmind.lmdeploy.keywords import Keywords
 from jaxmind.response_format import read_response_format
 from jaxmind.sampling_params import MAX_BAD_WORDS, MAX_BIASES, MAX_LOGPROBS, SamplingParams
+from jaxmind.seeds import check_seed
 from jaxmind.settings import lmdeploy_names
 from jaxmind.validation import (
     check_choice,
@@ -84,6 +85,7 @@ class GenerationConfig(Keywords):
     logprob_start_len: int = -1
     repetition_ngram_size: int = 0
     repetition_ngram_threshold: int = 0
+    seed_stream: int = 0  # As in SamplingParams. LMDeploy lacks it.
 
     def __post_init__(self) -> None:
         self._refuse_changes_to(_UNSUPPORTED)
@@ -96,7 +98,9 @@ class GenerationConfig(Keywords):
         check_float("temperature", self.temperature, 0, 2)
         check_float("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
         if self.random_seed is not None:
-            check_int("random_seed", self.random_seed)
+            self.random_seed = check_seed("random_seed", self.random_seed)
+        if check_int("seed_stream", self.seed_stream, 0) and self.random_seed is None:
+            raise ValueError("seed_stream needs a random_seed: set that too")
         for name in ("max_new_tokens", "min_new_tokens", "logprobs"):
             if (count := getattr(self, name)) is not None:
                 check_int(name, count, 0)
@@ -145,6 +149,7 @@ class GenerationConfig(Keywords):
             min_p=self.min_p,
             repetition_penalty=self.repetition_penalty if self.do_sample else 1,
             seed=seed,
+            seed_stream=self.seed_stream,
             max_tokens=most,
             min_tokens=least if most is None else min(least, most),
             ignore_eos=self.ignore_eos,

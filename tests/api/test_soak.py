@@ -126,7 +126,7 @@ def run_alone(llm, trainer, state, versions):
     request = replace(
         state.request,
         params=replace(state.request.params, n=1),
-        first_stream=state.sample,
+        streams_used=state.sample,
         streaming=True,
         session_kv=None,
         keeps_session_kv=False,

@@ -118,6 +118,19 @@ def test_the_first_turns_seed_carries_on_and_never_repeats(engine):
     assert chat(5) == [second, again] != chat(None)
 
 
+def test_sessions_that_began_on_different_streams_stay_apart(engine):
+    def chat(stream):
+        sampling = {"do_sample": True, "temperature": 2.0}
+        first = run(
+            engine, FIRST, 4, SessionParam(1), random_seed=5, seed_stream=stream, **sampling
+        )
+        # Back to the prompt, so that only the seeds can tell the sessions apart.
+        return first.tokens, run(engine, SECOND, 8, later(1, len(FIRST)), **sampling).tokens
+
+    for one, other in zip(chat(0), chat(1), strict=True):
+        assert one != other
+
+
 def test_a_rewind_never_writes_into_pages_that_others_share(caching_engine, tiny):
     [prompt] = random_prompts(40)
     expected = run(caching_engine, prompt, 5, SessionParam(1)).tokens
