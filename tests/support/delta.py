@@ -1,0 +1,174 @@
+"""Cases for Gated DeltaNet that every backend must pass, and a recurrence in float64 NumPy."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.gated_delta import DeltaState, DeltaWeights, gated_delta, plan_delta
+
+# Errors as a share of the RMS of the expected values: of one token's output, or of one entry.
+TOLERANCE = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 2e-2}
+
+
+def recurrence(qkvz, ba, weights, state=None, history=None):
+    """One sequence, token by token. Returns its outputs, its last state and its last inputs."""
+    qkvz, ba, conv, a_log, dt_bias, norm = (
+        np.asarray(x, np.float64)
+        for x in (qkvz, ba, weights.conv, weights.a_log, weights.dt_bias, weights.norm)
+    )
+    key_heads, group, value_dim = qkvz.shape[1], ba.shape[2] // 2, len(norm)
+    key_dim = qkvz.shape[2] // 2 - group * value_dim
+    if state is None:
+        state = np.zeros((key_heads * group, value_dim, key_dim))
+        history = np.zeros_like(conv[1:])
+    state, history = np.array(state, np.float64), np.array(history, np.float64)
+
+    def sigmoid(x):
+        return np.exp(-np.logaddexp(0, -x))
+
+    def unit(x):
+        return np.repeat(x / np.sqrt((x * x).sum(1, keepdims=True) + 1e-6), group, axis=0)
+
+    outputs = []
+    for projected, gates in zip(qkvz, ba, strict=True):
+        qkv, z = np.split(projected, [2 * key_dim + group * value_dim], axis=1)
+        window = np.vstack([history, qkv.ravel()])
+        history, mixed = window[1:], (window * conv).sum(0).reshape(key_heads, -1)
+        q, k, v = np.split(mixed * sigmoid(mixed), [key_dim, 2 * key_dim], axis=1)
+        q, k, v = unit(q) / np.sqrt(key_dim), unit(k), v.reshape(-1, value_dim)
+        b, a, z = gates[:, :group].ravel(), gates[:, group:].ravel(), z.reshape(v.shape)
+
+        state *= np.exp(-np.exp(a_log) * np.logaddexp(0, a + dt_bias))[:, None, None]
+        error = v - np.einsum("hvk,hk->hv", state, k)
+        state += np.einsum("hv,hk->hvk", sigmoid(b)[:, None] * error, k)
+        out = np.einsum("hvk,hk->hv", state, q)
+        out /= np.sqrt((out * out).mean(1, keepdims=True) + weights.eps)
+        outputs.append((out * norm * z * sigmoid(z)).ravel())
+    return np.array(outputs), state, history
+
+
+def assert_close(actual, expected, tolerance):
+    """Compares each item along the first axis by itself, so that one wrong token shows."""
+    assert actual.shape == expected.shape
+    actual, expected = (np.asarray(x, np.float64).reshape(len(x), -1) for x in (actual, expected))
+    error = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert (error <= tolerance).all(), f"item {error.argmax()} is off by {error.max():.2g}"
+
+
+@dataclass(frozen=True)
+class Case:
+    query_lens: tuple[int, ...]
+    is_decode: bool = False  # Then a length is 1, or 0 for a padding row.
+    fresh: tuple[int, ...] = ()  # These rows' entries hold NaN.
+    poisoned: tuple[int, ...] = ()  # These rows' tokens are NaN.
+    padding: int = 0
+    key_heads: int = 1
+    group: int = 2
+    key_dim: int = 128
+    value_dim: int = 128
+    conv_width: int = 4
+    rates: tuple[float, float] = (0.01, 1)  # The range of exp(a_log) over the heads.
+    gate_spread: float = 1  # The standard deviation of a and b.
+    repeats: bool = False  # Every token has the same key, and overwrites all that it holds.
+    dtype: str = "bfloat16"
+
+    @property
+    def channels(self):
+        return self.key_heads * (2 * self.key_dim + self.group * self.value_dim)
+
+    def weights(self, rng):
+        value_heads = self.key_heads * self.group
+        arrays = (
+            rng.normal(0, 0.5, (self.conv_width, self.channels)).astype(self.dtype),
+            np.log(np.geomspace(*self.rates, value_heads), dtype=np.float32),
+            rng.normal(0, 0.5, value_heads).astype(self.dtype),
+            rng.normal(1, 0.2, self.value_dim).astype(self.dtype),
+        )
+        return DeltaWeights(*map(jnp.asarray, arrays), eps=1e-6)
+
+    def tokens(self, rng, count):
+        width = 2 * (self.key_dim + self.group * self.value_dim)
+        qkvz = rng.normal(size=(count, self.key_heads, width))
+        ba = rng.normal(0, self.gate_spread, (count, self.key_heads, 2 * self.group))
+        if self.repeats:
+            qkvz[..., : 2 * self.key_dim] = np.tile(qkvz[:1, :, : self.key_dim], 2)
+            ba[..., : self.group] += 8
+        return qkvz.astype(self.dtype), ba.astype(self.dtype)
+
+    def build(self):
+        """The arguments of `self.step(backend)`. Whatever must not be read holds NaN."""
+        rng, lens = np.random.default_rng(0), np.array(self.query_lens, np.int32)
+        rows, entries = len(lens), len(lens) + 3
+        entry = np.where(lens > 0, 1 + rng.permutation(entries - 1)[:rows], 0).astype(np.int32)
+        is_fresh = np.isin(np.arange(rows), self.fresh)
+
+        qkvz, ba = self.tokens(rng, rows if self.is_decode else lens.sum() + self.padding)
+        is_sound = np.zeros(len(qkvz), bool)
+        for row, own in self.spans():
+            is_sound[own] = row not in self.poisoned
+        qkvz[~is_sound] = ba[~is_sound] = np.nan
+
+        heads = self.key_heads * self.group
+        recurrent = rng.normal(0, 0.1, (entries, heads, self.value_dim, self.key_dim))
+        conv = rng.normal(size=(entries, self.conv_width - 1, self.channels))
+        for pool in (recurrent, conv):
+            pool[0] = pool[entry[is_fresh]] = np.nan
+        state = DeltaState(jnp.asarray(recurrent, jnp.float32), jnp.asarray(conv, self.dtype))
+        lens = None if self.is_decode else lens
+        return jax.tree.map(
+            jnp.asarray, (qkvz, ba, self.weights(rng), state, lens, entry, is_fresh)
+        )
+
+    def spans(self):
+        """Each live row, with the slice of the batch that holds its tokens."""
+        lens = np.array(self.query_lens)
+        starts = np.arange(len(lens)) if self.is_decode else np.cumsum(lens) - lens
+        return [(row, slice(starts[row], starts[row] + lens[row])) for row in np.flatnonzero(lens)]
+
+    @staticmethod
+    def step(backend):
+        def step(qkvz, ba, weights, state, query_lens, entry, is_fresh):
+            plan = plan_delta(query_lens, entry, is_fresh, tokens=len(qkvz))
+            return gated_delta(qkvz, ba, weights, state, plan, backend=backend)
+
+        return step
+
+    def check(self, backend, wrap=jax.jit):
+        arguments = self.build()
+        out, state = jax.tree.map(np.asarray, wrap(self.step(backend))(*arguments))
+        qkvz, ba, _, old, _, entry, is_fresh = jax.tree.map(np.asarray, arguments)
+        assert out.dtype == qkvz.dtype
+
+        is_padding = np.ones(len(out), bool)
+        for row, own in self.spans():
+            is_padding[own] = False
+            if row in self.poisoned:
+                continue
+            before = () if is_fresh[row] else (pool[entry[row]] for pool in old)
+            expected, recurrent, conv = recurrence(qkvz[own], ba[own], arguments[2], *before)
+            assert_close(out[own], expected, TOLERANCE[self.dtype])
+            # One step of the recurrence is all float32, since its errors would add up.
+            tolerance = TOLERANCE["float32" if len(expected) == 1 else self.dtype]
+            assert_close(state.recurrent[entry[row]], recurrent, tolerance)
+            np.testing.assert_array_equal(state.conv[entry[row]].astype(np.float64), conv)
+        assert not out[is_padding].astype(np.float32).any()
+        unnamed = np.setdiff1d(np.arange(1, len(old.conv)), entry)
+        for new_pool, old_pool in zip(state, old, strict=True):
+            assert new_pool[unnamed].tobytes() == old_pool[unnamed].tobytes()
+
+
+CASES = {
+    "decode": Case((1, 0, 1, 1, 1, 0), is_decode=True, fresh=(2,), poisoned=(3,), key_heads=2),
+    "decode, one row": Case((1,), is_decode=True, group=3, dtype="float16"),
+    "chunk boundaries": Case((63, 64, 65, 129), fresh=(2,), group=1),
+    "shorter than the convolution": Case((2, 3, 1, 2, 4, 1, 3), fresh=(3, 5, 6), group=1),
+    "mixed": Case((1, 70, 0, 1, 9, 1, 0), fresh=(0, 4), padding=14, key_heads=2),
+    "NaN in other rows": Case((5, 66, 1, 1, 7, 3), poisoned=(1, 3, 5), padding=3, group=1),
+    "only padding": Case((0, 0), padding=16),
+    "one token": Case((0, 1), group=4),
+    "strong decay": Case((100, 1), rates=(16, 300), gate_spread=8),
+    "weak decay": Case((200, 1), rates=(1e-6, 1e-3), dtype="float16"),
+    "repeated keys": Case((140,), rates=(1e-6, 1e-2), repeats=True, group=3),
+}
