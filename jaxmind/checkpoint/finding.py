@@ -9,7 +9,7 @@ from jaxmind.checkpoint.siblings import refuse_lone_adapter
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
 from jaxmind.layers.formats import own_config, read_format
-from jaxmind.models.hf_config import overridden
+from jaxmind.models.hf_config import as_dict, overridden
 
 
 def find_model(
@@ -20,7 +20,7 @@ def find_model(
         check_version(source)
     if not (source.folder / "config.json").is_file():
         refuse_lone_adapter(source)
-    stored = source.read_json("config.json")
+    stored = as_dict(source.read_json("config.json"))
     hf_config = _with_overrides(stored, config)
     if hf_config.get("transformers_weights") != stored.get("transformers_weights"):
         raise ValueError("hf_overrides cannot change transformers_weights: set it in config.json")

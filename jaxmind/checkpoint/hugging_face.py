@@ -12,6 +12,7 @@ from jaxmind.layers.formats import looks_quantized
 from jaxmind.layers.formats.base import HostWeight, OnlineFormat, StoredWeight, TensorKind
 from jaxmind.layers.formats.dense import DenseArray, DenseTensor
 from jaxmind.layers.rules import Shape
+from jaxmind.models.multimodal import is_in_tower, stored_namer
 from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import some
 
@@ -26,7 +27,11 @@ class HuggingFaceCheckpoint:
 
     def __init__(self, source: Source, spec: ModelSpec) -> None:
         self.reader, self.spec = SafetensorsReader(source), spec
-        found = {name: x for name, x in self.reader.shapes.items() if not name.endswith("inv_freq")}
+        found = {
+            name: shape
+            for name, shape in self.reader.shapes.items()
+            if not (name.endswith("inv_freq") or is_in_tower(name, spec.towers))
+        }
         stacked = has_stacked_experts(found)
         self._usual_rules = weight_rules(replace(spec, tied_head=False), stacked=stacked)
         self._rules = dict(self._usual_rules)
@@ -35,6 +40,9 @@ class HuggingFaceCheckpoint:
                 path: rule.renamed(lambda name: name.removeprefix("model."))
                 for path, rule in self._rules.items()
             }
+        elif spec.towers:
+            stored_name = stored_namer(found)
+            self._rules = {path: rule.renamed(stored_name) for path, rule in self._rules.items()}
         self._quantized = self._find_quantized(found)
         if spec.tied_head:
             self._tie_head(found)

@@ -15,6 +15,7 @@ from jaxmind.checkpoint.saved_weights import open_saved
 from jaxmind.checkpoint.train_state import find_weights
 from jaxmind.config import EngineConfig
 from jaxmind.layers.rules import Rule
+from jaxmind.models.multimodal import is_in_tower, usual_name
 from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import brief, check_names, some
 
@@ -44,6 +45,16 @@ class TensorIndex:
             for path, rule in rules.items()
             for source, name in enumerate(rule.sources)
         }
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self.usual_name(name) in self.targets
+
+    def usual_name(self, name: str) -> str:
+        """The name in `targets`, which lacks a multimodal checkpoint's prefix."""
+        return usual_name(name) if self.spec.towers else name
+
+    def is_unused(self, name: str) -> bool:
+        return name.endswith("inv_freq") or is_in_tower(name, self.spec.towers)
 
     def check(self, name: str, header: Any) -> None:
         """`header` is an array, or has the shape and dtype of one."""
@@ -102,13 +113,15 @@ class CallerTensors:
         self, pairs: Iterable[tuple[str, Any]]
     ) -> tuple[dict[str, str], dict[str, Any]]:
         leaves = dict(_once_each(pairs))
-        names = find_weights(leaves, self._index.targets)
-        return names, dict(self._checked((name, leaves[whole]) for name, whole in names.items()))
+        names = find_weights(leaves, self._index)
+        headers = dict(self._checked((name, leaves[whole]) for name, whole in names.items()))
+        return {self._index.usual_name(name): whole for name, whole in names.items()}, headers
 
     def _checked(self, pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-        for name, header in _once_each(pairs):
-            if not name.endswith("inv_freq"):
-                self._index.check(name, header)
+        index = self._index
+        for name, header in _once_each((index.usual_name(name), x) for name, x in pairs):
+            if not index.is_unused(name):
+                index.check(name, header)
                 yield name, header
 
 

@@ -32,8 +32,8 @@ class SafetensorsReader:
         self.files: dict[str, Path] = {}
         self._offsets: dict[Path, dict[str, int]] = {}
         chosen = WeightFiles(source)
-        source.fetch(chosen.shards)
-        for file in chosen.shards:
+        source.fetch(shards := chosen.needed_shards)
+        for file in shards:
             with _open(path := source.folder / file) as shard:
                 for name in list(shard.keys()):
                     if name in self.files and not self._replaces(name, file, chosen.weight_map):

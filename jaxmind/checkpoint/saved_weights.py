@@ -20,17 +20,21 @@ from jaxmind.checkpoint.weight_files import has_safetensors
 from jaxmind.config import EngineConfig
 from jaxmind.layers.formats.dense import DENSE
 from jaxmind.models.families import read_spec
+from jaxmind.models.hf_config import as_dict
 from jaxmind.models.spec import ModelSpec
 
 # The parts of a spec that do not change what the same tensors compute.
-_FREE = ("max_len", "trained_len", "tied_head", "logn", "weight_format", "native_tokenizer")
+_FREE = (
+    *("max_len", "trained_len", "tied_head", "logn"),
+    *("weight_format", "native_tokenizer", "towers"),
+)
 
 
 class SafetensorsWeights:
     """Dense safetensors. With a config.json they must be a whole model; without, any tensors."""
 
     def __init__(self, source: Source, spec: ModelSpec, config: EngineConfig | None) -> None:
-        if stored := source.read_json("config.json", optional=True):
+        if stored := as_dict(source.read_json("config.json", optional=True)):
             if stored.get("quantization_config"):
                 raise ValueError(f"{source.name} is quantized: start a new engine on it")
             own = read_spec(configured(stored, config)) if config else spec

@@ -1,7 +1,7 @@
 """Finds the model's weights in a training state. Other weights beside them are an error."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ _OPTIMIZER = re.compile(
 _SHORT_MOMENTS = ("m", "v")
 
 
-def find_weights(leaves: Mapping[str, Any], known: Collection[str]) -> dict[str, str]:
+def find_weights(leaves: Mapping[str, Any], known: Container[str]) -> dict[str, str]:
     """For the branch that holds the `known` tensors, map each name within it to the full name."""
     prefix = _weights_prefix(leaves, known)
     outside = (name for name in leaves if not name.startswith(prefix))
@@ -31,17 +31,21 @@ def find_weights(leaves: Mapping[str, Any], known: Collection[str]) -> dict[str,
     return {name.removeprefix(prefix): name for name in leaves if name.startswith(prefix)}
 
 
-def _weights_prefix(names: Collection[str], known: Collection[str]) -> str:
+def _weights_prefix(names: Collection[str], known: Container[str]) -> str:
     if any(name in known for name in names):
         return ""
-    cuts = ((name, dot.end()) for name in names for dot in re.finditer(r"\.", name))
-    found = {name[:cut] for name, cut in cuts if name[cut:] in known}
+    found = {prefix for name in names if (prefix := _shortest_prefix(name, known))}
     prefixes = {prefix for prefix in found if not _is_optimizers(prefix)}
     if found and not prefixes:
         raise ValueError(f"params has only an optimizer's state, {some(found)}: give the weights")
     if len(prefixes) > 1:
         raise ValueError(f"params has weights under {some(prefixes)}: give one of those")
     return next(iter(prefixes), "")
+
+
+def _shortest_prefix(name: str, known: Container[str]) -> str | None:
+    cuts = (dot.end() for dot in re.finditer(r"\.", name))
+    return next((name[:cut] for cut in cuts if name[cut:] in known), None)
 
 
 def _is_optimizers(name: str) -> bool:

@@ -4,6 +4,7 @@ from fnmatch import fnmatch
 
 from jaxmind.checkpoint.siblings import is_weights, refuse_lone_adapter
 from jaxmind.checkpoint.source import INDEX, Source
+from jaxmind.models.multimodal import is_in_tower, towers
 from jaxmind.validation import brief, some
 
 SINGLE = "model.safetensors"
@@ -25,6 +26,15 @@ class WeightFiles:
             self.shards = sorted(set(self.weight_map.values()))
         else:
             self.shards = [entry]
+        self.towers = towers(source.read_json("config.json", optional=True))
+
+    @property
+    def needed_shards(self) -> list[str]:
+        """Without those that hold only towers."""
+        if not self.weight_map:
+            return self.shards
+        places = self.weight_map.items()
+        return sorted({file for name, file in places if not is_in_tower(name, self.towers)})
 
     @property
     def names(self) -> list[str]:

@@ -12,6 +12,7 @@ from jaxmind.layers.formats import read_format
 from jaxmind.layers.mlp import GatedMLPSpec
 from jaxmind.layers.norm import NormSpec
 from jaxmind.models.hf_config import HFConfig
+from jaxmind.models.multimodal import TEXT_TYPES, text_config, towers
 from jaxmind.models.rope_config import NO_SCALING, read_gemma3_ropes, read_phi3_rope, read_rope
 from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import check_choice, check_ids, check_int
@@ -69,16 +70,18 @@ _NO_LAYER_TYPES = {"layer_types": None}
 
 
 def read_spec(config: Mapping[str, Any]) -> ModelSpec:
+    config = text_config(config)
     family = config.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         why = " (it is multimodal)" if "text_config" in config else ""
         raise ValueError(
-            f"model_type {family!r} is not supported{why}; jaxmind has {', '.join(FAMILIES)}"
+            f"model_type {family!r} is not supported{why}; jaxmind has {', '.join(FAMILIES)}, "
+            f"and the text models of {', '.join(TEXT_TYPES)}"
         )
     _refuse_other_networks(HFConfig(config))
     weight_format = read_format(config.get("quantization_config"))
     spec = FAMILIES[family](HFConfig(config))
-    return replace(spec, weight_format=weight_format)
+    return replace(spec, weight_format=weight_format, towers=towers(config))
 
 
 def overflows_float16(config: Mapping[str, Any]) -> bool:

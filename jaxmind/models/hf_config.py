@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from jaxmind.models.multimodal import text_config
 from jaxmind.validation import brief, check_flag, check_float, check_int
 
 logger = logging.getLogger(__name__)
@@ -44,18 +45,23 @@ class HFConfig(dict[str, Any]):
 
 
 def as_dict(hf_config: object) -> dict[str, Any]:
-    """What config.json would hold, from a mapping or from one of transformers' configs."""
+    """The text model's config.json, from a mapping or from one of transformers' configs."""
     if isinstance(hf_config, Mapping):
-        return dict(hf_config)
+        return text_config(hf_config)
     if not callable(to_dict := getattr(hf_config, "to_dict", None)):
         raise ValueError(
             f"hf_config={brief(hf_config)} is invalid: use a dict, or a transformers config"
         )
-    return to_dict()
+    return text_config(to_dict())
 
 
 def overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested dicts are merged. RoPE settings are merged even if the two sides use other keys."""
+    """Nested dicts are merged. RoPE settings are merged even if the two sides use other keys.
+    Changes to a text model may stand under `text_config`, or at the top level."""
+    if "text_config" in changes:
+        config = overridden(config, HFConfig(changes).table("text_config"))
+        changes = {key: value for key, value in changes.items() if key != "text_config"}
+    config = text_config(config)
     for key in changes.keys() - config.keys() - {*_ROPE_KEYS, "quantization_config"}:
         logger.warning("hf_overrides sets %r, which config.json does not have", key)
     if changes.keys() & _ROPE_KEYS:

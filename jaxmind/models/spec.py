@@ -31,6 +31,8 @@ class ModelSpec:
     # Rules use Llama's tensor names. Each pair is a part of such a name, and this model's for it.
     renames: tuple[tuple[str, str], ...] = ()
     native_tokenizer: bool = False  # Whether we read tokenizer.model ourselves.
+    # Modules that a multimodal checkpoint has beside this model, and that are never loaded.
+    towers: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         # The scheduler knows one window size, and a sequence has one `rope_scale`.

@@ -159,7 +159,7 @@ def test_windows():
         ({"rope_scaling": {"type": "mrope"}}, "'mrope' is not supported"),
         ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "must list 8 numbers"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "from 1 to 8"),
-        ({"model_type": "gemma3"}, "'gemma3' is not supported; .* gemma3_text, phi3"),
+        ({"model_type": "gemma3"}, "text_config=None .* set model_type to 'gemma3_text'"),
         ({"model_type": "gemma3_text", "attn_logit_softcapping": 50}, "attn_logit_softcapping"),
         ({"model_type": "gemma3_text", "hidden_activation": "relu"}, "hidden_activation='relu'"),
         ({"model_type": "phi3", "partial_rotary_factor": 0.2}, "turns no whole pairs"),
