@@ -128,7 +128,10 @@ class HuggingFaceCheckpoint:
             self.reader.check_kind(name, kinds[name])
 
     def _explain(self, surplus: set[str]) -> None:
-        heads = {name for name in surplus if name.startswith(_AUXILIARY_HEADS)}
+        layers = len(self.spec.layers)
+        drafts = (f"model.layers.{layers + i}." for i in range(self.spec.draft_layers))
+        prefixes = (*_AUXILIARY_HEADS, *drafts)
+        heads = {name for name in surplus if name.startswith(prefixes)}
         unlisted = surplus & self.reader.unlisted
         if unexplained := surplus - heads - unlisted:
             has_adapter = any("lora_" in name for name in unexplained)

@@ -16,12 +16,12 @@ from jaxmind.layers.cache_spec import POOL_AXES, KVShape, PagedCacheSpec
 from jaxmind.layers.causal import causal_attention
 from jaxmind.layers.head_layout import HeadLayout, rotary_order
 from jaxmind.layers.linear import Linear
-from jaxmind.layers.norm import Normed, RMSNorm
-from jaxmind.layers.rope import Rope
+from jaxmind.layers.norm import RMSNorm
+from jaxmind.layers.rope import QueryScaling, Rope
 from jaxmind.layers.rules import Rule, Rules, Shape, interleave, linear_rules, stack_rows
-from jaxmind.layers.shard_layout import ShardLayout, pad_indexes
+from jaxmind.layers.shard_layout import PADDING, ShardLayout, pad_indexes
 from jaxmind.layers.sharding import Placement, partition
-from jaxmind.layers.sublayer import BuildContext, Mixer, MixerSpec
+from jaxmind.layers.sublayer import BuildContext, Input, Mixer, MixerSpec
 from pallas_kernels.paged_attention import Cache, Tiles, paged_attention, tile_size, tokens_per_tile
 from pallas_kernels.prepare_qkv import HeadNorm, Rotation, norm_and_rotate, prepare_qkv
 
@@ -38,7 +38,9 @@ class AttentionSpec(MixerSpec):
     window: int | None = None  # None attends to every earlier token.
     qkv_bias: bool = False
     out_bias: bool = False
-    qk_norm: bool = False
+    qk_norm: bool = False  # Whether each query head and key head is normalised.
+    joint_qk_norm: bool = False  # In its place, one norm over all queries, and one over all keys.
+    query_scaling: QueryScaling | None = None
     # Whether a sigmoid gates each head's output. In a checkpoint, its gate follows each query head.
     output_gate: bool = False
     scale: float | None = None  # Multiplies the scores, in place of head_dim ** -0.5.
@@ -85,6 +87,9 @@ class AttentionSpec(MixerSpec):
             norms: dict[str, Shape] = {f"{x}_norm.weight": (self.head_dim,) for x in "qk"}
             group = self.heads // self.kv_heads
             yield "qk_norm.scale", Rule(norms, lambda q, k: stack_rows(*[q[None]] * group, k[None]))
+        if self.joint_qk_norm:
+            norms = {"q_norm.weight": (self.heads * self.head_dim,), "k_norm.weight": (kv_width,)}
+            yield "joint_qk_norm.scale", Rule(norms, by_kv_head)
 
     def weights_read(self, hidden: int, tokens: int) -> float:
         return float((self.q_proj_heads + 2 * self.kv_heads + self.heads) * self.head_dim * hidden)
@@ -124,6 +129,11 @@ class Attention(Mixer):
             if spec.qk_norm
             else None
         )
+        self.joint_qk_norm = (
+            RMSNorm(context.norm, placement, kv_heads=kv_width * qkv_heads)
+            if spec.joint_qk_norm
+            else None
+        )
 
     @property
     def tile_tokens(self) -> int:
@@ -131,6 +141,8 @@ class Attention(Mixer):
 
     def plan(self, planner: BatchPlanner, cache_group: int) -> AttentionMetadata:
         rotation, gain = planner.rotation(self.spec.rope, self.spec.padded_dim), planner.query_gain
+        if scaling := self.spec.query_scaling:
+            gain = scaling.gain(planner.batch.position) * (1 if gain is None else gain)
         if isinstance(batch := planner.batch, DenseBatch):
             return AttentionMetadata(rotation, gain, dense=batch)
         shape = len(batch.position), self.heads.group, self.spec.padded_dim
@@ -140,14 +152,19 @@ class Attention(Mixer):
         return AttentionMetadata(rotation, gain, planner.cells(cache_group), tiles)
 
     def __call__(
-        self, x: Normed, cache: Cache | None, metadata: AttentionMetadata, residual: Array | None
+        self, x: Input, cache: Cache | None, metadata: AttentionMetadata, residual: Array | None
     ) -> tuple[Float[Array, "tokens hidden"], Cache | None]:
-        qkv = self.qkv(x).reshape(len(x.x), self.heads.kv_heads, -1, self.spec.padded_dim)
+        qkv = self.qkv(x)
+        qkv = qkv.reshape(len(qkv), self.heads.kv_heads, -1, self.spec.padded_dim)
         if self.spec.output_gate:
             qkv, gates = jnp.split(qkv, [self.heads.group + 2], axis=2)
+        if self.joint_qk_norm is not None:
+            qkv = self._normalise_jointly(qkv, self.joint_qk_norm)
         norm = None if self.qk_norm is None else HeadNorm(self.qk_norm.factors, self.qk_norm.eps)
         if metadata.dense is not None:
             qkv = norm_and_rotate(qkv, norm, metadata.rotation)
+            if metadata.query_gain is not None:
+                qkv = qkv.at[:, :, :-2].set(_scale_queries(qkv[:, :, :-2], metadata.query_gain))
             attended = causal_attention(qkv, metadata.dense, self.spec.window, self.scale)
         else:
             heads, pool = partition("tokens", "kv_heads"), partition(*POOL_AXES)
@@ -173,6 +190,11 @@ class Attention(Mixer):
         kv = heads.repeat_kv(np.hstack([rotary(k), pad_indexes(v, padded_dim)]))
         qkv = ShardLayout(rows=np.hstack([heads.deal_queries(rotary(q)), kv, *gates]).ravel())
 
+        scales = np.arange(spec.kv_heads * (group + 1) * dim).reshape(spec.kv_heads, -1, dim)
+        q, k = np.split(rotary(scales), [group], axis=1)
+        kv = heads.repeat_kv(np.hstack([k, np.full_like(k, PADDING)]))
+        joint_scales = ShardLayout(rows=np.hstack([heads.deal_queries(q), kv]).ravel())
+
         columns = np.arange(spec.heads * dim).reshape(spec.kv_heads, group, dim)
         attended = heads.deal_queries(pad_indexes(columns, padded_dim))
         return {
@@ -182,10 +204,25 @@ class Attention(Mixer):
             "qk_norm.scale": ShardLayout(
                 rows=np.array([0] * heads.group + [group]), columns=rotary(np.arange(dim))
             ),
+            "joint_qk_norm.scale": joint_scales,
             "out.weight": ShardLayout(
                 columns=attended.ravel(), column_run=math.gcd(dim, padded_dim)
             ),
         }
+
+    def _normalise_jointly(
+        self, qkv: Float[Array, "tokens kv_heads qkv_heads head_dim"], norm: RMSNorm
+    ) -> Float[Array, "tokens kv_heads qkv_heads head_dim"]:
+        """The sums span the devices. Padding adds nothing to them, but K's repeats all count."""
+        spec, wide = self.spec, qkv.astype(jnp.float32)
+        member = np.arange(qkv.shape[2])
+        is_query, is_value = member < self.heads.group, member == member[-1]
+        squares = (wide * wide).sum(axis=(1, 3))
+        q_mean = squares[:, :-2].sum(axis=1, keepdims=True) / (spec.heads * spec.head_dim)
+        k_mean = squares[:, -2:-1] / (spec.kv_heads * self.heads.repeats * spec.head_dim)
+        wide *= jax.lax.rsqrt(jnp.where(is_query, q_mean, k_mean) + norm.eps)[:, None, :, None]
+        wide *= norm.factors.reshape(qkv.shape[1:])
+        return jnp.where(is_value[:, None], qkv, wide.astype(qkv.dtype))
 
     def _attend_locally(
         self, qkv: Array, norm: HeadNorm | None, cache: Cache, metadata: AttentionMetadata
@@ -194,8 +231,14 @@ class Attention(Mixer):
         assert cells is not None and tiles is not None
         q, cache = prepare_qkv(qkv, norm, metadata.rotation, cache, cells, backend=backend)
         if metadata.query_gain is not None:
-            q = (q * metadata.query_gain[:, None, None]).astype(q.dtype)
+            q = _scale_queries(q, metadata.query_gain)
         out = paged_attention(
             q, cache, tiles, window=self.spec.window, scale=self.scale, backend=backend
         )
         return out.reshape(len(q), -1), cache
+
+
+def _scale_queries(
+    q: Float[Array, "tokens ... head_dim"], gain: Float[Array, " tokens"]
+) -> Float[Array, "tokens ... head_dim"]:
+    return (q * jnp.expand_dims(gain, range(1, q.ndim))).astype(q.dtype)

@@ -20,6 +20,7 @@ class LayerSpec:
     mixer: MixerSpec
     mlp: MLPSpec
     post_norms: bool = False  # Whether the mixer's and the MLP's outputs are normalised too.
+    pre_norms: bool = True  # Whether their inputs are. A layer without these has `post_norms`.
 
     @property
     def rope(self) -> Rope | None:
@@ -45,6 +46,8 @@ class LayerSpec:
                 "mlp_norm": "pre_feedforward",
                 "mlp_post_norm": "post_feedforward",
             }
+        if not self.pre_norms:
+            del norms["attention_norm"], norms["mlp_norm"]
         for path, name in norms.items():
             yield f"{path}.scale", Rule({f"{name}_layernorm.weight": (hidden,)})
 
@@ -57,7 +60,8 @@ class DecoderLayer(nnx.Module):
         for part in (spec.mixer, spec.mlp):
             setattr(self, part.path, part.build(context))
         norm = partial(RMSNorm, context.norm, context.placement, hidden=context.hidden)
-        self.attention_norm, self.mlp_norm = norm(), norm()
+        if spec.pre_norms:
+            self.attention_norm, self.mlp_norm = norm(), norm()
         if spec.post_norms:
             self.attention_post_norm, self.mlp_post_norm = norm(), norm()
 
@@ -80,9 +84,10 @@ class DecoderLayer(nnx.Module):
         if not self.spec.post_norms:  # A sublayer's last matmul can then add the residual.
             x, cache = mixer(self.attention_norm(x), cache, metadata, residual=x)
             return mlp(self.mlp_norm(x), residual=x, live=live), cache
-        y, cache = mixer(self.attention_norm(x), cache, metadata, residual=None)
+        pre_norms = self.spec.pre_norms
+        y, cache = mixer(self.attention_norm(x) if pre_norms else x, cache, metadata, residual=None)
         x += self.attention_post_norm(y).value()
-        y = mlp(self.mlp_norm(x), residual=None, live=live)
+        y = mlp(self.mlp_norm(x) if pre_norms else x, residual=None, live=live)
         return x + self.mlp_post_norm(y).value(), cache
 
     def shard_layouts(self) -> dict[str, ShardLayout]:

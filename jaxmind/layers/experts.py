@@ -16,7 +16,8 @@ from jaxmind.layers.norm import Normed
 from jaxmind.layers.rules import Rule, Rules, Shape, linear_rules, nested, stack_rows
 from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.layers.sharding import partition
-from jaxmind.layers.sublayer import MLP, BuildContext, MLPSpec
+from jaxmind.layers.sigmoid_routing import SigmoidRouting
+from jaxmind.layers.sublayer import MLP, BuildContext, Input, MLPSpec
 from pallas_kernels import routing
 
 
@@ -29,17 +30,24 @@ class ExpertsSpec(MLPSpec):
     top_k: int  # How many experts each token uses.
     width: int
     normalised: bool  # Whether the routing weights of a token's experts add up to one.
-    shared: GatedMLPSpec | None = None  # An expert that every token uses, behind its own gate.
+    shared: GatedMLPSpec | None = None  # An expert that every token uses.
+    shared_gate: bool = True  # Whether a sigmoid of the token weighs the shared expert.
+    shared_source: str = "shared_expert"  # Its name in a checkpoint.
+    sigmoid: SigmoidRouting | None = None  # None weighs the experts by a softmax.
 
     def build(self, context: BuildContext) -> "Experts":
         return Experts(self, context)
 
     def rules(self, hidden: int, *, stacked: bool) -> Rules:
         yield from linear_rules("router", {"gate": self.count}, hidden)
+        if self.sigmoid:
+            yield "router_bias", Rule({"gate.e_score_correction_bias": (self.count,)})
         yield "gate_up", self._rule(("gate", "up"), self.width, hidden, stacked)
         yield "down", self._rule(("down",), hidden, self.width, stacked)
         if self.shared:
-            yield from nested(self.shared.rules(hidden, stacked=stacked), "shared", "shared_expert")
+            shared = self.shared.rules(hidden, stacked=stacked)
+            yield from nested(shared, "shared", self.shared_source)
+        if self.shared and self.shared_gate:
             yield from linear_rules("shared_gate", {"shared_expert_gate": 1}, hidden)
 
     def weights_read(self, hidden: int, tokens: int) -> float:
@@ -67,17 +75,24 @@ class Experts(MLP):
         multiple = context.weight_format.input_multiple(spec.width, for_experts=True)
         self.width = width = padded_expert_width(placement, spec.width, multiple)
         self.router = Linear(placement, experts=count, hidden=hidden)
+        # Its values differ by less than 16 bits can tell apart.
+        self.router_bias = placement.param(jnp.float32, experts=count) if spec.sigmoid else None
         gate_up = MatrixSpec.of(placement, mlp=count * 2 * width, hidden=hidden)
         down = MatrixSpec.of(placement, hidden=count * hidden, mlp=width)
         self.gate_up: DeviceWeight = DenseWeight(replace(gate_up, experts=count, parts=2))
         self.down: DeviceWeight = DenseWeight(replace(down, experts=count))
         self.shared = spec.shared.build(context) if spec.shared else None
-        self.shared_gate = Linear(placement, experts=1, hidden=hidden) if spec.shared else None
+        is_gated = spec.shared and spec.shared_gate
+        self.shared_gate = Linear(placement, experts=1, hidden=hidden) if is_gated else None
 
     def __call__(
-        self, x: Normed, residual: Array | None, live: Bool[Array, " tokens"] | None = None
+        self, x: Input, residual: Array | None, live: Bool[Array, " tokens"] | None = None
     ) -> Float[Array, "tokens hidden"]:
-        rows, logits = x.value(), self.router(x, jnp.float32)
+        rows = x.value() if isinstance(x, Normed) else x
+        logits, scores = self.router(x, jnp.float32), None
+        if self.spec.sigmoid and self.router_bias is not None:
+            scores = jax.nn.sigmoid(logits)
+            logits = self.spec.sigmoid.priorities(scores, self.router_bias[...])
         gate_up, gate_up_partitions = self.gate_up.operands()
         down, down_partitions = self.down.operands()
         whole, live = partition(), jnp.ones(len(rows), bool) if live is None else live
@@ -85,12 +100,14 @@ class Experts(MLP):
         early, late = (residual, None) if self.placement.tp == 1 else (None, residual)
         by_device = self.placement.on_each_device(
             self._mix_locally,
-            (whole, whole, whole, whole, gate_up_partitions, down_partitions),
+            (whole, whole, whole, whole, whole, gate_up_partitions, down_partitions),
             partition("mlp"),
-        )(rows, logits, live, early, gate_up, down)
+        )(rows, logits, scores, live, early, gate_up, down)
         y = by_device.sum(axis=0)  # The all-reduce.
         if self.shared is not None and self.shared_gate is not None:
             y += jax.nn.sigmoid(self.shared_gate(rows)) * self.shared(x, None)
+        elif self.shared is not None:
+            y += self.shared(x, None)
         return y if late is None else late + y
 
     def shard_layouts(self) -> dict[str, ShardLayout]:
@@ -102,6 +119,7 @@ class Experts(MLP):
         self,
         x: Float[Array, "tokens hidden"],
         logits: Float[Array, "tokens experts"],
+        scores: Float[Array, "tokens experts"] | None,
         live: Bool[Array, " tokens"],
         residual: Float[Array, "tokens hidden"] | None,
         gate_up: Any,
@@ -109,8 +127,16 @@ class Experts(MLP):
     ) -> Float[Array, "1 tokens hidden"]:
         spec, backend = self.spec, self.placement.backend
         y, routes = routing.dispatch(
-            x, logits, live, top_k=spec.top_k, normalised=spec.normalised, backend=backend
+            x,
+            logits,
+            live,
+            top_k=spec.top_k,
+            normalised=spec.normalised,
+            scores=scores,
+            backend=backend,
         )
+        if spec.sigmoid and spec.sigmoid.scale != 1:
+            routes = routes._replace(weight=routes.weight * spec.sigmoid.scale)
         y = self.gate_up.grouped_matmul(y, gate_up, routes.expert)
         y = self.down.grouped_matmul(y, down, routes.expert)
         return routing.combine(y, routes, residual, backend=backend)[None]

@@ -6,11 +6,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxmind.layers.linear import Linear
-from jaxmind.layers.norm import Normed
 from jaxmind.layers.rules import Rules, linear_rules
 from jaxmind.layers.shard_layout import ShardLayout, pad_indexes
 from jaxmind.layers.sharding import round_up
-from jaxmind.layers.sublayer import MLP, BuildContext, MLPSpec
+from jaxmind.layers.sublayer import MLP, BuildContext, Input, MLPSpec
 from pallas_kernels.gates import Gate
 
 
@@ -48,7 +47,7 @@ class GatedMLP(MLP):
         self.down = Linear(placement, hidden=hidden, mlp=self.width, bias=spec.bias)
 
     def __call__(
-        self, x: Normed, residual: Array | None, live: Array | None = None
+        self, x: Input, residual: Array | None, live: Array | None = None
     ) -> Float[Array, "tokens hidden"]:
         return self.down(self.gate_up(x, gate=self.spec.gate), residual=residual)
 

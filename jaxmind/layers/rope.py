@@ -52,6 +52,9 @@ class Rope:
         return 1.0
 
 
+NO_ROPE = Rope(dim=0, theta=1.0)
+
+
 @dataclass(frozen=True)
 class LinearRope(Rope):
     factor: float
@@ -161,3 +164,14 @@ class LongRope(Rope):
 def logn_gain(positions: Int32[Array, " tokens"], trained_len: int) -> Float[Array, " tokens"]:
     """LogN: a factor on each query that keeps attention as sharp as at the trained length."""
     return jnp.where(positions > trained_len, jnp.log(positions) / math.log(trained_len), 1.0)
+
+
+@dataclass(frozen=True)
+class QueryScaling:
+    """Llama 4's factor on each query, which rises by a step at every multiple of `period`."""
+
+    beta: float
+    period: int
+
+    def gain(self, positions: Int32[Array, " tokens"]) -> Float[Array, " tokens"]:
+        return 1 + self.beta * jnp.log1p(positions // self.period)

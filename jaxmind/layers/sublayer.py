@@ -22,6 +22,8 @@ from jaxmind.layers.rules import Rules
 from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.layers.sharding import Placement
 
+Input = Normed | Float[Array, "tokens hidden"]  # A plain array, if no norm precedes the sublayer.
+
 
 @dataclass(frozen=True)
 class BuildContext:
@@ -53,7 +55,7 @@ class Mixer(Sublayer):
 
     @abstractmethod
     def __call__(
-        self, x: Normed, cache: Any, metadata: Any, residual: Array | None
+        self, x: Input, cache: Any, metadata: Any, residual: Array | None
     ) -> tuple[Float[Array, "tokens hidden"], Any]:
         """Returns the output, with any `residual` added, and the updated cache."""
 
@@ -61,7 +63,7 @@ class Mixer(Sublayer):
 class MLP(Sublayer):
     @abstractmethod
     def __call__(
-        self, x: Normed, residual: Array | None, live: Bool[Array, " tokens"] | None = None
+        self, x: Input, residual: Array | None, live: Bool[Array, " tokens"] | None = None
     ) -> Float[Array, "tokens hidden"]:
         """Returns the output, with any `residual` added. Tokens that are not `live` are padding,
         which a layer may skip if it leaves their outputs finite."""

@@ -11,9 +11,19 @@ from jaxmind.layers.experts import ExpertsSpec
 from jaxmind.layers.formats import read_format
 from jaxmind.layers.mlp import GatedMLPSpec
 from jaxmind.layers.norm import NormSpec
+from jaxmind.layers.rope import NO_ROPE
+from jaxmind.layers.sigmoid_routing import SigmoidRouting
 from jaxmind.models.hf_config import HFConfig
 from jaxmind.models.multimodal import TEXT_TYPES, text_config, towers
-from jaxmind.models.rope_config import NO_SCALING, read_gemma3_ropes, read_phi3_rope, read_rope
+from jaxmind.models.rope_config import (
+    NO_SCALING,
+    read_gemma3_ropes,
+    read_olmo3_ropes,
+    read_partial_rope,
+    read_phi3_rope,
+    read_query_scaling,
+    read_rope,
+)
 from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import check_choice, check_ids, check_int
 
@@ -51,6 +61,36 @@ _QWEN3_MOE_DEFAULTS = {
     "moe_intermediate_size": 768,
 }
 _PHI3_DEFAULTS = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "sliding_window": None}
+_SMOLLM3_DEFAULTS = {
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 32768,
+    "rope_theta": 2e6,
+    "sliding_window": None,
+    "tie_word_embeddings": True,
+}
+_MINISTRAL3_DEFAULTS = {
+    "head_dim": 128,
+    "max_position_embeddings": 262144,
+    "rms_norm_eps": 1e-5,
+    "sliding_window": None,
+}
+_MINISTRAL3_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16384,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
+_GLM4_MOE_DEFAULTS = {
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 1408,
+}
 _INTERNLM2_NAMES = {
     "embed_tokens": "tok_embeddings",
     "lm_head": "output",
@@ -210,6 +250,65 @@ def phi3(hf: HFConfig) -> ModelSpec:
     return replace(_with_windows(spec, hf), max_len=max_len)
 
 
+def smollm3(hf: HFConfig) -> ModelSpec:
+    """Llama with no RoPE in some layers, which may slide."""
+    hf = HFConfig(_SMOLLM3_DEFAULTS | hf)
+    spec, period = llama(hf), hf.size("no_rope_layer_interval", 4)
+    layers = len(spec.layers)
+    # Despite the key's name, 1 means that a layer has RoPE.
+    rotates = hf.get("no_rope_layers") or [(i + 1) % period > 0 for i in range(layers)]
+    if (
+        not isinstance(rotates, list)
+        or len(rotates) < layers
+        or any(x not in (0, 1) for x in rotates)
+    ):
+        raise ValueError(f"config.json's no_rope_layers must list 0 or 1 for {layers} layers")
+    spec = _with_windows(spec, hf, lambda i: hf.flag("use_sliding_window") and not rotates[i])
+    return spec.with_layers(
+        layer if rotates[i] else layer.with_mixer(rope=NO_ROPE)
+        for i, layer in enumerate(spec.layers)
+    )
+
+
+def olmo3(hf: HFConfig) -> ModelSpec:
+    """Llama with its norms after the sublayers, a norm over all queries and one over all keys, and
+    sliding layers whose RoPE is not scaled."""
+    hf = HFConfig({"rms_norm_eps": 1e-5, "sliding_window": 4096} | hf)
+    hf.size("sliding_window")  # A layer's RoPE follows its window, so null cannot turn that off.
+    spec = llama(HFConfig(hf | NO_SCALING))
+    rope, sliding_rope, max_len = read_olmo3_ropes(hf, _head_dim(hf), spec.trained_len)
+    spec = _with_windows(spec, hf, lambda layer: (layer + 1) % 4 > 0)
+    spec = spec.with_layers(
+        replace(layer, pre_norms=False, post_norms=True).with_mixer(
+            joint_qk_norm=True, rope=sliding_rope if layer.cache.window else rope
+        )
+        for layer in spec.layers
+    )
+    return replace(spec, max_len=max_len)
+
+
+def ministral3(hf: HFConfig) -> ModelSpec:
+    """Mistral with queries that grow with their position."""
+    hf = HFConfig(_MINISTRAL3_DEFAULTS | hf | _NO_LAYER_TYPES)
+    if not (hf.get("rope_parameters") or hf.get("rope_scaling")):
+        hf["rope_parameters"] = _MINISTRAL3_ROPE
+    return mistral(hf).with_mixers(query_scaling=read_query_scaling(hf))
+
+
+def glm4_moe(hf: HFConfig) -> ModelSpec:
+    """Llama with RoPE on part of each head, and after its first layers, sigmoid-routed experts."""
+    hf = HFConfig(_GLM4_MOE_DEFAULTS | hf)
+    spec = llama(HFConfig(hf | NO_SCALING))
+    rope, max_len = read_partial_rope(hf, _head_dim(hf), spec.trained_len, default_share=0.5)
+    spec = spec.with_mixers(rope=rope, out_bias=False, qk_norm=hf.flag("use_qk_norm"))
+    experts, first = _sigmoid_experts(hf), hf.count("first_k_dense_replace", 1)
+    spec = spec.with_layers(
+        layer if i < first else replace(layer, mlp=experts) for i, layer in enumerate(spec.layers)
+    )
+    drafts = hf.count("num_nextn_predict_layers", hf.count("num_mtp_layers", 1))
+    return replace(spec, max_len=max_len, draft_layers=drafts)
+
+
 def _refuse_other_networks(hf: HFConfig) -> None:
     """transformers obeys these keys in every family."""
     if not hf.flag("is_causal", True):
@@ -232,6 +331,28 @@ def _expert_counts(hf: HFConfig) -> tuple[int, int]:
     count = hf.size("num_local_experts", hf.get("num_experts"))
     top_k = hf.size("num_experts_per_tok")
     return count, check_int("config.json's num_experts_per_tok", top_k, 1, count)
+
+
+def _sigmoid_experts(hf: HFConfig) -> ExpertsSpec:
+    count, top_k = _expert_counts(HFConfig(hf, num_experts=hf.size("n_routed_experts")))
+    groups, top_groups = hf.size("n_group", 1), hf.size("topk_group", 1)
+    group_size, rest = divmod(count, groups)
+    if rest or group_size < 2 or top_groups > groups or top_groups * group_size < top_k:
+        raise ValueError(
+            f"config.json chooses {top_k} of {count} experts from topk_group={top_groups} of "
+            f"n_group={groups}: the groups must be equal, of two or more, and hold enough experts"
+        )
+    width, shared = hf.size("moe_intermediate_size"), hf.count("n_shared_experts", 1)
+    return ExpertsSpec(
+        count,
+        top_k,
+        width,
+        normalised=hf.flag("norm_topk_prob", True),
+        shared=GatedMLPSpec(shared * width) if shared else None,
+        shared_gate=False,
+        shared_source="shared_experts",
+        sigmoid=SigmoidRouting(hf.number("routed_scaling_factor", 1), groups, top_groups),
+    )
 
 
 def _with_qwen_experts(
@@ -285,4 +406,8 @@ FAMILIES = {
     "qwen3_moe": qwen3_moe,
     "gemma3_text": gemma3_text,
     "phi3": phi3,
+    "smollm3": smollm3,
+    "olmo3": olmo3,
+    "ministral3": ministral3,
+    "glm4_moe": glm4_moe,
 }

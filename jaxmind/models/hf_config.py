@@ -18,6 +18,10 @@ class HFConfig(dict[str, Any]):
     def size(self, key: str, default: int | None = None) -> int:
         return check_int(f"config.json's {key}", self._value(key, default), 1)
 
+    def count(self, key: str, default: int) -> int:
+        """Unlike a size, it may be 0."""
+        return check_int(f"config.json's {key}", self._value(key, default), 0, 2**16)
+
     def number(self, key: str, default: float | None = None) -> float:
         return check_float(
             f"config.json's {key}", self._value(key, default), 0, 1e30, open_low=True
@@ -65,7 +69,8 @@ def overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[st
     for key in changes.keys() - config.keys() - {*_ROPE_KEYS, "quantization_config"}:
         logger.warning("hf_overrides sets %r, which config.json does not have", key)
     if changes.keys() & _ROPE_KEYS:
-        read = ropes_by_layer_type if config.get("model_type") == "gemma3_text" else _rope_keys
+        by_layer_type = {"gemma3_text": ropes_by_layer_type, "olmo3": ropes_with_one_theta}
+        read = by_layer_type.get(str(config.get("model_type")), _rope_keys)
         config, changes = (
             {key: x[key] for key in x if key not in _ROPE_KEYS} | {"rope_parameters": read(x)}
             for x in (config, changes)
@@ -83,6 +88,14 @@ def ropes_by_layer_type(config: Mapping[str, Any]) -> dict[str, Any]:
         sliding.setdefault("rope_theta", theta)
     full = _rope_keys({"rope_parameters": full})
     return {"full_attention": untyped | full | scaling, "sliding_attention": sliding}
+
+
+def ropes_with_one_theta(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The same, but a rope_theta without a layer type is for both."""
+    ropes = ropes_by_layer_type(config)
+    if theta := _rope_keys(config).get("rope_theta"):
+        ropes["sliding_attention"].setdefault("rope_theta", theta)
+    return ropes
 
 
 def _rope_keys(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,9 +2,18 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
-from jaxmind.layers.rope import DynamicRope, LinearRope, Llama3Rope, LongRope, Rope, YarnRope
-from jaxmind.models.hf_config import HFConfig, ropes_by_layer_type
+from jaxmind.layers.rope import (
+    DynamicRope,
+    LinearRope,
+    Llama3Rope,
+    LongRope,
+    QueryScaling,
+    Rope,
+    YarnRope,
+)
+from jaxmind.models.hf_config import HFConfig, ropes_by_layer_type, ropes_with_one_theta
 from jaxmind.validation import brief
 
 # Merged into a config, this hides its RoPE settings, for a family that reads them itself.
@@ -60,15 +69,22 @@ def read_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int]:
 
 def read_gemma3_ropes(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, Rope, int]:
     """The RoPE of the full layers, that of the sliding layers, and the context length."""
-    keys = ropes_by_layer_type(hf)
-    (full, scaled_len), (sliding, _) = (
-        read_rope(HFConfig(rope_theta=theta, rope_parameters=keys[kind]), head_dim, max_len)
-        for kind, theta in (("full_attention", 1e6), ("sliding_attention", 1e4))
-    )
-    if isinstance(sliding, DynamicRope | LongRope):
-        raise ValueError("a RoPE that depends on the length is not supported in sliding layers")
+    full, sliding, scaled_len = _two_ropes(ropes_by_layer_type(hf), (1e6, 1e4), head_dim, max_len)
     # Gemma's own length already counts its linear scaling.
     return full, sliding, max_len if isinstance(full, LinearRope) else scaled_len
+
+
+def read_olmo3_ropes(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, Rope, int]:
+    """The RoPE of the full layers, that of the sliding layers, and the context length."""
+    return _two_ropes(ropes_with_one_theta(hf), (5e5, 5e5), head_dim, max_len)
+
+
+def read_query_scaling(hf: HFConfig) -> QueryScaling | None:
+    keys = HFConfig(hf.table("rope_parameters") | hf.table("rope_scaling"))
+    if not keys.get("llama_4_scaling_beta"):
+        return None
+    period = (hf if hf.get(_TRAINED_LEN) else keys).size(_TRAINED_LEN)
+    return QueryScaling(keys.number("llama_4_scaling_beta"), period)
 
 
 def read_phi3_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int]:
@@ -92,6 +108,18 @@ def read_partial_rope(
         raise ValueError(f"config.json's partial_rotary_factor={share} turns no whole pairs")
     keys["partial_rotary_factor"] = 1
     return read_rope(HFConfig(hf, rope_scaling=keys), turning, max_len)
+
+
+def _two_ropes(
+    keys: Mapping[str, Any], default_thetas: tuple[float, float], head_dim: int, max_len: int
+) -> tuple[Rope, Rope, int]:
+    (full, scaled_len), (sliding, _) = (
+        read_rope(HFConfig(rope_theta=theta, rope_parameters=keys[kind]), head_dim, max_len)
+        for kind, theta in zip(("full_attention", "sliding_attention"), default_thetas, strict=True)
+    )
+    if isinstance(sliding, DynamicRope | LongRope):
+        raise ValueError("a RoPE that depends on the length is not supported in sliding layers")
+    return full, sliding, scaled_len
 
 
 def _yarn_gain(rope: HFConfig, factor: float) -> float:

@@ -30,6 +30,7 @@ class ModelSpec:
     weight_format: WeightFormat = DENSE
     # Rules use Llama's tensor names. Each pair is a part of such a name, and this model's for it.
     renames: tuple[tuple[str, str], ...] = ()
+    draft_layers: int = 0  # Layers for multi-token prediction, which a checkpoint has past ours.
     native_tokenizer: bool = False  # Whether we read tokenizer.model ourselves.
     # Modules that a multimodal checkpoint has beside this model, and that are never loaded.
     towers: tuple[str, ...] = ()

@@ -89,7 +89,11 @@ class WeightWriter:
 
     def _write_one(self, target: TensorTarget, tensor: Any) -> None:
         columns = self._layouts[target.path].columns if tensor.ndim > 1 else None
-        for targets, piece in self._pieces(self._route(target), tensor):
+        first = self._models[0]
+        is_matrix = isinstance(node := first.module(target.path), DeviceWeight)
+        # A few vectors stay in float32, whatever the model's dtype.
+        placement = first.placement if is_matrix else replace(first.placement, dtype=node.dtype)
+        for targets, piece in self._pieces(self._route(target), tensor, placement):
             for model in self._models:
                 # The old arrays are donated, so no interrupt may come before they are replaced.
                 with own_jax_settings(model.placement), uninterrupted():
@@ -101,9 +105,10 @@ class WeightWriter:
                 jax.block_until_ready([model.module(target.path) for model in self._models])
                 self._unawaited = 0
 
-    def _pieces(self, route: _Route, tensor: Any) -> Iterator[tuple[np.ndarray, Any]]:
-        placement, rows = self._models[0].placement, len(route.sources)
-        width = tensor.shape[len(rows_of(tensor.shape)) :]
+    def _pieces(
+        self, route: _Route, tensor: Any, placement: Placement
+    ) -> Iterator[tuple[np.ndarray, Any]]:
+        rows, width = len(route.sources), tensor.shape[len(rows_of(tensor.shape)) :]
         # Pieces are of one size, so that they share compiled programs. The last may overlap.
         count = math.ceil(rows * math.prod(width) / self._piece_size)
         size = math.ceil(rows / count)
@@ -120,8 +125,9 @@ class WeightWriter:
 
     def _is_the_embedding(self, tensor: Any) -> bool:
         model, route = self._models[0], self._route(self.index.targets[self.index.embedding])
-        ours = self._pieces(route, model.dense_param(EMBEDDING).get_value())
-        for (_, own), (_, piece) in zip(ours, self._pieces(route, tensor), strict=True):
+        ours = self._pieces(route, model.dense_param(EMBEDDING).get_value(), model.placement)
+        theirs = self._pieces(route, tensor, model.placement)
+        for (_, own), (_, piece) in zip(ours, theirs, strict=True):
             with own_jax_settings(model.placement):
                 if not jnp.array_equal(*jax.device_put((own, piece), model.placement.sharding())):
                     return False

@@ -19,16 +19,20 @@ def dispatch(
     *,
     top_k: int,
     normalised: bool,
+    scores: Float[Array, "tokens experts"] | None = None,
     backend: Backend = "xla",
 ) -> tuple[Float[Array, "tiles size hidden"], Routes]:
     """Copy each token to a tile of each of its `top_k` best experts. Other rows are undefined.
 
     Ties go to the lower index. The weights are a softmax: over the chosen experts if `normalised`,
     and otherwise over all. A token that is not `live` chooses no expert, unless it is the only one.
+
+    With `scores`, the logits only make the choice. The weights are then the chosen experts' scores,
+    divided by their sum if `normalised`.
     """
     chex.assert_equal_shape_prefix([x, logits, live], 1)
     module = _module(backend, x.shape[1] % 128 == logits.shape[1] % 32 == 0)
-    return module.dispatch(x, logits, live, top_k, normalised, backend)
+    return module.dispatch(x, logits, live, scores, top_k, normalised, backend)
 
 
 def combine(

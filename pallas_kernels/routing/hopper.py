@@ -20,7 +20,7 @@ from pallas_kernels import mosaic
 from pallas_kernels.backends import Backend
 from pallas_kernels.grouped_matmul import plan_groups, tile_shape
 from pallas_kernels.mosaic import Ref
-from pallas_kernels.routing.routes import Routes
+from pallas_kernels.routing.routes import TINY, Routes
 
 _TAKEN = -(2**31)  # Below the key of any logit.
 _FEW_TOKENS = 512  # Up to here, each thread block can afford to count everyone's choices.
@@ -29,7 +29,13 @@ _WARPS = 4
 
 
 def dispatch(
-    x: Array, logits: Array, live: Array, top_k: int, normalised: bool, backend: Backend
+    x: Array,
+    logits: Array,
+    live: Array,
+    scores: Array | None,
+    top_k: int,
+    normalised: bool,
+    backend: Backend,
 ) -> tuple[Array, Routes]:
     (tokens, hidden), experts = x.shape, logits.shape[1]
     tiles, size = tile_shape(tokens, top_k, experts, backend)
@@ -41,7 +47,7 @@ def dispatch(
         jax.ShapeDtypeStruct((top_k, tokens), jnp.int32),
         jax.ShapeDtypeStruct((top_k, tokens), jnp.float32),
         jax.ShapeDtypeStruct((tokens, experts), jnp.int16),
-    )(logits, live.astype(jnp.int32) if tokens > 1 else None)
+    )(logits, live.astype(jnp.int32) if tokens > 1 else None, scores)
 
     copies = jax.ShapeDtypeStruct((tiles * size, hidden), x.dtype)
     if tokens == 1:  # XLA fuses this copy with the norm before it.
@@ -71,6 +77,7 @@ def _choose_experts(
     normalised: bool,
     logits_ref: Ref,
     live_ref: Ref | None,
+    scores_ref: Ref | None,
     chosen_ref: Ref,
     weight_ref: Ref,
     is_chosen_ref: Ref,
@@ -93,6 +100,7 @@ def _choose_experts(
     if live_ref is not None:
         live = plgpu.load(live_ref.at[tokens], layout=layout.reduce(1), optimized=False)
         index = lax.select(spread(live) > 0, index, lax.full_like(index, experts))
+    scores = None if scores_ref is None else mosaic.load_wide(scores_ref.at[tokens], layout)
     # Integers have a total order, so that NaN cannot make a token choose an expert twice.
     keys = lax.max(_flip_negatives(lax.bitcast_convert_type(logits, jnp.int32)), _TAKEN + 1)
     none, taken, best = lax.full_like(index, experts), lax.full_like(keys, _TAKEN), []
@@ -102,11 +110,18 @@ def _choose_experts(
         # With the constant first, Mosaic GPU would take the result for unsigned.
         keys = lax.select(index != spread(expert), keys, taken)
         store(chosen_ref, choice, expert)
-        best.append(lax.bitcast_convert_type(_flip_negatives(key), jnp.float32))
+        if scores is None:
+            best.append(lax.bitcast_convert_type(_flip_negatives(key), jnp.float32))
+        else:
+            own = lax.select(index == spread(expert), scores, lax.full_like(scores, 0))
+            best.append(own.sum(axis=1))
     mosaic.store(is_chosen_ref.at[tokens], ((keys == taken) & (index < none)).astype(jnp.int32))
 
-    shares = [lax.exp(logit - best[0]) for logit in best]
-    total = sum(shares) if normalised else lax.exp(logits - spread(best[0])).sum(axis=1)
+    if scores is None:
+        shares = [lax.exp(logit - best[0]) for logit in best]
+        total = sum(shares) if normalised else lax.exp(logits - spread(best[0])).sum(axis=1)
+    else:
+        shares, total = best, sum(best) + TINY if normalised else 1.0
     for choice, share in enumerate(shares):
         store(weight_ref, choice, share / total)
 

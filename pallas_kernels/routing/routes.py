@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Float32, Int32
 
+TINY = 1e-20  # Added to a sum of scores, which may all have underflowed.
+
 
 class Routes(NamedTuple):
     expert: Int32[Array, " tiles"]  # Spare tiles come last, with an index past the last expert.

@@ -6,20 +6,31 @@ from jaxtyping import Array
 
 from pallas_kernels.backends import Backend
 from pallas_kernels.grouped_matmul import plan_groups
-from pallas_kernels.routing.routes import Routes
+from pallas_kernels.routing.routes import TINY, Routes
 
 
 def dispatch(
-    x: Array, logits: Array, live: Array, top_k: int, normalised: bool, backend: Backend
+    x: Array,
+    logits: Array,
+    live: Array,
+    scores: Array | None,
+    top_k: int,
+    normalised: bool,
+    backend: Backend,
 ) -> tuple[Array, Routes]:
     tokens, experts = logits.shape
     best, chosen = jax.lax.top_k(logits, top_k)
-    total = jax.nn.logsumexp(best if normalised else logits, axis=1, keepdims=True)
+    if scores is None:
+        total = jax.nn.logsumexp(best if normalised else logits, axis=1, keepdims=True)
+    else:
+        best = jnp.take_along_axis(scores, chosen, axis=1)
+        total = best.sum(axis=1, keepdims=True) + TINY if normalised else jnp.float32(1)
     if tokens > 1:
         chosen = jnp.where(live[:, None], chosen, experts)
     groups = plan_groups(chosen, experts, backend)
     tiles = x.at[groups.token].get(mode="promise_in_bounds")
-    return tiles, Routes(groups.expert, groups.row, jnp.exp(best - total))
+    weight = jnp.exp(best - total) if scores is None else best / total
+    return tiles, Routes(groups.expert, groups.row, weight)
 
 
 def combine(y: Array, routes: Routes, residual: Array | None) -> Array:

@@ -6,11 +6,15 @@ import pytest
 from jaxmind import LLM, SamplingParams
 from tests.support.checkpoints import (
     GEMMA3,
+    GLM4_MOE,
+    MINISTRAL3,
     MIXTRAL,
+    OLMO3,
     PHI3,
     QWEN2_MOE,
     QWEN3_MOE,
     SMALL,
+    SMOLLM3,
     random_prompts,
 )
 
@@ -148,6 +152,38 @@ def test_pages_that_leave_the_window_make_room(tiny):
     hits = metrics.prefix_hit_tokens
     assert_matches(llm, checkpoint, [long[:50]] * 2, count=3)
     assert llm.metrics().prefix_hit_tokens >= hits + 49
+
+
+@pytest.mark.parametrize(
+    ("tp", "family", "config"),
+    [
+        *(without_bursts(1, *model) for model in (SMOLLM3, MINISTRAL3, GLM4_MOE)),
+        without_bursts(2, *OLMO3),
+        *(
+            pytest.param(tp, *model, marks=pytest.mark.integration)
+            for tp, model in [(2, SMOLLM3), (2, MINISTRAL3), (2, GLM4_MOE), (1, OLMO3)]
+        ),
+        # Olmo's norms must count neither the repeats of a KV head, nor heads and elements of zeros.
+        pytest.param(
+            5,
+            "olmo3",
+            OLMO3[1] | {"head_dim": 72},
+            marks=[pytest.mark.cpu_defaults, pytest.mark.integration],
+        ),
+    ],
+)
+def test_families_under_every_schedule(tiny, tp, family, config):
+    """Chunks, decoding, a fork, preemption and a prefix hit, in one small pool."""
+    checkpoint = tiny(family, **config)
+    with LLM(
+        checkpoint.folder, tensor_parallel_size=tp, **SMALL | {"num_kvcache_blocks": 6}
+    ) as llm:
+        assert_matches(llm, checkpoint, [PROMPTS[0], *PROMPTS], count=30)
+        assert llm.metrics().preemptions > 0
+        assert_matches(llm, checkpoint, PROMPTS[:1], count=3)
+        hits = llm.metrics().prefix_hit_tokens
+        assert_matches(llm, checkpoint, PROMPTS[:1], count=3)
+        assert llm.metrics().prefix_hit_tokens == hits + 32
 
 
 def test_prefix_hits_and_forks(tiny):

@@ -85,6 +85,38 @@ PHI3 = (
         "spread": 0.1,
     },
 )
+YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16}
+SMOLLM3 = "smollm3", {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 21}
+OLMO3 = (
+    "olmo3",
+    {
+        "attention_bias": True,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 11,
+        "rope_parameters": {
+            "full_attention": YARN | {"rope_theta": 500.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        },
+    },
+)
+MINISTRAL3 = (
+    "ministral3",
+    {"rope_parameters": YARN | {"rope_theta": 500.0, "llama_4_scaling_beta": 0.4}},
+)
+GLM4_MOE = (
+    "glm4_moe",
+    {
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "n_routed_experts": 9,
+        "num_experts_per_tok": 3,
+        "n_group": 3,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "moe_intermediate_size": 21,
+        "n_shared_experts": 2,
+    },
+)
 # One bucket of each kind, so that an engine compiles three small programs.
 SMALL = {
     "max_num_batched_tokens": 16,
@@ -155,7 +187,8 @@ class Checkpoint:
         """As transformers holds them in memory, with a tied head once."""
         import jax.numpy as jnp
 
-        return {name: jnp.array(x.detach().numpy()) for name, x in self.model.named_parameters()}
+        tensors = dict(self.model.named_parameters()) | router_biases(self.model)
+        return {name: jnp.array(x.detach().numpy()) for name, x in tensors.items()}
 
     def copy(self, folder, *, drop=(), **changes):
         """The same weights in another folder, under an edited config.json."""
@@ -179,8 +212,15 @@ def save_random(folder, family, spread=0.2, **changes):
     for name, weight in model.named_parameters():
         norm = "norm" in name
         weight.data.normal_(norm and family != "gemma3_text", 0.2 if norm else spread)
+    for bias in router_biases(model).values():
+        bias.normal_(3, 0.2)
     model.save_pretrained(folder)
     return Checkpoint(folder, model)
+
+
+def router_biases(model):
+    """transformers holds them as buffers, since no gradient reaches them."""
+    return {name: x for name, x in model.named_buffers() if name.endswith("correction_bias")}
 
 
 def shipped_spec(shape, **changes):
