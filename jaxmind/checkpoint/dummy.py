@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxmind.checkpoint.rules import HEAD, is_router, weight_rules
+from jaxmind.checkpoint.rules import HEAD, stays_dense, weight_rules
 from jaxmind.layers.formats.base import DeviceWeight
 from jaxmind.layers.formats.dense import DenseWeight
 from jaxmind.layers.sharding import Placement
@@ -22,7 +22,7 @@ def declared_decoder(spec: ModelSpec, placement: Placement) -> Decoder:
         # Only a quantizer's own config can ask for a quantized head.
         spared = {HEAD} if spec.weight_format.quantizes_at_load else set()
         for path, rule in weight_rules(spec).items():
-            if rule.quantizable and not is_router(path) and path not in spared:
+            if rule.quantizable and not stays_dense(path) and path not in spared:
                 model.set_weight(path, spec.weight_format.declare(model.module(path).matrix, rule))
     return model
 

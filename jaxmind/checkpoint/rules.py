@@ -35,10 +35,10 @@ def weight_rules(spec: ModelSpec, *, stacked: bool = False) -> dict[str, Rule]:
     return {path: rule.renamed(rename) for path, rule in rules.items()}
 
 
-def is_router(path: str) -> bool:
-    """Routers are small, and their rounding would change which experts run. So we never quantize
-    them ourselves."""
-    return path.endswith((".router.weight", ".shared_gate.weight"))
+def stays_dense(path: str) -> bool:
+    """Routers and DeltaNet's gates are small. Their rounding would change which experts run, or
+    compound in the state. So we never quantize them ourselves."""
+    return path.endswith((".router.weight", ".shared_gate.weight", ".delta_net.ba.weight"))
 
 
 def has_stacked_experts(names: Collection[str]) -> bool:

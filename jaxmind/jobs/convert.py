@@ -12,7 +12,7 @@ from tqdm import tqdm
 from jaxmind.checkpoint.converted import MANIFEST, is_converted, write_weights
 from jaxmind.checkpoint.finding import find_model
 from jaxmind.checkpoint.loader import explain_siblings, open_checkpoint
-from jaxmind.checkpoint.rules import HEAD, is_router, weight_rules
+from jaxmind.checkpoint.rules import HEAD, stays_dense, weight_rules
 from jaxmind.checkpoint.siblings import ADAPTER_CONFIG, is_weights
 from jaxmind.checkpoint.source import SMALL_FILES, Source
 from jaxmind.config import EngineConfig
@@ -62,7 +62,7 @@ def convert(
         rules = weight_rules(checkpoint.spec)
         for path in tqdm(checkpoint.paths, "Converting", unit="tensor", leave=False):
             weight = checkpoint.read(path)
-            if quantize and rules[path].quantizable and path != HEAD and not is_router(path):
+            if quantize and rules[path].quantizable and path != HEAD and not stays_dense(path):
                 weight = new_format.quantize(path, weight.dequantize())
             yield path, weight
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxmind.layers.head_layout import padded_kv_heads
-from jaxmind.layers.sharding import Placement
+from jaxmind.layers.sharding import Placement, round_up
 from pallas_kernels.paged_attention import cache_shapes
 
 POOL_AXES = ("cells", "kv_heads", "head_dim")
@@ -52,14 +53,24 @@ class RecurrentCacheSpec:
     """A state of fixed size for each sequence, which every token overwrites."""
 
     arrays: tuple[StateArray, ...]
+    heads: int | None = None  # In each array's sharded axis, if devices must hold whole ones.
     window: ClassVar[None] = None
 
     def abstract_pool(self, entries: int, placement: Placement) -> tuple[Any, ...]:
         """A ShapeDtypeStruct for each array, with a leading axis of entries."""
-        return tuple(
-            placement.param(dtype, entries=entries, **dict(axes)).get_value()
-            for axes, dtype in self.arrays
-        )
+        return tuple(self._abstract_array(array, entries, placement) for array in self.arrays)
+
+    def _abstract_array(self, array: StateArray, entries: int, placement: Placement) -> Any:
+        heads = self.heads or placement.tp
+        sizes = {
+            axis: size * round_up(heads, placement.shards(axis)) // heads
+            for axis, size in array.axes
+        }
+        dtype = jnp.dtype(array.dtype or placement.dtype)
+        # A CPU keeps 16-bit floats as raw bits: it would widen the whole pool to scatter floats.
+        if placement.platform == "cpu" and dtype.itemsize == 2:
+            dtype = jnp.dtype(jnp.uint16)
+        return placement.param(dtype, entries=entries, **sizes).get_value()
 
 
 # Every kind of cache. `CacheGroups` decides where each kind is stored.

@@ -13,6 +13,7 @@ from jaxmind.layers.mlp import GatedMLPSpec
 from jaxmind.layers.norm import NormSpec
 from jaxmind.layers.rope import NO_ROPE
 from jaxmind.layers.sigmoid_routing import SigmoidRouting
+from jaxmind.models import qwen3_5
 from jaxmind.models.hf_config import HFConfig
 from jaxmind.models.multimodal import TEXT_TYPES, text_config, towers
 from jaxmind.models.rope_config import (
@@ -309,6 +310,21 @@ def glm4_moe(hf: HFConfig) -> ModelSpec:
     return replace(spec, max_len=max_len, draft_layers=drafts)
 
 
+def qwen3_5_text(hf: HFConfig) -> ModelSpec:
+    """Qwen3 with gated attention and a partial RoPE, between layers of Gated DeltaNet."""
+    hf = HFConfig(qwen3_5.DEFAULTS | hf)
+    return qwen3_5.with_hybrid_layers(llama(HFConfig(hf | NO_SCALING)), hf)
+
+
+def qwen3_5_moe_text(hf: HFConfig) -> ModelSpec:
+    """Qwen3.5 with Qwen2's experts in every layer."""
+    hf = HFConfig(qwen3_5.MOE_DEFAULTS | hf)
+    width, shared = hf.size("moe_intermediate_size"), hf.size("shared_expert_intermediate_size")
+    experts = ExpertsSpec(*_expert_counts(hf), width, normalised=True, shared=GatedMLPSpec(shared))
+    spec = qwen3_5_text(HFConfig(hf, intermediate_size=width))
+    return spec.with_layers(replace(layer, mlp=experts) for layer in spec.layers)
+
+
 def _refuse_other_networks(hf: HFConfig) -> None:
     """transformers obeys these keys in every family."""
     if not hf.flag("is_causal", True):
@@ -404,6 +420,8 @@ FAMILIES = {
     "mixtral": mixtral,
     "qwen2_moe": qwen2_moe,
     "qwen3_moe": qwen3_moe,
+    "qwen3_5_text": qwen3_5_text,
+    "qwen3_5_moe_text": qwen3_5_moe_text,
     "gemma3_text": gemma3_text,
     "phi3": phi3,
     "smollm3": smollm3,

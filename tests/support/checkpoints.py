@@ -53,6 +53,23 @@ QWEN2_MOE = (
     },
 )
 MIXTRAL = "mixtral", {"num_local_experts": 4, "sliding_window": 30}
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+QWEN3_5 = "qwen3_5_text", HYBRID
+QWEN3_5_MOE = "qwen3_5_moe_text", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 35}
 GEMMA3 = (
     "gemma3_text",
     {
@@ -211,7 +228,12 @@ def save_random(folder, family, spread=0.2, **changes):
     # The default initialisation leaves biases at 0 and norms at 1, which would hide mistakes.
     for name, weight in model.named_parameters():
         norm = "norm" in name
-        weight.data.normal_(norm and family != "gemma3_text", 0.2 if norm else spread)
+        is_offset = family.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
+        weight.data.normal_(norm and not is_offset, 0.2 if norm else spread)
+        if name.endswith(
+            "A_log"
+        ):  # Some heads remember for hundreds of tokens, as trained ones do.
+            weight.data += torch.linspace(-6, 0, len(weight))
     for bias in router_biases(model).values():
         bias.normal_(3, 0.2)
     model.save_pretrained(folder)

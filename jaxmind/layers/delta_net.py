@@ -1,0 +1,148 @@
+"""Gated DeltaNet: linear attention, which keeps a state of fixed size in place of keys and values.
+
+Every parameter is ordered by key head, and each device holds whole ones with their value heads.
+Heads of zeros fill what does not divide, so no parameter needs a shard layout.
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxmind.layers import kernel_policy
+from jaxmind.layers.batch import BatchPlanner, DenseBatch
+from jaxmind.layers.cache_spec import RecurrentCacheSpec, StateArray
+from jaxmind.layers.linear import Linear
+from jaxmind.layers.norm import Normed
+from jaxmind.layers.rules import Rule, Rules, interleave, linear_rules
+from jaxmind.layers.shard_layout import ShardLayout
+from jaxmind.layers.sharding import Placement, partition, round_up
+from jaxmind.layers.sublayer import BuildContext, Mixer, MixerSpec
+from pallas_kernels.gated_delta import (
+    DeltaPlan,
+    DeltaShape,
+    DeltaState,
+    DeltaWeights,
+    gated_delta,
+    gated_delta_sequences,
+    kernels_take,
+    plan_delta,
+)
+
+Pools = tuple[Array, ...]  # The arrays of a `DeltaState`.
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec(MixerSpec):
+    path = "delta_net"
+    source = "linear_attn"
+
+    rope: None = field(default=None, kw_only=True)
+    shape: DeltaShape
+
+    @property
+    def cache(self) -> RecurrentCacheSpec:
+        shape = self.shape
+        recurrent = zip(("kv_heads", "value_dim", "key_dim"), shape.recurrent, strict=True)
+        history = zip(("history", "kv_heads"), shape.history, strict=True)
+        arrays = StateArray(tuple(recurrent), "float32"), StateArray(tuple(history))
+        return RecurrentCacheSpec(arrays, heads=shape.key_heads)
+
+    def choose_kernel(self, placement: Placement) -> kernel_policy.KernelChoice:
+        _, _, key_dim, value_dim, conv_width = self.shape
+        sizes = {"key_dim": key_dim, "value_dim": value_dim, "conv_width": conv_width}
+        return kernel_policy.choose_kernel(placement, "DeltaNet", kernels_take, **sizes)
+
+    def build(self, context: BuildContext) -> "DeltaNet":
+        return DeltaNet(self, context)
+
+    def rules(self, hidden: int, *, stacked: bool) -> Rules:
+        shape = self.shape
+        keys, values = shape.key_heads * shape.key_dim, shape.value_heads * shape.value_dim
+        by_key_head = partial(interleave, shape.key_heads)
+
+        def split_by_key_head(qkv: Any, *z: Any) -> Any:
+            return by_key_head(qkv[:keys], qkv[keys:-values], qkv[-values:], *z)
+
+        qkvz = {"in_proj_qkv": shape.channels, "in_proj_z": values}
+        yield from linear_rules("qkvz", qkvz, hidden, combine=split_by_key_head)
+        ba = {"in_proj_b": shape.value_heads, "in_proj_a": shape.value_heads}
+        yield from linear_rules("ba", ba, hidden, combine=by_key_head)
+        yield from linear_rules("out", {"out_proj": hidden}, values)
+        filters = shape.channels, 1, shape.conv_width
+        yield "conv", Rule({"conv1d.weight": filters}, lambda x: split_by_key_head(x[:, 0]))
+        yield "a_log", Rule({"A_log": (shape.value_heads,)})
+        yield "dt_bias", Rule({"dt_bias": (shape.value_heads,)})
+        yield "scale", Rule({"norm.weight": (shape.value_dim,)})
+
+    def weights_read(self, hidden: int, tokens: int) -> float:
+        shape = self.shape
+        outputs = shape.channels + 2 * shape.value_heads * (shape.value_dim + 1)
+        return float(outputs * hidden + shape.channels * shape.conv_width)
+
+
+class DeltaNet(Mixer):
+    def __init__(self, spec: DeltaNetSpec, context: BuildContext) -> None:
+        placement, hidden = context.placement, context.hidden
+        self.placement, self.eps = placement, context.norm.eps
+        self.kernel = spec.choose_kernel(placement)
+        self.key_heads = key_heads = round_up(spec.shape.key_heads, placement.tp)
+        shape = spec.shape._replace(key_heads=key_heads, value_heads=key_heads * spec.shape.group)
+        values = shape.value_heads * shape.value_dim
+        self.qkvz = Linear(placement, kv_heads=shape.channels + values, hidden=hidden)
+        # Apart from `qkvz`, since it stays dense where that is quantized.
+        self.ba = Linear(placement, kv_heads=2 * shape.value_heads, hidden=hidden)
+        self.out = Linear(placement, hidden=hidden, kv_heads=values)
+        self.conv = placement.param(kv_heads=shape.channels, conv_width=shape.conv_width)
+        # An error in the decay compounds with every token. Checkpoints have these in float32.
+        self.a_log = placement.param(jnp.float32, kv_heads=shape.value_heads)
+        self.dt_bias = placement.param(jnp.float32, kv_heads=shape.value_heads)
+        # The output's norm, which unlike the model's others adds no offset to its scales.
+        self.scale = placement.param(jnp.float32, value_dim=shape.value_dim)
+
+    def plan(self, planner: BatchPlanner, cache_group: int) -> DeltaPlan | DenseBatch:
+        if isinstance(batch := planner.batch, DenseBatch):
+            return batch
+        assert batch.state_entries is not None
+        is_fresh = batch.kv_lens == (1 if batch.query_lens is None else batch.query_lens)
+        tokens = len(batch.position)
+        return plan_delta(batch.query_lens, batch.state_entries, is_fresh, tokens=tokens)
+
+    def __call__(
+        self,
+        x: Normed,
+        cache: Pools | None,
+        metadata: DeltaPlan | DenseBatch,
+        residual: Array | None,
+    ) -> tuple[Float[Array, "tokens hidden"], Pools | None]:
+        tokens = len(x.x)
+        qkvz, ba = (
+            linear(x).reshape(tokens, self.key_heads, -1) for linear in (self.qkvz, self.ba)
+        )
+        params = self.conv[...].T, self.a_log[...], self.dt_bias[...], self.scale[...]
+        if isinstance(metadata, DenseBatch):
+            qkvz, ba = (y.reshape(-1, metadata.seq_len, *y.shape[1:]) for y in (qkvz, ba))
+            weights = DeltaWeights(*params, self.eps)
+            mixed = gated_delta_sequences(qkvz, ba, weights, metadata.segment_ids)
+        else:
+            heads, whole = partition("kv_heads"), partition()
+            by_head = partition("tokens", "kv_heads")
+            pools = partition("entries", "kv_heads"), partition("entries", "history", "kv_heads")
+            weights = partition("conv_width", "kv_heads"), heads, heads, whole
+            mixed, cache = self.placement.on_each_device(
+                self._mix_locally, (by_head, by_head, weights, pools, whole), (by_head, pools)
+            )(qkvz, ba, params, cache, metadata)
+        return self.out(mixed.reshape(tokens, -1), residual=residual), cache
+
+    def shard_layouts(self) -> dict[str, ShardLayout]:
+        return {}
+
+    def _mix_locally(
+        self, qkvz: Array, ba: Array, params: tuple[Array, ...], pools: Pools, plan: DeltaPlan
+    ) -> tuple[Array, Pools]:
+        conv, a_log, dt_bias, scale = params
+        weights, state = DeltaWeights(conv, a_log, dt_bias, scale, self.eps), DeltaState(*pools)
+        mixed, state = gated_delta(qkvz, ba, weights, state, plan, backend=self.kernel.backend)
+        return mixed, tuple(state)
