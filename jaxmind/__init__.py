@@ -10,6 +10,7 @@ from jaxmind.lmdeploy.engine_config import QuantPolicy, TurbomindEngineConfig
 from jaxmind.lmdeploy.generation_config import GenerationConfig
 from jaxmind.lmdeploy.pytorch_config import PytorchEngineConfig
 from jaxmind.lmdeploy.status import Status
+from jaxmind.lora_request import LoRARequest
 from jaxmind.outputs import Completion, Delta, Metrics, Output, ScheduleMetrics, Score
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.structured_outputs import StructuredOutputsParams
@@ -34,6 +35,7 @@ __all__ = [
     "Delta",
     "Engine",
     "GenerationConfig",
+    "LoRARequest",
     "Logprob",
     "Metrics",
     "ModelRequest",

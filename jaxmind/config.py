@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+from jaxmind.lora_request import ADAPTER_PATH, ADAPTER_PATHS
 from jaxmind.seeds import SEED
 from jaxmind.setting_kinds import BOOLEAN, MAPPING, TEXT, Kind, integer, number, one_of, optional
 from jaxmind.settings import check_settings, setting, settings_of, values_where
@@ -14,6 +15,12 @@ from jaxmind.vllm_keywords import engine_settings
 
 _MAX_COUNT = 2**31 - 2  # The device counts in int32, and needs room for one more.
 _FRACTION = number(0, 1, open_low=True)
+# Adapters show by their content in fingerprints, and by their arrays' shapes in programs' names.
+_LORA: dict[str, Any] = {
+    "changes_results": False,
+    "shapes_programs": False,
+    "pipeline_keyword": True,
+}
 
 
 def _check_function(name: str, value: Any) -> Callable[..., Any]:
@@ -263,6 +270,28 @@ class EngineConfig:
         shapes_programs=False,
         pipeline_keyword=True,
     )
+    enable_lora: bool = setting(
+        False, BOOLEAN, "Make room for LoRA adapters.", none_is_default=True, **_LORA
+    )
+    lora_path: str | None = setting(
+        None, optional(ADAPTER_PATH), "An adapter for every request that chooses no other.", **_LORA
+    )
+    lora_modules: Mapping[str, str] | None = setting(
+        None, optional(ADAPTER_PATHS), "NAME=PATH of an adapter that requests may choose.", **_LORA
+    )
+    max_loras: int | None = setting(
+        None,
+        optional(integer(1, 256)),
+        "Adapters in one batch; by default those named, from 1 to 8.",
+        **_LORA,
+    )
+    max_lora_rank: int | None = setting(
+        None,
+        optional(integer(1, 1024)),
+        "Highest rank of an adapter; by default 16, or that of those named.",
+        **_LORA,
+    )
+    max_cpu_loras: int | None = setting(None, optional(integer(1)), **_LORA)
     # vLLM's, for Python callers. They have no flags.
     seed: int | None = setting(
         None,
@@ -291,6 +320,9 @@ class EngineConfig:
             raise ValueError("max_prefill_iters needs num_tokens_per_iter: set that too")
         if self.skip_tokenizer_init and (self.tokenizer or self.tokenizer_revision):
             raise ValueError("skip_tokenizer_init loads no tokenizer: leave it out, or name none")
+        for name in ("max_loras", "max_lora_rank", "max_cpu_loras"):
+            if getattr(self, name) and not self.uses_lora:
+                raise ValueError(f"{name} needs enable_lora: set that too, or leave it out")
         if len(sizes := self.pool_settings) > 1:
             raise ValueError(f"{' and '.join(sizes)} clash: give one")
         if self.devices is not None:
@@ -311,6 +343,10 @@ class EngineConfig:
         settings = engine_settings(keywords)
         check_names(settings, settings_of(cls), "engine setting")
         return cls(**settings)
+
+    @property
+    def uses_lora(self) -> bool:
+        return bool(self.enable_lora or self.lora_path or self.lora_modules)
 
     @property
     def pool_settings(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,14 @@ class EmbedSpan(NamedTuple):
         return self.start + len(self.rows)
 
 
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """One version of a LoRA adapter."""
+
+    key: bytes  # Equal only for equal factors. It is part of the key of all KV that they shape.
+    factors: tuple[Any, ...] = field(repr=False)  # As the runner writes them into a place.
+
+
 class SessionKV(NamedTuple):
     """The KV that a session's last turn left behind. It holds no page: it names them in the
     pool's index, where they last until they are evicted."""
@@ -30,6 +38,7 @@ class SessionKV(NamedTuple):
     keys: tuple[Hashable, ...]  # One for each page: by position, then by cache group.
     length: int  # Leading positions that still match the session's tokens.
     rope_scale: float
+    adapter_key: bytes = b""
 
     def truncated(self, length: int) -> "SessionKV":
         return self._replace(length=min(self.length, length))
@@ -44,6 +53,7 @@ class Request:
     streaming: bool = False  # Whether each step's tokens are reported, or only the whole.
     replica: int | None = None  # The replica to run on, or None to take the least loaded.
     streams_used: int = 0  # Of its seed, from `params.seed_stream` on, by equal requests before it.
+    adapter: Adapter | None = None  # None takes the engine's default, if it has one.
     banned_ids: tuple[int, ...] = ()
     input_embeds: tuple[EmbedSpan, ...] = ()
     # For each kind of output that is wanted besides those of `params`, its first position.

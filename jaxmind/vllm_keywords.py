@@ -19,7 +19,6 @@ class Lacking(NamedTuple):
 _EITHER = (None, True, False)
 _OFF = (None, False)
 _FLAG = Lacking("use True or False", _EITHER)
-_ADAPTERS = "merge the adapter into the weights"
 _TEXT_ONLY = Lacking("only text models load, so leave it out", (None, {}))
 _GENERATES = Lacking("models only generate and score text", (None, "auto", "generate", "none"))
 _NO_SPECULATION = Lacking("there is no speculative decoding, so leave it out")
@@ -40,9 +39,9 @@ ENGINE = {
         "prompts are chunked only past max_num_batched_tokens, so raise that", (None, True)
     ),
     "enable_expert_parallel": Lacking("tensor_parallel_size shards each expert", _OFF),
-    "enable_lora": Lacking(_ADAPTERS, _OFF),
     "enable_sleep_mode": _FLAG,  # Every engine can sleep.
     "eos": Lacking("use stop_token_ids in SamplingParams", (None, -1)),
+    "fully_sharded_loras": Lacking("factors are sharded as their weights are", _OFF),
     "guided_decoding_backend": _GRAMMARS,
     "hf_config": Lacking("use hf_overrides, or LLM.from_params"),
     "hf_token": Lacking("set HF_TOKEN, or run `hf auth login`", (None, True)),
@@ -52,9 +51,8 @@ ENGINE = {
     "logprobs_mode": Lacking(
         "set logprobs_mode='raw' or 'sampled' in SamplingParams", (None, "raw_logprobs")
     ),
+    "lora_dtype": Lacking("adapters take the model's dtype, so leave it out", (None, "auto")),
     "max_logprobs": Lacking("a request may always ask for up to 1024", (None, *range(1025))),
-    "max_lora_rank": Lacking(_ADAPTERS),
-    "max_loras": Lacking(_ADAPTERS),
     "max_seq_len_to_capture": Lacking("CUDA graphs serve every length, so leave it out"),
     "mm_processor_kwargs": _TEXT_ONLY,
     "pipeline_parallel_size": Lacking("use tensor_parallel_size", (None, 1)),
@@ -68,7 +66,6 @@ ENGINE = {
 }
 CALL = {
     "chat_template_content_format": Lacking("it is detected, so leave it out", (None, "auto")),
-    "lora_request": Lacking(_ADAPTERS),
     "mm_processor_kwargs": _TEXT_ONLY,
     "priority": Lacking("make one call for each priority"),
     "prompt_token_ids": Lacking("pass the lists of ids as the prompts"),

@@ -8,6 +8,7 @@ import pytest
 from huggingface_hub.constants import HF_HOME
 
 from tests.support import checkpoints, engines, tokenizers
+from tests.support.adapters import save_adapter
 
 _SLOWEST_FILES = "docs", "parity", "smollm", "smollm_pipeline", "ray", "lm_eval", "programs"
 _RANKS = {f"test_{name}": rank for rank, name in enumerate(_SLOWEST_FILES)}
@@ -106,3 +107,21 @@ def talker(tiny, tmp_path_factory):
     (folder / "generation_config.json").write_text('{"eos_token_id": [100, 101]}')
     tokenizers.byte_level().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def adapters(tiny, tmp_path_factory):
+    """Three for the tiny Llama: on every projection, on some, and with patterns under rsLoRA."""
+    patterns = {
+        "rank_pattern": {"k_proj": 2, "^model.layers.1.mlp.up_proj": 8},
+        "alpha_pattern": {r"layers\.0\.self_attn\..*": 1.5, "down_proj": 3},
+    }
+    configs = {
+        "all": {},
+        "some": {"target_modules": ["v_proj", "gate_proj"], "layers_to_transform": [0], "r": 8},
+        "patterns": {"use_rslora": True, "lora_alpha": 2, **patterns},
+    }
+    return [
+        save_adapter(tiny(), tmp_path_factory.mktemp(name), seed, **config)
+        for seed, (name, config) in enumerate(configs.items())
+    ]

@@ -18,9 +18,10 @@ from jaxmind.api import chats, scoring, submission
 from jaxmind.api.listeners import Listening
 from jaxmind.api.results import delta_of, output_of, raise_engine_error
 from jaxmind.api.stats import log_stats
-from jaxmind.checkpoint.finding import configured, find_model
+from jaxmind.checkpoint.finding import configured, find_model_or_base
 from jaxmind.checkpoint.params import Params
 from jaxmind.config import EngineConfig
+from jaxmind.engine.adapters import AdapterChoice
 from jaxmind.engine.callbacks import Callbacks
 from jaxmind.engine.client import total
 from jaxmind.engine.collector import Collector
@@ -32,6 +33,7 @@ from jaxmind.engine.weight_source import ArrayWeights, FileWeights, WeightSource
 from jaxmind.engine.weight_updater import WeightUpdater
 from jaxmind.inputs import bare_prompt, read_tokenization, text_of
 from jaxmind.interrupts import uninterrupted
+from jaxmind.lora_request import LoRARequest
 from jaxmind.models.hf_config import as_dict
 from jaxmind.outputs import Delta, Metrics, Output, Score
 from jaxmind.request import Request
@@ -50,18 +52,20 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Sampling = SamplingParams | Sequence[SamplingParams] | None
+AdapterChoices = AdapterChoice | Sequence[AdapterChoice]  # One for all prompts, or one each.
 Progress = bool | Callable[..., Any]  # Whether to show a bar, or a stand-in for `tqdm`.
 
 
 class LLM:
     """A model that is ready to generate. Threads may share one.
 
-    `model` is a folder or a Hugging Face hub id; the keywords are EngineConfig's fields.
+    `model` is a folder or a Hugging Face hub id, of a model or of an adapter for one. The keywords
+    are EngineConfig's fields.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         config = EngineConfig.from_keywords(settings)
-        source, hf_config = find_model(model, config)
+        source, hf_config, config = find_model_or_base(model, config)
         self._start(FileWeights(source, config), hf_config, config)
 
     @classmethod
@@ -134,6 +138,11 @@ class LLM:
         return self._client.cores[0].runner.weight_version
 
     @property
+    def adapter_names(self) -> list[str]:
+        """Those of `lora_modules` and `update_adapter`."""
+        return list(self._inputs.adapters.named)
+
+    @property
     def healthy(self) -> bool:
         """Whether every replica can still take requests."""
         return self._client.healthy
@@ -144,6 +153,7 @@ class LLM:
         sampling_params: Sampling = None,
         use_tqdm: Progress = True,
         *,
+        lora_request: AdapterChoices = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         **unsupported: Any,
     ) -> list[Output]:
@@ -152,13 +162,15 @@ class LLM:
         specials, kept = read_tokenization(tokenization_kwargs, add_special_tokens=True)
         given = submission.as_prompts(prompts)
         pairs = self._paired([bare_prompt(prompt) for prompt in given], sampling_params, kept)
-        return self._generate(pairs, [text_of(prompt) for prompt in given], use_tqdm, specials)
+        texts = [text_of(prompt) for prompt in given]
+        return self._generate(pairs, texts, use_tqdm, lora_request, specials)
 
     def _generate(
         self,
         pairs: list[tuple[Prompt, SamplingParams]],
         texts: Sequence[str | None],
         use_tqdm: Progress,
+        lora_request: AdapterChoices,
         add_special_tokens: bool = True,
     ) -> list[Output]:
         started, spell = time.perf_counter(), self.codec.spell if self.codec else None
@@ -167,6 +179,7 @@ class LLM:
             self._inputs,
             self.config.data_parallel_size,
             pairs,
+            self._inputs.adapters.resolve_each(lora_request, len(pairs)),
             add_special_tokens=add_special_tokens,
         )
         progress = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
@@ -196,6 +209,7 @@ class LLM:
         sampling_params: Sampling = None,
         use_tqdm: Progress = True,
         *,
+        lora_request: AdapterChoices = None,
         tools: Sequence[Any] | None = None,
         tool_choice: ToolChoice | None = None,
         chat_template: str | None = None,
@@ -227,7 +241,7 @@ class LLM:
         ]
         prompts = self._inputs.encode(texts, add_special_tokens=specials, params=each)
         shown = [text.replace(MARKER, "") for text in texts]
-        return self._generate(list(zip(prompts, each, strict=True)), shown, use_tqdm)
+        return self._generate(list(zip(prompts, each, strict=True)), shown, use_tqdm, lora_request)
 
     def encode(
         self,
@@ -253,17 +267,27 @@ class LLM:
         return self.encode(texts, add_special_tokens=False, truncate_for=truncate_for)
 
     def stream(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: Sampling = None
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Sampling = None,
+        *,
+        lora_request: AdapterChoices = None,
     ) -> Generator[Delta, None, None]:
         """Yield completions as they grow, interleaved. Dropping the iterator cancels the rest."""
         # The parameters are copied now, since the caller may assign to them before iterating.
-        return self._stream(prompts, submission.copied(sampling_params))
+        return self._stream(
+            prompts, submission.copied(sampling_params), submission.copied(lora_request)
+        )
 
-    def _stream(self, prompts: Any, params: Sampling) -> Generator[Delta, None, None]:
+    def _stream(
+        self, prompts: Any, params: Sampling, lora_request: AdapterChoices
+    ) -> Generator[Delta, None, None]:
+        pairs = self._pair(prompts, params)
         batches = submission.request_batches(
             self._inputs,
             self.config.data_parallel_size,
-            self._pair(prompts, params),
+            pairs,
+            self._inputs.adapters.resolve_each(lora_request, len(pairs)),
             streaming=True,
         )
         with closing(Collector(self._client).run(batches, lazy=True)) as updates:
@@ -278,6 +302,7 @@ class LLM:
         listener: Callable[[Delta], object],
         *,
         stream: bool = False,
+        lora_request: AdapterChoice = None,
     ) -> Callable[[], None]:
         """Run one prompt in the background. Returns a function that cancels it.
 
@@ -285,7 +310,7 @@ class LLM:
         `finish_reason`. All listeners share one thread. If one raises, its request is cancelled.
         """
         self._client.check_open()
-        states = self._process_one(prompt, sampling_params, 0, streaming=stream)
+        states = self._process_one(prompt, sampling_params, lora_request, 0, streaming=stream)
         listening = Listening(self._client, self._callbacks, states, listener)
         self._client.submit([states], listening)
         return listening.cancel
@@ -295,13 +320,16 @@ class LLM:
         contexts: Prompt | Iterable[Prompt],
         continuations: Prompt | Iterable[Prompt],
         use_tqdm: bool = True,
+        *,
+        lora_request: AdapterChoices = None,
     ) -> list[Score]:
         """How likely each continuation is after its context. Either may be one for all."""
         self._client.check_open()
         pairs = scoring.encode_pairs(self._inputs, contexts, continuations)
+        adapters = self._inputs.adapters.resolve_each(lora_request, len(pairs))
         groups, scores = list(scoring.in_groups(pairs)), [Score(0.0, [], True) for _ in pairs]
         batches = (
-            [scoring.process_group(self._inputs, group) for group in batch]
+            [scoring.process_group(self._inputs, group, adapters) for group in batch]
             for batch in submission.in_batches(groups)
         )
         # A pair in the engine has a copy of its context, so the rest wait here.
@@ -315,11 +343,17 @@ class LLM:
                 scores[update.state.request.index] = scoring.score_of(update.state)
         return scores
 
-    def add_request(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> int:
+    def add_request(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: AdapterChoice = None,
+    ) -> int:
         """Queue one prompt for `step`, and return the id under which it will finish."""
         self._client.check_open()
         request_id = next(self._request_ids)
-        states = self._process_one(prompt, sampling_params, request_id)
+        states = self._process_one(prompt, sampling_params, lora_request, request_id)
         with uninterrupted():  # Or `is_finished` might wait for a request that never ran.
             self._stepped.submit([states], background=False)
         return request_id
@@ -349,6 +383,20 @@ class LLM:
         """
         self._client.check_open()
         return self._updater.update(params)
+
+    def update_adapter(self, name: str, factors: Params, lora_config: Any = None) -> LoRARequest:
+        """Copy in an adapter under this name, in place of any other. Returns a request for it.
+
+        `factors` is a PEFT folder, or arrays under PEFT's names with their `lora_config`. Nothing
+        pauses, and no cache is dropped. Open requests keep the version that they began with.
+        """
+        self._client.check_open()
+        self._inputs.adapters.update(name, factors, lora_config)
+        return LoRARequest(name)
+
+    def remove_adapter(self, name: str) -> None:
+        """Forget the name. The memory is freed once the adapter's open requests have ended."""
+        self._inputs.adapters.remove(name)
 
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix. Open requests compute theirs again, so it always succeeds."""
@@ -386,6 +434,7 @@ class LLM:
         """Free the weights and the KV pool."""
         self._client.close()
         self._callbacks.close()
+        self._inputs.adapters.clear()
 
     exit = close  # nano-vllm's name.
 
@@ -393,7 +442,8 @@ class LLM:
         """A digest of the present weights, the tokenizer and the settings that change results."""
         self._client.check_open()
         engine = engine_fingerprint(self._inputs, self._client, self.config)
-        return digest([engine, dict(self.sampling_defaults)])
+        default = self._inputs.adapters.default
+        return digest([engine, dict(self.sampling_defaults), *([default.key] if default else [])])
 
     def __enter__(self) -> Self:
         return self
@@ -409,11 +459,20 @@ class LLM:
             return object.__getattribute__(self, name)
 
     def _process_one(
-        self, prompt: Prompt, params: SamplingParams | None, index: int, *, streaming: bool = False
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        lora_request: AdapterChoice,
+        index: int,
+        *,
+        streaming: bool = False,
     ) -> list[RequestState]:
         [(_, params)] = self._paired([prompt], params)
         [ids] = self._inputs.encode([prompt], params=[params])
-        return self._inputs.process(Request(ids, params, index, streaming=streaming))
+        adapter = self._inputs.adapters.resolve(lora_request)
+        return self._inputs.process(
+            Request(ids, params, index, streaming=streaming, adapter=adapter)
+        )
 
     def _pair(self, prompts: Any, params: Sampling) -> list[tuple[Prompt, SamplingParams]]:
         return self._paired(

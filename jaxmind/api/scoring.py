@@ -1,14 +1,14 @@
 """Turns contexts and continuations into requests that only score their prompts."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 from jaxmind.engine.input_processor import InputProcessor, Prompt
 from jaxmind.engine.request_state import RequestState
 from jaxmind.outputs import Score
-from jaxmind.request import Request
+from jaxmind.request import Adapter, Request
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.text.tokenizer import shared_length
 from jaxmind.validation import as_array, list_prompts
@@ -50,11 +50,20 @@ def in_groups(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
             yield group
 
 
-def process_group(inputs: InputProcessor, group: list[Pair]) -> list[RequestState]:
+def process_group(
+    inputs: InputProcessor, group: list[Pair], adapters: Sequence[Adapter | None]
+) -> list[RequestState]:
     states = []
     for context, continuation, place in group:
         *prompt, last = context + continuation
-        request = Request(prompt, _PARAMS, place, context_len=len(context), last_target=last)
+        request = Request(
+            prompt,
+            _PARAMS,
+            place,
+            context_len=len(context),
+            last_target=last,
+            adapter=adapters[place],
+        )
         states += inputs.process(request)
     return states
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from jaxmind.api.ordering import longest_first
 from jaxmind.engine.collector import SampleGroups
 from jaxmind.engine.input_processor import InputProcessor, Prompt
-from jaxmind.request import Request
+from jaxmind.request import Adapter, Request
 from jaxmind.sampling_params import SamplingParams, submitted
 from jaxmind.text.messages import is_conversation
 from jaxmind.validation import brief, list_prompts
@@ -25,12 +25,13 @@ def request_batches(
     inputs: InputProcessor,
     replicas: int,
     pairs: list[tuple[Prompt, SamplingParams]],
+    adapters: Sequence[Adapter | None],
     *,
     streaming: bool = False,
     add_special_tokens: bool = True,
 ) -> Iterator[SampleGroups]:
-    """Equal prompts go together, to share a prefill. If their parameters are equal too, they
-    draw as further samples would."""
+    """Equal prompts go together, to share a prefill. If their parameters and adapters are equal
+    too, they draw as further samples would."""
     streams_used: Counter[object] = Counter()
     for batch in in_batches(longest_first(pairs)):
         prompts = inputs.encode(
@@ -42,9 +43,15 @@ def request_batches(
         duplicates: dict[tuple[int, ...], SampleGroups] = {}
         for index, prompt in zip(batch, prompts, strict=True):
             tokens, params = tuple(prompt), pairs[index][1]
-            key = None if params.seed is None else (tokens, repr(params))
+            adapter = adapters[index]
+            key = None if params.seed is None else (tokens, repr(params), adapter and adapter.key)
             request = Request(
-                prompt, params, index, streaming=streaming, streams_used=streams_used[key]
+                prompt,
+                params,
+                index,
+                streaming=streaming,
+                streams_used=streams_used[key],
+                adapter=adapter,
             )
             streams_used[key] += params.n
             duplicates.setdefault(tokens, []).append(inputs.process(request))

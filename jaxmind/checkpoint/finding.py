@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from jaxmind.checkpoint.adapter_files import base_and_adapter
 from jaxmind.checkpoint.converted import check_version, is_converted
 from jaxmind.checkpoint.siblings import refuse_lone_adapter
 from jaxmind.checkpoint.source import Source
@@ -16,6 +17,19 @@ def find_model(
     model: str | os.PathLike[str], config: EngineConfig
 ) -> tuple[Source, dict[str, Any]]:
     source = Source.find(model, config.revision, config.download_dir)
+    return source, _read_config(source, config)
+
+
+def find_model_or_base(
+    model: str | os.PathLike[str], config: EngineConfig
+) -> tuple[Source, dict[str, Any], EngineConfig]:
+    """`model` may also be an adapter. That gives its base, and settings that apply it."""
+    named = Source.find(model, config.revision, config.download_dir)
+    source, config = base_and_adapter(named, config)
+    return source, _read_config(source, config), config
+
+
+def _read_config(source: Source, config: EngineConfig) -> dict[str, Any]:
     if converted := is_converted(source):
         check_version(source)
     if not (source.folder / "config.json").is_file():
@@ -28,10 +42,10 @@ def find_model(
         hf_config["quantization_config"] = quantization
     if converted and (quantization or None) != (stored.get("quantization_config") or None):
         raise ValueError(
-            f"{model} is converted, so model_format and hf_overrides cannot change how its "
-            "weights are read: give them when converting the original"
+            f"{source.name} is converted, so model_format and hf_overrides cannot change how "
+            "its weights are read: give them when converting the original"
         )
-    return source, _with_quantization(hf_config, config.quantization)
+    return _with_quantization(hf_config, config.quantization)
 
 
 def configured(hf_config: Mapping[str, Any], config: EngineConfig) -> dict[str, Any]:

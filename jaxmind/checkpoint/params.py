@@ -101,10 +101,10 @@ class CallerTensors:
             arrays = (array for _, array in reader.read(stored[name] for name in self.headers))
             self._pairs = zip(self.headers, arrays, strict=True)
         elif isinstance(params, Collection):
-            _, self.headers = self._checked_subtree(_named_leaves(params))
+            _, self.headers = self._checked_subtree(named_leaves(params))
             self._pairs = self.headers.items()
         else:
-            self._pairs = self._checked(_named_leaves(params))
+            self._pairs = self._checked(named_leaves(params))
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self._pairs)
@@ -134,7 +134,7 @@ def _once_each(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         yield name, leaf
 
 
-def _named_leaves(params: Any) -> Iterator[tuple[str, Any]]:
+def named_leaves(params: Any) -> Iterator[tuple[str, Any]]:
     if not isinstance(params, Iterable):
         raise ValueError(
             f"params={brief(params)} is invalid: use a mapping of arrays, pairs of a name and an "

@@ -35,10 +35,14 @@ def weight_rules(spec: ModelSpec, *, stacked: bool = False) -> dict[str, Rule]:
     return {path: rule.renamed(rename) for path, rule in rules.items()}
 
 
+def is_router(path: str) -> bool:
+    return path.endswith((".router.weight", ".shared_gate.weight"))
+
+
 def stays_dense(path: str) -> bool:
     """Routers and DeltaNet's gates are small. Their rounding would change which experts run, or
     compound in the state. So we never quantize them ourselves."""
-    return path.endswith((".router.weight", ".shared_gate.weight", ".delta_net.ba.weight"))
+    return is_router(path) or path.endswith(".delta_net.ba.weight")
 
 
 def has_stacked_experts(names: Collection[str]) -> bool:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
+from jaxmind.checkpoint.adapter_config import MERGE
 from jaxmind.checkpoint.source import Source
 from jaxmind.validation import some
 
@@ -21,19 +22,16 @@ _TRAINER_STATE = re.compile(
 )
 _OTHER_RUNTIME = re.compile(r"consolidated.*|.*\.(gguf|onnx)")
 
-_MERGE = "merge it into the weights, as with PEFT's merge_and_unload(), and save the result"
-
 
 def explain_unused(source: Source, used: Sequence[str]) -> None:
     """`used` lists the files that belong to the model. Messages name it by the first."""
     unused = source.files.difference(used)
     if adapters := [name for name in unused if is_adapter(name)]:
         logger.warning(
-            "Loading %s WITHOUT its adapter (%s), since jaxmind does not apply adapters. "
-            "Unless the weights include it already, %s",
+            "Loading %s WITHOUT its adapter (%s), unless a request or lora_path names that. "
+            "To apply it to every request, give its folder as lora_path",
             source.name,
             some(adapters),
-            _MERGE,
         )
     weights = {name for name in unused if is_weights(name)}
     copies = {name for name in weights if _is_a_copy(name, source)}
@@ -55,7 +53,7 @@ def refuse_lone_adapter(source: Source) -> None:
         base = source.read_json(ADAPTER_CONFIG, optional=True).get("base_model_name_or_path")
         raise ValueError(
             f"{source.name} holds an adapter ({some(adapters)}) for {base or 'another model'}, "
-            f"and jaxmind does not apply adapters: {_MERGE}"
+            f"and no whole model: give the adapter's folder to LLM or update_adapter, or {MERGE}"
         )
 
 

@@ -16,6 +16,7 @@ import numpy as np
 import xxhash
 
 from jaxmind.config import EngineConfig
+from jaxmind.engine.adapters import Adapters
 from jaxmind.engine.bad_words import tokenize_bad_words
 from jaxmind.engine.logs import RowLog
 from jaxmind.engine.request_state import RequestState
@@ -53,7 +54,9 @@ class InputProcessor:
         eos_ids: frozenset[int],
         limit: LengthLimit,
         config: EngineConfig,
+        adapters: Adapters,
     ) -> None:
+        self.adapters = adapters
         self.spec, self.dtype, self.tokenizer = spec, dtype, tokenizer
         self.eos_ids, self.length_limit, self._config = eos_ids, limit, config
         self._grammars: GrammarCompiler | None = None  # Takes a second to make.
@@ -144,6 +147,7 @@ class InputProcessor:
                 request,
                 len(prompt) + min(room, params.max_tokens or room),
                 stop_tokens=stop_tokens,
+                adapter=request.adapter or self.adapters.default,
                 rope_scale=self.spec.rope_scale(len(prompt)),
                 rope_switch=self._rope_switch(len(prompt)),
                 missing_outputs=outputs,

@@ -9,12 +9,14 @@ from typing import Any
 
 from jaxmind.checkpoint.dummy import declared_decoder
 from jaxmind.config import EngineConfig
+from jaxmind.engine.adapters import Adapters
 from jaxmind.engine.client import EngineClient
 from jaxmind.engine.core import EngineCore
 from jaxmind.engine.input_processor import InputProcessor
 from jaxmind.engine.weight_source import WeightSource
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.families import read_spec
+from jaxmind.runtime.adapter_store import AdapterRoom, AdapterStore, declare_places
 from jaxmind.runtime.devices import choose_placements, own_jax_settings
 from jaxmind.runtime.lowering_pool import LoweringPool, count_workers
 from jaxmind.runtime.memory import check_weights_fit, explain_exhaustion, foresee_workspace
@@ -31,6 +33,9 @@ def start_engine(
     spec = replace(read_spec(hf_config), logn=config.use_logn_attn)
     placements = choose_placements(config, hf_config, spec)
     declared = declared_decoder(spec, placements[0])
+    adapters = Adapters(declared, config)
+    if room := adapters.room:
+        declare_places(declared, room)
     check_weights_fit(declared, len(placements))
     for layer in config.hidden_layers:
         check_int("hidden_layers", layer, -len(spec.layers) - 1, len(spec.layers))
@@ -51,24 +56,32 @@ def start_engine(
         loading = background.submit(weights.tokenizer, spec)
         measuring = background.submit(foresee_workspace, declared, config, workers)
         models = weights.models(spec, placements)
-        runners = [_start_runner(model, config, measuring.result(), workers) for model in models]
+        runners = [
+            _start_runner(model, config, measuring.result(), workers, room) for model in models
+        ]
         tokenizer = loading.result()
     if tokenizer and tokenizer.eos_id is not None:
         eos_ids.add(tokenizer.eos_id)
     # Some configs give -1, or an id past the vocabulary, to say that there is none.
     eos_ids = {token for token in eos_ids if 0 <= token < spec.vocab}
     limit = min(runner.length_limit for runner in runners)
-    inputs = InputProcessor(spec, placements[0].dtype, tokenizer, frozenset(eos_ids), limit, config)
+    inputs = InputProcessor(
+        spec, placements[0].dtype, tokenizer, frozenset(eos_ids), limit, config, adapters
+    )
     return inputs, EngineClient([EngineCore(runner, config) for runner in runners])
 
 
 def _start_runner(
-    model: Decoder, config: EngineConfig, workspace: Workspace | None, workers: LoweringPool
+    model: Decoder,
+    config: EngineConfig,
+    workspace: Workspace | None,
+    workers: LoweringPool,
+    room: AdapterRoom | None,
 ) -> Runner:
     for reason, count in model.layers_without_kernels().items():
         logger.warning("Using slow XLA code in %d of the layers: %s", count, reason)
     with own_jax_settings(model.placement):
-        return Runner(model, config, workspace, workers)
+        return Runner(model, config, workspace, workers, room and AdapterStore(model, room))
 
 
 def _eos_ids(config: dict[str, Any]) -> Iterator[int]:

@@ -6,6 +6,7 @@ from jaxtyping import Array, Float, Int32
 
 from jaxmind.layers.formats.base import DeviceWeight, Epilogue, MatrixSpec
 from jaxmind.layers.formats.dense import DenseWeight
+from jaxmind.layers.lora import LoRA
 from jaxmind.layers.norm import Normed
 from jaxmind.layers.sharding import Placement
 from pallas_kernels.gates import Gate
@@ -13,6 +14,8 @@ from pallas_kernels.gates import Gate
 
 class Linear(nnx.Module):
     """Its weight starts out dense. A loader may put one of another format in its place."""
+
+    lora: LoRA | None = None  # Set from outside, where there are adapters.
 
     def __init__(
         self, placement: Placement, *, bias: bool = False, **outputs_then_inputs: int
@@ -30,7 +33,12 @@ class Linear(nnx.Module):
         residual: Float[Array, "tokens results"] | None = None,
     ) -> Float[Array, "tokens results"]:
         bias = None if self.bias is None else self.bias[...]
-        return self.weight.matmul(x, dtype, Epilogue(bias, gate, residual))
+        if self.lora is None:
+            return self.weight.matmul(x, dtype, Epilogue(bias, gate, residual))
+        # The delta comes before the gate and the residual, so it takes the latter's place.
+        delta = self.lora(x.value() if isinstance(x, Normed) else x)
+        y = self.weight.matmul(x, dtype, Epilogue(bias, None, delta))
+        return Epilogue(None, gate, residual).apply(y, self.weight.matrix.placement.tp)
 
 
 class Embedding(Linear):

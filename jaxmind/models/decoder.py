@@ -25,6 +25,8 @@ EMBEDDED = -2  # In place of a token whose embedding the request supplies.
 class Decoder(nnx.Module):
     """Attribute names make up the parameter paths, which converted checkpoints store."""
 
+    adapter_places: nnx.Param | None = None  # Where each slot's adapter is, if there can be any.
+
     def __init__(self, spec: ModelSpec, placement: Placement) -> None:
         self.spec, self.placement = spec, placement
         context = BuildContext(spec.hidden, spec.norm, spec.weight_format, placement)

@@ -1,7 +1,7 @@
 """Owns the weights and the device state. `execute` starts a step; only `InFlight.read` waits."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import zeros_like
 from jaxmind.models.decoder import Decoder
 from jaxmind.request import EmbedSpan
+from jaxmind.runtime.adapter_store import AdapterStore
 from jaxmind.runtime.devices import allow_host_transfers, own_jax_settings
 from jaxmind.runtime.engine_limits import engine_limits
 from jaxmind.runtime.length_limit import length_limit
@@ -83,11 +84,14 @@ class Runner:
         config: EngineConfig,
         workspace: Workspace | None,
         workers: LoweringPool,
+        adapters: AdapterStore | None = None,
     ) -> None:
-        self.model, self.placement = model, model.placement
+        self.model, self.placement, self._adapters = model, model.placement, adapters
         limit = length_limit(model.spec, config)
         num_blocks = count_blocks(model, config, limit.tokens, workspace)
         self.limits = engine_limits(model, config, num_blocks)
+        if adapters:
+            self.limits = replace(self.limits, adapter_places=adapters.room.places)
         # A second way to size the pool would clash with the one that was given.
         remedy = config.with_aliases(next(iter(config.pool_settings), "num_kvcache_blocks"))
         self.length_limit = limit.capped(capacity(self.limits), "what the KV pool holds", remedy)
@@ -110,6 +114,8 @@ class Runner:
     def execute(self, step: SchedulerOutput) -> InFlight:
         """Start a step. If it has guided rows it stops short of sampling, until `sample`."""
         self._update_slots(step)
+        if self._adapters and step.adapters:
+            self._adapters.apply(step.adapters, self._weights)
         self._copy_pages(step.copies_before)
         flight = InFlight(step, self.weight_version)
         if step.is_burst:
@@ -152,6 +158,8 @@ class Runner:
             self.free_pool()
         with own_jax_settings(self.placement):
             self.caches, self.state = zeros_like((self.programs.caches, self.programs.state))
+        if self._adapters:
+            self._adapters.restore(self._weights)
         jax.block_until_ready(self.caches)  # So that a lost device shows here.
 
     def free_pool(self) -> None:
@@ -171,6 +179,8 @@ class Runner:
         keys = self.programs.ordinary()
         self.programs.compile_all(keys, workers)
         self.reset()
+        if self._adapters:
+            self._adapters.warm_up(self._weights)
         for key in sorted(keys, key=lambda key: key.kind == "sample"):  # After a forward pass.
             rows = self._padding(min(key.size, self.limits.slots))
             if key.kind in ("forward", "decode_forward"):

@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmind.layers.batch import PagedBatch
+from jaxmind.layers.lora import with_places
 from jaxmind.layers.sharding import TP, partition
 from jaxmind.models.decoder import EMBEDDED, Decoder
 from jaxmind.runtime.shared_tiles import PackedPrefixes
@@ -73,6 +74,7 @@ def forward(
         )
     batch = replace(batch, shared=shared and shared.unpack())
     tokens = _input_tokens(state, slot, batch)
+    model = _with_adapters(model, slot, batch)
     if embeds is None:
         hidden, caches = model(tokens, caches, batch)
     else:
@@ -125,7 +127,8 @@ def decode(
         live, position = i < max_samples, start + i
         batch = _decode_batch(position, live, rope_scale, page_tables, page_size)
         batch = replace(batch, shared=prefixes)
-        hidden, caches = model(_input_tokens(state, slot, batch), caches, batch)
+        adapted = _with_adapters(model, slot, batch)
+        hidden, caches = adapted(_input_tokens(state, slot, batch), caches, batch)
         logits = model.logits(hidden[-1])
         state, (tokens, logprobs) = _draw(
             state, slot, settings, logits, position + 1, live, top, processor
@@ -198,6 +201,12 @@ def _locate(
 def _input_tokens(state: SlotState, slot: Array, batch: PagedBatch) -> Int32[Array, " tokens"]:
     # Padding gets a fixed token, so that it cannot carry one request's NaN into page 0.
     return jnp.where(batch.live, state.history[slot[batch.row], batch.position], 0)
+
+
+def _with_adapters(model: Decoder, slot: Array, batch: PagedBatch) -> Decoder:
+    if (places := model.adapter_places) is None:
+        return model
+    return with_places(model, jnp.where(batch.live, places[...][slot[batch.row]], -1))
 
 
 def _advance(state: SlotState, slot: Array, num_tokens: Array) -> SlotState:

@@ -4,13 +4,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, UInt32
 
+from jaxmind.layers.lora import base_weights
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime.devices import own_jax_settings
 
 
 def describe_weights(model: Decoder) -> list[tuple[str, tuple[int, ...], int]]:
     """The dtype, shape and checksum of each parameter, as it is laid out for its devices."""
-    params = jax.tree.leaves(model)
+    params = base_weights(model)
     with own_jax_settings(model.placement):
         sums = jax.device_get([_checksum(param) for param in params])
     return [(p.dtype.name, p.shape, int(total)) for p, total in zip(params, sums, strict=True)]

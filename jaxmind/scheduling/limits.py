@@ -48,6 +48,7 @@ class Limits:
     lookahead: int = 0  # Admission leaves running sequences the pages for so many more tokens.
     sharing: Sharing | None = None
     ridge: int = 0  # A step of up to so many tokens takes little longer than reading the weights.
+    adapter_places: int = 0  # How many different adapters can run at once.
 
     def __post_init__(self) -> None:
         assert self.slots <= self.tokens

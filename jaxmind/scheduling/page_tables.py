@@ -247,7 +247,7 @@ class PageTables:
             if page := seq.page_table[group][index]:
                 self.pool.publish(page, key)
         self.pool.forget(seq.session_kv.keys if seq.session_kv else ())
-        seq.session_kv = SessionKV(keys, length, seq.rope_scale)
+        seq.session_kv = SessionKV(keys, length, seq.rope_scale, seq.adapter_key)
         return num_pages
 
     def _session_keys(self, seq: Sequence, indexes: range) -> tuple[tuple[Hashable, int, int], ...]:

@@ -18,6 +18,7 @@ from itertools import islice
 
 import numpy as np
 
+from jaxmind.scheduling.adapter_places import AdapterPlaces
 from jaxmind.scheduling.limits import Limits, capacity
 from jaxmind.scheduling.outlook import leaves_room
 from jaxmind.scheduling.pacing import Pacer, rides_along
@@ -73,6 +74,8 @@ class Scheduler:
         self._by_shared_prefix: dict[object, dict[Sequence, None]] = {}  # The running ones.
         self._order, sharing = PrefixOrder(self.limits.slots), self.limits.sharing
         self._planner = SharingPlanner(self.limits, sharing, self._order) if sharing else None
+        places = self.limits.adapter_places
+        self._adapters = AdapterPlaces(places, self.limits.slots) if places else None
         self._alone = alone
         if alone:
             self.waiting.move_to_end(alone, last=False)
@@ -93,7 +96,10 @@ class Scheduler:
             return None
         may_burst = step.finish_rows() and self.limits.bursts
         burst_samples = self._extend_to_burst(step.slots) if may_burst else None
-        return step.build(burst_samples, self._pages.take_new_pages(), self._planner)
+        output = step.build(burst_samples, self._pages.take_new_pages(), self._planner)
+        if self._adapters and output.admissions:
+            return output._replace(adapters=self._adapters.take_changes())
+        return output
 
     def update(
         self, step: SchedulerOutput, output: StepOutput, ended: dict[int, Finish]
@@ -227,6 +233,10 @@ class Scheduler:
             parent = self._parent(seq) if len(step) else None
             if not (parent or budget) or self._alone not in (None, seq):
                 return
+            if self._adapters and not self._adapters.can_seat(seq):
+                if self._adapters.let_others_pass(self.waiting, running.num_free):
+                    continue
+                return
             hit = PrefixHit(parent.page_table, seq.num_cacheable) if parent else pages.best_hit(seq)
             if not leaves_room(
                 self.limits, running, self.pool.available - pages.cost(seq, hit) - owed
@@ -307,6 +317,8 @@ class Scheduler:
     def _seat(self, seq: Sequence, hit: PrefixHit) -> None:
         del self.waiting[seq]
         self.running.add(seq, hit.length)
+        if self._adapters:
+            self._adapters.seat(seq)
         self._by_shared_prefix.setdefault(seq.shared_prefix_key, {})[seq] = None
         size = self.limits.page_size
         num_pages = (seq.shared_prefix_len - 1) // size if self._planner and seq.is_shareable else 0
@@ -323,6 +335,8 @@ class Scheduler:
     def _vacate(self, seq: Sequence, *, tainted: bool = False, for_session: bool = False) -> None:
         self._pages.close(self.running[seq.slot], tainted=tainted, for_session=for_session)
         self._order.remove(seq.slot)
+        if self._adapters:
+            self._adapters.vacate(seq)
         self.running.remove(seq)
         duplicates = self._by_shared_prefix[seq.shared_prefix_key]
         del duplicates[seq]

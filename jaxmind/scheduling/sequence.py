@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 
-from jaxmind.request import OutputKind, Request, SessionKV
+from jaxmind.request import Adapter, OutputKind, Request, SessionKV
 
 if TYPE_CHECKING:
     from jaxmind.sampling.constraints import Constraints
@@ -36,6 +36,7 @@ class Sequence:
     max_len: int  # Of prompt plus output.
     _: KW_ONLY
     stop_tokens: frozenset[int] = frozenset()
+    adapter: Adapter | None = None  # The request's, or the engine's default.
     rope_scale: float = 1.0
     rope_switch: RopeSwitch | None = None
     # For each kind of output that is wanted, the first position that has not been reported.
@@ -65,7 +66,13 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.tokens, self.session_kv = list(self.request.prompt), self.request.session_kv
+        if self.session_kv and self.session_kv.adapter_key != self.adapter_key:
+            self.session_kv = None
         self._make_keys()
+
+    @property
+    def adapter_key(self) -> bytes:
+        return self.adapter.key if self.adapter else b""
 
     @property
     def shared_prefix_len(self) -> int:
@@ -73,7 +80,7 @@ class Sequence:
 
     @property
     def is_shareable(self) -> bool:
-        """Whether its tokens and its RoPE scale alone decide its KV."""
+        """Whether its tokens, its adapter and its RoPE scale alone decide its KV."""
         return not self.request.input_embeds
 
     @property
@@ -112,7 +119,7 @@ class Sequence:
     @property
     def _salt(self) -> bytes:
         """Whatever shapes the KV besides the tokens."""
-        return str(self.rope_scale).encode()
+        return self.adapter_key + str(self.rope_scale).encode()
 
     def _make_keys(self) -> None:
         self._page_keys = []

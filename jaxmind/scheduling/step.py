@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from jaxmind.request import EmbedSpan, OutputKind
+from jaxmind.request import Adapter, EmbedSpan, OutputKind
 
 if TYPE_CHECKING:
     from jaxmind.errors import RequestError
@@ -63,6 +63,11 @@ class SharingPlan(NamedTuple):
     places: np.ndarray  # [rows, max_parts]
 
 
+class AdapterChanges(NamedTuple):
+    loads: list[tuple[int, Adapter]]  # Adapters to write first, each with its place.
+    places: np.ndarray  # For each slot, the place of its sequence's adapter.
+
+
 class SchedulerOutput(NamedTuple):
     """One step. The arrays have an entry for each row of its batch."""
 
@@ -83,6 +88,7 @@ class SchedulerOutput(NamedTuple):
     input_embeds: list[EmbedSpan]  # Placed among the step's tokens.
     output_ranges: list[OutputRange]
     shared: SharingPlan | None = None
+    adapters: AdapterChanges | None = None  # With admissions, if the engine takes adapters.
 
 
 class StepOutput(NamedTuple):

@@ -277,7 +277,7 @@ def test_keywords_are_translated(theirs, ours):
     ("script", "remedy"),
     [
         (lambda _: LLM("m", kv_cache_dtype="fp8"), "use quant_policy=8"),
-        (lambda _: LLM("m", enable_lora=True), "merge the adapter"),
+        (lambda _: LLM("m", max_loras=2), "needs enable_lora"),
         (lambda _: LLM("m", block_size=16, kvcache_block_size=32), "give one"),
         (lambda _: SamplingParams(best_of=3), "rank by cumulative_logprob"),
         (lambda _: SamplingParams(guided_decoding=1), "use structured_outputs"),
@@ -286,7 +286,7 @@ def test_keywords_are_translated(theirs, ours):
         (lambda _: SamplingParams(truncate_prompt_tokens=0), "-1 for as many as fit"),
         (lambda _: StructuredOutputsParams(regex="a", choice=["a"]), "exactly one of"),
         (lambda _: StructuredOutputsParams(structural_tag="{}"), "write a Lark grammar"),
-        (lambda llm: llm.generate("x", lora_request=1), "merge the adapter"),
+        (lambda llm: llm.generate("x", lora_request=1), "use a jaxmind.LoRARequest"),
         (lambda llm: llm.generate("x", sampling_param=None), "did you mean 'sampling_params'"),
         (lambda llm: llm.generate({"prompt": "x", "multi_modal_data": {"image": 1}}), "only text"),
         (lambda llm: llm.generate([{"role": "user", "content": "x"}]), "give messages to chat"),

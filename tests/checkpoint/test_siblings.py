@@ -100,11 +100,11 @@ def test_every_door_names_the_adapter(tiny, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("with_config", [False, True])
-def test_an_adapter_alone_is_refused(tiny, tmp_path, publish, with_config):
+def test_an_adapter_alone_is_not_converted(tiny, tmp_path, publish, with_config):
     if with_config:
         shutil.copy(tiny().folder / "config.json", tmp_path)
     with pytest.raises(ValueError, match=r"holds an adapter .* for org/base.* merge_and_unload"):
-        LLM(publish(add_adapter(tmp_path)), **SMALL)
+        convert(publish(add_adapter(tmp_path)), tmp_path.with_suffix(".out"), EngineConfig())
 
 
 @pytest.mark.parametrize(

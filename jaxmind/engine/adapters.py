@@ -1,0 +1,155 @@
+"""The adapters that an engine knows. All of this happens in callers' threads, without a pause.
+
+An `Adapter` never changes. A request holds the one that its name or path stood for when it was
+submitted, and the scheduler tells adapters apart by their keys alone.
+"""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakValueDictionary
+
+from jaxmind.checkpoint.adapter_config import AdapterConfig
+from jaxmind.checkpoint.adapter_factors import Factors, highest_rank, pair_factors
+from jaxmind.checkpoint.adapter_files import AdapterFiles, naming_adapter
+from jaxmind.checkpoint.params import named_leaves
+from jaxmind.config import EngineConfig
+from jaxmind.lora_request import LoRARequest, check_adapter_name
+from jaxmind.models.decoder import Decoder
+from jaxmind.request import Adapter
+from jaxmind.runtime.adapter_staging import AdapterStager
+from jaxmind.runtime.adapter_store import AdapterRoom
+from jaxmind.runtime.memory import explain_exhaustion
+from jaxmind.validation import brief, check_names
+
+AdapterChoice = LoRARequest | str | None
+
+_USUAL_RANK, _USUAL_CPU_LORAS = 16, 16
+_MOST_PLACES_UNASKED = 8  # Each place costs every step some time.
+
+
+class Adapters:
+    def __init__(self, declared: Decoder, config: EngineConfig) -> None:
+        """Reads those that the settings name, so that a bad one fails before the weights load."""
+        self.room: AdapterRoom | None = None
+        self.default: Adapter | None = None  # For requests that choose none.
+        self._named: dict[str, Adapter] = {}
+        self._reading = threading.Lock()
+        # Those read from paths, by their files' stamps: all that are alive, and the latest used.
+        self._from_files: WeakValueDictionary[object, Adapter] = WeakValueDictionary()
+        self._recent: OrderedDict[object, Adapter] = OrderedDict()
+        self._repositories: dict[str, AdapterFiles] = {}
+        self._spec, self._config = declared.spec, config
+        if not config.uses_lora:
+            return
+        modules = config.lora_modules or {}
+        factors = {}
+        for path in dict.fromkeys(filter(None, [config.lora_path, *modules.values()])):
+            with naming_adapter(path):
+                factors[path] = self._read(self._find(path))
+        self.room = AdapterRoom(
+            places=config.max_loras or min(max(len(factors), 1), _MOST_PLACES_UNASKED),
+            max_rank=config.max_lora_rank
+            or max([_USUAL_RANK, *map(highest_rank, factors.values())]),
+            slots=config.slots,
+        )
+        self._stager, staged = AdapterStager(declared, self.room), {}
+        for path in list(factors):
+            with naming_adapter(path):
+                staged[path] = self._stager.stage(factors.pop(path))
+        self._named = {name: staged[path] for name, path in modules.items()}
+        self.default = staged[config.lora_path] if config.lora_path else None
+
+    @property
+    def named(self) -> dict[str, Adapter]:
+        return dict(self._named)
+
+    def resolve(self, choice: object) -> Adapter | None:
+        if choice is None:
+            return None
+        if not isinstance(choice, LoRARequest | str):
+            raise ValueError(
+                f"lora_request={brief(choice)} is invalid: use a jaxmind.LoRARequest or a name"
+            )
+        if isinstance(choice, str):
+            return self._by_name(choice)
+        if choice.lora_path is None:
+            return self._by_name(choice.lora_name)
+        self._check_enabled()
+        with naming_adapter(repr(choice.lora_name)):
+            return self._by_path(choice.lora_path)
+
+    def resolve_each(self, choices: object, count: int) -> list[Adapter | None]:
+        """From one choice for all of `count` prompts, or one for each."""
+        if not isinstance(choices, list | tuple):
+            return [self.resolve(choices)] * count
+        if len(choices) != count:
+            raise ValueError(
+                f"{len(choices)} of lora_request for {count} prompts: give one, or one each"
+            )
+        resolved: dict[object, Adapter | None] = {}
+        for choice in choices:
+            if not isinstance(choice, AdapterChoice) or choice not in resolved:
+                resolved[choice] = self.resolve(choice)
+        return [resolved[choice] for choice in choices]
+
+    def update(self, name: str, factors: Any, lora_config: object) -> None:
+        """From a tree of arrays with its config, or from a path."""
+        self._check_enabled()
+        with naming_adapter(repr(check_adapter_name("name", name))):
+            if not isinstance(factors, str | os.PathLike):
+                paired = pair_factors(named_leaves(factors), AdapterConfig(lora_config), self._spec)
+                with explain_exhaustion("the adapter", "lower gpu_memory_utilization"):
+                    self._named[name] = self._stager.stage(paired)
+            elif lora_config is None:
+                self._named[name] = self._by_path(factors)
+            else:
+                raise ValueError("a folder has its own config: leave lora_config out")
+
+    def remove(self, name: str) -> None:
+        self._by_name(name)
+        self._named.pop(name, None)
+
+    def clear(self) -> None:
+        self._named.clear()
+        self._recent.clear()
+
+    def _check_enabled(self) -> None:
+        if self.room is None:
+            raise ValueError("adapters need an engine that was created with enable_lora=True")
+
+    def _by_name(self, name: str) -> Adapter:
+        if not (named := self.named):
+            raise ValueError(
+                self._config.with_aliases("the engine has no named adapters, so give lora_modules")
+                + f" to use {brief(name)}"
+            )
+        if name not in named:
+            check_names([name[:200]], named, "adapter")
+        return named[name]
+
+    def _by_path(self, path: str | os.PathLike[str]) -> Adapter:
+        with self._reading:
+            files = self._find(path)
+            if (adapter := self._from_files.get(stamp := files.stamp())) is None:
+                adapter = self._from_files[stamp] = self._stager.stage(self._read(files))
+            self._recent[stamp] = adapter
+            self._recent.move_to_end(stamp)
+            if len(self._recent) > (self._config.max_cpu_loras or _USUAL_CPU_LORAS):
+                self._recent.popitem(last=False)
+            return adapter
+
+    def _find(self, path: str | os.PathLike[str]) -> AdapterFiles:
+        """The hub is asked once about each repository."""
+        if known := self._repositories.get(os.fspath(path)):
+            return known
+        files = AdapterFiles.find(path, self._config.download_dir)
+        if files.source.repo:
+            self._repositories[files.source.repo] = files
+        return files
+
+    def _read(self, files: AdapterFiles) -> Mapping[str, Factors]:
+        config = files.config()  # First, since it names a variant better than its tensors do.
+        return pair_factors(files.tensors().items(), config, self._spec)

@@ -1,0 +1,106 @@
+"""Makes the engine's own copy of an adapter, arranged so that it can take a place at any time.
+
+One from files stays on the host. One from device arrays stays on the devices, and only a flag that
+says whether it is finite is read.
+"""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xxhash
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxmind.checkpoint.adapter_factors import Factors, highest_rank
+from jaxmind.checkpoint.adapter_layout import FusedFactors, linear_groups
+from jaxmind.models.decoder import Decoder
+from jaxmind.request import Adapter
+from jaxmind.runtime.adapter_store import AdapterRoom
+from jaxmind.runtime.devices import own_jax_settings
+from jaxmind.validation import some
+
+
+class AdapterStager:
+    def __init__(self, model: Decoder, room: AdapterRoom) -> None:
+        """The model may be abstract. Other replicas copy from its devices."""
+        groups = self._groups = linear_groups(model)
+        self._placement, self._room = model.placement, room
+
+        def fuse(pairs: dict[str, Any], scales: jax.Array) -> tuple[Any, jax.Array]:
+            factors = {name: Factors(*pairs[name], scales[i]) for i, name in enumerate(pairs)}
+            fused = tuple(group.fuse(factors, room.rank, jnp) for group in groups)
+            return fused, jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(fused)]).all()
+
+        self._fuse = jax.jit(fuse, out_shardings=PartitionSpec())
+
+    def stage(self, factors: Mapping[str, Factors]) -> Adapter:
+        """Afterwards nothing refers to the caller's arrays."""
+        if (rank := highest_rank(factors)) > self._room.max_rank:
+            raise ValueError(
+                f"its rank is {rank}, and max_lora_rank={self._room.max_rank}: raise that"
+            )
+        arrays = [x for each in factors.values() for x in (each.a, each.b)]
+        if any(isinstance(x, jax.core.Tracer) for x in arrays):
+            raise ValueError("its factors have no values yet: pass real arrays, outside jax.jit")
+        if first := next((x.sharding for x in arrays if isinstance(x, jax.Array)), None):
+            adapter, is_finite = self._on_devices(factors, _automatic_mesh(first))
+        else:
+            adapter, is_finite = self._on_host(factors)
+        if not is_finite:  # Every token meets every adapter's B, and 0 x NaN would spoil them all.
+            raise self._not_finite(factors)
+        return adapter
+
+    def _on_host(self, factors: Mapping[str, Factors]) -> tuple[Adapter, bool]:
+        with np.errstate(over="ignore", invalid="ignore"):
+            fused = [group.fuse(factors, group.rank_in(factors) or 1, np) for group in self._groups]
+        key, arrays = xxhash.xxh3_128(), jax.tree.leaves(fused)
+        for array in arrays:
+            key.update(repr(array.shape).encode())
+            key.update(array.tobytes())
+        return Adapter(key.digest(), tuple(fused)), all(np.isfinite(x).all() for x in arrays)
+
+    def _on_devices(self, factors: Mapping[str, Factors], mesh: Mesh) -> tuple[Adapter, bool]:
+        """The factors are fused where they are, so that few arrays travel. They are replicated
+        first, since from any other sharding `device_put` may copy through the host."""
+        names = sorted(factors)  # As `jit` orders a dict.
+        scales = np.array([factors[name].scale for name in names], np.float32)
+        with own_jax_settings(replace(self._placement, mesh=mesh)):
+            pairs = {name: [_on_mesh(x, mesh) for x in factors[name][:2]] for name in names}
+            fused, is_finite = self._fuse(pairs, scales)
+        with own_jax_settings(self._placement):
+            landed: tuple[FusedFactors, ...] = jax.device_put(fused, self._placement.sharding())
+            return Adapter(secrets.token_bytes(16), jax.block_until_ready(landed)), bool(is_finite)
+
+    def _not_finite(self, factors: Mapping[str, Factors]) -> ValueError:
+        dtype = self._placement.dtype
+
+        def fits(array: Any, scale: float) -> bool:
+            return bool(np.isfinite((np.asarray(array, np.float32) * scale).astype(dtype)).all())
+
+        with own_jax_settings(self._placement), np.errstate(over="ignore", invalid="ignore"):
+            wrong = [name for name, (a, b, x) in factors.items() if not (fits(a, 1) and fits(b, x))]
+        return ValueError(f"the factors of {some(wrong)} are not finite in {dtype}")
+
+
+def _automatic_mesh(sharding: jax.sharding.Sharding) -> Mesh:
+    if not isinstance(sharding, NamedSharding):
+        return Mesh(np.array(list(sharding.device_set)), ("all",))
+    return sharding.mesh.update(axis_types=(AxisType.Auto,) * len(sharding.mesh.axis_names))
+
+
+def _on_mesh(array: Any, mesh: Mesh) -> Any:
+    """Most arrays are there already, or need only a new label."""
+    if not isinstance(array, jax.Array):
+        return array
+    if isinstance(sharding := array.sharding, NamedSharding):
+        if sharding.mesh == mesh:
+            return array
+        if _automatic_mesh(sharding) == mesh:
+            return jax.device_put(array, NamedSharding(mesh, sharding.spec))
+    elif mesh.size == 1 and sharding.device_set == {mesh.devices.item()}:
+        return array
+    return jax.device_put(array, NamedSharding(mesh, PartitionSpec()))
