@@ -17,7 +17,7 @@ from jaxmind.structured_outputs import StructuredOutputsParams
 from jaxmind.vllm_outputs import CompletionOutput, Logprob
 
 if TYPE_CHECKING:
-    from jaxmind.api.differentiable import token_logprobs
+    from jaxmind.api.differentiable import TokenScores, token_logprobs
     from jaxmind.api.llm import LLM
     from jaxmind.lmdeploy.engine import Engine, ModelRequest
     from jaxmind.lmdeploy.histories import SessionParam
@@ -55,6 +55,7 @@ __all__ = [
     "Status",
     "StructuredOutputsParams",
     "TextPrompt",
+    "TokenScores",
     "TokensPrompt",
     "TurbomindEngineConfig",
     "pipeline",
@@ -75,6 +76,7 @@ _LAZY = {
     "Session": "lmdeploy.session",
     "SessionParam": "lmdeploy.histories",
     "SequenceState": "sampling.processor",
+    "TokenScores": "api.differentiable",
     "token_logprobs": "api.differentiable",
 }
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +38,7 @@ def causal_attention(
     return in_chunks(attend, qkv[..., :-2, :], key[None], reach).reshape(len(batch.position), -1)
 
 
-def in_chunks(function: Callable[..., Array], *arrays: Array) -> Array:
+def in_chunks(function: Callable[..., Any], *arrays: Array) -> Any:
     """Apply `function` to a run of positions (axis 1) at a time. The backward pass computes each
     run again, so nothing that spans all positions and all keys, or the vocabulary, is kept."""
     seqs, length = arrays[0].shape[:2]
@@ -50,4 +51,4 @@ def in_chunks(function: Callable[..., Array], *arrays: Array) -> Array:
         return x.reshape(len(x), count, size, *x.shape[2:]).swapaxes(0, 1)
 
     chunks = jax.lax.map(jax.checkpoint(lambda parts: function(*parts)), list(map(cut, arrays)))
-    return jax.lax.collapse(chunks.swapaxes(0, 1), 1, 3)[:, :length]
+    return jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3)[:, :length], chunks)

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
 from jaxmind.layers.cache_spec import CacheSpec
+from jaxmind.layers.experts import ExpertChoices
 from jaxmind.layers.norm import RMSNorm
 from jaxmind.layers.rope import Rope
 from jaxmind.layers.rules import Rule, Rules, nested
@@ -79,8 +80,12 @@ class DecoderLayer(nnx.Module):
         cache: Any,
         metadata: Any,
         live: Bool[Array, " tokens"] | None = None,
+        choices: ExpertChoices | None = None,
     ) -> tuple[Float[Array, "tokens hidden"], Any]:
-        mixer, mlp = self.mixer, self.feed_forward
+        """`choices` is only for a layer of experts."""
+        mixer, mlp = self.mixer, cast(Any, self.feed_forward)
+        if choices:
+            mlp = partial(mlp, choices=choices)
         if not self.spec.post_norms:  # A sublayer's last matmul can then add the residual.
             x, cache = mixer(self.attention_norm(x), cache, metadata, residual=x)
             return mlp(self.mlp_norm(x), residual=x, live=live), cache

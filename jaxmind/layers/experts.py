@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmind.layers.formats.base import DeviceWeight, MatrixSpec
 from jaxmind.layers.formats.dense import DenseWeight
@@ -66,6 +66,15 @@ class ExpertsSpec(MLPSpec):
         return Rule(sources, stack_rows, quantizable=True, experts=self.count)
 
 
+@jax.tree_util.register_dataclass
+@dataclass
+class ExpertChoices:
+    """Goes with one call of a layer, which follows any `replayed`, and fills in `made`."""
+
+    replayed: Int32[Array, "tokens top_k"] | None = None  # Negative where the router is to choose.
+    made: Int32[Array, "tokens top_k"] | None = None  # Undefined for padding.
+
+
 class Experts(MLP):
     """The experts lie one below another in plain matrices, which load as any other layer's do."""
 
@@ -86,7 +95,11 @@ class Experts(MLP):
         self.shared_gate = Linear(placement, experts=1, hidden=hidden) if is_gated else None
 
     def __call__(
-        self, x: Input, residual: Array | None, live: Bool[Array, " tokens"] | None = None
+        self,
+        x: Input,
+        residual: Array | None,
+        live: Bool[Array, " tokens"] | None = None,
+        choices: ExpertChoices | None = None,
     ) -> Float[Array, "tokens hidden"]:
         rows = x.value() if isinstance(x, Normed) else x
         logits, scores = self.router(x, jnp.float32), None
@@ -98,11 +111,13 @@ class Experts(MLP):
         whole, live = partition(), jnp.ones(len(rows), bool) if live is None else live
         # With no all-reduce to wait for, the kernel that sums the experts can add the residual.
         early, late = (residual, None) if self.placement.tp == 1 else (None, residual)
-        by_device = self.placement.on_each_device(
+        by_device, made = self.placement.on_each_device(
             self._mix_locally,
-            (whole, whole, whole, whole, whole, gate_up_partitions, down_partitions),
-            partition("mlp"),
-        )(rows, logits, scores, live, early, gate_up, down)
+            (whole, whole, whole, whole, whole, gate_up_partitions, down_partitions, whole),
+            (partition("mlp"), whole),
+        )(rows, logits, scores, live, early, gate_up, down, choices)
+        if choices:
+            choices.made = made
         y = by_device.sum(axis=0)  # The all-reduce.
         if self.shared is not None and self.shared_gate is not None:
             y += jax.nn.sigmoid(self.shared_gate(rows)) * self.shared(x, None)
@@ -124,7 +139,8 @@ class Experts(MLP):
         residual: Float[Array, "tokens hidden"] | None,
         gate_up: Any,
         down: Any,
-    ) -> Float[Array, "1 tokens hidden"]:
+        choices: ExpertChoices | None,
+    ) -> tuple[Float[Array, "1 tokens hidden"], Int32[Array, "tokens top_k"] | None]:
         spec, backend = self.spec, self.placement.backend
         y, routes = routing.dispatch(
             x,
@@ -133,13 +149,16 @@ class Experts(MLP):
             top_k=spec.top_k,
             normalised=spec.normalised,
             scores=scores,
+            replayed=choices.replayed if choices else None,
             backend=backend,
         )
+        # Read back from the tiles, so that it is what runs, whichever backend has chosen.
+        made = routes.expert.at[routes.row // y.shape[1]].get(mode="clip") if choices else None
         if spec.sigmoid and spec.sigmoid.scale != 1:
             routes = routes._replace(weight=routes.weight * spec.sigmoid.scale)
         y = self.gate_up.grouped_matmul(y, gate_up, routes.expert)
         y = self.down.grouped_matmul(y, down, routes.expert)
-        return routing.combine(y, routes, residual, backend=backend)[None]
+        return routing.combine(y, routes, residual, backend=backend)[None], made
 
 
 def _merge_first_axes(tensor: Any) -> Any:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int32
 
 from jaxmind.layers.batch import Batch, BatchPlanner, DenseBatch
 from jaxmind.layers.decoder_layer import DecoderLayer
+from jaxmind.layers.experts import ExpertChoices
 from jaxmind.layers.formats.base import DeviceWeight
 from jaxmind.layers.formats.dense import DenseWeight
 from jaxmind.layers.linear import Embedding, Linear
@@ -43,9 +44,11 @@ class Decoder(nnx.Module):
         caches: list[Any],
         batch: Batch,
         input_embeds: Float[Array, "tokens hidden"] | None = None,
+        choices: list[ExpertChoices | None] | None = None,
     ) -> tuple[list[Float[Array, "tokens hidden"]], list[Any]]:
         """Returns the hidden states and the updated caches. As in transformers, the hidden states
-        are each layer's input, and then the normalised output."""
+        are each layer's input, and then the normalised output. Any `choices`, an entry for each
+        layer, are filled in."""
         plans = self._plan(batch)
         x = self.embedding.look_up(tokens).astype(self.placement.dtype)
         if self.spec.embedding_gain != 1:
@@ -56,9 +59,12 @@ class Decoder(nnx.Module):
         live = None if isinstance(batch, DenseBatch) else batch.live
         # Unrolled, because scanning over the caches would copy them.
         indexes = self.spec.cache_groups.indexes
-        for layer, metadata, (_, array) in zip(self.blocks, plans, indexes, strict=True):
+        choices = choices or [None] * len(indexes)
+        for i, (layer, (_, array)) in enumerate(zip(self.blocks, indexes, strict=True)):
             hidden.append(x)
-            x, caches[array] = _run_layer(layer, x, caches[array], metadata, live, remat=remat)
+            x, caches[array], choices[i] = _run_layer(
+                layer, x, caches[array], plans[i], live, choices[i], remat=remat
+            )
         return [*hidden, self.norm(x).value()], caches
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
@@ -123,9 +129,19 @@ class Decoder(nnx.Module):
 
 @partial(jax.jit, static_argnames="remat")
 def _run_layer(
-    layer: DecoderLayer, x: Array, cache: Any, metadata: Any, live: Array | None, *, remat: bool
-) -> tuple[Array, Any]:
+    layer: DecoderLayer,
+    x: Array,
+    cache: Any,
+    metadata: Any,
+    live: Array | None,
+    choices: ExpertChoices | None,
+    *,
+    remat: bool,
+) -> tuple[Array, Any, ExpertChoices | None]:
     """Jitted, so that layers that are alike are traced and lowered once. With `remat`, a gradient
     keeps only the layer's input."""
-    run = jax.checkpoint(DecoderLayer.__call__) if remat else DecoderLayer.__call__
-    return run(layer, x, cache, metadata, live)
+
+    def run(layer: DecoderLayer, x: Array, choices: ExpertChoices | None) -> Any:
+        return *layer(x, cache, metadata, live, choices), choices
+
+    return (jax.checkpoint(run) if remat else run)(layer, x, choices)

@@ -72,7 +72,7 @@ def _threshold(
             digit += jnp.where(above, weights, 0).sum(axis=1, keepdims=True) >= goal
         return found + digit * stride, stride >> _BITS_PER_PASS
 
-    start = jnp.zeros(goal.shape, jnp.uint32), jnp.uint32(1 << (32 - _BITS_PER_PASS))
+    start = jnp.zeros_like(goal, jnp.uint32), jnp.uint32(1 << (32 - _BITS_PER_PASS))
     search = partial(lax.fori_loop, 0, 32 // _BITS_PER_PASS, refine, start)
     # A loop would keep the enclosing conditional out of a CUDA graph, and so stall the host.
     found, _ = lax.platform_dependent(cuda=partial(search, unroll=True), default=search)

@@ -4,9 +4,10 @@ import importlib
 from types import ModuleType
 
 import chex
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int32
 
 from pallas_kernels.backends import Backend
+from pallas_kernels.routing import xla
 from pallas_kernels.routing.routes import Routes
 
 __all__ = ["Routes", "combine", "dispatch"]
@@ -20,6 +21,7 @@ def dispatch(
     top_k: int,
     normalised: bool,
     scores: Float[Array, "tokens experts"] | None = None,
+    replayed: Int32[Array, "tokens top_k"] | None = None,
     backend: Backend = "xla",
 ) -> tuple[Float[Array, "tiles size hidden"], Routes]:
     """Copy each token to a tile of each of its `top_k` best experts. Other rows are undefined.
@@ -29,8 +31,12 @@ def dispatch(
 
     With `scores`, the logits only make the choice. The weights are then the chosen experts' scores,
     divided by their sum if `normalised`.
+
+    A token goes to its `replayed` experts instead, unless those are negative. No kernel does that.
     """
     chex.assert_equal_shape_prefix([x, logits, live], 1)
+    if replayed is not None:
+        return xla.dispatch(x, logits, live, scores, top_k, normalised, backend, replayed)
     module = _module(backend, x.shape[1] % 128 == logits.shape[1] % 32 == 0)
     return module.dispatch(x, logits, live, scores, top_k, normalised, backend)
 

@@ -17,9 +17,13 @@ def dispatch(
     top_k: int,
     normalised: bool,
     backend: Backend,
+    replayed: Array | None = None,
 ) -> tuple[Array, Routes]:
     tokens, experts = logits.shape
     best, chosen = jax.lax.top_k(logits, top_k)
+    if replayed is not None:
+        chosen = jnp.where(replayed < 0, chosen, replayed)
+        best = jnp.take_along_axis(logits, chosen, axis=1, mode="clip")
     if scores is None:
         total = jax.nn.logsumexp(best if normalised else logits, axis=1, keepdims=True)
     else:
