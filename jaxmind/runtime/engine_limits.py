@@ -5,13 +5,15 @@ import sys
 from jaxmind.config import EngineConfig
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime.platforms import platform_defaults
-from jaxmind.scheduling.limits import Limits, page_size_for
+from jaxmind.scheduling.limits import LEAST_STATES, Limits, page_size_for
 
 # A sequence that is preempted sooner than this gains less than its recomputation costs.
 _LOOKAHEAD = 64
 
 
-def engine_limits(model: Decoder, config: EngineConfig, num_blocks: int) -> Limits:
+def engine_limits(
+    model: Decoder, config: EngineConfig, num_blocks: int, num_states: int = LEAST_STATES
+) -> Limits:
     defaults, windows = platform_defaults(model.placement.platform), model.spec.cache_groups.windows
     page_size = page_size_for(config.kvcache_block_size)
     pages_per_block = config.kvcache_block_size // page_size
@@ -28,4 +30,5 @@ def engine_limits(model: Decoder, config: EngineConfig, num_blocks: int) -> Limi
         lookahead=_LOOKAHEAD,
         sharing=defaults.sharing and defaults.sharing._replace(tile_tokens=tile_tokens),
         ridge=defaults.ridge,
+        states=num_states if model.spec.cache_groups.states else 0,
     )

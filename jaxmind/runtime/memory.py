@@ -1,4 +1,4 @@
-"""Sizes the KV pool from what is left once the weights are in place."""
+"""Sizes the pools of KV and recurrent state from what is left once the weights are in place."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ from jaxmind.runtime.devices import (
 from jaxmind.runtime.length_limit import longest_context
 from jaxmind.runtime.lowering_pool import LoweringPool
 from jaxmind.runtime.workspace import Workspace, measure_workspace
-from jaxmind.scheduling.limits import Limits, capacity
+from jaxmind.scheduling.limits import LEAST_STATES, Limits, capacity
 from jaxmind.validation import check_int
 
 logger = logging.getLogger(__name__)
@@ -36,6 +36,9 @@ _CPU_IDLE_SESSIONS = 32
 _POOL_STEP_BYTES = _GIB // 4
 # Loading leaves less than this. Larger gaps come from a caller's arrays, and the pool can use them.
 _MOST_IN_GAPS = 2 * _GIB
+# Of the memory for caches. A state takes about as much as the KV of a typical sequence.
+_MOST_FOR_STATES = 0.4
+_LEAST_SNAPSHOTS = 8
 
 
 def check_weights_fit(model: Decoder, replicas: int) -> None:
@@ -71,18 +74,39 @@ def foresee_workspace(
         return _measure(declared, config, longest_context(declared.spec, config), workers)
 
 
+def count_states(model: Decoder, config: EngineConfig) -> int:
+    """Usable entries of recurrent state: one for each slot, and a quarter as many for snapshots,
+    if their share of the memory holds them. One more is kept for padding."""
+    if not (entry_bytes := _state_bytes(model, 0)):
+        return 0
+    if config.kv_cache_memory_bytes:
+        room = config.kv_cache_memory_bytes
+    elif model.placement.platform == "cpu":
+        room = 2 * _CPU_POOL_BYTES // (model.placement.tp * config.data_parallel_size)
+    else:
+        room, _, free = _device_bytes(model, config)
+        room = _in_steps(min(room, int(free * (config.kvcache_memory_fraction or 1))))
+    wanted = config.slots + max(config.slots // 4, _LEAST_SNAPSHOTS)
+    return max(LEAST_STATES, min(wanted, int(room * _MOST_FOR_STATES) // entry_bytes - 1))
+
+
 def count_blocks(
-    model: Decoder, config: EngineConfig, max_len: int, foreseen: Workspace | None = None
+    model: Decoder,
+    config: EngineConfig,
+    max_len: int,
+    foreseen: Workspace | None = None,
+    num_states: int = 0,
 ) -> int:
     """Usable blocks of `kvcache_block_size` tokens in all layers. One more is kept for padding."""
     block_bytes, asked = _block_bytes(model, config), config.num_kvcache_blocks
+    state_bytes = _state_bytes(model, num_states)
     if budget := config.kv_cache_memory_bytes:
-        check_int("kv_cache_memory_bytes", budget, 2 * block_bytes)
-        asked = budget // block_bytes - 1
+        check_int("kv_cache_memory_bytes", budget, 2 * block_bytes + state_bytes)
+        asked = (budget - state_bytes) // block_bytes - 1
     if model.placement.platform == "cpu":
-        room, useful = _cpu_budget(model, config, max_len, block_bytes)
+        room, useful = _cpu_budget(model, config, max_len, state_bytes)
     else:
-        room, useful = _device_budget(model, config, max_len, asked, foreseen)
+        room, useful = _device_budget(model, config, max_len, asked, foreseen, state_bytes)
 
     fitting = room // block_bytes - 1
     if fitting < (asked or 1):
@@ -104,7 +128,8 @@ class _Budget(NamedTuple):
     useful_blocks: int  # More than this would lie idle.
 
 
-def _cpu_budget(model: Decoder, config: EngineConfig, max_len: int, block_bytes: int) -> _Budget:
+def _cpu_budget(model: Decoder, config: EngineConfig, max_len: int, state_bytes: int) -> _Budget:
+    block_bytes = _block_bytes(model, config)
     devices = model.placement.tp * config.data_parallel_size  # They share the host's memory.
     room = int(_host_bytes() * config.gpu_memory_utilization) // devices
     blocks_per_seq = -(-max_len // config.kvcache_block_size)
@@ -114,7 +139,7 @@ def _cpu_budget(model: Decoder, config: EngineConfig, max_len: int, block_bytes:
         useful += _CPU_IDLE_SESSIONS * blocks_per_seq
     # The pool stays small, but may double in order to hold one sequence of the full length.
     small = _CPU_POOL_BYTES // devices // block_bytes
-    return _Budget(room, min(useful, max(1, small, min(blocks_per_seq, 2 * small))))
+    return _Budget(room - state_bytes, min(useful, max(1, small, min(blocks_per_seq, 2 * small))))
 
 
 def _device_budget(
@@ -123,9 +148,12 @@ def _device_budget(
     max_len: int,
     asked_blocks: int | None,
     foreseen: Workspace | None,
+    state_bytes: int,
 ) -> _Budget:
     block_bytes = _block_bytes(model, config)
+    _warn_of_a_small_grant(model, config)
     allowed, allocatable, free = _device_bytes(model, config)
+    allowed, allocatable = allowed - state_bytes, allocatable - state_bytes
     if asked_blocks and not 0.5 * allowed < (asked_blocks + 1) * block_bytes <= allowed:
         # Measuring takes seconds. This pool either leaves half the room, or cannot fit at all.
         return _Budget(allowed, asked_blocks)
@@ -148,10 +176,10 @@ def _device_budget(
     useful = config.slots * -(-max_len // config.kvcache_block_size)
     is_cut = False
     if share := config.kvcache_memory_fraction:
-        is_cut, room = share * free > room, min(room, int(share * free))
+        wanted = int(share * free) - state_bytes
+        is_cut, room = wanted > room, min(room, wanted)
         useful = room // block_bytes  # Idle sessions can use any number.
-    if room > 4 * _POOL_STEP_BYTES:
-        room -= room % _POOL_STEP_BYTES
+    room = _in_steps(room)
 
     stats, widest = _memory_stats(model), max(_array_bytes(model, config))
 
@@ -167,7 +195,7 @@ def _device_budget(
             "Cutting %s from %g to %.2f, which is all that JAX's share of the GPU leaves",
             config.with_aliases("kvcache_memory_fraction"),
             share,
-            max(useful, 0) * block_bytes / free,
+            (max(useful, 0) * block_bytes + state_bytes) / free,
         )
     return _Budget(room, useful)
 
@@ -192,6 +220,14 @@ def _array_bytes(model: Decoder, config: EngineConfig) -> list[int]:
     return list(map(shard_bytes, jax.tree.leaves(model.abstract_caches(cells))))
 
 
+def _state_bytes(model: Decoder, num_states: int) -> int:
+    return sum(map(shard_bytes, jax.tree.leaves(model.abstract_states(num_states + 1))))
+
+
+def _in_steps(room: int) -> int:
+    return room - room % _POOL_STEP_BYTES if room > 4 * _POOL_STEP_BYTES else room
+
+
 def _capacity(model: Decoder, config: EngineConfig, blocks: int) -> int:
     """The longest sequence that a pool of this many blocks holds."""
     windows = model.spec.cache_groups.windows
@@ -211,17 +247,21 @@ def _host_bytes() -> int:
         return installed
 
 
-def _device_bytes(model: Decoder, config: EngineConfig) -> tuple[int, int, int]:
-    """For the fullest device, the bytes that are left of our share, of JAX's, and of the whole."""
-    platform = model.placement.platform
-    wanted, granted = min(config.gpu_memory_utilization, MAX_FRACTION), allocator_fraction(platform)
-    if granted < wanted and not config.pool_settings:
+def _warn_of_a_small_grant(model: Decoder, config: EngineConfig) -> None:
+    granted = allocator_fraction(model.placement.platform)
+    if granted < min(config.gpu_memory_utilization, MAX_FRACTION) and not config.pool_settings:
         logger.warning(
             "JAX was started with %.0f%% of GPU memory, which caps gpu_memory_utilization=%g; "
             "create the engine before using JAX, or set XLA_CLIENT_MEM_FRACTION",
             100 * granted,
             config.gpu_memory_utilization,
         )
+
+
+def _device_bytes(model: Decoder, config: EngineConfig) -> tuple[int, int, int]:
+    """For the fullest device, the bytes that are left of our share, of JAX's, and of the whole."""
+    platform = model.placement.platform
+    wanted, granted = min(config.gpu_memory_utilization, MAX_FRACTION), allocator_fraction(platform)
     jax.block_until_ready(model)
     stats = _memory_stats(model)
 

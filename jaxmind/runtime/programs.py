@@ -58,6 +58,7 @@ class Key(NamedTuple):
         "write_page_table",
         "install_constraints",
         "copy_page",
+        "copy_state",
     ]
     size: int = 0
     top: int = ORDINARY_TOP
@@ -82,12 +83,15 @@ class Programs:
             jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=w.sharding) for w in weights
         ]
         self.caches = model.abstract_caches((limits.pages + 1) * limits.page_size)  # With page 0.
+        num_paged = len(self.caches)
+        self.caches += model.abstract_states(limits.states + 1)
+        self.copied_pools = {"copy_page": slice(num_paged), "copy_state": slice(num_paged, None)}
         self.state = self._abstract_state(max_len, model.spec.vocab)
         processor = config.logits_processor
         self._processor = processor and trace_once(processor, model.spec.vocab, max_len)
         layout = [(path, w.shape, w.dtype) for path, w in jax.tree.leaves_with_path(model)]
         settings = list(values_where(config, lambda each: each.shapes_programs).items())
-        shapes = limits.pages, limits.page_size, limits.sharing, max_len
+        shapes = limits.pages, limits.page_size, limits.states, limits.sharing, max_len
         self._store = ProgramStore(model.placement, model.spec, layout, settings, shapes)
 
     def __getitem__(self, key: Key) -> Compiled:
@@ -131,6 +135,7 @@ class Programs:
             self.write_key("page_table"),
             Key("install_constraints"),
             Key("copy_page"),
+            *([Key("copy_state")] if self._limits.states else []),
         ]
 
     def scoring(self, top: int) -> list[Key]:
@@ -254,11 +259,11 @@ class Programs:
             case "install_constraints":
                 arguments = state, array(3), self._abstract_constraints(state.token_counts.shape[1])
                 return in_place(slot_state.install_constraints), arguments
-            case "copy_page":
-                step = jax.jit(
-                    partial(steps.copy_page, **paged), donate_argnums=0, out_shardings=pool
-                )
-                return step, (caches, array(2))
+            case "copy_page" | "copy_state":  # An entry of state is a page of one cell.
+                pools, cells = self.copied_pools[kind], self._limits.page_size
+                copy_one = partial(steps.copy_page, page_size=cells if kind == "copy_page" else 1)
+                step = jax.jit(copy_one, donate_argnums=0, out_shardings=pool[pools])
+                return step, (caches[pools], array(2))
 
     def _jit(
         self, step: Callable[..., Any], donated: list[int], outputs: Any, **static: Any
@@ -290,12 +295,12 @@ class Programs:
         return self._array(rows, layers * self.hidden, dtype=self._placement.dtype)
 
     def _abstract_state(self, max_len: int, vocab: int) -> SlotState:
-        column = partial(self._array, self._limits.slots)
+        limits, column = self._limits, partial(self._array, self._limits.slots)
         return SlotState(
             num_computed=column(),
             rope_scale=column(dtype=jnp.float32),
             settings=column(len(Settings._fields)),
-            page_table=column(len(self._limits.windows) * self.max_pages),
+            page_table=column(len(limits.windows) * self.max_pages + bool(limits.states)),
             history=column(max_len),
             token_counts=column(vocab),
             constraints=self._abstract_constraints(vocab, self._limits.slots),

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from jaxmind.runtime.devices import allow_host_transfers, own_jax_settings
 from jaxmind.runtime.engine_limits import engine_limits
 from jaxmind.runtime.length_limit import length_limit
 from jaxmind.runtime.lowering_pool import LoweringPool
-from jaxmind.runtime.memory import count_blocks
+from jaxmind.runtime.memory import count_blocks, count_states
 from jaxmind.runtime.platforms import platform_defaults
 from jaxmind.runtime.programs import Key, Programs, top_width
 from jaxmind.runtime.prompt_outputs import PromptOutputs
@@ -88,8 +88,9 @@ class Runner:
     ) -> None:
         self.model, self.placement, self._adapters = model, model.placement, adapters
         limit = length_limit(model.spec, config)
-        num_blocks = count_blocks(model, config, limit.tokens, workspace)
-        self.limits = engine_limits(model, config, num_blocks)
+        num_states = count_states(model, config)
+        num_blocks = count_blocks(model, config, limit.tokens, workspace, num_states)
+        self.limits = engine_limits(model, config, num_blocks, num_states)
         if adapters:
             self.limits = replace(self.limits, adapter_places=adapters.room.places)
         # A second way to size the pool would clash with the one that was given.
@@ -116,7 +117,9 @@ class Runner:
         self._update_slots(step)
         if self._adapters and step.adapters:
             self._adapters.apply(step.adapters, self._weights)
-        self._copy_pages(step.copies_before)
+        self._copy("copy_page", step.copies_before)
+        if step.state_copies:
+            self._copy("copy_state", step.state_copies.before)
         flight = InFlight(step, self.weight_version)
         if step.is_burst:
             key = self.programs.step_key("decode", len(step.slots), shares=bool(step.shared))
@@ -130,7 +133,9 @@ class Runner:
                     self.sample(flight)
             if ranges := step.output_ranges:
                 flight.prompt_outputs = self._prompt_outputs(hidden, ranges)
-        self._copy_pages(step.copies_after)
+        self._copy("copy_page", step.copies_after)
+        if step.state_copies:
+            self._copy("copy_state", step.state_copies.after)
         return flight
 
     def mask_buffer(self, flight: InFlight) -> np.ndarray:
@@ -214,9 +219,11 @@ class Runner:
             written = self.programs[key](getattr(self.state, table), padded)
             self.state = self.state._replace(**{table: written})
 
-    def _copy_pages(self, pairs: list[PageCopy]) -> None:
+    def _copy(self, kind: Literal["copy_page", "copy_state"], pairs: list[PageCopy]) -> None:
+        pools = self.programs.copied_pools[kind]
         for pair in pairs:
-            self.caches = self.programs[Key("copy_page")](self.caches, np.array(pair, np.int32))
+            copy = self.programs[Key(kind)]
+            self.caches[pools] = copy(self.caches[pools], np.array(pair, np.int32))
 
     def _padding(self, size: int) -> np.ndarray:
         rows = np.zeros((size, 3), np.int32)

@@ -28,7 +28,8 @@ class SlotState(NamedTuple):
     num_computed: Int32[Array, " slots"]  # Positions that have KV. Only the device counts them.
     rope_scale: Float[Array, " slots"]
     settings: Int32[Array, "slots settings"]  # Floats are kept as their bits.
-    page_table: Int32[Array, "slots table_width"]  # The cache groups' rows, side by side.
+    # The cache groups' rows, side by side, and then the entry of any recurrent state.
+    page_table: Int32[Array, "slots table_width"]
     # A step reads its input here and appends its samples, so no token makes a trip to the host.
     history: Int32[Array, "slots max_len"]
     token_counts: Int32[Array, "slots vocab"]

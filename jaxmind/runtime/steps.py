@@ -1,7 +1,8 @@
 """What runs on the device: pure functions that take the state and return it.
 
 A step's input from the host is `rows`: for each row its slot, the tokens to compute and the most to
-sample. A row of padding computes none: it reads nothing, and writes only to page 0.
+sample. A row of padding computes none: it reads nothing, and writes only to page 0
+and to entry 0 of the recurrent states.
 """
 
 from collections.abc import Sequence
@@ -57,9 +58,9 @@ def forward(
     Returns every token's final hidden state with those of `layers` beside it, and each row's last.
     """
     slot, num_tokens, _ = rows.T
-    start, rope_scale, page_tables = _locate(model, state, slot)
+    start, rope_scale, tables = _locate(model, state, slot)
     if size is None:
-        batch = _decode_batch(start, num_tokens > 0, rope_scale, page_tables, page_size)
+        batch = _decode_batch(start, num_tokens > 0, rope_scale, tables, page_size)
     else:
         row, offset = unravel(num_tokens, jnp.arange(size))
         batch = PagedBatch(
@@ -69,8 +70,9 @@ def forward(
             live=jnp.arange(size) < num_tokens.sum(),
             query_lens=num_tokens,
             kv_lens=start + num_tokens,
-            page_tables=page_tables,
+            page_tables=tables.pages,
             page_size=page_size,
+            state_entries=tables.state_entries,
         )
     batch = replace(batch, shared=shared and shared.unpack())
     tokens = _input_tokens(state, slot, batch)
@@ -118,14 +120,14 @@ def decode(
 ) -> tuple[list[Cache], SlotState, Samples]:
     """Decode `burst` tokens for every row. A row becomes padding once it has all its samples."""
     slot, _, max_samples = rows.T
-    start, rope_scale, page_tables = _locate(model, state, slot)
+    start, rope_scale, tables = _locate(model, state, slot)
     settings, prefixes = state.settings_of(slot, max_samples > 0), shared and shared.unpack()
     Carry = tuple[list[Cache], SlotState, Samples]
 
     def one_token(i: Array, carry: Carry) -> Carry:
         caches, state, samples = carry
         live, position = i < max_samples, start + i
-        batch = _decode_batch(position, live, rope_scale, page_tables, page_size)
+        batch = _decode_batch(position, live, rope_scale, tables, page_size)
         batch = replace(batch, shared=prefixes)
         adapted = _with_adapters(model, slot, batch)
         hidden, caches = adapted(_input_tokens(state, slot, batch), caches, batch)
@@ -185,17 +187,22 @@ def copy_page(caches: list[Cache], pages: Int32[Array, "2"], *, page_size: int) 
     return jax.tree.map(write, caches, lax.optimization_barrier(read))
 
 
-def _locate(
-    model: Decoder, state: SlotState, slot: Array
-) -> tuple[Array, Array, tuple[Array, ...]]:
-    """Each row's length and RoPE scale, and its page table in each cache group."""
+class _Tables(NamedTuple):
+    pages: tuple[Array, ...]  # For each cache group.
+    state_entries: Array | None
+
+
+def _locate(model: Decoder, state: SlotState, slot: Array) -> tuple[Array, Array, _Tables]:
+    """Each row's length and RoPE scale, and where its caches are."""
 
     def read(table: Array, for_padding: float) -> Array:
         return table.at[slot].get(mode="fill", fill_value=for_padding)
 
-    groups = len(model.spec.cache_groups.windows)
-    page_tables = tuple(jnp.split(read(state.page_table, 0), groups, axis=1))
-    return read(state.num_computed, 0), read(state.rope_scale, 1), page_tables
+    groups, table, entries = model.spec.cache_groups, read(state.page_table, 0), None
+    if groups.states:
+        table, entries = table[:, :-1], table[:, -1]
+    tables = _Tables(tuple(jnp.split(table, len(groups.windows), axis=1)), entries)
+    return read(state.num_computed, 0), read(state.rope_scale, 1), tables
 
 
 def _input_tokens(state: SlotState, slot: Array, batch: PagedBatch) -> Int32[Array, " tokens"]:
@@ -214,8 +221,9 @@ def _advance(state: SlotState, slot: Array, num_tokens: Array) -> SlotState:
 
 
 def _decode_batch(
-    position: Array, live: Array, rope_scale: Array, page_tables: tuple[Array, ...], page_size: int
+    position: Array, live: Array, rope_scale: Array, tables: _Tables, page_size: int
 ) -> PagedBatch:
+    entries = tables.state_entries
     return PagedBatch(
         position=position,
         rope_scale=rope_scale,
@@ -223,8 +231,9 @@ def _decode_batch(
         live=live,
         query_lens=None,
         kv_lens=jnp.where(live, position + 1, 0),
-        page_tables=page_tables,
+        page_tables=tables.pages,
         page_size=page_size,
+        state_entries=None if entries is None else jnp.where(live, entries, 0),
     )
 
 

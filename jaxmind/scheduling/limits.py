@@ -13,6 +13,9 @@ Counts = TypeVar("Counts", int, np.ndarray)
 # Smaller pages waste less memory and give longer prefix hits. Larger ones are less work for the
 # host, and take a kernel fewer copies.
 _PAGE_SIZE = 32
+# Entries that running sequences leave: for a snapshot to start from, and one to take.
+SPARE_STATES = 2
+LEAST_STATES = SPARE_STATES + 1
 
 
 def page_size_for(block_size: int) -> int:
@@ -49,10 +52,17 @@ class Limits:
     sharing: Sharing | None = None
     ridge: int = 0  # A step of up to so many tokens takes little longer than reading the weights.
     adapter_places: int = 0  # How many different adapters can run at once.
+    states: int = 0  # Entries for recurrent state, if the model has any.
 
     def __post_init__(self) -> None:
         assert self.slots <= self.tokens
         assert self.windows and set(self.windows) <= {None, self.window}
+        assert not self.states or (self.seats > 0 and self.windows == (None,))
+
+    @property
+    def seats(self) -> int:
+        """The most sequences that run at once."""
+        return min(self.slots, self.states - SPARE_STATES) if self.states else self.slots
 
     def burst(self, rows: int) -> int:
         return next(length for most_rows, length in self.bursts if rows <= most_rows)

@@ -13,7 +13,7 @@ _LONGEST_RIDE = 64  # Steps.
 def rides_along(limits: Limits, running: SlotTable, num_waiting: int, free_pages: int) -> bool:
     """Whether prompts should take only what decoding leaves of `limits.ridge`, where they cost
     next to nothing. The wait is harmless if the engine is full, with more requests behind."""
-    lacks_slots = running.num_free < min(num_waiting, limits.slots * _MOST_UNUSED)
+    lacks_slots = running.num_free < min(num_waiting, limits.seats * _MOST_UNUSED)
     lacks_pages = num_waiting > 0 and free_pages < limits.pages * _MOST_UNUSED
     if not (0 < limits.ridge < limits.tokens and (lacks_slots or lacks_pages)):
         return False

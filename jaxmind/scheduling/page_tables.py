@@ -5,6 +5,7 @@ holds every page that the table names. In a sliding group, the entries that have
 name page 0.
 """
 
+import sys
 from collections.abc import Hashable, Iterable
 from itertools import chain, islice, takewhile
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from jaxmind.scheduling.block_pool import BlockPool
 from jaxmind.scheduling.limits import Limits
 from jaxmind.scheduling.sequence import Sequence
 from jaxmind.scheduling.slot_table import Slots, SlotTable
-from jaxmind.scheduling.step import PageCopy, PageRun
+from jaxmind.scheduling.step import PageCopy, PageRun, StateCopies
 
 
 class PrefixHit(NamedTuple):
@@ -24,6 +25,9 @@ class PrefixHit(NamedTuple):
 
     page_table: list[list[int]]
     length: int
+    follows_step: bool = False  # Whether the sequence joins only after the step that is planned.
+    state: int = 0  # The entry of a recurrent state after `length` tokens,
+    kv_length: int = 0  # and how far the KV alone would have reached.
 
 
 class PageTables:
@@ -47,6 +51,14 @@ class PageTables:
             if turn.length > hit.length:
                 return turn
         return hit
+
+    def fork(self, parent: Sequence, length: int) -> PrefixHit | None:
+        """None unless the parent has computed the prefix that it shares with its duplicates, and
+        still holds the pages that the last token of that prefix sees."""
+        running = self._running
+        has_prefix = running.num_confirmed[parent.slot] > length
+        has_pages = running.num_evicted_pages[parent.slot] <= self.limits.first_visible(length)
+        return PrefixHit(parent.page_table, length) if has_prefix and has_pages else None
 
     def _cached_prefix(self, seq: Sequence) -> PrefixHit:
         size = self.limits.page_size
@@ -226,10 +238,13 @@ class PageTables:
 
     def _publish_context(self, seq: Sequence) -> None:
         """Index the partial page that a context ends in, for continuations that come later."""
-        if (length := seq.request.context_len) and self._is_cacheable(seq):
+        if (length := self._context_len(seq)) and self._is_cacheable(seq):
             index, rest = divmod(length - 1, self.limits.page_size)
             if rest and self._num_reusable(seq) >= length:
                 self._publish_at(seq, index, seq.shared_prefix_key)
+
+    def _context_len(self, seq: Sequence) -> int | None:
+        return seq.request.context_len
 
     def _publish_at(self, seq: Sequence, index: int, key: Hashable) -> None:
         for group, row in enumerate(seq.page_table):
@@ -268,6 +283,24 @@ class PageTables:
 
     def _is_cacheable(self, seq: Sequence) -> bool:
         return self.limits.prefix_caching and seq.is_shareable
+
+    # Recurrent state, which `HybridTables` adds.
+
+    def must_wait(self, seq: Sequence, hit: PrefixHit) -> bool:
+        return False
+
+    def plan_pauses(self, seq: Sequence, hit: PrefixHit, waiting: Iterable[Sequence]) -> None:
+        """Decide where the prompt of a sequence that has just been opened stops for a snapshot."""
+
+    def next_pause(self, seq: Sequence) -> int:
+        return sys.maxsize
+
+    def snapshot_paused(self, seqs: Iterable[Sequence] | None = None) -> None:
+        """Of these, or of all, snapshot those that the planned step brings to a pause."""
+
+    def finish_step(self, slots: np.ndarray) -> StateCopies | None:
+        """Once the rows of the step have reserved all their tokens."""
+        return None
 
 
 def _held(seq: Sequence) -> list[int]:

@@ -19,6 +19,7 @@ from itertools import islice
 import numpy as np
 
 from jaxmind.scheduling.adapter_places import AdapterPlaces
+from jaxmind.scheduling.hybrid_tables import HybridTables
 from jaxmind.scheduling.limits import Limits, capacity
 from jaxmind.scheduling.outlook import leaves_room
 from jaxmind.scheduling.pacing import Pacer, rides_along
@@ -68,7 +69,8 @@ class Scheduler:
             self.running.remove(seq)
         for seq in self.seqs.values():
             seq.page_table, seq.num_in_flight = [], 0
-        self._pages = PageTables(self.limits, self.running)
+        tables = HybridTables if self.limits.states else PageTables
+        self._pages: PageTables = tables(self.limits, self.running)
         self.pool = self._pages.pool
         self.waiting = OrderedDict.fromkeys(self.seqs.values())
         self._by_shared_prefix: dict[object, dict[Sequence, None]] = {}  # The running ones.
@@ -96,6 +98,7 @@ class Scheduler:
             return None
         may_burst = step.finish_rows() and self.limits.bursts
         burst_samples = self._extend_to_burst(step.slots) if may_burst else None
+        step.state_copies = self._pages.finish_step(step.slots)
         output = step.build(burst_samples, self._pages.take_new_pages(), self._planner)
         if self._adapters and output.admissions:
             return output._replace(adapters=self._adapters.take_changes())
@@ -173,6 +176,7 @@ class Scheduler:
         slots, num_tokens = slots[runs], num_tokens[runs]
         running.reserve(slots, num_tokens)
         self._pages.publish_full_pages(slots)
+        self._pages.snapshot_paused()
         return StepBuilder(running, slots, num_tokens), budget - int(spent[runs].sum())
 
     def _take_chunk(self, seq: Sequence, budget: int) -> tuple[int, int]:
@@ -180,13 +184,14 @@ class Scheduler:
         A chunk that is cut short spends it all, so that nothing newer overtakes it."""
         pages, page_size = self._pages, self.limits.page_size
         start, length = int(self.running.num_reserved[seq.slot]), int(self.running.length(seq.slot))
-        end = min(length, start + budget)
+        goal = min(length, pages.next_pause(seq))
+        end = min(goal, start + budget)
         if pages.missing(seq, length) > 0:
             if start + 1 < seq.shared_prefix_len <= end and self._crowds_out_forks(seq, end):
                 end = seq.shared_prefix_len - 1
             pages.grow(seq, min(pages.missing(seq, end), pages.spare))
             end = min(end, len(seq.page_table[0]) * page_size)
-        return end - start, end - start if end == length else budget
+        return end - start, end - start if end == goal else budget
 
     def _crowds_out_forks(self, seq: Sequence, end: int) -> bool:
         """Duplicates must fork in the step that completes their shared prefix, before the window
@@ -221,7 +226,7 @@ class Scheduler:
         return bool((running.num_reserved[slots] > running.num_confirmed[slots]).any())
 
     def _admit_waiting(self, step: StepBuilder, budget: int) -> None:
-        """In order of arrival. A fork takes no budget, but needs a step for its copy to follow."""
+        """In order of arrival. A fork takes no budget, since it joins after the step."""
         pages, running = self._pages, self.running
         if not (self.waiting and running.num_free):
             return
@@ -230,43 +235,40 @@ class Scheduler:
             seq = next(iter(self.waiting))
             if seq.num_in_flight:  # A preempted sequence resumes from tokens that the host knows.
                 return
-            parent = self._parent(seq) if len(step) else None
-            if not (parent or budget) or self._alone not in (None, seq):
+            fork = self._fork(seq, follows_step=len(step) > 0)
+            if not (fork or budget) or self._alone not in (None, seq):
                 return
             if self._adapters and not self._adapters.can_seat(seq):
                 if self._adapters.let_others_pass(self.waiting, running.num_free):
                     continue
                 return
-            hit = PrefixHit(parent.page_table, seq.num_cacheable) if parent else pages.best_hit(seq)
-            if not leaves_room(
-                self.limits, running, self.pool.available - pages.cost(seq, hit) - owed
-            ):
+            hit = fork or pages.best_hit(seq)
+            pages_left = self.pool.available - pages.cost(seq, hit) - owed
+            if not leaves_room(self.limits, running, pages_left) or pages.must_wait(seq, hit):
                 return
             self._seat(seq, hit)
             step.admit(seq, hit.length)
-            if parent:
-                step.copies_after += pages.open(seq, hit)
+            copies = pages.open(seq, hit)
+            pages.plan_pauses(seq, hit, self.waiting)
+            if hit.follows_step:
+                step.copies_after += copies
             else:
-                step.copies_before += pages.open(seq, hit)
+                step.copies_before += copies
                 num_tokens, spent = self._take_chunk(seq, budget)
                 running.reserve(seq.slot, num_tokens)
                 pages.publish(seq)
+                pages.snapshot_paused([seq])
                 step.add_row(seq.slot, num_tokens)
                 budget -= spent
             owed += pages.owed(seq.slot)
 
-    def _parent(self, seq: Sequence) -> Sequence | None:
-        """A running sequence to fork from: it has computed the prefix that the two share, and still
-        holds the pages that the last token of that prefix sees."""
-        running = self.running
-        duplicates = self._by_shared_prefix.get(seq.shared_prefix_key)
-        if not duplicates or not 0 < seq.num_cacheable == seq.shared_prefix_len - 1:
+    def _fork(self, seq: Sequence, *, follows_step: bool) -> PrefixHit | None:
+        """All of the shared prefix but its last token, from a running duplicate."""
+        if not 0 < seq.num_cacheable == seq.shared_prefix_len - 1:
             return None
-        first_visible = self.limits.first_visible(seq.num_cacheable)
-        for duplicate in duplicates:
-            has_prefix = running.num_confirmed[duplicate.slot] >= duplicate.shared_prefix_len
-            if has_prefix and running.num_evicted_pages[duplicate.slot] <= first_visible:
-                return duplicate
+        for duplicate in self._by_shared_prefix.get(seq.shared_prefix_key, ()):
+            if hit := self._pages.fork(duplicate, seq.num_cacheable):
+                return hit._replace(follows_step=follows_step)
         return None
 
     def _extend_to_burst(self, slots: np.ndarray) -> np.ndarray | None:

@@ -47,7 +47,7 @@ class SlotTable:
 
         self._seqs: dict[int, Sequence] = {}  # By slot, oldest first.
         self._order: np.ndarray | None = None
-        self._free = list(reversed(range(limits.slots)))
+        self._free = list(reversed(range(limits.seats)))
 
     def __len__(self) -> int:
         return len(self._seqs)

@@ -20,8 +20,15 @@ if TYPE_CHECKING:
 PageCopy = tuple[int, int]  # From, to.
 
 
+class StateCopies(NamedTuple):
+    """Between entries of recurrent state: before a step and after it, each in order."""
+
+    before: list[PageCopy]
+    after: list[PageCopy]
+
+
 class PageRun(NamedTuple):
-    """Consecutive entries of a page table."""
+    """Consecutive entries of a page table. One past the last group is the recurrent state's."""
 
     slot: int
     group: int
@@ -89,6 +96,7 @@ class SchedulerOutput(NamedTuple):
     output_ranges: list[OutputRange]
     shared: SharingPlan | None = None
     adapters: AdapterChanges | None = None  # With admissions, if the engine takes adapters.
+    state_copies: StateCopies | None = None
 
 
 class StepOutput(NamedTuple):

@@ -6,7 +6,14 @@ from jaxmind.request import EmbedSpan, clip_spans
 from jaxmind.scheduling.sequence import Sequence
 from jaxmind.scheduling.sharing import SharingPlanner
 from jaxmind.scheduling.slot_table import NO_LOGPROBS, SlotTable
-from jaxmind.scheduling.step import Admission, OutputRange, PageCopy, PageRun, SchedulerOutput
+from jaxmind.scheduling.step import (
+    Admission,
+    OutputRange,
+    PageCopy,
+    PageRun,
+    SchedulerOutput,
+    StateCopies,
+)
 
 
 class StepBuilder:
@@ -17,6 +24,7 @@ class StepBuilder:
         self.admissions: list[Admission] = []
         self.copies_before: list[PageCopy] = []
         self.copies_after: list[PageCopy] = []
+        self.state_copies: StateCopies | None = None
         self._added_rows: list[tuple[int, int]] = []
 
     def __len__(self) -> int:
@@ -78,6 +86,7 @@ class StepBuilder:
             input_embeds=input_embeds,
             output_ranges=output_ranges,
             shared=planner.plan(slots, self._starts, num_tokens) if planner else None,
+            state_copies=self.state_copies,
         )
 
 

@@ -1,6 +1,6 @@
 """Drives the scheduler at random against a model of the device, in which each cell of the pool
-remembers its group, and the whole prefix that it was computed from. It knows only what
-the steps tell it, and may end a burst early, as speculation will."""
+remembers its group, and the whole prefix that it was computed from. So does each recurrent state.
+It knows only what the steps tell it, and may end a burst early, as speculation will."""
 
 from collections import Counter, deque
 from itertools import product
@@ -59,7 +59,7 @@ class Engine(RuleBasedStateMachine):
         self.depth, self.in_flight = depth, deque()
         self.live, self.outputs, self.added, self.sessions = {}, {}, [], []
         self.cuts_bursts = cuts_bursts
-        self.cells, self.slots = {}, {}
+        self.cells, self.slots, self.states = {}, {}, {}
 
     @rule(
         prompt=st.lists(st.integers(0, 1), min_size=1, max_size=21),
@@ -174,6 +174,7 @@ class Engine(RuleBasedStateMachine):
         for slot, group, first, pages in step.new_pages:
             self.slots[slot].pages |= {(group, i): page for i, page in enumerate(pages, first)}
         self.copy(step.copies_before)
+        self.copy_states(step.state_copies.before if self.limits.states else [])
         # As on the device, each pass writes for all of its rows before any of them reads.
         passes, ends, running = {}, [], self.scheduler.running
         for slot, size, count in zip(step.slots, step.num_tokens, step.max_samples, strict=True):
@@ -193,11 +194,16 @@ class Engine(RuleBasedStateMachine):
             for own, position in queries:
                 self.attend(own, position)
         self.copy(step.copies_after)
+        self.copy_states(step.state_copies.after if self.limits.states else [])
         return [own.history[end : end + count] for own, end, count in ends]
 
     def write(self, own, position):
         for group in range(len(self.limits.windows)):
             self.cells[self.cell(own, group, position)] = self.kv(own, group, position)
+        if self.limits.states:
+            entry = own.pages[1, 0]
+            assert not position or self.states[entry] == self.kv(own, 0, position - 1)
+            self.states[entry] = self.kv(own, 0, position)
 
     def attend(self, own, position):
         for group, window in enumerate(self.limits.windows):
@@ -230,6 +236,10 @@ class Engine(RuleBasedStateMachine):
     def copy(self, pages):
         for source, target in pages:
             self.cells |= {(target, i): self.cells.get((source, i)) for i in range(PAGE)}
+
+    def copy_states(self, entries):
+        for source, target in entries:
+            self.states[target] = self.states[source]
 
     def update(self, step, samples):
         """A sequence that stops early is ended as a grammar would end it."""
@@ -283,6 +293,36 @@ class Engine(RuleBasedStateMachine):
             assert self.scheduler.limits.prefix_caching or not self.scheduler.pool.cached
 
 
+class HybridEngine(Engine):
+    @initialize(
+        tokens=st.integers(4, 20),
+        slots=st.sampled_from([4, 3, 2, 1]),
+        pages=st.sampled_from([3, 6, 10, 30]),
+        states=st.sampled_from([3, 4, 6, 12]),
+        caching=st.sampled_from([True, True, False]),
+        burst=st.sampled_from([1, 3]),
+        depth=st.sampled_from([2, 2, 1]),
+        paced=st.booleans(),
+        pages_per_block=st.sampled_from([1, 2]),
+    )
+    def start(self, **options):
+        super().start(windows=(None,), cuts_bursts=False, **options)
+
+    @precondition(lambda self: self.added)
+    @rule(back=st.integers(0, 3), kept=st.integers(4, 30), count=st.integers(1, 3))
+    def branch(self, back, kept, count):
+        """From an earlier prompt or its output."""
+        tokens = self.outputs[self.added[-1 - back % len(self.added)]][:kept]
+        for index in range(count):
+            self.add([*tokens, index % 2, index // 2, *[1] * 9 * (kept % 2)], 3, 1.0, False)
+
+    @invariant()
+    def only_running_sequences_hold_entries(self):
+        pool, running = self.scheduler._pages.states, self.scheduler.running
+        assert pool.holders == Counter(self.slots[seq.slot].pages[1, 0] for seq in running)
+        assert sorted([*pool.holders, *pool.cached, *pool.free]) == list(range(1, pool.size + 1))
+
+
 Engine.TestCase.settings = settings(
     max_examples=500,
     stateful_step_count=30,
@@ -291,4 +331,5 @@ Engine.TestCase.settings = settings(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
-TestScheduler = Engine.TestCase
+HybridEngine.TestCase.settings = settings(Engine.TestCase.settings, max_examples=200)
+TestScheduler, TestHybridScheduler = Engine.TestCase, HybridEngine.TestCase

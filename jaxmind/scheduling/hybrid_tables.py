@@ -1,0 +1,154 @@
+"""Page tables for a model with recurrent layers, whose sequences also hold a state each.
+
+A prefix hit needs both the KV of its tokens and a snapshot of the state after them. Snapshots are
+copied from running sequences: where their prompts pause for one, and once in each block of output.
+"""
+
+from collections.abc import Hashable, Iterable
+
+import numpy as np
+
+from jaxmind.scheduling.limits import SPARE_STATES, Limits
+from jaxmind.scheduling.page_tables import PageTables, PrefixHit
+from jaxmind.scheduling.sequence import Sequence
+from jaxmind.scheduling.slot_table import SlotTable
+from jaxmind.scheduling.snapshot_plan import plan_snapshots
+from jaxmind.scheduling.state_pool import Snapshot, StatePool
+from jaxmind.scheduling.step import PageCopy, PageRun, StateCopies
+
+
+class HybridTables(PageTables):
+    def __init__(self, limits: Limits, running: SlotTable) -> None:
+        super().__init__(limits, running)
+        self.states = StatePool(limits)
+        self._block_size = limits.page_size * limits.pages_per_block
+        self._entries = np.zeros(limits.slots, np.int64)
+        self._next_block = np.zeros(limits.slots, np.int64)  # Where output is next snapshotted.
+        # The snapshots that prompts have yet to reach: their keys in the prefix index, by length.
+        self._planned: dict[Sequence, dict[int, Hashable]] = {}
+        self._copies = StateCopies([], [])
+        # What the copies after this step touch must not go to a sequence that the step computes.
+        self._pinned: list[int] = []
+
+    # Finding states that are already computed.
+
+    def _find(self, keys: Iterable[Hashable], longest: int) -> PrefixHit:
+        return self._with_state(super()._find(keys, longest))
+
+    def fork(self, parent: Sequence, length: int) -> PrefixHit | None:
+        hit = self._with_state(PrefixHit(parent.page_table, length))
+        return hit if hit.length == length else None
+
+    def _with_state(self, hit: PrefixHit) -> PrefixHit:
+        length, entry = self.states.latest(hit.page_table[0], hit.length)
+        return PrefixHit(hit.page_table, length, entry in self._pinned, entry, hit.length)
+
+    def must_wait(self, seq: Sequence, hit: PrefixHit) -> bool:
+        """For an entry that this step has pinned, or for a longer snapshot that is on its way."""
+        if self.states.available <= SPARE_STATES:
+            return True
+        size, useful = self.limits.page_size, set[Hashable]()
+        if hit.length < seq.num_cacheable == seq.shared_prefix_len - 1:
+            useful.add(self._key(seq, seq.num_cacheable))
+        if self._is_cacheable(seq):
+            useful.update(seq.page_keys(seq.num_cacheable // size, size)[hit.length // size :])
+        return any(not useful.isdisjoint(plan.values()) for plan in self._planned.values())
+
+    # Taking and leaving entries.
+
+    def open(self, seq: Sequence, hit: PrefixHit) -> list[PageCopy]:
+        if hit.state:  # First, or the allocations below could evict it.
+            self.states.reuse(hit.state)
+        page_copies = super().open(seq, hit)
+        self._entries[seq.slot] = entry = self.states.take()
+        self._new_pages.append(PageRun(seq.slot, len(self._groups), 0, [entry]))
+        self._next_block[seq.slot] = self._block_after(len(seq.tokens))
+        if hit.state:
+            self._restore(seq, hit, entry)
+        return page_copies
+
+    def _restore(self, seq: Sequence, hit: PrefixHit, entry: int) -> None:
+        # A partial page has been copied, and the copy may outlive it.
+        self.states.attach(Snapshot(hit.length, hit.state), self._page_of(seq, hit.length))
+        if hit.follows_step:
+            self._copies.after.append((hit.state, entry))
+            self._pinned.append(hit.state)
+        else:
+            self._copies.before.append((hit.state, entry))
+            self.states.release([hit.state])
+
+    def _append(self, seq: Sequence, pages: list[int]) -> None:
+        self.states.detach(pages)  # They hold other tokens from now on.
+        super()._append(seq, pages)
+
+    def close(self, seq: Sequence, *, tainted: bool = False, for_session: bool = False) -> None:
+        pages, pool = seq.page_table[0], self.pool
+        super().close(seq, tainted=tainted, for_session=for_session)
+        self.states.detach(p for p in pages if p not in pool.cached and p not in pool.holders)
+        self.states.release([int(self._entries[seq.slot])])
+        self._planned.pop(seq, None)
+
+    def _context_len(self, seq: Sequence) -> int | None:
+        """Samples that come later need the page of their fork's snapshot, so any prompt counts."""
+        return seq.shared_prefix_len
+
+    # Taking snapshots.
+
+    def plan_pauses(self, seq: Sequence, hit: PrefixHit, waiting: Iterable[Sequence]) -> None:
+        lengths = plan_snapshots(seq, waiting, self.limits, start=hit.length, cached=hit.kv_length)
+        if lengths:
+            self._planned[seq] = {length: self._key(seq, length) for length in lengths}
+
+    def next_pause(self, seq: Sequence) -> int:
+        return min(plan) if (plan := self._planned.get(seq)) else super().next_pause(seq)
+
+    def snapshot_paused(self, seqs: Iterable[Sequence] | None = None) -> None:
+        for seq in list(self._planned if seqs is None else seqs):
+            length = int(self._running.num_reserved[seq.slot])
+            if length in (plan := self._planned.get(seq, {})):
+                # KV that lacked a state is computed again, but the index names its first pages.
+                key = plan.pop(length)
+                self._snapshot(seq, length, self._is_cacheable(seq) and self.pool.find((0, key)))
+                if not plan:
+                    del self._planned[seq]
+
+    def finish_step(self, slots: np.ndarray) -> StateCopies:
+        lengths = self._running.num_reserved[slots]
+        for slot in slots[lengths >= self._next_block[slots]].tolist():
+            self._snapshot_output(self._running[slot])
+        self.states.release(self._pinned)
+        copies, self._copies, self._pinned = self._copies, StateCopies([], []), []
+        return copies
+
+    def _snapshot_output(self, seq: Sequence) -> None:
+        """Stops are seen late, so the newest may lie past the end. The one before it stays too."""
+        limits, length = self.limits, int(self._running.num_reserved[seq.slot])
+        self._next_block[seq.slot] = self._block_after(length)
+        if self._is_cacheable(seq) or seq.request.keeps_session_kv:
+            end = (length // self._block_size - 1) * limits.pages_per_block - 1
+            first = max(end - limits.pages_per_block, limits.pages_for(len(seq.request.prompt)))
+            self.states.detach(seq.page_table[0][first : max(end, 0)])
+            self._snapshot(seq, length)
+
+    def _snapshot(self, seq: Sequence, length: int, indexed_page: int = 0) -> None:
+        """After this step, if an entry is to be had. Only a fork's is sure to be of use."""
+        is_for_forks = length == seq.shared_prefix_len - 1
+        if self.states.available if is_for_forks else self.states.has_unused:
+            snapshot = Snapshot(length, self.states.take())
+            self._pinned.append(snapshot.entry)
+            self._copies.after.append((int(self._entries[seq.slot]), snapshot.entry))
+            for page in {self._page_of(seq, length), indexed_page} - {0}:
+                self.states.attach(snapshot, page)
+
+    def _key(self, seq: Sequence, length: int) -> Hashable:
+        """That of the page in which a planned snapshot ends. Only a fork's ends within one."""
+        size = self.limits.page_size
+        if length % size or not self._is_cacheable(seq):
+            return seq.shared_prefix_key
+        return seq.page_keys(length // size, size)[-1]
+
+    def _page_of(self, seq: Sequence, length: int) -> int:
+        return seq.page_table[0][(length - 1) // self.limits.page_size]
+
+    def _block_after(self, length: int) -> int:
+        return (length // self._block_size + 1) * self._block_size

@@ -1,0 +1,96 @@
+"""With recurrent layers, what is shared is still computed once."""
+
+import pytest
+
+from jaxmind.scheduling.limits import Limits
+from jaxmind.scheduling.scheduler import Scheduler
+from tests.support.scheduling import advance, bursts_of, sequence
+
+PROMPT = list(range(100, 170))
+
+
+def hybrid(**changes):
+    sizes = {"tokens": 512, "slots": 8, "pages": 200, "page_size": 8, "states": 16}
+    return Scheduler(Limits(**sizes | {"pages_per_block": 2, "bursts": bursts_of(4)} | changes))
+
+
+def run(scheduler, *seqs):
+    """Returns the steps' rows."""
+    for seq in seqs:
+        scheduler.add(seq)
+    steps = []
+    while scheduler.seqs:
+        steps.append(advance(scheduler))
+    return steps
+
+
+def computed(steps):
+    return sum(num_tokens for rows in steps for _, num_tokens, _ in rows)
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_samples_fork_from_one_reading_of_their_prompt(caching):
+    prompts = [PROMPT, PROMPT[::-1]]
+    steps = run(hybrid(prefix_caching=caching), *(sequence(p, 1) for p in prompts for _ in "abc"))
+    assert steps == [[(0, 69, 0)] * 2, [(69, 1, 1)] * 6]
+
+
+def test_samples_that_wait_for_a_slot_fork_too():
+    steps = run(hybrid(slots=2), *(sequence(PROMPT, 1) for _ in range(7)))
+    assert computed(steps) == 69 + 7
+
+
+def test_an_instruction_is_read_once_for_a_batch_and_for_later_calls():
+    scheduler = hybrid()
+    prompts = [PROMPT[:43] + [i] * 20 for i in range(20)]
+    assert computed(run(scheduler, *(sequence(p, 1) for p in prompts[:-1]))) == 40 + 19 * 23
+    assert computed(run(scheduler, sequence(prompts[-1], 1))) == 23
+
+
+def test_an_instruction_is_kept_once_two_separate_calls_have_parted_after_it():
+    scheduler, seqs = hybrid(), [sequence(PROMPT[:43] + [i] * 30, 1) for i in range(4)]
+    for seq in seqs:
+        run(scheduler, seq)
+    assert [seq.num_cached_tokens for seq in seqs] == [0, 0, 40, 40]
+
+
+def test_a_prompt_waits_for_the_longer_snapshot_that_is_on_its_way():
+    prompts = [PROMPT, [*PROMPT[:50], 1], [*PROMPT[:20], 2]]
+    assert computed(run(hybrid(), *(sequence(p, 1) for p in prompts))) == 70 + 3 + 5
+
+
+def test_the_next_turn_starts_within_a_block_of_the_replys_end():
+    scheduler, first = hybrid(), sequence(PROMPT, 100)
+    run(scheduler, first)
+    assert len(scheduler._pages.states.cached) == 3  # The prompt's, and the reply's last two.
+    run(scheduler, second := sequence([*first.tokens, 1, 2, 3], 1))
+    assert 160 <= second.num_cached_tokens < 164
+
+
+def test_the_next_turn_may_drop_the_reply_and_the_end_of_the_prompt():
+    scheduler = hybrid()
+    run(scheduler, sequence(PROMPT[:66], 100))
+    run(scheduler, second := sequence([*PROMPT[:62], 1, 2, 3, 4], 1))
+    assert second.num_cached_tokens == 56
+
+
+def test_a_session_goes_on_without_a_prefix_cache():
+    scheduler, first = hybrid(prefix_caching=False), sequence(PROMPT, 30, keeps_session_kv=True)
+    run(scheduler, first)
+    run(scheduler, second := sequence([*first.tokens, 1], 1, session_kv=first.session_kv))
+    assert 96 <= second.num_cached_tokens < 100
+
+
+def test_a_scored_context_is_read_once_across_calls():
+    scheduler = hybrid()
+    first, second = (sequence([*PROMPT, i, i], 1, context_len=70, last_target=0) for i in (1, 2))
+    assert [computed(run(scheduler, seq)) for seq in (first, second)] == [72, 3]
+
+
+def test_nothing_pauses_where_nothing_could_be_reused():
+    assert run(hybrid(prefix_caching=False), sequence(PROMPT, 1)) == [[(0, 70, 1)]]
+
+
+def test_the_entries_limit_how_many_run():
+    steps = run(hybrid(states=5), *(sequence([i, i], 3) for i in range(8)))
+    assert max(map(len, steps)) == 3
