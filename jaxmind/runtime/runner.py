@@ -63,6 +63,9 @@ class InFlight:
         if (samples := self.samples) is None:
             tokens, counts = np.zeros((rows, 1), np.int32), np.zeros(rows, np.int32)
         else:
+            if self.masks is not None:
+                # The copy below waits for one device. All must be done before the buffer is reused.
+                samples.counts_and_tokens.block_until_ready()
             packed = np.asarray(samples.counts_and_tokens)
             counts, tokens = packed[:rows, 0], packed[:rows, 1:]
             if self.step.num_logprobs is not None:
