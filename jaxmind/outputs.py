@@ -36,7 +36,7 @@ class Completion(_Record):
     _: KW_ONLY
     error_code: ErrorCode | None = None  # The kind of `error`.
     stop_reason: str | int | None = None  # Which of `stop` or `stop_token_ids` ended it.
-    weight_version: int = 0  # Updates that the weights had had when the last token was drawn.
+    weight_version: int = 0  # That of the weights that drew the last token.
     token_versions: list[int] | None = None  # The same for each token.
     hidden_states: HiddenStates | None = None  # Those that each token was drawn from.
     # The parts of `text`.

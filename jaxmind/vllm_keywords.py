@@ -94,6 +94,10 @@ SAMPLING = {
 METHODS = {
     **dict.fromkeys(("classify", "embed", "reward"), "use hidden_layers for a model's states"),
     **dict.fromkeys(("apply_model", "collective_rpc"), "use update_weights to change the weights"),
+    **dict.fromkeys(
+        ("init_weight_transfer_engine", "start_weight_update", "finish_weight_update"),
+        "pass arrays to update_weights, between sleep(level=0) and wake() if in parts",
+    ),
     **dict.fromkeys(("enqueue", "llm_engine"), "use add_request and step, or submit"),
     **dict.fromkeys(("start_profile", "stop_profile"), "use jax.profiler.trace"),
     "beam_search": _BEAMS,

@@ -25,12 +25,14 @@ from jaxmind.engine.adapters import AdapterChoice
 from jaxmind.engine.callbacks import Callbacks
 from jaxmind.engine.client import total
 from jaxmind.engine.collector import Collector
+from jaxmind.engine.engine_thread import PauseWhen
 from jaxmind.engine.fingerprint import digest, engine_fingerprint
 from jaxmind.engine.input_processor import Prompt
 from jaxmind.engine.request_state import RequestState, RequestUpdate
+from jaxmind.engine.sleep import SleepMode, sleep, wake
 from jaxmind.engine.startup import start_engine
 from jaxmind.engine.weight_source import ArrayWeights, FileWeights, WeightSource
-from jaxmind.engine.weight_updater import WeightUpdater
+from jaxmind.engine.weight_updater import KVChoice, WeightUpdater
 from jaxmind.inputs import bare_prompt, read_tokenization, text_of
 from jaxmind.interrupts import uninterrupted
 from jaxmind.lora_request import LoRARequest
@@ -45,7 +47,6 @@ from jaxmind.text.escaping import MARKER
 from jaxmind.text.messages import Conversation
 from jaxmind.text.tokenizer import Tokenizer
 from jaxmind.tools import ToolChoice
-from jaxmind.validation import brief
 from jaxmind.vllm_keywords import METHODS, refuse_keywords
 
 logger = logging.getLogger(__name__)
@@ -134,8 +135,17 @@ class LLM:
 
     @property
     def weight_version(self) -> int:
-        """How many times the weights have been updated."""
-        return self._client.cores[0].runner.weight_version
+        """What new tokens are marked with. Each update adds one. A run that resumes may set it."""
+        return self._updater.version
+
+    @weight_version.setter
+    def weight_version(self, version: int) -> None:
+        self._updater.set_version(version)
+
+    @property
+    def num_weight_updates(self) -> int:
+        """How many times the weights have changed, whatever versions they were given."""
+        return self._updater.num_updates
 
     @property
     def adapter_names(self) -> list[str]:
@@ -376,13 +386,22 @@ class LLM:
         """Whether `step` has reported everything that `add_request` queued."""
         return not (self._stepped.unfinished or self._unreported)
 
-    def update_weights(self, params: Params) -> int:
-        """Copy in some or all of the weights, given as to `from_params`. Returns the new version.
+    def update_weights(
+        self, params: Params, *, kv: KVChoice = "recompute", version: int | None = None
+    ) -> int:
+        """Copy in some or all of the weights, given as to `from_params`. Returns their version,
+        which is `version`, or else one more than the last.
 
-        Cached prefixes are dropped. Open requests go on from their tokens, with the new weights.
+        Cached prefixes are dropped. Open requests go on with the new weights, from KV that is
+        computed anew, or with `kv="keep"` from the KV that they have.
         """
         self._client.check_open()
-        return self._updater.update(params)
+        return self._updater.update(params, kv, version)
+
+    def abort_all(self) -> None:
+        """End every open request. Each caller gets what has been generated so far, with
+        `finish_reason="abort"`."""
+        self._client.abort_all()
 
     def update_adapter(self, name: str, factors: Params, lora_config: Any = None) -> LoRARequest:
         """Copy in an adapter under this name, in place of any other. Returns a request for it.
@@ -401,22 +420,24 @@ class LLM:
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix. Open requests compute theirs again, so it always succeeds."""
         self._client.check_open()
-        with self._client.paused(drops_kv=True), uninterrupted():
+        with self._client.paused(PauseWhen.CAUGHT_UP), uninterrupted():
             for core in self._client.cores:
                 core.forget_prefixes()
                 core.measure()
         return True
 
-    def sleep(self, level: int = 1) -> None:
-        """Free the KV pool until `wake`. Open requests wait, and the weights can be updated."""
-        if level != 1:
-            raise ValueError(
-                f"level={brief(level)} is not supported: close() frees the weights too"
-            )
-        self._client.sleep()
+    def sleep(self, level: int = 1, mode: SleepMode = "keep") -> None:
+        """Run no step until `wake`. Level 1 frees the KV pool. Level 2 frees the weights too, and
+        `update_weights` must then bring them all back.
 
-    def wake(self) -> None:
-        self._client.wake()
+        Open requests wait, unless `mode` is "abort", or "wait" to let them finish first.
+        """
+        self._client.check_open()
+        sleep(self._client, self._updater, level, mode)
+
+    def wake(self, tags: Sequence[str] | None = None) -> None:
+        """With `tags=["weights"]`, only take back the weights' memory, and sleep on."""
+        wake(self._client, self._updater, tags)
 
     wake_up = wake  # vLLM's name.
 
@@ -441,7 +462,7 @@ class LLM:
     def fingerprint(self) -> str:
         """A digest of the present weights, the tokenizer and the settings that change results."""
         self._client.check_open()
-        engine = engine_fingerprint(self._inputs, self._client, self.config)
+        engine = engine_fingerprint(self._inputs, self._client, self._updater, self.config)
         default = self._inputs.adapters.default
         return digest([engine, dict(self.sampling_defaults), *([default.key] if default else [])])
 

@@ -72,6 +72,8 @@ def score_of(state: RequestState) -> Score:
     request, log = state.request, state.prompt_logprobs
     assert log is not None
     logprobs, positions = log.chosen(), request.scored_positions
+    if state.finish_reason == "abort" and not state.error:
+        raise RuntimeError(f"pair {request.index} was aborted, and has no score")
     if state.error or any(map(math.isnan, logprobs)):
         cause = state.error or "the logits are not finite"
         raise RuntimeError(f"pair {request.index} failed: {cause}")

@@ -1,7 +1,7 @@
 """Weights that a caller hands over under Hugging Face's names, and what each one is for."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -77,16 +77,20 @@ class TensorIndex:
         firsts = (self.targets[name] for name in given if self.targets[name].source == 0)
         return {path: rule for path, rule, _ in firsts if given.issuperset(rule.sources)}
 
-    def check_complete(self, names: Collection[str]) -> None:
+    def missing(self, names: Collection[str]) -> set[str]:
+        """The tensors that a whole model needs besides these."""
         rules = self.choose_rules(names)
         wanted = {name for name, target in self.targets.items() if target.path not in rules}
-        if missing := wanted - {*names, self.tied_head}:
+        return wanted - {*names, self.tied_head}
+
+    def check_complete(self, names: Collection[str]) -> None:
+        if missing := self.missing(names):
             raise ValueError(f"params lacks {some(missing)}, which the config calls for")
 
 
 class CallerTensors:
-    """The caller's tensors, which can be iterated once. Names and shapes are checked up front
-    where they are known, and otherwise, for an iterator, as each tensor arrives."""
+    """The caller's tensors, with their names and shapes checked up front. An iterator's have no
+    `headers`: they are checked as they arrive, and can be iterated only once."""
 
     def __init__(
         self, params: Params, index: TensorIndex, config: EngineConfig | None = None
@@ -94,20 +98,20 @@ class CallerTensors:
         """With an engine's `config`, a folder's config.json is compared with the model."""
         self._index = index
         self.headers: dict[str, Any] | None = None
-        self._pairs: Iterable[tuple[str, Any]]
+        self._pairs: Callable[[], Iterable[tuple[str, Any]]]
         if isinstance(params, str | os.PathLike):
             reader = open_saved(params, index.spec, config)
             stored, self.headers = self._checked_subtree(reader.headers.items())
-            arrays = (array for _, array in reader.read(stored[name] for name in self.headers))
-            self._pairs = zip(self.headers, arrays, strict=True)
+            names = {stored[name]: name for name in self.headers}
+            self._pairs = lambda: ((names[whole], array) for whole, array in reader.read(names))
         elif isinstance(params, Collection):
             _, self.headers = self._checked_subtree(named_leaves(params))
-            self._pairs = self.headers.items()
+            self._pairs = self.headers.items
         else:
-            self._pairs = self._checked(named_leaves(params))
+            self._pairs = lambda: self._checked(named_leaves(params))
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        return iter(self._pairs)
+        return iter(self._pairs())
 
     def _checked_subtree(
         self, pairs: Iterable[tuple[str, Any]]

@@ -17,13 +17,19 @@ from itertools import chain
 
 from jaxmind.engine import engine_thread as commands
 from jaxmind.engine.core import EngineCore
-from jaxmind.engine.engine_thread import CLOSED, Command, EngineThread, StepStats, closing_finish
+from jaxmind.engine.engine_thread import (
+    CLOSED,
+    Command,
+    EngineThread,
+    PauseWhen,
+    StepStats,
+    closing_finish,
+)
 from jaxmind.engine.request_state import Receiver, RequestState
 from jaxmind.interrupts import uninterrupted
 from jaxmind.outputs import Metrics
 from jaxmind.request import SessionKV
 from jaxmind.runtime.forks import FORKED
-from jaxmind.runtime.memory import explain_exhaustion
 
 logger = logging.getLogger(__name__)
 
@@ -38,9 +44,10 @@ class EngineClient:
         # one order, and none comes after the Stop.
         self._lock = threading.RLock()
         self._process, self._last_chosen = os.getpid(), -1
-        self._sleeper: threading.Thread | None = None  # Who has put the engine to sleep.
+        self.sleeper: threading.Thread | None = None  # Who has put the engine to sleep.
         self._pausers: set[threading.Thread] = set()  # In `paused`, or waiting to get there.
         self._has_warned_of_sleep = False
+        self.num_aborts = 0  # Tells a call that submits in batches to end its later ones too.
         # A thread that is still inside XLA when Python exits would abort the process.
         self._finalizer = weakref.finalize(self, _stop, self.replicas, closes=False)
 
@@ -99,6 +106,16 @@ class EngineClient:
         for index, seq_ids in _by_replica(states).items():
             self.replicas[index].inbox.put(commands.Abort(seq_ids))
 
+    def abort_all(self) -> None:
+        """Cancel every open sample, and wait until its last update has been delivered."""
+        self._refuse_fork()
+        with self._lock:
+            self.num_aborts += 1
+            for replica in self.replicas:
+                self.cancel(replica.outputs.states.copy().values())
+        with self.paused():
+            pass
+
     def forget(self, replica: int, session_kv: SessionKV) -> None:
         self.replicas[replica].inbox.put(commands.ForgetKV(session_kv))
 
@@ -121,12 +138,12 @@ class EngineClient:
         return [core.metrics for core in self.cores]
 
     @contextmanager
-    def paused(self, *, drops_kv: bool = False) -> Iterator[None]:
-        """No step runs meanwhile, so the caller may use the cores. If it `drops_kv`, sequences
-        that are still recovering from the last time first get as far as a new token."""
+    def paused(self, when: PauseWhen = PauseWhen.NOW) -> Iterator[None]:
+        """No step runs meanwhile, so the caller may use the cores. The updates of all that has
+        been read have been delivered."""
         self._refuse_reentry()
         resumed = threading.Event()
-        pauses = [commands.Pause(threading.Event(), resumed, drops_kv) for _ in self.replicas]
+        pauses = [commands.Pause(threading.Event(), resumed, when) for _ in self.replicas]
         try:
             self._pausers.add(threading.current_thread())
             self._send_to_all(pauses)
@@ -138,24 +155,6 @@ class EngineClient:
         finally:
             self._pausers.discard(threading.current_thread())
             resumed.set()
-
-    def sleep(self) -> None:
-        with self.paused(drops_kv=True), uninterrupted():
-            self._sleeper = self._sleeper or threading.current_thread()
-            for core in self.cores:
-                core.sleep()
-
-    def wake(self) -> None:
-        with self.paused(), uninterrupted():
-            try:
-                with explain_exhaustion("the KV pool", "free some, and call wake() again"):
-                    for core in self.cores:
-                        core.wake()
-            except MemoryError:
-                for core in self.cores:
-                    core.sleep()
-                raise
-            self._sleeper = None
 
     def close(self) -> None:
         self._refuse_fork()
@@ -173,9 +172,9 @@ class EngineClient:
         """Raise if this thread would wait for itself. Returns whether the engine is asleep."""
         self._refuse_fork()
         self._refuse_reentry()
-        if self._closed or self._sleeper is None:
+        if self._closed or self.sleeper is None:
             return False
-        if self._sleeper is threading.current_thread():
+        if self.sleeper is threading.current_thread():
             raise RuntimeError("the engine is asleep: call wake() first")
         if not self._has_warned_of_sleep:
             self._has_warned_of_sleep = True

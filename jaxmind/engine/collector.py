@@ -51,9 +51,12 @@ class Collector:
         then works while the next batch is prepared, and batching does not depend on timing.
         If `lazy`, the engine also steps no further than the reader has read.
         """
+        num_aborts = self._client.num_aborts
         try:
             for groups in batches:
                 self.submit(groups, background=False)
+                if self._client.num_aborts != num_aborts:
+                    self.cancel()
                 yield from self._step()
                 while len(self.unfinished) >= backlog:
                     yield from self._step()

@@ -48,7 +48,7 @@ class EngineCore:
             steps = config.max_prefill_iters or -(-runner.length_limit.tokens // floor)
             pacer = Pacer(floor, steps)
         self.runner, self.scheduler = runner, Scheduler(runner.limits, pacer)
-        self.asleep = False
+        self.asleep, self._has_pool = False, True
         self._depth = 2 if config.async_scheduling else 1
         self._in_flight: deque[InFlight] = deque()
         self._recovery = Recovery(self.scheduler)
@@ -58,11 +58,18 @@ class EngineCore:
 
     def step(self) -> CoreOutput:
         """Complete one step, while the device goes on with the next."""
+        return self._step(settling=False)
+
+    def step_to_settle(self) -> CoreOutput:
+        """The same, but start only the steps that it takes to be `is_settled`."""
+        return self._step(settling=True)
+
+    def _step(self, *, settling: bool) -> CoreOutput:
         if self._recovery.trial_is_over:
             self._start_next_trial()
         try:
             with explain_exhaustion("a step", _SHRINK_STEPS):
-                self._fill_pipeline()
+                self._fill_pipeline(settling)
                 if not self._in_flight:
                     return self._output({})
                 flight = self._in_flight.popleft()
@@ -76,7 +83,7 @@ class EngineCore:
             self._compute_masks()
         return self._output(finished, flight.step, output)
 
-    def _fill_pipeline(self) -> None:
+    def _fill_pipeline(self, settling: bool) -> None:
         num_programs = len(self.runner.programs.compiled)
         while True:
             if guided := self._compute_masks():
@@ -85,7 +92,9 @@ class EngineCore:
             has_compiled = len(self.runner.programs.compiled) > num_programs
             if len(self._in_flight) == self._depth or has_compiled:
                 return
-            if (step := self.scheduler.schedule()) is None:
+            if settling and not self.scheduler.is_catching_up:
+                return
+            if (step := self.scheduler.schedule(admits=not settling)) is None:
                 return
             if step.admissions:
                 self.measure()
@@ -120,7 +129,7 @@ class EngineCore:
         return self._output(finished)
 
     @property
-    def is_catching_up(self) -> bool:
+    def is_set_back(self) -> bool:
         """Whether a sequence is recomputing what the last restart cost it, and has no new token to
         show yet. Another restart now could go on to starve it."""
         return any(
@@ -129,28 +138,47 @@ class EngineCore:
             if seq.id in self.scheduler.seqs
         )
 
-    def take_weights(self) -> None:
-        """Use the updated parameters. Open requests go on, from KV that is computed anew."""
-        self._restart()
-        for seq in self.scheduler.seqs.values():
-            num_new = len(seq.tokens) - len(seq.request.prompt) - len(seq.old_versions)
-            seq.old_versions += [self.runner.weight_version] * num_new
+    @property
+    def is_settled(self) -> bool:
+        """Whether no step is in flight, and no prompt is half read. The weights can then change
+        under the KV, and each token's version still tells which of them computed what."""
+        return not (self._in_flight or self.scheduler.is_catching_up)
+
+    def take_weights(self, version: int, *, keeps_kv: bool) -> None:
+        """Use the updated parameters. Open requests go on, from KV that is computed anew unless
+        it `keeps_kv`, for which the core must be settled."""
+        if keeps_kv:
+            self.scheduler.mark_kv_stale()
+        else:
+            self._restart()
+        self.set_version(version)
         self.runner.take_weights()
+
+    def set_version(self, version: int) -> None:
+        """For the tokens from now on. No step may be in flight."""
+        assert not self._in_flight
+        scheduler = self.scheduler
+        for seq in scheduler.seqs.values():
+            num_new = scheduler.num_known(seq) - len(seq.request.prompt) - len(seq.old_versions)
+            seq.old_versions += [self.runner.weight_version] * num_new
+        self.runner.weight_version = version
 
     def forget_prefixes(self) -> None:
         """Open requests go on, from KV that is computed anew."""
         self._restart()
 
-    def sleep(self) -> None:
-        """Free the KV pool. Open requests wait for `wake`."""
+    def sleep(self, *, frees_pool: bool = True) -> None:
+        """Open requests wait for `wake`."""
         self.asleep = True
-        self._restart()
-        self.runner.free_pool()
+        if frees_pool:
+            self._has_pool = False
+            self._restart()
+            self.runner.free_pool()
 
     def wake(self) -> None:
-        if self.asleep:
+        if not self._has_pool:
             self.runner.reset()
-            self.asleep = False
+        self.asleep, self._has_pool = False, True
 
     def measure(self) -> None:
         """Refresh `metrics`, which any thread may read."""

@@ -6,6 +6,7 @@ It steps for as long as some request runs in the background, and otherwise only 
 import logging
 import threading
 from concurrent.futures import Future, wait
+from enum import Enum, auto
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -56,10 +57,19 @@ class Sync(NamedTuple):
     done: threading.Event  # Set once the earlier commands show in the metrics.
 
 
+class PauseWhen(Enum):
+    """How far a replica steps before it pauses."""
+
+    NOW = auto()
+    CAUGHT_UP = auto()  # Before KV is dropped: all that lost theirs last time have a new token.
+    SETTLED = auto()  # Before the weights change under the KV.
+    IDLE = auto()  # Every open request has finished.
+
+
 class Pause(NamedTuple):
     paused: threading.Event
     resumed: threading.Event
-    drops_kv: bool
+    when: PauseWhen
 
 
 class Start(NamedTuple):
@@ -141,10 +151,11 @@ class EngineThread:
             case Sync(done):
                 core.measure()
                 done.set()
-            case Pause(paused, resumed, drops_kv):
-                while drops_kv and core.is_catching_up and not resumed.is_set():
-                    self._step()
+            case Pause(paused, resumed, when):
+                while not (self._may_pause(when) or resumed.is_set()):
+                    self._step(settling=when is PauseWhen.SETTLED)
                 self._await_outputs()
+                wait([self._latest_output])
                 paused.set()
                 resumed.wait()
                 core.measure()
@@ -156,11 +167,25 @@ class EngineThread:
                     self._end_all(closing_finish())
                     core.runner.close()
 
-    def _step(self) -> StepStats:
+    def _may_pause(self, when: PauseWhen) -> bool:
+        core = self.core
+        if core.asleep or self.fatal_error:  # No step could run.
+            return True
+        match when:
+            case PauseWhen.NOW:
+                return True
+            case PauseWhen.CAUGHT_UP:
+                return not core.is_set_back
+            case PauseWhen.SETTLED:
+                return core.is_settled
+            case PauseWhen.IDLE:
+                return not core.scheduler.seqs
+
+    def _step(self, *, settling: bool = False) -> StepStats:
         if self.core.asleep or self.fatal_error:
             return StepStats()
         try:
-            _, _, step, output = core_output = self.core.step()
+            core_output = self.core.step_to_settle() if settling else self.core.step()
         except BaseException as error:
             self._give_up(error)
             return StepStats()
@@ -169,6 +194,7 @@ class EngineThread:
         processed = self._emit(core_output) if core_output.needs_output_thread else None
         self._await_outputs()
         self._unprocessed_step = processed
+        _, _, step, output = core_output
         if not (step and output):
             return StepStats()
         return StepStats(int(step.num_tokens.sum()), int(output.counts.sum()), step.has_prefill)

@@ -10,6 +10,7 @@ import xxhash
 from jaxmind.config import EngineConfig
 from jaxmind.engine.client import EngineClient
 from jaxmind.engine.input_processor import InputProcessor
+from jaxmind.engine.weight_updater import WeightUpdater
 from jaxmind.runtime.weights_digest import describe_weights
 from jaxmind.settings import values_where
 from jaxmind.text.tokenizer import Tokenizer
@@ -17,12 +18,15 @@ from jaxmind.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 
-def engine_fingerprint(inputs: InputProcessor, client: EngineClient, config: EngineConfig) -> str:
+def engine_fingerprint(
+    inputs: InputProcessor, client: EngineClient, updater: WeightUpdater, config: EngineConfig
+) -> str:
     settings = values_where(config, lambda each: each.changes_results)
     if config.logits_processor is not None:
         logger.warning("A logits_processor cannot be compared, so no earlier results are reused")
         settings["logits_processor"] = uuid.uuid4().hex
     with client.paused():  # Or an update could free the arrays while they are read.
+        updater.check_complete()
         weights = describe_weights(client.cores[0].runner.model)
     tokenizer = inputs.tokenizer and _describe_tokenizer(inputs.tokenizer)
     return digest([repr(inputs.spec), weights, tokenizer, sorted(inputs.eos_ids), settings])

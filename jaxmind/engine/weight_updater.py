@@ -1,28 +1,42 @@
 """Changes the weights of a running engine. All replicas change together, between two steps."""
 
-from functools import cached_property
+import threading
+from typing import Literal, get_args
 
 from jaxmind.checkpoint.params import CallerTensors, Params, TensorIndex
 from jaxmind.config import EngineConfig
 from jaxmind.engine.client import EngineClient
+from jaxmind.engine.engine_thread import PauseWhen
 from jaxmind.interrupts import uninterrupted
 from jaxmind.runtime.live_weights import WeightWriter
+from jaxmind.validation import check_choice, check_int
+
+KVChoice = Literal["recompute", "keep"]  # What becomes of the open requests' KV.
 
 
 class WeightUpdater:
     def __init__(self, client: EngineClient, config: EngineConfig) -> None:
         self._client, self._config = client, config
+        self.num_updates = 0
+        self._writer: WeightWriter | None = None
+        self._making_writer = threading.Lock()
 
-    def update(self, params: Params) -> int:
+    @property
+    def version(self) -> int:
+        return self._client.cores[0].runner.weight_version
+
+    def update(self, params: Params, kv: KVChoice, version: int | None) -> int:
         """Returns the new version. An update that fails half-way gets one too."""
-        writer, cores = self._writer, self._client.cores
+        check_choice("kv", kv, get_args(KVChoice))
+        version = None if version is None else check_int("version", version, 0)
+        writer, keeps_kv = self.writer, kv == "keep"
         tensors = CallerTensors(params, writer.index, self._config)
-        for name, header in (tensors.headers or {}).items():
-            writer.check_writable(name, header)
-        with self._client.paused(drops_kv=True):
+        if is_checked := tensors.headers is not None:
+            writer.check(tensors)  # All before any is written, and while the engine still runs.
+        with self._client.paused(PauseWhen.SETTLED if keeps_kv else PauseWhen.CAUGHT_UP):
             before = writer.writes
             try:
-                if not writer.write(tensors):
+                if not writer.write(tensors, is_checked=is_checked):
                     raise ValueError("params is empty: give at least one tensor")
             except BaseException as error:
                 if writer.writes > before:
@@ -30,12 +44,31 @@ class WeightUpdater:
                 raise
             finally:
                 if writer.writes > before:
-                    with uninterrupted():
-                        for core in cores:
-                            core.take_weights()
-            return cores[0].runner.weight_version
+                    self._take_weights(self.version + 1 if version is None else version, keeps_kv)
+            return self.version
 
-    @cached_property
-    def _writer(self) -> WeightWriter:
-        models = [core.runner.model for core in self._client.cores]
-        return WeightWriter(models, TensorIndex(models[0].spec))
+    def check_complete(self) -> None:
+        """Raise if weights that sleep has freed are still missing."""
+        if self._writer:
+            self._writer.check_complete()
+
+    def set_version(self, version: int) -> None:
+        version = check_int("weight_version", version, 0)
+        with self._client.paused(PauseWhen.SETTLED), uninterrupted():
+            for core in self._client.cores:
+                core.set_version(version)
+
+    @property
+    def writer(self) -> WeightWriter:
+        """Made when first needed, and only once, since it knows which weights are missing."""
+        with self._making_writer:
+            if self._writer is None:
+                models = [core.runner.model for core in self._client.cores]
+                self._writer = WeightWriter(models, TensorIndex(models[0].spec))
+        return self._writer
+
+    def _take_weights(self, version: int, keeps_kv: bool) -> None:
+        with uninterrupted():
+            self.num_updates += 1
+            for core in self._client.cores:
+                core.take_weights(version, keeps_kv=keeps_kv)

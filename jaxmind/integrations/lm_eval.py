@@ -107,7 +107,7 @@ class JaxmindLM(TemplateLM):
         # The harness's own --seed has seeded NumPy.
         self._seeds = count(np.random.randint(2**31) if seed is None else seed)
         self._given_seed = seed
-        self._cache_prefixes: dict[int, str] = {}  # By the version of the weights.
+        self._cache_prefixes: dict[int, str] = {}  # By the number of weight updates.
         self._moved_system_message = False
         self._template_args = dict(chat_template_args or {})
         if enable_thinking is not None:
@@ -233,10 +233,10 @@ class JaxmindLM(TemplateLM):
         and save each chunk's results to the cache."""
         size = len(requests) if self.cache_hook.dbdict is None else save_every
         results: list[T] = []
-        version = self.llm.weight_version
+        updates = self.llm.num_weight_updates
         while chunk := requests[len(results) : len(results) + size]:
             done = list(work(chunk))
-            if self.cache_hook.dbdict is not None and self.llm.weight_version != version:
+            if self.cache_hook.dbdict is not None and self.llm.num_weight_updates != updates:
                 raise RuntimeError(
                     "the weights changed while requests ran, so their results cannot be cached: "
                     "call update_weights between evaluations, or leave out use_cache"
@@ -248,11 +248,11 @@ class JaxmindLM(TemplateLM):
         return results
 
     def _cache_prefix(self) -> str:
-        if (version := self.llm.weight_version) not in self._cache_prefixes:
+        if (updates := self.llm.num_weight_updates) not in self._cache_prefixes:
             lengths = self.max_length, self.max_gen_toks
             options = self._add_bos, self._prefix, self._think_end, self._given_seed
-            self._cache_prefixes = {version: digest([self.llm.fingerprint(), lengths, options])}
-        return self._cache_prefixes[version]
+            self._cache_prefixes = {updates: digest([self.llm.fingerprint(), lengths, options])}
+        return self._cache_prefixes[updates]
 
     def _score(self, pairs: list[TokenPair], quiet: bool) -> list[tuple[float, bool]]:
         continuations = [continuation for _, continuation in pairs]

@@ -70,6 +70,13 @@ class AdapterStore:
                     array.set_value(zeros_like(abstract))
         weights[:] = jax.tree.leaves(self._model)
 
+    def free(self) -> None:
+        """Until `restore`."""
+        for array, abstract in self._arrays:
+            if isinstance(value := array.get_value(), jax.Array):
+                array.set_value(abstract)
+                value.delete()
+
     def apply(self, changes: AdapterChanges, weights: list[jax.Array]) -> None:
         model = self._model
         assert model.adapter_places is not None

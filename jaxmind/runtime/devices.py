@@ -4,12 +4,13 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import TP, Placement
@@ -133,6 +134,18 @@ def own_jax_settings(placement: Placement) -> Iterator[None]:
         jax.transfer_guard("allow"),
     ):
         yield
+
+
+@contextmanager
+def on_own_devices(tensor: jax.Array, placement: Placement) -> Iterator[jax.Array]:
+    """Our settings, on the devices of a caller's tensor. Yields it in a sharding that they take."""
+    if isinstance(sharding := tensor.sharding, NamedSharding):
+        automatic = (AxisType.Auto,) * len(sharding.mesh.axis_names)
+        mesh, spec = sharding.mesh.update(axis_types=automatic), sharding.spec
+    else:
+        mesh, spec = Mesh(np.array(list(sharding.device_set)), ("all",)), PartitionSpec()
+    with own_jax_settings(replace(placement, mesh=mesh)):
+        yield jax.device_put(tensor, NamedSharding(mesh, spec))
 
 
 @contextmanager

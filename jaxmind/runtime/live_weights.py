@@ -7,16 +7,17 @@ quantized on the way.
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from flax import nnx
+from jax.sharding import PartitionSpec
 
 from jaxmind.checkpoint.params import CallerTensors, TensorIndex, TensorTarget
 from jaxmind.checkpoint.rules import EMBEDDING, ShardLayouts
@@ -27,7 +28,10 @@ from jaxmind.layers.rules import Rule, rows_of
 from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.layers.sharding import Placement, zeros_like
 from jaxmind.models.decoder import Decoder
-from jaxmind.runtime.devices import own_jax_settings
+from jaxmind.runtime.devices import on_own_devices, own_jax_settings
+from jaxmind.runtime.finite import check_finite
+from jaxmind.runtime.memory import explain_exhaustion
+from jaxmind.validation import some
 
 logger = logging.getLogger(__name__)
 
@@ -53,31 +57,28 @@ class WeightWriter:
         self._piece_size = min(half_a_layer, _LARGEST_PIECE)
         self._unawaited = 0
         self.writes = 0
+        self._is_allocated = True
+        self._held = set(index.targets)  # The tensors whose values the models have.
 
-    def check_writable(self, name: str, tensor: Any) -> None:
-        if isinstance(tensor, jax.core.Tracer | jax.ShapeDtypeStruct):
-            raise ValueError(f"{name} has no values yet: pass real arrays, outside jax.jit")
-        if name == self.index.tied_head:  # It has no parameter of its own.
-            return
-        model = self._models[0]
-        weight = model.module(self.index.targets[name].path)
-        if _is_quantized(weight) and not isinstance(model.spec.weight_format, OnlineFormat):
-            raise ValueError(
-                f"{name} is {weight.format_name} in this engine, "
-                "and only dense and FP8 layers can be updated"
-            )
+    def check(self, tensors: Iterable[tuple[str, Any]]) -> None:
+        """Raise unless all of these can be written, and are finite."""
+        check_finite(map(self._writable, tensors), self._models[0].placement)
 
-    def write(self, tensors: CallerTensors) -> set[str]:
+    def write(self, tensors: CallerTensors, *, is_checked: bool = False) -> set[str]:
         """Returns the tensors' names. Afterwards nothing refers to the caller's arrays."""
         names, head = set(), None
+        self.allocate()
         for name, tensor in tensors:
-            self.check_writable(name, tensor)
+            if not is_checked:
+                self.check([(name, tensor)])
             names.add(name)
             if name == self.index.tied_head:
                 head = tensor
             else:
                 self._write_one(self.index.targets[name], tensor)
-        if head is not None and not self._is_the_embedding(head):
+                self._held.add(name)
+        can_compare = head is not None and self.index.embedding in self._held
+        if can_compare and not self._is_the_embedding(head):
             logger.warning(
                 "Ignoring %s, which differs from the %s that the config ties it to. "
                 "If the head is trained on its own, set tie_word_embeddings to false",
@@ -86,6 +87,75 @@ class WeightWriter:
             )
         jax.block_until_ready(self._models)
         return names
+
+    def check_restorable(self) -> None:
+        if fixed := [name for name in self.index.targets if self._fixed_format(name)]:
+            raise ValueError(
+                f"level=2 would lose {some(fixed)}: they are {self._fixed_format(fixed[0])}, and "
+                "update_weights brings back only dense and FP8 layers; use level=1"
+            )
+
+    def free(self) -> None:
+        """Free the weights, and leave their parameters abstract."""
+        self._held.clear()
+        self._is_allocated = False
+        for _, param in self._params():
+            if isinstance(array := param.get_value(), jax.Array):
+                like = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
+                param.set_value(like)
+                array.delete()
+
+    def allocate(self) -> None:
+        """Take back the memory that `free` gave up, as zeros."""
+        if self._is_allocated:
+            return
+        try:
+            with explain_exhaustion("the weights", "free some, and try again"):
+                for model, param in self._params():
+                    with own_jax_settings(model.placement):
+                        param.set_value(zeros_like(param.get_value()))
+                jax.block_until_ready(self._models)
+        except BaseException:
+            with uninterrupted():
+                self.free()
+            raise
+        self._is_allocated = True
+
+    def check_complete(self) -> None:
+        if missing := self.index.missing(self._held):
+            raise RuntimeError(
+                f"sleep(level=2) has freed the weights, and the engine still lacks "
+                f"{some(missing)}: pass them to update_weights first"
+            )
+
+    def _params(self) -> Iterator[tuple[Decoder, nnx.Param]]:
+        """Those that tensors are written to, in every replica."""
+        targets = self.index.targets
+        paths = {targets[name].path for name in targets if name != self.index.tied_head}
+        for model, path in product(self._models, sorted(paths)):
+            for _, node in nnx.iter_graph(model.module(path)):
+                if isinstance(node, nnx.Param):
+                    yield model, node
+
+    def _writable(self, pair: tuple[str, Any]) -> tuple[str, Any]:
+        name, tensor = pair
+        if isinstance(tensor, jax.core.Tracer | jax.ShapeDtypeStruct):
+            raise ValueError(f"{name} has no values yet: pass real arrays, outside jax.jit")
+        if format_name := self._fixed_format(name):
+            raise ValueError(
+                f"{name} is {format_name} in this engine, "
+                "and only dense and FP8 layers can be updated"
+            )
+        return pair
+
+    def _fixed_format(self, name: str) -> str | None:
+        """The format of the tensor's weight, if the devices cannot quantize to it."""
+        model = self._models[0]
+        # A tied head has no parameter of its own.
+        if name == self.index.tied_head or isinstance(model.spec.weight_format, OnlineFormat):
+            return None
+        weight = model.module(self.index.targets[name].path)
+        return weight.format_name if _is_quantized(weight) else None
 
     def _write_one(self, target: TensorTarget, tensor: Any) -> None:
         columns = self._layouts[target.path].columns if tensor.ndim > 1 else None
@@ -180,13 +250,7 @@ def _cut(tensor: Any, rows: np.ndarray, width: tuple[int, ...], placement: Place
     copy through the host."""
     if isinstance(tensor, np.ndarray):
         return tensor.reshape(-1, *width)[rows].astype(placement.dtype)
-    if isinstance(sharding := tensor.sharding, NamedSharding):
-        automatic = (AxisType.Auto,) * len(sharding.mesh.axis_names)
-        mesh, spec = sharding.mesh.update(axis_types=automatic), sharding.spec
-    else:
-        mesh, spec = Mesh(np.array(list(sharding.device_set)), ("all",)), PartitionSpec()
-    with own_jax_settings(replace(placement, mesh=mesh)):
-        relabelled = jax.device_put(tensor, NamedSharding(mesh, spec))
+    with on_own_devices(tensor, placement) as relabelled:
         return _take(relabelled, rows, width, placement.dtype)
 
 

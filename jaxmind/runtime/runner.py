@@ -158,7 +158,6 @@ class Runner:
     def take_weights(self) -> None:
         """Follow the model's parameters, which an update has replaced."""
         self._weights = jax.tree.leaves(self.model)
-        self.weight_version += 1
 
     def reset(self) -> None:
         """Start afresh. A call that fails half-way takes its donated arrays with it."""
@@ -176,10 +175,15 @@ class Runner:
             jax.block_until_ready(self.caches)
         _delete([self.caches, self.state])
 
+    def free_adapters(self) -> None:
+        """Their places on the devices, until `reset`."""
+        if self._adapters:
+            self._adapters.free()
+
     def close(self) -> None:
         if self._uploads:
             self._uploads.clear()
-        _delete([self.caches, self.state, self._weights, self._no_masks])
+        _delete([self.caches, self.state, self.model, self._no_masks])
 
     @allow_host_transfers()
     def warm_up(self, workers: LoweringPool | None = None) -> None:
@@ -309,4 +313,5 @@ def _pack_embeds(spans: list[EmbedSpan], size: int) -> InputEmbeds:
 
 def _delete(arrays: object) -> None:
     for array in jax.tree.leaves(arrays):
-        array.delete()
+        if isinstance(array, jax.Array):  # Weights that sleep has freed are abstract.
+            array.delete()

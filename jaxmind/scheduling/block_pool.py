@@ -67,6 +67,9 @@ class BlockPool:
                     del self.cached[page]
                     self.free.append(page)
 
+    def forget_all(self) -> None:
+        self.forget(list(self._page_by_key))
+
     def withdraw(self, pages: Iterable[int]) -> None:
         """Take held pages out of the index."""
         for page in pages:

@@ -207,7 +207,7 @@ class PageTables:
         else:
             self.publish(seq)
             self._publish_context(seq)
-            if for_session:
+            if for_session and not seq.has_stale_kv:
                 num_kept = self._keep_session_kv(seq)
         if seq.request.keeps_session_kv:
             self.pool.forget(self._session_keys(seq, range(num_kept, num_evicted)))
@@ -282,7 +282,7 @@ class PageTables:
         return int(self._running.num_reusable(seq.slot))
 
     def _is_cacheable(self, seq: Sequence) -> bool:
-        return self.limits.prefix_caching and seq.is_shareable
+        return self.limits.prefix_caching and seq.is_shareable and not seq.has_stale_kv
 
     # Recurrent state, which `HybridTables` adds.
 

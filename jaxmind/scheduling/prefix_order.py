@@ -37,6 +37,13 @@ class PrefixOrder:
             self.common_pages[at] = min(before, self.common_pages[at])
         self.version += 1
 
+    def set_apart(self, slots: list[int]) -> None:
+        """These keep the prefixes that they have in common, but have none with any other."""
+        keys, salt = dict(zip(self.slots, self._keys, strict=True)), b"%d " % self.version
+        for slot in slots:
+            self.remove(slot)
+            self.add(slot, [salt + key for key in keys[slot]])
+
 
 def _count_common(one: list[bytes], other: list[bytes]) -> int:
     return bisect_left(range(min(len(one), len(other))), True, key=lambda i: one[i] != other[i])

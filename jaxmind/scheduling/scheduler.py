@@ -82,17 +82,31 @@ class Scheduler:
         if alone:
             self.waiting.move_to_end(alone, last=False)
 
+    def mark_kv_stale(self) -> None:
+        """The weights have changed. The running sequences go on with their KV, and nobody else
+        gets any of it. None may be catching up, or equal prompts could have unequal KV."""
+        self.pool.forget_all()
+        newly_stale = [seq for seq in self.running if not seq.has_stale_kv]
+        self._order.set_apart([seq.slot for seq in newly_stale])
+        for seq in newly_stale:
+            seq.has_stale_kv = True
+
+    @property
+    def is_catching_up(self) -> bool:
+        """Whether a running sequence has had no token since it was admitted."""
+        return any(self.num_known(seq) == seq.admitted_len for seq in self.running)
+
     def num_known(self, seq: Sequence) -> int:
         """Its tokens so far, the prompt's included."""
         return len(seq.tokens) if seq.slot == NO_SLOT else int(self.running.num_known[seq.slot])
 
-    def schedule(self) -> SchedulerOutput | None:
+    def schedule(self, *, admits: bool = True) -> SchedulerOutput | None:
         """Plan the next step, once the last has been dispatched. None if nothing can run until
         results arrive."""
         self._pages.slide()
         preemptions = self.preemptions
         step, budget = self._schedule_running(self._budget())
-        if self.preemptions == preemptions:  # Otherwise there is no room.
+        if admits and self.preemptions == preemptions:  # Otherwise there is no room.
             self._admit_waiting(step, budget)
         if not len(step):
             return None
@@ -267,6 +281,8 @@ class Scheduler:
         if not 0 < seq.num_cacheable == seq.shared_prefix_len - 1:
             return None
         for duplicate in self._by_shared_prefix.get(seq.shared_prefix_key, ()):
+            if duplicate.has_stale_kv:
+                continue
             if hit := self._pages.fork(duplicate, seq.num_cacheable):
                 return hit._replace(follows_step=follows_step)
         return None
@@ -319,6 +335,7 @@ class Scheduler:
     def _seat(self, seq: Sequence, hit: PrefixHit) -> None:
         del self.waiting[seq]
         self.running.add(seq, hit.length)
+        seq.admitted_len = len(seq.tokens)
         if self._adapters:
             self._adapters.seat(seq)
         self._by_shared_prefix.setdefault(seq.shared_prefix_key, {})[seq] = None

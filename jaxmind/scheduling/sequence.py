@@ -59,6 +59,9 @@ class Sequence:
     page_table: list[list[int]] = field(default_factory=list, init=False)
     session_kv: SessionKV | None = field(init=False)  # The request's, and at the end its own.
     run_key: Hashable = field(default=None, init=False)  # New at each admission.
+    admitted_len: int = field(default=0, init=False)  # Its tokens at its latest admission.
+    # Whether the weights have changed since then. No other sequence may then take its KV.
+    has_stale_kv: bool = field(default=False, init=False)
     # Equal for sequences that can fork from each other: samples, duplicates, and continuations of
     # one context.
     shared_prefix_key: Hashable = field(init=False)

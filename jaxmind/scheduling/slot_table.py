@@ -92,6 +92,7 @@ class SlotTable:
         """Its tokens are brought up to date."""
         self._flush(slot := seq.slot)
         seq.slot, seq.num_in_flight = NO_SLOT, int(self.num_in_flight[slot])
+        seq.has_stale_kv = False
         del self._seqs[slot]
         self.seq_id[slot], self._order = -1, None
         self._free.append(slot)

@@ -123,6 +123,7 @@ def test_a_partial_update_may_hold_one_part_of_a_fused_layer(llm, base):
         ({QUERY: np.ones((48, 96))}, r"has shape \(48, 96\), but the config implies \(96, 48\)"),
         ({QUERY: np.ones((96, 48), np.int8)}, "is int8: use floats"),
         ({QUERY: None}, "is a NoneType"),
+        ({QUERY: np.full((96, 48), np.nan)}, f"NaN or infinity in {QUERY}:"),
         ({"model": {"norm": {"weight": np.ones(48)}}}, "twice"),
     ],
 )
@@ -263,8 +264,10 @@ def test_wake_without_room_leaves_the_engine_asleep(llm, base, monkeypatch):
 
 def test_a_trainers_mesh_and_shardings(base, monkeypatch):
     def refuse(array):
-        raise AssertionError(f"an array of shape {array.shape} went to the host")
+        assert not array.shape, f"an array of shape {array.shape} went to the host"
+        return to_host(array)
 
+    to_host = type(jnp.zeros(()))._value.fget
     mesh = Mesh(np.array(jax.devices()[7:3:-1]).reshape(2, 2), ("model", "data"))
     elsewhere, new = jax.make_mesh((4, 2), ("fsdp", "tp")), trained(base)
     first, second = sharded(base.params(), mesh), sharded(new.params(), elsewhere)

@@ -50,6 +50,17 @@ def test_more_adapters_than_places_share_a_call_with_the_base(llm, tiny, adapter
     assert len({tuple(output.logprobs) for output in outputs[:4]}) == 4
 
 
+def test_adapters_outlast_a_sleep_that_frees_the_weights(llm, tiny, adapters):
+    request = llm.update_adapter("live", on_device(adapters[0]), adapters[0].lora_config)
+    assert_each_follows(llm, [request], adapters[:1])
+    arrays = jax.tree.leaves(llm._client.cores[0].runner.model)
+    llm.sleep(level=2)
+    assert all(array.is_deleted() for array in arrays)
+    llm.update_weights(tiny().params())
+    llm.wake()
+    assert_each_follows(llm, [request, None], [adapters[0], tiny()])
+
+
 def test_every_call_takes_an_adapter(llm, tiny, adapters):
     first, second, _ = adapters
     expected = first.greedy(PROMPT, 9)

@@ -83,6 +83,12 @@ def test_a_dense_model_is_quantized_at_load_and_on_updates(tiny, family, setting
             assert_follows(llm, rounded(first))
         assert not seen
         assert all(param.is_deleted() for param in old)
+        old = params_of(llm)
+        llm.sleep(level=2)
+        assert all(param.is_deleted() for param in old)
+        llm.update_weights(params)
+        llm.wake()
+        assert_follows(llm, rounded(first))
 
 
 def test_the_first_update_after_from_params_compiles_nothing(base):
@@ -111,11 +117,14 @@ def test_a_partial_update_from_numpy_while_asleep(base):
             llm.update_weights({QUERY: base.params()[QUERY].astype(jnp.float8_e4m3fn)})
 
 
-def test_an_update_keeps_a_published_checkpoints_blocks(tiny, tmp_path):
+@pytest.mark.parametrize("level", [0, 2])
+def test_an_update_keeps_a_published_checkpoints_blocks(tiny, tmp_path, level):
     dense = tiny("qwen2", **SHAPE)
     pack_checkpoint(dense, tmp_path, SCHEMES["block"])
     with LLM(tmp_path, **FP8) as llm:
+        llm.sleep(level)
         llm.update_weights(dense.params())
+        llm.wake()
         expected = rounded(dense, 128)
         for name, layer in expected.model.named_modules():
             if name.endswith("o_proj"):  # Its 192 inputs make groups of 64.

@@ -291,7 +291,7 @@ def test_keywords_are_translated(theirs, ours):
         (lambda llm: llm.generate({"prompt": "x", "multi_modal_data": {"image": 1}}), "only text"),
         (lambda llm: llm.generate([{"role": "user", "content": "x"}]), "give messages to chat"),
         (lambda llm: llm.generate({"prompt_token_ids": "12"}), "is not a prompt"),
-        (lambda llm: llm.sleep(level=2), "frees the weights"),
+        (lambda llm: llm.sleep(level=3), "from 0 to 2"),
     ],
 )
 def test_what_means_nothing_here_names_the_remedy(llm, script, remedy):

@@ -48,6 +48,9 @@ def test_a_checkpoint_in_a_new_format_runs(tmp_path):
         name = "model.layers.2.mlp.experts.0.up_proj.weight"
         with pytest.raises(ValueError, match="is int8 in this engine"):
             llm.update_weights({name: weights[name]})
+        with pytest.raises(ValueError, match=r"would lose model\.layers\.0\..* they are int8"):
+            llm.sleep(level=2)
+        assert llm.generate([PROMPT], SamplingParams(0, 1))[0].token_ids == output.token_ids
     exact = mixed_layers.reference_logprobs(weights, PROMPT)[-1]
     assert output.token_ids == [exact.argmax()]
     np.testing.assert_allclose(output.logprobs, [exact.max()], atol=1e-4)

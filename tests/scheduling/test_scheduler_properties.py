@@ -1,5 +1,5 @@
 """Drives the scheduler at random against a model of the device, in which each cell of the pool
-remembers its group, and the whole prefix that it was computed from. So does each recurrent state.
+remembers its group, and the prefix and weights that it came from. So does each recurrent state.
 It knows only what the steps tell it, and may end a burst early, as speculation will."""
 
 from collections import Counter, deque
@@ -59,7 +59,7 @@ class Engine(RuleBasedStateMachine):
         self.depth, self.in_flight = depth, deque()
         self.live, self.outputs, self.added, self.sessions = {}, {}, [], []
         self.cuts_bursts = cuts_bursts
-        self.cells, self.slots, self.states = {}, {}, {}
+        self.cells, self.slots, self.states, self.version = {}, {}, {}, 0
 
     @rule(
         prompt=st.lists(st.integers(0, 1), min_size=1, max_size=21),
@@ -133,6 +133,16 @@ class Engine(RuleBasedStateMachine):
         self.squeezed = False
         pool.release(hoard)
 
+    @rule()
+    def update_weights_and_keep_kv(self):
+        while self.in_flight or self.scheduler.is_catching_up:
+            if self.scheduler.is_catching_up and (step := self.scheduler.schedule(admits=False)):
+                self.in_flight.append((step, self.execute(step)))
+            if self.in_flight:
+                self.update(*self.in_flight.popleft())
+        self.scheduler.mark_kv_stale()
+        self.version += 1
+
     @rule(count=st.integers(1, 4))
     def step(self, count):
         for _ in range(count):
@@ -171,6 +181,8 @@ class Engine(RuleBasedStateMachine):
             self.slots[slot] = SimpleNamespace(
                 seq=seq, length=num_computed, history=list(tokens), scale=rope_scale, pages={}
             )
+            # Whatever it finds computed must come from the present weights.
+            self.slots[slot].versions = [self.version] * num_computed
         for slot, group, first, pages in step.new_pages:
             self.slots[slot].pages |= {(group, i): page for i, page in enumerate(pages, first)}
         self.copy(step.copies_before)
@@ -198,6 +210,7 @@ class Engine(RuleBasedStateMachine):
         return [own.history[end : end + count] for own, end, count in ends]
 
     def write(self, own, position):
+        own.versions[position:] = [self.version]
         for group in range(len(self.limits.windows)):
             self.cells[self.cell(own, group, position)] = self.kv(own, group, position)
         if self.limits.states:
@@ -231,7 +244,7 @@ class Engine(RuleBasedStateMachine):
                     assert self.cells[self.cell(reader, group, key)] == self.kv(own, group, key)
 
     def kv(self, own, group, position):
-        return group, own.scale, own.history[: position + 1]
+        return group, own.scale, own.history[: position + 1], own.versions[: position + 1]
 
     def copy(self, pages):
         for source, target in pages:
