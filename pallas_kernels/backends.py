@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 Backend = Literal["hopper", "portable", "xla"]
 
-_UPGRADE = "on Python 3.12 or later, run pip install -U 'jaxmind[cuda13]' 'jax>=0.11.1'"
+_UPGRADE = "on Python 3.12 or later, run pip install -U 'jaxmind[cuda13]' 'jax>=0.11' flax"
 
 
 def obstacle(backend: Backend, device: jax.Device, dtype: DTypeLike) -> str | None:
@@ -23,8 +23,8 @@ def obstacle(backend: Backend, device: jax.Device, dtype: DTypeLike) -> str | No
     major = capability.partition(".")[0]
     if not major.isdecimal() or int(major) < 8:
         return f"it needs an NVIDIA GPU from Ampere on, and this device is {device.device_kind!r}"
-    if jax.__version_info__ < (0, 11, 1):
-        return f"it needs JAX 0.11.1 or later, and this is {jax.__version__}; {_UPGRADE}"
+    if jax.__version_info__ < (0, 11):
+        return f"it needs JAX 0.11 or later, and this is {jax.__version__}; {_UPGRADE}"
     if jnp.dtype(dtype).itemsize != 2:
         return f"it needs bfloat16 or float16, not {jnp.dtype(dtype).name}"
     if backend == "portable" and not find_spec("jax_triton"):

@@ -44,6 +44,12 @@ def map_registers(array: Any, ptx: str) -> Any:
         return result
 
 
+def writing_refs(kernel: Any) -> Any:
+    """The result of `plgpu.kernel`, for a kernel that writes to a `jax.new_ref`. In JAX 0.11.0, the
+    newest that Tunix allows, refs cannot pass through the `custom_vmap` that wraps it."""
+    return kernel.fun if jax.__version_info__ < (0, 11, 1) else kernel
+
+
 @cache
 def _patch_triton_dead_code_rule() -> None:
     """JAX 0.12 passes three arguments to dead-code rules. That of jax-triton 0.4.1 takes two, so

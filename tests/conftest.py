@@ -29,8 +29,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="run pytest -m gpu on a Hopper GPU"))
         if item.get_closest_marker("integration") and config.option.markexpr != "integration":
             item.add_marker(pytest.mark.skip(reason="run pytest -m integration"))
-        if item.get_closest_marker("mosaic") and jax.__version_info__ < (0, 12):
-            item.add_marker(pytest.mark.skip(reason="needs JAX 0.12, and so Python 3.12"))
+        if item.get_closest_marker("mosaic") and jax.__version_info__ < (0, 11):
+            item.add_marker(pytest.mark.skip(reason="needs JAX 0.11, and so Python 3.12"))
 
 
 def pytest_collection_finish():

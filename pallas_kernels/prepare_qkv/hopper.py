@@ -14,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from pallas_kernels import mosaic
+from pallas_kernels.jax_internals import writing_refs
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.prepare_qkv.operands import HeadNorm, Rotation
 
@@ -23,14 +24,15 @@ def prepare_qkv(
 ) -> tuple[Array, Array]:
     tokens, kv_heads, qkv_heads, head_dim = qkv.shape
     pool = jax.new_ref(cache.reshape(-1, kv_heads, 2, head_dim))
-    q = plgpu.kernel(
+    kernel = plgpu.kernel(
         partial(_kernel, pool),
         out_type=jax.ShapeDtypeStruct((tokens, kv_heads, qkv_heads - 2, head_dim), qkv.dtype),
         grid=(tokens * qkv_heads,),
         grid_names=("block",),
         compiler_params=mosaic.options(unsafe_no_auto_barriers=True),
         kernel_name="prepare_qkv",
-    )(qkv, norm, rotation, cells)
+    )
+    q = writing_refs(kernel)(qkv, norm, rotation, cells)
     return q, jax.freeze(pool).reshape(cache.shape)
 
 

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -6,6 +7,9 @@ import pytest
 def interpreted(monkeypatch):
     """Runs Mosaic GPU kernels on the CPU, watching for races and for reads of unwritten memory."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    if jax.__version_info__ < (0, 12):
+        pytest.skip("the Mosaic GPU interpreter needs JAX 0.12")
 
     def decode_plane(words, plane, bits, zero):
         return (words >> plane * bits & 2**bits - 1).astype(zero.dtype) - zero[:, None]

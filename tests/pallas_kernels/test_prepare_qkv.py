@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import jax
 import pytest
 
 from tests.support.qkv import CASES
@@ -22,4 +23,5 @@ def test_hopper_in_the_interpreter(case, interpreted):
 @every_case
 def test_hopper_lowers_for_cuda(case):
     lowered = case.prepare("hopper").trace(*case.build()[0]).lower(lowering_platforms=("cuda",))
-    assert "mosaic_gpu" in lowered.as_text()
+    is_fused = case.kv_heads > 1 or jax.__version_info__ >= (0, 11, 1)
+    assert ("mosaic_gpu" in lowered.as_text()) == is_fused

@@ -257,6 +257,7 @@ def test_int4_experts_lower_for_cuda(tmp_path, monkeypatch, backend):
 
 
 @pytest.mark.mosaic
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 1), reason="one KV head takes a kernel fewer")
 @pytest.mark.parametrize(("tp", "blocks"), [(1, None), (2, [128, 128])])
 def test_fp8_steps_lower_for_cuda(tmp_path, monkeypatch, tp, blocks):
     declared = {"quant_method": "fp8", "weight_block_size": blocks}
