@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 from tokenizers import AddedToken
@@ -151,7 +152,7 @@ def test_a_strict_functions_call_must_meet_its_schema():
         parse({"$ref": "other.json"})
 
 
-def test_a_checkpoints_own_response_template_is_followed():
+def test_a_checkpoints_own_response_template_is_followed(caplog):
     hf = tokenizers.byte_level()
     hf.add_tokens(["<|call|>", "<|idea|>", "<|done|>"], special_tokens=True)
     calls = {
@@ -164,7 +165,11 @@ def test_a_checkpoints_own_response_template_is_followed():
     thinking = {"open": "<|idea|>\n", "close": "<|done|>"}
     hf.response_template = {"fields": {"tool_calls": calls, "reasoning_content": thinking}}
     text = '<|idea|>\nSo<|done|>Hi <|call|>now:{; <|call|>now:{};\n<|call|>weather:{"city": "Oslo"}'
-    assert Replies(hf).parse(text, stop_token="</s>") == ("Hi now:{;", "So", [NOW, OSLO], False)
+    parsed = Replies(hf).parse(text, stop_token="</s>")
+    if find_spec("transformers.utils.chat_parsing"):
+        assert parsed == ("Hi now:{;", "So", [NOW, OSLO], False)
+    else:
+        assert "response_template is not used: it needs transformers" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -21,11 +21,14 @@ _MAX_UNDECIDED = 256
 class ShippedFormat:
     def __init__(self, field: Mapping[str, Any], marks: Mapping[str, str]) -> None:
         """From the template's field `tool_calls`. Raises if transformers cannot read that."""
-        from transformers.utils.chat_parsing import parse_response
+        try:
+            from transformers.utils.chat_parsing import parse_response
+        except ImportError:
+            raise ValueError("it needs transformers 5.17 or later") from None
 
         self._template = {"start_anchor": "\0", "fields": {"tool_calls": field}}
         self._parse_response = parse_response
-        parse_response("", self._template, prefix="")
+        parse_response("", self._template, prefix="", tools=[])
         opening, self._closing = _delimiter(field, "open"), _delimiter(field, "close")
         if opening is None:
             raise ValueError("its tool_calls have no opening")
