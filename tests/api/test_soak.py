@@ -17,7 +17,7 @@ from jaxmind.api.results import delta_of
 from jaxmind.engine.collector import Collector
 from jaxmind.request import EmbedSpan, Request
 from tests.support import tokenizers
-from tests.support.checkpoints import GEMMA3, QWEN3_MOE, SMALL, VOCAB
+from tests.support.checkpoints import GEMMA3, QWEN3_5, QWEN3_MOE, SMALL, VOCAB
 
 REQUESTS = 90
 THINK = tokenizers.byte_level().encode("\n<think>", add_special_tokens=False)
@@ -81,7 +81,8 @@ class Trainer:
     """Moves an engine between two sets of weights. Even versions have the first."""
 
     def __init__(self, llm, checkpoint):
-        name = "model.layers.0.self_attn.v_proj.weight"  # Stale KV would show.
+        # Stale KV would show, and so would a stale state.
+        name = next(name for name in checkpoint.params() if "v_proj" in name or "qkv" in name)
         weight = checkpoint.params()[name]
         self._llm, self._sets = llm, [{name: weight}, {name: weight[::-1]}]
 
@@ -189,8 +190,9 @@ def prompt_outputs(state):
         (("llama", {}), 1, 6, None),
         pytest.param(GEMMA3, 2, 5, None, marks=pytest.mark.integration),
         pytest.param(QWEN3_MOE, 2, 6, "fp8", marks=pytest.mark.integration),
+        pytest.param(QWEN3_5, 2, 6, None, marks=pytest.mark.integration),
     ],
-    ids=["full attention", "sliding windows, tp 2", "experts in FP8, tp 2"],
+    ids=["full attention", "sliding windows, tp 2", "experts in FP8, tp 2", "recurrent, tp 2"],
 )
 def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages, quantization):
     checkpoint = tiny(family[0], **family[1])
