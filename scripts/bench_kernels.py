@@ -22,6 +22,13 @@ from jaxmind.layers.norm import Normed
 from pallas_kernels.backends import Backend
 from pallas_kernels.fp8_matmul import BLOCK, FP8, Fp8Weights, fp8_matmul
 from pallas_kernels.fused_matmul import fused_matmul
+from pallas_kernels.gated_delta import (
+    DeltaShape,
+    DeltaWeights,
+    gated_delta,
+    plan_delta,
+    state_shapes,
+)
 from pallas_kernels.gates import Gate
 from pallas_kernels.grouped_matmul import grouped_matmul
 from pallas_kernels.int4_matmul import Int4Weights, codes_dtype, int4_grouped_matmul, int4_matmul
@@ -231,6 +238,58 @@ def report_experts(backends: list[Backend]) -> None:
             )
 
 
+def time_gated_delta(backend: Backend, shape: DeltaShape, query_lens: list[int]) -> float:
+    rows, tokens = len(query_lens), sum(query_lens)
+    lens = None if tokens == rows else jnp.array(query_lens)
+    plan = plan_delta(lens, 1 + jnp.arange(rows), jnp.zeros(rows, bool), tokens=tokens)
+    qkvz = random((tokens, shape.key_heads, shape.head_channels + shape.group * shape.value_dim))
+    ba = random((tokens, shape.key_heads, 2 * shape.group))
+    sizes = (shape.conv_width, shape.channels), *[(shape.value_heads,)] * 2, (shape.value_dim,)
+    conv, a_log, dt_bias, norm = map(random, sizes)
+    weights = DeltaWeights(conv, a_log, dt_bias, norm, eps=1e-6)
+    # Enough pools that one row's states, too, do not fit in the L2 cache.
+    pools, count = max(LAYERS, 64 // rows), 10
+    shapes = state_shapes(rows + 1, shape, jnp.bfloat16, "gpu")
+    states = jax.tree.map(lambda x: random(x.shape, x.dtype), [shapes] * pools)
+    once = jax.jit(partial(gated_delta, backend=backend))
+
+    @partial(jax.jit, donate_argnums=0)  # Unlike in compile_repeats, the pools change in place.
+    def repeat(states: list[Any], inputs: Any, plan: Any) -> list[Any]:
+        def layers(_: int, carry: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
+            states, inputs = list(carry[0]), carry[1]
+            for layer in range(pools):
+                out, states[layer] = once(*inputs, states[layer], plan)
+                # The barrier makes the layers run in turn, each on inputs of its own.
+                inputs, out = lax.optimization_barrier((inputs, out))
+            return states, inputs
+
+        return lax.fori_loop(0, count, layers, (states, inputs))[0]
+
+    def run() -> list[Any]:
+        states[:] = repeat(states, (qkvz, ba, weights), plan)
+        return states
+
+    return micros_per_layer(count, run) * LAYERS / pools
+
+
+def report_gated_delta(backends: list[Backend]) -> None:
+    """Time one of Qwen3.5-9B's recurrent layers, between its projections."""
+    shape = DeltaShape(key_heads=16, value_heads=32, key_dim=128, value_dim=128, conv_width=4)
+    ceiling = measure_ceilings(jax.devices()[0], jnp.dtype("bfloat16")).bytes_per_second / 1e9
+    prefills = {"1 x 8192": [8192], "8 x 1024": [1024] * 8, "mixed": [1] * 256 + [1984] * 4}
+    for backend in backends:
+        for rows in (1, 8, 64, 256):
+            took = time_gated_delta(backend, shape, [1] * rows)
+            rate = 2 * 4 * rows * math.prod(shape.recurrent) / took / 1e3
+            print(
+                f"Gated DeltaNet decode, {backend}, {rows} rows: {took:.1f} us, "
+                f"{rate / ceiling:.0%} of {ceiling:,.0f} GB/s"
+            )
+        for name, query_lens in prefills.items():
+            took = time_gated_delta(backend, shape, query_lens)
+            print(f"Gated DeltaNet prefill, {backend}, {name}: {took:.0f} us")
+
+
 if __name__ == "__main__":
     named: Any = sys.argv[1:]
     report_attention(named)
@@ -238,3 +297,4 @@ if __name__ == "__main__":
     if "hopper" in named:
         report_fused_matmuls()
     report_experts(named)
+    report_gated_delta(named)

@@ -61,7 +61,7 @@ def gated_delta(
     chex.assert_equal(state.conv.dtype.itemsize, qkvz.dtype.itemsize)
     chex.assert_shape(plan.is_live, (len(qkvz),))
     # Imported on use: Mosaic GPU is slow to load, and Triton is optional.
-    module = importlib.import_module(f"{__name__}.xla")
+    module = importlib.import_module(f"{__name__}.{backend if backend == 'portable' else 'xla'}")
     return module.gated_delta(qkvz, ba, weights, state, plan)
 
 

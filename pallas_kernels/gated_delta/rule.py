@@ -27,6 +27,19 @@ class Tokens(NamedTuple):
     beta: Float32[Array, "tokens key_heads group"]
 
 
+class Chunk(NamedTuple):
+    """All that a run of tokens can compute without the state."""
+
+    q: Float32[Array, "value_heads tokens key_dim"]
+    k: Float32[Array, "value_heads tokens key_dim"]
+    v: Float32[Array, "value_heads tokens value_dim"]
+    # Turns the errors of the state at the chunk's start, v - S @ k, into the tokens' updates.
+    solver: Float32[Array, "value_heads tokens tokens"]
+    scores: Float32[Array, "value_heads tokens tokens"]  # Each update's weight in each output.
+    from_start: Float32[Array, "value_heads tokens 1"]  # The decay up to and at each token.
+    to_end: Float32[Array, "value_heads tokens 1"]  # The decay after it.
+
+
 def split_qkvz(qkvz: Array, shape: DeltaShape) -> tuple[Array, Array]:
     """The convolution's input [..., channels], and z [..., key_heads, group, value_dim]."""
     qkv, z = jnp.split(qkvz, [shape.head_channels], axis=-1)
@@ -72,7 +85,7 @@ def make_tokens(
 
 
 def advance_token(state: Float32[Array, "*entry"], tokens: Tokens) -> tuple[Array, Array]:
-    """The output, shaped like v, and the state after a single token."""
+    """The state after a single token, and the output, shaped like v."""
     q, k, v, log_decay, beta = (x[0] for x in tokens)
     old, decay = state.reshape(*v.shape, -1), jnp.exp(log_decay)[..., None]
     # Both readings are of the old state, so that one pass over it gives them.
@@ -80,38 +93,48 @@ def advance_token(state: Float32[Array, "*entry"], tokens: Tokens) -> tuple[Arra
     update = beta[..., None] * (v - decay * by_k)
     out = decay * by_q + update * (q * k).sum(axis=1)[:, None, None]
     new = old * decay[..., None] + update[..., None] * k[:, None, None, :]
-    return out[None], new.reshape(state.shape)
+    return new.reshape(state.shape), out[None]
 
 
-def advance_chunk(state: Float32[Array, "*entry"], tokens: Tokens) -> tuple[Array, Array]:
-    """The same for several tokens, in matmuls. A token of zeros changes nothing.
+def make_chunk(tokens: Tokens) -> Chunk:
+    """A token whose `log_decay` and `beta` are 0 changes nothing.
 
     Each token's update depends linearly on the earlier ones, so all solve one triangular system.
     """
-    q, k = (jnp.moveaxis(x, 0, 1) for x in (tokens.q, tokens.k))
-    v, log_decay, beta = (jnp.moveaxis(x, 0, 2) for x in (tokens.v, tokens.log_decay, tokens.beta))
-    old = state.reshape(*v.shape[:2], *state.shape[1:])
-    log_decay, beta = log_decay[..., None], beta[..., None]
+    size, _, group, value_dim = tokens.v.shape
+    q, k = tokens.q.swapaxes(0, 1), tokens.k.swapaxes(0, 1)
+    q_k, k_k = (_product("hid,hjd->hij", x, k) for x in (q, k))
+    q, k, q_k, k_k = (jnp.repeat(x, group, axis=0) for x in (q, k, q_k, k_k))
+    log_decay, beta = (x.reshape(size, -1).T[..., None] for x in (tokens.log_decay, tokens.beta))
 
     # Each span is summed by itself. A difference of running sums would lose a weak decay that
     # follows a strong one.
-    size = len(tokens.q)
-    spans = _matmul(jnp.tri(size), log_decay * jnp.tri(size, k=-1))
+    ones = jnp.broadcast_to(jnp.tri(size), k_k.shape)
+    spans = _matmul(ones, log_decay * jnp.tri(size, k=-1))
     between = jnp.tril(jnp.exp(spans))  # From token j to token i.
-    from_start = jnp.exp(spans[..., :1] + log_decay[..., :1, :])
-    to_end = between[..., -1, :, None]
+    return Chunk(
+        q=q,
+        k=k,
+        v=tokens.v.reshape(size, -1, value_dim).swapaxes(0, 1),
+        solver=_invert(beta * k_k * between) * beta.mT,
+        scores=q_k * between,
+        from_start=jnp.exp(spans[..., :1] + log_decay[:, :1]),
+        to_end=between[:, -1, :, None],
+    )
 
-    qk = jnp.stack([q, k], axis=1)
-    q_k, k_k = jnp.unstack(_product("hnid,hjd->hnij", qk, k)[:, :, None] * between[:, None], axis=1)
-    by_q, by_k = jnp.unstack(_product("hnid,hgvd->hngiv", qk, old) * from_start[:, None], axis=1)
-    updates = _matmul(_invert(beta * k_k), beta * (v - by_k))
-    out = by_q + _matmul(q_k, updates)
-    new = old * from_start[..., -1:, :] + _product("hgiv,hid->hgvd", updates * to_end, k)
-    return jnp.moveaxis(out, 2, 0), new.reshape(state.shape)
+
+def advance_chunk(state: Float32[Array, "*entry"], chunk: Chunk) -> tuple[Array, Array]:
+    """The state after the chunk, and the output [tokens, value_heads, value_dim]."""
+    by_q, by_k = (_product("hid,hvd->hiv", x, state) * chunk.from_start for x in (chunk.q, chunk.k))
+    updates = _matmul(chunk.solver, chunk.v - by_k)
+    out = by_q + _matmul(chunk.scores, updates)
+    written = _product("hiv,hid->hvd", updates * chunk.to_end, chunk.k)
+    return state * chunk.from_start[:, -1:] + written, out.swapaxes(0, 1)
 
 
-def gated_norm(out: Float32[Array, "*heads value_dim"], z: Array, weights: DeltaWeights) -> Array:
-    """In the type of `z`."""
+def gated_norm(out: Array, z: Float[Array, "*heads value_dim"], weights: DeltaWeights) -> Array:
+    """In the shape and type of `z`."""
+    out = out.reshape(z.shape).astype(jnp.float32)
     out *= lax.rsqrt(jnp.mean(out * out, axis=-1, keepdims=True) + weights.eps)
     return (out * weights.norm * jax.nn.silu(z.astype(jnp.float32))).astype(z.dtype)
 

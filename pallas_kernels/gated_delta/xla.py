@@ -28,9 +28,10 @@ def gated_delta(
     plan: DeltaPlan,
 ) -> tuple[Float[Array, "tokens values"], DeltaState]:
     shape, dtype = DeltaShape.of(qkvz, ba, weights), qkvz.dtype
-    # Tokens move as raw bits: a CPU would widen all of them in each iteration to move a few.
-    bits = jnp.dtype(f"uint{8 * dtype.itemsize}")
+    # 16-bit tokens move as raw bits: a CPU would widen them all in each iteration to move a few.
+    bits = jnp.dtype("uint16") if dtype.itemsize == 2 else dtype
     inputs = qkvz.view(bits), ba.astype(dtype).view(bits)
+    advance = jax.vmap(partial(_advance, weights, shape))
 
     def for_each(runs: Runs, size: int, at_once: int, out: Array, state: DeltaState) -> tuple:
         """Advance by `runs` of up to `size` tokens. Those taken `at_once` are of different rows."""
@@ -45,14 +46,16 @@ def gated_delta(
             )
             entry = jnp.where(length > 0, entry, PADDING_ENTRY)
             token = jnp.where(within < length[:, None], start[:, None] + within, len(out))
-            own = (x.at[token].get(mode="fill", fill_value=0).view(dtype) for x in inputs)
-            old = jax.tree.map(lambda pool: pool.at[entry].get(mode="promise_in_bounds"), state)
-            advance = jax.vmap(partial(_advance, weights, shape))
-            result, recurrent, conv = advance(*own, old.recurrent, old.conv, length, is_fresh)
-            return out.at[token].set(result.view(bits), mode="drop"), DeltaState(
-                state.recurrent.at[entry].set(recurrent, mode="promise_in_bounds"),
-                state.conv.at[entry].set(conv, mode="promise_in_bounds"),
+            own = [x.at[token].get(mode="fill", fill_value=0).view(dtype) for x in inputs]
+            old = tuple(_read(pool, entry) for pool in state)
+            zeros = jnp.zeros((at_once, size, out.shape[1]), dtype)
+            # Nothing is fused across a conditional. Without one, a CPU would copy the pools to
+            # keep reading them, and would not vectorise the update.
+            result, new = lax.cond(
+                length.any(), advance, lambda *_: (zeros, old), *own, old, length, is_fresh
             )
+            out = out.at[token].set(result.view(bits), mode="drop")
+            return out, DeltaState(*map(partial(_write, entry=entry), state, new))
 
         used = jnp.max(jnp.where(runs.length > 0, jnp.arange(total) + 1, 0))
         return lax.fori_loop(0, -(-used // at_once), step, (out, state))
@@ -65,27 +68,38 @@ def gated_delta(
     return out.view(dtype), state
 
 
+def _read(pool: Array, entry: Array) -> Array:
+    if len(entry) == 1:
+        return lax.dynamic_slice_in_dim(pool, entry[0], 1)
+    return pool[entry]
+
+
+def _write(pool: Array, contents: Array, entry: Array) -> Array:
+    if len(entry) == 1:  # A scatter's bounds check makes a CPU several times slower.
+        return lax.dynamic_update_slice_in_dim(pool, contents, entry[0], 0)
+    return pool.at[entry].set(contents)
+
+
 def _advance(
     weights: DeltaWeights,
     shape: DeltaShape,
     qkvz: Array,
     ba: Array,
-    recurrent: Array,
-    history: Array,
+    contents: tuple[Array, Array],
     length: Array,
     is_fresh: Array,
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, tuple[Array, Array]]:
     """One run's output, and its entry's new contents."""
-    size = len(qkvz)
+    size, (recurrent, history) = len(qkvz), contents
     qkv, z = rule.split_qkvz(qkvz, shape)
     window = jnp.concatenate([jnp.where(is_fresh, 0, history).view(qkv.dtype), qkv])
     tokens = rule.make_tokens(rule.convolve(window, weights), ba, weights, shape)
     recurrent = jnp.where(is_fresh, 0, recurrent)
     if size == 1:
-        out, recurrent = rule.advance_token(recurrent, tokens)
+        recurrent, out = rule.advance_token(recurrent, tokens)
     else:
         is_live = (jnp.arange(size) < length)[:, None, None]
         tokens = tokens._replace(log_decay=tokens.log_decay * is_live, beta=tokens.beta * is_live)
-        out, recurrent = rule.advance_chunk(recurrent, tokens)
+        recurrent, out = rule.advance_chunk(recurrent, rule.make_chunk(tokens))
     history = lax.dynamic_slice_in_dim(window, length, len(history)).view(history.dtype)
-    return rule.gated_norm(out, z, weights).reshape(size, -1), recurrent, history
+    return rule.gated_norm(out, z, weights).reshape(size, -1), (recurrent, history)

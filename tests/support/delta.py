@@ -1,6 +1,6 @@
 """Cases for Gated DeltaNet that every backend must pass, and a recurrence in float64 NumPy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -172,3 +172,22 @@ CASES = {
     "weak decay": Case((200, 1), rates=(1e-6, 1e-3), dtype="float16"),
     "repeated keys": Case((140,), rates=(1e-6, 1e-2), repeats=True, group=3),
 }
+
+
+def check_drift(case, backend, *, calls, length):
+    """Take one row through `calls` steps of `length` tokens each, where errors could add up."""
+    rng = np.random.default_rng(0)
+    weights, (qkvz, ba) = case.weights(rng), case.tokens(rng, calls * length)
+    _, _, _, state, _, entry, _ = replace(case, query_lens=(length,), fresh=(0,)).build()
+    query_lens = None if length == 1 else jnp.array([length])
+
+    def step(state, inputs):
+        qkvz, ba, is_fresh = inputs
+        return case.step(backend)(qkvz, ba, weights, state, query_lens, entry, is_fresh[None])[::-1]
+
+    by_call = [x.reshape(calls, length, *x.shape[1:]) for x in (qkvz, ba)]
+    state, out = jax.lax.scan(step, state, (*by_call, np.arange(calls) == 0))
+    expected, recurrent, _ = recurrence(qkvz, ba, weights)
+    assert_close(out.reshape(expected.shape), expected, TOLERANCE[case.dtype])
+    tolerance = TOLERANCE["float32" if length == 1 else case.dtype]
+    assert_close(state.recurrent[entry[0]], recurrent, tolerance)

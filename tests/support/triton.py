@@ -69,16 +69,25 @@ def interpreting():
     NaN, and a load or store outside the arguments is an error."""
 
     def triton_call(*args, kernel, out_type, grid, name, num_warps, num_stages, **constants):
-        launch = partial(_launch, kernel, out_type, grid, constants)
+        refs = {index: arg for index, arg in enumerate(args) if isinstance(arg, jax.Ref)}
+        launch = partial(_launch, kernel, out_type, grid, constants, list(refs))
         args = [np.int32(arg) if isinstance(arg, int) else arg for arg in args]
+        args = [arg[...] if index in refs else arg for index, arg in enumerate(args)]
         if any(isinstance(arg, jax.core.Tracer) for arg in args):
-            return jax.pure_callback(launch, out_type, *args)
-        return launch(*args)  # In place, however large the arrays.
+            outputs, written = jax.pure_callback(launch, (out_type, [args[i] for i in refs]), *args)
+        else:
+            outputs, written = launch(*args)  # In place, however large the arrays.
+        for ref, array in zip(refs.values(), written, strict=True):
+            ref[...] = array
+        return outputs
 
     with (
         mock.patch("pallas_kernels.paged_attention.portable.triton_call", triton_call),
         mock.patch("pallas_kernels.grouped_matmul.portable.triton_call", triton_call),
         mock.patch("pallas_kernels.int4_matmul.portable.triton_call", triton_call),
+        mock.patch("pallas_kernels.gated_delta.portable.prepare.triton_call", triton_call),
+        mock.patch("pallas_kernels.gated_delta.portable.scan.triton_call", triton_call),
+        mock.patch("pallas_kernels.gated_delta.portable.singles.triton_call", triton_call),
         # The interpreter cannot run PTX. The GPU's tests run the real function.
         mock.patch("pallas_kernels.int4_matmul.portable.dequantize_plane", _dequantize_plane),
     ):
@@ -89,7 +98,8 @@ def _dequantize_plane(words, plane, scale, zero):
     return ((words >> 4 * plane & 15).to(scale.dtype) - zero) * scale
 
 
-def _launch(kernel, out_type, grid, constants, *args):
+def _launch(kernel, out_type, grid, constants, refs, *args):
+    """Returns the outputs, and what the kernel leaves in the arguments at the indexes `refs`."""
     import triton.language as tl
     from jax_triton.triton_lib import get_type_id
     from triton.runtime.interpreter import TensorHandle
@@ -101,14 +111,15 @@ def _launch(kernel, out_type, grid, constants, *args):
         return tl.tensor(TensorHandle(np.uint64([array.ctypes.data]), kind), kind)
 
     outputs = jax.tree.map(lambda out: np.full(out.shape, np.nan, out.dtype), out_type)
-    arrays = [np.asarray(arg, order="C") for arg in args] + jax.tree.leaves(outputs)
+    arrays = [np.asarray(arg, order="C", copy=i in refs or None) for i, arg in enumerate(args)]
+    arrays += jax.tree.leaves(outputs)
     with _interpreter(arrays) as builder:
         grid = (*grid, 1, 1)[:3]
         builder.set_grid_dim(*grid)
         for index in product(*map(range, grid)):
             builder.set_grid_idx(*index)
             kernel(*map(argument, arrays), **constants)
-    return outputs
+    return outputs, [arrays[index] for index in refs]
 
 
 @contextmanager
@@ -129,6 +140,14 @@ def _interpreter(arrays):
     def bfloat16(value):
         return interpreter.TensorHandle(np.array([value], jnp.bfloat16), tl.bfloat16)
 
+    def dot(a, b, acc, precision, *rest, exact=builder.create_dot):
+        if a.data.dtype == np.float32 and precision.name == "TF32":  # 13 bits go unread.
+            a, b = (
+                interpreter.TensorHandle((x.data.view(np.int32) & -(2**13)).view("f4"), x.dtype)
+                for x in (a, b)
+            )
+        return exact(a, b, acc, precision, *rest)
+
     def in_bounds(access, mask_at):
         def checked(*args):
             # The interpreter leaves a comparison of scalars as integers, which 3.9 refuses.
@@ -146,6 +165,7 @@ def _interpreter(arrays):
             (interpreter, "_get_np_dtype", with_bfloat16),
             (builder, "cast_impl", cast),
             (builder, "get_bf16", bfloat16),
+            (builder, "create_dot", dot),
             (builder, "create_masked_load", in_bounds(builder.create_masked_load, 1)),
             (builder, "create_masked_store", in_bounds(builder.create_masked_store, 2)),
         ):
