@@ -6,6 +6,7 @@ what to use in its place.
 
 import inspect
 from collections.abc import Callable, Mapping
+from itertools import combinations
 from typing import Any, NamedTuple
 
 from jaxmind.validation import brief, check_names
@@ -20,6 +21,11 @@ _EITHER = (None, True, False)
 _OFF = (None, False)
 _FLAG = Lacking("use True or False", _EITHER)
 _TEXT_ONLY = Lacking("only text models load, so leave it out", (None, {}))
+_NO_MEDIA = tuple(
+    dict.fromkeys(kinds, 0)
+    for n in range(4)
+    for kinds in combinations(("image", "video", "audio"), n)
+)
 _GENERATES = Lacking("models only generate and score text", (None, "auto", "generate", "none"))
 _NO_SPECULATION = Lacking("there is no speculative decoding, so leave it out")
 _PROCESSORS = Lacking("give LLM one JAX function as logits_processor", (None, []))
@@ -46,7 +52,8 @@ ENGINE = {
     "hf_config": Lacking("use hf_overrides, or LLM.from_params"),
     "hf_token": Lacking("set HF_TOKEN, or run `hf auth login`", (None, True)),
     "kv_cache_dtype": Lacking("use quant_policy=8 for a KV cache of 8 bits", (None, "auto")),
-    "limit_mm_per_prompt": _TEXT_ONLY,
+    "language_model_only": _TEXT_ONLY._replace(harmless=(None, True)),
+    "limit_mm_per_prompt": _TEXT_ONLY._replace(harmless=(None, *_NO_MEDIA)),
     "logits_processors": _PROCESSORS,
     "logprobs_mode": Lacking(
         "set logprobs_mode='raw' or 'sampled' in SamplingParams", (None, "raw_logprobs")

@@ -1,7 +1,7 @@
 """Measures what a trainer meets: weight updates, sleep, and how far the sampler's log-probabilities
 lie from `token_logprobs`' in bfloat16.
 
-Usage: python scripts/bench_live.py update SHAPE   (0.6b, 8b or 30b-a3b, on random weights)
+Usage: python scripts/bench_live.py update SHAPE   (0.6b, 8b, 9b or 30b-a3b, on random weights)
        python scripts/bench_live.py gap SHAPE      (or a hub id, for its own weights)
 """
 
@@ -22,6 +22,7 @@ from jaxmind.checkpoint.rules import weight_rules
 from jaxmind.checkpoint.safetensors_reader import SafetensorsReader
 from jaxmind.checkpoint.source import Source
 from jaxmind.models.families import read_spec
+from jaxmind.models.hf_config import as_dict
 
 # The standard deviation of the random weights' logits. Rounding errors grow with it.
 LOGIT_SPREAD = 2.5
@@ -41,7 +42,7 @@ def load(model: str) -> tuple[dict[str, Any], dict[str, jax.Array]]:
             lambda i: mean + 0.02 * jax.random.normal(jax.random.key(i), shape, "bfloat16")
         )
 
-    config = json.loads((CONFIGS / "models" / model / "config.json").read_text())
+    config = as_dict(json.loads((CONFIGS / "models" / model / "config.json").read_text()))
     rules = weight_rules(read_spec(config), stacked=True).values()
     shapes = [item for rule in rules for item in rule.sources.items()]
     params = {name: initializer(shape)(i) for i, (name, shape) in enumerate(shapes)}

@@ -34,8 +34,8 @@ def bench(
     """Measure tokens per second against the device's roofline, or those of an installed peer.
 
     WORKLOADS are mixed, single, few, some, prefill, score, long, rollout, shared, filtered or
-    schema. Unless --model is given, each ends in a shape: -0.6b, -8b or -30b-a3b, then optionally
-    -fp8, or for the last two -int4. On those, schema downloads SmolLM2's tokenizer.
+    schema. Unless --model is given, each ends in a shape: -0.6b, -8b, -9b or -30b-a3b, then
+    optionally -fp8, or for -8b and -30b-a3b, -int4. On those, schema downloads SmolLM2's tokenizer.
     """
     from jaxmind.jobs.bench import run_benchmarks
     from jaxmind.jobs.bench_peer import obstacle, run_peer

@@ -12,11 +12,16 @@ from jaxmind.checkpoint.finding import find_model
 from jaxmind.checkpoint.source import Source
 from jaxmind.checkpoint.weight_files import has_safetensors
 from jaxmind.config import EngineConfig
+from jaxmind.models.hf_config import as_dict
+from jaxmind.text.processor_template import PROCESSOR_FILES
 
 logger = logging.getLogger(__name__)
 
 # An engine reads these once, at its start.
-_READ_AT_START = ("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.jinja", "*.tiktoken")
+_READ_AT_START = (
+    *("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.jinja", "*.tiktoken"),
+    *PROCESSOR_FILES,
+)
 _ABOUT_THE_SAVE = ("_name_or_path", "transformers_version", "use_cache", "_from_model_config")
 
 
@@ -31,7 +36,7 @@ class EngineSeries:
     def start(self, model: str, **settings: Any) -> LLM:
         source, hf_config = find_model(model, config := EngineConfig.from_keywords(settings))
         identity = _all_but_weights(source, hf_config, settings)
-        is_dense = not source.read_json("config.json").get("quantization_config")
+        is_dense = not as_dict(source.read_json("config.json")).get("quantization_config")
         has_tensors = has_safetensors(source) and config.load_format != "dummy"
         can_copy = is_dense and has_tensors and not is_converted(source) and not config.revision
         if self._llm and can_copy and identity == self._identity:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxmind.jobs.workloads import TEMPERATURE, Run, Workload
+from jaxmind.models.multimodal import is_multimodal
 
 _STATIC_BATCH = 32
 
@@ -48,7 +49,7 @@ def write_random_checkpoint(shape: Path, folder: Path) -> None:
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(shape)).save_pretrained(folder)
     torch.cuda.empty_cache()
-    size = json.loads((shape / "config.json").read_text())["vocab_size"]
+    size = AutoConfig.from_pretrained(shape).get_text_config().vocab_size
     words = Tokenizer(models.BPE({f"t{token}": token for token in range(size)}, []))
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="t0").save_pretrained(folder)
 
@@ -80,6 +81,9 @@ def _open_vllm(folder: str, settings: Mapping[str, Any]) -> Iterator[Run]:
         outputs = llm.generate(prompts, params, use_tqdm=False)
         return [len(output.outputs[0].token_ids) for output in outputs]
 
+    config = Path(folder, "config.json")
+    if config.is_file() and is_multimodal(json.loads(config.read_bytes())):
+        settings = {"language_model_only": True, **settings}  # As jaxmind, it loads no tower.
     # Like jaxmind, it turns tokens into text only if the model has a tokenizer.
     llm = LLM(folder, skip_tokenizer_init=not any(Path(folder).glob("tokenizer*")), **settings)
     try:

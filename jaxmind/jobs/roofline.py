@@ -2,8 +2,10 @@
 
 Prefill is bound by its FLOPs. A decode step is bound by its FLOPs or by the weights and KV that it
 reads, whichever takes longer. What prompts share is computed once, and read once in each step.
+Recurrent state is each row's own, and a decode step both reads and writes it.
 """
 
+import math
 import statistics
 import time
 from collections import Counter
@@ -18,7 +20,9 @@ from jax.typing import DTypeLike
 
 from jaxmind.jobs.workloads import Workload
 from jaxmind.layers.attention import AttentionSpec
+from jaxmind.layers.delta_net import DeltaNetSpec
 from jaxmind.models.spec import ModelSpec
+from pallas_kernels.gated_delta import DeltaShape
 
 
 @dataclass(frozen=True)
@@ -46,15 +50,17 @@ def roofline_seconds(
     mixers = Counter(layer.mixer for layer in spec.layers)
     sublayers = Counter(part for layer in spec.layers for part in (layer.mixer, layer.mlp))
     attentions = {mixer: n for mixer, n in mixers.items() if isinstance(mixer, AttentionSpec)}
+    delta_nets = [x.mixer.shape for x in spec.layers if isinstance(x.mixer, DeltaNetSpec)]
 
     @cache
     def layer_weights(tokens: int) -> float:
         """The weights that a step of so many tokens reads in all decoder layers."""
         return sum(n * part.weights_read(spec.hidden, tokens) for part, n in sublayers.items())
 
-    # Seconds for one token. The head and attention are never multiplied in FP8.
+    # Seconds for one token. The head and the mixing itself are never multiplied in FP8.
     rate, head = ceilings.flops_per_second, spec.vocab * spec.hidden
     in_layers = 2 * layer_weights(1) / (ceilings.fp8_flops_per_second or rate)
+    in_layers += sum(map(_delta_flops, delta_nets)) / rate
     in_head = 2 * head / rate
     is_scored = workload.sampling.get("prompt_logprobs") is not None
 
@@ -76,6 +82,7 @@ def roofline_seconds(
             read[steps] += count * _kv_bytes(mixer, itemsize, kv_bits) * own_keys[in_decode]
     weight_bytes = spec.weight_format.bytes_per_weight(itemsize)
     read += [layer_weights(int(n)) * weight_bytes + head * itemsize for n in rows]
+    read += rows * sum(2 * _state_bytes(shape, itemsize) for shape in delta_nets)
     computing += rows * (in_layers + in_head)
     return float(prefill + np.maximum(read / ceilings.bytes_per_second, computing).sum())
 
@@ -85,6 +92,16 @@ def _kv_bytes(attention: AttentionSpec, itemsize: int, kv_bits: int) -> int:
     dim = attention.head_dim
     vector = dim * kv_bits // 8 + 2 * itemsize if kv_bits else dim * itemsize
     return 2 * attention.kv_heads * vector
+
+
+def _state_bytes(shape: DeltaShape, itemsize: int) -> int:
+    """One sequence's state in one layer: float32 matrices, and the convolution's last inputs."""
+    return 4 * math.prod(shape.recurrent) + itemsize * math.prod(shape.history)
+
+
+def _delta_flops(shape: DeltaShape) -> int:
+    """A token has three products with the state: by its key, by its query, and the update."""
+    return 3 * 2 * math.prod(shape.recurrent)
 
 
 @cache

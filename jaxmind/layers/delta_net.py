@@ -15,11 +15,10 @@ from jaxmind.layers import kernel_policy
 from jaxmind.layers.batch import BatchPlanner, DenseBatch
 from jaxmind.layers.cache_spec import RecurrentCacheSpec, StateArray
 from jaxmind.layers.linear import Linear
-from jaxmind.layers.norm import Normed
 from jaxmind.layers.rules import Rule, Rules, interleave, linear_rules
 from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.layers.sharding import Placement, partition, round_up
-from jaxmind.layers.sublayer import BuildContext, Mixer, MixerSpec
+from jaxmind.layers.sublayer import BuildContext, Input, Mixer, MixerSpec
 from pallas_kernels.gated_delta import (
     DeltaPlan,
     DeltaShape,
@@ -112,20 +111,18 @@ class DeltaNet(Mixer):
 
     def __call__(
         self,
-        x: Normed,
+        x: Input,
         cache: Pools | None,
         metadata: DeltaPlan | DenseBatch,
         residual: Array | None,
     ) -> tuple[Float[Array, "tokens hidden"], Pools | None]:
-        tokens = len(x.x)
-        qkvz, ba = (
-            linear(x).reshape(tokens, self.key_heads, -1) for linear in (self.qkvz, self.ba)
-        )
+        qkvz, ba = (y.reshape(len(y), self.key_heads, -1) for y in (self.qkvz(x), self.ba(x)))
         params = self.conv[...].T, self.a_log[...], self.dt_bias[...], self.scale[...]
         if isinstance(metadata, DenseBatch):
             qkvz, ba = (y.reshape(-1, metadata.seq_len, *y.shape[1:]) for y in (qkvz, ba))
             weights = DeltaWeights(*params, self.eps)
             mixed = gated_delta_sequences(qkvz, ba, weights, metadata.segment_ids)
+            mixed = mixed.reshape(len(metadata.position), -1)
         else:
             heads, whole = partition("kv_heads"), partition()
             by_head = partition("tokens", "kv_heads")
@@ -134,7 +131,7 @@ class DeltaNet(Mixer):
             mixed, cache = self.placement.on_each_device(
                 self._mix_locally, (by_head, by_head, weights, pools, whole), (by_head, pools)
             )(qkvz, ba, params, cache, metadata)
-        return self.out(mixed.reshape(tokens, -1), residual=residual), cache
+        return self.out(mixed, residual=residual), cache
 
     def shard_layouts(self) -> dict[str, ShardLayout]:
         return {}

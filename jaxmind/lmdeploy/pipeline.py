@@ -17,7 +17,7 @@ from jaxmind.lmdeploy.engine_config import OWN_SETTINGS, TurbomindEngineConfig
 from jaxmind.lmdeploy.exchange import Call, Exchange
 from jaxmind.lmdeploy.generation_config import GenerationConfig
 from jaxmind.lmdeploy.perplexity import cross_entropies, without_encodings
-from jaxmind.lmdeploy.prompter import Prompter, is_textual
+from jaxmind.lmdeploy.prompter import Prompter, has_image, is_textual
 from jaxmind.lmdeploy.pytorch_config import PytorchEngineConfig
 from jaxmind.lmdeploy.response import Response
 from jaxmind.lmdeploy.session import Session
@@ -211,7 +211,7 @@ pipeline = Pipeline
 
 def _as_batch(prompts: Any) -> tuple[bool, list[Any]]:
     """Whether `prompts` is a single prompt, and the list of them either way."""
-    if is_textual(prompts):
+    if is_textual(prompts) or has_image(prompts):
         return True, [prompts]
     prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
     if isinstance(prompts, Mapping | bytes | str) or not isinstance(prompts, Iterable):

@@ -28,6 +28,8 @@ class Prompter:
         self.stop_words = template.stop_words or ([str(end_of_turn)] if end_of_turn else None)
 
     def encode(self, prompt: Any, preprocess: bool, variables: Mapping[str, Any]) -> list[int]:
+        if has_image(prompt):
+            raise ValueError("the prompt has an image, and jaxmind runs only the text model")
         if not is_textual(prompt):
             return read_ids(prompt, self._inputs)
         messages = as_messages(prompt)
@@ -79,6 +81,14 @@ class Prompter:
 def is_textual(prompt: object) -> bool:
     """Whether the prompt is a string or a list of messages, and not token ids."""
     return isinstance(prompt, str) or is_conversation(prompt)
+
+
+def has_image(prompt: object) -> bool:
+    """LMDeploy's vision pipeline takes a pair of a text and one or more PIL images."""
+    if not isinstance(prompt, tuple) or len(prompt) != 2:
+        return False
+    parts = (x for part in prompt for x in (part[:1] if isinstance(part, list) else [part]))
+    return any(type(part).__module__.startswith("PIL.") for part in parts)
 
 
 def as_messages(prompt: object) -> list[Message]:

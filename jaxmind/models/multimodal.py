@@ -59,6 +59,11 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return text
 
 
+def is_multimodal(config: Mapping[str, Any]) -> bool:
+    """Whether this is a multimodal checkpoint's config, or the `text_config` made from one."""
+    return _OUTER_TYPE in text_config(config)
+
+
 def towers(config: Mapping[str, Any]) -> tuple[str, ...]:
     """The modules that a checkpoint may have beside the text model, and that text does not use."""
     return _TOWERS.get(str(config.get(_OUTER_TYPE) or config.get("model_type")), ())

@@ -1,6 +1,7 @@
 """Converts a conversation to a list of plain dicts, from any supported container and format."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, is_dataclass
@@ -16,6 +17,9 @@ Message = dict[str, Any]
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # `human` and `gpt` are ShareGPT's names. `developer` is OpenAI's newer name for `system`.
 _ROLE_ALIASES = {"human": "user", "gpt": "assistant", "developer": "system"}
+# The type of a content part, or a key of a part or a message, as OpenAI, vLLM, LMDeploy, Ollama and
+# transformers name them.
+_MEDIA = re.compile(r"(?:input_)?(image|audio|video)(?:s|_url|_data|_embeds|_pil)?")
 
 
 def read_messages(conversation: object) -> list[Message]:
@@ -75,6 +79,7 @@ def _read_message(given: Any) -> Message:
         message["role"], message["content"] = message.pop("from"), message.pop("value")
     if not isinstance(message.get("role"), str):
         raise ValueError(f"{brief(given)} is not a message: use {{'role': ..., 'content': ...}}")
+    _refuse_media(message)
     if "reasoning" in message:  # The name that outputs have, and that most templates do not read.
         message.setdefault("reasoning_content", message["reasoning"])
     if "reasoning_content" in message:  # A thought that never ended has no answer.
@@ -88,6 +93,27 @@ def _read_message(given: Any) -> Message:
         message["tool_calls"] = _read_tool_calls(calls)
         message.setdefault("content", "")
     return message | {"content": _read_content(message.get("content"))}
+
+
+def _refuse_media(message: Message) -> None:
+    content = message.get("content")
+    for record in (message, *(content if isinstance(content, list) else [content])):
+        if not isinstance(record, dict):
+            continue
+        keys = (key for key, value in record.items() if not _is_blank(value))
+        for name in (record.get("type"), *keys):
+            if isinstance(name, str) and (media := _MEDIA.fullmatch(name)):
+                raise ValueError(
+                    f"a message has {media[1]} content ({name!r}), and jaxmind runs only the text "
+                    "model: use a string or a list of text parts"
+                )
+
+
+def _is_blank(value: object) -> bool:
+    """A table's rows have every column, so a text part may have an `image` that holds nothing."""
+    if isinstance(value, float):
+        return value != value
+    return value is None or (isinstance(value, str | list) and not value)
 
 
 def _read_content(content: object) -> str:

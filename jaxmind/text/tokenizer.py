@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxmind.text.escaping import MARKER, EscapedEncoder
+from jaxmind.text.processor_template import adopt_processor_template
 from jaxmind.text.tokenizer_loading import copy_tokenizer, read_tokenizer
 from jaxmind.validation import brief
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 class Tokenizer:
     def __init__(self, hf: Any, *, native: bool = False) -> None:
         self.hf = hf
+        adopt_processor_template(hf)
         self.sentencepiece: SentencePieceTokenizer | None = hf if native else None
         # Calling the Rust backend directly is several times faster than calling transformers.
         self.backend: Any = getattr(hf, "backend_tokenizer", None)

@@ -97,7 +97,7 @@ def copy_tokenizer(original: object) -> Any:
             "corrected: load yours with fix_mistral_regex=True to get the same ids",
             name,
         )
-    elif (path := _find_tokenizer_json(hf)) and _differs_from_file(path, hf):
+    elif (path := find_beside(hf, "tokenizer.json")) and _differs_from_file(path, hf):
         logger.warning(
             "This %s does not split text as %s defines, so some ids may be wrong: %s",
             name,
@@ -189,13 +189,13 @@ def _restore_tekken_pattern(hf: Any) -> bool:
     return True
 
 
-def _find_tokenizer_json(hf: Any) -> Path | None:
-    """The file that `hf` was loaded from, if it is still in its folder or in the hub's cache."""
+def find_beside(hf: Any, name: str) -> Path | None:
+    """A file of the model that `hf` was loaded from, if it is in its folder or the hub's cache."""
     from transformers.utils import cached_file
 
     if hf.name_or_path:
         with suppress(OSError, ValueError):
-            found = cached_file(hf.name_or_path, "tokenizer.json", local_files_only=True)
+            found = cached_file(hf.name_or_path, name, local_files_only=True)
             return Path(found) if found else None
     return None
 

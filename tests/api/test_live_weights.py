@@ -15,7 +15,15 @@ from safetensors.numpy import load_file
 
 from jaxmind import LLM, SamplingParams
 from tests.support import tokenizers
-from tests.support.checkpoints import GEMMA3, MIXTRAL, PHI3, QWEN2_MOE, SMALL, random_prompts
+from tests.support.checkpoints import (
+    GEMMA3,
+    MIXTRAL,
+    PHI3,
+    QWEN2_MOE,
+    QWEN3_5_MOE,
+    SMALL,
+    random_prompts,
+)
 from tests.support.compiles import compilations
 
 [PROMPT] = random_prompts(37)
@@ -294,8 +302,14 @@ def test_a_trainers_mesh_and_shardings(base, monkeypatch):
 
 @pytest.mark.parametrize(
     ("model", "tp", "stored"),
-    [(QWEN2_MOE, 4, False), (MIXTRAL, 1, True), (GEMMA3, 1, False), (PHI3, 2, False)],
-    ids=["stacked experts", "separate experts", "gemma3", "phi3"],
+    [
+        (QWEN2_MOE, 4, False),
+        (MIXTRAL, 1, True),
+        (GEMMA3, 1, False),
+        (PHI3, 2, False),
+        (QWEN3_5_MOE, 2, False),
+    ],
+    ids=["stacked experts", "separate experts", "gemma3", "phi3", "qwen3_5"],
 )
 def test_families(tiny, model, tp, stored):
     checkpoint = tiny(model[0], **model[1])

@@ -1,6 +1,9 @@
 """The differentiable scorer, against transformers and against the engine's own sampler."""
 
+import copy
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +13,31 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxmind import LLM, SamplingParams, token_logprobs
 from tests.support import tokenizers
-from tests.support.checkpoints import GEMMA3, PHI3, QWEN2_MOE, SMALL, VOCAB, random_prompts
+from tests.support.checkpoints import GEMMA3, PHI3, QWEN2_MOE, QWEN3_5, SMALL, VOCAB, random_prompts
 
 TOKENS = np.array(random_prompts(50, 50))
 WEIGHTS = np.random.default_rng(0).normal(size=(2, 49)).astype(np.float32)
 jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
+@contextmanager
+def in_float64(model):
+    """A copy of the model. Its own casts to float32 are widened too."""
+    import torch
+
+    wide = copy.deepcopy(model).double()
+    with patch("torch.float32", torch.float64), patch("torch.Tensor.float", torch.Tensor.double):
+        yield wide
+
+
 def reference(checkpoint, temperature=1.0):
     import torch
 
-    ids, named = torch.tensor(TOKENS), dict(checkpoint.model.named_parameters())
-    logits = checkpoint.model(ids).logits[:, :-1] / temperature
+    is_hybrid = "linear_attention" in checkpoint.config.get("layer_types", ())
+    # In float32, transformers' gradients through DeltaNet are off by more than the tolerance.
+    with in_float64(checkpoint.model) if is_hybrid else nullcontext(checkpoint.model) as model:
+        ids, named = torch.tensor(TOKENS), dict(model.named_parameters())
+        logits = model(ids).logits[:, :-1] / temperature
     scores = logits.log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
     grads = torch.autograd.grad((scores * torch.tensor(WEIGHTS)).sum(), list(named.values()))
     return scores.detach().numpy(), {name: x.numpy() for name, x in zip(named, grads, strict=True)}
@@ -42,7 +58,7 @@ def assert_equals_transformers(checkpoint, params, tokens=TOKENS, temperature=1.
     return grads
 
 
-@pytest.mark.parametrize("model", [QWEN2_MOE, GEMMA3, PHI3], ids=lambda model: model[0])
+@pytest.mark.parametrize("model", [QWEN2_MOE, GEMMA3, PHI3, QWEN3_5], ids=lambda model: model[0])
 def test_values_and_gradients(tiny, model, monkeypatch):
     monkeypatch.setattr("jaxmind.layers.causal._CHUNK_TOKENS", 80)
     checkpoint = tiny(model[0], **model[1])

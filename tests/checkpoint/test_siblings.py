@@ -4,8 +4,7 @@ import copy
 import json
 import logging
 import shutil
-from fnmatch import fnmatch
-from types import SimpleNamespace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from jaxmind.checkpoint.source import INDEX, Source
 from jaxmind.config import EngineConfig
 from jaxmind.jobs.batch.fingerprint import describe_model
 from jaxmind.jobs.convert import convert
+from tests.support import hub
 from tests.support.checkpoints import SMALL
 
 NORM, SINGLE = "model.norm.weight", "model.safetensors"
@@ -26,24 +26,7 @@ SHARDED = {"max_shard_size": "40KB"}
 def publish(request, tmp_path_factory, monkeypatch):
     """Gives the name under which a folder loads: its own, or that of a made-up repository."""
     snapshot = tmp_path_factory.mktemp("snapshot")
-
-    def serve(folder):
-        files = [x.relative_to(folder).as_posix() for x in folder.rglob("*") if x.is_file()]
-
-        def download(_, allow_patterns, **__):
-            for name in files:
-                if any(fnmatch(name, pattern) for pattern in allow_patterns):
-                    (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copy(folder / name, snapshot / name)
-            return snapshot
-
-        tree = [SimpleNamespace(path=name) for name in files]
-        monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-        monkeypatch.setattr(
-            "huggingface_hub.get_cached_repo_tree", lambda *_, **__: tree, raising=False
-        )
-        return "org/model"
-
+    serve = partial(hub.serve, snapshot=snapshot, monkeypatch=monkeypatch)
     return serve if request.param == "hub" else str
 
 

@@ -7,17 +7,19 @@ import pytest
 
 from jaxmind import LLM, SamplingParams
 from jaxmind.runtime.devices import start_backend
-from tests.support.checkpoints import GEMMA3, PHI3, QWEN2_MOE, random_prompts
+from tests.support.checkpoints import GEMMA3, PHI3, QWEN2_MOE, QWEN3_5, random_prompts
 from tests.support.compiles import assert_pool_stays_in_place, compilations
 
 pytestmark = pytest.mark.gpu
 
 SHAPE = {"hidden_size": 256, "head_dim": 128, "max_position_embeddings": 1024, "spread": 0.05}
 SETTINGS = {"max_num_batched_tokens": 64, "max_num_seqs": 2, "kvcache_block_size": 16}
+DELTA_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 MODELS = {
     "experts": (QWEN2_MOE[0], QWEN2_MOE[1] | SHAPE | {"num_hidden_layers": 1}),
     "gemma3": (GEMMA3[0], GEMMA3[1] | SHAPE | {"head_dim": 256, "num_attention_heads": 4}),
     "phi3": (PHI3[0], PHI3[1] | {"spread": 0.05}),
+    "qwen3_5": (QWEN3_5[0], QWEN3_5[1] | SHAPE | DELTA_HEADS | {"head_dim": 256}),
 }
 
 

@@ -181,9 +181,24 @@ def test_fp8_speeds_up_only_the_layers():
     )
 
 
+def test_recurrent_layers_move_each_rows_state_in_each_step():
+    """Qwen3.5-9B, by hand."""
+    delta_net = 4096 * (2 * 2048 + 3 * 4096 + 2 * 32) + 8192 * 4
+    attention = 4096 * (3 * 4096 + 2 * 1024)
+    layers, head = 24 * delta_net + 8 * attention + 32 * 3 * 4096 * 12288, 248320 * 4096
+    assert layers + 2 * head == pytest.approx(8.95e9, rel=1e-3)
+    state = 48 * 2**20 + 24 * 3 * 8192 * 2
+    workload, spec = Workload([[1, 2, 3], [1, 2, 3]], [2, 2]), shipped_spec("9b")
+    read = 2 * (layers + head) + 8 * 2 * 4 * 256 * 2 * (3 + 1 + 1) + 2 * 2 * state
+    assert roofline_seconds(workload, spec, 2, ONLY_BYTES) == pytest.approx(read, rel=1e-9)
+    per_token = 2 * layers + 24 * 6 * 32 * 128 * 128
+    flops = per_token * (3 + 2) + 2 * head * 2 + 8 * 4 * 16 * 256 * (1 + 2 + 3 + 4 + 4)
+    assert roofline_seconds(workload, spec, 2, ONLY_FLOPS) == pytest.approx(flops, rel=1e-9)
+
+
 @pytest.mark.parametrize("shape", sorted(path.name for path in (CONFIGS / "models").iterdir()))
 def test_shapes_have_the_keys_that_vllm_needs(shape):
     """Without the first it would load a model that cannot generate."""
     config = json.loads((CONFIGS / "models" / shape / "config.json").read_text())
-    assert config["architectures"][0].endswith("ForCausalLM")
+    assert config["architectures"][0].endswith(("ForCausalLM", "ForConditionalGeneration"))
     assert "zero_point" in config.get("quantization_config", ["zero_point"])

@@ -49,6 +49,12 @@ def calls(tmp_path, monkeypatch):
     return lambda: list(map(json.loads, (tmp_path / "calls.jsonl").read_text().splitlines()))
 
 
+def test_vllm_loads_no_tower_either(calls):
+    [result] = run_peer("vllm", ["single-9b"], None, {})
+    assert result.tokens == 512
+    assert calls()[0]["settings"]["language_model_only"] is True
+
+
 def test_vllm_gets_each_shape_and_workload_and_is_shut_down(calls, capfd):
     names = ["filtered-8b-fp8", "long-8b-fp8"]
     results = list(run_peer("vllm", names, None, {"gpu_memory_utilization": 0.9}))

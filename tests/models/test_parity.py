@@ -1,5 +1,6 @@
 """In float32, tokens and logprobs equal transformers', whatever the family or the schedule."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -12,6 +13,8 @@ from tests.support.checkpoints import (
     OLMO3,
     PHI3,
     QWEN2_MOE,
+    QWEN3_5,
+    QWEN3_5_MOE,
     QWEN3_MOE,
     SMALL,
     SMOLLM3,
@@ -50,8 +53,10 @@ MODELS = {
     "mixtral": MIXTRAL,
     "gemma3": GEMMA3,
     "phi3": PHI3,
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": QWEN3_5_MOE,
 }
-IN_BURSTS = "llama", "qwen3", "qwen2_moe", "gemma3", "phi3"
+IN_BURSTS = "llama", "qwen3", "qwen2_moe", "gemma3", "phi3", "qwen3_5"
 
 
 def assert_matches(llm, checkpoint, prompts=PROMPTS, count=14):
@@ -89,6 +94,8 @@ def test_families(tiny, family, config):
     [
         (2, *MODELS["qwen3"]),
         *(without_bursts(2, *model) for model in (QWEN3_MOE, QWEN2_MOE, MIXTRAL, GEMMA3, PHI3)),
+        without_bursts(2, *QWEN3_5_MOE),
+        pytest.param(2, *QWEN3_5, marks=pytest.mark.integration),
         without_bursts(4, *MODELS["qwen2"]),
         without_bursts(8, *MODELS["llama with biases, tied"]),
         without_bursts(
@@ -101,7 +108,7 @@ def test_tensor_parallelism(tiny, tp, family, config):
     checkpoint = tiny(family, **config)
     llm = LLM(checkpoint.folder, tensor_parallel_size=tp, **SMALL)
     assert_matches(llm, checkpoint, [*PROMPTS, PROMPTS[-1]])
-    for cache in llm._client.cores[0].runner.caches:
+    for cache in jax.tree.leaves(llm._client.cores[0].runner.caches):
         assert cache.addressable_shards[0].data.size * tp == cache.size
 
 

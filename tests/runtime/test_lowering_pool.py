@@ -23,7 +23,7 @@ from jaxmind.runtime.lowering_messages import LoweredProgram, pack
 from jaxmind.runtime.lowering_pool import LoweringPool, count_workers
 from jaxmind.runtime.programs import Key, Programs
 from pallas_kernels import target
-from tests.support.checkpoints import GEMMA3, PHI3, QWEN2_MOE, SHAPE, SMALL, random_prompts
+from tests.support.checkpoints import GEMMA3, PHI3, QWEN2_MOE, QWEN3_5, SHAPE, SMALL, random_prompts
 from tests.support.compiles import assert_pool_stays_in_place, compilations
 from tests.support.lowering import program_text, watch_lowering
 
@@ -120,7 +120,7 @@ def test_a_users_function_is_never_sent():
 
 @pytest.mark.parametrize(
     "family",
-    [QWEN2_MOE, GEMMA3, PHI3, ("llama", {"quantization_config": INT4})],
+    [QWEN2_MOE, GEMMA3, PHI3, QWEN3_5, ("llama", {"quantization_config": INT4})],
     ids=lambda x: x[0],
 )
 def test_built_in_models_can_be_sent(family):

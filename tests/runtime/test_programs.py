@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from jaxmind import LLM, SamplingParams
+from jaxmind._package import CONFIGS
 from jaxmind.config import EngineConfig
 from jaxmind.runtime import devices
 from jaxmind.runtime.buckets import Buckets
@@ -207,6 +208,20 @@ def test_other_families_lower_for_cuda(tmp_path, monkeypatch, family):
     for tp, key in ((1, Key("decode", 1)), (2, Key("forward", 512))):
         runner = as_if_on_a_gpu(tmp_path, monkeypatch, shape, tensor_parallel_size=tp)
         assert not runner.model.layers_without_kernels()
+        assert "mosaic_gpu" in runner.programs.lower(key, "cuda").as_text()
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize(("tp", "settings"), [(1, {}), (2, {"quantization": "fp8"})])
+def test_qwen3_5s_heads_lower_for_cuda(tmp_path, monkeypatch, tp, settings):
+    """The 9B's mixers, in a model that is narrow elsewhere."""
+    shape = json.loads((CONFIGS / "models" / "9b" / "config.json").read_text())["text_config"]
+    shape |= {"num_hidden_layers": 2, "full_attention_interval": 2, "vocab_size": 512}
+    shape |= {"hidden_size": 256, "intermediate_size": 256}
+    settings = settings | {"tensor_parallel_size": tp, "max_num_seqs": 4}
+    runner = as_if_on_a_gpu(tmp_path, monkeypatch, shape, **settings)
+    assert not runner.model.layers_without_kernels()
+    for key in (Key("decode", 1), Key("forward", 512)):
         assert "mosaic_gpu" in runner.programs.lower(key, "cuda").as_text()
 
 

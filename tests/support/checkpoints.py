@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxmind._package import CONFIGS
 from jaxmind.models.families import read_spec
+from jaxmind.models.hf_config import as_dict
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 331
@@ -247,7 +248,7 @@ def router_biases(model):
 
 def shipped_spec(shape, **changes):
     config = json.loads((CONFIGS / "models" / shape / "config.json").read_text())
-    return read_spec(config | changes)
+    return read_spec(as_dict(config) | changes)
 
 
 def random_prompts(*lengths, seed=0, vocab=VOCAB):

@@ -207,7 +207,12 @@ def test_a_vocabulary_that_would_find_the_token_anyway_is_an_error():
     ("conversation", "message"),
     [
         ([U | {"content": None}], "content is None"),
-        ([U | {"content": [{"type": "image_url"}]}], "text parts"),
+        ([U | {"content": [{"type": "image_url"}]}], "has image content .* text parts"),
+        ([U | {"content": [{"type": "image", "text": ""}]}], "has image content"),
+        ([U | {"content": [{"text": "Hear", "input_audio": {"data": "AA=="}}]}], "has audio"),
+        ([U | {"content": {"type": "video_url"}}], "has video content"),
+        ([U | {"images": ["cat.png"]}], "has image content .'images'"),
+        ([U | {"content": [{"type": "file"}]}], "text parts"),
         ([U, {"role": "assistant", "tool_calls": "weather"}], "use a list of objects"),
         ([U, {"role": "assistant", "tool_calls": [{"function": {}}]}], "no function with a name"),
         (["Hi"], "not a message"),

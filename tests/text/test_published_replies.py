@@ -88,6 +88,8 @@ def reply_of(hf, message, end):
         ("qwen3_thinking_2507", "<|im_end|>", CALLS, "", "So."),
         ("qwen3_coder", "<|im_end|>", CALLS, "Wait.", None),
         ("qwen3_5_think", "<|im_end|>", CALLS, "Wait.", "So."),
+        ("qwen3_6", "<|im_end|>", CALLS, "Wait.", "So."),
+        ("qwen3_8", "<|im_end|>", CALLS, "Wait.", "So."),
         ("nemotron_3_nano", "<|im_end|>", CALLS, "", "So."),
         ("llama3_1", "<|eot_id|> <|python_tag|>", CALLS[:1], "", None),
         ("llama3_2", "<|eot_id|> <|python_tag|>", CALLS[:1], "", None),
@@ -99,6 +101,22 @@ def test_the_format_is_recognised_and_read(name, special, calls, content, reason
     message = assistant(calls, content=content, reasoning_content=reasoning or "")
     prompt, reply = reply_of(hf, message, special.split()[0])
     assert Replies(hf).parse(reply, prompt) == (content, reasoning, calls, False)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_8"])
+@pytest.mark.parametrize("thinks", [True, False])
+def test_qwen3_5s_prompt_opens_the_thought_after_a_tools_result(name, thinks):
+    hf = published(name, "<|im_start|> <|im_end|>")
+    hf.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    messages = [*QUESTION, assistant(CALLS, reasoning_content="Ask.")]
+    messages.append({"role": "tool", "content": "Rain."})
+    variables, replies = {"tools": TOOLS, "enable_thinking": thinks}, Replies(hf)
+    prompt = ChatTemplate(replies.tokenizer).render(messages, variables)
+    options = {"tokenize": False, "add_generation_prompt": True}
+    assert prompt == hf.apply_chat_template(messages, **variables, **options)
+    reply = "So.\n</think>\n\n" * thinks + "Wet."
+    assert replies.parse(reply, prompt) == ("Wet.", "So." if thinks else None, [], False)
 
 
 @pytest.mark.integration

@@ -14,8 +14,10 @@ from jaxmind.checkpoint.converted import MANIFEST, is_converted
 from jaxmind.checkpoint.safetensors_reader import SafetensorsReader
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
+from jaxmind.models.multimodal import is_multimodal
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.settings import settings_of, values_where
+from jaxmind.text.processor_template import PROCESSOR_FILES
 from jaxmind.validation import brief
 
 Fingerprint = dict[str, dict[str, Any]]
@@ -30,7 +32,9 @@ _WINDOWS, _WINDOW_BYTES = 16, 4096  # What format version 1 reads of each tensor
 
 
 def describe_model(source: Source, config: EngineConfig, format_version: int) -> dict[str, str]:
-    paths = [source.folder / name for name in _SIDE_FILES]
+    # Stored jobs of text-only models do not list the processor's files.
+    has_processor = is_multimodal(source.read_json("config.json", optional=True))
+    paths = [source.folder / name for name in _SIDE_FILES + PROCESSOR_FILES * has_processor]
     files = {path.name: digest_file(path) for path in paths if path.is_file()}
     if config.load_format == "dummy":
         return files | {"weights": "dummy"}
