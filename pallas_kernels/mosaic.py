@@ -56,7 +56,7 @@ def per_column(row: Array, like: Array) -> Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(row, like.shape, [1]), MATRIX)
 
 
-def product(left: Ref, right: Ref) -> Array:
+def product(left: Array | Ref, right: Ref) -> Array:
     def multiply(acc: Ref) -> Array:
         plgpu.wgmma(acc, left, right)
         return acc[...]
@@ -110,6 +110,13 @@ def store(target: Ref, value: Array) -> None:
 def store_transposed(target: Ref, value: Array) -> None:
     turned = plgpu.layout_cast(value.astype(target.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
     store(target.transpose((1, 0)), turned)
+
+
+def load_transposed(source: Ref) -> Array:
+    """As a float32 MATRIX."""
+    layout = plgpu.Layout.WGMMA_TRANSPOSED
+    turned = plgpu.load(source.transpose((1, 0)), layout=layout, optimized=False)
+    return plgpu.layout_cast(turned, MATRIX).astype(jnp.float32)
 
 
 def load_column(table: Ref, rows: int, index: Array) -> Array:

@@ -16,6 +16,7 @@ channels of the convolution are the same without z. Its part of `ba` is their b,
 import importlib
 
 import chex
+import jax
 from jaxtyping import Array, Float
 
 from pallas_kernels.backends import Backend
@@ -60,8 +61,10 @@ def gated_delta(
     chex.assert_type(state.recurrent, "float32")
     chex.assert_equal(state.conv.dtype.itemsize, qkvz.dtype.itemsize)
     chex.assert_shape(plan.is_live, (len(qkvz),))
+    if backend == "hopper" and shape.key_heads == 1 and jax.__version_info__ < (0, 11, 1):
+        backend = "xla"  # That Mosaic GPU cannot load a slice with a single row.
     # Imported on use: Mosaic GPU is slow to load, and Triton is optional.
-    module = importlib.import_module(f"{__name__}.{backend if backend == 'portable' else 'xla'}")
+    module = importlib.import_module(f"{__name__}.{backend}")
     return module.gated_delta(qkvz, ba, weights, state, plan)
 
 

@@ -71,17 +71,25 @@ def make_tokens(
 ) -> Tokens:
     by_head = convolved.reshape(len(ba), shape.key_heads, -1)
     q, k, v = jnp.split(by_head, [shape.key_dim, 2 * shape.key_dim], axis=2)
+    log_decay, beta = gates(ba, weights)
+    return Tokens(
+        q=_l2_norm(q) * shape.key_dim**-0.5,
+        k=_l2_norm(k),
+        v=v.reshape(*beta.shape, shape.value_dim),
+        log_decay=log_decay,
+        beta=beta,
+    )
+
+
+def gates(
+    ba: Float[Array, "tokens key_heads group_x2"], weights: DeltaWeights
+) -> tuple[Array, Array]:
+    """The `log_decay` and `beta` of `Tokens`."""
     b, a = jnp.split(ba.astype(jnp.float32), 2, axis=2)
     a_log, dt_bias = (
         x.astype(jnp.float32).reshape(a.shape[1:]) for x in (weights.a_log, weights.dt_bias)
     )
-    return Tokens(
-        q=_l2_norm(q) * shape.key_dim**-0.5,
-        k=_l2_norm(k),
-        v=v.reshape(*a.shape, shape.value_dim),
-        log_decay=jnp.maximum(-jnp.exp(a_log) * jax.nn.softplus(a + dt_bias), FORGET),
-        beta=jax.nn.sigmoid(b),
-    )
+    return jnp.maximum(-jnp.exp(a_log) * jax.nn.softplus(a + dt_bias), FORGET), jax.nn.sigmoid(b)
 
 
 def advance_token(state: Float32[Array, "*entry"], tokens: Tokens) -> tuple[Array, Array]:
