@@ -310,6 +310,7 @@ class EngineConfig:
         shapes_programs=False,  # The programs that hold it are stored under their lowered text.
     )
     hidden_layers: Sequence[int] = setting((), Kind(_check_layers), changes_results=False)
+    enable_return_routed_experts: bool = setting(False, BOOLEAN, changes_results=False)
 
     # The names that messages use for these fields. A subclass sets LMDeploy's.
     aliases: ClassVar[Mapping[str, str]] = {}

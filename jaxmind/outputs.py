@@ -39,6 +39,8 @@ class Completion(_Record):
     weight_version: int = 0  # That of the weights that drew the last token.
     token_versions: list[int] | None = None  # The same for each token.
     hidden_states: HiddenStates | None = None  # Those that each token was drawn from.
+    # [positions, layers, top_k], for the prompt and every token but the last.
+    routed_experts: np.ndarray | None = field(default=None, compare=False)
     # The parts of `text`.
     content: str = ""  # The answer, without the thinking and the tool calls.
     reasoning: str | None = None  # The thinking, without its tags. None if there is none.
@@ -122,6 +124,7 @@ class Output(Completion):
             sample.reasoning,
             sample.tool_calls,
             sample.reasoning_unfinished,
+            routed_experts=sample.routed_experts,
         )
 
 

@@ -272,6 +272,11 @@ class SamplingParams:
         none_is_default=True,
         shapes_response=True,
     )
+    # For an engine with `enable_return_routed_experts`, which None follows.
+    return_routed_experts: bool | None = setting(None, optional(BOOLEAN), returns_arrays=True)
+    routed_experts_prompt_start: int = setting(
+        0, integer(0), none_is_default=True, returns_arrays=True
+    )
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
         _check_fields(cls, keywords)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 Spell = Callable[[int], str | None]  # Gives a token's text.
 
 
@@ -29,6 +31,7 @@ class CompletionOutput:
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     reasoning_unfinished: bool = False
+    routed_experts: np.ndarray | None = field(default=None, compare=False, kw_only=True)
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -3,6 +3,7 @@ lie from `token_logprobs`' in bfloat16.
 
 Usage: python scripts/bench_live.py update SHAPE   (0.6b, 8b, 9b or 30b-a3b, on random weights)
        python scripts/bench_live.py gap SHAPE      (or a hub id, for its own weights)
+       python scripts/bench_live.py experts SHAPE  (what reporting the routed experts costs)
 """
 
 import json
@@ -96,5 +97,14 @@ def gap(model: str) -> None:
         print(f"{name}: mean {mean:.4f}, 99th percentile {p99:.3f}, largest {worst:.3f}")
 
 
+def experts(model: str) -> None:
+    rollout = SamplingParams(1, 1024, True, n=8, seed=0, logprobs=0)
+    prompts = np.random.default_rng(0).integers(100, 10000, (32, 512))
+    for reports in (False, True):
+        settings = {"load_format": "dummy", "enable_return_routed_experts": reports}
+        with LLM(CONFIGS / "models" / model, **settings) as llm:
+            print(f"Reporting {reports}:", seconds(llm.generate, prompts, rollout))
+
+
 if __name__ == "__main__":
-    {"update": update, "gap": gap}[sys.argv[1]](sys.argv[2])
+    {"update": update, "gap": gap, "experts": experts}[sys.argv[1]](sys.argv[2])

@@ -65,6 +65,7 @@ def _completion_fields(update: RequestUpdate) -> dict[str, Any]:
         "weight_version": update.weight_version,
         "token_versions": update.token_versions,
         "hidden_states": hidden_states,
+        "routed_experts": _routed_experts(update),
         **_reply_fields(update),
     }
 
@@ -93,3 +94,12 @@ def _hidden_states(state: RequestState, start: int, end: int) -> HiddenStates:
     log, layers = state.row_logs["hidden_states"], state.hidden_layers
     rows = log.rows[start - log.first : end - log.first]
     return dict(zip(layers, np.hsplit(rows, len(layers)), strict=True))
+
+
+def _routed_experts(update: RequestUpdate) -> np.ndarray | None:
+    """At the positions that drew the update's tokens. A first update has the prompt's too."""
+    if (log := update.state.seq.routed_experts) is None:
+        return None
+    drew_first = len(update.state.request.prompt) - 1 + update.start - log.first
+    end = max(drew_first + len(update.token_ids), 0)
+    return log.rows[drew_first if update.start else 0 : end].copy()

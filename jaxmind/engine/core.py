@@ -11,9 +11,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from jaxmind.config import EngineConfig
+from jaxmind.engine.expert_recorder import ExpertRecorder
 from jaxmind.engine.guided_rows import advance_guides, compute_masks
 from jaxmind.engine.recovery import Recovery
 from jaxmind.errors import RequestError
+from jaxmind.models.routed_experts import row_shape
 from jaxmind.outputs import Metrics
 from jaxmind.runtime.memory import explain_exhaustion
 from jaxmind.runtime.runner import InFlight, Runner
@@ -52,6 +54,10 @@ class EngineCore:
         self._depth = 2 if config.async_scheduling else 1
         self._in_flight: deque[InFlight] = deque()
         self._recovery = Recovery(self.scheduler)
+        self._experts = None
+        if config.enable_return_routed_experts:
+            shape = row_shape(runner.model.spec)
+            self._experts = ExpertRecorder(runner.limits, runner.programs.max_pages, shape)
         # The sequences whose KV the last restart dropped, each with its length at that time.
         self._set_back: dict[Sequence, int] = {}
         self.measure()
@@ -74,6 +80,8 @@ class EngineCore:
                     return self._output({})
                 flight = self._in_flight.popleft()
                 output = flight.read()
+                if self._experts:
+                    self._experts.read(flight.step, self.scheduler.seqs)
         except Exception as error:
             return self._recover(error)
         ended = advance_guides(flight.step, self.scheduler.seqs, output)
@@ -98,7 +106,9 @@ class EngineCore:
                 return
             if step.admissions:
                 self.measure()
-            self._in_flight.append(self.runner.execute(step))
+            self._in_flight.append(flight := self.runner.execute(step))
+            if self._experts and flight.experts is not None:
+                self._experts.expect(step, flight.experts)
 
     def _compute_masks(self) -> InFlight | None:
         """Grammars need every earlier token, so only the oldest step can have its masks. Returns
@@ -220,6 +230,8 @@ class EngineCore:
             seq: length for seq, length in self._set_back.items() if seq.id in scheduler.seqs
         } | {seq: scheduler.num_known(seq) for seq in scheduler.running}
         self._in_flight.clear()
+        if self._experts:
+            self._experts.restart()
         scheduler.restart(alone=self._recovery.on_trial)
 
     def _recover(self, cause: Exception) -> CoreOutput:

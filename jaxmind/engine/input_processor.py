@@ -22,6 +22,7 @@ from jaxmind.engine.logs import RowLog
 from jaxmind.engine.request_state import RequestState
 from jaxmind.errors import GrammarError, RequestError
 from jaxmind.inputs import TextPrompt, TokensPrompt, bare_prompt
+from jaxmind.models.routed_experts import require_experts, row_shape
 from jaxmind.models.spec import ModelSpec
 from jaxmind.request import OutputKind, Request
 from jaxmind.response_format import Grammar, read_response_format
@@ -37,7 +38,7 @@ from jaxmind.text.replies.style import ReplyStyle
 from jaxmind.text.thinking import Thought
 from jaxmind.text.tokenizer import Tokenizer
 from jaxmind.text.transcript import Transcript
-from jaxmind.validation import as_array, brief
+from jaxmind.validation import as_array, brief, check_int
 
 Prompt = str | abc.Sequence[int] | np.ndarray | TextPrompt | TokensPrompt
 
@@ -155,6 +156,8 @@ class InputProcessor:
                 constraints=constraints,
                 guide=guide,
             )
+            if self._config.enable_return_routed_experts:
+                self._add_experts_log(seq)
             logs: dict[OutputKind, RowLog] = {
                 kind: self._row_log(kind, first)
                 for kind, first in outputs.items()
@@ -239,11 +242,24 @@ class InputProcessor:
             return None
         return RopeSwitch(switch_len + 1, self.spec.rope_scale(switch_len + 1))
 
+    def _add_experts_log(self, seq: Sequence) -> None:
+        request, first = seq.request, seq.request.params.routed_experts_prompt_start
+        if request.params.return_routed_experts is False or request.context_len:
+            return
+        check_int("routed_experts_prompt_start", first, 0, len(request.prompt))
+        seq.routed_experts = RowLog(np.empty((0, *row_shape(self.spec)), np.int16), first)
+        if all(self.spec.cache_groups.windows):  # A hit would lack the pages behind the window.
+            seq.max_cached = first
+
     def _check_hooks(self, params: SamplingParams) -> None:
+        if params.return_routed_experts:
+            require_experts(self.spec, "return_routed_experts")
         for asked, hook in (
             ("processor_args", "logits_processor"),
             ("hidden_states", "hidden_layers"),
             ("prompt_hidden_states", "hidden_layers"),
+            ("return_routed_experts", "enable_return_routed_experts"),
+            ("routed_experts_prompt_start", "enable_return_routed_experts"),
         ):
             if getattr(params, asked) and not getattr(self._config, hook):
                 raise ValueError(f"{asked} needs an engine that was created with {hook}")

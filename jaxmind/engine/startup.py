@@ -16,6 +16,7 @@ from jaxmind.engine.input_processor import InputProcessor
 from jaxmind.engine.weight_source import WeightSource
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.families import read_spec
+from jaxmind.models.routed_experts import require_experts
 from jaxmind.runtime.adapter_store import AdapterRoom, AdapterStore, declare_places
 from jaxmind.runtime.devices import choose_placements, own_jax_settings
 from jaxmind.runtime.lowering_pool import LoweringPool, count_workers
@@ -31,6 +32,8 @@ def start_engine(
     weights: WeightSource, hf_config: dict[str, Any], config: EngineConfig
 ) -> tuple[InputProcessor, EngineClient]:
     spec = replace(read_spec(hf_config), logn=config.use_logn_attn)
+    if config.enable_return_routed_experts:
+        require_experts(spec, "enable_return_routed_experts")
     placements = choose_placements(config, hf_config, spec)
     declared = declared_decoder(spec, placements[0])
     adapters = Adapters(declared, config)

@@ -218,6 +218,7 @@ class Programs:
         scored = self.buckets.score_rows.sizes[-1]
         whole, pool = self._placement.sharding(), jax.tree.map(lambda x: x.sharding, caches)
         paged: dict[str, Any] = {"page_size": self._limits.page_size}
+        running = {"reports_experts": self._config.enable_return_routed_experts, **paged}
         drawing: dict[str, Any] = {"top": top, "processor": self._processor}
         states = partial(self._hidden, layers=1 + len(layers))
         in_place = partial(jax.jit, donate_argnums=0, out_shardings=whole)
@@ -227,8 +228,8 @@ class Programs:
         match kind:
             case "forward" | "embedded_forward" | "decode_forward":
                 static = {"size": None if kind == "decode_forward" else size, "layers": layers}
-                outputs = pool, whole, whole, whole
-                step = self._jit(steps.forward, [1, 2], outputs, **static, **paged)
+                outputs = pool, whole, whole, whole, whole
+                step = self._jit(steps.forward, [1, 2], outputs, **static, **running)
                 embeds = None
                 if kind == "embedded_forward":
                     embeds = steps.InputEmbeds(array(size, dtype=bool), self._hidden(size))
@@ -238,7 +239,7 @@ class Programs:
                 hidden, masks = self._hidden(num_slots), array(size, self.mask_words)
                 return step, (weights, state, rows, hidden, masks)
             case "decode":
-                static = {"burst": self._limits.burst(size), **drawing, **paged}
+                static = {"burst": self._limits.burst(size), **drawing, **running}
                 step = self._jit(steps.decode, [1, 2], (pool, whole, whole), **static)
                 return step, (weights, caches, state, rows, shared)
             case "score":

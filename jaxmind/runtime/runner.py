@@ -41,6 +41,7 @@ class InFlight:
     masks: np.ndarray | None = None  # For its guided rows.
     samples: Samples | None = None
     prompt_outputs: PromptOutputs | None = None
+    experts: jax.Array | None = None  # Of each token that it computes, if the engine reports them.
 
     @property
     def awaits_sampling(self) -> bool:
@@ -127,9 +128,12 @@ class Runner:
         if step.is_burst:
             key = self.programs.step_key("decode", len(step.slots), shares=bool(step.shared))
             key = key._replace(top=top_width(step.num_logprobs))
-            flight.set_samples(self._decode(key, self._rows(step, key.size), step.shared))
+            samples = self._decode(key, self._rows(step, key.size), step.shared)
+            flight.set_samples(samples)
+            flight.experts = samples.experts
         else:
-            hidden, last_hidden = self._forward(*self._forward_inputs(step), step.shared)
+            inputs = self._forward_inputs(step)
+            hidden, last_hidden, flight.experts = self._forward(*inputs, step.shared)
             if step.max_samples.any():
                 flight.last_hidden = last_hidden
                 if not len(step.guided_rows):
@@ -196,7 +200,7 @@ class Runner:
         for key in sorted(keys, key=lambda key: key.kind == "sample"):  # After a forward pass.
             rows = self._padding(min(key.size, self.limits.slots))
             if key.kind in ("forward", "decode_forward"):
-                _, last_hidden = self._forward(key, rows)
+                _, last_hidden, _ = self._forward(key, rows)
             elif key.kind == "sample":
                 self._sample(rows, last_hidden, None, None)
             elif key.kind == "decode":
@@ -268,11 +272,11 @@ class Runner:
         rows: np.ndarray,
         embeds: InputEmbeds | None = None,
         shared: SharingPlan | None = None,
-    ) -> tuple[jax.Array, jax.Array]:
-        self.caches, self.state, hidden, last_hidden = self.programs[key](
+    ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+        self.caches, self.state, hidden, last_hidden, experts = self.programs[key](
             self._weights, self.caches, self.state, rows, embeds, self._prefixes(key, rows, shared)
         )
-        return hidden, last_hidden
+        return hidden, last_hidden, experts
 
     def _sample(
         self, rows: np.ndarray, last_hidden: jax.Array, top: int | None, masks: np.ndarray | None

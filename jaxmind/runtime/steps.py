@@ -13,12 +13,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, Bool, Float, Int16, Int32
 
 from jaxmind.layers.batch import PagedBatch
 from jaxmind.layers.lora import with_places
 from jaxmind.layers.sharding import TP, partition
 from jaxmind.models.decoder import EMBEDDED, Decoder
+from jaxmind.models.routed_experts import choices_by_layer, row_shape, table_of
 from jaxmind.runtime.shared_tiles import PackedPrefixes
 from jaxmind.runtime.slot_state import SlotState
 from jaxmind.sampling import sampler
@@ -33,6 +34,7 @@ class Samples(NamedTuple):
     # Each row's count, its tokens, and then zeros. One array makes one copy to the host.
     counts_and_tokens: Int32[Array, "rows width"]
     logprobs: Logprobs
+    experts: Int16[Array, "rows burst layers top_k"] | None = None  # Of a burst's input tokens.
 
 
 class InputEmbeds(NamedTuple):
@@ -51,11 +53,19 @@ def forward(
     size: int | None,
     page_size: int,
     layers: Sequence[int],
-) -> tuple[list[Cache], SlotState, Float[Array, "tokens states"], Float[Array, "slots hidden"]]:
+    reports_experts: bool,
+) -> tuple[
+    list[Cache],
+    SlotState,
+    Float[Array, "tokens states"],
+    Float[Array, "slots hidden"],
+    Int16[Array, "tokens layers top_k"] | None,
+]:
     """Run a ragged batch, padded to `size` tokens. None means one token for each row, and takes
     the decode kernel.
 
-    Returns every token's final hidden state with those of `layers` beside it, and each row's last.
+    Returns every token's final hidden state with those of `layers` beside it, each row's last,
+    and every token's experts if it `reports_experts`.
     """
     slot, num_tokens, _ = rows.T
     start, rope_scale, tables = _locate(model, state, slot)
@@ -77,14 +87,16 @@ def forward(
     batch = replace(batch, shared=shared and shared.unpack())
     tokens = _input_tokens(state, slot, batch)
     model = _with_adapters(model, slot, batch)
+    choices = choices_by_layer(model.spec) if reports_experts else None
     if embeds is None:
-        hidden, caches = model(tokens, caches, batch)
+        hidden, caches = model(tokens, caches, batch, choices=choices)
     else:
         tokens = jnp.where(embeds.is_given, EMBEDDED, tokens)
-        hidden, caches = model(tokens, caches, batch, embeds.vectors)
+        hidden, caches = model(tokens, caches, batch, embeds.vectors, choices)
     last = jnp.pad(jnp.cumsum(num_tokens) - 1, (0, len(state.history) - len(rows)))
     states = jnp.hstack([hidden[layer] for layer in (-1, *layers)])
-    return caches, _advance(state, slot, num_tokens), states, hidden[-1][last]
+    experts = table_of(choices) if choices else None
+    return caches, _advance(state, slot, num_tokens), states, hidden[-1][last], experts
 
 
 def sample(
@@ -117,6 +129,7 @@ def decode(
     burst: int,
     top: int,
     processor: Processor | None,
+    reports_experts: bool,
 ) -> tuple[list[Cache], SlotState, Samples]:
     """Decode `burst` tokens for every row. A row becomes padding once it has all its samples."""
     slot, _, max_samples = rows.T
@@ -130,7 +143,8 @@ def decode(
         batch = _decode_batch(position, live, rope_scale, tables, page_size)
         batch = replace(batch, shared=prefixes)
         adapted = _with_adapters(model, slot, batch)
-        hidden, caches = adapted(_input_tokens(state, slot, batch), caches, batch)
+        choices = choices_by_layer(model.spec) if reports_experts else None
+        hidden, caches = adapted(_input_tokens(state, slot, batch), caches, batch, choices=choices)
         logits = model.logits(hidden[-1])
         state, (tokens, logprobs) = _draw(
             state, slot, settings, logits, position + 1, live, top, processor
@@ -139,6 +153,7 @@ def decode(
         samples = Samples(
             _put_column(1 + i, tokens, samples.counts_and_tokens),
             jax.tree.map(partial(_put_column, i), logprobs, samples.logprobs),
+            _put_column(i, table_of(choices), samples.experts) if choices else None,
         )
         return caches, state, samples
 
@@ -148,6 +163,9 @@ def decode(
     empty = Samples(
         jnp.pad(counts[:, None], ((0, 0), (0, burst))), Logprobs.zeros(len(rows), burst, top=top)
     )
+    if reports_experts:
+        experts = jnp.zeros((len(rows), burst, *row_shape(model.spec)), jnp.int16)
+        empty = empty._replace(experts=experts)
     # The length is static: a GPU would report to the host after each turn of a dynamic loop.
     caches, state, samples = lax.fori_loop(0, burst, one_token, (caches, state, empty))
     return caches, _advance(state, slot, counts), samples

@@ -3,6 +3,7 @@
 While it runs, its counts and its newest tokens are in the `SlotTable`.
 """
 
+import sys
 from array import array
 from collections.abc import Hashable
 from dataclasses import KW_ONLY, dataclass, field
@@ -14,6 +15,7 @@ import xxhash
 from jaxmind.request import Adapter, OutputKind, Request, SessionKV
 
 if TYPE_CHECKING:
+    from jaxmind.engine.logs import RowLog
     from jaxmind.sampling.constraints import Constraints
     from jaxmind.sampling.settings import Settings
     from jaxmind.text.guide import BudgetGuide, Guide
@@ -41,6 +43,10 @@ class Sequence:
     rope_switch: RopeSwitch | None = None
     # For each kind of output that is wanted, the first position that has not been reported.
     missing_outputs: dict[OutputKind, int] = field(default_factory=dict)
+    max_cached: int = sys.maxsize  # Positions from here on must be computed, even if cached.
+    routed_experts: "RowLog | None" = (
+        None  # The engine thread adds each step's, if they are wanted.
+    )
     # The scheduler passes these on to the sampler.
     settings: "Settings[float] | None" = None
     constraints: "Constraints | None" = None
@@ -94,7 +100,7 @@ class Sequence:
     @property
     def num_cacheable(self) -> int:
         """Leading positions that need no outputs. The last always does: it yields the sample."""
-        return min([len(self.tokens) - 1, *self.missing_outputs.values()])
+        return min([len(self.tokens) - 1, self.max_cached, *self.missing_outputs.values()])
 
     def switch_rope(self) -> None:
         """Its old KV is of no further use, so it must hold no pages."""

@@ -170,6 +170,16 @@ def assert_same(updates, alone):
         first = len(state.request.prompt) - 1 - log.first
         drawn = slice(first, first + len(state.tokens))
         np.testing.assert_allclose(log.rows[drawn], solo.row_logs[kind].rows[drawn], atol=3e-4)
+    if state.seq.routed_experts:
+        first = len(state.request.prompt) - 1
+        drawn = slice(first, first + len(state.tokens))
+        np.testing.assert_array_equal(routed_experts(state)[drawn], routed_experts(solo)[drawn])
+
+
+def routed_experts(state):
+    rows = state.seq.routed_experts.rows
+    assert len(rows) >= len(state.request.prompt) - 1 + len(state.tokens)
+    return np.sort(rows).reshape(len(rows), -1)
 
 
 def prompt_outputs(state):
@@ -180,6 +190,8 @@ def prompt_outputs(state):
     }
     if state.prompt_logprobs:
         outputs["logprobs"] = np.array(state.prompt_logprobs.chosen())[:, None]
+    if state.seq.routed_experts:
+        outputs["experts"] = routed_experts(state)[: len(state.request.prompt) - 1]
     return outputs
 
 
@@ -202,6 +214,7 @@ def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages, quan
     tokenizer.save_pretrained(folder)
     shared = SMALL | {"logits_processor": favour_the_first_token, "hidden_layers": [1]}
     shared |= {"quantization": quantization}
+    shared |= {"enable_return_routed_experts": "num_experts" in family[1]}
     busy = {"num_kvcache_blocks": pages, "decode_burst": 3, "tensor_parallel_size": tp}
     quiet = {"max_num_batched_tokens": 64, "max_num_seqs": 1, "decode_burst": 1}
     quiet |= {"async_scheduling": False, "enable_prefix_caching": False}
