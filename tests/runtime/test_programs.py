@@ -218,11 +218,13 @@ def test_qwen3_5s_heads_lower_for_cuda(tmp_path, monkeypatch, tp, settings):
     shape = json.loads((CONFIGS / "models" / "9b" / "config.json").read_text())["text_config"]
     shape |= {"num_hidden_layers": 2, "full_attention_interval": 2, "vocab_size": 512}
     shape |= {"hidden_size": 256, "intermediate_size": 256}
-    settings = settings | {"tensor_parallel_size": tp, "max_num_seqs": 4}
+    settings = settings | {"tensor_parallel_size": tp, "kv_cache_memory_bytes": 2**24}
     runner = as_if_on_a_gpu(tmp_path, monkeypatch, shape, **settings)
     assert not runner.model.layers_without_kernels()
     for key in (Key("decode", 1), Key("forward", 512)):
-        assert "mosaic_gpu" in runner.programs.lower(key, "cuda").as_text()
+        lines = runner.programs.lower(key, "cuda").as_text().splitlines()
+        states = f"x{32 // tp}x128x128xf32>"
+        assert any("@mosaic_gpu" in line and states in line for line in lines)
 
 
 @pytest.mark.fused
