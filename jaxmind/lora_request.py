@@ -1,12 +1,12 @@
 """How a caller names a LoRA adapter."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from jaxmind.setting_kinds import Kind
-from jaxmind.validation import brief, check_int
+from jaxmind.validation import brief, check_int, check_names
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,15 @@ def check_adapter_name(what: str, name: object) -> str:
     if not isinstance(name, str) or not name:
         raise ValueError(f"{what}={brief(name)} is invalid: use a string that is not empty")
     return name
+
+
+def check_known_adapter(name: str, known: Collection[str]) -> None:
+    if not known:
+        raise ValueError(
+            f"unknown adapter {brief(name)}; there are none: name each with lora_modules"
+        )
+    if name not in known:
+        check_names([name[:200] + "..." * (len(name) > 200)], known, "adapter")
 
 
 def _check_path(what: str, path: object) -> str:

@@ -417,6 +417,12 @@ class LLM:
         """Forget the name. The memory is freed once the adapter's open requests have ended."""
         self._inputs.adapters.remove(name)
 
+    def adapter_version(self, lora_request: AdapterChoice = None) -> str | None:
+        """Changes when the adapter that this request would take does. None for the base model."""
+        adapters = self._inputs.adapters
+        adapter = adapters.resolve(lora_request) or adapters.default
+        return adapter.key.hex() if adapter else None
+
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix. Open requests compute theirs again, so it always succeeds."""
         self._client.check_open()

@@ -57,7 +57,7 @@ def module_name(name: str) -> str:
 
 
 @lru_cache(maxsize=8)  # A model with experts has tens of thousands of tensors to list.
-def _projection_shapes(spec: ModelSpec) -> dict[str, Shape]:
+def projection_shapes(spec: ModelSpec) -> dict[str, Shape]:
     rules = adaptable_rules(spec).values()
     return {module_name(name): shape for rule in rules for name, shape in rule.sources.items()}
 
@@ -66,7 +66,7 @@ def pair_factors(
     tensors: Iterable[tuple[str, Any]], config: AdapterConfig, spec: ModelSpec
 ) -> dict[str, Factors]:
     """By `module_name`. Every tensor must belong to one of the model's projections."""
-    shapes = _projection_shapes(spec)
+    shapes = projection_shapes(spec)
     found: dict[str, dict[str, Any]] = {}
     spellings, unexplained, unused = {}, [], []
     for name, tensor in tensors:

@@ -68,7 +68,7 @@ class AdapterFiles(NamedTuple):
             with safe_open(self.source.folder / ADAPTER_WEIGHTS, framework="numpy") as file:
                 names = list(file.keys())
                 for name in names:
-                    if (dtype := file.get_slice(name).get_dtype()).startswith(("F8", "F6", "F4")):
+                    if (dtype := file.get_slice(name).get_dtype()).startswith(("F8_", "F6_", "F4")):
                         raise ValueError(f"{name} is {dtype}: use floats of 16 bits or more")
                 return {name: file.get_tensor(name) for name in names}
         except SafetensorError as error:

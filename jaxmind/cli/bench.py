@@ -21,6 +21,12 @@ if TYPE_CHECKING:
 @click.option(
     "--engine", type=click.Choice(["jaxmind", *PEERS]), default="jaxmind", help="What to time."
 )
+@click.option(
+    "--adapters",
+    type=click.IntRange(0, 256),
+    default=0,
+    help="Spread the requests over so many random adapters, of rank --max-lora-rank or 32.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print each result as a line of JSON.")
 @flags(ENGINE_FIELDS)
 def bench(
@@ -28,6 +34,7 @@ def bench(
     model: str | None,
     pipeline: bool,
     engine: str,
+    adapters: int,
     as_json: bool,
     **given: Any,
 ) -> None:
@@ -47,9 +54,12 @@ def bench(
         )
     defaults = BASIC_KINDS if model else STANDARD
     if engine == "jaxmind":
-        results = run_benchmarks(workloads or defaults, model, settings, pipeline=pipeline)
-    elif pipeline:
-        raise ValueError(f"{engine} runs with its own defaults: leave out pipeline")
+        results = run_benchmarks(
+            workloads or defaults, model, settings, pipeline=pipeline, adapters=adapters
+        )
+    elif pipeline or adapters:
+        unused = "pipeline" if pipeline else "adapters"
+        raise ValueError(f"{engine} runs with its own defaults: leave out {unused}")
     else:
         names = workloads or [name for name in defaults if not obstacle(engine, name)]
         results = run_peer(engine, names, model, settings)
@@ -67,4 +77,6 @@ def _describe(result: "BenchResult") -> str:
         )
         setting += f": {ceilings.bytes_per_second / 1e9:,.0f} GB/s"
         setting += f", {ceilings.flops_per_second / 1e12:.3g} TFLOP/s"
+    if (update := result.adapter_update_seconds) is not None:
+        setting += f"; an adapter's update takes {1000 * update:.0f} ms"
     return f"{line} ({setting}; {result.engine} started in {result.startup_seconds:.0f} s)"

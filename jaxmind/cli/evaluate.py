@@ -45,11 +45,11 @@ def _compare(models: list[str], settings: dict[str, Any], harness_arguments: Seq
     """The harness's own command runs for each model, so that all its flags work."""
     import lm_eval
 
-    from jaxmind.checkpoint.finding import find_model
+    from jaxmind.checkpoint.finding import find_model_or_base
     from jaxmind.integrations.checkpoint_series import EngineSeries, comparison_table
 
     for model in models:  # A mistyped name must not wait for the runs before it.
-        find_model(model, EngineConfig(**settings))
+        find_model_or_base(model, EngineConfig(**settings))
     runs: list[tuple[str, Any]] = []
     simple_evaluate = lm_eval.simple_evaluate
 

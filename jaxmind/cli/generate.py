@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 _JSON_ONLY_FIELDS = ("logprobs", "prompt_logprobs", "logprobs_mode")
 # These commands offer no tools.
 _FIELDS = {name: each for name, each in SAMPLING_FIELDS.items() if name != "tool_call_parser"}
+# Nothing here chooses among named adapters. --lora-path applies one.
+_ENGINE_FIELDS = {name: each for name, each in ENGINE_FIELDS.items() if name != "lora_modules"}
 _CHAT_FIELDS = {k: v for k, v in _FIELDS.items() if k not in (*_JSON_ONLY_FIELDS, "n")}
 
 
@@ -40,7 +42,7 @@ _CHAT_FIELDS = {k: v for k, v in _FIELDS.items() if k not in (*_JSON_ONLY_FIELDS
 @click.option("--chat", "as_chat", is_flag=True, help="Wrap the prompt in the chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print the whole output as JSON at the end.")
 @chat_flags
-@flags(_FIELDS, ENGINE_FIELDS)
+@flags(_FIELDS, _ENGINE_FIELDS)
 def generate(
     model: str,
     prompt: str,
@@ -75,7 +77,7 @@ def generate(
 @click.command()
 @click.argument("model")
 @chat_flags
-@flags(_CHAT_FIELDS, ENGINE_FIELDS)
+@flags(_CHAT_FIELDS, _ENGINE_FIELDS)
 def chat(model: str, system: str | None, chat_template_kwargs: Any, **given: Any) -> None:
     """Talk to a model, one line a turn. /clear starts afresh; /exit or Ctrl-D ends it."""
     settings, sampling = resolve(**given)

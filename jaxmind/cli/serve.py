@@ -13,6 +13,7 @@ from jaxmind.cli.options import (
     resolve,
     start_llm,
 )
+from jaxmind.config import EngineConfig
 from jaxmind.extras import require_extra
 from jaxmind.server.listening import listen
 from jaxmind.server.settings import API_KEY_VARIABLE, ServerSettings
@@ -57,6 +58,10 @@ def serve(model: str, served_model_name: str | None, api_key: str | None, **give
         defaults=sampling,
         **chosen,
     )
+    if settings.served_model_name in (EngineConfig(**engine).lora_modules or ()):
+        raise ValueError(
+            f"{settings.served_model_name!r} names the model and an adapter: rename one"
+        )
     require_extra("serve", "jaxmind serve", "fastapi", "uvicorn", "prometheus_client")
     with listen(settings) as listener, start_llm(model, engine) as llm:
         from jaxmind.server.running import serve_until_signal

@@ -16,13 +16,13 @@ from jaxmind.checkpoint.adapter_factors import Factors, highest_rank, pair_facto
 from jaxmind.checkpoint.adapter_files import AdapterFiles, naming_adapter
 from jaxmind.checkpoint.params import named_leaves
 from jaxmind.config import EngineConfig
-from jaxmind.lora_request import LoRARequest, check_adapter_name
+from jaxmind.lora_request import LoRARequest, check_adapter_name, check_known_adapter
 from jaxmind.models.decoder import Decoder
 from jaxmind.request import Adapter
 from jaxmind.runtime.adapter_staging import AdapterStager
 from jaxmind.runtime.adapter_store import AdapterRoom
 from jaxmind.runtime.memory import explain_exhaustion
-from jaxmind.validation import brief, check_names
+from jaxmind.validation import brief
 
 AdapterChoice = LoRARequest | str | None
 
@@ -121,13 +121,7 @@ class Adapters:
             raise ValueError("adapters need an engine that was created with enable_lora=True")
 
     def _by_name(self, name: str) -> Adapter:
-        if not (named := self.named):
-            raise ValueError(
-                self._config.with_aliases("the engine has no named adapters, so give lora_modules")
-                + f" to use {brief(name)}"
-            )
-        if name not in named:
-            check_names([name[:200]], named, "adapter")
+        check_known_adapter(name, named := self.named)
         return named[name]
 
     def _by_path(self, path: str | os.PathLike[str]) -> Adapter:

@@ -8,7 +8,7 @@ import xxhash
 
 from jaxmind.api.llm import LLM
 from jaxmind.checkpoint.converted import is_converted
-from jaxmind.checkpoint.finding import find_model
+from jaxmind.checkpoint.finding import find_model_or_base
 from jaxmind.checkpoint.source import Source
 from jaxmind.checkpoint.weight_files import has_safetensors
 from jaxmind.config import EngineConfig
@@ -34,8 +34,8 @@ class EngineSeries:
         self._identity: object = None
 
     def start(self, model: str, **settings: Any) -> LLM:
-        source, hf_config = find_model(model, config := EngineConfig.from_keywords(settings))
-        identity = _all_but_weights(source, hf_config, settings)
+        source, hf_config, config = find_model_or_base(model, EngineConfig.from_keywords(settings))
+        identity = _all_but_weights(source, hf_config, settings), config.lora_path
         is_dense = not as_dict(source.read_json("config.json")).get("quantization_config")
         has_tensors = has_safetensors(source) and config.load_format != "dummy"
         can_copy = is_dense and has_tensors and not is_converted(source) and not config.revision

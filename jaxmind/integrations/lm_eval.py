@@ -19,6 +19,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from jaxmind.api.llm import LLM
+from jaxmind.engine.adapters import AdapterChoice
 from jaxmind.engine.fingerprint import digest
 from jaxmind.protocol.field_names import REQUEST_FIELDS
 from jaxmind.sampling_params import SamplingParams
@@ -62,6 +63,7 @@ class JaxmindLM(TemplateLM):
         enable_thinking: bool | None = None,
         chat_template_args: dict[str, Any] | None = None,
         seed: int | None = None,
+        lora_request: AdapterChoice = None,
         batch_size: int | str = "auto",
         max_batch_size: int | None = None,
         device: str | None = None,
@@ -77,7 +79,7 @@ class JaxmindLM(TemplateLM):
             settings = {"max_model_len": max_length, **_device_settings(device), **settings}
             if max_batch_size:
                 settings["max_num_seqs"] = max_batch_size
-            pretrained = start_engine(pretrained, **settings)
+            pretrained = start_engine(pretrained, **_with_lora_path(settings, lora_request))
         else:
             unused = list(settings)
             if max_batch_size:
@@ -89,6 +91,8 @@ class JaxmindLM(TemplateLM):
         if pretrained.codec is None:
             raise ValueError("lm-eval needs a tokenizer, and this model has none")
         self.llm, self._codec, self.tokenizer = pretrained, pretrained.codec, pretrained.tokenizer
+        self._lora_request = lora_request
+        self._version()  # An unknown adapter fails now.
         self.max_length = max_length or self.llm.max_model_len
         if self.max_length > self.llm.max_model_len:
             raise ValueError(
@@ -107,7 +111,7 @@ class JaxmindLM(TemplateLM):
         # The harness's own --seed has seeded NumPy.
         self._seeds = count(np.random.randint(2**31) if seed is None else seed)
         self._given_seed = seed
-        self._cache_prefixes: dict[int, str] = {}  # By the number of weight updates.
+        self._cache_prefixes: dict[object, str] = {}  # By `_version`.
         self._moved_system_message = False
         self._template_args = dict(chat_template_args or {})
         if enable_thinking is not None:
@@ -196,7 +200,9 @@ class JaxmindLM(TemplateLM):
                 *(self._prepare_generation(*r.args) for r in chunk), strict=True
             )
             prompts = self._truncate("prompts", whole, [p.max_tokens for p in params])
-            outputs = self.llm.generate(prompts, params, use_tqdm=not disable_tqdm)
+            outputs = self.llm.generate(
+                prompts, params, use_tqdm=not disable_tqdm, lora_request=self._lora_request
+            )
             cut = unfinished = 0
             for output, until in zip(outputs, stops, strict=True):
                 if output.error:
@@ -233,10 +239,10 @@ class JaxmindLM(TemplateLM):
         and save each chunk's results to the cache."""
         size = len(requests) if self.cache_hook.dbdict is None else save_every
         results: list[T] = []
-        updates = self.llm.num_weight_updates
+        version = self._version()
         while chunk := requests[len(results) : len(results) + size]:
             done = list(work(chunk))
-            if self.cache_hook.dbdict is not None and self.llm.num_weight_updates != updates:
+            if self.cache_hook.dbdict is not None and self._version() != version:
                 raise RuntimeError(
                     "the weights changed while requests ran, so their results cannot be cached: "
                     "call update_weights between evaluations, or leave out use_cache"
@@ -247,12 +253,17 @@ class JaxmindLM(TemplateLM):
                 results.append(result)
         return results
 
+    def _version(self) -> tuple[int, str | None]:
+        return self.llm.num_weight_updates, self.llm.adapter_version(self._lora_request)
+
     def _cache_prefix(self) -> str:
-        if (updates := self.llm.num_weight_updates) not in self._cache_prefixes:
+        if (version := self._version()) not in self._cache_prefixes:
             lengths = self.max_length, self.max_gen_toks
             options = self._add_bos, self._prefix, self._think_end, self._given_seed
-            self._cache_prefixes = {updates: digest([self.llm.fingerprint(), lengths, options])}
-        return self._cache_prefixes[updates]
+            adapter = [version[1]] if self._lora_request else []
+            parts = [self.llm.fingerprint(), lengths, options, *adapter]
+            self._cache_prefixes = {version: digest(parts)}
+        return self._cache_prefixes[version]
 
     def _score(self, pairs: list[TokenPair], quiet: bool) -> list[tuple[float, bool]]:
         continuations = [continuation for _, continuation in pairs]
@@ -261,7 +272,7 @@ class JaxmindLM(TemplateLM):
         # A continuation's last token is scored but is never an input, so it needs no room.
         reserved = [len(continuation) - 1 for continuation in continuations]
         contexts = self._truncate("contexts", [context for context, _ in pairs], reserved)
-        scores = self.llm.score(contexts, continuations, use_tqdm=not quiet)
+        scores = self.llm.score(contexts, continuations, not quiet, lora_request=self._lora_request)
         return [(score.logprob, score.is_greedy) for score in scores]
 
     def _truncate(
@@ -376,6 +387,16 @@ def _how_to_lengthen(llm: LLM) -> str:
         "enlarge the KV pool if that is what caps the length; to pass the model's context, "
         "set max_model_len with allow_long_max_model_len"
     )
+
+
+def _with_lora_path(settings: dict[str, Any], lora_request: AdapterChoice) -> dict[str, Any]:
+    """The `hf` backend calls an adapter `peft`, and the `vllm` backend `lora_local_path`."""
+    names = [name for name in ("lora_path", "peft", "lora_local_path") if name in settings]
+    if len(names) > 1:
+        raise ValueError(f"{' and '.join(names)} clash: give one")
+    if settings.get("lora_modules") and not lora_request:
+        raise ValueError("no task chooses among lora_modules: name one adapter with lora_path")
+    return {"lora_path" if name in names else name: value for name, value in settings.items()}
 
 
 def _device_settings(device: str | None) -> dict[str, Any]:

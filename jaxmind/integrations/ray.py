@@ -123,8 +123,8 @@ class GenerateStage:
         try:
             self._parser.columns.check(row, "arrow")
             defaults = seeded(self._sampling, self._id_of(row))
-            prompt, params, _ = self._parser.parse(row, "arrow", defaults, self._llm)
-            self._llm.submit(prompt, params, finished.put)
+            prompt, params, _, adapter = self._parser.parse(row, "arrow", defaults, self._llm)
+            self._llm.submit(prompt, params, finished.put, lora_request=adapter)
         except INPUT_FAULTS as error:
             failure = {"error": str(error)}
             return lambda: failure

@@ -6,15 +6,17 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from jaxmind.checkpoint.finding import find_model
+from jaxmind.checkpoint.finding import find_model_or_base
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
 from jaxmind.jobs.engines import BenchEngine, open_llm, open_pipeline, pipeline_arguments
+from jaxmind.jobs.random_adapters import RandomAdapters
 from jaxmind.jobs.roofline import Ceilings, measure_ceilings, roofline_seconds
 from jaxmind.jobs.workloads import (
     HIGHEST_ID,
@@ -28,6 +30,7 @@ from jaxmind.models.families import read_spec
 from jaxmind.runtime.devices import MAX_FRACTION, choose_dtype, start_backend
 
 _SCHEMA_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ADAPTER_RANK = 32
 
 
 @dataclass(frozen=True)
@@ -42,14 +45,28 @@ class BenchResult:
     # Both are None for another engine: measuring the ceilings would start JAX on its GPU.
     roofline_seconds: float | None = None
     ceilings: Ceilings | None = None
+    adapter_update_seconds: float | None = None
 
 
 def run_benchmarks(
-    names: Sequence[str], model: str | None, settings: Mapping[str, Any], *, pipeline: bool = False
+    names: Sequence[str],
+    model: str | None,
+    settings: Mapping[str, Any],
+    *,
+    pipeline: bool = False,
+    adapters: int = 0,
 ) -> Iterator[BenchResult]:
-    """Names are like `mixed-8b`, run on random weights; or, with a `model`, like `mixed`."""
+    """Names are like `mixed-8b`, run on random weights; or, with a `model`, like `mixed`.
+    The requests are spread over so many random `adapters`."""
     check_workloads(names, with_shape=not model)
+    if adapters:
+        if pipeline:
+            raise ValueError("--adapters runs through LLM: leave out --pipeline")
+        usual = {"max_loras": adapters, "max_lora_rank": _ADAPTER_RANK}
+        settings = {**usual, **settings, "enable_lora": True}
     config = EngineConfig.from_keywords(dict(settings))
+    if config.lora_modules:
+        raise ValueError("no workload chooses among lora_modules: use --lora-path or --adapters")
     if pipeline:
         # Reject bad settings before the slow measurement of the ceilings.
         pipeline_arguments(settings)
@@ -66,7 +83,7 @@ def run_benchmarks(
     for plan in plan_engines(names, settings):
         path = model or plan.folder
         assert path
-        _, hf_config = find_model(path, EngineConfig.from_keywords(plan.settings))
+        _, hf_config, _ = find_model_or_base(path, EngineConfig.from_keywords(plan.settings))
         spec, dtype = read_spec(hf_config), choose_dtype(config.dtype, hf_config, device)
         if spec.vocab <= HIGHEST_ID:
             raise ValueError(
@@ -78,7 +95,10 @@ def run_benchmarks(
         model_folder = (
             _with_tokenizer(Path(path), config) if plan.needs_tokenizer else nullcontext(path)
         )
-        open_engine = open_pipeline if pipeline else open_llm
+        open_engine: Any = open_pipeline if pipeline else open_llm
+        if adapters:
+            random_adapters = RandomAdapters(spec, adapters, settings["max_lora_rank"])
+            open_engine = partial(open_llm, adapters=random_adapters)
         with model_folder as folder:
             start = time.perf_counter()
             with open_engine(folder, plan.settings) as engine:
@@ -93,7 +113,8 @@ def run_benchmarks(
                         workload, spec, dtype.itemsize, ceilings, config.quant_policy
                     )
                     figures = workload.tokens, seconds, startup, engine.max_len, roofline, ceilings
-                    yield BenchResult("jaxmind", name, device.device_kind, *figures)
+                    update = engine.adapter_update_seconds
+                    yield BenchResult("jaxmind", name, device.device_kind, *figures, update)
 
 
 def time_workload(engine: BenchEngine, workload: Workload, *, compiles_lazily: bool) -> float:

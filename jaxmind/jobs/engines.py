@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxmind.api.llm import LLM
 from jaxmind.config import EngineConfig
+from jaxmind.jobs.random_adapters import RandomAdapters
 from jaxmind.jobs.workloads import TEMPERATURE, Run, Workload
 from jaxmind.lmdeploy.engine_config import TurbomindEngineConfig
 from jaxmind.lmdeploy.generation_config import GenerationConfig
@@ -21,18 +22,24 @@ _SIZE_THE_POOL = "size the KV pool with --kvcache-memory-fraction, below 1, or -
 class BenchEngine(NamedTuple):
     max_len: int
     run: Run
+    adapter_update_seconds: float | None = None
 
 
 @contextmanager
-def open_llm(model: str | os.PathLike[str], settings: Mapping[str, Any]) -> Iterator[BenchEngine]:
+def open_llm(
+    model: str | os.PathLike[str],
+    settings: Mapping[str, Any],
+    adapters: RandomAdapters | None = None,
+) -> Iterator[BenchEngine]:
     def run(workload: Workload) -> list[int]:
         params = [SamplingParams(TEMPERATURE, n, **workload.sampling) for n in workload.output_lens]
-        outputs = llm.generate(workload.prompts, params, use_tqdm=False)
+        choices = adapters.choices(workload.prompts) if adapters else None
+        outputs = llm.generate(workload.prompts, params, use_tqdm=False, lora_request=choices)
         _raise_if_any([output.error for output in outputs if output.error])
         return [len(output.token_ids) for output in outputs]
 
     with LLM(model, **settings) as llm:
-        yield BenchEngine(llm.max_model_len, run)
+        yield BenchEngine(llm.max_model_len, run, adapters.install(llm) if adapters else None)
 
 
 @contextmanager

@@ -5,12 +5,12 @@ them, and a mask in between keeps its own adapter's ranks. So any mix of adapter
 matmuls, with no sorting of tokens.
 """
 
-from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.lax import optimization_barrier as barrier
 from jaxtyping import Array, Float, Int32
 
 Tree = TypeVar("Tree")
@@ -43,19 +43,35 @@ class LoRA(nnx.Module):
         self.a, self.b, self.places = nnx.data(a), nnx.data(b), nnx.data(places)
         self.bands, self.shards, self.num_places = bands, shards, num_places
 
-    def __call__(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
-        # Left alone, a GPU would multiply float32 in TF32.
-        product = partial(jnp.einsum, precision="highest" if x.dtype == jnp.float32 else None)
-        a, b = self.a[...], self.b[...]
-        ranks = b.shape[1]
-        low = product("ti,ri->tr", x, a).reshape(len(x), self.bands, ranks)
-        if self.places is not None:
-            owner = jnp.arange(ranks) // (ranks // self.num_places)
-            low = jnp.where(self.places[:, None, None] == owner, low, 0)
+    def add_to(
+        self, y: Float[Array, "tokens outputs"], x: Float[Array, "tokens inputs"], *, has_epilogue: bool
+    ) -> Float[Array, "tokens outputs"]:
+        """`has_epilogue` says that an elementwise pass over the result follows."""
+        # XLA would merge this with the layer's own matmul, and so copy its weight on every step.
+        low = _einsum("ti,ri->tr", barrier(x), self.a[...])
+        low = low.reshape(len(x), self.bands, -1)
+        if self.places is None:
+            return y + self._expand(low)
+        if self.num_places == 1 and has_epilogue:
+            # The mask and the sum join that pass, which saves a launch, unless XLA moves the sum
+            # into the layer's matmul.
+            return barrier(y) + jnp.where(self.places[:, None] == 0, self._expand(low), 0)
+        ranks = low.shape[2]
+        owner = jnp.arange(ranks) // (ranks // self.num_places)
+        return y + self._expand(jnp.where(self.places[:, None, None] == owner, low, 0))
+
+    def _expand(self, low: Float[Array, "tokens bands ranks"]) -> Float[Array, "tokens outputs"]:
         if self.bands == 1:
-            return product("tr,or->to", low[:, 0], b)
-        by_band = b.reshape(self.shards, self.bands, -1, ranks)
-        return product("tbr,sbor->tsbo", low, by_band).reshape(len(x), -1)
+            return _einsum("tr,or->to", low[:, 0], self.b[...])
+        by_band = self.b[...].reshape(self.shards, self.bands, -1, low.shape[2])
+        return _einsum("tbr,sbor->tsbo", low, by_band).reshape(len(low), -1)
+
+
+def _einsum(subscripts: str, x: Array, factor: Array) -> Array:
+    # Left alone, a GPU would multiply float32 in TF32.
+    return jnp.einsum(
+        subscripts, x, factor, precision="highest" if x.dtype == jnp.float32 else None
+    )
 
 
 def with_places(model: Tree, places: Int32[Array, " tokens"]) -> Tree:

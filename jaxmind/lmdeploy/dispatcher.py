@@ -14,7 +14,7 @@ from jaxmind.engine.request_state import RequestState
 from jaxmind.lmdeploy.generation_config import GenerationConfig
 from jaxmind.lmdeploy.histories import History, SessionParam, Sessions
 from jaxmind.lmdeploy.inputs import check_length
-from jaxmind.request import EmbedSpan, OutputKind, Request
+from jaxmind.request import Adapter, EmbedSpan, OutputKind, Request
 from jaxmind.sampling_params import SamplingParams
 
 
@@ -26,6 +26,7 @@ class TurnInput:
     config: GenerationConfig
     streaming: bool
     index: int = 0
+    adapter: Adapter | None = None
 
 
 class Dispatcher:
@@ -93,6 +94,7 @@ class Dispatcher:
             turn.index,
             streaming=turn.streaming,
             replica=history.replica,
+            adapter=turn.adapter,
             banned_ids=tuple(config.bad_token_ids or ()),
             input_embeds=(*history.spans, *new_embeds),
             outputs={kind: first_positions[extent] for kind, extent in extents.items() if extent},

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import jax
 
-from jaxmind.checkpoint.finding import find_model
+from jaxmind.checkpoint.finding import find_model_or_base
 from jaxmind.engine.callbacks import Callbacks
 from jaxmind.engine.client import total
 from jaxmind.engine.startup import start_engine
@@ -24,8 +24,8 @@ from jaxmind.validation import check_instance
 class Engine:
     """Loads the model at once, and serves requests from `start` on. Any thread may use it.
 
-    The keywords are `trust_remote_code`, `load_format`, `kernel_backend`, `enforce_eager` and
-    `decode_burst`, as in `LLM`.
+    The keywords are `trust_remote_code`, `load_format`, `kernel_backend`, `enforce_eager`,
+    `decode_burst` and those for adapters, as in `LLM`.
     """
 
     def __init__(
@@ -39,12 +39,16 @@ class Engine:
         if isinstance(config, PytorchEngineConfig):
             config = replace(config)  # Checks what has been assigned since it was made.
             settings = {"enforce_eager": config.eager_mode, **settings}
+            if config.adapters:
+                if settings.get("lora_modules"):
+                    raise ValueError("adapters and lora_modules clash: give one")
+                settings["lora_modules"] = config.adapters
             config, logprobs_mode = config.for_turbomind(), "raw"
         asked = replace(check_instance("config", config, TurbomindEngineConfig))
         # TurboMind takes only the memory that it needs, so JAX must not reserve more.
         start_backend(MAX_FRACTION, preallocate=False)
         shared = asked.engine_config(jax.local_devices()[0].device_kind, settings)
-        source, hf_config = find_model(model, shared)
+        source, hf_config, shared = find_model_or_base(model, shared)
         shared = replace(shared, max_model_len=shared.max_model_len or default_context(hf_config))
         inputs, client = start_engine(FileWeights(source, shared), hf_config, shared)
         # As they are in force, with the defaults filled in.

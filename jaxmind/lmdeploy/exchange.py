@@ -18,6 +18,7 @@ from jaxmind.lmdeploy.histories import SessionParam
 from jaxmind.lmdeploy.prompter import Prompter
 from jaxmind.lmdeploy.response import Responder, Response
 from jaxmind.lmdeploy.session import Running, Session
+from jaxmind.request import Adapter
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class Call:
     session: Session | None
     preprocess: bool
     variables: Mapping[str, Any]  # For the chat template.
+    adapter: Adapter | None
 
 
 class EncodedPrompt(NamedTuple):
@@ -106,7 +108,7 @@ class Exchange:
             if config.max_new_tokens is None and length >= inputs.length_limit.tokens:
                 self._never_run.append(Response("", 0, input_len, "length", index=index))
                 return None
-            turn = TurnInput(ids, (), session, config, self._streaming, index)
+            turn = TurnInput(ids, (), session, config, self._streaming, index, call.adapter)
             state = self._dispatcher.begin_turn(turn)
         except ValueError as error:
             self._never_run.append(

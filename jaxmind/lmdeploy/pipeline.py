@@ -21,6 +21,7 @@ from jaxmind.lmdeploy.prompter import Prompter, has_image, is_textual
 from jaxmind.lmdeploy.pytorch_config import PytorchEngineConfig
 from jaxmind.lmdeploy.response import Response
 from jaxmind.lmdeploy.session import Session
+from jaxmind.lora_request import check_adapter_name
 from jaxmind.text.chat import effort_variables
 from jaxmind.validation import (
     brief,
@@ -79,14 +80,14 @@ class Pipeline:
         prompts: Any,
         gen_config: Configs = None,
         do_preprocess: bool = True,
-        adapter_name: None = None,
+        adapter_name: str | None = None,
         use_tqdm: bool = False,
         **keywords: Any,
     ) -> Any:
         """A Response for one prompt, or a list of them, in order, for a list."""
         single, batch = _as_batch(prompts)
-        variables = _template_variables(self.infer, adapter_name, keywords)
-        calls = self._calls(batch, gen_config, None, do_preprocess, variables)
+        variables = _template_variables(self.infer, keywords)
+        calls = self._calls(batch, gen_config, None, do_preprocess, variables, adapter_name)
         with closing(self._start(Exchange, calls, streaming=False)) as finished:
             bar = tqdm(finished, "Generating", len(calls), unit="seq", disable=not use_tqdm)
             responses = sorted(bar, key=lambda response: response.index)
@@ -100,7 +101,7 @@ class Pipeline:
         sessions: Session | Sequence[Session] | None = None,
         gen_config: Configs = None,
         do_preprocess: bool = True,
-        adapter_name: None = None,
+        adapter_name: str | None = None,
         stream_response: bool = True,
         **keywords: Any,
     ) -> Generator[Response, None, None]:
@@ -109,8 +110,8 @@ class Pipeline:
         A session here lends only its `abort`; `chat` is what uses its history.
         """
         _, batch = _as_batch(prompts)
-        variables = _template_variables(self.stream_infer, adapter_name, keywords)
-        calls = self._calls(batch, gen_config, sessions, do_preprocess, variables)
+        variables = _template_variables(self.stream_infer, keywords)
+        calls = self._calls(batch, gen_config, sessions, do_preprocess, variables, adapter_name)
         return self._start(Exchange, calls, streaming=stream_response)
 
     def chat(
@@ -119,7 +120,7 @@ class Pipeline:
         session: Session | None = None,
         gen_config: GenerationConfig | None = None,
         stream_response: bool = False,
-        adapter_name: None = None,
+        adapter_name: str | None = None,
         **keywords: Any,
     ) -> Any:
         """The session after one more turn, or, with `stream_response`, that turn's responses.
@@ -127,8 +128,8 @@ class Pipeline:
         A turn that fails, or whose stream is dropped, leaves the conversation as it was.
         """
         session = self.session() if session is None else session
-        variables = _template_variables(self.chat, adapter_name, keywords)
-        calls = self._calls([prompt], gen_config, [session], True, variables)
+        variables = _template_variables(self.chat, keywords)
+        calls = self._calls([prompt], gen_config, [session], True, variables, adapter_name)
         responses = self._start(ChatExchange, calls, streaming=stream_response)
         if stream_response:
             return responses
@@ -166,7 +167,11 @@ class Pipeline:
         sessions: Session | Sequence[Session] | None,
         preprocess: bool,
         variables: Mapping[str, Any],
+        adapter_name: str | None,
     ) -> list[Call]:
+        if adapter_name is not None:
+            check_adapter_name("adapter_name", adapter_name)
+        adapter = self._dispatcher.inputs.adapters.resolve(adapter_name)
         check_flag("do_preprocess", preprocess)
         if isinstance(gen_config, list | tuple):
             configs = [self._own_copy(config) for config in gen_config]
@@ -177,7 +182,7 @@ class Pipeline:
             if len(each) != len(prompts):
                 raise ValueError(f"{name} has {len(each)} items for {len(prompts)} prompts")
         return [
-            Call(prompt, config, owner, preprocess, variables)
+            Call(prompt, config, owner, preprocess, variables, adapter)
             for prompt, config, owner in zip(prompts, configs, owners, strict=True)
         ]
 
@@ -221,11 +226,7 @@ def _as_batch(prompts: Any) -> tuple[bool, list[Any]]:
     return single, [batch] if single else batch
 
 
-def _template_variables(
-    call: Callable[..., object], adapter_name: object, keywords: dict[str, Any]
-) -> dict[str, Any]:
-    if adapter_name is not None:
-        raise ValueError("adapter_name is not supported: merge the adapter into the weights")
+def _template_variables(call: Callable[..., object], keywords: dict[str, Any]) -> dict[str, Any]:
     GenerationConfig.check_beside(keywords, _TEMPLATE_KEYWORDS, call)
     nested = keywords.pop("chat_template_kwargs", None) or {}
     if not isinstance(nested, Mapping):

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from jaxmind.lmdeploy.engine_config import TurbomindEngineConfig
 from jaxmind.lmdeploy.keywords import Keywords
+from jaxmind.lora_request import ADAPTER_PATHS
 from jaxmind.validation import check_choice, check_flag, check_float, check_int
 
 _SAME_IN_TURBOMIND = (
@@ -14,7 +15,7 @@ _SAME_IN_TURBOMIND = (
     *("enable_metrics", "hf_overrides", "language_model_only"),
 )
 _UNSUPPORTED = (
-    *("ep", "prefill_interval", "num_cpu_blocks", "adapters", "device_type", "custom_module_map"),
+    *("ep", "prefill_interval", "num_cpu_blocks", "device_type", "custom_module_map"),
     *("distributed_executor_backend", "empty_init"),
 )
 
@@ -22,7 +23,6 @@ _UNSUPPORTED = (
 @dataclass(slots=True)
 class PytorchEngineConfig(Keywords):
     _remedies: ClassVar[Mapping[str, str]] = {
-        "adapters": "merge the adapter into the weights",
         "device_type": "JAX chooses the device, and JAX_PLATFORMS overrides it",
     }
 
@@ -47,12 +47,12 @@ class PytorchEngineConfig(Keywords):
     hf_overrides: dict[str, Any] | None = None
     language_model_only: bool = False
     logprobs_mode: str | None = None
+    adapters: dict[str, str] | None = None  # Each name's PEFT folder or hub id.
 
     # These are accepted only at their defaults.
     ep: int = 1
     prefill_interval: int = 16
     num_cpu_blocks: int = 0
-    adapters: None = None
     device_type: str = "cuda"
     custom_module_map: None = None
     distributed_executor_backend: None = None
@@ -65,6 +65,7 @@ class PytorchEngineConfig(Keywords):
         check_flag("thread_safe", self.thread_safe)
         check_flag("eager_mode", self.eager_mode)
         check_choice("logprobs_mode", self.logprobs_mode, (None, "raw_logprobs"))
+        ADAPTER_PATHS.check("adapters", self.adapters or {})
         try:
             self.for_turbomind()
         except ValueError as error:

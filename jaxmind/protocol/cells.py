@@ -11,7 +11,9 @@ from jaxmind.sampling_params import SamplingParams
 from jaxmind.setting_kinds import BOOLEAN
 from jaxmind.settings import names_where
 
-_TEXT_FIELDS = ("system", "guided_regex", "guided_grammar", "suffix", "chat_template")
+_TEXT_FIELDS = (
+    *("system", "guided_regex", "guided_grammar", "suffix", "chat_template", "adapter_name"),
+)
 _FLAG_FIELDS = (
     *names_where(SamplingParams, lambda each: each.kind is BOOLEAN),
     *("do_sample", "enable_thinking", "add_special_tokens"),

@@ -29,7 +29,7 @@ SETTING_COLUMNS = (
     *ALIASES,
     *UNSUPPORTED,
     *NESTED_COLUMNS,
-    *("top_logprobs", "do_sample"),
+    *("top_logprobs", "do_sample", "adapter_name"),
 )
 # Fields whose names ordinary data may also have. An inexact name differs from the field's in
 # letter case or separators, as `Stop` does from `stop`.

@@ -37,12 +37,14 @@ ALIASES = {
     "json_schema": "guided_json",
     "regex": "guided_regex",
     "system_prompt": "system",
+    # Like adapter_name, these take only a name: no request may make the engine read a path.
+    "lora_path": "adapter_name",
+    "lora_request": "adapter_name",
 }
 
 # Fields that would change the answer and that we lack, each with the values that are
 # accepted because they have no effect.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "adapter_name": (),
     "add_special_tokens": (False,),  # Unsupported only in a chat.
     "bad_token_ids": ([],),
     "bad_words_ids": ([],),
@@ -56,8 +58,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "image_data": (),
     "length_penalty": (1,),
     "logits_processors": ([],),
-    "lora_path": (),
-    "lora_request": (),
     "modalities": (["text"],),
     "multi_modal_data": ({},),
     "no_repeat_ngram_size": (0,),

@@ -13,7 +13,14 @@ from jaxmind.protocol.columns import NESTED_COLUMNS, Columns, Layout, find_colum
 from jaxmind.protocol.errors import ApiError
 from jaxmind.protocol.field_names import ALIASES, CHAT_FIELDS
 from jaxmind.protocol.fields import Fields
-from jaxmind.protocol.reader import Chat, open_request, read_chat, read_sampling, refuse_the_rest
+from jaxmind.protocol.reader import (
+    Chat,
+    open_request,
+    read_adapter,
+    read_chat,
+    read_sampling,
+    refuse_the_rest,
+)
 from jaxmind.protocol.response_size import (
     TOKEN_BYTES,
     ResponseSize,
@@ -37,6 +44,7 @@ class PlainRequest(NamedTuple):
     prompt: list[int]
     params: SamplingParams
     gave_ids: bool  # Whether the row's prompt was token ids, and not text or messages.
+    adapter: str | None
 
 
 @dataclass(frozen=True)
@@ -95,12 +103,13 @@ class RowParser:
         self, prompt: Any, body: Fields, defaults: Mapping[str, Any], llm: "LLM"
     ) -> PlainRequest:
         params = SamplingParams(**read_sampling(body, defaults, llm, (int, bool)))
+        adapter = read_adapter(body, llm)
         if is_conversation(prompt):
             chat = read_chat(body, prompt, llm)
             if tools := chat.variables.get("tools"):
                 params = replace(params, tools=params.tools or tools)
             refuse_the_rest(body, params)
-            return PlainRequest(chat.encode(llm, params), params, gave_ids=False)
+            return PlainRequest(chat.encode(llm, params), params, gave_ids=False, adapter=adapter)
         given = {name: body.take(name) for name in CHAT_FIELDS} | {"tools": params.tools or None}
         for name, value in given.items():
             if value not in (None, [], {}):
@@ -109,7 +118,7 @@ class RowParser:
         add_special_tokens = body.take("add_special_tokens", bool, default=True)
         refuse_the_rest(body, params)
         [ids] = llm.encode([prompt], add_special_tokens=add_special_tokens, truncate_for=params)
-        return PlainRequest(ids, params, gave_ids=not isinstance(prompt, str))
+        return PlainRequest(ids, params, gave_ids=not isinstance(prompt, str), adapter=adapter)
 
 
 def seeded(sampling: Mapping[str, Any], row_id: object) -> Mapping[str, Any]:
@@ -164,7 +173,7 @@ def engine_failure(sample: Delta) -> str | None:
 
 
 def _check_result_size(request: PlainRequest, max_model_len: int) -> None:
-    prompt, params, _ = request
+    prompt, params, *_ = request
     size = ResponseSize(
         prompt_bytes=len(prompt) * logprob_bytes(params.prompt_logprobs),
         bytes_per_token=TOKEN_BYTES + logprob_bytes(params.logprobs),

@@ -6,6 +6,7 @@ Each field is applied or refused. A caller takes its own fields, and ends with `
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from jaxmind.lora_request import check_known_adapter
 from jaxmind.protocol.errors import ApiError
 from jaxmind.protocol.field_names import (
     ALIASES,
@@ -87,6 +88,16 @@ def read_sampling(
     elif do_sample and given["temperature"] is None and sampling.get("temperature") == 0:
         sampling["temperature"] = llm.sampling_defaults.get("temperature") or 1.0
     return sampling | {"logprobs": _logprobs(body, defaults.get("logprobs"), logprobs_kinds)}
+
+
+def read_adapter(body: Fields, llm: "LLM") -> str | None:
+    """One of the names that the engine was started with."""
+    if (name := body.take("adapter_name", str)) is not None:
+        try:
+            check_known_adapter(name, llm.adapter_names)
+        except ValueError as error:
+            raise ApiError(str(error), param="adapter_name") from None
+    return name
 
 
 def read_chat(body: Fields, conversation: object, llm: "LLM") -> Chat:

@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from jaxmind.protocol.errors import ApiError, refusing_bad_input
 from jaxmind.protocol.fields import Fields
-from jaxmind.protocol.reader import Chat, open_request, read_chat, read_sampling, refuse_the_rest
+from jaxmind.protocol.reader import (
+    Chat,
+    open_request,
+    read_adapter,
+    read_chat,
+    read_sampling,
+    refuse_the_rest,
+)
 from jaxmind.protocol.response_size import (
     TOKEN_BYTES,
     ResponseSize,
@@ -39,6 +46,7 @@ class ApiRequest:
     stream: bool = False
     chat: bool = False
     model: str | None = None
+    adapter: str | None = None  # Chosen by `model`, or by `adapter_name`.
     user: str | None = None  # The client's own label.
     echoes: list[str] | None = None  # With `echo`, each prompt's text.
     echo_only: bool = False  # max_tokens=0: the engine must draw one token, which nobody sees.
@@ -86,7 +94,13 @@ def parse_request(
         raise ApiError(f"url={brief(url)} is not served: use {COMPLETIONS_URL} or {CHAT_URL}", 404)
     read = _chat if url == CHAT_URL else _completion
     with refusing_bad_input():
-        request = read(open_request(body), llm, defaults)
+        adapter = read_adapter(fields := open_request(body), llm)
+        request = read(fields, llm, defaults)
+    if request.model and request.model in llm.adapter_names:
+        if adapter not in (None, request.model):
+            raise ApiError("model and adapter_name differ: give one", param="adapter_name")
+        adapter = request.model
+    request = replace(request, adapter=adapter)
     longest = longest_answers(request.prompts, request.params, llm.max_model_len)
     check_response_size(request.size, longest, request.params, stream=request.stream)
     return request

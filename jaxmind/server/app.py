@@ -25,13 +25,15 @@ def create_app(service: Service) -> FastAPI:
     for url in (COMPLETIONS_URL, CHAT_URL):
         endpoint: Any = CompletionsEndpoint(service, url)
         app.add_route(url, endpoint, methods=["POST"])
+    base = service.settings.served_model_name
     card = {
-        "id": service.settings.served_model_name,
+        "id": base,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "jaxmind",
         "max_model_len": service.llm.max_model_len,
     }
+    cards = {base: card} | {name: card | {"id": name, "parent": base} for name in service.adapters}
 
     async def ask_tokenizer(answer: TokenizerRoute, request: Request) -> Response:
         try:
@@ -50,12 +52,12 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": [*cards.values()]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         service.check_model(name)
-        return json_response(card)
+        return json_response(cards[name])
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

@@ -41,7 +41,13 @@ class RequestStream:
         for index, prompt in enumerate(request.prompts):
             listener = partial(self._relay.call, self._on_delta, index)
             try:
-                cancel = llm.submit(prompt, request.params, listener, stream=every_step)
+                cancel = llm.submit(
+                    prompt,
+                    request.params,
+                    listener,
+                    stream=every_step,
+                    lora_request=request.adapter,
+                )
             except ValueError as error:
                 raise ApiError(str(error)) from None
             self._cancels.append(cancel)

@@ -17,7 +17,7 @@ from jaxmind.server.relay import Relay
 from jaxmind.server.request_stream import RequestStream
 from jaxmind.server.settings import ServerSettings
 from jaxmind.server.wire import dump_large, parse_json
-from jaxmind.validation import brief
+from jaxmind.validation import brief, some
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
@@ -28,6 +28,7 @@ TokenizerRoute = Callable[[object, "LLM", Callable[[str], None]], dict[str, Any]
 class Service:
     def __init__(self, llm: "LLM", settings: ServerSettings) -> None:
         self.llm, self.settings = llm, settings
+        self.adapters = llm.adapter_names
         self._capacity = llm.config.slots * llm.config.data_parallel_size + settings.max_queue
         # Each open request, and how many sequences it counts as in the queue.
         self._open_streams: dict[RequestStream, int] = {}
@@ -66,8 +67,9 @@ class Service:
             return await asyncio.get_running_loop().run_in_executor(self._parsing_pool, respond)
 
     def check_model(self, name: str) -> None:
-        if name != (served := self.settings.served_model_name):
-            message = f"model={brief(name)} is not served here: use {served!r}"
+        if name not in (models := [self.settings.served_model_name, *self.adapters]):
+            served = some(map(repr, models), 8)
+            message = f"model={brief(name)} is not served here: use {served}"
             raise ApiError(message, 404, param="model", code="model_not_found")
 
     def check_health(self) -> None:
@@ -90,7 +92,7 @@ class Service:
         request = parse_request(url, parse_json(body), self.llm, self.settings.defaults)
         if request.model:
             self.check_model(request.model)
-        return replace(request, model=self.settings.served_model_name)
+        return replace(request, model=request.adapter or self.settings.served_model_name)
 
     def _admit(self, stream: RequestStream, sequences: int) -> None:
         if sequences > self._capacity:  # No 429, since trying again could never help.

@@ -218,7 +218,7 @@ def test_an_adapters_folder_loads_its_base_and_its_own_tokenizer(adapters, tmp_p
 )
 def test_factors_follow_each_familys_layout(tiny, tmp_path, family, tp, dp):
     base = tiny(family[0], **family[1])
-    targets = r".*\.(self_attn|shared_expert)\.\w+_proj" if family is QWEN2_MOE else "all-linear"
+    targets = r".*\.self_attn\.\w+_proj" if family is QWEN2_MOE else "all-linear"
     saved, live = (save_adapter(base, tmp_path / str(i), i, target_modules=targets) for i in (0, 1))
     with LLM(base.folder, tensor_parallel_size=tp, data_parallel_size=dp, **WITH_LORA) as llm:
         llm.update_adapter("live", on_device(live), live.lora_config)

@@ -17,6 +17,7 @@ from jaxmind.api.results import delta_of
 from jaxmind.engine.collector import Collector
 from jaxmind.request import EmbedSpan, Request
 from tests.support import tokenizers
+from tests.support.adapters import WITH_LORA, random_adapter
 from tests.support.checkpoints import GEMMA3, QWEN3_5, QWEN3_MOE, SMALL, VOCAB
 
 REQUESTS = 90
@@ -61,7 +62,7 @@ def favour_the_first_token(logits, state):
     return logits + state.args[0] * (jnp.arange(VOCAB) == state.tokens[0])
 
 
-def random_request(rng, index, sessions):
+def random_request(rng, index, sessions, adapters):
     openings = [random.Random(i).choices(range(250), k=35) for i in range(3)]
     prompt = rng.choice(openings)[: rng.choice([3, 17, 35])]
     prompt += rng.choices(range(250), k=rng.choice([0, 0, 1, 9]))
@@ -74,6 +75,8 @@ def random_request(rng, index, sessions):
     if sessions and "input_embeds" not in fields and rng.random() < 0.5:
         tokens, fields["session_kv"] = sessions.pop()
         prompt = tokens + prompt[:2]
+    if adapters:
+        fields["adapter"] = rng.choice([None, *adapters])
     return Request(prompt, SamplingParams(**params), index, **fields)
 
 
@@ -98,9 +101,10 @@ def soak(llm, trainer, seed, requests):
     """Returns each sample's updates."""
     rng, collector = random.Random(seed), Collector(llm._client)
     updates, sessions, index = defaultdict(list), [], 0
+    adapters = list(llm._inputs.adapters.named.values())
     while index < requests or collector.unfinished:
         while index < requests and len(collector.unfinished) < 7:
-            states = llm._inputs.process(random_request(rng, index, sessions))
+            states = llm._inputs.process(random_request(rng, index, sessions, adapters))
             collector.submit([states], background=False)
             index += 1
         event = rng.choices(["step", "cancel", "sleep", "update"], [88, 4, 3, 5])[0]
@@ -197,23 +201,30 @@ def prompt_outputs(state):
 
 @pytest.mark.shares_prefixes
 @pytest.mark.parametrize(
-    ("family", "tp", "pages", "quantization"),
+    ("family", "tp", "pages", "quantization", "adapters"),
     [
-        (("llama", {}), 1, 6, None),
-        pytest.param(GEMMA3, 2, 5, None, marks=pytest.mark.integration),
-        pytest.param(QWEN3_MOE, 2, 6, "fp8", marks=pytest.mark.integration),
-        pytest.param(QWEN3_5, 2, 6, None, marks=pytest.mark.integration),
+        (("llama", {}), 1, 6, None, 0),
+        pytest.param(GEMMA3, 2, 5, None, 0, marks=pytest.mark.integration),
+        pytest.param(QWEN3_MOE, 2, 6, "fp8", 3, marks=pytest.mark.integration),
+        pytest.param(QWEN3_5, 2, 6, None, 0, marks=pytest.mark.integration),
+        pytest.param(QWEN3_5, 1, 6, None, 3, marks=pytest.mark.integration),
     ],
-    ids=["full attention", "sliding windows, tp 2", "experts in FP8, tp 2", "recurrent, tp 2"],
+    ids=[
+        "full attention",
+        "sliding windows, tp 2",
+        "experts in FP8, adapters, tp 2",
+        "recurrent, tp 2",
+        "recurrent, adapters",
+    ],
 )
-def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages, quantization):
+def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages, quantization, adapters):
     checkpoint = tiny(family[0], **family[1])
     folder = checkpoint.copy(tmp_path, eos_token_id=100)
     tokenizer = tokenizers.byte_level()
     tokenizer.chat_template += "{# [ARGS] #}"  # Mistral's later format, whose calls are short.
     tokenizer.save_pretrained(folder)
     shared = SMALL | {"logits_processor": favour_the_first_token, "hidden_layers": [1]}
-    shared |= {"quantization": quantization}
+    shared |= {"quantization": quantization} | (WITH_LORA if adapters else {})
     shared |= {"enable_return_routed_experts": "num_experts" in family[1]}
     busy = {"num_kvcache_blocks": pages, "decode_burst": 3, "tensor_parallel_size": tp}
     quiet = {"max_num_batched_tokens": 64, "max_num_seqs": 1, "decode_burst": 1}
@@ -222,6 +233,8 @@ def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages, quan
     requests = REQUESTS * (2 if family is GEMMA3 else 1)  # Its run is seldom preempted.
 
     with LLM(folder, **shared | busy) as llm:
+        for seed in range(adapters):  # One more than there are places.
+            llm.update_adapter(str(seed), random_adapter(llm, seed), {"lora_alpha": 4})
         results = soak(llm, Trainer(llm, checkpoint), seed=tp, requests=requests)
         metrics = llm.metrics()
     assert metrics.preemptions > 5 and metrics.prefix_hit_tokens > 100

@@ -297,7 +297,7 @@ def test_get_ppl_is_transformers_loss(pipe, tiny):
         (lambda _: GenerationConfig(stop="x"), "did you mean 'stop_words'"),
         (lambda pipe: pipe("a", {"n": 1}), "use jaxmind.GenerationConfig"),
         (lambda pipe: pipe(None), "not a prompt"),
-        (lambda pipe: pipe("a", adapter_name="x"), "adapter_name is not supported"),
+        (lambda pipe: pipe("a", adapter_name="x"), "unknown adapter 'x'"),
         (lambda pipe: pipe("a", tool=[]), "did you mean 'tools'"),
         (lambda pipe: pipe.get_ppl([[1, 2], [3]]), r"input_ids\[1\] has 1 tokens"),
         (lambda pipe: pipe.get_ppl([1] * 129), "2 to 128"),

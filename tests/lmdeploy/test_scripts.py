@@ -110,7 +110,7 @@ def test_new_fields_pass_at_their_defaults():
         (GenerationConfig, {"repetition_ngram_size": 4}, "repetition_penalty"),
         (TurbomindEngineConfig, {"cache_generation": "none"}, "leave it at 'auto'"),
         (TurbomindEngineConfig, {"gemm_input_dtype": "float8_e4m3"}, "quantization='fp8'"),
-        (PytorchEngineConfig, {"adapters": {"a": "b"}}, "merge the adapter"),
+        (PytorchEngineConfig, {"adapters": {"a": 1}}, "use an adapter's folder"),
         (PytorchEngineConfig, {"block_size": 24}, "^block_size=24.*multiple of 16"),
         (PytorchEngineConfig, {"cache_max_entry_count": 40}, "above 0 and at most"),
     ],

@@ -22,6 +22,7 @@ def llm():
     return SimpleNamespace(
         max_model_len=131072,
         sampling_defaults={},
+        adapter_names=[],
         codec=Tokenizer(byte_level()),
         encode=lambda prompts, **_: prompts,
         encode_chats=lambda *_, **_keywords: [tokens(400)],

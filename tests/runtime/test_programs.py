@@ -227,6 +227,21 @@ def test_qwen3_5s_heads_lower_for_cuda(tmp_path, monkeypatch, tp, settings):
         assert any("@mosaic_gpu" in line and states in line for line in lines)
 
 
+@pytest.mark.mosaic
+@pytest.mark.parametrize(("weights", "tp"), [("dense", 1), ("fp8", 1), ("fp8", 2), ("int4", 2)])
+def test_steps_with_adapters_lower_for_cuda(tmp_path, monkeypatch, weights, tp):
+    shape = {"hidden_size": 256, "intermediate_size": 512}
+    settings = {"tensor_parallel_size": tp, "enable_lora": True, "max_loras": 2}
+    if weights == "int4":
+        shape["quantization_config"] = {"quant_method": "gptq", "group_size": 64}
+    elif weights == "fp8":
+        settings["quantization"] = "fp8"
+    runner = as_if_on_a_gpu(tmp_path, monkeypatch, shape, **settings)
+    assert not runner.model.layers_without_kernels()
+    for key in (Key("decode_forward", 1), Key("forward", 512)):
+        assert "mosaic_gpu" in runner.programs.lower(key, "cuda").as_text()
+
+
 @pytest.mark.fused
 @pytest.mark.integration
 def test_a_pool_that_layers_share_is_never_copied(tiny):

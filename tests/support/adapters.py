@@ -9,6 +9,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from jaxmind import LoRARequest, SamplingParams
+from jaxmind.checkpoint.adapter_factors import projection_shapes
 from tests.support.checkpoints import SMALL, Checkpoint, random_prompts
 
 WITH_LORA = SMALL | {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
@@ -57,6 +58,15 @@ def save_adapter(checkpoint, folder, seed=0, **config):
     model = peft_model(checkpoint, seed, **config)
     model.save_pretrained(folder)
     return SavedAdapter(folder, model.merge_and_unload())
+
+
+def random_adapter(llm, seed):
+    """Factors of rank 4 for every projection, where no reference is needed."""
+    rng, factors = np.random.default_rng(seed), {}
+    for module, (outputs, inputs) in projection_shapes(llm._inputs.spec).items():
+        factors[f"{module}.lora_A"] = rng.normal(0, 0.15, (4, inputs))
+        factors[f"{module}.lora_B"] = rng.normal(0, 0.15, (outputs, 4))
+    return factors
 
 
 def assert_each_follows(llm, choices, references, *, atol=2e-4):

@@ -20,6 +20,7 @@ def sequence(prompt, output, *, rope_scale=1.0, stop_tokens=(), **request_fields
         request,
         len(request.prompt) + output,
         stop_tokens=frozenset(stop_tokens),
+        adapter=request.adapter,
         rope_scale=rope_scale,
         missing_outputs=scored,
     )

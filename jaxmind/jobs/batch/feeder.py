@@ -84,7 +84,8 @@ class Feeder:
         try:
             for index, prompt in enumerate(work.prompts):
                 listener = partial(self._listen, flight, index)
-                cancels.append(self._llm.submit(prompt, work.params, listener))
+                cancel = self._llm.submit(prompt, work.params, listener, lora_request=work.adapter)
+                cancels.append(cancel)
                 self._open += work.params.n
         except INPUT_FAULTS:
             flight.abandoned = True

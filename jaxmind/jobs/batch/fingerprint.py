@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import xxhash
 
+from jaxmind.checkpoint.adapter_files import AdapterFiles, naming_adapter
 from jaxmind.checkpoint.converted import MANIFEST, is_converted
 from jaxmind.checkpoint.safetensors_reader import SafetensorsReader
 from jaxmind.checkpoint.source import Source
@@ -45,6 +46,23 @@ def describe_model(source: Source, config: EngineConfig, format_version: int) ->
     return files | {
         "weights": xxhash.xxh3_128_hexdigest(json.dumps(tensors, sort_keys=True).encode())
     }
+
+
+def describe_adapters(config: EngineConfig) -> dict[str, str]:
+    """Entries for the model's part of a fingerprint. There are none without adapters."""
+    paths = {f"adapter {name!r}": path for name, path in (config.lora_modules or {}).items()}
+    found = {}
+    if default := config.lora_path:
+        paths["adapter"] = default
+        if config.tokenizer == default:
+            files = (Path(default, name) for name in _SIDE_FILES)
+            found = {
+                f"adapter's {path.name}": digest_file(path) for path in files if path.is_file()
+            }
+    for label, path in paths.items():
+        with naming_adapter(path):
+            found[label] = AdapterFiles.find(path, config.download_dir).digest()
+    return found
 
 
 def describe_settings(config: EngineConfig, sampling: Mapping[str, Any]) -> dict[str, Any]:

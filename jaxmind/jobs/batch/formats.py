@@ -31,6 +31,7 @@ class RowRequest:
     prompts: list[list[int]]
     params: SamplingParams
     answer: Callable[[list[list[Delta]]], Record]  # Takes each prompt's samples, in order.
+    adapter: str | None = None
 
 
 class RecordSummary(NamedTuple):

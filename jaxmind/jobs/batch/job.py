@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 import jaxmind
-from jaxmind.checkpoint.finding import find_model
+from jaxmind.checkpoint.finding import find_model_or_base
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
 from jaxmind.jobs.batch import version1
@@ -18,6 +18,7 @@ from jaxmind.jobs.batch.detect_format import choose_format
 from jaxmind.jobs.batch.feeder import Feeder, Line
 from jaxmind.jobs.batch.fingerprint import (
     Fingerprint,
+    describe_adapters,
     describe_model,
     describe_settings,
     digest_file,
@@ -67,8 +68,9 @@ def run_job(job: Job) -> Summary:
     parser = job.reading.parser(job.chat_defaults)
     row_format = choose_format(rows, parser, job.sampling, job.model, version)
     index = Index(rows, row_format)
-    source, hf_config = find_model(job.model, config)
+    source, hf_config, applied = find_model_or_base(job.model, config)
     fingerprint = _fingerprint(job, rows, source, config, row_format, version)
+    fingerprint["model"] |= describe_adapters(applied)
     context = _longest_context(config, hf_config)
     index.check_unchanged()
     with closing(Journal(job.output)) as journal:

@@ -31,7 +31,7 @@ _OUTPUT_FIELDS = frozenset({"id", "custom_id", "response", "error"})
 @dataclass(frozen=True)
 class OpenAIFormat:
     sampling: Mapping[str, Any]
-    model: str  # The model that the job runs. Responses name it, whichever model a row asks for.
+    model: str  # The model that the job runs. Responses name it, unless a row chooses an adapter.
     chat_defaults: ChatDefaults
 
     @staticmethod
@@ -56,14 +56,18 @@ class OpenAIFormat:
         request = parse_request(url, body, llm, defaults)
         if request.stream:
             raise ApiError("a batch cannot stream: leave it out", param="stream")
+        # Without adapters a row may ask for any model. With them, a mistyped name must not pass.
+        if request.model and (adapters := llm.adapter_names):
+            check_choice("model", request.model, (self.model, *adapters))
+        model = request.adapter or self.model
 
         def answer(completions: list[list[Delta]]) -> Record:
-            response = build_response(replace(request, model=self.model), completions, llm)
+            response = build_response(replace(request, model=model), completions, llm)
             for samples in completions:
                 check_samples(samples, request.params)
             return _record(task, 200, response)
 
-        return RowRequest(request.prompts, request.params, answer)
+        return RowRequest(request.prompts, request.params, answer, request.adapter)
 
     def failure(self, task: Task, error: Exception) -> Record:
         fault = error if isinstance(error, ApiError) else ApiError(str(error))

@@ -43,7 +43,8 @@ class PlainFormat:
     def build_request(self, task: Task, llm: "LLM") -> RowRequest:
         defaults = seeded(self.sampling, task.id)
         request = self.parser.parse(task.row.cells, task.row.layout, defaults, llm)
-        return RowRequest([request.prompt], request.params, partial(self._answer, task, request))
+        answer = partial(self._answer, task, request)
+        return RowRequest([request.prompt], request.params, answer, request.adapter)
 
     def failure(self, task: Task, error: Exception) -> Record:
         record = {"id": task.id, "row": task.number, **task.row.where(), "error": str(error)}
