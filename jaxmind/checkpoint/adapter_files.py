@@ -11,9 +11,11 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from jaxmind.checkpoint.adapter_config import AdapterConfig
+from jaxmind.checkpoint.adapter_factors import Factors, pair_factors
 from jaxmind.checkpoint.siblings import ADAPTER_CONFIG, is_adapter, is_weights
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
+from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import some
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -63,7 +65,11 @@ class AdapterFiles(NamedTuple):
     def config(self) -> AdapterConfig:
         return AdapterConfig(self.source.read_json(ADAPTER_CONFIG))
 
-    def tensors(self) -> dict[str, np.ndarray]:
+    def factors(self, spec: ModelSpec) -> dict[str, Factors]:
+        config = self.config()  # First, since it names a variant better than its tensors do.
+        return pair_factors(self._tensors().items(), config, spec)
+
+    def _tensors(self) -> dict[str, np.ndarray]:
         try:
             with safe_open(self.source.folder / ADAPTER_WEIGHTS, framework="numpy") as file:
                 names = list(file.keys())
@@ -75,6 +81,15 @@ class AdapterFiles(NamedTuple):
             raise ValueError(
                 f"{ADAPTER_WEIGHTS} is damaged or incomplete, so fetch it again: {error}"
             ) from None
+
+
+def is_folder(adapter: object, lora_config: object) -> bool:
+    """Whether a caller has given an adapter's path, and not its arrays."""
+    if not isinstance(adapter, str | os.PathLike):
+        return False
+    if lora_config is not None:
+        raise ValueError("a folder has its own config: leave lora_config out")
+    return True
 
 
 @contextmanager

@@ -4,7 +4,7 @@ A row of B belongs to an output, so it moves as that row of the weight does. A c
 the weight's column. The functions here take NumPy arrays, JAX arrays and tracers alike.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -69,8 +69,10 @@ class LinearGroup:
         names = (name for parts in self.modules.values() for name in parts)
         return max((len(factors[name].a) for name in names if name in factors), default=0)
 
-    def fuse(self, factors: Mapping[str, Factors], rank: int, library: Any) -> FusedFactors:
-        """In the model's dtype. `library` is NumPy or `jax.numpy`."""
+    def fuse(
+        self, factors: Mapping[str, Factors], rank: int, library: Any, paths: Iterable[str] = ()
+    ) -> FusedFactors:
+        """In the model's dtype. `library` is NumPy or `jax.numpy`. By default, for all paths."""
         dtype, inputs = self.matrix.placement.dtype, self.matrix.shape[1]
 
         def padded(name: str, shape: tuple[int, ...]) -> tuple[Any, Any]:
@@ -83,7 +85,8 @@ class LinearGroup:
             return pad_axis(a.astype(dtype), 0, rank), pad_axis(b.astype(dtype), 1, rank)
 
         layers = [
-            list(map(padded, names, self.rule.sources.values())) for names in self.modules.values()
+            list(map(padded, self.modules[path], self.rule.sources.values()))
+            for path in paths or self.modules
         ]
         a = library.concatenate([a for parts in layers for a, _ in parts])
         a = pad_axis(take(a, self.layout.columns, axis=1), 1, inputs)

@@ -7,13 +7,12 @@ submitted, and the scheduler tells adapters apart by their keys alone.
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
 from jaxmind.checkpoint.adapter_config import AdapterConfig
-from jaxmind.checkpoint.adapter_factors import Factors, highest_rank, pair_factors
-from jaxmind.checkpoint.adapter_files import AdapterFiles, naming_adapter
+from jaxmind.checkpoint.adapter_factors import highest_rank, pair_factors
+from jaxmind.checkpoint.adapter_files import AdapterFiles, is_folder, naming_adapter
 from jaxmind.checkpoint.params import named_leaves
 from jaxmind.config import EngineConfig
 from jaxmind.lora_request import LoRARequest, check_adapter_name, check_known_adapter
@@ -48,7 +47,7 @@ class Adapters:
         factors = {}
         for path in dict.fromkeys(filter(None, [config.lora_path, *modules.values()])):
             with naming_adapter(path):
-                factors[path] = self._read(self._find(path))
+                factors[path] = self._find(path).factors(self._spec)
         self.room = AdapterRoom(
             places=config.max_loras or min(max(len(factors), 1), _MOST_PLACES_UNASKED),
             max_rank=config.max_lora_rank
@@ -99,14 +98,12 @@ class Adapters:
         """From a tree of arrays with its config, or from a path."""
         self._check_enabled()
         with naming_adapter(repr(check_adapter_name("name", name))):
-            if not isinstance(factors, str | os.PathLike):
-                paired = pair_factors(named_leaves(factors), AdapterConfig(lora_config), self._spec)
-                with explain_exhaustion("the adapter", "lower gpu_memory_utilization"):
-                    self._named[name] = self._stager.stage(paired)
-            elif lora_config is None:
+            if is_folder(factors, lora_config):
                 self._named[name] = self._by_path(factors)
-            else:
-                raise ValueError("a folder has its own config: leave lora_config out")
+                return
+            paired = pair_factors(named_leaves(factors), AdapterConfig(lora_config), self._spec)
+            with explain_exhaustion("the adapter", "lower gpu_memory_utilization"):
+                self._named[name] = self._stager.stage(paired)
 
     def remove(self, name: str) -> None:
         self._by_name(name)
@@ -128,7 +125,7 @@ class Adapters:
         with self._reading:
             files = self._find(path)
             if (adapter := self._from_files.get(stamp := files.stamp())) is None:
-                adapter = self._from_files[stamp] = self._stager.stage(self._read(files))
+                adapter = self._from_files[stamp] = self._stager.stage(files.factors(self._spec))
             self._recent[stamp] = adapter
             self._recent.move_to_end(stamp)
             if len(self._recent) > (self._config.max_cpu_loras or _USUAL_CPU_LORAS):
@@ -143,7 +140,3 @@ class Adapters:
         if files.source.repo:
             self._repositories[files.source.repo] = files
         return files
-
-    def _read(self, files: AdapterFiles) -> Mapping[str, Factors]:
-        config = files.config()  # First, since it names a variant better than its tensors do.
-        return pair_factors(files.tensors().items(), config, self._spec)

@@ -44,7 +44,11 @@ class LoRA(nnx.Module):
         self.bands, self.shards, self.num_places = bands, shards, num_places
 
     def add_to(
-        self, y: Float[Array, "tokens outputs"], x: Float[Array, "tokens inputs"], *, has_epilogue: bool
+        self,
+        y: Float[Array, "tokens outputs"],
+        x: Float[Array, "tokens inputs"],
+        *,
+        has_epilogue: bool,
     ) -> Float[Array, "tokens outputs"]:
         """`has_epilogue` says that an elementwise pass over the result follows."""
         # XLA would merge this with the layer's own matmul, and so copy its weight on every step.

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxmind import LLM, LoRARequest, SamplingParams
+from jaxmind import LLM, LoRARequest, SamplingParams, token_logprobs
 from tests.support import fp8_checkpoints, quantized, tokenizers
-from tests.support.adapters import WITH_LORA, assert_each_follows, save_adapter
-from tests.support.checkpoints import GEMMA3, PHI3, QWEN2_MOE, SMALL, random_prompts
+from tests.support.adapters import WITH_LORA, assert_each_follows, peft_model, save_adapter
+from tests.support.checkpoints import GEMMA3, PHI3, QWEN2_MOE, QWEN3_5, SMALL, random_prompts
 from tests.support.compiles import compilations
 
 [PROMPT] = random_prompts(37)
@@ -101,14 +101,14 @@ def test_prefixes_are_found_by_content_and_not_by_name(llm, adapters, tmp_path):
 def test_an_update_touches_nothing_else(llm, tiny, adapters):
     first, second, third = adapters
     request = llm.update_adapter("policy", on_device(first), first.lora_config)
-    fingerprint = llm.fingerprint()
+    before = llm.weight_version, llm.fingerprint()
     assert_each_follows(llm, [request, None, second.request], [first, tiny(), second])
     llm.update_adapter("policy", factors := on_device(third), third.lora_config)
     for array in factors.values():
         array.delete()  # As a trainer's next step would.
     outputs = assert_each_follows(llm, ["policy", None, second.request], [third, tiny(), second])
     assert [output.num_cached_tokens for output in outputs] == [0, 32, 32]
-    assert (llm.weight_version, llm.fingerprint()) == (0, fingerprint)
+    assert (llm.weight_version, llm.fingerprint()) == before
 
     factors = on_device(first)
     with compilations() as seen, jax.transfer_guard("disallow"):
@@ -133,7 +133,17 @@ def test_open_requests_keep_their_version_through_an_update_and_a_sleep(llm, ada
     assert [tokens for _, tokens in sorted(finished)] == [x.greedy(PROMPT, 9) for x in adapters]
 
 
-def test_factors_may_be_nested_and_sharded_on_a_trainers_mesh(llm, adapters):
+def test_an_adapter_stays_through_an_update_of_the_base_that_keeps_kv(llm, tiny, adapters):
+    first = adapters[0]
+    llm.add_request(PROMPT, GREEDY, lora_request=first.request)
+    finished = llm.step()[0] + llm.step()[0] + llm.step()[0]
+    llm.update_weights(tiny().params(), kv="keep")
+    while not llm.is_finished():
+        finished += llm.step()[0]
+    assert [tokens for _, tokens in finished] == [first.greedy(PROMPT, 9)]
+
+
+def test_factors_may_be_nested_and_sharded_on_a_trainers_mesh(llm, tiny, adapters):
     mesh, tree = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices()[4:]), {}
     for name, array in adapters[0].factors().items():
         module, side, _ = name.removeprefix("base_model.model.").rsplit(".", 2)
@@ -141,7 +151,12 @@ def test_factors_may_be_nested_and_sharded_on_a_trainers_mesh(llm, adapters):
         tree.setdefault(module, {})[side] = jax.device_put(array, NamedSharding(mesh, spec))
     with jax.set_mesh(mesh):
         request = llm.update_adapter("policy", tree, {"lora_alpha": 6})
+        scores = token_logprobs(
+            tiny().config, tiny().params(), PROMPT, adapter=tree, lora_config={"lora_alpha": 6}
+        )
     assert_each_follows(llm, [request], adapters[:1])
+    exact = adapters[0].logprobs(PROMPT)[np.arange(36), PROMPT[1:]]
+    np.testing.assert_allclose(scores, exact, atol=2e-4)
 
 
 def test_a_write_that_fails_loses_no_adapter(llm, adapters, monkeypatch):
@@ -207,22 +222,48 @@ def test_an_adapters_folder_loads_its_base_and_its_own_tokenizer(adapters, tmp_p
 
 @pytest.mark.cpu_defaults
 @pytest.mark.parametrize(
-    ("family", "tp", "dp"),
+    ("family", "tp", "dp", "places"),
     [
-        (("qwen2", {}), 4, 2),
-        pytest.param(PHI3, 2, 1, marks=SLOW),
-        pytest.param(GEMMA3, 3, 1, marks=SLOW),
-        pytest.param(QWEN2_MOE, 2, 1, marks=SLOW),
+        (("qwen2", {}), 4, 2, 1),
+        pytest.param(QWEN3_5, 2, 1, 2, marks=SLOW),
+        pytest.param(PHI3, 2, 1, 1, marks=SLOW),
+        pytest.param(GEMMA3, 3, 1, 2, marks=SLOW),
+        pytest.param(QWEN2_MOE, 2, 1, 2, marks=SLOW),
     ],
     ids=lambda value: value[0] if isinstance(value, tuple) else None,
 )
-def test_factors_follow_each_familys_layout(tiny, tmp_path, family, tp, dp):
+def test_factors_follow_each_familys_layout(tiny, tmp_path, family, tp, dp, places):
     base = tiny(family[0], **family[1])
     targets = r".*\.self_attn\.\w+_proj" if family is QWEN2_MOE else "all-linear"
     saved, live = (save_adapter(base, tmp_path / str(i), i, target_modules=targets) for i in (0, 1))
-    with LLM(base.folder, tensor_parallel_size=tp, data_parallel_size=dp, **WITH_LORA) as llm:
+    sizes = {"tensor_parallel_size": tp, "data_parallel_size": dp, "max_loras": places}
+    with LLM(base.folder, **WITH_LORA | sizes) as llm:
         llm.update_adapter("live", on_device(live), live.lora_config)
         assert_each_follows(llm, [saved.request, "live", None] * 2, [saved, live, base] * 2)
+
+
+@pytest.mark.parametrize(
+    "family", [("llama", {}), pytest.param(QWEN3_5, marks=SLOW)], ids=lambda family: family[0]
+)
+def test_token_logprobs_has_pefts_values_and_gradients(tiny, family):
+    import torch
+
+    base, tokens = tiny(family[0], **family[1]), np.array([PROMPT[:12]])
+    model = peft_model(base, rank_pattern={"k_proj": 2}, exclude_modules=["up_proj"])
+    logprobs = model(torch.tensor(tokens)).logits[0].log_softmax(-1)[range(11), tokens[0, 1:]]
+    logprobs.sum().backward()
+    trained = {name: x for name, x in model.named_parameters() if x.requires_grad}
+
+    def total(factors):
+        options = {"adapter": factors, "lora_config": model.peft_config["default"]}
+        scores = token_logprobs(base.config, base.params(), tokens, **options)
+        return scores.sum(), scores[0]
+
+    factors = {name: jnp.array(x.detach().numpy()) for name, x in trained.items()}
+    gradients, scores = jax.grad(total, has_aux=True)(factors)
+    np.testing.assert_allclose(scores, logprobs.detach(), atol=1e-4)
+    for name, x in trained.items():
+        np.testing.assert_allclose(gradients[name], x.grad, atol=1e-3 * float(x.grad.abs().max()))
 
 
 @SLOW

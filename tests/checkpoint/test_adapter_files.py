@@ -17,9 +17,7 @@ VALUE = "base_model.model.model.layers.0.self_attn.v_proj"
 
 
 def read(folder, base):
-    files = AdapterFiles.find(folder, None)
-    config = files.config()
-    return pair_factors(files.tensors().items(), config, read_spec(base.config))
+    return AdapterFiles.find(folder, None).factors(read_spec(base.config))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxmind.api.differentiable.adapter import checked_adapter
 from jaxmind.api.differentiable.arguments import (
     check_temperature,
     checked_experts,
@@ -36,6 +37,8 @@ def token_logprobs(
     top_p: ArrayLike = 1.0,
     min_p: ArrayLike = 0.0,
     routed_experts: ArrayLike | None = None,
+    adapter: Params | None = None,
+    lora_config: Any = None,
     vocab_size: int | None = None,
     dtype: DTypeLike | None = None,
     return_entropies: bool = False,
@@ -50,6 +53,7 @@ def token_logprobs(
     scored as if it had been kept too. Ids from `vocab_size` on get no probability, as when the
     sampler has a tokenizer of that size. The model runs in `dtype`, by default the embedding's.
     Tokens go to their `routed_experts`, as the engine reports them, with the router's own weights.
+    `adapter` and `lora_config` are as for `LLM.update_adapter`.
     """
     spec = read_spec(config := as_dict(hf_config))
     if spec.is_quantized:
@@ -67,9 +71,10 @@ def token_logprobs(
     check_flag("return_hidden_states", return_hidden_states)
     ids, mask, segments = checked_tokens(tokens, attention_mask, segment_ids, vocab)
     experts = checked_experts(routed_experts, spec, mask, segments)
+    factors = checked_adapter(adapter, lora_config, spec)
 
     by_seq = None
-    meshes = (jax.typeof(x).sharding.mesh for x in (ids, *arrays.values()))
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves([ids, arrays, factors]))
     if mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None):
         layout = jax.typeof(ids).sharding.spec
         by_seq = NamedSharding(mesh, layout.update(partitions=layout[:-1]))
@@ -77,7 +82,7 @@ def token_logprobs(
     with jax.transfer_guard("allow"):
         filters = checked_filters(top_k, top_p, min_p, vocab)
         # Uploaded here, since the backward pass needs them too, and runs under the caller's guard.
-        inputs = Inputs(ids, mask, segments, temperature, filters, experts)
+        inputs = Inputs(ids, mask, segments, temperature, filters, experts, factors)
         inputs = jax.tree.map(jnp.asarray, inputs)
         with jax.sharding.use_abstract_mesh(mesh) if mesh else nullcontext():
             scores = run(arrays, inputs)

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jaxtyping import Array
 
+from jaxmind.api.differentiable.adapter import attach_adapter
 from jaxmind.api.differentiable.distribution import Filters, logprobs_and_entropies
 from jaxmind.api.differentiable.model import decoder_of
 from jaxmind.api.differentiable.packing import Packing
+from jaxmind.checkpoint.adapter_factors import Factors
 from jaxmind.layers.batch import DenseBatch
 from jaxmind.layers.causal import in_chunks
 from jaxmind.models.decoder import Decoder
@@ -43,6 +45,7 @@ class Inputs(NamedTuple):
     temperature: Array
     filters: Filters | None
     routed_experts: Array | None
+    adapter: dict[str, Factors]
 
 
 @lru_cache(maxsize=32)
@@ -69,6 +72,8 @@ def _token_scores(options: Options, arrays: dict[str, Array], inputs: Inputs) ->
         is_valid &= can_replay(options.spec, experts).all(axis=(1, 2))
 
     model = decoder_of(options.spec, options.dtype, arrays)
+    if inputs.adapter:
+        attach_adapter(model, inputs.adapter)
     # A row's last token predicts nothing, so it runs only if its hidden state is wanted.
     length = ids.shape[1] if options.hidden_states else max(ids.shape[1] - 1, 1)
     hidden = _hidden_states(model, ids[:, :length], packing, experts)
