@@ -25,10 +25,12 @@ def choices_by_layer(
     spec: ModelSpec, replayed: Int[Array, "tokens layers top_k"] | None = None
 ) -> list[ExpertChoices | None]:
     """For the decoder to follow, if there is a table, and to fill in."""
-    return [
-        mlp and ExpertChoices(None if replayed is None else replayed[:, layer, : mlp.top_k])
-        for layer, mlp in enumerate(_mixtures(spec))
-    ]
+    choices: list[ExpertChoices | None] = [None] * len(spec.layers)
+    for layer, mlp in enumerate(_mixtures(spec)):
+        if mlp:
+            own = None if replayed is None else replayed[:, layer, : mlp.top_k]
+            choices[layer] = ExpertChoices(own)
+    return choices
 
 
 def table_of(choices: list[ExpertChoices | None]) -> Int16[Array, "tokens layers top_k"]:
@@ -45,9 +47,10 @@ def can_replay(spec: ModelSpec, table: Any) -> Any:
     the layer has, or none at all. Dense layers may hold anything, since vLLM has zeros there."""
     sizes = np.array([(mlp.count, mlp.top_k) if mlp else (0, 0) for mlp in _mixtures(spec)])
     count, is_unused = sizes[:, :1], np.arange(table.shape[-1]) >= sizes[:, 1:]
-    is_first = (table[..., None] == table[..., None, :]).argmax(-1) == np.arange(table.shape[-1])
-    is_named = (table >= 0) & (table < count) & is_first
-    return (is_named | is_unused).all(-1) | ((table == NO_EXPERT) | is_unused).all(-1)
+    is_named = (((table >= 0) & (table < count)) | is_unused).all(-1)
+    for gap in range(1, table.shape[-1]):  # All pairs at once would take top_k times the memory.
+        is_named &= ((table[..., gap:] != table[..., :-gap]) | is_unused[:, gap:]).all(-1)
+    return is_named | ((table == NO_EXPERT) | is_unused).all(-1)
 
 
 def _mixtures(spec: ModelSpec) -> list[ExpertsSpec | None]:

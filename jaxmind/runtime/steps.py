@@ -153,7 +153,7 @@ def decode(
         samples = Samples(
             _put_column(1 + i, tokens, samples.counts_and_tokens),
             jax.tree.map(partial(_put_column, i), logprobs, samples.logprobs),
-            _put_column(i, table_of(choices), samples.experts) if choices else None,
+            jax.tree.map(partial(_put_column, i), choices and table_of(choices), samples.experts),
         )
         return caches, state, samples
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
+from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from jaxmind.api.differentiable.adapter import attach_adapter
@@ -42,7 +43,7 @@ class Inputs(NamedTuple):
     tokens: Array
     mask: Array
     segment_ids: Array
-    temperature: Array
+    temperature: ArrayLike
     filters: Filters | None
     routed_experts: Array | None
     adapter: dict[str, Factors]
