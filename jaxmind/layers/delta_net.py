@@ -127,9 +127,9 @@ class DeltaNet(Mixer):
             heads, whole = partition("kv_heads"), partition()
             by_head = partition("tokens", "kv_heads")
             pools = partition("entries", "kv_heads"), partition("entries", "history", "kv_heads")
-            weights = partition("conv_width", "kv_heads"), heads, heads, whole
+            by_param = partition("conv_width", "kv_heads"), heads, heads, whole
             mixed, cache = self.placement.on_each_device(
-                self._mix_locally, (by_head, by_head, weights, pools, whole), (by_head, pools)
+                self._mix_locally, (by_head, by_head, by_param, pools, whole), (by_head, pools)
             )(qkvz, ba, params, cache, metadata)
         return self.out(mixed, residual=residual), cache
 

@@ -17,11 +17,12 @@ from jaxmind.checkpoint.source import INDEX, Source
 from jaxmind.config import EngineConfig
 from jaxmind.jobs.batch.fingerprint import describe_model
 from jaxmind.jobs.convert import convert
+from jaxmind.layers.formats.fp8.host import Fp8Matrix
 from jaxmind.layers.rope import LinearRope, YarnRope
 from jaxmind.models.families import read_spec
 from jaxmind.models.hf_config import as_dict
 from jaxmind.text.tokenizer import Tokenizer
-from tests.support import hub, tokenizers
+from tests.support import fp8_checkpoints, hub, tokenizers
 from tests.support.checkpoints import SMALL, random_prompts
 from tests.support.multimodal import MULTIMODAL, save_multimodal
 from tests.support.quantized import opened
@@ -106,6 +107,20 @@ def test_files_and_arrays_under_any_prefix(multimodal, tmp_path, kind, prefix, h
         jax.tree.map(
             np.testing.assert_array_equal, tensors, {name: usual[name] for name in tensors}
         )
+
+
+def test_a_quantized_text_model_beside_a_dense_tower(multimodal, tmp_path):
+    """As Ministral 3's Instruct models are published."""
+    reference = fp8_checkpoints.pack_checkpoint(
+        multimodal("mistral3"),
+        tmp_path,
+        fp8_checkpoints.SCHEMES["tensor"],
+        wanted=lambda layer: "language_model" in layer and layer.endswith("_proj"),
+    )
+    down = opened(tmp_path).read("blocks.1.mlp.down.weight")
+    assert isinstance(down, Fp8Matrix)
+    expected = reference.params()["model.language_model.layers.1.mlp.down_proj.weight"]
+    np.testing.assert_array_equal(down.dequantize(), expected)
 
 
 def test_a_text_only_fine_tune_may_keep_the_towers(multimodal, tmp_path):
