@@ -25,6 +25,7 @@ from jaxmind.text.messages import (
 )
 from jaxmind.text.replies.formats import arguments_text, call_format, recognise_format
 from jaxmind.text.tokenizer import Tokenizer
+from jaxmind.text.tokenizer_loading import missing_template_remedy
 from jaxmind.tools import describe_tool
 from jaxmind.validation import brief
 
@@ -61,7 +62,8 @@ class ChatTemplate:
         `escaping.MARKER`, so it must be tokenized with `Tokenizer.encode`, which removes that."""
         variables = self._read_variables(variables)
         if not (self._custom or self._tokenizer.hf.chat_template or variables.get("chat_template")):
-            raise ValueError("this model has no chat template: use generate with a plain prompt")
+            remedy = missing_template_remedy(self._tokenizer.hf)
+            raise ValueError(f"this model has no chat template: {remedy}")
         source = self._template_source(variables)
         messages = [self._prepare(message, source) for message in read_messages(conversation)]
         for name in variables.keys() & _ATTACHMENTS:

@@ -20,7 +20,8 @@ from jaxmind.validation import brief
 
 logger = logging.getLogger(__name__)
 
-_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_CONFIG, _TEKKEN = "tokenizer_config.json", "tekken.json"
 
 # A text that the common normalizers and split patterns all treat differently. It has no special
 # token and no leading space, because for those Llama's `legacy` flag is right to override
@@ -42,7 +43,7 @@ _GPT4_PATTERN_START = "(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
 def read_tokenizer(folder: Path, trust_remote_code: bool, *, native: bool) -> Any | None:
     """None if the folder has no tokenizer. With `native`, `SentencePieceTokenizer` reads
     tokenizer.model, in place of the repository's code."""
-    if not any((folder / name).is_file() for name in _FILES):
+    if not any((folder / name).is_file() for name in (*_VOCABULARIES, _CONFIG, _TEKKEN)):
         return None
     _silence_transformers()
     try:
@@ -50,6 +51,8 @@ def read_tokenizer(folder: Path, trust_remote_code: bool, *, native: bool) -> An
             from jaxmind.text.sentencepiece import SentencePieceTokenizer
 
             hf = SentencePieceTokenizer.from_pretrained(folder, trust_remote_code=False)
+        elif _has_only_tekken(folder):
+            hf = _convert_tekken(folder)
         else:
             hf = _read_with_transformers(folder, trust_remote_code)
     except Exception as error:  # The tokenizers library raises bare Exceptions.
@@ -64,6 +67,13 @@ def read_tokenizer(folder: Path, trust_remote_code: bool, *, native: bool) -> An
     if _restore_tekken_pattern(hf):
         logger.info("Splitting text with Mistral's own pattern, as fix_mistral_regex does")
     return hf
+
+
+def missing_template_remedy(hf: Any) -> str:
+    remedy = "use generate with a plain prompt, or put a chat_template.jinja beside the tokenizer"
+    if str(hf.init_kwargs.get("vocab_file")).endswith(_TEKKEN):
+        return f"{remedy}. {_TEKKEN} holds none, but mistral-common supplies one if it is installed"
+    return remedy
 
 
 def copy_tokenizer(original: object) -> Any:
@@ -128,6 +138,33 @@ def _read_with_transformers(folder: Path, trust_remote_code: bool) -> Any:
         if role not in exact.special_tokens_map and token in exact.added_tokens_encoder:
             setattr(exact, role, token)
     return exact
+
+
+def _has_only_tekken(folder: Path) -> bool:
+    """Whether the vocabulary is in Mistral's own format, and in none of transformers'."""
+    has_another = any((folder / name).is_file() for name in _VOCABULARIES)
+    return (folder / _TEKKEN).is_file() and not has_another
+
+
+def _convert_tekken(folder: Path) -> Any:
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    config = json.loads((folder / _CONFIG).read_bytes()) if (folder / _CONFIG).is_file() else {}
+    has_file = (folder / "chat_template.jinja").is_file()  # That wins, and transformers reads it.
+    try:
+        hf = convert_tekken_tokenizer(
+            str(folder / _TEKKEN), None if has_file else config.get("chat_template")
+        )
+    except ImportError:
+        raise ValueError(
+            f"its {_TEKKEN} is of the old kind that lists no special tokens: install mistral-common"
+        ) from None
+    except KeyError as error:
+        raise ValueError(f"its {_TEKKEN} has no {error}") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"its {_TEKKEN} is not valid JSON: {error}") from None
+    hf.add_bos_token = True  # The conversion leaves it out, and Mistral's models need it.
+    return hf
 
 
 def _differs_from_file(path: Path, hf: Any) -> bool:

@@ -91,6 +91,9 @@ def reply_of(hf, message, end):
         ("qwen3_6", "<|im_end|>", CALLS, "Wait.", "So."),
         ("qwen3_8", "<|im_end|>", CALLS, "Wait.", "So."),
         ("nemotron_3_nano", "<|im_end|>", CALLS, "", "So."),
+        ("glm4moe", "<|observation|> <arg_key> </arg_value>", CALLS, "Wait.", "So."),
+        ("glm4_7", "<|observation|>", CALLS, "Wait.", "So."),
+        ("olmo3_instruct", "</s> <function_calls>", CALLS, "Wait.", None),
         ("llama3_1", "<|eot_id|> <|python_tag|>", CALLS[:1], "", None),
         ("llama3_2", "<|eot_id|> <|python_tag|>", CALLS[:1], "", None),
         ("mistral_medium_3_5", "</s> [TOOL_CALLS] [ARGS] [THINK] [/THINK]", CALLS, "Wait.", "So."),
@@ -117,6 +120,15 @@ def test_qwen3_5s_prompt_opens_the_thought_after_a_tools_result(name, thinks):
     assert prompt == hf.apply_chat_template(messages, **variables, **options)
     reply = "So.\n</think>\n\n" * thinks + "Wet."
     assert replies.parse(reply, prompt) == ("Wet.", "So." if thinks else None, [], False)
+
+
+@pytest.mark.integration
+def test_olmo3_thinks_after_a_tag_of_plain_text_and_has_no_tools():
+    replies = Replies(published("olmo3_think", "<|im_end|>"))
+    prompt = (template := ChatTemplate(replies.tokenizer)).render(QUESTION)
+    assert replies.parse("So.\n</think>\n\nRain.", prompt) == ("Rain.", "So.", [], False)
+    with pytest.raises(ValueError, match="has no place for tools"):
+        template.render(QUESTION, {"tools": TOOLS})
 
 
 @pytest.mark.integration

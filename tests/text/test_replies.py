@@ -16,6 +16,7 @@ from tests.support.replies import TOOLS, Replies
 
 TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>")
 TAGS += ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>")
+TAGS += ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<function_calls>")
 OSLO, NOW = ("weather", {"city": "Oslo"}), ("now", {})
 CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 TAGGED = f"<tool_call>\n{CALL}\n</tool_call>"
@@ -85,6 +86,25 @@ def test_a_tag_within_the_answer_opens_no_thought():
             "",
             [("weather", {"city": "  7\n", "zip": "123", "days": 2, "metric": True})],
         ),
+        (
+            "glm45",
+            "So.\n<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value> 7</arg_value>\n"
+            "<arg_key>days</arg_key><arg_value>2</arg_value></tool_call><tool_call>now</tool_call>",
+            "So.",
+            [("weather", {"city": " 7", "days": 2}), NOW],
+        ),
+        (
+            "olmo3",
+            '<function_calls>weather(city="Oslo")\nnow()\n</function_calls> So.',
+            "So.",
+            [OSLO, NOW],
+        ),
+        (
+            "olmo3",
+            r"""<function_calls>a.b-c(from='\'),</function_calls>', to=(true,None,{'x':-1e3}),)""",
+            "",
+            [("a.b-c", {"from": "'),</function_calls>", "to": [True, None, {"x": -1000}]})],
+        ),
         ("llama3_json", f" {LLAMA}", "", [OSLO]),
         ("llama3_json", f"So: <|python_tag|>{LLAMA}; {LLAMA}", "So:", [OSLO, OSLO]),
         ("mistral", f'[TOOL_CALLS] [{CALL}, {{"name": "now", "id": "a"}}]', "", [OSLO, NOW]),
@@ -113,6 +133,15 @@ def test_calls_are_taken_out_of_the_answer(tags, parser, text, content, calls):
         ("hermes", '<tool_call>{"name": "now", "arguments": {"a": "\\ud83d"}}</tool_call>'),
         ("hermes", "<tool_call>[]</tool_call>"),
         ("qwen3_xml", "<tool_call><function=now><parameter=a>1</function></tool_call>"),
+        ("glm45", "Use the <tool_call> tag"),
+        ("glm45", "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value>"),
+        ("glm45", "<tool_call>weather<arg_key>city</arg_key></tool_call>"),
+        ("olmo3", "<function_calls></function_calls>"),
+        ("olmo3", '<function_calls>weather("Oslo")</function_calls>'),
+        ("olmo3", "<function_calls>weather(city=Oslo)</function_calls>"),
+        ("olmo3", "<function_calls>weather(days=len([1]))</function_calls>"),
+        ("olmo3", "<function_calls>weather(hours={1, 2})</function_calls>"),
+        ("olmo3", '<function_calls>now()\nweather(city="Os'),
         ("llama3_json", '{"name": "Ann", "parameters": {}}'),
         ("llama3_json", f"Write {LLAMA}"),
         ("mistral", "[TOOL_CALLS]now[ARGS]{"),
@@ -129,6 +158,12 @@ def test_a_bad_call_spoils_no_other_and_a_string_may_hold_the_tags():
     good = f"<tool_call>{json.dumps({'name': 'weather', 'arguments': quoted})}</tool_call>"
     parts = model().parse(bad + good, tool_call_parser="hermes")
     assert parts == (bad, None, [("weather", quoted)], False)
+
+
+def test_a_python_call_may_name_a_tool_with_parentheses():
+    text = "<function_calls>time (UTC)(days=1)</function_calls>"
+    parts = model().parse(text, tools=[{"name": "time (UTC)"}], tool_call_parser="olmo3")
+    assert parts == ("", None, [("time (UTC)", {"days": 1})], False)
 
 
 def test_only_the_answer_of_a_request_with_tools_has_calls(caplog):
@@ -226,6 +261,11 @@ def guide_after(replies, text, **fields):
         ("", f"{TAGGED}\n{TAGGED}"),
         ("<tool_call><function=", TAGGED),
         ('<|start_header_id|>"parameters": ', LLAMA),
+        ("<tool_call><arg_key>", TAGGED),
+        (
+            "<functions><function_calls>",
+            '<function_calls>weather({"city": "Oslo"})\nweather({"city": "Oslo"})</function_calls>',
+        ),
         ("[TOOL_CALLS]", f"[TOOL_CALLS][{CALL}, {CALL}]"),
         ("[TOOL_CALLS][ARGS]", '[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}' * 2),
     ],

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jaxmind.text.replies.arguments import load_json, typed_argument
+from jaxmind.text.replies.python_calls import read_keywords
 from jaxmind.text.replies.reader import NotACallError, Reader, Reading
 from jaxmind.tools import FUNCTION_NAME, NAME_CHARACTER, Function
 
 Functions = Mapping[str, Function]  # By name.
 
 _NAME_CHARACTERS = re.compile(NAME_CHARACTER + "*")
+_UP_TO_A_PARENTHESIS = re.compile(rf"(?:(?!\(){NAME_CHARACTER})*")
 _UP_TO_A_BRACKET = re.compile(r"[^<>\n]*")
 
 
@@ -57,17 +59,21 @@ def recognise_format(template: str) -> str | None:
     """The `tool_call_parser` for a chat template, from the markup in its source."""
     if "[TOOL_CALLS]" in template:
         return "mistral"
-    if "<tool_call>" in template and "<arg_key>" not in template:  # GLM's differ inside the tags.
+    if "<tool_call>" in template and "<arg_key>" in template:
+        return "glm45"
+    if "<tool_call>" in template:
         return "qwen3_xml" if "<function=" in template else "hermes"
     if "<|start_header_id|>" in template and '"parameters": ' in template:
         return "llama3_json"
+    if "<function_calls>" in template and "<functions>" in template and "<invoke" not in template:
+        return "olmo3"
     return None
 
 
 def call_format(parser: str, template: str) -> CallFormat:
     if parser == "mistral":
         return _MISTRAL_ARGS if "[ARGS]" in template else _MISTRAL_LIST
-    return _LLAMA if parser == "llama3_json" else TAGGED
+    return {"llama3_json": _LLAMA, "glm45": _GLM, "olmo3": _OLMO}.get(parser, TAGGED)
 
 
 def call_of(value: object) -> Call:
@@ -113,15 +119,57 @@ def _read_xml(reader: Reader, functions: Functions) -> Reading[Call]:
     while (yield from reader.accept("<parameter=")):
         key = yield from reader.run_of(_UP_TO_A_BRACKET)
         yield from reader.expect(">")
-        parts: list[str] = []
-        yield from reader.until(("</parameter>",), parts.append)
-        yield from reader.expect("</parameter>")
+        text = yield from _read_up_to(reader, "</parameter>")
         # Only one line break on each side is markup. A value may be code, with its indentation.
-        text = "".join(parts).removeprefix("\n").removesuffix("\n")
+        text = text.removeprefix("\n").removesuffix("\n")
         arguments[key] = typed_argument(text, key, schema)
         yield from reader.space()
     yield from reader.expect("</function>")
     return Call(name, arguments)
+
+
+def _read_glm(reader: Reader, functions: Functions) -> Reading[list[Call]]:
+    """A name, and then each key and each value between tags. Strings have no quotes."""
+    yield from reader.space()
+    if (yield from reader.peek()) == "{":  # As a grammar writes it.
+        return (yield from _read_tagged(reader, functions))
+    name = yield from _read_name(reader)
+    schema, arguments = functions[name].parameters if name in functions else {}, {}
+    yield from reader.space()
+    while (yield from reader.accept("<arg_key>")):
+        key = (yield from _read_up_to(reader, "</arg_key>")).strip()
+        yield from reader.expect("<arg_value>")
+        text = yield from _read_up_to(reader, "</arg_value>")
+        arguments[key] = typed_argument(text, key, schema)
+        yield from reader.space()
+    yield from reader.expect("</tool_call>")  # Nothing else shows that no argument is missing.
+    return [Call(name, arguments)]
+
+
+def _read_olmo(reader: Reader, functions: Functions) -> Reading[list[Call]]:
+    """Calls as in Python, one to a line."""
+    calls: list[Call] = []
+    while True:
+        calls.append((yield from _read_python(reader, functions)))
+        yield from reader.space()
+        if (yield from reader.accept("</function_calls>")) or not (yield from reader.peek()):
+            return calls
+
+
+def _read_python(reader: Reader, functions: Functions) -> Reading[Call]:
+    yield from reader.space()
+    name = yield from reader.run_of(_UP_TO_A_PARENTHESIS)
+    yield from reader.expect("(")
+    # A tool's own name may have parentheses.
+    while name not in functions and any(known.startswith(f"{name}(") for known in functions):
+        name += "(" + (yield from reader.run_of(_UP_TO_A_PARENTHESIS))
+        yield from reader.expect("(")
+    if (yield from reader.peek()) == "{":  # As a grammar writes it.
+        arguments = load_json((yield from reader.json_text()))
+        yield from reader.expect(")")
+    else:
+        arguments = yield from read_keywords(reader)
+    return call_of({"name": name.strip(), "arguments": arguments})
 
 
 def _read_llama(reader: Reader, functions: Functions) -> Reading[list[Call]]:
@@ -157,6 +205,14 @@ def _read_json(reader: Reader) -> Reading[list[Call]]:
     return [*map(call_of, value if value and isinstance(value, list) else [value])]
 
 
+def _read_up_to(reader: Reader, closing: str) -> Reading[str]:
+    """The text before the closing tag, which is read too."""
+    parts: list[str] = []
+    yield from reader.until((closing,), parts.append)
+    yield from reader.expect(closing)
+    return "".join(parts)
+
+
 def _read_name(reader: Reader) -> Reading[str]:
     name = (yield from reader.run_of(_NAME_CHARACTERS)).strip()
     if not FUNCTION_NAME.fullmatch(name):
@@ -172,6 +228,18 @@ TAGGED = CallFormat(
     ("</tool_call>",),
     _read_tagged,
     CallLayout(f"<tool_call>\n{_NAME}", _ARGUMENTS, "}\n</tool_call>", "\n"),
+)
+_GLM = CallFormat(
+    "<tool_call>",
+    ("</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    _read_glm,
+    TAGGED.layout,
+)
+_OLMO = CallFormat(
+    "<function_calls>",
+    ("</function_calls>",),
+    _read_olmo,
+    CallLayout("", "(", ")", "\n", before_all="<function_calls>", after_all="</function_calls>"),
 )
 _LLAMA = CallFormat(
     "<|python_tag|>",
@@ -192,4 +260,4 @@ _MISTRAL_ARGS = CallFormat(
     _read_mistral,
     CallLayout("[TOOL_CALLS]", "[ARGS]", "", ""),
 )
-CALL_TAGS = tuple(tag for each in (TAGGED, _LLAMA, _MISTRAL_ARGS) for tag in each.tags)
+CALL_TAGS = tuple(tag for each in (_GLM, _OLMO, _LLAMA, _MISTRAL_ARGS) for tag in each.tags)

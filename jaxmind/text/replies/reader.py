@@ -14,7 +14,7 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 
 _SPACE = re.compile(r"\s*")
-_IN_A_STRING = re.compile(r'[^"\\]*')
+_IN_A_STRING = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
 # Whitespace, separators, numbers, and the letters of true, false and null.
 _BETWEEN_STRINGS = re.compile(r"[\s,:0-9.+\-Eaeflnrstu]*")
 
@@ -109,18 +109,19 @@ class Reader:
         while (character := (yield from self.peek())) in ("{", "[", "}", "]", '"'):
             parts.append(self._take(self._position + 1))
             if character == '"':
-                parts.append((yield from self._rest_of_string()))
+                parts.append((yield from self.rest_of_string()))
             elif not (depth := depth + (1 if character in "{[" else -1)):
                 return "".join(parts)
             parts.append((yield from self.run_of(_BETWEEN_STRINGS)))
         raise NotACallError
 
-    def _rest_of_string(self) -> Reading[str]:
+    def rest_of_string(self, quote: str = '"') -> Reading[str]:
+        """Starts after the opening quote, and reads the closing one."""
         parts = []
         while True:
-            parts.append((yield from self.run_of(_IN_A_STRING)))
+            parts.append((yield from self.run_of(_IN_A_STRING[quote])))
             parts.append(character := (yield from self._character()))
-            if character == '"':
+            if character == quote:
                 return "".join(parts)
             parts.append((yield from self._character()))  # What the backslash escapes.
 
