@@ -17,7 +17,9 @@ from jaxmind import LLM, SamplingParams
 from tests.support import tokenizers
 from tests.support.checkpoints import (
     GEMMA3,
+    GLM4_MOE,
     MIXTRAL,
+    OLMO3,
     PHI3,
     QWEN2_MOE,
     QWEN3_5_MOE,
@@ -308,8 +310,10 @@ def test_a_trainers_mesh_and_shardings(base, monkeypatch):
         (GEMMA3, 1, False),
         (PHI3, 2, False),
         (QWEN3_5_MOE, 2, False),
+        (OLMO3, 4, False),
+        (GLM4_MOE, 2, True),
     ],
-    ids=["stacked experts", "separate experts", "gemma3", "phi3", "qwen3_5"],
+    ids=["stacked experts", "separate experts", "gemma3", "phi3", "qwen3_5", "olmo3", "glm4_moe"],
 )
 def test_families(tiny, model, tp, stored):
     checkpoint = tiny(model[0], **model[1])

@@ -13,7 +13,19 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxmind import LLM, SamplingParams, token_logprobs
 from tests.support import tokenizers
-from tests.support.checkpoints import GEMMA3, PHI3, QWEN2_MOE, QWEN3_5, SMALL, VOCAB, random_prompts
+from tests.support.checkpoints import (
+    GEMMA3,
+    GLM4_MOE,
+    MINISTRAL3,
+    OLMO3,
+    PHI3,
+    QWEN2_MOE,
+    QWEN3_5,
+    SMALL,
+    SMOLLM3,
+    VOCAB,
+    random_prompts,
+)
 
 TOKENS = np.array(random_prompts(50, 50))
 WEIGHTS = np.random.default_rng(0).normal(size=(2, 49)).astype(np.float32)
@@ -58,7 +70,20 @@ def assert_equals_transformers(checkpoint, params, tokens=TOKENS, temperature=1.
     return grads
 
 
-@pytest.mark.parametrize("model", [QWEN2_MOE, GEMMA3, PHI3, QWEN3_5], ids=lambda model: model[0])
+@pytest.mark.parametrize(
+    "model",
+    [
+        QWEN2_MOE,
+        GEMMA3,
+        PHI3,
+        QWEN3_5,
+        *(
+            pytest.param(model, marks=pytest.mark.integration)
+            for model in (SMOLLM3, OLMO3, MINISTRAL3, GLM4_MOE)
+        ),
+    ],
+    ids=lambda model: model[0],
+)
 def test_values_and_gradients(tiny, model, monkeypatch):
     monkeypatch.setattr("jaxmind.layers.causal._CHUNK_TOKENS", 80)
     checkpoint = tiny(model[0], **model[1])

@@ -16,7 +16,15 @@ from jaxmind.config import EngineConfig
 from jaxmind.jobs.convert import convert
 from jaxmind.layers.sharding import Placement, shard_bytes
 from jaxmind.models.families import read_spec
-from tests.support.checkpoints import MIXTRAL, PHI3, QWEN2_MOE, random_prompts, shipped_spec
+from tests.support.checkpoints import (
+    GLM4_MOE,
+    MINISTRAL3,
+    MIXTRAL,
+    PHI3,
+    QWEN2_MOE,
+    random_prompts,
+    shipped_spec,
+)
 from tests.support.fp8_checkpoints import (
     SCHEMES,
     SHAPE,
@@ -101,12 +109,19 @@ def test_fused_tensors_and_heads_that_padding_moves_across_blocks(tiny, tmp_path
         (("qwen3_moe", SHAPE | EXPERTS), "block", True, 2, 8),
         (QWEN2_MOE, "tensor", True, 1, 16),
         (MIXTRAL, "FP8_DYNAMIC", False, 2, 8),
+        pytest.param(GLM4_MOE, "FP8_DYNAMIC", False, 2, 10, marks=pytest.mark.integration),
     ],
 )
 def test_experts(tiny, tmp_path, family, scheme, stacked, tp, count):
     source = tiny(family[0], **family[1])
     reference = pack_checkpoint(source, tmp_path, SCHEMES[scheme], stacked=stacked)
     assert assert_same_logits(reference, tp=tp) == count
+
+
+@pytest.mark.integration
+def test_ministral3_as_published_with_static_scales(tiny, tmp_path):
+    source = tiny(MINISTRAL3[0], **MINISTRAL3[1])
+    assert assert_same_logits(pack_checkpoint(source, tmp_path, SCHEMES["tensor"])) == 8
 
 
 def test_layers_left_dense_a_quantized_head_and_parts_that_differ(dense, tmp_path, caplog):

@@ -7,7 +7,7 @@ from jaxmind.checkpoint.dummy import declared_decoder
 from jaxmind.config import EngineConfig
 from jaxmind.jobs.convert import convert
 from jaxmind.layers.sharding import Placement, shard_bytes
-from tests.support.checkpoints import MIXTRAL, QWEN2_MOE, QWEN3_MOE, shipped_spec
+from tests.support.checkpoints import GLM4_MOE, MIXTRAL, QWEN2_MOE, QWEN3_MOE, shipped_spec
 from tests.support.quantized import (
     PROMPT,
     SHAPE,
@@ -30,6 +30,7 @@ FAMILIES = {
     "qwen3": (QWEN3_MOE, WIDTH),
     "qwen2": (QWEN2_MOE, WIDTH | {"shared_expert_intermediate_size": 128}),
     "mixtral": (MIXTRAL, {}),
+    "glm4": (GLM4_MOE, WIDTH | {"intermediate_size": 192}),
 }
 
 
@@ -47,6 +48,7 @@ def mixture(tiny, name="qwen3"):
         ("qwen2", gptq, 128, {"symmetric": True}, 2, 16),
         ("mixtral", awq, 128, {}, 2, 8),
         ("mixtral", compressed, 32, {"shuffled": True}, 1, 8),
+        pytest.param("glm4", awq, 64, {}, 2, 10, marks=pytest.mark.integration),
     ],
 )
 def test_logits_equal_transformers_on_the_dequantized_weights(

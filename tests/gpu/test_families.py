@@ -7,7 +7,17 @@ import pytest
 
 from jaxmind import LLM, SamplingParams
 from jaxmind.runtime.devices import start_backend
-from tests.support.checkpoints import GEMMA3, PHI3, QWEN2_MOE, QWEN3_5, random_prompts
+from tests.support.checkpoints import (
+    GEMMA3,
+    GLM4_MOE,
+    MINISTRAL3,
+    OLMO3,
+    PHI3,
+    QWEN2_MOE,
+    QWEN3_5,
+    SMOLLM3,
+    random_prompts,
+)
 from tests.support.compiles import assert_pool_stays_in_place, compilations
 
 pytestmark = pytest.mark.gpu
@@ -20,6 +30,10 @@ MODELS = {
     "gemma3": (GEMMA3[0], GEMMA3[1] | SHAPE | {"head_dim": 256, "num_attention_heads": 4}),
     "phi3": (PHI3[0], PHI3[1] | {"spread": 0.05}),
     "qwen3_5": (QWEN3_5[0], QWEN3_5[1] | SHAPE | DELTA_HEADS | {"head_dim": 256}),
+    "smollm3": (SMOLLM3[0], SMOLLM3[1] | SHAPE),
+    "olmo3": (OLMO3[0], OLMO3[1] | SHAPE),
+    "ministral3": (MINISTRAL3[0], MINISTRAL3[1] | SHAPE),
+    "glm4_moe": (GLM4_MOE[0], GLM4_MOE[1] | SHAPE | {"n_routed_experts": 96}),
 }
 
 

@@ -6,7 +6,7 @@ import pytest
 from jaxmind.layers.rope import DynamicRope, LinearRope, Rope
 from jaxmind.models.families import read_spec
 from jaxmind.models.hf_config import overridden
-from tests.support.checkpoints import SHAPE
+from tests.support.checkpoints import SHAPE, YARN
 
 LLAMA = SHAPE | {"model_type": "llama"}
 
@@ -70,6 +70,10 @@ FACTORS = {"short_factor": [1.5] * 4, "long_factor": [3.0] * 4}
         {"model_type": "qwen3_moe", "use_sliding_window": True, "decoder_sparse_step": 2},
         {"model_type": "qwen3_5_text"},
         {"model_type": "qwen3_5_moe_text", "full_attention_interval": 3, "rope_theta": 1e7},
+        *({"model_type": name} for name in ("smollm3", "olmo3", "ministral3", "glm4_moe")),
+        {"model_type": "smollm3", "use_sliding_window": True, "sliding_window": 9},
+        {"model_type": "glm4_moe", "num_local_experts": 12, "partial_rotary_factor": 0.25},
+        {"model_type": "olmo3", "rope_theta": 5e5, "rope_scaling": YARN},
         {"model_type": "gemma3_text"},
         {
             "model_type": "gemma3_text",
@@ -140,6 +144,14 @@ def test_overrides_reach_either_of_gemmas_ropes(stored, changes, full, sliding):
     assert spec.max_len == 256
 
 
+def test_olmos_theta_is_for_all_layers_and_its_scaling_for_the_full_ones():
+    stored = SHAPE | {"model_type": "olmo3", "num_hidden_layers": 4, "rope_theta": 900}
+    changes = {"rope_scaling": {"type": "linear", "factor": 8}}
+    for config in (stored | changes, overridden(stored, changes)):
+        ropes = [layer.rope for layer in read_spec(config).layers]
+        assert ropes == [Rope(16, 900)] * 3 + [LinearRope(16, 900, 8)]
+
+
 def test_windows():
     assert windows(read_spec(LLAMA | {"model_type": "mistral"})) == (4096, 4096)
     assert windows(read_spec(LLAMA | {"model_type": "mistral", "sliding_window": None})) == (
@@ -172,6 +184,9 @@ def test_windows():
         ({"model_type": "gemma3_text", "attn_logit_softcapping": 50}, "attn_logit_softcapping"),
         ({"model_type": "gemma3_text", "hidden_activation": "relu"}, "hidden_activation='relu'"),
         ({"model_type": "phi3", "partial_rotary_factor": 0.2}, "turns no whole pairs"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "must list 0 or 1 for 2 layers"),
+        ({"model_type": "glm4_moe", "n_group": 3}, "the groups must be equal"),
+        ({"model_type": "glm4_moe", "n_group": 32}, "hold enough experts"),
         ({"rope_scaling": {"type": "linear"}}, "has no factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "'mxfp4' is not supported"),

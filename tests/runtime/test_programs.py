@@ -17,11 +17,15 @@ from jaxmind.runtime.buckets import Buckets
 from jaxmind.runtime.programs import Key
 from tests.support.checkpoints import (
     GEMMA3,
+    GLM4_MOE,
+    MINISTRAL3,
+    OLMO3,
     PHI3,
     QWEN2_MOE,
     QWEN3_MOE,
     SHAPE,
     SMALL,
+    SMOLLM3,
     random_prompts,
 )
 from tests.support.compiles import assert_pool_stays_in_place, compilations
@@ -202,7 +206,11 @@ def test_whole_steps_lower_for_cuda(tmp_path, monkeypatch, tp):
 
 
 @pytest.mark.mosaic
-@pytest.mark.parametrize("family", [QWEN2_MOE, GEMMA3, PHI3], ids=lambda family: family[0])
+@pytest.mark.parametrize(
+    "family",
+    [QWEN2_MOE, GEMMA3, PHI3, SMOLLM3, OLMO3, MINISTRAL3, GLM4_MOE],
+    ids=lambda family: family[0],
+)
 def test_other_families_lower_for_cuda(tmp_path, monkeypatch, family):
     shape = {"model_type": family[0], "hidden_size": 128} | family[1]
     for tp, key in ((1, Key("decode", 1)), (2, Key("forward", 512))):

@@ -21,10 +21,11 @@ class Case:
     padding: int = 0  # So many of the tokens choose no expert.
     residual: bool = False
     dtype: str = "bfloat16"
+    scored: bool = False  # Whether scores of their own weigh the experts, in place of a softmax.
 
     def route(self, backend):
-        def call(x, logits, live):
-            choice = {"top_k": self.top_k, "normalised": self.normalised}
+        def call(x, logits, live, scores):
+            choice = {"top_k": self.top_k, "normalised": self.normalised, "scores": scores}
             tiles, routes = routing.dispatch(x, logits, live, **choice, backend=backend)
             factor = jnp.where(routes.expert < self.experts, routes.expert + 1, jnp.nan)
             y = (tiles * factor[:, None, None]).astype(x.dtype)
@@ -43,8 +44,12 @@ class Case:
         chosen = np.argsort(-logits, axis=1, kind="stable")[:, : self.top_k]
         shares = np.exp(np.take_along_axis(logits, chosen, axis=1))
         total = (shares if self.normalised else np.exp(logits)).sum(axis=1)
+        scores = np.float32(rng.uniform(0, 1, logits.shape)) if self.scored else None
+        if self.scored:
+            shares = np.take_along_axis(scores, chosen, axis=1)
+            total = shares.sum(axis=1) if self.normalised else 1
         factor = live * (shares * (chosen + 1)).sum(axis=1) / total + self.residual
-        return (x, np.float32(logits), live), x.astype(float) * factor[:, None]
+        return (x, np.float32(logits), live, scores), x.astype(float) * factor[:, None]
 
     def check(self, backend):
         arguments, expected = self.build()
@@ -58,6 +63,8 @@ CASES = {
     "many experts": Case(12, 256, 6),
     "an odd number of tokens": Case(5, 32, 2, padding=2),
     "weights among all experts": Case(6, 64, 2, normalised=False, dtype="float16"),
+    "scores": Case(8, 160, 8, padding=2, scored=True),
+    "one token's scores as they are": Case(1, 128, 8, normalised=False, scored=True),
     "only padding": Case(4, 32, 2, padding=4),
     "shapes that no kernel takes": Case(37, 6, 2, hidden=40, padding=5),
 }

@@ -25,6 +25,7 @@ from jaxmind.layers.formats.int4.packed import PackedLayer, is_packed
 from jaxmind.layers.formats.int4.rounding import quantize
 from jaxmind.layers.rules import Rule, Shape
 from jaxmind.validation import check_choice
+from pallas_kernels.int4_matmul.weights import PANEL
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +84,9 @@ class Int4Format(QuantizedFormat):
         return Int4Matrix(**tree)
 
     def input_multiple(self, inputs: int, *, for_experts: bool = False) -> int:
-        return stored_group_size(inputs)
+        """Whole groups. An MLP whose groups the kernels take is padded to their panels too."""
+        group_size = stored_group_size(inputs)
+        return PANEL if group_size in GROUP_SIZES and not for_experts else group_size
 
     def bytes_per_weight(self, itemsize: int) -> float:
         group_size = self.config.group_sizes[0]

@@ -1,0 +1,48 @@
+"""The kernels take every layer of the published models, in the formats that they ship in."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxmind.checkpoint.dummy import declared_decoder
+from jaxmind.layers.sharding import Placement
+from jaxmind.models.families import read_spec
+from tests.support.fp8_checkpoints import SCHEMES
+from tests.support.quantized import awq, declaration
+
+FORMATS = {"bfloat16": None, "int4": declaration(awq, 128, False, False)}
+FORMATS |= {name: SCHEMES[name].config for name in ("tensor", "FP8_DYNAMIC", "block")}
+
+
+def config(family, hidden, heads, kv_heads, width, **others):
+    return {
+        "model_type": family,
+        "vocab_size": 1024,
+        "num_hidden_layers": 2,
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": 128,
+        "intermediate_size": width,
+        **others,
+    }
+
+
+_GLM = {"n_routed_experts": 160, "moe_intermediate_size": 1536, "routed_scaling_factor": 2.5}
+SHAPES = {
+    "SmolLM3-3B": config("smollm3", 2048, 16, 4, 11008, no_rope_layer_interval=2),
+    "Olmo-3-7B": config("olmo3", 4096, 32, 32, 11008),
+    "Olmo-3-32B": config("olmo3", 5120, 40, 8, 27648),
+    "Ministral-3-8B": config("ministral3", 4096, 32, 8, 14336),
+    "GLM-4.5-Air": config("glm4_moe", 4096, 96, 8, 10944, attention_bias=True),
+    "GLM-4.5": config("glm4_moe", 5120, 96, 8, 12288, use_qk_norm=True, **_GLM),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_no_layer_falls_back_to_xla(shape):
+    for tp in (1, 8):
+        placement = Placement(jax.make_mesh((tp,), ("tp",)), jnp.dtype("bfloat16"), "hopper")
+        for name, declared in FORMATS.items():
+            spec = read_spec(shape | {"quantization_config": declared})
+            assert not declared_decoder(spec, placement).layers_without_kernels(), (tp, name)
