@@ -118,7 +118,9 @@ class Experts(MLP):
         )(rows, logits, scores, live, early, gate_up, down, choices)
         if choices:
             choices.made = made
-        y = by_device.sum(axis=0)  # The all-reduce.
+        # The all-reduce. XLA makes one of this and the shared expert's if their dtypes agree.
+        merges = self.shared is not None and self.placement.tp > 1
+        y = by_device.sum(axis=0, dtype=by_device.dtype if merges else None)
         if self.shared is not None and self.shared_gate is not None:
             y += jax.nn.sigmoid(self.shared_gate(rows)) * self.shared(x, None)
         elif self.shared is not None:
