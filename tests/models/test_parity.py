@@ -56,6 +56,8 @@ MODELS = {
     "qwen3_5": QWEN3_5,
     "qwen3_5_moe": QWEN3_5_MOE,
 }
+# Its norms must count neither the repeats of a KV head, nor heads and elements of zeros.
+PADDED_OLMO3 = OLMO3[0], OLMO3[1] | {"head_dim": 72}
 IN_BURSTS = "llama", "qwen3", "qwen2_moe", "gemma3", "phi3", "qwen3_5"
 
 
@@ -166,16 +168,10 @@ def test_pages_that_leave_the_window_make_room(tiny):
     [
         *(without_bursts(1, *model) for model in (SMOLLM3, MINISTRAL3, GLM4_MOE)),
         without_bursts(2, *OLMO3),
+        pytest.param(2, *GLM4_MOE, marks=pytest.mark.integration),
         *(
-            pytest.param(tp, *model, marks=pytest.mark.integration)
-            for tp, model in [(2, SMOLLM3), (2, MINISTRAL3), (2, GLM4_MOE), (1, OLMO3)]
-        ),
-        # Olmo's norms must count neither the repeats of a KV head, nor heads and elements of zeros.
-        pytest.param(
-            5,
-            "olmo3",
-            OLMO3[1] | {"head_dim": 72},
-            marks=[pytest.mark.cpu_defaults, pytest.mark.integration],
+            pytest.param(tp, *model, marks=[pytest.mark.cpu_defaults, pytest.mark.integration])
+            for tp, model in [(2, SMOLLM3), (2, MINISTRAL3), (1, OLMO3), (5, PADDED_OLMO3)]
         ),
     ],
 )
