@@ -13,6 +13,7 @@ from flax import nnx
 from jaxmind.checkpoint.rules import EMBEDDING, HEAD, weight_rules
 from jaxmind.checkpoint.saved_weights import open_saved
 from jaxmind.checkpoint.train_state import find_weights
+from jaxmind.checkpoint.tunix_state import Deferred, translated
 from jaxmind.config import EngineConfig
 from jaxmind.layers.rules import Rule
 from jaxmind.models.multimodal import is_in_tower, usual_name
@@ -105,13 +106,13 @@ class CallerTensors:
             names = {stored[name]: name for name in self.headers}
             self._pairs = lambda: ((names[whole], array) for whole, array in reader.read(names))
         elif isinstance(params, Collection):
-            _, self.headers = self._checked_subtree(named_leaves(params))
+            _, self.headers = self._checked_subtree(translated(named_leaves(params)))
             self._pairs = self.headers.items
         else:
-            self._pairs = lambda: self._checked(named_leaves(params))
+            self._pairs = lambda: self._checked(translated(named_leaves(params)))
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        return iter(self._pairs())
+        return ((name, x.read() if isinstance(x, Deferred) else x) for name, x in self._pairs())
 
     def _checked_subtree(
         self, pairs: Iterable[tuple[str, Any]]

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from pallas_kernels.backends import Backend
@@ -25,6 +25,14 @@ def is_sharded(axis: str) -> bool:
 
 def partition(*axes: str) -> PartitionSpec:
     return PartitionSpec(*(_MESH_AXES.get(axis) for axis in axes))
+
+
+def automatic(sharding: jax.sharding.Sharding) -> NamedSharding:
+    """A caller's sharding on the same devices, with no explicit axes, so that any reshape works."""
+    if not isinstance(sharding, NamedSharding):
+        return NamedSharding(Mesh(np.array(list(sharding.device_set)), ("all",)), PartitionSpec())
+    axis_types = (AxisType.Auto,) * len(sharding.mesh.axis_names)
+    return NamedSharding(sharding.mesh.update(axis_types=axis_types), sharding.spec)
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import xxhash
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxmind.checkpoint.adapter_factors import Factors, highest_rank
 from jaxmind.checkpoint.adapter_layout import FusedFactors, linear_groups
+from jaxmind.layers.sharding import automatic
 from jaxmind.models.decoder import Decoder
 from jaxmind.request import Adapter
 from jaxmind.runtime.adapter_store import AdapterRoom
@@ -47,7 +48,7 @@ class AdapterStager:
         if any(isinstance(x, jax.core.Tracer) for x in arrays):
             raise ValueError("its factors have no values yet: pass real arrays, outside jax.jit")
         if first := next((x.sharding for x in arrays if isinstance(x, jax.Array)), None):
-            adapter, is_finite = self._on_devices(factors, _automatic_mesh(first))
+            adapter, is_finite = self._on_devices(factors, automatic(first).mesh)
         else:
             adapter, is_finite = self._on_host(factors)
         if not is_finite:  # Every token meets every adapter's B, and 0 x NaN would spoil them all.
@@ -86,12 +87,6 @@ class AdapterStager:
         return ValueError(f"the factors of {some(wrong)} are not finite in {dtype}")
 
 
-def _automatic_mesh(sharding: jax.sharding.Sharding) -> Mesh:
-    if not isinstance(sharding, NamedSharding):
-        return Mesh(np.array(list(sharding.device_set)), ("all",))
-    return sharding.mesh.update(axis_types=(AxisType.Auto,) * len(sharding.mesh.axis_names))
-
-
 def _on_mesh(array: Any, mesh: Mesh) -> Any:
     """Most arrays are there already, or need only a new label."""
     if not isinstance(array, jax.Array):
@@ -99,7 +94,7 @@ def _on_mesh(array: Any, mesh: Mesh) -> Any:
     if isinstance(sharding := array.sharding, NamedSharding):
         if sharding.mesh == mesh:
             return array
-        if _automatic_mesh(sharding) == mesh:
+        if automatic(sharding).mesh == mesh:
             return jax.device_put(array, NamedSharding(mesh, sharding.spec))
     elif mesh.size == 1 and sharding.device_set == {mesh.devices.item()}:
         return array

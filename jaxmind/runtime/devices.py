@@ -10,10 +10,10 @@ from typing import Any, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from jaxmind.config import EngineConfig
-from jaxmind.layers.sharding import TP, Placement
+from jaxmind.layers.sharding import TP, Placement, automatic
 from jaxmind.models.families import overflows_float16
 from jaxmind.models.spec import ModelSpec
 from jaxmind.runtime.forks import refuse_forked_jax
@@ -139,13 +139,9 @@ def own_jax_settings(placement: Placement) -> Iterator[None]:
 @contextmanager
 def on_own_devices(tensor: jax.Array, placement: Placement) -> Iterator[jax.Array]:
     """Our settings, on the devices of a caller's tensor. Yields it in a sharding that they take."""
-    if isinstance(sharding := tensor.sharding, NamedSharding):
-        automatic = (AxisType.Auto,) * len(sharding.mesh.axis_names)
-        mesh, spec = sharding.mesh.update(axis_types=automatic), sharding.spec
-    else:
-        mesh, spec = Mesh(np.array(list(sharding.device_set)), ("all",)), PartitionSpec()
-    with own_jax_settings(replace(placement, mesh=mesh)):
-        yield jax.device_put(tensor, NamedSharding(mesh, spec))
+    sharding = automatic(tensor.sharding)
+    with own_jax_settings(replace(placement, mesh=sharding.mesh)):
+        yield jax.device_put(tensor, sharding)
 
 
 @contextmanager

@@ -133,6 +133,12 @@ def test_llamas_own_flags_keep_their_meaning(tmp_path, caplog, config):
     assert not [record for record in caplog.records if record.name.startswith("jaxmind")]
 
 
+def test_a_family_that_transformers_does_not_know_has_its_tokenizer_read(tmp_path):
+    backend = tokenizers.byte_level().backend_tokenizer
+    folder = repository(tmp_path, backend, "FutureTokenizer", "family_of_the_future")
+    assert_follows(Tokenizer.load(folder, False), backend)
+
+
 def test_a_class_that_agrees_with_the_file_is_kept(tmp_path):
     hf = tokenizers.gemma_like()
     hf.save_pretrained(tmp_path)
