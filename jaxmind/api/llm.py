@@ -24,6 +24,7 @@ from jaxmind.config import EngineConfig
 from jaxmind.engine.adapters import AdapterChoice
 from jaxmind.engine.callbacks import Callbacks
 from jaxmind.engine.client import total
+from jaxmind.engine.cluster.group import ProcessGroup, starting_together
 from jaxmind.engine.collector import Collector
 from jaxmind.engine.engine_thread import PauseWhen
 from jaxmind.engine.fingerprint import digest, engine_fingerprint
@@ -66,8 +67,9 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         config = EngineConfig.from_keywords(settings)
-        source, hf_config, config = find_model_or_base(model, config)
-        self._start(FileWeights(source, config), hf_config, config)
+        with starting_together(config) as group:
+            source, hf_config, config = find_model_or_base(model, config)
+            self._start(FileWeights(source, config), hf_config, config, group)
 
     @classmethod
     def from_params(
@@ -86,16 +88,20 @@ class LLM:
         """
         config = EngineConfig.from_keywords(settings if mesh is None else on_mesh(mesh, settings))
         llm = cls.__new__(cls)
-        llm._start(
-            ArrayWeights(params, tokenizer, config), configured(as_dict(hf_config), config), config
-        )
+        with starting_together(config) as group:
+            weights = ArrayWeights(params, tokenizer, config)
+            llm._start(weights, configured(as_dict(hf_config), config), config, group)
         return llm
 
     def _start(
-        self, weights: WeightSource, hf_config: dict[str, Any], config: EngineConfig
+        self,
+        weights: WeightSource,
+        hf_config: dict[str, Any],
+        config: EngineConfig,
+        group: ProcessGroup | None,
     ) -> None:
         self.config = config
-        self._inputs, self._client = start_engine(weights, hf_config, config)
+        self._inputs, self._client = start_engine(weights, hf_config, config, group)
         declared = weights.generation_config() if config.generation_config == "auto" else {}
         log_sampling_defaults(declared)
         self._sampling_defaults = read_sampling_defaults(declared)
@@ -140,6 +146,7 @@ class LLM:
 
     @weight_version.setter
     def weight_version(self, version: int) -> None:
+        self._client.agree("weight_version", version=repr(version))
         self._updater.set_version(version)
 
     @property
@@ -183,6 +190,7 @@ class LLM:
         lora_request: AdapterChoices,
         add_special_tokens: bool = True,
     ) -> list[Output]:
+        self._client.agree("generate() or chat()", prompts=len(pairs))
         started, spell = time.perf_counter(), self.codec.spell if self.codec else None
         request_ids = list(islice(self._output_ids, len(pairs)))
         batches = submission.request_batches(
@@ -293,6 +301,7 @@ class LLM:
         self, prompts: Any, params: Sampling, lora_request: AdapterChoices
     ) -> Generator[Delta, None, None]:
         pairs = self._pair(prompts, params)
+        self._client.agree("stream()", prompts=len(pairs))
         batches = submission.request_batches(
             self._inputs,
             self.config.data_parallel_size,
@@ -338,6 +347,7 @@ class LLM:
         pairs = scoring.encode_pairs(self._inputs, contexts, continuations)
         adapters = self._inputs.adapters.resolve_each(lora_request, len(pairs))
         groups, scores = list(scoring.in_groups(pairs)), [Score(0.0, [], True) for _ in pairs]
+        self._client.agree("score()", pairs=len(pairs), contexts=len(groups))
         batches = (
             [scoring.process_group(self._inputs, group, adapters) for group in batch]
             for batch in submission.in_batches(groups)
@@ -362,6 +372,8 @@ class LLM:
     ) -> int:
         """Queue one prompt for `step`, and return the id under which it will finish."""
         self._client.check_open()
+        if self._client.spans_processes:  # Each would hear of finishes at other steps.
+            raise ValueError("add_request and step run within one process: use generate or submit")
         request_id = next(self._request_ids)
         states = self._process_one(prompt, sampling_params, lora_request, request_id)
         with uninterrupted():  # Or `is_finished` might wait for a request that never ran.
@@ -395,12 +407,13 @@ class LLM:
         Cached prefixes are dropped. Open requests go on with the new weights, from KV that is
         computed anew, or with `kv="keep"` from the KV that they have.
         """
-        self._client.check_open()
+        self._client.agree("update_weights()", kv=repr(kv), version=repr(version))
         return self._updater.update(params, kv, version)
 
     def abort_all(self) -> None:
         """End every open request. Each caller gets what has been generated so far, with
         `finish_reason="abort"`."""
+        self._client.agree("abort_all()")
         self._client.abort_all()
 
     def update_adapter(self, name: str, factors: Params, lora_config: Any = None) -> LoRARequest:
@@ -409,7 +422,7 @@ class LLM:
         `factors` is a PEFT folder, or arrays under PEFT's names with their `lora_config`. Nothing
         pauses, and no cache is dropped. Open requests keep the version that they began with.
         """
-        self._client.check_open()
+        self._client.agree("update_adapter()", name=repr(name))
         self._inputs.adapters.update(name, factors, lora_config)
         return LoRARequest(name)
 
@@ -425,7 +438,7 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix. Open requests compute theirs again, so it always succeeds."""
-        self._client.check_open()
+        self._client.agree("reset_prefix_cache()")
         with self._client.paused(PauseWhen.CAUGHT_UP), uninterrupted():
             for core in self._client.cores:
                 core.forget_prefixes()
@@ -438,11 +451,12 @@ class LLM:
 
         Open requests wait, unless `mode` is "abort", or "wait" to let them finish first.
         """
-        self._client.check_open()
+        self._client.agree("sleep()", level=repr(level), mode=repr(mode))
         sleep(self._client, self._updater, level, mode)
 
     def wake(self, tags: Sequence[str] | None = None) -> None:
         """With `tags=["weights"]`, only take back the weights' memory, and sleep on."""
+        self._client.agree("wake()", tags=repr(tags))
         wake(self._client, self._updater, tags)
 
     wake_up = wake  # vLLM's name.
@@ -467,7 +481,7 @@ class LLM:
 
     def fingerprint(self) -> str:
         """A digest of the present weights, the tokenizer and the settings that change results."""
-        self._client.check_open()
+        self._client.agree("fingerprint()")
         engine = engine_fingerprint(self._inputs, self._client, self._updater, self.config)
         default = self._inputs.adapters.default
         return digest([engine, dict(self.sampling_defaults), *([default.key] if default else [])])

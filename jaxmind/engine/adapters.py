@@ -65,6 +65,10 @@ class Adapters:
     def named(self) -> dict[str, Adapter]:
         return dict(self._named)
 
+    def by_key(self, key: bytes) -> Adapter:
+        """One that is still in use. Processes name adapters to each other in this way."""
+        return self._stager.staged[key]
+
     def resolve(self, choice: object) -> Adapter | None:
         if choice is None:
             return None

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import fields
 from itertools import chain
+from typing import Any
 
 from jaxmind.engine import engine_thread as commands
 from jaxmind.engine.core import EngineCore
@@ -38,6 +39,8 @@ _WAKE_POLL_SECONDS = 0.05
 
 
 class EngineClient:
+    spans_processes = False
+
     def __init__(self, cores: list[EngineCore]) -> None:
         self.cores, self.replicas = cores, [EngineThread(core) for core in cores]
         # Commands that expect an answer are sent under this lock. So every replica gets them in
@@ -64,6 +67,10 @@ class EngineClient:
     def start(self) -> None:
         self._send_to_all([commands.Start() for _ in self.replicas])
 
+    def agree(self, call: str, **facts: Any) -> None:
+        """Begin a call. Where the engine spans processes, all must make it with these facts."""
+        self.check_open()
+
     def submit(
         self, groups: Iterable[list[RequestState]], receiver: Receiver, *, background: bool = True
     ) -> None:
@@ -75,9 +82,20 @@ class EngineClient:
             if self._closed:
                 _turn_away(groups, receiver)
                 return
+            chosen = ((self._choose(group[0].request.replica), group) for group in groups)
+            self._enqueue(chosen, receiver, background=background)
+
+    def _enqueue(
+        self,
+        groups: Iterable[tuple[int, list[RequestState]]],
+        receiver: Receiver,
+        *,
+        background: bool,
+    ) -> None:
+        """Each group comes with its replica."""
+        with uninterrupted():
             shares: dict[int, list[RequestState]] = defaultdict(list)
-            for group in groups:
-                index = self._choose(group[0].request.replica)
+            for index, group in groups:
                 for state in group:
                     state.replica, state.receiver = index, receiver
                     self.replicas[index].outputs.states[state.seq.id] = state

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Generator, Iterable
 from contextlib import suppress
+from itertools import chain
 from queue import Empty, SimpleQueue
 
 from jaxmind.engine.client import EngineClient
@@ -52,6 +53,9 @@ class Collector:
         If `lazy`, the engine also steps no further than the reader has read.
         """
         num_aborts = self._client.num_aborts
+        if lazy and self._client.spans_processes:
+            # Readers may stop at any update, and each process gets those at its own pace.
+            batches = [list(chain.from_iterable(batches))]
         try:
             for groups in batches:
                 self.submit(groups, background=False)

@@ -83,6 +83,8 @@ class EngineCore:
                 if self._experts:
                     self._experts.read(flight.step, self.scheduler.seqs)
         except Exception as error:
+            if self.runner.followers:  # They may be anywhere in the step, or waiting for its end.
+                raise
             return self._recover(error)
         ended = advance_guides(flight.step, self.scheduler.seqs, output)
         finished = self.scheduler.update(flight.step, output, ended)

@@ -5,6 +5,7 @@ It steps for as long as some request runs in the background, and otherwise only 
 
 import logging
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from enum import Enum, auto
 from queue import SimpleQueue
@@ -76,17 +77,22 @@ class Start(NamedTuple):
     """Background requests wait for this."""
 
 
+class Fail(NamedTuple):
+    finish: Finish  # For every request, now and later.
+
+
 class Stop(NamedTuple):
     closes: bool  # Whether to end the open requests and free the device's memory first.
 
 
-Command = Add | RunInBackground | Abort | ForgetKV | Step | Sync | Pause | Start | Stop
+Command = Add | RunInBackground | Abort | ForgetKV | Step | Sync | Pause | Start | Fail | Stop
 
 
 class EngineThread:
     def __init__(self, core: EngineCore) -> None:
         self.core, self.outputs = core, OutputThread()
         self.fatal_error: Finish | None = None  # How every request ends, once the core is lost.
+        self.on_death: Callable[[BaseException], None] = lambda error: None
         # This queue needs no lock. A dropped stream cancels from wherever the garbage collector
         # happens to run, and that may be the middle of a step.
         self.inbox: SimpleQueue[Command] = SimpleQueue()
@@ -161,6 +167,8 @@ class EngineThread:
                 core.measure()
             case Start():
                 self._has_started = True
+            case Fail(finish):
+                self._end_all(finish)
             case Stop(closes):
                 self._has_started, self._has_stopped = False, True
                 if closes:
@@ -217,6 +225,7 @@ class EngineThread:
         logger.error("The engine cannot go on, and its requests fail", exc_info=error)
         cause = RequestError(f"the engine's loop has died: {error!r}", "engine_error")
         self._end_all(Finish("error", cause))
+        self.on_death(error)
 
     def _end_all(self, finish: Finish) -> None:
         self.fatal_error = self.fatal_error or finish

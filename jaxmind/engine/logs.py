@@ -32,6 +32,9 @@ class LogprobLog:
     def extend(self, packed: np.ndarray) -> None:
         self._packed += packed[:, : self._width].tobytes()
 
+    def packed(self) -> np.ndarray:
+        return self._columns(np.int32).copy()
+
     def chosen(self) -> list[float]:
         return self._columns(np.float32)[:, 0].tolist()
 

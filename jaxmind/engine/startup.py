@@ -11,6 +11,9 @@ from jaxmind.checkpoint.dummy import declared_decoder
 from jaxmind.config import EngineConfig
 from jaxmind.engine.adapters import Adapters
 from jaxmind.engine.client import EngineClient
+from jaxmind.engine.cluster.client import ClusterClient
+from jaxmind.engine.cluster.group import ProcessGroup
+from jaxmind.engine.cluster.joint_start import agree_on_settings, least_pools
 from jaxmind.engine.core import EngineCore
 from jaxmind.engine.input_processor import InputProcessor
 from jaxmind.engine.weight_source import WeightSource
@@ -18,23 +21,38 @@ from jaxmind.models.decoder import Decoder
 from jaxmind.models.families import read_spec
 from jaxmind.models.routed_experts import require_experts
 from jaxmind.runtime.adapter_store import AdapterRoom, AdapterStore, declare_places
-from jaxmind.runtime.devices import choose_placements, own_jax_settings
+from jaxmind.runtime.devices import choose_placements, own_jax_settings, spans_processes
 from jaxmind.runtime.lowering_pool import LoweringPool, count_workers
-from jaxmind.runtime.memory import check_weights_fit, explain_exhaustion, foresee_workspace
+from jaxmind.runtime.memory import (
+    PoolSizes,
+    check_weights_fit,
+    explain_exhaustion,
+    foresee_workspace,
+    size_pools,
+)
 from jaxmind.runtime.runner import Runner
-from jaxmind.runtime.workspace import Workspace
 from jaxmind.validation import check_int
 
 logger = logging.getLogger(__name__)
 
 
 def start_engine(
-    weights: WeightSource, hf_config: dict[str, Any], config: EngineConfig
+    weights: WeightSource,
+    hf_config: dict[str, Any],
+    config: EngineConfig,
+    group: ProcessGroup | None = None,
 ) -> tuple[InputProcessor, EngineClient]:
+    """An engine that spans processes needs their `group`."""
     spec = replace(read_spec(hf_config), logn=config.use_logn_attn)
     if config.enable_return_routed_experts:
         require_experts(spec, "enable_return_routed_experts")
-    placements = choose_placements(config, hf_config, spec)
+    if group:
+        config = agree_on_settings(group, weights.name, spec, config)
+    elif spans_processes(config):
+        raise ValueError("pipeline and Engine run within one process: use LLM for several")
+    everywhere = choose_placements(config, hf_config, spec)
+    replicas = [i for i, placement in enumerate(everywhere) if placement.mesh.local_devices]
+    placements = [everywhere[i] for i in replicas]
     declared = declared_decoder(spec, placements[0])
     adapters = Adapters(declared, config)
     if room := adapters.room:
@@ -59,8 +77,12 @@ def start_engine(
         loading = background.submit(weights.tokenizer, spec)
         measuring = background.submit(foresee_workspace, declared, config, workers)
         models = weights.models(spec, placements)
+        pools = [size_pools(model, config, measuring.result()) for model in models]
+        if group:
+            pools = least_pools(group, pools)
         runners = [
-            _start_runner(model, config, measuring.result(), workers, room) for model in models
+            _start_runner(model, config, sizes, workers, room)
+            for model, sizes in zip(models, pools, strict=True)
         ]
         tokenizer = loading.result()
     if tokenizer and tokenizer.eos_id is not None:
@@ -71,20 +93,24 @@ def start_engine(
     inputs = InputProcessor(
         spec, placements[0].dtype, tokenizer, frozenset(eos_ids), limit, config, adapters
     )
-    return inputs, EngineClient([EngineCore(runner, config) for runner in runners])
+    cores = [EngineCore(runner, config) for runner in runners]
+    if not group:
+        return inputs, EngineClient(cores)
+    members = [placement.processes for placement in everywhere]
+    return inputs, ClusterClient(dict(zip(replicas, cores, strict=True)), members, group, inputs)
 
 
 def _start_runner(
     model: Decoder,
     config: EngineConfig,
-    workspace: Workspace | None,
+    pools: PoolSizes,
     workers: LoweringPool,
     room: AdapterRoom | None,
 ) -> Runner:
     for reason, count in model.layers_without_kernels().items():
         logger.warning("Using slow XLA code in %d of the layers: %s", count, reason)
     with own_jax_settings(model.placement):
-        return Runner(model, config, workspace, workers, room and AdapterStore(model, room))
+        return Runner(model, config, pools, workers, room and AdapterStore(model, room))
 
 
 def _eos_ids(config: dict[str, Any]) -> Iterator[int]:

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 
 class WeightSource(Protocol):
+    name: str
+
     def models(self, spec: ModelSpec, placements: list[Placement]) -> list[Decoder]: ...
 
     def tokenizer(self, spec: ModelSpec) -> Tokenizer | None: ...
@@ -32,7 +34,7 @@ class WeightSource(Protocol):
 
 class FileWeights:
     def __init__(self, source: Source, config: EngineConfig) -> None:
-        self.source, self.config = source, config
+        self.source, self.config, self.name = source, config, source.name
         self._tokenizer_source = source
         if config.tokenizer or config.tokenizer_revision:  # A wrong name fails before weights load.
             name = config.tokenizer or source.name
@@ -84,6 +86,7 @@ class ArrayWeights:
             if getattr(config, name) != getattr(EngineConfig, name):
                 raise ValueError(f"{name} is for files, and from_params reads none: leave it out")
         self._params, self._files, self._tokenizer = params, None, None
+        self.name = os.fspath(params) if isinstance(params, str | os.PathLike) else "arrays"
         if named:
             self._files = FileWeights(
                 Source.find(tokenizer, config.revision, config.download_dir), config

@@ -52,6 +52,11 @@ class Placement:
     def platform(self) -> str:
         return self.mesh.devices.flat[0].platform
 
+    @property
+    def processes(self) -> list[int]:
+        """Those that have its devices, in the devices' order."""
+        return list(dict.fromkeys(device.process_index for device in self.mesh.devices.flat))
+
     def shards(self, axis: str) -> int:
         """Into how many pieces a logical axis is cut."""
         return self.tp if is_sharded(axis) else 1
@@ -100,7 +105,14 @@ def fill_param(param: nnx.Param, array: np.ndarray) -> None:
         padded = np.zeros(abstract.shape, abstract.dtype)
         padded[tuple(map(slice, array.shape))] = array
         array = padded
-    param.set_value(jax.device_put(array, abstract.sharding))
+    param.set_value(upload(array, abstract.sharding))
+
+
+def upload(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
+    """Across processes, `device_put` would wait for all of them, and compare their arrays."""
+    if sharding.is_fully_addressable:
+        return jax.device_put(array, sharding)
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
 def shard_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:

@@ -4,10 +4,11 @@ One from files stays on the host. One from device arrays stays on the devices, a
 says whether it is finite is read.
 """
 
-import secrets
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import count
 from typing import Any
+from weakref import WeakValueDictionary
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,8 @@ class AdapterStager:
         """The model may be abstract. Other replicas copy from its devices."""
         groups = self._groups = linear_groups(model)
         self._placement, self._room = model.placement, room
+        self.staged: WeakValueDictionary[bytes, Adapter] = WeakValueDictionary()  # By key.
+        self._live_keys = map(b"live %d ".__mod__, count())  # The same in every process.
 
         def fuse(pairs: dict[str, Any], scales: jax.Array) -> tuple[Any, jax.Array]:
             factors = {name: Factors(*pairs[name], scales[i]) for i, name in enumerate(pairs)}
@@ -53,7 +56,7 @@ class AdapterStager:
             adapter, is_finite = self._on_host(factors)
         if not is_finite:  # Every token meets every adapter's B, and 0 x NaN would spoil them all.
             raise self._not_finite(factors)
-        return adapter
+        return self.staged.setdefault(adapter.key, adapter)
 
     def _on_host(self, factors: Mapping[str, Factors]) -> tuple[Adapter, bool]:
         with np.errstate(over="ignore", invalid="ignore"):
@@ -74,7 +77,7 @@ class AdapterStager:
             fused, is_finite = self._fuse(pairs, scales)
         with own_jax_settings(self._placement):
             landed: tuple[FusedFactors, ...] = jax.device_put(fused, self._placement.sharding())
-            return Adapter(secrets.token_bytes(16), jax.block_until_ready(landed)), bool(is_finite)
+            return Adapter(next(self._live_keys), jax.block_until_ready(landed)), bool(is_finite)
 
     def _not_finite(self, factors: Mapping[str, Factors]) -> ValueError:
         dtype = self._placement.dtype

@@ -82,12 +82,13 @@ def choose_placements(
     config: EngineConfig, hf_config: Mapping[str, Any], spec: ModelSpec
 ) -> list[Placement]:
     """A placement for each replica."""
-    start_backend(config.gpu_memory_utilization, preallocate=not config.kvcache_memory_fraction)
+    _start_backend_for(config)
     devices = _choose_devices(config)
-    dtype = choose_dtype(config.dtype, hf_config, devices[0])
+    own = next(device for device in devices if device.process_index == jax.process_index())
+    dtype = choose_dtype(config.dtype, hf_config, own)
     if dtype == jnp.float16 and overflows_float16(hf_config):
         logger.warning("%s models overflow in float16: use bfloat16", hf_config["model_type"])
-    backend = _choose_backend(config, devices[0], dtype)
+    backend = _choose_backend(config, own, dtype)
     groups = np.array(devices).reshape(config.data_parallel_size, -1)
     placements = [Placement(Mesh(x, (TP,)), dtype, backend, config.quant_policy) for x in groups]
     if config.kernel_backend != "auto":
@@ -97,11 +98,29 @@ def choose_placements(
     return placements
 
 
+def spans_processes(config: EngineConfig) -> bool:
+    """An engine takes this process's devices if they are enough, and otherwise those of all."""
+    if not jax.distributed.is_initialized():
+        return False
+    _start_backend_for(config)
+    wanted = config.tensor_parallel_size * config.data_parallel_size
+    return jax.local_device_count() < wanted == jax.device_count()
+
+
+def _start_backend_for(config: EngineConfig) -> None:
+    start_backend(config.gpu_memory_utilization, preallocate=not config.kvcache_memory_fraction)
+
+
 def on_mesh(mesh: object, settings: Mapping[str, Any]) -> dict[str, Any]:
     """`settings`, with the mesh's devices. Unless they say otherwise, the model is sharded over the
     mesh's tensor axis and replicated over the others; without such an axis, over all devices."""
-    if not isinstance(mesh, Mesh) or not set(mesh.devices.flat) <= set(jax.local_devices()):
-        raise ValueError(f"mesh={brief(mesh)} is invalid: use a Mesh of this process's devices")
+    is_global = isinstance(mesh, Mesh) and mesh.size == jax.device_count()
+    known = jax.devices() if is_global else jax.local_devices()
+    if not isinstance(mesh, Mesh) or not set(mesh.devices.flat) <= set(known):
+        raise ValueError(
+            f"mesh={brief(mesh)} is invalid: use a Mesh of this process's devices, "
+            "or of all devices in all processes"
+        )
     if settings.get("devices") is not None:
         raise ValueError("mesh and devices clash: give one")
     axis = next((i for i, name in enumerate(mesh.axis_names) if name in _TENSOR_AXES), None)
@@ -118,7 +137,7 @@ def on_mesh(mesh: object, settings: Mapping[str, Any]) -> dict[str, Any]:
             f"the mesh has {mesh.size} devices, which tensor_parallel_size x data_parallel_size "
             "must equal"
         )
-    indexes = [jax.local_devices().index(device) for device in devices.flat]
+    indexes = [known.index(device) for device in devices.flat]
     return {**settings, "tensor_parallel_size": tp, "data_parallel_size": dp, "devices": indexes}
 
 
@@ -162,14 +181,18 @@ def choose_dtype(asked: str, hf_config: Mapping[str, Any], device: jax.Device) -
 
 
 def _choose_devices(config: EngineConfig) -> list[jax.Device]:
-    devices, tp, dp = jax.local_devices(), config.tensor_parallel_size, config.data_parallel_size
+    devices = jax.devices() if spans_processes(config) else jax.local_devices()
+    tp, dp = config.tensor_parallel_size, config.data_parallel_size
     seen = f"JAX sees {len(devices)} ({devices[0].device_kind})"
     if tp * dp > len(devices):
         sizes = f"tensor_parallel_size={tp}"
         if dp > 1:
             sizes += f" with data_parallel_size={dp}"
+        remedy = "lower it"
+        if jax.process_count() > 1:
+            remedy = f"use at most those of this process, or all {jax.device_count()} of all"
         raise ValueError(
-            f"{config.with_aliases(sizes)} needs {tp * dp} devices, and {seen}: lower it"
+            f"{config.with_aliases(sizes)} needs {tp * dp} devices, and {seen}: {remedy}"
         )
     indexes = config.devices or range(tp * dp)
     if max(indexes) >= len(devices):

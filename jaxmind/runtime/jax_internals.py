@@ -6,7 +6,7 @@ import jax
 from jax.stages import Lowered
 
 try:
-    from jax._src import xla_bridge
+    from jax._src import distributed, xla_bridge
     from jax._src.config import persistent_cache_min_compile_time_secs
     from jax._src.interpreters import mlir
     from jax._src.xla_bridge import backends_are_initialized
@@ -20,6 +20,7 @@ except ImportError as error:
 __all__ = [
     "backends_are_initialized",
     "backends_have_begun_to_start",
+    "coordination_client",
     "detach_module",
     "lowering_platform",
     "persistent_cache_min_compile_time_secs",
@@ -33,6 +34,11 @@ _ATTACHMENTS = "ordered_effects", "unordered_effects", "host_callbacks", "keepal
 def backends_have_begun_to_start() -> bool:
     """Takes no lock, since in a forked child the thread that holds it may be gone."""
     return bool(xla_bridge._backends) or xla_bridge._backend_lock.locked()
+
+
+def coordination_client() -> Any:
+    """The key-value store that `jax.distributed.initialize` has connected this process to."""
+    return distributed.global_state.client
 
 
 def lowering_platform(device: jax.Device) -> str:

@@ -41,6 +41,8 @@ def count_workers(placement: Placement) -> int:
     # Hopper where it sees none.
     if placement.platform != "gpu" or placement.backend == "portable":
         return 0
+    if len(placement.processes) > 1:  # A worker's program is for a mesh within one process.
+        return 0
     count = min(_MOST_WORKERS, usable_cores() // 2, spare_bytes() // _WORKER_BYTES)
     return count if count > 1 else 0
 

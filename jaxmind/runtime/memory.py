@@ -74,6 +74,17 @@ def foresee_workspace(
         return _measure(declared, config, longest_context(declared.spec, config), workers)
 
 
+class PoolSizes(NamedTuple):
+    blocks: int
+    states: int
+
+
+def size_pools(model: Decoder, config: EngineConfig, foreseen: Workspace | None) -> PoolSizes:
+    with own_jax_settings(model.placement):
+        states, max_len = count_states(model, config), longest_context(model.spec, config)
+        return PoolSizes(count_blocks(model, config, max_len, foreseen, states), states)
+
+
 def count_states(model: Decoder, config: EngineConfig) -> int:
     """Usable entries of recurrent state: one for each slot, and a quarter as many for snapshots,
     if their share of the memory holds them. One more is kept for padding."""
@@ -300,7 +311,7 @@ def _gaps_to_come(stats: dict[str, Any], array_bytes: int) -> int:
 
 
 def _memory_stats(model: Decoder) -> list[dict[str, Any]]:
-    stats = [device.memory_stats() for device in model.placement.mesh.devices.flat]
+    stats = [device.memory_stats() for device in model.placement.mesh.local_devices]
     if not all(s and s.get("bytes_limit") for s in stats):
         raise ValueError(
             "JAX's allocator reports no memory limit: unset XLA_PYTHON_CLIENT_ALLOCATOR"

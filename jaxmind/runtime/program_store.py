@@ -165,12 +165,17 @@ def _all_is_as_imported() -> bool:
 
 
 @cache
+def source_digest() -> bytes:
+    return xxhash.xxh3_128_digest(repr([path.read_bytes() for path in _source_files()]).encode())
+
+
+@cache
 def _software() -> str:
     versions = [jax.__version__, jaxlib.__version__, flax.__version__]
     versions += [
         d.version for n in ("jax-triton", "triton") for d in metadata.distributions(name=n)
     ]
-    return _digest([path.read_bytes() for path in _source_files()], versions)
+    return _digest(source_digest(), versions)
 
 
 def _digest(*parts: object) -> str:

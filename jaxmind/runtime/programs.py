@@ -285,6 +285,8 @@ class Programs:
         options: dict[str, Any] = {"xla_gpu_enable_cub_radix_sort": False}
         if key.kind != "decode" or key.size > _TUNED_ROWS:
             options |= {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+        if jax.process_count() > 1:  # Or XLA waits for all processes to compile the same program.
+            options["xla_gpu_shard_autotuning"] = False
         if self._config.enforce_eager:
             options["xla_gpu_enable_command_buffer"] = ""
         return options

@@ -2,13 +2,13 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import jax
 import numpy as np
 
 from jaxmind.config import EngineConfig
-from jaxmind.layers.sharding import zeros_like
+from jaxmind.layers.sharding import upload, zeros_like
 from jaxmind.models.decoder import Decoder
 from jaxmind.request import EmbedSpan
 from jaxmind.runtime.adapter_store import AdapterStore
@@ -16,14 +16,13 @@ from jaxmind.runtime.devices import allow_host_transfers, own_jax_settings
 from jaxmind.runtime.engine_limits import engine_limits
 from jaxmind.runtime.length_limit import length_limit
 from jaxmind.runtime.lowering_pool import LoweringPool
-from jaxmind.runtime.memory import count_blocks, count_states
+from jaxmind.runtime.memory import PoolSizes
 from jaxmind.runtime.platforms import platform_defaults
 from jaxmind.runtime.programs import Key, Programs, top_width
 from jaxmind.runtime.prompt_outputs import PromptOutputs
 from jaxmind.runtime.shared_tiles import PackedPrefixes, PrefixUploads
 from jaxmind.runtime.slot_state import pack_admissions, page_entries, token_entries
 from jaxmind.runtime.steps import InputEmbeds, Samples
-from jaxmind.runtime.workspace import Workspace
 from jaxmind.sampling.logprobs import Logprobs
 from jaxmind.sampling.sampler import FAILED
 from jaxmind.scheduling.limits import capacity
@@ -78,6 +77,14 @@ class InFlight:
         return StepOutput(tokens, counts, failed, self.weight_version, logprobs, prompt_outputs)
 
 
+class Followers(Protocol):
+    """The runners of the same replica in other processes."""
+
+    def execute(self, step: SchedulerOutput) -> None: ...
+
+    def sample(self, flight: InFlight) -> None: ...
+
+
 class Runner:
     """The thread that calls `execute`, `sample` and `read` must allow transfers to and from the
     host."""
@@ -86,15 +93,14 @@ class Runner:
         self,
         model: Decoder,
         config: EngineConfig,
-        workspace: Workspace | None,
+        pools: PoolSizes,
         workers: LoweringPool,
         adapters: AdapterStore | None = None,
     ) -> None:
         self.model, self.placement, self._adapters = model, model.placement, adapters
         limit = length_limit(model.spec, config)
-        num_states = count_states(model, config)
-        num_blocks = count_blocks(model, config, limit.tokens, workspace, num_states)
-        self.limits = engine_limits(model, config, num_blocks, num_states)
+        self.limits = engine_limits(model, config, *pools)
+        self.followers: Followers | None = None
         if adapters:
             self.limits = replace(self.limits, adapter_places=adapters.room.places)
         # A second way to size the pool would clash with the one that was given.
@@ -118,6 +124,8 @@ class Runner:
 
     def execute(self, step: SchedulerOutput) -> InFlight:
         """Start a step. If it has guided rows it stops short of sampling, until `sample`."""
+        if self.followers:
+            self.followers.execute(step)
         self._update_slots(step)
         if self._adapters and step.adapters:
             self._adapters.apply(step.adapters, self._weights)
@@ -156,6 +164,8 @@ class Runner:
         """Complete a step. This must precede the next `execute`, which feeds on its samples."""
         step, last_hidden = flight.step, flight.last_hidden
         assert last_hidden is not None
+        if self.followers and flight.masks is not None:  # Any other step samples by itself.
+            self.followers.sample(flight)
         rows = self._rows(step, self._sample_bucket(step))
         flight.set_samples(self._sample(rows, last_hidden, step.num_logprobs, flight.masks))
 
@@ -284,7 +294,7 @@ class Runner:
         bucket = len(rows)
         if masks is None and bucket not in self._no_masks:
             blank = np.zeros((bucket, self.programs.mask_words), np.int32)
-            self._no_masks[bucket] = jax.device_put(blank, self.placement.sharding())
+            self._no_masks[bucket] = upload(blank, self.placement.sharding())
         self.state, samples = self.programs[Key("sample", bucket, top_width(top))](
             self._weights,
             self.state,

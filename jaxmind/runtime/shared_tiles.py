@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Array, Int32
 
-from jaxmind.layers.sharding import Placement
+from jaxmind.layers.sharding import Placement, upload
 from jaxmind.scheduling.limits import Sharing
 from jaxmind.scheduling.step import SharingPlan
 from pallas_kernels.paged_attention import NO_PART, SharedPrefixes
@@ -36,7 +35,7 @@ class PrefixUploads:
 
     def get(self, plan: SharingPlan | None, rows: int) -> PackedPrefixes:
         if rows not in self._latest or self._latest[rows][0] is not plan:
-            packed = jax.device_put(self._pack(plan, rows), self._placement.sharding())
+            packed = [upload(x, self._placement.sharding()) for x in self._pack(plan, rows)]
             self._latest[rows] = plan, PackedPrefixes(*packed)
         return self._latest[rows][1]
 

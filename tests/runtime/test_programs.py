@@ -176,7 +176,7 @@ def test_a_step_without_memory_says_what_to_lower(tiny, monkeypatch):
 def as_if_on_a_gpu(folder, monkeypatch, shape, **settings):
     monkeypatch.setattr(devices, "obstacle", lambda *_: None)
     monkeypatch.setattr("jaxmind.layers.sharding.Placement.platform", "gpu")
-    monkeypatch.setattr("jaxmind.runtime.runner.count_blocks", lambda *_: 4)
+    monkeypatch.setattr("jaxmind.runtime.memory.count_blocks", lambda *_: 4)
     monkeypatch.setattr("jaxmind.engine.startup.foresee_workspace", lambda *_: None)
     shape = SHAPE | {"model_type": "qwen3", "head_dim": 128} | shape
     (folder / "config.json").write_text(json.dumps(shape))

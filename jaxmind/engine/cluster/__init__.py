@@ -1,0 +1,1 @@
+"""One engine over several processes. An engine within one process runs none of this."""

@@ -1,0 +1,137 @@
+"""The processes of one engine: they compare their calls, and hear when one of them has left.
+
+A process that is killed says nothing. JAX then ends the others, once its heartbeats are missed.
+"""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+
+from jaxmind.config import EngineConfig
+from jaxmind.engine.cluster.channel import Channel
+from jaxmind.runtime.devices import spans_processes
+from jaxmind.validation import brief
+
+_RULE = "every process must make the same calls, with the same arguments and in the same order"
+
+
+class ProcessGroup:
+    def __init__(self) -> None:
+        self.index = jax.process_index()
+        # By the kind of message, which is followed by their arguments.
+        self.handlers: dict[str, Callable[..., None]] = {
+            "share": self._note_share,
+            "leave": self._note_departure,
+        }
+        self.on_departure: Callable[[], None] = lambda: None
+        self.departed: dict[int, str] = {}  # Why each has left. This process may be among them.
+        self._shares: dict[int, dict[int, Any]] = defaultdict(dict)  # By exchange, then sender.
+        self._num_exchanges, self._changed = 0, threading.Condition()
+        self._channel = Channel(self._receive, lambda error: self.leave(f"has failed: {error!r}"))
+        self.peers, self.send = self._channel.peers, self._channel.send
+        self._channel.open()
+
+    def exchange(self, call: str, value: Any = None, timeout: float | None = None) -> list[Any]:
+        """Each process's value, once all have got as far as this call."""
+        with self._changed:
+            self.check_whole()
+            number = self._num_exchanges = self._num_exchanges + 1
+            self.send(("share", self.index, number, (call, value)), self.peers)
+            shares = self._shares[number]
+            shares[self.index] = call, value
+
+            def is_over() -> bool:
+                return len(shares) > len(self.peers) or self._cannot_complete(shares)
+
+            try:
+                if not self._changed.wait_for(is_over, timeout):
+                    raise TimeoutError(f"no other process came to {call}")
+            except BaseException:  # The others may count on a call that will not be made.
+                self.leave(f"has left during {call}")
+                raise
+            del self._shares[number]
+            if len(shares) <= len(self.peers):
+                self.check_whole()
+        calls, values = zip(*(share for _, share in sorted(shares.items())), strict=True)
+        if (odd := _first_odd(calls)) is not None:
+            raise ValueError(
+                f"process 0 is in {calls[0]}, and process {odd} in {calls[odd]}: {_RULE}"
+            )
+        return list(values)
+
+    def agree(self, call: str, facts: Mapping[str, Any], offer: Any = None) -> Any:
+        """Raise in every process unless all have the same facts. Returns the `offer` of process 0.
+        A fact that is a digest is not shown."""
+        all_facts, offers = zip(*self.exchange(call, (facts, offer)), strict=True)
+        for name in all_facts[0]:
+            values = [each.get(name) for each in all_facts]
+            if (odd := _first_odd(values)) is not None:
+                shown = f" ({brief(values[0])} and {brief(values[odd])})"
+                raise ValueError(
+                    f"processes 0 and {odd} differ in {name}"
+                    f"{'' if isinstance(values[0], bytes) else shown}, in {call}: {_RULE}"
+                )
+        return offers[0]
+
+    def check_whole(self) -> None:
+        if self.departed:
+            raise RuntimeError(self.first_departure)
+
+    @property
+    def first_departure(self) -> str:
+        index, reason = next(iter(self.departed.items()))
+        return f"the engine has ended, since process {index} {reason}"
+
+    def leave(self, reason: str) -> None:
+        """Does not wait, so any thread may call it."""
+        with self._changed:
+            if self.index in self.departed:
+                return
+            self.send(("leave", self.index, reason), self.peers)
+            self._channel.close()
+            self._note_departure(self.index, reason)
+
+    def join(self) -> None:
+        """After `leave`."""
+        self._channel.join()
+
+    def _cannot_complete(self, shares: Mapping[int, Any]) -> bool:
+        return self.index in self.departed or not self.departed.keys() <= shares.keys()
+
+    def _receive(self, message: tuple[Any, ...]) -> None:
+        kind, *arguments = message
+        self.handlers[kind](*arguments)
+
+    def _note_share(self, sender: int, number: int, share: Any) -> None:
+        with self._changed:
+            self._shares[number][sender] = share
+            self._changed.notify_all()
+
+    def _note_departure(self, sender: int, reason: str) -> None:
+        with self._changed:
+            self.departed[sender] = reason
+            self._changed.notify_all()
+            self.on_departure()
+
+
+@contextmanager
+def starting_together(config: EngineConfig) -> Iterator[ProcessGroup | None]:
+    """None for an engine within this process. If the start fails here, the others hear why."""
+    if not spans_processes(config):
+        yield None
+        return
+    group = ProcessGroup()
+    try:
+        yield group
+    except BaseException as error:
+        group.leave(f"has failed to start: {error!r}")
+        group.join()
+        raise
+
+
+def _first_odd(values: Any) -> int | None:
+    return next((index for index, value in enumerate(values) if value != values[0]), None)
