@@ -15,7 +15,7 @@ def test_in_the_interpreter(case, interpreted, monkeypatch):
     case.check("hopper")
 
 
-@pytest.mark.parametrize(("key_heads", "group"), [(16, 1), (8, 2), (2, 3)])
+@pytest.mark.parametrize(("key_heads", "group"), [(16, 1), (8, 2), (2, 3), (4, 4)])
 @pytest.mark.parametrize(("name", "kernels"), [("decode", 1), ("mixed", 5)])
 def test_lowers_for_cuda(name, kernels, key_heads, group):
     arguments = replace(CASES[name], key_heads=key_heads, group=group).build()
