@@ -2,6 +2,7 @@
 lie from `token_logprobs`' in bfloat16.
 
 Usage: python scripts/bench_live.py update SHAPE   (0.6b, 8b, 9b or 30b-a3b, on random weights)
+       python scripts/bench_live.py flight SHAPE   (a rollout with updates under way)
        python scripts/bench_live.py gap SHAPE      (or a hub id, for its own weights)
        python scripts/bench_live.py experts SHAPE  (what reporting the routed experts costs)
 """
@@ -28,6 +29,7 @@ from jaxmind.models.hf_config import as_dict
 # The standard deviation of the random weights' logits. Rounding errors grow with it.
 LOGIT_SPREAD = 2.5
 SEQS, PROMPT, OUTPUT = 16, 64, 192
+TOKENS_PER_UPDATE = 28_000
 
 
 def load(model: str) -> tuple[dict[str, Any], dict[str, jax.Array]]:
@@ -73,6 +75,29 @@ def update(model: str) -> None:
     )
     print(f"sleep: {seconds(llm.sleep)}, frees {before - memory('bytes_in_use'):.0f} MiB")
     print("wake:", seconds(llm.wake))
+    print(f"level 2: {seconds(llm.sleep, 2)}, frees {before - memory('bytes_in_use'):.0f} MiB")
+    print("update_weights and wake:", seconds(llm.update_weights, params), seconds(llm.wake))
+
+
+def flight(model: str) -> None:
+    config, params = jax.block_until_ready(load(model))
+    llm = LLM.from_params(config, params, kv_cache_memory_bytes=32 << 30)
+    prompts = np.random.default_rng(0).integers(100, 10000, (16, 512)).tolist()
+
+    def rollout(kv: Any) -> None:
+        llm.reset_prefix_cache()
+        for prompt in prompts:
+            llm.add_request(prompt, SamplingParams(1, 1024, True, n=8))
+        tokens = 0
+        while not llm.is_finished():
+            before, tokens = tokens, tokens + max(0, -llm.step()[1])
+            if kv and tokens // TOKENS_PER_UPDATE > before // TOKENS_PER_UPDATE:
+                llm.update_weights(params, kv=kv)
+
+    rollout(None)
+    for kv in (None, "keep", "recompute"):
+        version = llm.weight_version
+        print(f"kv={kv}: {seconds(rollout, kv)}, {llm.weight_version - version} updates")
 
 
 def gap(model: str) -> None:
@@ -107,4 +132,4 @@ def experts(model: str) -> None:
 
 
 if __name__ == "__main__":
-    {"update": update, "gap": gap, "experts": experts}[sys.argv[1]](sys.argv[2])
+    {"update": update, "flight": flight, "gap": gap, "experts": experts}[sys.argv[1]](sys.argv[2])

@@ -1,7 +1,8 @@
 """Every feature in one batch, on a pool that preempts, among cancels, sleeps and weight updates.
 
 Each sample must equal its solo run: alone, unchunked, without bursts, overlap or a prefix cache,
-and with the weights changed before the same tokens. A new feature belongs in `FEATURES`.
+and with the weights changed, and its KV computed anew, before the same tokens. A new feature
+belongs in `FEATURES`.
 """
 
 import random
@@ -26,6 +27,8 @@ LETTERS = list("abcdefghijklmnopqrstuvwxyz")
 SCHEMA = {"type": "array", "items": {"type": "boolean"}, "maxItems": 3}
 TOOLS = [{"name": "f"}, {"name": "g"}]
 EMBEDS = np.random.default_rng(0).normal(size=(3, 48)).astype(np.float32)
+# What happens before a step, and how often. The last two are updates.
+EVENTS = {"nothing": 85, "cancel": 3, "abort all": 0.5, "sleep": 3, "recompute": 3, "keep": 6}
 # Fields of SamplingParams, and of Request.
 FEATURES = {
     "greedy": ({"temperature": 0}, {}),
@@ -41,6 +44,7 @@ FEATURES = {
     "sampled logprobs": ({"logprobs": 0, "logprobs_mode": "sampled"}, {}),
     "prompt logprobs": ({"prompt_logprobs": 1}, {}),
     "samples": ({"n": 3}, {}),
+    "seed stream": ({"seed_stream": 5}, {}),
     "regex": ({"response_format": {"type": "regex_schema", "regex_schema": "[a-z]{4,9}"}}, {}),
     "schema": ({"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, {}),
     "tool calls": ({"tools": TOOLS, "tool_choice": "required", "tool_call_parser": "mistral"}, {}),
@@ -84,17 +88,38 @@ class Trainer:
     """Moves an engine between two sets of weights. Even versions have the first."""
 
     def __init__(self, llm, checkpoint):
+        self._params = checkpoint.params()
         # Stale KV would show, and so would a stale state.
-        name = next(name for name in checkpoint.params() if "v_proj" in name or "qkv" in name)
-        weight = checkpoint.params()[name]
+        name = next(name for name in self._params if "v_proj" in name or "qkv" in name)
+        weight = self._params[name]
         self._llm, self._sets = llm, [{name: weight}, {name: weight[::-1]}]
 
-    def update(self):
-        self._llm.update_weights(self._sets[(self._llm.weight_version + 1) % 2])
+    def update(self, kv="keep"):
+        self._llm.update_weights(self._sets[(self._llm.weight_version + 1) % 2], kv=kv)
+
+    def sleep(self, level):
+        self._llm.sleep(level)
+        if level == 2:
+            version = self._llm.weight_version
+            self._llm.update_weights(self._params | self._sets[version % 2], version=version)
+        self._llm.wake()
 
     def match(self, version):
         if (self._llm.weight_version - version) % 2:
             self.update()
+
+
+def note_admissions(llm):
+    """For each sequence, the numbers of output tokens that it had when it was admitted."""
+    scheduler, admissions = llm._client.cores[0].scheduler, defaultdict(set)
+    seat = scheduler._seat
+
+    def note(seq, hit):
+        admissions[seq].add(len(seq.tokens) - len(seq.request.prompt))
+        seat(seq, hit)
+
+    scheduler._seat = note
+    return admissions
 
 
 def soak(llm, trainer, seed, requests):
@@ -107,14 +132,15 @@ def soak(llm, trainer, seed, requests):
             states = llm._inputs.process(random_request(rng, index, sessions, adapters))
             collector.submit([states], background=False)
             index += 1
-        event = rng.choices(["step", "cancel", "sleep", "update"], [88, 4, 3, 5])[0]
+        [event] = rng.choices(list(EVENTS), list(EVENTS.values()))
         if event == "cancel":
             llm._client.cancel([rng.choice(sorted(collector.unfinished, key=lambda s: s.seq.id))])
         elif event == "sleep":
-            llm.sleep()
-            llm.wake()
-        elif event == "update":
-            trainer.update()
+            trainer.sleep(level=rng.choice([0, 1, 1, 2]))
+        elif event == "abort all":
+            llm.abort_all()
+        elif event in ("recompute", "keep"):
+            trainer.update(kv=event)
         llm._client.step()
         for update in collector.ready():
             state, request = update.state, update.state.request
@@ -126,7 +152,7 @@ def soak(llm, trainer, seed, requests):
     return updates
 
 
-def run_alone(llm, trainer, state, versions):
+def run_alone(llm, trainer, state, versions, admissions=()):
     """The updates of that sample, with weights like these versions for its tokens."""
     request = replace(
         state.request,
@@ -142,6 +168,8 @@ def run_alone(llm, trainer, state, versions):
         updates.append(update)
         if upcoming := versions[len(update.state.tokens) :]:
             trainer.match(upcoming[0])
+            if len(update.state.tokens) in admissions:
+                llm.reset_prefix_cache()
         elif state.finish_reason == "abort":
             break
     return updates
@@ -235,13 +263,14 @@ def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages, quan
     with LLM(folder, **shared | busy) as llm:
         for seed in range(adapters):  # One more than there are places.
             llm.update_adapter(str(seed), random_adapter(llm, seed), {"lora_alpha": 4})
+        admissions = note_admissions(llm)
         results = soak(llm, Trainer(llm, checkpoint), seed=tp, requests=requests)
         metrics = llm.metrics()
     assert metrics.preemptions > 5 and metrics.prefix_hit_tokens > 100
     assert (metrics.total_seqs, metrics.active_blocks) == (0, 0)
     assert {state.finish_reason for state in results} >= {"stop", "length", "abort"}
 
-    spanning_updates = 0
+    spanning_updates = keeping_kv = 0
     with LLM(folder, **shared | quiet) as llm:
         trainer = Trainer(llm, checkpoint)
         for state, updates in results.items():
@@ -250,11 +279,13 @@ def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages, quan
                 continue
             assert versions == sorted(versions)
             spanning_updates += len(set(versions)) > 1
-            alone = run_alone(llm, trainer, state, versions)
+            switches = set(np.flatnonzero(np.diff(versions) % 2) + 1)
+            keeping_kv += bool(switches - admissions[state.seq])
+            alone = run_alone(llm, trainer, state, versions, admissions[state.seq])
             assert_same(updates, alone)
             # A prompt may have been read partly before an update, and partly after it.
             for kind, rows in prompt_outputs(state).items():
                 runs = alone, run_alone(llm, trainer, state, [versions[0] + 1])
                 errors = [abs(rows - prompt_outputs(run[0].state)[kind]) for run in runs]
                 assert (np.minimum(*(e.max(axis=1) for e in errors)) < 3e-4).all()
-    assert spanning_updates > 5
+    assert spanning_updates > keeping_kv > 5

@@ -13,7 +13,7 @@ from jaxmind.engine.collector import Collector
 from jaxmind.request import Request
 from jaxmind.runtime.runner import Runner
 from tests.api.test_live_weights import NORM, trained
-from tests.support.checkpoints import GEMMA3, SMALL, random_prompts
+from tests.support.checkpoints import GEMMA3, QWEN3_5, SMALL, random_prompts
 
 PROMPT, LONG = random_prompts(37, 90, seed=3)
 LETTERS = {"type": "regex_schema", "regex_schema": "[a-z]{40}"}
@@ -101,8 +101,9 @@ def own(tiny):
         (("llama", {}), {}),
         pytest.param(("llama", {}), {"data_parallel_size": 2}, marks=pytest.mark.integration),
         pytest.param(GEMMA3, {"async_scheduling": False}, marks=pytest.mark.integration),
+        pytest.param(QWEN3_5, {}, marks=pytest.mark.integration),
     ],
-    ids=["full attention", "two replicas", "sliding windows"],
+    ids=["full attention", "two replicas", "sliding windows", "recurrent layers"],
 )
 def test_open_requests_keep_their_kv_and_nobody_else_gets_it(tiny, steps, family, settings):
     checkpoint = tiny(family[0], **family[1])
