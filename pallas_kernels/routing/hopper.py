@@ -121,7 +121,8 @@ def _choose_experts(
         shares = [lax.exp(logit - best[0]) for logit in best]
         total = sum(shares) if normalised else lax.exp(logits - spread(best[0])).sum(axis=1)
     else:
-        shares, total = best, sum(best) + TINY if normalised else 1.0
+        shares = best
+        total = sum(best[1:], best[0] + TINY) if normalised else lax.full_like(best[0], 1)
     for choice, share in enumerate(shares):
         store(weight_ref, choice, share / total)
 

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxmind import LLM, LoRARequest, SamplingParams, token_logprobs
 from tests.support import fp8_checkpoints, quantized, tokenizers
 from tests.support.adapters import WITH_LORA, assert_each_follows, peft_model, save_adapter
-from tests.support.checkpoints import GEMMA3, PHI3, QWEN2_MOE, QWEN3_5, SMALL, random_prompts
+from tests.support.checkpoints import GEMMA3, OLMO3, PHI3, QWEN2_MOE, QWEN3_5, SMALL, random_prompts
 from tests.support.compiles import compilations
 
 [PROMPT] = random_prompts(37)
@@ -229,6 +229,7 @@ def test_an_adapters_folder_loads_its_base_and_its_own_tokenizer(adapters, tmp_p
         pytest.param(PHI3, 2, 1, 1, marks=SLOW),
         pytest.param(GEMMA3, 3, 1, 2, marks=SLOW),
         pytest.param(QWEN2_MOE, 2, 1, 2, marks=SLOW),
+        pytest.param(OLMO3, 4, 1, 2, marks=SLOW),
     ],
     ids=lambda value: value[0] if isinstance(value, tuple) else None,
 )
