@@ -48,7 +48,7 @@ class GrammarCompiler:
         self._vocabulary(tags_by_name=False)  # Fails now if the tokenizer is unsupported.
         self._compiled = lru_cache(maxsize=64)(partial(_compile_on_large_stack, self._compile))
         self._thoughts = ThoughtFinder(tokenizer)
-        self._thought_masks = cache(lambda start, end: ThoughtMasks(start, end, self._token_bytes))
+        self._thought_masks = cache(self._make_thought_masks)
 
     def thought_before(
         self, grammar: Grammar, prompt: list[int], *, may_open: bool = False
@@ -83,6 +83,10 @@ class GrammarCompiler:
     @cached_property
     def _token_bytes(self) -> list[bytes]:
         return list_token_bytes(self._tokenizer, self._vocabulary(tags_by_name=False))
+
+    def _make_thought_masks(self, opening_tag: str, end_tag: str) -> ThoughtMasks:
+        on_own_line = self._thoughts.is_on_own_line(end_tag)
+        return ThoughtMasks(opening_tag, end_tag, self._token_bytes, on_own_line=on_own_line)
 
     def _compile(self, grammar: Grammar) -> CompiledGrammar:
         from llguidance import LLMatcher, LLParserLimits, regex_to_lark

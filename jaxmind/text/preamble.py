@@ -16,7 +16,10 @@ MAX_BLANK = 4
 class ThoughtMasks:
     """The token masks for one pair of tags and one vocabulary. All sequences share them."""
 
-    def __init__(self, opening_tag: str, end_tag: str, token_bytes: Sequence[bytes]) -> None:
+    def __init__(
+        self, opening_tag: str, end_tag: str, token_bytes: Sequence[bytes], *, on_own_line: bool
+    ) -> None:
+        """A model that knows the end tag only `on_own_line` may not heed it anywhere else."""
         self.opening_tag, self.tag = opening_tag.encode(), end_tag.encode()
         self.token_bytes = token_bytes
         size, last = len(token_bytes), self.tag[-1:]
@@ -38,6 +41,7 @@ class ThoughtMasks:
         ]
         self.opening_masks = _spelling_masks(self.opening_tag, token_bytes)
         self.closing_masks = _spelling_masks(self.tag, token_bytes)
+        self.line_break_mask = _spelling_masks(b"\n", token_bytes)[b""] if on_own_line else None
 
     def prefix_at_end_of(self, text: bytes) -> bytes:
         """The longest incomplete prefix of the tag that `text` ends with. It may be empty."""
@@ -53,6 +57,7 @@ class Preamble:
         self._opened = b"" if thought is None else None  # What there is of the opening tag.
         self._is_open = thought is not None
         self._tag_prefix = masks.prefix_at_end_of((thought or "").encode())
+        self._is_mid_line = not (thought or "").endswith("\n")
         self._tokens_left = math.inf if budget is None else budget
         self._blanks_left = MAX_BLANK
 
@@ -71,6 +76,7 @@ class Preamble:
 
     def advance(self, token: int) -> None:
         text, opening_tag = self._masks.token_bytes[token], self._masks.opening_tag
+        self._is_mid_line = not text.endswith(b"\n")
         if self._opened is None:
             self._tokens_left -= 1
         else:
@@ -89,6 +95,9 @@ class Preamble:
         if self._opened is not None:
             return self._masks.opening_masks[self._opened]
         if self.must_close:
+            line_break = self._masks.line_break_mask
+            if line_break is not None and self._is_mid_line and not self._tag_prefix:
+                return line_break
             return self._masks.closing_masks[self._tag_prefix]
         if self._is_open:
             return self._masks.thought_masks[self._tag_prefix]

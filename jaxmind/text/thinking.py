@@ -76,6 +76,10 @@ class ThoughtFinder:
         sources = self._tokenizer.template_source, self._tokenizer.added_ids
         return next((tag for source in sources for tag in self.tags if tag in source), None)
 
+    def is_on_own_line(self, tag: str) -> bool:
+        """Whether the chat template writes this tag after a line break, escaped or not."""
+        return any(lead + tag in self._tokenizer.template_source for lead in ("\n", r"\n"))
+
     def _may_have_a_tag(self, prompt: list[int]) -> bool:
         """Every prompt is searched, so only the few places where a tag could begin are decoded."""
         if self._tokenizer.backend is None:  # Its vocabulary may spell characters in any way.

@@ -10,7 +10,8 @@ from tokenizers import decoders, normalizers, pre_tokenizers
 from jaxmind.response_format import read_response_format
 from jaxmind.text.grammar import GrammarCompiler
 from jaxmind.text.guide import GrammarError
-from jaxmind.text.masks import fill_masks
+from jaxmind.text.masks import allowed_tokens, fill_masks
+from jaxmind.text.thinking import Thought
 from jaxmind.text.tokenizer import Tokenizer
 from tests.support import tokenizers
 
@@ -83,3 +84,25 @@ def test_each_fault_is_one_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
     with pytest.raises(ValueError, match="pip install llguidance"):
         GrammarCompiler(tokenizer, len(hf), eos)
+
+
+@pytest.mark.parametrize(
+    ("template", "thought", "forced"),
+    [
+        (r"{{ '<think>\n\n</think>' }}", "a", "\n</think>"),
+        ("<think>\n</think>", "a", "\n</think>"),
+        ("<think>\n</think>", "a\n", "</think>"),
+        ("<think>\n</think>", "a</th", "ink>"),
+        ("<think></think>", "a", "</think>"),
+    ],
+)
+def test_a_budget_ends_the_thought_as_the_template_would(template, thought, forced):
+    hf = tokenizers.byte_level()
+    hf.chat_template = template
+    compiler = GrammarCompiler(Tokenizer(hf), len(hf), {hf.eos_token_id})
+    guide, tokens = compiler.budget_guide(Thought("<think>", "</think>", thought), 0), []
+    while guide.preamble.is_thinking:
+        [token] = allowed_tokens(guide).nonzero()[0].tolist()
+        guide.advance(token)
+        tokens.append(token)
+    assert hf.decode(tokens) == forced
