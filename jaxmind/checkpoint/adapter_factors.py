@@ -100,8 +100,11 @@ def highest_rank(factors: Mapping[str, Factors]) -> int:
 def _check_matrix(name: str, tensor: Any) -> None:
     if not isinstance(tensor, np.ndarray | jax.Array):
         raise ValueError(f"{name} is a {type(tensor).__name__}: use a JAX or NumPy array")
-    is_concrete = isinstance(tensor, jax.Array) and not isinstance(tensor, jax.core.Tracer)
-    if is_concrete and tensor.is_deleted():
+    if (
+        isinstance(tensor, jax.Array)
+        and not isinstance(tensor, jax.core.Tracer)
+        and tensor.is_deleted()
+    ):
         raise ValueError(f"{name} has been deleted, as by a donation: pass the new array")
     if not jnp.issubdtype(tensor.dtype, jnp.floating) or tensor.dtype.itemsize == 1:
         raise ValueError(f"{name} is {tensor.dtype}: use floats of 16 bits or more")

@@ -6,7 +6,7 @@ the weight's column. The functions here take NumPy arrays, JAX arrays and tracer
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ import numpy as np
 from jaxmind.checkpoint.adapter_factors import Factors, adaptable_rules, module_name
 from jaxmind.checkpoint.rules import ShardLayouts
 from jaxmind.layers.formats.base import MatrixSpec
-from jaxmind.layers.rules import Rule
+from jaxmind.layers.rules import Rule, Shape
 from jaxmind.layers.shard_layout import ShardLayout, take
 from jaxmind.models.decoder import Decoder
 
@@ -64,34 +64,36 @@ class LinearGroup:
         is_in_place = (runs == np.arange(self.parts)[:, None]) | (runs < 0)
         return self.parts if is_in_place.all() else 1
 
-    def rank_in(self, factors: Mapping[str, Factors]) -> int:
-        """The highest among these layers, or 0 if the adapter leaves them alone."""
-        names = (name for parts in self.modules.values() for name in parts)
-        return max((len(factors[name].a) for name in names if name in factors), default=0)
-
     def fuse(
-        self, factors: Mapping[str, Factors], rank: int, library: Any, paths: Iterable[str] = ()
+        self, factors: Mapping[str, Factors], library: Any, paths: Iterable[str] = ()
     ) -> FusedFactors:
-        """In the model's dtype. `library` is NumPy or `jax.numpy`. By default, for all paths."""
+        """In the model's dtype, and at the highest rank among these `paths`, by default all.
+        `library` is NumPy or `jax.numpy`. Layers are joined first, so that few operations remain
+        to compile."""
         dtype, inputs = self.matrix.placement.dtype, self.matrix.shape[1]
+        names = [self.modules[path] for path in paths or self.modules]
+        rank = max((len(factors[x].a) for parts in names for x in parts if x in factors), default=1)
 
-        def padded(name: str, shape: tuple[int, ...]) -> tuple[Any, Any]:
+        def padded(name: str, shape: Shape) -> Factors:
             if name not in factors:
-                return library.zeros((rank, shape[1]), dtype), library.zeros(
-                    (shape[0], rank), dtype
-                )
+                zeros = partial(library.zeros, dtype=dtype)
+                return Factors(zeros((rank, shape[1])), zeros((shape[0], rank)), 0.0)
             a, b, scale = factors[name]
-            b = b.astype(np.float32) * scale
-            return pad_axis(a.astype(dtype), 0, rank), pad_axis(b.astype(dtype), 1, rank)
+            return Factors(pad_axis(a, 0, rank), pad_axis(b, 1, rank), scale)
 
-        layers = [
-            list(map(padded, self.modules[path], self.rule.sources.values()))
-            for path in paths or self.modules
-        ]
-        a = library.concatenate([a for parts in layers for a, _ in parts])
+        def joined(arrays: list[Any], axis: int) -> Any:
+            if len({array.dtype for array in arrays}) > 1:
+                arrays = [array.astype(np.float32) for array in arrays]
+            return library.concatenate(arrays, axis)
+
+        def scaled_b(part: tuple[Factors, ...]) -> Any:
+            scales = library.asarray([each.scale for each in part], np.float32).repeat(rank)
+            return (joined([each.b for each in part], 1).astype(np.float32) * scales).astype(dtype)
+
+        layers = [list(map(padded, parts, self.rule.sources.values())) for parts in names]
+        a = joined([each.a for parts in layers for each in parts], 0).astype(dtype)
         a = pad_axis(take(a, self.layout.columns, axis=1), 1, inputs)
-        by_part = zip(*layers, strict=True)
-        b = self._arrange_outputs([library.hstack([b for _, b in part]) for part in by_part])
+        b = self._arrange_outputs([scaled_b(part) for part in zip(*layers, strict=True)])
         return FusedFactors(a.reshape(len(layers), -1, rank, inputs), b.reshape(len(b), -1, rank))
 
     def _arrange_outputs(self, parts: list[Any]) -> Any:

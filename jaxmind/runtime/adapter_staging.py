@@ -34,12 +34,13 @@ class AdapterStager:
         self.staged: WeakValueDictionary[bytes, Adapter] = WeakValueDictionary()  # By key.
         self._live_keys = map(b"live %d ".__mod__, count())  # The same in every process.
 
-        def fuse(pairs: dict[str, Any], scales: jax.Array) -> tuple[Any, jax.Array]:
-            factors = {name: Factors(*pairs[name], scales[i]) for i, name in enumerate(pairs)}
-            fused = tuple(group.fuse(factors, room.rank, jnp) for group in groups)
+        def fuse(pairs: dict[str, Any], named_scales: tuple[tuple[str, float], ...]) -> Any:
+            scales = dict(named_scales)
+            factors = {name: Factors(a, b, scales[name]) for name, (a, b) in pairs.items()}
+            fused = tuple(group.fuse(factors, jnp).widened(room.rank) for group in groups)
             return fused, jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(fused)]).all()
 
-        self._fuse = jax.jit(fuse, out_shardings=PartitionSpec())
+        self._fuse = jax.jit(fuse, static_argnums=1, out_shardings=PartitionSpec())
 
     def stage(self, factors: Mapping[str, Factors]) -> Adapter:
         """Afterwards nothing refers to the caller's arrays."""
@@ -60,7 +61,7 @@ class AdapterStager:
 
     def _on_host(self, factors: Mapping[str, Factors]) -> tuple[Adapter, bool]:
         with np.errstate(over="ignore", invalid="ignore"):
-            fused = [group.fuse(factors, group.rank_in(factors) or 1, np) for group in self._groups]
+            fused = [group.fuse(factors, np) for group in self._groups]
         key, arrays = xxhash.xxh3_128(), jax.tree.leaves(fused)
         for array in arrays:
             key.update(repr(array.shape).encode())
@@ -70,10 +71,9 @@ class AdapterStager:
     def _on_devices(self, factors: Mapping[str, Factors], mesh: Mesh) -> tuple[Adapter, bool]:
         """The factors are fused where they are, so that few arrays travel. They are replicated
         first, since from any other sharding `device_put` may copy through the host."""
-        names = sorted(factors)  # As `jit` orders a dict.
-        scales = np.array([factors[name].scale for name in names], np.float32)
+        scales = tuple(sorted((name, each.scale) for name, each in factors.items()))
         with own_jax_settings(replace(self._placement, mesh=mesh)):
-            pairs = {name: [_on_mesh(x, mesh) for x in factors[name][:2]] for name in names}
+            pairs = {name: [_on_mesh(x, mesh) for x in factors[name][:2]] for name in factors}
             fused, is_finite = self._fuse(pairs, scales)
         with own_jax_settings(self._placement):
             landed: tuple[FusedFactors, ...] = jax.device_put(fused, self._placement.sharding())

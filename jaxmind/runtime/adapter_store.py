@@ -46,8 +46,9 @@ def declare_places(model: Decoder, room: AdapterRoom) -> None:
         for path in group.modules:
             a = array(**{"rank": ranks, in_axis: inputs})
             b = array(**{out_axis: outputs, "rank": ranks // group.bands})
-            sizes = {"bands": group.bands, "shards": group.shards, "num_places": room.places}
-            model.module(path).lora = LoRA(a, b, **sizes)
+            model.module(path).lora = LoRA(
+                a, b, bands=group.bands, shards=group.shards, num_places=room.places
+            )
     model.adapter_places = array(jnp.int32, slots=room.slots)
 
 
@@ -58,7 +59,7 @@ class AdapterStore:
         self.room, self._model, self._groups = room, model, linear_groups(model)
         declare_places(model, room)
         nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, AdapterArray))
-        self._table_index = next(i for i, x in enumerate(nodes) if x is model.adapter_places)
+        self._indexes = {id(node): index for index, node in enumerate(nodes)}  # In `weights`.
         self._arrays = [(x, x.get_value()) for x in nodes if isinstance(x, AdapterArray)]
         self.restore([])
 
@@ -78,39 +79,36 @@ class AdapterStore:
                 value.delete()
 
     def apply(self, changes: AdapterChanges, weights: list[jax.Array]) -> None:
-        model = self._model
-        assert model.adapter_places is not None
-        weights[self._table_index] = jax.device_put(changes.places, model.placement.sharding())
-        model.adapter_places.set_value(weights[self._table_index])
-        if changes.loads:
-            for place, adapter in changes.loads:
-                for group, fused in zip(self._groups, adapter.factors, strict=True):
-                    self._write(group, fused, place)
-            weights[:] = jax.tree.leaves(model)
+        places = jax.device_put(changes.places, self._model.placement.sharding())
+        self._set(self._model.adapter_places, places, weights)
+        for place, adapter in changes.loads:
+            for group, fused in zip(self._groups, adapter.factors, strict=True):
+                self._write(group, fused, place, weights)
 
     def warm_up(self, weights: list[jax.Array]) -> None:
         """Compile the writes. No place may be in use."""
         for group in self._groups:
-            self._write(group, group.fuse({}, 1, np), 0)
-        weights[:] = jax.tree.leaves(self._model)
+            self._write(group, group.fuse({}, np), 0, weights)
 
-    def _write(self, group: LinearGroup, fused: FusedFactors, place: int) -> None:
-        placement = self._model.placement
+    def _write(
+        self, group: LinearGroup, fused: FusedFactors, place: int, weights: list[jax.Array]
+    ) -> None:
+        placement, (out_axis, in_axis) = self._model.placement, group.matrix.axes
+        shardings = placement.sharding("rank", in_axis), placement.sharding(out_axis, "rank")
         with own_jax_settings(placement):
             arrays = fused.widened(self.room.rank), group.part_of_output
             fused, part_of_output = jax.device_put(arrays, placement.sharding())
             for layer, path in enumerate(group.modules):
-                lora = self._model.module(path).lora
-                old, at = (lora.a.get_value(), lora.b.get_value()), np.int32([layer, place])
-                shardings = tuple(placement.sharding(*x) for x in _axes(group))
+                lora, at = self._model.module(path).lora, np.array([layer, place], np.int32)
+                old = weights[self._indexes[id(lora.a)]], weights[self._indexes[id(lora.b)]]
                 a, b = _put(old, fused, part_of_output, at, group.bands, shardings)
-                lora.a.set_value(a)
-                lora.b.set_value(b)
+                self._set(lora.a, a, weights)
+                self._set(lora.b, b, weights)
 
-
-def _axes(group: LinearGroup) -> tuple[tuple[str, str], ...]:
-    out_axis, in_axis = group.matrix.axes
-    return ("rank", in_axis), (out_axis, "rank")
+    def _set(self, array: Any, value: jax.Array, weights: list[jax.Array]) -> None:
+        """Flattening the model again would take longer than the write."""
+        array.set_value(value)
+        weights[self._indexes[id(array)]] = value
 
 
 @partial(jax.jit, static_argnums=(4, 5), donate_argnums=0)

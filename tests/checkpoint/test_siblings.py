@@ -11,6 +11,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxmind import LLM, Engine
+from jaxmind.checkpoint.adapter_files import AdapterFiles
+from jaxmind.checkpoint.finding import find_model_or_base
 from jaxmind.checkpoint.source import INDEX, Source
 from jaxmind.config import EngineConfig
 from jaxmind.jobs.batch.fingerprint import describe_model
@@ -80,6 +82,19 @@ def test_every_door_names_the_adapter(tiny, tmp_path, caplog):
     caplog.clear()
     LLM(tmp_path / "converted", **SMALL)
     assert not warnings(caplog)
+
+
+@pytest.mark.parametrize("with_config", [False, True])
+def test_an_adapter_alone_brings_its_base(tiny, adapters, tmp_path, publish, with_config):
+    if with_config:  # Some trainers save it too.
+        shutil.copy(tiny().folder / "config.json", tmp_path)
+    (adapters[0].edited(tmp_path) / "training_args.bin").touch()
+    source, _, config = find_model_or_base(publish(tmp_path), EngineConfig())
+    assert source.folder == tiny().folder
+    assert (
+        AdapterFiles.find(config.lora_path, None).digest()
+        == AdapterFiles.find(tmp_path, None).digest()
+    )
 
 
 @pytest.mark.parametrize("with_config", [False, True])

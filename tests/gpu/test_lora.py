@@ -39,10 +39,9 @@ def test_adapters_add_little_to_the_bases_rounding(tiny, tmp_path, weights):
         outputs = llm.generate([PROMPT] * 3, PARAMS, lora_request=[None, saved.request, "live"])
         with compilations() as seen:
             llm.update_adapter("live", factors, live.lora_config)
-            outputs += llm.generate(
-                [PROMPT], PARAMS, lora_request="live"
-            )  # One row has own kernels.
-    assert not seen
+            # A single row takes other kernels.
+            outputs += llm.generate([PROMPT], PARAMS, lora_request="live")
     for output, reference in zip(outputs[1:], [saved, live, live], strict=True):
         assert error(output, reference) < 3 * error(outputs[0], base)
         assert error(output, reference) < error(output, base) / 2
+    assert not seen

@@ -18,6 +18,7 @@ from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import TP, Placement
 from jaxmind.models.families import read_spec
 from jaxmind.runtime import host, lowering_pool
+from jaxmind.runtime.adapter_store import AdapterRoom, declare_places
 from jaxmind.runtime.engine_limits import engine_limits
 from jaxmind.runtime.lowering_messages import LoweredProgram, pack
 from jaxmind.runtime.lowering_pool import LoweringPool, count_workers
@@ -36,6 +37,8 @@ def programs_of(shape=(), *, tp=1, dtype="float32", backend="xla", **settings):
     placement = Placement(Mesh(np.array(jax.devices()[-tp:]), (TP,)), jnp.dtype(dtype), backend)
     model = declared_decoder(read_spec(SHAPE | {"model_type": "llama"} | dict(shape)), placement)
     config = EngineConfig(**SMALL | settings)
+    if config.enable_lora:
+        declare_places(model, AdapterRoom(2, 8, config.slots))
     return Programs(model, config, engine_limits(model, config, 32), 128)
 
 
@@ -126,6 +129,10 @@ def test_a_users_function_is_never_sent():
 def test_built_in_models_can_be_sent(family):
     programs = programs_of({"model_type": family[0]} | family[1])
     assert b"jaxmind.models.decoder" in pack(programs._for_workers().lower)
+
+
+def test_a_model_with_adapters_can_be_sent():
+    assert b"jaxmind.layers.lora" in pack(programs_of(enable_lora=True)._for_workers().lower)
 
 
 def test_a_module_goes_only_into_a_program_of_its_signature():

@@ -30,7 +30,7 @@ def checked_adapter(adapter: Any, lora_config: Any, spec: ModelSpec) -> dict[str
 def attach_adapter(model: Decoder, factors: dict[str, Factors]) -> None:
     for group in linear_groups(model):
         for path, names in group.modules.items():
-            if ranks := [len(factors[name].a) for name in names if name in factors]:
-                fused = group.fuse(factors, max(ranks), jnp, paths=[path])
+            if any(name in factors for name in names):
+                fused = group.fuse(factors, jnp, [path])
                 a, b = in_bands(fused, 0, group.part_of_output, group.bands)
                 model.module(path).lora = LoRA(a.reshape(-1, a.shape[2]), b, bands=group.bands)
