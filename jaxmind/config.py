@@ -78,10 +78,19 @@ class EngineConfig:
     )
     tensor_parallel_size: int = setting(
         1,
-        integer(1, 8),
-        "Devices to shard the model over, 1 to 8.",
+        integer(1),
+        "Devices to shard the model over.",
         lmdeploy_name="tp",
         changes_results=False,
+    )
+    enable_expert_parallel: bool = setting(
+        False,
+        BOOLEAN,
+        "Give each of those devices whole experts, not a slice of every one.",
+        none_is_default=True,
+        changes_results=False,
+        shapes_programs=False,  # It shows in the placement, which is part of each name.
+        pipeline_keyword=True,
     )
     enforce_eager: bool = setting(
         False,

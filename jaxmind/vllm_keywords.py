@@ -44,7 +44,6 @@ ENGINE = {
     "enable_chunked_prefill": Lacking(
         "prompts are chunked only past max_num_batched_tokens, so raise that", (None, True)
     ),
-    "enable_expert_parallel": Lacking("tensor_parallel_size shards each expert", _OFF),
     "enable_sleep_mode": _FLAG,  # Every engine can sleep.
     "eos": Lacking("use stop_token_ids in SamplingParams", (None, -1)),
     "fully_sharded_loras": Lacking("factors are sharded as their weights are", _OFF),

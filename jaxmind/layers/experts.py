@@ -1,4 +1,6 @@
-"""A mixture of experts. Every device holds its share of each expert's width."""
+"""A mixture of experts. Every device holds its share of each expert's width or, under expert
+parallelism, some of the experts whole. Either way it routes all tokens, and computes a part of
+each one's result."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +17,7 @@ from jaxmind.layers.mlp import GatedMLPSpec, gate_up_layout
 from jaxmind.layers.norm import Normed
 from jaxmind.layers.rules import Rule, Rules, Shape, linear_rules, nested, stack_rows
 from jaxmind.layers.shard_layout import ShardLayout
-from jaxmind.layers.sharding import partition
+from jaxmind.layers.sharding import TP, partition, round_up
 from jaxmind.layers.sigmoid_routing import SigmoidRouting
 from jaxmind.layers.sublayer import MLP, BuildContext, Input, MLPSpec
 from pallas_kernels import routing
@@ -86,10 +88,17 @@ class Experts(MLP):
         self.router = Linear(placement, experts=count, hidden=hidden)
         # Its values differ by less than 16 bits can tell apart.
         self.router_bias = placement.param(jnp.float32, experts=count) if spec.sigmoid else None
-        gate_up = MatrixSpec.of(placement, mlp=count * 2 * width, hidden=hidden)
-        down = MatrixSpec.of(placement, hidden=count * hidden, mlp=width)
-        self.gate_up: DeviceWeight = DenseWeight(replace(gate_up, experts=count, parts=2))
-        self.down: DeviceWeight = DenseWeight(replace(down, experts=count))
+        if placement.expert_parallel:
+            padded = round_up(count, placement.tp)  # With experts of zeros, which no token chooses.
+            self.held = padded // placement.tp
+            gate_up = MatrixSpec.of(placement, whole_experts=padded * 2 * width, hidden=hidden)
+            down = MatrixSpec.of(placement, whole_experts=padded * hidden, width=width)
+        else:
+            self.held = count
+            gate_up = MatrixSpec.of(placement, mlp=count * 2 * width, hidden=hidden)
+            down = MatrixSpec.of(placement, hidden=count * hidden, mlp=width)
+        self.gate_up: DeviceWeight = DenseWeight(replace(gate_up, experts=self.held, parts=2))
+        self.down: DeviceWeight = DenseWeight(replace(down, experts=self.held))
         self.shared = spec.shared.build(context) if spec.shared else None
         is_gated = spec.shared and spec.shared_gate
         self.shared_gate = Linear(placement, experts=1, hidden=hidden) if is_gated else None
@@ -129,7 +138,8 @@ class Experts(MLP):
 
     def shard_layouts(self) -> dict[str, ShardLayout]:
         spec, shared = self.spec, self.shared.shard_layouts() if self.shared else {}
-        gate_up = gate_up_layout(spec.width, self.width, self.placement.tp, spec.count)
+        slices = self.placement.shards(self.down.matrix.axes[1])
+        gate_up = gate_up_layout(spec.width, self.width, slices, spec.count)
         return {"gate_up": gate_up} | {f"shared.{path}": x for path, x in shared.items()}
 
     def _mix_locally(
@@ -144,6 +154,9 @@ class Experts(MLP):
         choices: ExpertChoices | None,
     ) -> tuple[Float[Array, "1 tokens hidden"], Int32[Array, "tokens top_k"] | None]:
         spec, backend = self.spec, self.placement.backend
+        held = None
+        if self.placement.expert_parallel:
+            held = routing.HeldExperts(jax.lax.axis_index(TP) * self.held, self.held)
         y, routes = routing.dispatch(
             x,
             logits,
@@ -152,10 +165,10 @@ class Experts(MLP):
             normalised=spec.normalised,
             scores=scores,
             replayed=choices.replayed if choices else None,
+            held=held,
             backend=backend,
         )
-        # Read back from the tiles, so that it is what runs, whichever backend has chosen.
-        made = routes.expert.at[routes.row // y.shape[1]].get(mode="clip") if choices else None
+        made = routes.chosen if choices else None
         if spec.sigmoid and spec.sigmoid.scale != 1:
             routes = routes._replace(weight=routes.weight * spec.sigmoid.scale)
         y = self.gate_up.grouped_matmul(y, gate_up, routes.expert)

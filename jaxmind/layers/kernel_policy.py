@@ -65,7 +65,8 @@ def padded_expert_width(placement: Placement, width: int, multiple: int) -> int:
     """A width that gives each device an equal share: a `multiple` that the weight format needs,
     and whole panels if a kernel reads them."""
     panel = 1 if placement.backend == "xla" else grouped_matmul.PANEL
-    return round_up(width, placement.tp * math.lcm(panel, multiple))
+    slices = 1 if placement.expert_parallel else placement.tp
+    return round_up(width, slices * math.lcm(panel, multiple))
 
 
 def uses_matvec(placement: Placement, rows: int, outputs: int, inputs: int) -> bool:

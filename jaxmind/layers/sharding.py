@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.backends import Backend
 
 TP = "tp"
-_MESH_AXES = {"kv_heads": TP, "mlp": TP, "vocab": TP}
+_MESH_AXES = {"kv_heads": TP, "mlp": TP, "vocab": TP, "whole_experts": TP}
 
 
 def is_sharded(axis: str) -> bool:
@@ -43,6 +43,7 @@ class Placement:
     dtype: jnp.dtype
     backend: Backend  # The best for this device and dtype. A layer's shape may rule it out.
     kv_bits: int = 0  # 0 leaves the KV cache unquantized.
+    expert_parallel: bool = False  # Whether each device has whole experts, or a slice of every one.
 
     @property
     def tp(self) -> int:

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 # EngineConfig's fields that TurboMind has no name for. `Engine` and `pipeline` take them.
 OWN_SETTINGS = names_where(EngineConfig, lambda each: each.pipeline_keyword)
+EP_REMEDY = "set tp, and give pipeline enable_expert_parallel=True"
 
 _BATCH_SIZES = {"A100": 384, "A800": 384, "H100": 1024, "H800": 1024, "H200": 1024, "L20Y": 1024}
 _UNSUPPORTED = (
@@ -39,6 +40,7 @@ class QuantPolicy(IntEnum):
 class TurbomindEngineConfig(Keywords):
     _synonyms: ClassVar[Mapping[str, str]] = lmdeploy_names(EngineConfig)
     _remedies: ClassVar[Mapping[str, str]] = {
+        "ep": EP_REMEDY,
         "gemm_input_dtype": "use dtype, or give pipeline quantization='fp8'",
         "empty_init": "use LLM.from_params and update_weights",
     }
@@ -99,7 +101,7 @@ class TurbomindEngineConfig(Keywords):
         check_int("max_prefill_token_num", self.max_prefill_token_num, 0, 2**24)
         check_int("num_tokens_per_iter", self.num_tokens_per_iter, 0)
         check_int("max_prefill_iters", self.max_prefill_iters, 1)
-        check_int("tp", self.tp, 1, 8)
+        check_int("tp", self.tp, 1)
         if self.max_batch_size is not None:
             check_int("max_batch_size", self.max_batch_size, 1)
         self._shared_settings(self.max_batch_size or 1)  # EngineConfig checks the rest.

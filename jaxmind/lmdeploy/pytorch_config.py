@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-from jaxmind.lmdeploy.engine_config import TurbomindEngineConfig
+from jaxmind.lmdeploy.engine_config import EP_REMEDY, TurbomindEngineConfig
 from jaxmind.lmdeploy.keywords import Keywords
 from jaxmind.lora_request import ADAPTER_PATHS
 from jaxmind.validation import check_choice, check_flag, check_float, check_int
@@ -24,6 +24,7 @@ _UNSUPPORTED = (
 class PytorchEngineConfig(Keywords):
     _remedies: ClassVar[Mapping[str, str]] = {
         "device_type": "JAX chooses the device, and JAX_PLATFORMS overrides it",
+        "ep": EP_REMEDY,
     }
 
     dtype: str = "auto"

@@ -82,6 +82,8 @@ def choose_placements(
     config: EngineConfig, hf_config: Mapping[str, Any], spec: ModelSpec
 ) -> list[Placement]:
     """A placement for each replica."""
+    if config.enable_expert_parallel and not spec.has_experts:
+        raise ValueError("enable_expert_parallel needs a model with experts: leave it out")
     _start_backend_for(config)
     devices = _choose_devices(config)
     own = next(device for device in devices if device.process_index == jax.process_index())
@@ -90,7 +92,11 @@ def choose_placements(
         logger.warning("%s models overflow in float16: use bfloat16", hf_config["model_type"])
     backend = _choose_backend(config, own, dtype)
     groups = np.array(devices).reshape(config.data_parallel_size, -1)
-    placements = [Placement(Mesh(x, (TP,)), dtype, backend, config.quant_policy) for x in groups]
+    expert_parallel = config.enable_expert_parallel and config.tensor_parallel_size > 1
+    placements = [
+        Placement(Mesh(group, (TP,)), dtype, backend, config.quant_policy, expert_parallel)
+        for group in groups
+    ]
     if config.kernel_backend != "auto":
         for layer in spec.layers:
             if reason := layer.mixer.choose_kernel(placements[0]).obstacle:
@@ -131,7 +137,7 @@ def on_mesh(mesh: object, settings: Mapping[str, Any]) -> dict[str, Any]:
     elif tp is None:
         tp = mesh.size // check_int("data_parallel_size", dp, 1)
     if dp is None:
-        dp = mesh.size // check_int("tensor_parallel_size", tp, 1, 8)
+        dp = mesh.size // check_int("tensor_parallel_size", tp, 1)
     if tp * dp != mesh.size:
         raise ValueError(
             f"the mesh has {mesh.size} devices, which tensor_parallel_size x data_parallel_size "

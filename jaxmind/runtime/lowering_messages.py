@@ -32,6 +32,7 @@ class Setup(NamedTuple):
     dtype: Any
     backend: Backend
     kv_bits: int
+    expert_parallel: bool
 
 
 class LoweredProgram(NamedTuple):

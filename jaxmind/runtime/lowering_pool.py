@@ -155,7 +155,8 @@ class LoweringPool:
         self._workers[ours] = _Worker(process, output)
         self._starting.append(ours)
         device = current_target(), lowering_platform(placement.mesh.devices.flat[0]), placement.tp
-        _send(ours, Setup(software, *device, placement.dtype, placement.backend, placement.kv_bits))
+        layout = placement.dtype, placement.backend, placement.kv_bits, placement.expert_parallel
+        _send(ours, Setup(software, *device, *layout))
 
     def _receive(self, connection: Connection) -> bytes | None:
         """None if the worker has failed, which ends it."""

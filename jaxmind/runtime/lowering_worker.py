@@ -37,7 +37,7 @@ def serve(engine: Connection) -> None:
     load_runtime(setup.backend)
     jax.config.update("jax_num_cpu_devices", setup.tp)
     mesh = Mesh(np.array(jax.devices()), (TP,))
-    placement = _StandIn(mesh, setup.dtype, setup.backend, setup.kv_bits)
+    placement = _StandIn(mesh, setup.dtype, setup.backend, setup.kv_bits, setup.expert_parallel)
     unpack_once = lru_cache(1)(partial(unpack, placement=placement))
     gc.disable()  # Collecting takes a tenth of the time, and JAX's caches keep most objects anyway.
     engine.send_bytes(b"")

@@ -62,6 +62,7 @@ class ProgramStore:
             placement.dtype,
             placement.backend,
             placement.kv_bits,
+            placement.expert_parallel,
             ingredients,
         )
         self._folder = root / name

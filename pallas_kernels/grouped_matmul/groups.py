@@ -18,12 +18,15 @@ class Groups(NamedTuple):
     row: Int32[Array, "tokens chosen"]  # Each choice's row, counted through all tiles.
 
 
-def plan_groups(chosen: Int32[Array, "tokens chosen"], experts: int, backend: Backend) -> Groups:
-    """`chosen` lists each token's experts, which must be distinct. A token of padding may choose
-    `experts` throughout, which is no expert. Its rows are then past the last tile."""
+def plan_groups(
+    chosen: Int32[Array, "tokens chosen"], experts: int, backend: Backend, *, has_gaps: bool = False
+) -> Groups:
+    """`chosen` lists each token's experts, which must be distinct. Any choice may also be
+    `experts`, which is no expert, and its row is then past the last tile. For a lone token, that
+    needs `has_gaps`."""
     (tokens, top_k), choices = chosen.shape, chosen.size
     tiles, size = tile_shape(tokens, top_k, experts, backend)
-    if tokens == 1:  # Sorting would cost a decode step more launches in each layer.
+    if tokens == 1 and not has_gaps:  # Sorting would cost more launches in each layer.
         rows = jnp.arange(choices)[None] * size
         return Groups(chosen[0], jnp.zeros((choices, size), jnp.int32), rows)
 

@@ -4,13 +4,14 @@ import importlib
 from types import ModuleType
 
 import chex
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
 from pallas_kernels.backends import Backend
 from pallas_kernels.routing import xla
-from pallas_kernels.routing.routes import Routes
+from pallas_kernels.routing.routes import HeldExperts, Routes
 
-__all__ = ["Routes", "combine", "dispatch"]
+__all__ = ["HeldExperts", "Routes", "combine", "dispatch"]
 
 
 def dispatch(
@@ -22,6 +23,7 @@ def dispatch(
     normalised: bool,
     scores: Float[Array, "tokens experts"] | None = None,
     replayed: Int32[Array, "tokens top_k"] | None = None,
+    held: HeldExperts | None = None,
     backend: Backend = "xla",
 ) -> tuple[Float[Array, "tiles size hidden"], Routes]:
     """Copy each token to a tile of each of its `top_k` best experts. Other rows are undefined.
@@ -33,12 +35,18 @@ def dispatch(
     divided by their sum if `normalised`.
 
     A token goes to its `replayed` experts instead, unless those are negative. No kernel does that.
+
+    With `held`, the choice and the weights stay the same, but only those experts get tiles, and
+    they are numbered from 0. `combine` then gives their part of each token's sum.
     """
     chex.assert_equal_shape_prefix([x, logits, live], 1)
+    arguments = x, logits, live, scores, top_k, normalised, backend, held
     if replayed is not None:
-        return xla.dispatch(x, logits, live, scores, top_k, normalised, backend, replayed)
-    module = _module(backend, x.shape[1] % 128 == logits.shape[1] % 32 == 0)
-    return module.dispatch(x, logits, live, scores, top_k, normalised, backend)
+        tiles, routes = xla.dispatch(*arguments, replayed)
+    else:
+        module = _module(backend, x.shape[1] % 128 == logits.shape[1] % 32 == 0)
+        tiles, routes = module.dispatch(*arguments)
+    return tiles, _close_gaps(routes, len(tiles) * tiles.shape[1]) if held else routes
 
 
 def combine(
@@ -52,6 +60,17 @@ def combine(
     tokens, hidden = len(routes.row), y.shape[2]
     module = _module(backend, hidden % 128 == 0 and tokens > 1)
     return module.combine(y.reshape(-1, hidden), routes, residual)
+
+
+def _close_gaps(routes: Routes, rows: int) -> Routes:
+    """`combine` reads all of a token's rows or none, and a row that nothing wrote may hold NaN. So
+    a choice without a row takes another of its token's, with a weight of 0. A token that has no
+    row at all is like padding."""
+    has_row = routes.row < rows
+    return routes._replace(
+        row=jnp.where(has_row, routes.row, routes.row.min(axis=1, keepdims=True)),
+        weight=jnp.where(has_row, routes.weight, 0),
+    )
 
 
 def _module(backend: Backend, kernel_takes: bool) -> ModuleType:

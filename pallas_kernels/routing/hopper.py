@@ -20,7 +20,7 @@ from pallas_kernels import mosaic
 from pallas_kernels.backends import Backend
 from pallas_kernels.grouped_matmul import plan_groups, tile_shape
 from pallas_kernels.mosaic import Ref
-from pallas_kernels.routing.routes import TINY, Routes
+from pallas_kernels.routing.routes import TINY, HeldExperts, Routes
 
 _TAKEN = -(2**31)  # Below the key of any logit.
 _FEW_TOKENS = 512  # Up to here, each thread block can afford to count everyone's choices.
@@ -36,6 +36,7 @@ def dispatch(
     top_k: int,
     normalised: bool,
     backend: Backend,
+    held: HeldExperts | None,
 ) -> tuple[Array, Routes]:
     (tokens, hidden), experts = x.shape, logits.shape[1]
     tiles, size = tile_shape(tokens, top_k, experts, backend)
@@ -48,19 +49,23 @@ def dispatch(
         jax.ShapeDtypeStruct((top_k, tokens), jnp.float32),
         jax.ShapeDtypeStruct((tokens, experts), jnp.int16),
     )(logits, live.astype(jnp.int32) if tokens > 1 else None, scores)
+    own = chosen
+    if held:
+        own = held.renumber(chosen, experts)
+        is_chosen = (own[..., None] == jnp.arange(experts)).any(axis=0).astype(is_chosen.dtype)
 
     copies = jax.ShapeDtypeStruct((tiles * size, hidden), x.dtype)
     if tokens == 1:  # XLA fuses this copy with the norm before it.
-        expert, _, row = plan_groups(chosen.T, experts, backend)
+        expert, _, row = plan_groups(own.T, experts, backend, has_gaps=bool(held))
         y = jnp.broadcast_to(x, copies.shape)
     elif tokens <= _FEW_TOKENS and together == _WARPS:
         tables = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((tiles,), (tokens, top_k))]
         kernel = _launch(_plan_and_dispatch, "plan_and_dispatch", tokens, copies, *tables)
-        y, expert, row = kernel(x, chosen, is_chosen)
+        y, expert, row = kernel(x, own, is_chosen)
     else:
-        expert, _, row = plan_groups(chosen.T, experts, backend)
+        expert, _, row = plan_groups(own.T, experts, backend)
         [y] = _launch(_dispatch, "dispatch", tokens, copies)(x, row)
-    return y.reshape(tiles, size, hidden), Routes(expert, row, weight.T)
+    return y.reshape(tiles, size, hidden), Routes(expert, row, weight.T, chosen.T)
 
 
 def combine(y: Array, routes: Routes, residual: Array | None) -> Array:

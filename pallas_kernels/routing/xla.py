@@ -6,7 +6,7 @@ from jaxtyping import Array
 
 from pallas_kernels.backends import Backend
 from pallas_kernels.grouped_matmul import plan_groups
-from pallas_kernels.routing.routes import TINY, Routes
+from pallas_kernels.routing.routes import TINY, HeldExperts, Routes
 
 
 def dispatch(
@@ -17,6 +17,7 @@ def dispatch(
     top_k: int,
     normalised: bool,
     backend: Backend,
+    held: HeldExperts | None,
     replayed: Array | None = None,
 ) -> tuple[Array, Routes]:
     tokens, experts = logits.shape
@@ -31,10 +32,11 @@ def dispatch(
         total = best.sum(axis=1, keepdims=True) + TINY if normalised else jnp.float32(1)
     if tokens > 1:
         chosen = jnp.where(live[:, None], chosen, experts)
-    groups = plan_groups(chosen, experts, backend)
+    own = held.renumber(chosen, experts) if held else chosen
+    groups = plan_groups(own, experts, backend, has_gaps=bool(held))
     tiles = x.at[groups.token].get(mode="promise_in_bounds")
     weight = jnp.exp(best - total) if scores is None else best / total
-    return tiles, Routes(groups.expert, groups.row, weight)
+    return tiles, Routes(groups.expert, groups.row, weight, chosen)
 
 
 def combine(y: Array, routes: Routes, residual: Array | None) -> Array:

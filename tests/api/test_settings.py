@@ -11,7 +11,7 @@ from jaxmind import LLM, SamplingParams
         ({"xyz": 0}, "unknown engine setting 'xyz'; there are .* more"),
         ({"max_model_length": 5}, "did you mean 'max_model_len'"),
         ({"kvcache_block_size": 24}, "24.*multiple of 16"),
-        ({"tensor_parallel_size": 9}, "9.*from 1 to 8"),
+        ({"tensor_parallel_size": 9}, "=9 needs 9 devices, and JAX sees 8"),
         ({"gpu_memory_utilization": 0}, "above 0 and at most 1"),
         ({"max_num_seqs": "4"}, "'4'.*integer"),
         ({"dtype": "int8"}, "'int8'.*'bfloat16'"),

@@ -240,7 +240,7 @@ def prompt_outputs(state):
     ids=[
         "full attention",
         "sliding windows, tp 2",
-        "experts in FP8, adapters, tp 2",
+        "whole experts in FP8, adapters, tp 2",
         "recurrent, tp 2",
         "recurrent, adapters",
     ],
@@ -255,6 +255,7 @@ def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages, quan
     shared |= {"quantization": quantization} | (WITH_LORA if adapters else {})
     shared |= {"enable_return_routed_experts": "num_experts" in family[1]}
     busy = {"num_kvcache_blocks": pages, "decode_burst": 3, "tensor_parallel_size": tp}
+    busy |= {"enable_expert_parallel": "num_experts" in family[1]}
     quiet = {"max_num_batched_tokens": 64, "max_num_seqs": 1, "decode_burst": 1}
     quiet |= {"async_scheduling": False, "enable_prefix_caching": False}
 

@@ -64,7 +64,8 @@ def schedule(folder, prompts, count=1, **changes):
         ({"cp": 2}, "cp=2 is not supported"),
         ({"nnodes": 2}, "nnodes=2 is not supported"),
         ({"max_model_len": 5}, "did you mean 'session_len'"),
-        ({"tp": 9}, "from 1 to 8"),
+        ({"tp": 0}, "tp=0 is invalid"),
+        ({"ep": 2}, "enable_expert_parallel=True"),
         ({"session_length": 5}, "did you mean 'session_len'"),
     ],
 )

@@ -22,12 +22,18 @@ class Case:
     residual: bool = False
     dtype: str = "bfloat16"
     scored: bool = False  # Whether scores of their own weigh the experts, in place of a softmax.
+    held: range | None = None  # Only these experts count, as on one of several devices.
 
     def route(self, backend):
         def call(x, logits, live, scores):
             choice = {"top_k": self.top_k, "normalised": self.normalised, "scores": scores}
+            held = self.held or range(self.experts)
+            if self.held:
+                choice["held"] = routing.HeldExperts(jnp.int32(held.start), len(held))
             tiles, routes = routing.dispatch(x, logits, live, **choice, backend=backend)
-            factor = jnp.where(routes.expert < self.experts, routes.expert + 1, jnp.nan)
+            # As in the grouped matmul, nothing is computed from the first spare tile on.
+            is_computed = jnp.cumsum(routes.expert >= len(held)) == 0
+            factor = jnp.where(is_computed, held.start + routes.expert + 1, jnp.nan)
             y = (tiles * factor[:, None, None]).astype(x.dtype)
             return routing.combine(y, routes, x if self.residual else None, backend=backend)
 
@@ -48,6 +54,7 @@ class Case:
         if self.scored:
             shares = np.take_along_axis(scores, chosen, axis=1)
             total = shares.sum(axis=1) if self.normalised else 1
+        shares = shares * np.isin(chosen, self.held or range(self.experts))
         factor = live * (shares * (chosen + 1)).sum(axis=1) / total + self.residual
         return (x, np.float32(logits), live, scores), x.astype(float) * factor[:, None]
 
@@ -67,6 +74,10 @@ CASES = {
     "one token's scores as they are": Case(1, 128, 8, normalised=False, scored=True),
     "only padding": Case(4, 32, 2, padding=4),
     "shapes that no kernel takes": Case(37, 6, 2, hidden=40, padding=5),
+    "one token, some experts": Case(1, 32, 8, held=range(8, 24)),
+    "some experts": Case(8, 32, 3, padding=2, held=range(8, 16)),
+    "the last experts, an odd number of tokens": Case(5, 32, 4, padding=1, held=range(22, 33)),
+    "no experts": Case(4, 32, 2, padding=1, held=range(32, 34)),
 }
 
 

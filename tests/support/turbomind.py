@@ -21,8 +21,9 @@ def small(**changes):
     return TurbomindEngineConfig(**SMALL | changes)
 
 
-def start(folder, **changes):
-    return Engine(folder, small(**changes)).start()
+def start(folder, own=None, **changes):
+    """`own` has settings that TurboMind lacks."""
+    return Engine(folder, small(**changes), **own or {}).start()
 
 
 def send(engine, ids, count=6, session=None, *, stream=False, callback=None, tensors=(), **config):

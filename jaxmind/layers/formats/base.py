@@ -33,7 +33,7 @@ class MatrixSpec:
     placement: Placement
     axes: tuple[str, str]  # The logical axes of the outputs and of the inputs.
     shape: tuple[int, int]  # Padded, so that the devices can share it evenly.
-    experts: int = 0  # 0 for a linear layer.
+    experts: int = 0  # On each device. 0 for a linear layer.
     parts: int = 1  # Of each expert: 2 for a gate and what it gates.
 
     @classmethod

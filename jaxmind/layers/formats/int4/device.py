@@ -50,9 +50,10 @@ class Int4Weight(DeviceWeight):
         self.codes = placement.param(dtype, **{out_axis: outputs, in_axis: words})
         self.scales = placement.param(**{in_axis: groups, out_axis: outputs})
         self.zeros = placement.param(**{in_axis: groups, out_axis: outputs})
-        axes = (
-            {"experts": matrix.experts, in_axis: inputs} if matrix.experts else {"columns": inputs}
-        )
+        axes = {"columns": inputs}
+        if matrix.experts:
+            axis = self._expert_axis
+            axes = {axis: matrix.experts * placement.shards(axis), in_axis: inputs}
         self.order = placement.param(jnp.int32, **axes) if reordered else None
 
     def matmul(self, x: Array | Normed, dtype: DTypeLike | None, epilogue: Epilogue) -> Array:
@@ -78,7 +79,7 @@ class Int4Weight(DeviceWeight):
         partitions = [partition(out_axis, in_axis), by_group, by_group]
         if self.matrix.experts and self.order is not None:
             arrays.append(self.order[...])
-            partitions.append(partition("experts", in_axis))
+            partitions.append(partition(self._expert_axis, in_axis))
         return arrays, partitions
 
     def grouped_matmul(self, x: Array, operands: Any, expert: Array) -> Array:
@@ -109,6 +110,10 @@ class Int4Weight(DeviceWeight):
                     jnp.arange(like.shape[-1], dtype=like.dtype)[::-1], like.shape
                 )
         return jax.random.uniform(key, like.shape, jnp.float32, 0.003, 0.005).astype(like.dtype)
+
+    @property
+    def _expert_axis(self) -> str:
+        return "whole_experts" if self.matrix.placement.expert_parallel else "experts"
 
     def _multiply_locally(self, gate: Gate | None, x: Array, operands: list[Array]) -> Array:
         y = int4_matmul(x, Int4Weights(*operands), gate=gate, backend=self.kernel.backend)
