@@ -16,11 +16,12 @@ from jaxmind.layers.formats.base import DeviceWeight
 from jaxmind.layers.formats.dense import DenseWeight
 from jaxmind.layers.linear import Embedding, Linear
 from jaxmind.layers.norm import RMSNorm
-from jaxmind.layers.sharding import Placement
+from jaxmind.layers.sharding import Placement, round_up
 from jaxmind.layers.sublayer import BuildContext, Mixer
 from jaxmind.models.spec import ModelSpec
 
 EMBEDDED = -2  # In place of a token whose embedding the request supplies.
+_SAMPLER_BLOCK = 128  # Each of several devices holds whole blocks, so that it can sum them up.
 
 
 class Decoder(nnx.Module):
@@ -31,12 +32,11 @@ class Decoder(nnx.Module):
     def __init__(self, spec: ModelSpec, placement: Placement) -> None:
         self.spec, self.placement = spec, placement
         context = BuildContext(spec.hidden, spec.norm, spec.weight_format, placement)
-        self.embedding = Embedding(placement, vocab=spec.vocab, hidden=spec.hidden)
+        vocab = round_up(spec.vocab, placement.tp * _SAMPLER_BLOCK if placement.tp > 1 else 1)
+        self.embedding = Embedding(placement, vocab=vocab, hidden=spec.hidden)
         self.blocks = nnx.List([DecoderLayer(layer, context) for layer in spec.layers])
         self.norm = RMSNorm(spec.norm, placement, hidden=spec.hidden)
-        self.head = (
-            None if spec.tied_head else Linear(placement, vocab=spec.vocab, hidden=spec.hidden)
-        )
+        self.head = None if spec.tied_head else Linear(placement, vocab=vocab, hidden=spec.hidden)
 
     def __call__(
         self,

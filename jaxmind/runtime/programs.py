@@ -63,6 +63,9 @@ class Key(NamedTuple):
     size: int = 0
     top: int = ORDINARY_TOP
     shares: bool = False  # Whether it takes a plan of shared prefixes.
+    sharded: bool = (
+        False  # Whether it samples without gathering the logits. All rows must be plain.
+    )
 
 
 class Programs:
@@ -89,6 +92,8 @@ class Programs:
         self.state = self._abstract_state(max_len, model.spec.vocab)
         processor = config.logits_processor
         self._processor = processor and trace_once(processor, model.spec.vocab, max_len)
+        # With a processor, no row is plain.
+        self.has_sharded_twins = model.placement.tp > 1 and not processor
         layout = [(path, w.shape, w.dtype) for path, w in jax.tree.leaves_with_path(model)]
         settings = list(values_where(config, lambda each: each.shapes_programs).items())
         shapes = limits.pages, limits.page_size, limits.states, limits.sharing, max_len
@@ -125,9 +130,13 @@ class Programs:
             sizes = product(self._ladders[kind].sizes, {False, self._limits.sharing is not None})
             return dict.fromkeys(self.step_key(kind, size, shares=shares) for size, shares in sizes)
 
-        return [  # The slowest to compile go first.
+        sampling = [
             *(all_of("decode") if self._limits.bursts else ()),
             *(Key("sample", size) for size in self.buckets.sample_rows.sizes),
+        ]
+        return [  # The slowest to compile go first.
+            *sampling,
+            *(key._replace(sharded=True) for key in sampling if self.has_sharded_twins),
             *all_of("forward"),
             *all_of("decode_forward"),
             Key("admit"),
@@ -211,7 +220,7 @@ class Programs:
             )
 
     def _signature(self, key: Key) -> tuple[Wrapped, tuple[Any, ...]]:
-        kind, size, top, shares = key
+        kind, size, top, shares, sharded = key
         weights, caches, state, array = self._weights, self.caches, self.state, self._array
         num_slots, layers = self._limits.slots, self._config.hidden_layers
         rows, chunk = array(min(size, num_slots), 3), REPORT_ROWS.sizes[-1]
@@ -219,7 +228,7 @@ class Programs:
         whole, pool = self._placement.sharding(), jax.tree.map(lambda x: x.sharding, caches)
         paged: dict[str, Any] = {"page_size": self._limits.page_size}
         running = {"reports_experts": self._config.enable_return_routed_experts, **paged}
-        drawing: dict[str, Any] = {"top": top, "processor": self._processor}
+        drawing: dict[str, Any] = {"top": top, "processor": self._processor, "sharded": sharded}
         states = partial(self._hidden, layers=1 + len(layers))
         in_place = partial(jax.jit, donate_argnums=0, out_shardings=whole)
         shared = None

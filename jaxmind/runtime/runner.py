@@ -23,8 +23,9 @@ from jaxmind.runtime.prompt_outputs import PromptOutputs
 from jaxmind.runtime.shared_tiles import PackedPrefixes, PrefixUploads
 from jaxmind.runtime.slot_state import pack_admissions, page_entries, token_entries
 from jaxmind.runtime.steps import InputEmbeds, Samples
+from jaxmind.sampling.gumbel import FAILED
 from jaxmind.sampling.logprobs import Logprobs
-from jaxmind.sampling.sampler import FAILED
+from jaxmind.sampling.sampler import is_plain
 from jaxmind.scheduling.limits import capacity
 from jaxmind.scheduling.step import OutputRange, PageCopy, SchedulerOutput, SharingPlan, StepOutput
 from pallas_kernels.paged_attention import Cache
@@ -115,6 +116,7 @@ class Runner:
         self._uploads = sharing and PrefixUploads(sharing, self.placement)
         # Reused, since touching fresh megabytes takes longer than filling them.
         self._masks = np.zeros((config.slots, self.programs.mask_words), np.int32)
+        self._is_plain = np.zeros(self.limits.slots, bool)  # Kept only for sharded sampling.
         defaults = platform_defaults(self.placement.platform)
         self._warms_up = defaults.warms_up and not config.enforce_eager
         if self._warms_up:
@@ -135,7 +137,7 @@ class Runner:
         flight = InFlight(step, self.weight_version)
         if step.is_burst:
             key = self.programs.step_key("decode", len(step.slots), shares=bool(step.shared))
-            key = key._replace(top=top_width(step.num_logprobs))
+            key = key._replace(top=top_width(step.num_logprobs), sharded=self._stays_sharded(step))
             samples = self._decode(key, self._rows(step, key.size), step.shared)
             flight.set_samples(samples)
             flight.experts = samples.experts
@@ -166,8 +168,9 @@ class Runner:
         assert last_hidden is not None
         if self.followers and flight.masks is not None:  # Any other step samples by itself.
             self.followers.sample(flight)
-        rows = self._rows(step, self._sample_bucket(step))
-        flight.set_samples(self._sample(rows, last_hidden, step.num_logprobs, flight.masks))
+        size, top = self._sample_bucket(step), top_width(step.num_logprobs)
+        key = Key("sample", size, top, sharded=self._stays_sharded(step))
+        flight.set_samples(self._sample(key, self._rows(step, size), last_hidden, flight.masks))
 
     def take_weights(self) -> None:
         """Follow the model's parameters, which an update has replaced."""
@@ -212,7 +215,7 @@ class Runner:
             if key.kind in ("forward", "decode_forward"):
                 _, last_hidden, _ = self._forward(key, rows)
             elif key.kind == "sample":
-                self._sample(rows, last_hidden, None, None)
+                self._sample(key, rows, last_hidden, None)
             elif key.kind == "decode":
                 self._decode(key, rows)
         jax.block_until_ready(self.caches)
@@ -225,6 +228,8 @@ class Runner:
             self.state = self.programs[Key("admit")](self.state, packed)
             self._write("history", token_entries(admissions))
         for slot, _, tokens, _, settings, constraints in admissions:
+            if settings and self.programs.has_sharded_twins:
+                self._is_plain[slot] = is_plain(settings)
             if settings and constraints:
                 place = np.array([slot, len(tokens), settings.prompt_len], np.int32)
                 install = self.programs[Key("install_constraints")]
@@ -259,6 +264,11 @@ class Runner:
     def _sample_bucket(self, step: SchedulerOutput) -> int:
         return self.programs.buckets.sample_rows.fit(len(step.slots))
 
+    def _stays_sharded(self, step: SchedulerOutput) -> bool:
+        if not self.programs.has_sharded_twins:
+            return False
+        return bool(self._is_plain[step.slots[step.max_samples > 0]].all())
+
     def _forward_inputs(self, step: SchedulerOutput) -> tuple[Key, np.ndarray, InputEmbeds | None]:
         total, slots = int(step.num_tokens.sum()), self.limits.slots
         if step.input_embeds:
@@ -289,13 +299,13 @@ class Runner:
         return hidden, last_hidden, experts
 
     def _sample(
-        self, rows: np.ndarray, last_hidden: jax.Array, top: int | None, masks: np.ndarray | None
+        self, key: Key, rows: np.ndarray, last_hidden: jax.Array, masks: np.ndarray | None
     ) -> Samples:
         bucket = len(rows)
         if masks is None and bucket not in self._no_masks:
             blank = np.zeros((bucket, self.programs.mask_words), np.int32)
             self._no_masks[bucket] = upload(blank, self.placement.sharding())
-        self.state, samples = self.programs[Key("sample", bucket, top_width(top))](
+        self.state, samples = self.programs[key](
             self._weights,
             self.state,
             rows,

@@ -27,6 +27,7 @@ from jaxmind.sampling.constraints import GENERATED, MAX_PHRASE_LEN, constrain
 from jaxmind.sampling.logprobs import Logprobs, sharded_logprobs
 from jaxmind.sampling.processor import Processor, SequenceState, process
 from jaxmind.sampling.settings import Settings
+from jaxmind.sampling.sharded import sample_sharded
 from pallas_kernels.paged_attention import Cache, unravel
 
 
@@ -108,12 +109,19 @@ def sample(
     *,
     top: int,
     processor: Processor | None,
+    sharded: bool,
 ) -> tuple[SlotState, Samples]:
-    """After `forward`, sample a token for each row that has caught up."""
+    """After `forward`, sample a token for each row that has caught up. If all of those are plain,
+    the logits may stay `sharded`."""
     slot, _, max_samples = rows.T
     live, position = max_samples > 0, state.num_computed[slot]
-    logits, settings = model.logits(last_hidden[: len(rows)]), state.settings_of(slot, live)
-    state, drawn = _draw(state, slot, settings, logits, position, live, top, processor, masks)
+    head = model.sharded_logits if sharded else model.logits
+    logits, settings = head(last_hidden[: len(rows)]), state.settings_of(slot, live)
+    if sharded:
+        drawn = _draw_sharded(model, settings, logits, position, top)
+    else:
+        drawn = _draw(state, slot, settings, logits, position, top, processor, masks)
+    state, drawn = _record(state, slot, position, live, *drawn)
     tokens, logprobs = jax.tree.map(lambda column: column[:, None], drawn)
     return state, Samples(jnp.column_stack([live.astype(jnp.int32), tokens]), logprobs)
 
@@ -129,6 +137,7 @@ def decode(
     burst: int,
     top: int,
     processor: Processor | None,
+    sharded: bool,
     reports_experts: bool,
 ) -> tuple[list[Cache], SlotState, Samples]:
     """Decode `burst` tokens for every row. A row becomes padding once it has all its samples."""
@@ -145,10 +154,13 @@ def decode(
         adapted = _with_adapters(model, slot, batch)
         choices = choices_by_layer(model.spec) if reports_experts else None
         hidden, caches = adapted(_input_tokens(state, slot, batch), caches, batch, choices=choices)
-        logits = model.logits(hidden[-1])
-        state, (tokens, logprobs) = _draw(
-            state, slot, settings, logits, position + 1, live, top, processor
-        )
+        logits = (model.sharded_logits if sharded else model.logits)(hidden[-1])
+        following = position + 1
+        if sharded:
+            drawn = _draw_sharded(model, settings, logits, following, top)
+        else:
+            drawn = _draw(state, slot, settings, logits, following, top, processor)
+        state, (tokens, logprobs) = _record(state, slot, following, live, *drawn)
         # A write at offset i would make XLA patch its CUDA graph on every turn; a select does not.
         samples = Samples(
             _put_column(1 + i, tokens, samples.counts_and_tokens),
@@ -261,12 +273,11 @@ def _draw(
     settings: Settings[Array],
     logits: Array,
     position: Array,
-    live: Array,
     top: int,
     processor: Processor | None,
     masks: Array | None = None,
-) -> tuple[SlotState, tuple[Array, Logprobs]]:
-    """Sample the token at `position`, and add it to the live rows' history and counts."""
+) -> tuple[Array, Logprobs]:
+    """Sample the token at `position`."""
 
     def constrained(logits: Array) -> Array:
         constraints = jax.tree.map(lambda table: table[slot], state.constraints)
@@ -279,7 +290,21 @@ def _draw(
         recent = jnp.where(is_output, state.history[slot[:, None], before], -1)
         return constrain(logits, settings, constraints, state.token_counts[slot], recent, position)
 
-    tokens, logprobs = sampler.sample(logits, settings, position, constrained, masks, top=top)
+    return sampler.sample(logits, settings, position, constrained, masks, top=top)
+
+
+def _draw_sharded(
+    model: Decoder, settings: Settings[Array], logits: Array, position: Array, top: int
+) -> tuple[Array, Logprobs]:
+    draw = partial(sample_sharded, top=top, vocab=model.spec.vocab, axis=TP)
+    inputs = partition("rows", "vocab"), partition(), partition()
+    return model.placement.on_each_device(draw, inputs, partition())(logits, settings, position)
+
+
+def _record(
+    state: SlotState, slot: Array, position: Array, live: Array, tokens: Array, logprobs: Logprobs
+) -> tuple[SlotState, tuple[Array, Logprobs]]:
+    """Add the tokens to the live rows' history and counts."""
     written = jnp.where(live, slot, len(state.history))
     state = state._replace(
         history=state.history.at[written, position].set(tokens, mode="drop"),

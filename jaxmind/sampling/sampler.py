@@ -4,19 +4,19 @@ The larger parts are jitted, so that they are traced once for all the programs t
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxmind.sampling.blocks import BLOCK, in_blocks, largest
+from jaxmind.sampling.blocks import in_blocks, largest
 from jaxmind.sampling.constraints import unpack_bits
 from jaxmind.sampling.filters import find_floor, truncate
+from jaxmind.sampling.gumbel import Draw, noise_for, spreads_of
 from jaxmind.sampling.logprobs import Logprobs, pick, softmax_of
 from jaxmind.sampling.settings import NO_LOGPROBS, SAMPLED_LOGPROBS, Settings
-
-FAILED = -1  # In place of a token, where the logits are not finite.
 
 
 def sample(
@@ -31,7 +31,7 @@ def sample(
     """Logprobs, and their `top` alternatives, are each computed only if some row asks."""
     greedy = settings.temperature == 0
     temperature = jnp.where(greedy, 1, settings.temperature)[:, None]
-    filtered = (settings.top_k > 0) | (settings.top_p < 1) | (settings.min_p > 0)
+    filtered = _is_filtered(settings)
     wants_logprobs = jnp.any(settings.logprobs != NO_LOGPROBS)
     unreported = Logprobs.zeros(len(logits), top=top)
 
@@ -80,10 +80,22 @@ def sample(
 
         return tokens, lax.cond(wants_logprobs, report, lambda: unreported)
 
-    special = filtered | (settings.constrained + settings.guided + settings.top_logprobs > 0)
-    special |= settings.logprobs == SAMPLED_LOGPROBS
-    branch = jnp.where(jnp.any(special), 2, wants_logprobs)
+    branch = jnp.where(jnp.any(_is_special(settings, filtered)), 2, wants_logprobs)
     return lax.switch(branch, [plain, plain_with_logprob, full])
+
+
+def is_plain(settings: Settings[float]) -> bool:
+    """Whether a row is greedy or has only a temperature, and wants at most its token's logprob."""
+    return not _is_special(settings, _is_filtered(settings))
+
+
+def _is_filtered(settings: Settings[Any]) -> Any:
+    return (settings.top_k > 0) | (settings.top_p < 1) | (settings.min_p > 0)
+
+
+def _is_special(settings: Settings[Any], filtered: Any) -> Any:
+    special = filtered | (settings.constrained + settings.guided + settings.top_logprobs > 0)
+    return special | (settings.logprobs == SAMPLED_LOGPROBS)
 
 
 def _allowed(
@@ -94,27 +106,10 @@ def _allowed(
 
 @jax.jit
 def _draw(logits: Float[Array, "rows vocab"], settings: Settings[Array], position: Array) -> Array:
-    """Gumbel-max twice: over blocks of tokens by their mass, then within the winning block.
-
-    That is the same distribution as one Gumbel-max, for a hundredth of the random numbers.
-    """
     blocks = in_blocks(logits)
     rows, count, _ = blocks.shape
-    random = settings.temperature[:, None] > 0
-
-    def noise(high: Array, low: Array, position: Array) -> Array:
-        key = jax.random.wrap_key_data(jnp.stack([high, low]).view(jnp.uint32), impl="threefry2x32")
-        return jax.random.gumbel(jax.random.fold_in(key, position), (count + BLOCK,), jnp.float32)
-
-    noises = jnp.where(random, jax.vmap(noise)(settings.key_high, settings.key_low, position), 0)
+    noise = noise_for(settings, position, count)
     peaks = lax.optimization_barrier(blocks.max(axis=2))  # Or XLA makes this pass twice.
-    top = peaks.max(axis=1, keepdims=True)
-    spread = jnp.log(jnp.exp(blocks - peaks[..., None]).sum(axis=2))
-    mass = peaks - top + jnp.where(random & (peaks > -jnp.inf), spread, 0)
-    block = jnp.argmax(mass + noises[:, :count], axis=1)
-    within = jnp.argmax(blocks[jnp.arange(rows), block] - top + noises[:, count:], axis=1)
-    # Not every backend's max carries NaN through, but a sum does.
-    sound = jnp.isfinite(top[:, 0]) & ~jnp.isnan(
-        jnp.where(peaks == -jnp.inf, 0, spread).sum(axis=1)
-    )
-    return jnp.where(sound, block * BLOCK + within, FAILED).astype(jnp.int32)
+    draw = Draw(noise, peaks, peaks.max(axis=1, keepdims=True), spreads_of(blocks, peaks))
+    block = draw.winning_block()
+    return draw.winning_token(block, blocks[jnp.arange(rows), block])

@@ -112,7 +112,7 @@ def test_devices_score_their_own_shards_of_an_uneven_vocabulary(tiny, top):
         wanted = [*np.argsort(-row)[:top].tolist(), token]
         assert got == pytest.approx({token: row[token] for token in wanted}, abs=1e-4)
     text = "".join(program.as_text() for key, program in programs.items() if key.kind == "score")
-    assert "all-gather" in text and f",{VOCAB + 1}]" not in text
+    assert "all-gather" in text and ",512]" not in text  # The padded vocabulary.
 
 
 @pytest.mark.warm_up

@@ -10,8 +10,9 @@ from jax.extend.core import subjaxprs
 from jaxmind.sampling.blocks import largest
 from jaxmind.sampling.constraints import Bias, Constraints, constrain, count_tokens
 from jaxmind.sampling.filters import find_floor, truncate
+from jaxmind.sampling.gumbel import FAILED
 from jaxmind.sampling.logprobs import _in_one_pass, _in_three_passes
-from jaxmind.sampling.sampler import FAILED, sample
+from jaxmind.sampling.sampler import sample
 from jaxmind.sampling.settings import GREEDY, RAW_LOGPROBS, SAMPLED_LOGPROBS, Settings
 from tests.support.plugin import OPTIMISED
 
