@@ -29,6 +29,12 @@ class Rule:
         column = self.combine(*(np.empty(rows_of(shape), bool) for shape in shapes))
         return column.shape + shapes[0][len(rows_of(shapes[0])) :]
 
+    @property
+    def first_layers(self) -> list[str]:
+        """The checkpoint's layers that the sources belong to. One expert stands for all."""
+        names = list(self.sources)[: len(self.sources) // (self.experts or 1)]
+        return [name.removesuffix(".weight") for name in names]
+
     def renamed(self, rename: Callable[[str], str]) -> "Rule":
         return replace(self, sources={rename(name): shape for name, shape in self.sources.items()})
 

@@ -196,6 +196,20 @@ def test_a_config_that_contradicts_the_tensors(dense, tmp_path, pack, changes, m
         LLM(tmp_path, **SMALL)
 
 
+def test_gptq_as_qwen3_5_publishes_it(dense, tmp_path):
+    """Its zeros are in the second format, unannounced, and `dynamic` has entries that are empty."""
+    reference = pack_checkpoint(
+        dense, tmp_path, gptq_v2, 128, symmetric=True, wanted=lambda layer: ".mlp." in layer
+    )
+    names = "lm_head", "model.language_model.embed_tokens", "-:.*attn.*", "-:.*visual.*"
+    redeclare(tmp_path, checkpoint_format=None, dynamic={name: {} for name in names})
+    checkpoint = opened(tmp_path)
+    expected = reference.params()["model.layers.0.mlp.down_proj.weight"]
+    np.testing.assert_array_equal(
+        checkpoint.read("blocks.0.mlp.down.weight").dequantize(), expected
+    )
+
+
 def test_older_spellings_from_the_hub(dense, tmp_path, monkeypatch):
     reference = pack_checkpoint(dense, tmp_path, compressed, 64)
     config = (tmp_path / "config.json").read_text()

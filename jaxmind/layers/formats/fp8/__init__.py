@@ -50,7 +50,7 @@ class Fp8Format(OnlineFormat):
         return self.config.method == OWN_METHOD
 
     def declare(self, matrix: MatrixSpec, rule: Rule) -> DeviceWeight:
-        if any(self.config.leaves_dense(name.removesuffix(".weight")) for name in rule.sources):
+        if any(map(self.config.leaves_dense, rule.first_layers)):
             return DenseWeight(matrix)
         has_blocks = self.config.strategies[0] == "block" and rule.shape[1] > BLOCK
         return Fp8Weight(matrix, BLOCK if has_blocks else None)

@@ -1,7 +1,6 @@
 """Weights of four bits, with a scale and a zero for each group of inputs."""
 
 import logging
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -55,8 +54,7 @@ class Int4Format(QuantizedFormat):
         return {"quant_method": OWN_METHOD, "bits": 4, "group_size": group_size or _DEFAULT_GROUP}
 
     def declare(self, matrix: MatrixSpec, rule: Rule) -> DeviceWeight:
-        layers = [name.removesuffix(".weight") for name in rule.sources]
-        is_spared = any(re.search(pattern, x) for pattern in self.config.dense for x in layers)
+        is_spared = any(map(self.config.leaves_dense, rule.first_layers))
         group_size = stored_group_size(rule.shape[1], self.config.group_sizes[0])
         if is_spared or group_size == 1:
             return DenseWeight(matrix)

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from jaxmind.layers.formats.config_keys import OWN_METHOD, read_choice
@@ -22,7 +23,15 @@ class Int4Config:
     symmetric: bool | None = None
     reordered: bool = False  # Whether each input names its own group.
     zeros_less_one: bool = False  # Whether each zero is stored minus one.
+    names_layout: bool = True  # If not, `zeros_less_one` is a guess.
     dense: tuple[str, ...] = ("lm_head",)  # Patterns of the layers that random weights keep dense.
+
+    def leaves_dense(self, layer: str) -> bool:
+        return any(pattern.search(layer) for pattern in self._patterns)
+
+    @cached_property
+    def _patterns(self) -> list[re.Pattern[str]]:
+        return [re.compile(pattern) for pattern in self.dense]
 
 
 def stored_group_size(inputs: int, group_size: int = -1) -> int:
@@ -60,8 +69,12 @@ def _gptq(config: Mapping[str, Any]) -> Int4Config:
     layout = read_choice(
         config, "checkpoint_format", config.get("format") or "gptq", ("gptq", "gptq_v2")
     )
-    overrides = check_strings("dynamic", config.get("dynamic"))
-    if changed := [pattern for pattern in overrides if not pattern.startswith("-:")]:
+    dynamic = config.get("dynamic")
+    patterns = check_strings("dynamic", dynamic)
+    excluded = [pattern for pattern in patterns if pattern.startswith("-:")]
+    # Qwen's checkpoints name their head and embedding with no settings, which changes nothing.
+    idle = [key for key in patterns if isinstance(dynamic, Mapping) and not dynamic[key]]
+    if changed := [pattern for pattern in patterns if pattern not in (*excluded, *idle)]:
         raise ValueError(
             f"quantization_config's dynamic settings for {changed[0]!r} are not supported"
         )
@@ -72,7 +85,8 @@ def _gptq(config: Mapping[str, Any]) -> Int4Config:
         symmetric=read_choice(config, "sym", None, (True, False, None)),
         reordered=read_choice(config, "desc_act", False, (True, False)),
         zeros_less_one=layout == "gptq",
-        dense=(*head, *(pattern.removeprefix("-:") for pattern in overrides)),
+        names_layout=bool(config.get("checkpoint_format") or config.get("format")),
+        dense=(*head, *(pattern.removeprefix("-:") for pattern in excluded)),
     )
 
 

@@ -80,6 +80,8 @@ class PackedLayer(StoredWeight):
             # from its neighbour. Adding to the whole word undoes that.
             zeros = zeros.view(np.uint32) + np.uint32(0x11111111 * self._declared.zeros_less_one)
             zeros = _unpack_rows(zeros, nibbles)[: self._outputs]
+            if self._declared.symmetric and not self._declared.names_layout and (zeros == 9).all():
+                zeros -= 1  # Qwen3.5's are in the second format, and do not say so.
             self._check_symmetry(zeros)
 
         order = self._order(tensors.get(names.groups))
