@@ -5,6 +5,7 @@ copied from running sequences: where their prompts pause for one, and once in ea
 """
 
 from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,11 @@ from jaxmind.scheduling.state_pool import Snapshot, StatePool
 from jaxmind.scheduling.step import PageCopy, PageRun, StateCopies
 
 
+class _Pause(NamedTuple):
+    key: Hashable  # In the prefix index, of the page that the snapshot ends in.
+    is_awaited: bool
+
+
 class HybridTables(PageTables):
     def __init__(self, limits: Limits, running: SlotTable) -> None:
         super().__init__(limits, running)
@@ -24,8 +30,7 @@ class HybridTables(PageTables):
         self._block_size = limits.page_size * limits.pages_per_block
         self._entries = np.zeros(limits.slots, np.int64)
         self._next_block = np.zeros(limits.slots, np.int64)  # Where output is next snapshotted.
-        # The snapshots that prompts have yet to reach: their keys in the prefix index, by length.
-        self._planned: dict[Sequence, dict[int, Hashable]] = {}
+        self._planned: dict[Sequence, dict[int, _Pause]] = {}  # Yet to be reached, by length.
         self._copies = StateCopies([], [])
         # What the copies after this step touch must not go to a sequence that the step computes.
         self._pinned: list[int] = []
@@ -52,13 +57,14 @@ class HybridTables(PageTables):
             useful.add(self._key(seq, seq.num_cacheable))
         if self._is_cacheable(seq):
             useful.update(seq.page_keys(seq.num_cacheable // size, size)[hit.length // size :])
-        return any(not useful.isdisjoint(plan.values()) for plan in self._planned.values())
+        return any(key in useful for plan in self._planned.values() for key, _ in plan.values())
 
     # Taking and leaving entries.
 
     def open(self, seq: Sequence, hit: PrefixHit) -> list[PageCopy]:
         if hit.state:  # First, or the allocations below could evict it.
-            self.states.reuse(hit.state)
+            self.states.share([hit.state])
+            self.states.favour(hit.state)
         page_copies = super().open(seq, hit)
         self._entries[seq.slot] = entry = self.states.take()
         self._new_pages.append(PageRun(seq.slot, len(self._groups), 0, [entry]))
@@ -95,9 +101,9 @@ class HybridTables(PageTables):
     # Taking snapshots.
 
     def plan_pauses(self, seq: Sequence, hit: PrefixHit, waiting: Iterable[Sequence]) -> None:
-        lengths = plan_snapshots(seq, waiting, self.limits, start=hit.length, cached=hit.kv_length)
-        if lengths:
-            self._planned[seq] = {length: self._key(seq, length) for length in lengths}
+        plan = plan_snapshots(seq, waiting, self.limits, start=hit.length, cached=hit.kv_length)
+        if plan:
+            self._planned[seq] = {at: _Pause(self._key(seq, at), plan[at]) for at in plan}
 
     def next_pause(self, seq: Sequence) -> int:
         return min(plan) if (plan := self._planned.get(seq)) else super().next_pause(seq)
@@ -107,8 +113,9 @@ class HybridTables(PageTables):
             length = int(self._running.num_reserved[seq.slot])
             if length in (plan := self._planned.get(seq, {})):
                 # KV that lacked a state is computed again, but the index names its first pages.
-                key = plan.pop(length)
-                self._snapshot(seq, length, self._is_cacheable(seq) and self.pool.find((0, key)))
+                key, is_awaited = plan.pop(length)
+                indexed_page = self.pool.find((0, key)) if self._is_cacheable(seq) else 0
+                self._snapshot(seq, length, indexed_page, is_awaited=is_awaited)
                 if not plan:
                     del self._planned[seq]
 
@@ -130,11 +137,14 @@ class HybridTables(PageTables):
             self.states.detach(seq.page_table[0][first : max(end, 0)])
             self._snapshot(seq, length)
 
-    def _snapshot(self, seq: Sequence, length: int, indexed_page: int = 0) -> None:
-        """After this step, if an entry is to be had. Only a fork's is sure to be of use."""
-        is_for_forks = length == seq.shared_prefix_len - 1
-        if self.states.available if is_for_forks else self.states.has_unused:
+    def _snapshot(
+        self, seq: Sequence, length: int, indexed_page: int = 0, *, is_awaited: bool = False
+    ) -> None:
+        """After this step, if an entry is to be had."""
+        if self.states.available if is_awaited else self.states.has_unused:
             snapshot = Snapshot(length, self.states.take())
+            if is_awaited:
+                self.states.favour(snapshot.entry)
             self._pinned.append(snapshot.entry)
             self._copies.after.append((int(self._entries[seq.slot]), snapshot.entry))
             for page in {self._page_of(seq, length), indexed_page} - {0}:

@@ -13,7 +13,7 @@ Counts = TypeVar("Counts", int, np.ndarray)
 # Smaller pages waste less memory and give longer prefix hits. Larger ones are less work for the
 # host, and take a kernel fewer copies.
 _PAGE_SIZE = 32
-# Entries that running sequences leave: for a snapshot to start from, and one to take.
+# Entries that admission always leaves: for a snapshot to start from, and one to take.
 SPARE_STATES = 2
 LEAST_STATES = SPARE_STATES + 1
 
@@ -61,8 +61,11 @@ class Limits:
 
     @property
     def seats(self) -> int:
-        """The most sequences that run at once."""
-        return min(self.slots, self.states - SPARE_STATES) if self.states else self.slots
+        """The most sequences that run at once. If entries are scarce, a few are still left to
+        snapshots, or a full engine would compute shared prompts again and again."""
+        if not self.states:
+            return self.slots
+        return min(self.slots, self.states - max(SPARE_STATES, math.isqrt(self.states)))
 
     def burst(self, rows: int) -> int:
         return next(length for most_rows, length in self.bursts if rows <= most_rows)

@@ -18,31 +18,34 @@ _TEMPLATE_TAIL = 8
 
 def plan_snapshots(
     seq: Sequence, waiting: Iterable[Sequence], limits: Limits, *, start: int, cached: int
-) -> list[int]:
-    """Rising lengths past `start`. KV was found for `cached` tokens, but no state to go with it."""
+) -> dict[int, bool]:
+    """Lengths past `start`, each with whether it is awaited, or only likely to be of use.
+    KV was found for `cached` tokens, but no state to go with it."""
     size, request = limits.page_size, seq.request
     is_cacheable = limits.prefix_caching and seq.is_shareable
     neighbours = list(islice(waiting, _NEIGHBOURS))
     duplicates = [other for other in neighbours if other.shared_prefix_key == seq.shared_prefix_key]
 
-    lengths = set()
+    awaited, likely = set(), set()
     fork_len = seq.shared_prefix_len - 1
     has_forks = any(other.num_cacheable == fork_len for other in duplicates)
     if has_forks or (is_cacheable and request.context_len):
-        lengths.add(fork_len)
+        awaited.add(fork_len)
     elif (is_cacheable or request.keeps_session_kv) and "logprobs" not in seq.missing_outputs:
-        lengths.add((fork_len - _TEMPLATE_TAIL) // size * size)
+        likely.add((fork_len - _TEMPLATE_TAIL) // size * size)
     if is_cacheable:
-        lengths.add(cached // size * size)  # Two prompts have parted here, and more may.
+        likely.add(cached // size * size)  # Two prompts have parted here, and more may.
         others = (other for other in neighbours if other.shared_prefix_key != seq.shared_prefix_key)
-        lengths.update(_common_pages(seq, other, size) * size for other in others)
-    return sorted(length for length in lengths if length > start)
+        least = start // size + 1
+        awaited.update(_common_pages(seq, other, size, least) * size for other in others)
+    return {length: length in awaited for length in awaited | likely if length > start}
 
 
-def _common_pages(seq: Sequence, other: Sequence, page_size: int) -> int:
-    """How many pages `other` could take over from `seq`."""
-    most = min(len(seq.tokens) - 1, other.num_cacheable if other.is_shareable else 0) // page_size
-    if seq.page_keys(1 if most else 0, page_size) != other.page_keys(1 if most else 0, page_size):
+def _common_pages(seq: Sequence, other: Sequence, page_size: int, least: int) -> int:
+    """How many pages `other` could take over from `seq`. Fewer than `least` are of no use."""
+    last = slice((least - 1) * page_size, least * page_size)
+    if seq.tokens[last] != other.tokens[last] or not other.is_shareable:
         return 0  # Most prompts differ at once, and so need not be hashed yet.
+    most = min(len(seq.tokens) - 1, other.num_cacheable) // page_size
     ours, theirs = seq.page_keys(most, page_size), other.page_keys(most, page_size)
     return bisect_left(range(most), True, key=lambda index: ours[index] != theirs[index])

@@ -25,8 +25,8 @@ class StatePool(BlockPool):
         super().__init__(limits.states)
         self._page_size = limits.page_size
         # Most snapshots are never used, and would soon push out the few that are.
-        self._reused: OrderedDict[int, None] = OrderedDict()
-        self._most_reused = (limits.states - limits.seats) // 2
+        self._favoured: OrderedDict[int, None] = OrderedDict()
+        self._most_favoured = (limits.states - limits.seats + 1) // 2
         self._lengths_by_page: dict[int, set[int]] = {}  # Some may have been evicted since.
 
     def latest(self, pages: list[int], longest: int) -> Snapshot:
@@ -37,24 +37,23 @@ class StatePool(BlockPool):
                     return Snapshot(length, entry)
         return NO_SNAPSHOT
 
-    def reuse(self, entry: int) -> None:
-        """Hold a snapshot that a sequence starts from. It is evicted after those that none has."""
-        self.share([entry])
-        self._reused[entry] = None
-        self._reused.move_to_end(entry)
-        if len(self._reused) > self._most_reused:
-            self._reused.popitem(last=False)
+    def favour(self, entry: int) -> None:
+        """A sequence starts from this snapshot, or waits to. It is evicted after the others."""
+        self._favoured[entry] = None
+        self._favoured.move_to_end(entry)
+        if len(self._favoured) > self._most_favoured:
+            self._favoured.popitem(last=False)
 
     @property
     def has_unused(self) -> bool:
-        """Whether `take` would spare the snapshots that have been reused."""
+        """Whether `take` would spare the favoured snapshots."""
         return bool(self.free or self._oldest_unused())
 
     def take(self) -> int:
         if not self.free and (unused := self._oldest_unused()):
             self.cached.move_to_end(unused, last=False)
         entry = super().take()
-        self._reused.pop(entry, None)
+        self._favoured.pop(entry, None)
         return entry
 
     def attach(self, snapshot: Snapshot, page: int) -> None:
@@ -68,4 +67,4 @@ class StatePool(BlockPool):
             self.forget((page, length) for length in self._lengths_by_page.pop(page))
 
     def _oldest_unused(self) -> int:
-        return next((entry for entry in self.cached if entry not in self._reused), 0)
+        return next((entry for entry in self.cached if entry not in self._favoured), 0)

@@ -1,5 +1,7 @@
 """With recurrent layers, what is shared is still computed once."""
 
+import random
+
 import pytest
 
 from jaxmind.scheduling.limits import Limits
@@ -94,3 +96,15 @@ def test_nothing_pauses_where_nothing_could_be_reused():
 def test_the_entries_limit_how_many_run():
     steps = run(hybrid(states=5), *(sequence([i, i], 3) for i in range(8)))
     assert max(map(len, steps)) == 3
+
+
+@pytest.mark.parametrize("siblings", ["samples", "questions"])
+def test_a_full_engine_keeps_the_snapshots_that_others_wait_for(siblings):
+    """Seats come free one at a time, while the replies take many snapshots of their own."""
+    rng, seqs = random.Random(0), []
+    for document in range(8):
+        for i in range(4):
+            question = [i if siblings == "questions" else 0]
+            seqs.append(sequence([*PROMPT[:40], *[document] * 40, *question], rng.randint(30, 200)))
+    run(hybrid(slots=16, states=12, pages=2000), *seqs)
+    assert [seq.num_cached_tokens for seq in seqs] == [0, 80, 80, 80] + [40, 80, 80, 80] * 7
