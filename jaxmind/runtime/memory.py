@@ -65,9 +65,10 @@ def explain_exhaustion(what: str, remedy: str) -> Iterator[None]:
 def foresee_workspace(
     declared: Decoder, config: EngineConfig, workers: LoweringPool | None = None
 ) -> Workspace | None:
-    """For `count_blocks`, from a model that has no weights yet, so that it can be measured while
+    """For `size_pools`, from a model that has no weights yet, so that it can be measured while
     they load. None where it may not be needed."""
-    is_given = config.num_kvcache_blocks or config.kv_cache_memory_bytes
+    has_states = declared.spec.cache_groups.states
+    is_given = config.kv_cache_memory_bytes or (config.num_kvcache_blocks and not has_states)
     if declared.placement.platform == "cpu" or is_given:
         return None
     with own_jax_settings(declared.placement):
@@ -81,24 +82,38 @@ class PoolSizes(NamedTuple):
 
 def size_pools(model: Decoder, config: EngineConfig, foreseen: Workspace | None) -> PoolSizes:
     with own_jax_settings(model.placement):
-        states, max_len = count_states(model, config), longest_context(model.spec, config)
+        max_len = longest_context(model.spec, config)
+        states = count_states(model, config, max_len, foreseen)
         return PoolSizes(count_blocks(model, config, max_len, foreseen, states), states)
 
 
-def count_states(model: Decoder, config: EngineConfig) -> int:
+def count_states(
+    model: Decoder, config: EngineConfig, max_len: int, foreseen: Workspace | None
+) -> int:
     """Usable entries of recurrent state: one for each slot, and a quarter as many for snapshots,
     if their share of the memory holds them. One more is kept for padding."""
     if not (entry_bytes := _state_bytes(model, 0)):
         return 0
     if config.kv_cache_memory_bytes:
-        room = config.kv_cache_memory_bytes
+        room = config.kv_cache_memory_bytes * _MOST_FOR_STATES
     elif model.placement.platform == "cpu":
-        room = 2 * _CPU_POOL_BYTES // (model.placement.tp * config.data_parallel_size)
+        devices = model.placement.tp * config.data_parallel_size
+        room = 2 * _CPU_POOL_BYTES // devices * _MOST_FOR_STATES
     else:
-        room, _, free = _device_bytes(model, config)
-        room = _in_steps(min(room, int(free * (config.kvcache_memory_fraction or 1))))
-    wanted = config.slots + max(config.slots // 4, _LEAST_SNAPSHOTS)
-    return max(LEAST_STATES, min(wanted, int(room * _MOST_FOR_STATES) // entry_bytes - 1))
+        workspace = foreseen or _measure(model, config, max_len)
+        room = _room_for_states(model, config, workspace.bytes_with(max_len))
+    # Whoever asks for a small pool wants the memory, and few sequences are far short of a block.
+    running = min(config.slots, config.num_kvcache_blocks or config.slots)
+    wanted = running + max(running // 4, _LEAST_SNAPSHOTS)
+    return max(LEAST_STATES, min(wanted, int(room) // entry_bytes - 1))
+
+
+def _room_for_states(model: Decoder, config: EngineConfig, workspace_bytes: int) -> float:
+    allowed, _, free = _device_bytes(model, config)
+    share = config.kvcache_memory_fraction or 1
+    room = _in_steps(min(allowed - workspace_bytes, int(share * free)))
+    kv_bytes = ((config.num_kvcache_blocks or 0) + 1) * _block_bytes(model, config)
+    return min(room * _MOST_FOR_STATES, room - kv_bytes - _POOL_STEP_BYTES)
 
 
 def count_blocks(

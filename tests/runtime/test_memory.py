@@ -12,13 +12,15 @@ from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import TP, Placement
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime import devices
-from jaxmind.runtime.memory import count_blocks
+from jaxmind.runtime.memory import count_blocks, size_pools
 from jaxmind.runtime.workspace import Workspace
 from tests.support.checkpoints import shipped_spec
 
 GIB = 2**30
 CARD, WEIGHTS = 80 * GIB, 16 * GIB
 BLOCK = 256 * 36 * 2 * 8 * 128 * 2  # Tokens, layers, K and V, heads, their size, bfloat16.
+HYBRID_BLOCK = 256 * 8 * 2 * 4 * 256 * 2
+STATE = 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)  # Each layer's matrices, and its last inputs.
 WORKSPACE = Workspace(fixed_bytes=3 * GIB, bytes_per_position=512 * 4)
 
 
@@ -36,34 +38,54 @@ def measured(monkeypatch):
 
 
 @pytest.fixture
-def pool_bytes(monkeypatch, measured):
-    """Of Qwen3-8B, on each of the cards, when JAX was granted a share of them."""
-    spec = shipped_spec("8b")
+def on_cards(monkeypatch, measured):
+    """A model and its settings, on cards of which JAX was granted a share."""
     monkeypatch.setattr(os, "environ", {})
 
-    def size(
+    def place(
+        spec,
         granted=0.95,
         in_use=(WEIGHTS,),
         reports=True,
         platform="gpu",
         limit=None,
         more=None,
-        layers=36,
         **settings,
     ):
         limit = limit or int(granted * CARD)
         stats = [{"bytes_limit": limit, "bytes_in_use": used} | (more or {}) for used in in_use]
         monkeypatch.setattr(devices, "_started_with", granted)
         cpus = jax.devices()[: len(in_use)]
-        model = Decoder(
-            spec.with_layers(spec.layers[:layers]),
-            Placement(Mesh(np.array(cpus), (TP,)), jnp.dtype("bfloat16"), "xla"),
-        )
+        model = Decoder(spec, Placement(Mesh(np.array(cpus), (TP,)), jnp.dtype("bfloat16"), "xla"))
         monkeypatch.setattr(Placement, "platform", platform)
         monkeypatch.setattr(type(cpus[0]), "memory_stats", lambda cpu: reports and stats[cpu.id])
-        config = EngineConfig(**settings)
+        return model, EngineConfig(**settings)
+
+    return place
+
+
+@pytest.fixture
+def pool_bytes(on_cards):
+    """Of Qwen3-8B, on each of the cards."""
+    spec = shipped_spec("8b")
+
+    def size(granted=0.95, layers=36, **others):
+        model, config = on_cards(spec.with_layers(spec.layers[:layers]), granted, **others)
         blocks = count_blocks(model, config, config.max_model_len)
-        return (blocks + 1) * BLOCK * layers // 36 // len(in_use)
+        return (blocks + 1) * BLOCK * layers // 36 // model.placement.tp
+
+    return size
+
+
+@pytest.fixture
+def hybrid_pools(on_cards):
+    """Of Qwen3.5-9B: the usable blocks and states, and the bytes of both on each card."""
+
+    def size(**others):
+        model, config = on_cards(shipped_spec("9b"), **others)
+        blocks, states = size_pools(model, config, None)
+        total = (blocks + 1) * HYBRID_BLOCK + (states + 1) * STATE
+        return blocks, states, total // model.placement.tp
 
     return size
 
@@ -132,10 +154,13 @@ def test_a_pool_fits_an_allocator_that_grows(pool_bytes, layers, reserved):
     pool = pool_bytes(**growing, kvcache_memory_fraction=1.0)
     left = int(0.95 * CARD) - reserved
     assert pool > (0.8 if layers == 36 else 0.5) * left
+    assert_allocates(reserved, [pool // layers] * layers)
 
+
+def assert_allocates(reserved, arrays):
     # As XLA's allocator does it: a region doubles until the array fits, or else for the next time.
-    free, region = [reserved // 2], reserved
-    for size in [pool // layers] * layers + [WORKSPACE.fixed_bytes]:
+    free, region, left = [reserved // 2], reserved, int(0.95 * CARD) - reserved
+    for size in [*arrays, WORKSPACE.fixed_bytes]:
         if not any(chunk >= size for chunk in free):
             was_enough = region >= size
             while region < size:
@@ -174,3 +199,41 @@ def test_a_few_stray_arrays_seldom_change_the_pools_shape(pool_bytes):
 def test_a_pool_that_cannot_be_had_is_refused(pool_bytes, arguments, message):
     with pytest.raises(ValueError, match=message):
         pool_bytes(**arguments)
+
+
+@pytest.mark.parametrize("weights", [16, 51, 67])
+def test_states_and_kv_share_what_the_weights_and_a_step_leave(hybrid_pools, weights):
+    _, states, total = hybrid_pools(in_use=(weights * GIB,))
+    room = 0.9 * CARD - weights * GIB - WORKSPACE.bytes_with(4096)
+    assert 0 <= room - total < GIB // 2
+    assert 0 <= 0.4 * room - (states + 1) * STATE < GIB // 4
+
+
+def test_no_more_states_than_the_slots_can_use(hybrid_pools):
+    assert hybrid_pools(max_num_seqs=64)[:2] == (64 * 16, 80)
+    assert hybrid_pools(in_use=(WEIGHTS // 2,) * 2)[1] == 640
+
+
+@pytest.mark.parametrize(
+    "settings", [{"kvcache_memory_fraction": 0.25}, {"kv_cache_memory_bytes": 16 * GIB}]
+)
+def test_a_given_budget_holds_the_states_too(hybrid_pools, caplog, settings):
+    _, states, total = hybrid_pools(**settings)
+    assert 15.7 * GIB < total <= 16 * GIB and states == 132
+    assert not caplog.text
+
+
+def test_states_give_way_to_a_given_number_of_blocks(hybrid_pools):
+    assert hybrid_pools(num_kvcache_blocks=64)[:2] == (64, 80)
+    blocks, _, total = hybrid_pools(num_kvcache_blocks=6000)
+    assert blocks == 6000 and 0 <= 0.9 * CARD - WEIGHTS - WORKSPACE.bytes_with(4096) - total < GIB
+    with pytest.raises(ValueError, match="no room for num_kvcache_blocks=7000"):
+        hybrid_pools(num_kvcache_blocks=7000)
+
+
+@pytest.mark.parametrize("reserved", [GIB // 64, 2 * GIB, 32 * GIB])
+def test_both_pools_fit_an_allocator_that_grows(hybrid_pools, reserved):
+    stats = {"pool_bytes": reserved, "largest_free_block_bytes": reserved // 2}
+    blocks, states, _ = hybrid_pools(in_use=(reserved // 2,), more=stats, kvcache_memory_fraction=1)
+    state_arrays = [(states + 1) * size for size in (32 * 128 * 128 * 4, 3 * 8192 * 2)]
+    assert_allocates(reserved, [(blocks + 1) * HYBRID_BLOCK // 8] * 8 + state_arrays * 24)
