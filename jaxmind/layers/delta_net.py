@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxmind.layers import kernel_policy
@@ -83,6 +84,8 @@ class DeltaNetSpec(MixerSpec):
 
 
 class DeltaNet(Mixer):
+    taps: nnx.Param | None = None  # `conv` as the kernels read it.
+
     def __init__(self, spec: DeltaNetSpec, context: BuildContext) -> None:
         placement, hidden = context.placement, context.hidden
         self.placement, self.eps = placement, context.norm.eps
@@ -101,6 +104,9 @@ class DeltaNet(Mixer):
         # The output's norm, which unlike the model's others adds no offset to its scales.
         self.scale = placement.param(jnp.float32, value_dim=shape.value_dim)
 
+    def precompute(self) -> None:
+        self.taps = nnx.data(nnx.Param(self.conv[...].T))
+
     def plan(self, planner: BatchPlanner, cache_group: int) -> DeltaPlan | DenseBatch:
         if isinstance(batch := planner.batch, DenseBatch):
             return batch
@@ -117,7 +123,8 @@ class DeltaNet(Mixer):
         residual: Array | None,
     ) -> tuple[Float[Array, "tokens hidden"], Pools | None]:
         qkvz, ba = (y.reshape(len(y), self.key_heads, -1) for y in (self.qkvz(x), self.ba(x)))
-        params = self.conv[...].T, self.a_log[...], self.dt_bias[...], self.scale[...]
+        taps = self.conv[...].T if self.taps is None else self.taps[...]
+        params = taps, self.a_log[...], self.dt_bias[...], self.scale[...]
         if isinstance(metadata, DenseBatch):
             qkvz, ba = (y.reshape(-1, metadata.seq_len, *y.shape[1:]) for y in (qkvz, ba))
             weights = DeltaWeights(*params, self.eps)

@@ -36,6 +36,9 @@ class RMSNorm(nnx.Module):
     def __call__(self, x: Float[Array, "tokens width"]) -> Normed:
         return Normed(x, self.factors, self.eps)
 
+    def precompute(self) -> None:
+        self.scale, self.offset = nnx.Param(self.factors), 0.0
+
     @property
     def factors(self) -> Array:
         stored = self.scale[...]

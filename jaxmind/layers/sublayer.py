@@ -49,6 +49,9 @@ class Mixer(Sublayer):
         """The most tokens that can attend to a shared prefix together. None without attention."""
         return None
 
+    def precompute(self) -> None:
+        """Do now, in place, what depends on the weights alone."""
+
     @abstractmethod
     def plan(self, planner: BatchPlanner, cache_group: int) -> Any:
         """The metadata that `__call__` needs from the batch. Equal mixers share one plan."""

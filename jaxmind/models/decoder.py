@@ -2,7 +2,7 @@
 
 from collections import Counter
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -78,6 +78,15 @@ class Decoder(nnx.Module):
         """In float32, as the head leaves them: split among the devices, with any padding."""
         logits, cap = (self.head or self.embedding)(hidden, jnp.float32), self.spec.logit_cap
         return jnp.tanh(logits / cap) * cap if cap else logits
+
+    def precomputed(self) -> Self:
+        """A copy for a loop of passes. What depends on the weights alone would otherwise be a
+        launch of its own in every pass, since XLA cannot fuse it into our kernels."""
+        model = jax.tree.map(lambda weight: weight, self)
+        for _, node in list(nnx.iter_graph(model)):
+            if isinstance(node, RMSNorm | Mixer):
+                node.precompute()
+        return model
 
     def abstract_caches(self, cells: int) -> list[Any]:
         """The arrays of a KV pool with so many cells, as ShapeDtypeStructs."""

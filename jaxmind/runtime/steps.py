@@ -144,6 +144,8 @@ def decode(
     slot, _, max_samples = rows.T
     start, rope_scale, tables = _locate(model, state, slot)
     settings, prefixes = state.settings_of(slot, max_samples > 0), shared and shared.unpack()
+    if model.spec.cache_groups.states:  # That saves three launches in each such layer.
+        model = model.precomputed()
     Carry = tuple[list[Cache], SlotState, Samples]
 
     def one_token(i: Array, carry: Carry) -> Carry:

@@ -29,6 +29,7 @@ def config(family, hidden, heads, kv_heads, width, **others):
 
 
 _GLM = {"n_routed_experts": 160, "moe_intermediate_size": 1536, "routed_scaling_factor": 2.5}
+_QWEN = {"head_dim": 256, "full_attention_interval": 2}
 SHAPES = {
     "SmolLM3-3B": config("smollm3", 2048, 16, 4, 11008, no_rope_layer_interval=2),
     "Olmo-3-7B": config("olmo3", 4096, 32, 32, 11008),
@@ -36,6 +37,10 @@ SHAPES = {
     "Ministral-3-8B": config("ministral3", 4096, 32, 8, 14336),
     "GLM-4.5-Air": config("glm4_moe", 4096, 96, 8, 10944, attention_bias=True),
     "GLM-4.5": config("glm4_moe", 5120, 96, 8, 12288, use_qk_norm=True, **_GLM),
+    "Qwen3.5-0.8B": config("qwen3_5_text", 1024, 8, 2, 3584, **_QWEN, linear_num_value_heads=16),
+    "Qwen3.5-27B": config("qwen3_5_text", 5120, 24, 4, 17408, **_QWEN, linear_num_value_heads=48),
+    "Qwen3.5-35B-A3B": config("qwen3_5_moe_text", 2048, 16, 2, 512, **_QWEN),
+    "gemma-3-27b": config("gemma3_text", 5376, 32, 16, 21504, sliding_window_pattern=2),
 }
 
 
@@ -46,3 +51,17 @@ def test_no_layer_falls_back_to_xla(shape):
         for name, declared in FORMATS.items():
             spec = read_spec(shape | {"quantization_config": declared})
             assert not declared_decoder(spec, placement).layers_without_kernels(), (tp, name)
+
+
+@pytest.mark.parametrize("name", ["int4", "block"])
+def test_exclusions_are_matched_against_one_expert_of_a_layer(monkeypatch, name):
+    """Published lists have hundreds of entries, and such a model has 30,720 expert matrices."""
+    spared = {"modules_to_not_convert": ["layers.1.mlp.experts"]}
+    spec = read_spec(SHAPES["Qwen3.5-35B-A3B"] | {"quantization_config": FORMATS[name] | spared})
+    kind, seen = type(spec.weight_format.config), []
+    leaves_dense = kind.leaves_dense
+    monkeypatch.setattr(kind, "leaves_dense", lambda *x: seen.append(x) or leaves_dense(*x))
+    placement = Placement(jax.make_mesh((1,), ("tp",)), jnp.dtype("bfloat16"), "hopper")
+    layers = declared_decoder(spec, placement).blocks
+    assert [layer.feed_forward.down.format_name == "dense" for layer in layers] == [False, True]
+    assert len(seen) < 30
