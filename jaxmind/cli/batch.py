@@ -4,11 +4,13 @@ import glob
 import os
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from jaxmind.cli.cluster import cluster_flags, in_process_zero
 from jaxmind.cli.documents import Json, Text, files_read
 from jaxmind.cli.options import ENGINE_FIELDS, ONCE, SAMPLING_FIELDS, chat_flags, flags, resolve
 from jaxmind.config import EngineConfig
@@ -16,7 +18,9 @@ from jaxmind.protocol.job_parser import ChatDefaults
 from jaxmind.sampling_params import whole_answer_params
 
 if TYPE_CHECKING:
+    from jaxmind.api.llm import LLM
     from jaxmind.jobs.batch.job import Summary
+    from jaxmind.jobs.batch.spec import Job
 
 # The exit code when some rows failed. 1 means an unfinished job, and 2 a mistake in the command.
 _ROWS_FAILED = 3
@@ -28,13 +32,20 @@ def _read_shard(_context: click.Context, _option: click.Parameter, text: str) ->
     raise click.BadParameter(f"{text!r} is not I/N with I from 0 to N-1, such as 0/8")
 
 
-def _check_inputs(
-    _context: click.Context, _option: click.Parameter, names: tuple[str, ...]
-) -> tuple[str, ...]:
+def _check_inputs(names: tuple[str, ...]) -> None:
     for name in names:
         if not (os.path.exists(name) or glob.glob(os.path.expanduser(name), recursive=True)):
-            raise click.BadParameter(f"{name} does not exist, and matches no file")
-    return names
+            message = f"{name} does not exist, and matches no file"
+            raise click.BadParameter(message, param_hint=["-i", "--input"])
+
+
+def _names_an_input(argument: str) -> bool:
+    """Of several processes, only the first need have the file."""
+    if os.path.exists(argument) or argument.startswith("-"):
+        return os.path.isfile(argument)
+    from jaxmind.jobs.batch.input_file import SUFFIXES, suffix_of
+
+    return suffix_of(Path(argument)) in SUFFIXES
 
 
 class _Command(click.Command):
@@ -43,7 +54,7 @@ class _Command(click.Command):
         spelled: list[str] = []
         for argument in args:
             follows_an_input = spelled[-2:-1] in (["-i"], ["--input"])
-            if follows_an_input and os.path.isfile(argument):
+            if follows_an_input and _names_an_input(argument):
                 spelled.append("-i")
             spelled.append(argument)
         return super().parse_args(ctx, spelled)
@@ -58,7 +69,6 @@ class _Command(click.Command):
     required=True,
     multiple=True,
     metavar="PATH",
-    callback=_check_inputs,
     help="Files, a folder or a pattern: .jsonl, .json, .csv, .tsv, .xlsx, .txt or .parquet, each "
     "perhaps with .gz. May be repeated.",
 )
@@ -107,6 +117,7 @@ class _Command(click.Command):
     callback=_read_shard,
     help="Run every Nth row alone; I counts from 0. Each shard needs its own output.",
 )
+@cluster_flags
 @flags(SAMPLING_FIELDS, ENGINE_FIELDS)
 def batch(
     model: str,
@@ -138,28 +149,35 @@ def batch(
     EngineConfig(**settings)
     whole_answer_params(sampling)
     chat_defaults = ChatDefaults(system, chat_template_kwargs)
-    from jaxmind.jobs.batch.find_inputs import find_inputs
-    from jaxmind.jobs.batch.job import EngineFailure, run_job
-    from jaxmind.jobs.batch.spec import Job, ReadOptions
+    with in_process_zero(settings) as start_engine:
+        _check_inputs(inputs)
+        from jaxmind.jobs.batch.find_inputs import find_inputs
+        from jaxmind.jobs.batch.spec import Job, ReadOptions
 
-    reading = ReadOptions(
-        prompt_column,
-        encoding,
-        chat,
-        sorted(data_columns),
-        sorted(setting_columns),
-        sheet,
-        prompt_template,
-    )
-    files = find_inputs(inputs, output, files_read(click.get_current_context()))
-    job = Job(
-        model, files, output, reading, settings, sampling, *shard, chat_defaults, retry_failed
-    )
+        reading = ReadOptions(
+            prompt_column,
+            encoding,
+            chat,
+            sorted(data_columns),
+            sorted(setting_columns),
+            sheet,
+            prompt_template,
+        )
+        files = find_inputs(inputs, output, files_read(click.get_current_context()))
+        job = Job(
+            model, files, output, reading, settings, sampling, *shard, chat_defaults, retry_failed
+        )
+        _run(job, start_engine)
+
+
+def _run(job: "Job", start_engine: Callable[..., "LLM"]) -> None:
+    from jaxmind.jobs.batch.job import EngineFailure, run_job
+
     try:
-        summary = run_job(job)
+        summary = run_job(job, start_engine)
     except EngineFailure as error:
         raise click.ClickException(str(error)) from None
-    click.echo(f"jaxmind: {_describe(summary, output)}", err=True)
+    click.echo(f"jaxmind: {_describe(summary, job.output)}", err=True)
     if summary.stopped_by:
         sys.exit(128 + summary.stopped_by)
     if summary.failed:

@@ -2,22 +2,27 @@
 
 import json
 import sys
-from collections.abc import Sequence
-from contextlib import closing, redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, redirect_stdout
 from importlib import import_module
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from jaxmind.cli.cluster import cluster_flags, in_process_zero
 from jaxmind.cli.options import ENGINE_FIELDS, flags, resolve
 from jaxmind.config import EngineConfig
 from jaxmind.extras import require_extra
+
+if TYPE_CHECKING:
+    from jaxmind.api.llm import LLM
 
 
 @click.command("eval", context_settings={"ignore_unknown_options": True})
 @click.argument("model")
 @click.argument("harness_arguments", nargs=-1, type=click.UNPROCESSED)
+@cluster_flags
 @flags(ENGINE_FIELDS)
 def evaluate(model: str, harness_arguments: tuple[str, ...], **given: Any) -> None:
     """Run lm-evaluation-harness on MODEL.
@@ -35,42 +40,61 @@ def evaluate(model: str, harness_arguments: tuple[str, ...], **given: Any) -> No
     EngineConfig(**settings)
     require_extra("eval", "jaxmind eval", "lm_eval")
     others = [*takewhile(lambda argument: not argument.startswith("-"), harness_arguments)]
-    if others:
-        _compare([model, *others], settings, harness_arguments[len(others) :])
-    else:
-        _run_harness(model, settings, harness_arguments)
+    flags_of_harness = harness_arguments[len(others) :]
+    with in_process_zero(settings) as start_engine:
+        if others:
+            _compare([model, *others], settings, flags_of_harness, start_engine)
+        else:
+            with _starting_engines_with(start_engine):
+                _run_harness(model, settings, flags_of_harness)
 
 
-def _compare(models: list[str], settings: dict[str, Any], harness_arguments: Sequence[str]) -> None:
+def _compare(
+    models: list[str],
+    settings: dict[str, Any],
+    harness_arguments: Sequence[str],
+    start_engine: Callable[..., "LLM"],
+) -> None:
     """The harness's own command runs for each model, so that all its flags work."""
-    import lm_eval
-
     from jaxmind.checkpoint.finding import find_model_or_base
     from jaxmind.integrations.checkpoint_series import EngineSeries, comparison_table
 
     for model in models:  # A mistyped name must not wait for the runs before it.
         find_model_or_base(model, EngineConfig(**settings))
+    series = EngineSeries(start_engine)
+    with _starting_engines_with(series.start) as runs:
+        try:
+            with closing(series), redirect_stdout(sys.stderr):
+                for model in models:
+                    _run_harness(model, settings, harness_arguments)
+        finally:
+            if runs:  # Also after a failure, since each run may have taken hours.
+                click.echo(comparison_table(runs))
+
+
+@contextmanager
+def _starting_engines_with(start_engine: Callable[..., "LLM"]) -> Iterator[list[tuple[str, Any]]]:
+    """Yields a list that gets each run's model and scores. The harness's command has no other way
+    to take a running engine, or to give back its results."""
+    import lm_eval
+
     runs: list[tuple[str, Any]] = []
     simple_evaluate = lm_eval.simple_evaluate
 
-    def on_shared_engine(*, model_args: dict[str, Any], **keywords: Any) -> Any:
+    def on_our_engine(*, model_args: dict[str, Any], **keywords: Any) -> Any:
         results = simple_evaluate(
-            model_args=model_args | {"start_engine": series.start}, **keywords
+            model_args=model_args | {"start_engine": start_engine}, **keywords
         )
-        results["config"]["model_args"] = model_args
-        runs.append((model_args["pretrained"], {"results": results["results"]}))
+        if results:  # The harness gives none where LOCAL_RANK is set, and is not 0.
+            results["config"]["model_args"] = model_args
+            runs.append((model_args["pretrained"], {"results": results["results"]}))
         return results
 
-    # The command has no other way to take a running engine, or to give back its results.
-    lm_eval.simple_evaluate = on_shared_engine
+    lm_eval.simple_evaluate = on_our_engine
     try:
-        with closing(EngineSeries()) as series, redirect_stdout(sys.stderr):
-            for model in models:
-                _run_harness(model, settings, harness_arguments)
+        yield runs
     finally:
         lm_eval.simple_evaluate = simple_evaluate
-        if runs:  # Also after a failure, since each run may have taken hours.
-            click.echo(comparison_table(runs))
 
 
 def _run_harness(model: str, settings: dict[str, Any], harness_arguments: Sequence[str]) -> None:

@@ -5,14 +5,8 @@ from typing import Any
 
 import click
 
-from jaxmind.cli.options import (
-    ENGINE_FIELDS,
-    SAMPLING_FIELDS,
-    ClickCommand,
-    flags,
-    resolve,
-    start_llm,
-)
+from jaxmind.cli.cluster import cluster_flags, in_process_zero
+from jaxmind.cli.options import ENGINE_FIELDS, SAMPLING_FIELDS, ClickCommand, flags, resolve
 from jaxmind.config import EngineConfig
 from jaxmind.extras import require_extra
 from jaxmind.server.listening import listen
@@ -40,6 +34,7 @@ def _server_flags(command: ClickCommand) -> ClickCommand:
 @click.option("--served-model-name", help="The name that clients ask for.  [default: MODEL]")
 @click.option("--api-key", help=f"Require this bearer token.  [default: ${API_KEY_VARIABLE}]")
 @_server_flags
+@cluster_flags
 @flags(_DEFAULT_FIELDS, ENGINE_FIELDS)
 def serve(model: str, served_model_name: str | None, api_key: str | None, **given: Any) -> None:
     """Answer OpenAI's completions and chat completions over HTTP.
@@ -63,7 +58,11 @@ def serve(model: str, served_model_name: str | None, api_key: str | None, **give
             f"{settings.served_model_name!r} names the model and an adapter: rename one"
         )
     require_extra("serve", "jaxmind serve", "fastapi", "uvicorn", "prometheus_client")
-    with listen(settings) as listener, start_llm(model, engine) as llm:
+    with (
+        in_process_zero(engine) as start_engine,
+        listen(settings) as listener,
+        start_engine(model, **{"max_model_len": None, **engine}) as llm,
+    ):
         from jaxmind.server.running import serve_until_signal
 
         serve_until_signal(llm, settings, listener)

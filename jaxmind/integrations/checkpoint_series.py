@@ -1,7 +1,7 @@
 """Evaluates checkpoints in turn on one engine, and sets their scores side by side."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import xxhash
@@ -29,7 +29,8 @@ class EngineSeries:
     """Starts engines as `LLM` does. Where a checkpoint differs from the last only in its weights,
     they are copied into the running engine. So each gets the results that it would get alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, start_engine: Callable[..., LLM] = LLM) -> None:
+        self._start_engine = start_engine
         self._llm: LLM | None = None
         self._identity: object = None
 
@@ -48,7 +49,7 @@ class EngineSeries:
         elif self._llm:
             logger.info("Starting a new engine, since %s is more than new dense weights", model)
         self.close()
-        self._llm, self._identity = LLM(model, **settings), identity
+        self._llm, self._identity = self._start_engine(model, **settings), identity
         return self._llm
 
     def close(self) -> None:

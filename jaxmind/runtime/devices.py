@@ -84,7 +84,7 @@ def choose_placements(
     """A placement for each replica."""
     if config.enable_expert_parallel and not spec.has_experts:
         raise ValueError("enable_expert_parallel needs a model with experts: leave it out")
-    _start_backend_for(config)
+    start_backend_for(config)
     devices = _choose_devices(config)
     own = next(device for device in devices if device.process_index == jax.process_index())
     dtype = choose_dtype(config.dtype, hf_config, own)
@@ -108,12 +108,12 @@ def spans_processes(config: EngineConfig) -> bool:
     """An engine takes this process's devices if they are enough, and otherwise those of all."""
     if not jax.distributed.is_initialized():
         return False
-    _start_backend_for(config)
+    start_backend_for(config)
     wanted = config.tensor_parallel_size * config.data_parallel_size
     return jax.local_device_count() < wanted == jax.device_count()
 
 
-def _start_backend_for(config: EngineConfig) -> None:
+def start_backend_for(config: EngineConfig) -> None:
     start_backend(config.gpu_memory_utilization, preallocate=not config.kvcache_memory_fraction)
 
 

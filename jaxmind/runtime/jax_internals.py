@@ -7,6 +7,7 @@ from jax.stages import Lowered
 
 try:
     from jax._src import distributed, xla_bridge
+    from jax._src.clusters import SlurmCluster
     from jax._src.config import persistent_cache_min_compile_time_secs
     from jax._src.interpreters import mlir
     from jax._src.xla_bridge import backends_are_initialized
@@ -18,6 +19,7 @@ except ImportError as error:
     ) from error
 
 __all__ = [
+    "SlurmCluster",
     "backends_are_initialized",
     "backends_have_begun_to_start",
     "coordination_client",

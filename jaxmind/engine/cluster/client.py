@@ -63,6 +63,8 @@ class ClusterClient(EngineClient):
             "submit": self._take_over,
             "cancel": self._cancel_numbers,
             "update": self._samples.absorb,
+            "measure": self._send_metrics,
+            "metrics": self._samples.note_metrics,
             "call": lambda *call: self._calls.put(call),
         }
         group.on_departure = self._end_what_is_lost
@@ -182,10 +184,17 @@ class ClusterClient(EngineClient):
         return stats
 
     def metrics(self) -> list[Metrics]:
-        """Any process may ask alone. The replicas elsewhere are as of their last finish."""
+        """Any process may ask alone. The replicas elsewhere are as of their last finish, except
+        after `lead`: process 0 then asks for them, since a server must show what is running."""
         here = super().metrics()
+        if self._is_led and not self._group.departed:
+            self._samples.refresh_metrics()
         latest = self._samples.metrics | {replica: here[i] for replica, i in self._led.items()}
         return [latest[replica] for replica in range(len(self._members))]
+
+    def _send_metrics(self, asker: int) -> None:
+        own = {replica: dict(self.cores[index].metrics) for replica, index in self._led.items()}
+        self._group.send(("metrics", own), [asker])
 
     # Pausing and ending.
 

@@ -19,6 +19,10 @@ from jaxmind.validation import brief
 _RULE = "every process must make the same calls, with the same arguments and in the same order"
 
 
+class ProcessLost(RuntimeError):
+    """A process has left, and the engine has ended."""
+
+
 class ProcessGroup:
     def __init__(self) -> None:
         self.index = jax.process_index()
@@ -79,7 +83,7 @@ class ProcessGroup:
 
     def check_whole(self) -> None:
         if self.departed:
-            raise RuntimeError(self.first_departure)
+            raise ProcessLost(self.first_departure)
 
     @property
     def first_departure(self) -> str:

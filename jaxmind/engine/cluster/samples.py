@@ -11,6 +11,8 @@ from jaxmind.engine.request_state import Receiver, RequestState, RequestUpdate
 from jaxmind.outputs import Metrics
 from jaxmind.scheduling.step import Finish
 
+_METRICS_PATIENCE = 1  # Seconds. After that, the last figures stand.
+
 
 @dataclass
 class Sample:
@@ -31,6 +33,7 @@ class OpenSamples:
         self.by_number: dict[int, Sample] = {}
         self.by_state: dict[RequestState, Sample] = {}
         self.metrics: dict[int, Metrics] = {}  # Of each replica, as of its last finished sample.
+        self._unanswered, self._answered = 0, threading.Condition()  # Requests for metrics.
         self.has_news = threading.Event()
         self._load, self._lock = Counter[int](), threading.RLock()
 
@@ -80,6 +83,19 @@ class OpenSamples:
             if sample := self.by_number.get(number):
                 self._deliver(sample, mirror.absorb_update(sample.state, record))
         self.has_news.set()
+
+    def refresh_metrics(self) -> None:
+        others = set(self._leaders) - {self._group.index}
+        with self._answered:
+            self._unanswered += len(others)
+            self._group.send(("measure", self._group.index), others)
+            self._answered.wait_for(lambda: not self._unanswered, _METRICS_PATIENCE)
+
+    def note_metrics(self, measured: dict[int, mirror.Record]) -> None:
+        with self._answered:
+            self.metrics |= {replica: Metrics(**x) for replica, x in measured.items()}
+            self._unanswered -= 1
+            self._answered.notify_all()
 
     def end_those_led_by(self, processes: set[int], finish: Finish, version: int) -> None:
         with self._lock:

@@ -2,14 +2,13 @@
 
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-import jaxmind
 from jaxmind.checkpoint.finding import find_model_or_base
 from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
@@ -36,6 +35,9 @@ from jaxmind.protocol.plain import check_with_trial_request
 from jaxmind.sampling_defaults import read_sampling_defaults
 from jaxmind.sampling_params import SamplingParams
 
+if TYPE_CHECKING:
+    from jaxmind.api.llm import LLM
+
 _POLL_SECONDS = 0.1
 _ALWAYS_STORED = ("prompt_column", "encoding")
 
@@ -57,7 +59,7 @@ class EngineFailure(RuntimeError):
     """The engine failed, and no row is to blame. A rerun retries the rows that were in progress."""
 
 
-def run_job(job: Job) -> Summary:
+def run_job(job: Job, start_engine: Callable[..., "LLM"]) -> Summary:
     earlier = stored = earlier_state(job.output)
     version = stored.format_version if stored else FORMAT_VERSION
     if stored and version == 1:
@@ -88,7 +90,7 @@ def run_job(job: Job) -> Summary:
         if not progress.has_work(context):
             retry.end()
             return _summary(progress)
-        with jaxmind.LLM(job.model, **settings) as llm:
+        with start_engine(job.model, **settings) as llm:
             params = SamplingParams(**row_format.sampling)
             check_with_trial_request(llm, params, parser.chat or bool(params.tools))
             parser.check_chat_defaults(llm)
