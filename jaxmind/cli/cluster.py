@@ -105,8 +105,9 @@ def _digest(values: Mapping[str, Any]) -> bytes:
 def _outcome(error: BaseException) -> tuple[int, str]:
     """The exit status that `error` will give, and what to tell the other processes' users."""
     if isinstance(error, SystemExit):
-        code = error.code or 0
-        return (code, "") if isinstance(code, int) else (1, code)
+        if isinstance(error.code, str):
+            return 1, error.code
+        return (error.code, f"exited with {error.code}: see its log") if error.code else (0, "")
     if isinstance(error, KeyboardInterrupt):
         return 130, "interrupted"
     if isinstance(error, click.ClickException):
