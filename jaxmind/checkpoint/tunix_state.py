@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import numpy as np
@@ -174,5 +174,5 @@ def _shape_of(make: Callable[[list[Any]], Any], sources: list[Any]) -> tuple[int
     return jax.eval_shape(make, [jax.ShapeDtypeStruct(x.shape, bool) for x in sources]).shape
 
 
-def _is_on_devices(array: Any) -> bool:
+def _is_on_devices(array: Any) -> TypeGuard[jax.Array]:
     return isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)

@@ -27,12 +27,16 @@ def partition(*axes: str) -> PartitionSpec:
     return PartitionSpec(*(_MESH_AXES.get(axis) for axis in axes))
 
 
-def automatic(sharding: jax.sharding.Sharding) -> NamedSharding:
-    """A caller's sharding on the same devices, with no explicit axes, so that any reshape works."""
+def automatic_mesh(sharding: jax.sharding.Sharding) -> Mesh:
+    """The mesh of a caller's array, with no explicit axes, so that any reshape works on it."""
     if not isinstance(sharding, NamedSharding):
-        return NamedSharding(Mesh(np.array(list(sharding.device_set)), ("all",)), PartitionSpec())
-    axis_types = (AxisType.Auto,) * len(sharding.mesh.axis_names)
-    return NamedSharding(sharding.mesh.update(axis_types=axis_types), sharding.spec)
+        return Mesh(np.array(list(sharding.device_set)), ("all",))
+    return sharding.mesh.update(axis_types=(AxisType.Auto,) * len(sharding.mesh.axis_names))
+
+
+def automatic(sharding: jax.sharding.Sharding) -> NamedSharding:
+    spec = sharding.spec if isinstance(sharding, NamedSharding) else PartitionSpec()
+    return NamedSharding(automatic_mesh(sharding), spec)
 
 
 @dataclass(frozen=True)

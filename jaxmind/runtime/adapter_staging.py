@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxmind.checkpoint.adapter_factors import Factors, highest_rank
 from jaxmind.checkpoint.adapter_layout import FusedFactors, linear_groups
-from jaxmind.layers.sharding import automatic
+from jaxmind.layers.sharding import automatic_mesh
 from jaxmind.models.decoder import Decoder
 from jaxmind.request import Adapter
 from jaxmind.runtime.adapter_store import AdapterRoom
@@ -52,7 +52,7 @@ class AdapterStager:
         if any(isinstance(x, jax.core.Tracer) for x in arrays):
             raise ValueError("its factors have no values yet: pass real arrays, outside jax.jit")
         if first := next((x.sharding for x in arrays if isinstance(x, jax.Array)), None):
-            adapter, is_finite = self._on_devices(factors, automatic(first).mesh)
+            adapter, is_finite = self._on_devices(factors, automatic_mesh(first))
         else:
             adapter, is_finite = self._on_host(factors)
         if not is_finite:  # Every token meets every adapter's B, and 0 x NaN would spoil them all.
@@ -97,7 +97,7 @@ def _on_mesh(array: Any, mesh: Mesh) -> Any:
     if isinstance(sharding := array.sharding, NamedSharding):
         if sharding.mesh == mesh:
             return array
-        if automatic(sharding).mesh == mesh:
+        if automatic_mesh(sharding) == mesh:
             return jax.device_put(array, NamedSharding(mesh, sharding.spec))
     elif mesh.size == 1 and sharding.device_set == {mesh.devices.item()}:
         return array

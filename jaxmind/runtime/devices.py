@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxmind.config import EngineConfig
-from jaxmind.layers.sharding import TP, Placement, automatic
+from jaxmind.layers.sharding import TP, Placement, automatic, automatic_mesh
 from jaxmind.models.families import overflows_float16
 from jaxmind.models.spec import ModelSpec
 from jaxmind.runtime.forks import refuse_forked_jax
@@ -164,9 +164,8 @@ def own_jax_settings(placement: Placement) -> Iterator[None]:
 @contextmanager
 def on_own_devices(tensor: jax.Array, placement: Placement) -> Iterator[jax.Array]:
     """Our settings, on the devices of a caller's tensor. Yields it in a sharding that they take."""
-    sharding = automatic(tensor.sharding)
-    with own_jax_settings(replace(placement, mesh=sharding.mesh)):
-        yield jax.device_put(tensor, sharding)
+    with own_jax_settings(replace(placement, mesh=automatic_mesh(tensor.sharding))):
+        yield jax.device_put(tensor, automatic(tensor.sharding))
 
 
 @contextmanager

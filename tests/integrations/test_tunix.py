@@ -103,22 +103,27 @@ class Checked(JaxmindRollout):
     ("learner", "lora", "rollout_mesh"),
     [
         ("plain", False, (2, 2)),
-        ("plain", True, (1, 2, 4)),
+        ("offloading", True, (1, 2, 4)),
         ("agentic", False, (1, 2, 4)),
         ("agentic", True, (1, 2)),
     ],
-    ids=["plain, colocated", "plain with LoRA", "agentic", "agentic with LoRA, colocated"],
+    ids=[
+        "plain, colocated",
+        "plain, LoRA, offloaded",
+        "agentic",
+        "agentic, LoRA, colocated",
+    ],
 )
 def test_grpo_trains_on_what_the_engine_draws(learner, lora, rollout_mesh):
     mesh = grid(2, 2)
-    actor = random_model("qwen3", mesh, lora=lora)
     cluster = RLCluster(
-        actor=actor,
+        actor=random_model("qwen3", mesh, lora=lora),
         tokenizer=tokenizers.byte_level(),
         cluster_config=ClusterConfig(
             role_to_mesh={Role.ACTOR: mesh, Role.ROLLOUT: grid(*rollout_mesh)},
             rollout_engine=partial(Checked, **ENGINE),
             rollout_config=CONFIG,
+            offload_to_cpu=learner == "offloading",
             training_config=RLTrainingConfig(
                 actor_optimizer=optax.adam(1e-2), eval_every_n_steps=100, max_steps=STEPS
             ),
@@ -128,7 +133,7 @@ def test_grpo_trains_on_what_the_engine_draws(learner, lora, rollout_mesh):
     def reward(prompts, completions, **_):
         return [sum(map(ord, text)) % 101 / 100 for text in completions]
 
-    if learner == "plain":
+    if learner != "agentic":
         trainer = GRPOLearner(cluster, GRPOConfig(num_generations=GROUP, beta=0), reward_fns=reward)
     else:
         config = agentic.GRPOConfig(
@@ -143,7 +148,7 @@ def test_grpo_trains_on_what_the_engine_draws(learner, lora, rollout_mesh):
     drawn = completions(*(output for _, output in rollout.calls))
     assert len(set(drawn)) == len(drawn) == STEPS * GROUP * len(PROMPTS)
     cluster.generate(PROMPTS)  # After the last sync, and after the learner has closed the cluster.
-    graph = nnx.graphdef(actor)
+    graph = nnx.graphdef(rollout.actor)
     for state, output in rollout.calls:
         assert gap(nnx.merge(graph, state), output) < 1e-4
     first_state, last_output = rollout.calls[0][0], rollout.calls[-1][1]
@@ -285,7 +290,7 @@ def test_the_engine_takes_its_settings_from_the_config():
         1,
         2,
     )
-    assert engine.max_model_len == CONFIG.kv_cache_size
+    assert (engine.max_model_len, engine.kvcache_memory_fraction) == (CONFIG.kv_cache_size, 0.5)
     with pytest.raises(ValueError, match="dtype='float32' clashes"):
         rollout_of(model, grid(1, 2), config, dtype="float32")
 
@@ -298,6 +303,12 @@ def test_every_other_field_is_refused_by_name(policy):
         setattr(config := replace(CONFIG), name, "another value")
         with pytest.raises(ValueError, match=f"RolloutConfig's {name} "):
             rollout.generate(PROMPTS, config)
+
+
+def test_a_sync_without_parameters_is_an_error(policy):
+    model, rollout = policy
+    with pytest.raises(ValueError, match=r"params has no nnx\.Param"):
+        rollout.update_params(nnx.State(nnx.to_pure_dict(nnx.state(model))))
 
 
 def test_models_that_the_engine_would_get_wrong_are_refused():

@@ -1,5 +1,6 @@
 """Runs and compiles jax-triton kernels without a GPU. Triton is imported only on use."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -74,7 +75,8 @@ def interpreting():
         args = [np.int32(arg) if isinstance(arg, int) else arg for arg in args]
         args = [arg[...] if index in refs else arg for index, arg in enumerate(args)]
         if any(isinstance(arg, jax.core.Tracer) for arg in args):
-            outputs, written = jax.pure_callback(launch, (out_type, [args[i] for i in refs]), *args)
+            call = _keeping_subnormals(launch) if jax.__version_info__ < (0, 12) else launch
+            outputs, written = jax.pure_callback(call, (out_type, [args[i] for i in refs]), *args)
         else:
             outputs, written = launch(*args)  # In place, however large the arrays.
         for ref, array in zip(refs.values(), written, strict=True):
@@ -92,6 +94,14 @@ def interpreting():
         mock.patch("pallas_kernels.int4_matmul.portable.dequantize_plane", _dequantize_plane),
     ):
         yield
+
+
+def _keeping_subnormals(function):
+    """JAX 0.11 flushes them to zero in a callback, and the kernels read codes as subnormals. A
+    thread that starts outside the callback does not inherit that mode."""
+    thread = ThreadPoolExecutor(1)
+    thread.submit(int).result()
+    return lambda *args: thread.submit(function, *args).result()
 
 
 def _dequantize_plane(words, plane, scale, zero):

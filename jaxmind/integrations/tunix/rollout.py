@@ -130,15 +130,17 @@ class JaxmindRollout(BaseRollout):
         logprobs[completions != pad_id] = [x for score in scores for x in score.token_logprobs]
         return jnp.asarray(logprobs)
 
-    def update_params(self, params: Any, filter_types: tuple[Any, ...] | None = None) -> None:
+    def update_params(self, params: nnx.State, filter_types: tuple[Any, ...] | None = None) -> None:
         """Takes the model's weights, its adapter, or both. The variables' types tell which."""
         if not params:  # With `offload_to_cpu`, Tunix sends back the state of `model()`.
             return
         weights, adapter, _ = nnx.split_state(params, _BASE_WEIGHTS, nnx.LoRAParam, ...)
+        if not (weights or adapter):
+            raise ValueError("params has no nnx.Param: give nnx.state(model), or a part of it")
+        keeps_kv = self._config.partial_rollout
         with self._lock:
             if weights:
-                kv = "keep" if self._config.partial_rollout else "recompute"
-                self.llm.update_weights(weights, kv=kv)
+                self.llm.update_weights(weights, kv="keep" if keeps_kv else "recompute")
                 self._has_weights = True
             if adapter:
                 self.llm.update_adapter(_ADAPTER, *read_adapter(self._actor, adapter))

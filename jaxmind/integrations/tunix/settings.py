@@ -7,8 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
+from jaxmind import vllm_keywords
 from jaxmind.config import EngineConfig
 from jaxmind.sampling_params import SamplingParams
+from jaxmind.settings import names_where
 
 _PER_CALL = (
     *("max_tokens_to_generate", "temperature", "top_p", "top_k", "seed", "eos_tokens"),
@@ -18,6 +20,7 @@ _PER_CALL = (
 # Tunix makes the engine from the config for training.
 _AT_START = ("data_type", "tensor_parallel_size", "data_parallel_size", "partial_rollout")
 _LEARNERS_OWN = ("max_response_length", "episode_timeout", "overlong_filter")
+_POOL_SIZES = ("gpu_memory_utilization", *names_where(EngineConfig, lambda each: each.sizes_pool))
 _KV_SHARE = 0.5  # Of the free memory. The trainer runs its reference model beside the pool.
 
 
@@ -26,10 +29,7 @@ def engine_settings(config: RolloutConfig, own: Mapping[str, Any]) -> dict[str, 
     check_fields(config, config)
     longest = config.max_prompt_length + config.max_tokens_to_generate
     defaults: dict[str, Any] = {"max_model_len": max(config.kv_cache_size, longest)}
-    if (
-        not EngineConfig.from_keywords(dict(own)).pool_settings
-        and "gpu_memory_utilization" not in own
-    ):
+    if not any(map(vllm_keywords.engine_settings(own).get, _POOL_SIZES)):
         defaults["kvcache_memory_fraction"] = _KV_SHARE
 
     chosen: dict[str, Any] = {}
@@ -67,7 +67,7 @@ def check_fields(config: RolloutConfig, at_start: RolloutConfig) -> None:
         if name not in _AT_START:
             raise ValueError(f"RolloutConfig's {name} is not supported: {_remedy(name)}")
         if value != getattr(at_start, name):
-            raise ValueError(f"RolloutConfig's {name} cannot change: set it in that for training")
+            raise ValueError(f"RolloutConfig's {name} must be that of the config for training")
 
 
 def _remedy(name: str) -> str:
