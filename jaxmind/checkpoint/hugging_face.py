@@ -44,7 +44,10 @@ class HuggingFaceCheckpoint:
             stored_name = stored_namer(found)
             self._rules = {path: rule.renamed(stored_name) for path, rule in self._rules.items()}
         self._quantized = self._find_quantized(found)
-        if spec.tied_head:
+        [head] = self._rules[HEAD].sources
+        if spec.ties_missing_head and head not in found and head not in self._quantized:
+            self.spec = replace(spec, tied_head=True)
+        if self.spec.tied_head:
             self._tie_head(found)
         self.paths = list(self._rules)
         self._check(found)

@@ -15,7 +15,7 @@ from jaxmind.layers.rope import NO_ROPE
 from jaxmind.layers.sigmoid_routing import SigmoidRouting
 from jaxmind.models import qwen3_5
 from jaxmind.models.hf_config import HFConfig
-from jaxmind.models.multimodal import TEXT_TYPES, text_config, towers
+from jaxmind.models.multimodal import TEXT_TYPES, TIES_MISSING_HEAD, text_config, towers
 from jaxmind.models.rope_config import (
     NO_SCALING,
     read_gemma3_ropes,
@@ -162,6 +162,7 @@ def llama(hf: HFConfig) -> ModelSpec:
         max_len=max_len,
         norm=NormSpec(hf.number("rms_norm_eps", 1e-6)),
         tied_head=hf.flag("tie_word_embeddings"),
+        ties_missing_head=hf.flag(TIES_MISSING_HEAD),
     )
 
 

@@ -21,6 +21,7 @@ _TOWERS = {
     **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), _QWEN_TOWERS),
 }
 _OUTER_TYPE = "multimodal_model_type"  # Our own key, for the model_type around a text_config.
+TIES_MISSING_HEAD = "ties_missing_head"  # Our own too.
 # These describe the whole checkpoint, so the top level wins.
 _OUTER_KEYS = (
     *("architectures", "tie_word_embeddings", "transformers_weights"),
@@ -50,6 +51,10 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
         text["model_type"] = choices[0]
     check_choice("config.json's text_config.model_type", text["model_type"], choices)
     text |= {key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}
+    # Mistral3Config ties by default, and saves that, but most of its models have their own head.
+    is_default = config.get("tie_word_embeddings") in (None, True)
+    if outer_type == "mistral3" and is_default and not nested.get("tie_word_embeddings"):
+        text |= {"tie_word_embeddings": False, TIES_MISSING_HEAD: True}
     if dtype := config.get("dtype") or config.get("torch_dtype"):
         text["dtype"] = dtype
     if eos_ids := [*_as_list(config.get("eos_token_id")), *_as_list(nested.get("eos_token_id"))]:

@@ -24,6 +24,7 @@ class ModelSpec:
     max_len: int  # The context length, after RoPE scaling.
     norm: NormSpec
     tied_head: bool = False
+    ties_missing_head: bool = False  # Whether a checkpoint without a head is tied all the same.
     embedding_gain: float = 1.0
     logit_cap: float | None = None
     logn: bool = False  # Whether queries past `trained_len` are scaled up.

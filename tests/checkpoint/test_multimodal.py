@@ -109,6 +109,20 @@ def test_files_and_arrays_under_any_prefix(multimodal, tmp_path, kind, prefix, h
         )
 
 
+@pytest.mark.parametrize("stated", [None, True])
+def test_mistral3s_default_tie_counts_only_without_a_head(multimodal, tmp_path, caplog, stated):
+    """transformers loads both kinds, and its config then says True."""
+    checkpoint = multimodal("mistral3")
+    params = checkpoint.params()
+    with_tensors(checkpoint, tmp_path, params, tie_word_embeddings=stated)
+    assert_same_weights(tmp_path, checkpoint)
+    assert not read_spec(checkpoint.config | {"tie_word_embeddings": stated}).tied_head
+    del params["lm_head.weight"]
+    save_file({name: np.array(x) for name, x in params.items()}, tmp_path / "model.safetensors")
+    assert opened(tmp_path).spec.tied_head and "head.weight" not in opened(tmp_path).paths
+    assert "lm_head" not in caplog.text
+
+
 def test_a_quantized_text_model_beside_a_dense_tower(multimodal, tmp_path):
     """As Ministral 3's Instruct models are published."""
     reference = fp8_checkpoints.pack_checkpoint(
