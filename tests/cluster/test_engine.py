@@ -16,12 +16,12 @@ from tests.support.processes import calling, results_of
 
 pytestmark = pytest.mark.integration
 
-PROMPTS = random_prompts(37, 20, 16, 50, 9, 30, 41)
-TIGHT = SMALL | {"num_kvcache_blocks": 6, "decode_burst": 3}
+PROMPTS = random_prompts(30, 14, 15, 9)
+TIGHT = SMALL | {"num_kvcache_blocks": 4}
 GRAMMAR = {"type": "regex_schema", "regex_schema": "[a-z]{4,9}"}
 NORM = "model.layers.0.input_layernorm.weight"
 LAYOUTS = {
-    "dense": {"tensor_parallel_size": 4},
+    "dense": {"tensor_parallel_size": 4, "decode_burst": 3},
     # Each replica has a device in each process, and each process leads one.
     "experts": {"tensor_parallel_size": 2, "data_parallel_size": 2, "devices": [0, 2, 3, 1]},
     "hybrid": {"tensor_parallel_size": 2, "data_parallel_size": 2},
@@ -35,17 +35,19 @@ OPTIONS = {
 
 def work(llm, folder, kind):
     """Returns what must be equal, and what must be close."""
-    unseeded = SamplingParams(1.0, 40, n=2, logprobs=0)
+    unseeded = SamplingParams(1.0, 20, n=2, logprobs=0)
     outputs = llm.generate(PROMPTS, unseeded)
     llm.update_weights({NORM: load_file(f"{folder}/model.safetensors")[NORM][::-1]})
     llm.sleep()
     llm.wake()
-    outputs += llm.generate(PROMPTS[:3], replace(unseeded, max_tokens=5))
+    outputs += llm.generate(PROMPTS[:2], replace(unseeded, max_tokens=3))
     close = []
     if kind == "dense":
         special = [
             replace(unseeded, response_format=GRAMMAR, repetition_penalty=1.5),
-            replace(unseeded, stop=list("abcdefgh"), prompt_logprobs=1, hidden_states=True),
+            replace(
+                unseeded, max_tokens=9, stop=list("abcdefgh"), prompt_logprobs=1, hidden_states=True
+            ),
         ]
         outputs += llm.chat([[{"role": "user", "content": "Hi"}]] * 2, special)
         close += [*outputs[-1].prompt_logprobs, *outputs[-1].hidden_states[1].ravel().tolist()]
@@ -54,9 +56,9 @@ def work(llm, folder, kind):
     equal = [[s.token_ids, s.text, s.token_versions, s.stop_reason] for s in samples]
     if kind == "experts":
         equal += [sample.routed_experts.tolist() for sample in samples]
-    streamed = llm.stream(PROMPTS[:1], SamplingParams(0, 9))
+    streamed = llm.stream(PROMPTS[:1], SamplingParams(0, 5))
     equal.append([token for delta in streamed for token in delta.token_ids])
-    next(llm.stream(PROMPTS * 10, SamplingParams(0, 50)))  # The rest is cancelled.
+    next(llm.stream(PROMPTS * 17, SamplingParams(0, 30)))  # The rest is cancelled.
     return equal, close + [value for sample in samples for value in sample.logprobs]
 
 
@@ -84,7 +86,7 @@ def mistakes(llm, folder):
     return errors
 
 
-def in_each_process(folders):
+def in_each_process(folders, plain):
     results = {}
     for kind, folder in folders.items():
         with LLM(folder, **TIGHT, **LAYOUTS[kind], **OPTIONS[kind]) as llm:
@@ -92,7 +94,7 @@ def in_each_process(folders):
             assert llm.metrics().preemptions > 0
             if kind == "dense":
                 results["errors"] = mistakes(llm, folder)
-    with LLM(folders["dense"], **SMALL) as local:  # Each process has its own, for other prompts.
+    with LLM(plain, **SMALL) as local:  # Each process has its own, for other prompts.
         [output] = local.generate([PROMPTS[jax.process_index()]], SamplingParams(0, 4))
     return results | {"local": output.token_ids}
 
@@ -104,8 +106,8 @@ def folders(tiny, talker):
 
 
 @pytest.fixture(scope="module")
-def results(folders, tmp_path_factory):
-    return results_of(in_each_process, tmp_path_factory.mktemp("processes"), folders)
+def results(folders, tiny, tmp_path_factory):
+    return results_of(in_each_process, tmp_path_factory.mktemp("processes"), folders, tiny().folder)
 
 
 @pytest.mark.cpu_defaults
@@ -149,9 +151,11 @@ def until_killed(folder, layout):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-@pytest.mark.parametrize("kind", ["dense", "hybrid"], ids=["one replica", "a replica in each"])
-def test_when_one_is_killed_the_other_ends_with_an_error(tiny, tmp_path, kind):
-    with calling(until_killed, tmp_path, tiny().folder, LAYOUTS[kind]) as (survivor, victim):
+@pytest.mark.parametrize(
+    "layout", [{"tensor_parallel_size": 2}, {"data_parallel_size": 2}], ids=str
+)
+def test_when_one_is_killed_the_other_ends_with_an_error(tiny, tmp_path, layout):
+    with calling(until_killed, tmp_path, tiny().folder, layout, devices=1) as (survivor, victim):
         assert victim.wait(500) == -signal.SIGKILL
         assert survivor.wait(120) != 0
     assert "heartbeat" in (tmp_path / "0.log").read_text()

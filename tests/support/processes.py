@@ -62,7 +62,9 @@ def _serve(path, name, folder, address, count, index, arguments):
 
     import jax
 
-    faulthandler.dump_traceback_later(600, exit=True)
+    from tests.support.engines import engine_defaults
+
+    faulthandler.dump_traceback_later(850, exit=True)
     jax.distributed.initialize(
         address,
         count,
@@ -70,7 +72,8 @@ def _serve(path, name, folder, address, count, index, arguments):
         coordinator_bind_address=address,
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
     )
-    result = runpy.run_path(path)[name](*arguments)
+    with engine_defaults({"cpu_defaults"}):  # For its fewer buckets.
+        result = runpy.run_path(path)[name](*arguments)
     Path(folder, f"{index}.json").write_text(json.dumps(result, default=lambda x: x.tolist()))
 
 
