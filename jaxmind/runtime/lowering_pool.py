@@ -155,8 +155,8 @@ class LoweringPool:
         self._workers[ours] = _Worker(process, output)
         self._starting.append(ours)
         device = current_target(), lowering_platform(placement.mesh.devices.flat[0]), placement.tp
-        layout = placement.dtype, placement.backend, placement.kv_bits, placement.expert_parallel
-        _send(ours, Setup(software, *device, *layout))
+        layout = placement.dtype, placement.backend, placement.kv_bits
+        _send(ours, Setup(software, *device, *layout, expert_parallel=placement.expert_parallel))
 
     def _receive(self, connection: Connection) -> bytes | None:
         """None if the worker has failed, which ends it."""

@@ -219,7 +219,8 @@ class ClusterClient(EngineClient):
         for core in self.cores:
             core.measure()
         own = {replica: dict(self.cores[index].metrics) for replica, index in self._led.items()}
-        shares = self._group.exchange(call, (error and repr(error), own), error and _PATIENCE)
+        patience = _PATIENCE if error else None
+        shares = self._group.exchange(call, (error and repr(error), own), patience)
         for _, measured in shares:
             self._samples.metrics |= {replica: Metrics(**x) for replica, x in measured.items()}
         failed = {index: fault for index, (fault, _) in enumerate(shares) if fault}

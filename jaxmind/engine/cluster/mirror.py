@@ -102,8 +102,10 @@ def last_update(state: RequestState, finish: Finish, version: int) -> RequestUpd
     return RequestUpdate(state, length, [], [], version, "", "", length, logprobs, *finish)
 
 
-def _row_logs(state: RequestState) -> dict[str, RowLog]:
-    experts = {"experts": state.seq.routed_experts} if state.seq.routed_experts else {}
+def _row_logs(state: RequestState) -> dict[Any, RowLog]:
+    experts: dict[Any, RowLog] = (
+        {"experts": state.seq.routed_experts} if state.seq.routed_experts else {}
+    )
     return {**state.row_logs, **experts}
 
 

@@ -27,7 +27,7 @@ _RECORDS: dict[str, Any] = {
         step.StateCopies,
     )
 }
-_BUILDERS = _RECORDS | {
+_BUILDERS: dict[str, Any] = _RECORDS | {
     "tuple": lambda *items: items,
     "int": int,
     "array": lambda dtype, shape, data: np.frombuffer(data, jnp.dtype(dtype)).reshape(shape),
