@@ -20,7 +20,7 @@ from jaxmind.engine.weight_source import WeightSource
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.families import read_spec
 from jaxmind.models.routed_experts import require_experts
-from jaxmind.runtime.adapter_store import AdapterRoom, AdapterStore, declare_places
+from jaxmind.runtime.adapter_store import AdapterStore, declare_places
 from jaxmind.runtime.devices import choose_placements, own_jax_settings, spans_processes
 from jaxmind.runtime.lowering_pool import LoweringPool, count_workers
 from jaxmind.runtime.memory import (
@@ -77,12 +77,14 @@ def start_engine(
         loading = background.submit(weights.tokenizer, spec)
         measuring = background.submit(foresee_workspace, declared, config, workers)
         models = weights.models(spec, placements)
+        # These come first, since the pools get what is left.
+        stores = [room and AdapterStore(model, room) for model in models]
         pools = [size_pools(model, config, measuring.result()) for model in models]
         if group:
             pools = least_pools(group, pools)
         runners = [
-            _start_runner(model, config, sizes, workers, room)
-            for model, sizes in zip(models, pools, strict=True)
+            _start_runner(model, config, sizes, workers, store)
+            for model, sizes, store in zip(models, pools, stores, strict=True)
         ]
         tokenizer = loading.result()
     if tokenizer and tokenizer.eos_id is not None:
@@ -105,12 +107,12 @@ def _start_runner(
     config: EngineConfig,
     pools: PoolSizes,
     workers: LoweringPool,
-    room: AdapterRoom | None,
+    adapters: AdapterStore | None,
 ) -> Runner:
     for reason, count in model.layers_without_kernels().items():
         logger.warning("Using slow XLA code in %d of the layers: %s", count, reason)
     with own_jax_settings(model.placement):
-        return Runner(model, config, pools, workers, room and AdapterStore(model, room))
+        return Runner(model, config, pools, workers, adapters)
 
 
 def _eos_ids(config: dict[str, Any]) -> Iterator[int]:

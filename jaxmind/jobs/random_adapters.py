@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from itertools import count
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +16,21 @@ _TRIALS = 5
 
 
 class RandomAdapters:
-    def __init__(self, spec: ModelSpec, count: int, rank: int) -> None:
-        self.names = [f"random-{i}" for i in range(count)]
+    def __init__(self, spec: ModelSpec, number: int, rank: int) -> None:
+        self.names = [f"random-{i}" for i in range(number)]
         self._shapes, self._rank = projection_shapes(spec), rank
         self._config = {"lora_alpha": rank}
 
     def install(self, llm: LLM) -> float:
         """Returns the seconds of one update: from a trainer's arrays until a step can use them."""
         for seed, name in enumerate(self.names):
-            llm.update_adapter(name, factors := self._factors(seed), self._config)
+            llm.update_adapter(name, self._factors(seed), self._config)
+        seeds = count(len(self.names))  # Factors that are in a place would not be written again.
 
         def seconds(*, updates: bool) -> float:
+            factors = self._factors(next(seeds)) if updates else None
             start = time.perf_counter()
-            if updates:
+            if factors:
                 llm.update_adapter(name, factors, self._config)
             # The adapter is written into its place before the first step that uses it.
             llm.generate([[0]], SamplingParams(max_tokens=1), False, lora_request=name)

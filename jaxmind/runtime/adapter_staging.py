@@ -1,12 +1,11 @@
 """Makes the engine's own copy of an adapter, arranged so that it can take a place at any time.
 
-One from files stays on the host. One from device arrays stays on the devices, and only a flag that
-says whether it is finite is read.
+One from files stays on the host. One from device arrays stays on the devices, and only its
+checksums and a flag that says whether it is finite are read.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -23,6 +22,7 @@ from jaxmind.models.decoder import Decoder
 from jaxmind.request import Adapter
 from jaxmind.runtime.adapter_store import AdapterRoom
 from jaxmind.runtime.devices import own_jax_settings
+from jaxmind.runtime.weights_digest import checksum
 from jaxmind.validation import some
 
 
@@ -32,13 +32,14 @@ class AdapterStager:
         groups = self._groups = linear_groups(model)
         self._placement, self._room = model.placement, room
         self.staged: WeakValueDictionary[bytes, Adapter] = WeakValueDictionary()  # By key.
-        self._live_keys = map(b"live %d ".__mod__, count())  # The same in every process.
 
         def fuse(pairs: dict[str, Any], named_scales: tuple[tuple[str, float], ...]) -> Any:
             scales = dict(named_scales)
             factors = {name: Factors(a, b, scales[name]) for name, (a, b) in pairs.items()}
             fused = tuple(group.fuse(factors, jnp).widened(room.rank) for group in groups)
-            return fused, jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(fused)]).all()
+            arrays = jax.tree.leaves(fused)
+            is_finite = jnp.stack([jnp.isfinite(x).all() for x in arrays]).all()
+            return fused, (jnp.stack([checksum(x) for x in arrays]), is_finite)
 
         self._fuse = jax.jit(fuse, static_argnums=1, out_shardings=PartitionSpec())
 
@@ -74,10 +75,12 @@ class AdapterStager:
         scales = tuple(sorted((name, each.scale) for name, each in factors.items()))
         with own_jax_settings(replace(self._placement, mesh=mesh)):
             pairs = {name: [_on_mesh(x, mesh) for x in factors[name][:2]] for name in factors}
-            fused, is_finite = self._fuse(pairs, scales)
+            fused, checks = self._fuse(pairs, scales)
+            sums, is_finite = jax.device_get(checks)
         with own_jax_settings(self._placement):
             landed: tuple[FusedFactors, ...] = jax.device_put(fused, self._placement.sharding())
-            return Adapter(next(self._live_keys), jax.block_until_ready(landed)), bool(is_finite)
+        key = xxhash.xxh3_128_digest(sums.tobytes())
+        return Adapter(key, jax.block_until_ready(landed)), bool(is_finite)
 
     def _not_finite(self, factors: Mapping[str, Factors]) -> ValueError:
         dtype = self._placement.dtype

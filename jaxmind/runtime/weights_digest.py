@@ -13,12 +13,12 @@ def describe_weights(model: Decoder) -> list[tuple[str, tuple[int, ...], int]]:
     """The dtype, shape and checksum of each parameter, as it is laid out for its devices."""
     params = base_weights(model)
     with own_jax_settings(model.placement):
-        sums = jax.device_get([_checksum(param) for param in params])
+        sums = jax.device_get([checksum(param) for param in params])
     return [(p.dtype.name, p.shape, int(total)) for p, total in zip(params, sums, strict=True)]
 
 
 @jax.jit
-def _checksum(param: Array) -> UInt32[Array, ""]:
+def checksum(param: Array) -> UInt32[Array, ""]:
     """A sum of integers is exact in any order. Each term hashes a value with its position."""
     bits = jax.lax.bitcast_convert_type(param, jnp.dtype(f"uint{8 * param.dtype.itemsize}"))
     position = jnp.zeros((), jnp.uint32)

@@ -1,6 +1,7 @@
 """Adapters through `LLM`, against transformers' model with PEFT's merge of each."""
 
 import shutil
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,10 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmind import LLM, LoRARequest, SamplingParams, token_logprobs
+from jaxmind.layers.lora import LoRA
 from tests.support import fp8_checkpoints, quantized, tokenizers
 from tests.support.adapters import WITH_LORA, assert_each_follows, peft_model, save_adapter
-from tests.support.checkpoints import GEMMA3, OLMO3, PHI3, QWEN2_MOE, QWEN3_5, SMALL, random_prompts
+from tests.support.checkpoints import GEMMA3, OLMO3, PHI3, QWEN3_5, SMALL, random_prompts
 from tests.support.compiles import compilations
 
 [PROMPT] = random_prompts(37)
@@ -98,16 +100,48 @@ def test_prefixes_are_found_by_content_and_not_by_name(llm, adapters, tmp_path):
     assert cached_tokens(llm, request) == 0
 
 
+def test_a_live_adapters_version_follows_its_content(llm, adapters):
+    """lm-eval's cache outlasts the process, so a count of updates would not do."""
+    first, factors = adapters[0], on_device(adapters[0])
+    name = next(iter(factors))
+    versions = []
+    for given in (factors, factors | {name: factors[name].at[0, 0].add(1e-6)}, on_device(first)):
+        versions.append(llm.adapter_version(llm.update_adapter("a", given, first.lora_config)))
+    assert versions[0] == versions[2] != versions[1]
+
+
+def test_the_kv_pool_gets_what_the_places_leave(tiny, monkeypatch):
+    def size_pools(model, *_):
+        lora = model.module("blocks.0.mlp.down").lora
+        raise InterruptedError(lora and isinstance(lora.a.get_value(), jax.Array))
+
+    monkeypatch.setattr("jaxmind.engine.startup.size_pools", size_pools)
+    with pytest.raises(InterruptedError, match="True"):
+        LLM(tiny().folder, **WITH_LORA)
+
+
+def test_xla_cannot_merge_the_factors_into_the_weight():
+    """On a GPU it joins matmuls that share an operand, which would copy the weight in each step."""
+
+    def layer(x, weight, a, b):
+        return LoRA(a, b, bands=1).add_to(jnp.einsum("ti,oi->to", x, weight), x, has_epilogue=False)
+
+    lines = jax.jit(layer).lower(*np.ones((4, 8, 8), np.float32)).as_text().splitlines()
+    assert ["%arg0" in line for line in lines if "dot_general" in line] == [True, False, False]
+
+
 def test_an_update_touches_nothing_else(llm, tiny, adapters):
     first, second, third = adapters
     request = llm.update_adapter("policy", on_device(first), first.lora_config)
     before = llm.weight_version, llm.fingerprint()
+    old = weakref.ref(llm._inputs.adapters.named["policy"])
     assert_each_follows(llm, [request, None, second.request], [first, tiny(), second])
     llm.update_adapter("policy", factors := on_device(third), third.lora_config)
     for array in factors.values():
         array.delete()  # As a trainer's next step would.
     outputs = assert_each_follows(llm, ["policy", None, second.request], [third, tiny(), second])
     assert [output.num_cached_tokens for output in outputs] == [0, 32, 32]
+    assert old() is None
     assert (llm.weight_version, llm.fingerprint()) == before
 
     factors = on_device(first)
@@ -222,25 +256,25 @@ def test_an_adapters_folder_loads_its_base_and_its_own_tokenizer(adapters, tmp_p
 
 @pytest.mark.cpu_defaults
 @pytest.mark.parametrize(
-    ("family", "tp", "dp", "places"),
+    ("family", "tp", "places", "is_live"),
     [
-        (("qwen2", {}), 4, 2, 1),
-        pytest.param(QWEN3_5, 2, 1, 2, marks=SLOW),
-        pytest.param(PHI3, 2, 1, 1, marks=SLOW),
-        pytest.param(GEMMA3, 3, 1, 2, marks=SLOW),
-        pytest.param(QWEN2_MOE, 2, 1, 2, marks=SLOW),
-        pytest.param(OLMO3, 4, 1, 2, marks=SLOW),
+        (("qwen2", {}), 4, 1, True),
+        pytest.param(QWEN3_5, 2, 2, True, marks=SLOW),
+        pytest.param(PHI3, 2, 1, False, marks=SLOW),
+        pytest.param(GEMMA3, 3, 2, False, marks=SLOW),
+        pytest.param(OLMO3, 4, 2, False, marks=SLOW),
     ],
     ids=lambda value: value[0] if isinstance(value, tuple) else None,
 )
-def test_factors_follow_each_familys_layout(tiny, tmp_path, family, tp, dp, places):
+def test_factors_follow_each_familys_layout(tiny, tmp_path, family, tp, places, is_live):
+    """test_routed_experts.py has shared experts, and several replicas."""
     base = tiny(family[0], **family[1])
-    targets = r".*\.self_attn\.\w+_proj" if family is QWEN2_MOE else "all-linear"
-    saved, live = (save_adapter(base, tmp_path / str(i), i, target_modules=targets) for i in (0, 1))
-    sizes = {"tensor_parallel_size": tp, "data_parallel_size": dp, "max_loras": places}
-    with LLM(base.folder, **WITH_LORA | sizes) as llm:
-        llm.update_adapter("live", on_device(live), live.lora_config)
-        assert_each_follows(llm, [saved.request, "live", None] * 2, [saved, live, base] * 2)
+    first, second = (save_adapter(base, tmp_path / str(i), i) for i in (0, 1))
+    with LLM(base.folder, tensor_parallel_size=tp, **WITH_LORA | {"max_loras": places}) as llm:
+        llm.update_adapter(
+            "b", on_device(second) if is_live else second.factors(), second.lora_config
+        )
+        assert_each_follows(llm, [first.request, "b", None], [first, second, base], length=1)
 
 
 @pytest.mark.parametrize(
@@ -278,4 +312,4 @@ def test_the_base_may_be_quantized(tiny, tmp_path, weights):
         base = fp8_checkpoints.pack_checkpoint(source, folder, fp8_checkpoints.SCHEMES["block"])
     adapter = save_adapter(base, tmp_path / "adapter")
     with LLM(folder, tensor_parallel_size=2, **WITH_LORA) as llm:
-        assert_each_follows(llm, [adapter.request, None], [adapter, base])
+        assert_each_follows(llm, [adapter.request, None], [adapter, base], length=1)

@@ -73,6 +73,7 @@ def test_a_dense_model_is_quantized_at_load_and_on_updates(tiny, family, setting
     second = flipped(first)
     with LLM(first.folder, **FP8, **settings) as llm:
         assert count_fp8(params_of(llm)) == count
+        scales = [np.array(x) for x in params_of(llm) if x.dtype == np.float32]
         assert_follows(llm, rounded(first))
         llm.update_weights(second.params())
         for _ in llm._client.cores:
@@ -89,6 +90,12 @@ def test_a_dense_model_is_quantized_at_load_and_on_updates(tiny, family, setting
         llm.update_weights(params)
         llm.wake()
         assert_follows(llm, rounded(first))
+        # Those of padding too, or the fingerprint would change.
+        jax.tree.map(
+            np.testing.assert_array_equal,
+            [x for x in params_of(llm) if x.dtype == np.float32],
+            scales,
+        )
 
 
 def test_the_first_update_after_from_params_compiles_nothing(base):

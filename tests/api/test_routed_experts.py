@@ -1,6 +1,7 @@
 """The experts that the engine reports, against the choices of transformers' routers."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -9,6 +10,7 @@ from jaxmind.engine.collector import Collector
 from jaxmind.request import Request
 from jaxmind.runtime.programs import Key
 from tests.runtime.test_programs import as_if_on_a_gpu
+from tests.support.adapters import WITH_LORA, assert_each_follows, save_adapter
 from tests.support.checkpoints import (
     GLM4_MOE,
     MIXTRAL,
@@ -76,6 +78,38 @@ def test_other_models(tiny, model, settings):
     with LLM(checkpoint.folder, **REPORTING | {"num_kvcache_blocks": 7} | settings) as llm:
         hits = check_a_crowded_batch(llm, checkpoint)
     assert (hits > 0) == (model is not MIXTRAL)
+
+
+@pytest.mark.integration
+@pytest.mark.cpu_defaults
+def test_replicas_report_each_adapters_experts_through_an_update(checkpoint, tmp_path):
+    """The adapter is on the shared experts too."""
+    # From a pattern, PEFT would take the routed experts as well.
+    targets = [name for name, _ in checkpoint.model.named_modules() if name.endswith("_proj")]
+    adapter = save_adapter(checkpoint, tmp_path, target_modules=targets)
+    assert any("shared_expert.down_proj" in name for name in adapter.factors())
+    sizes = {"tensor_parallel_size": 2, "data_parallel_size": 2}
+    references, choices = [adapter, checkpoint] * 2, ["live", None] * 2
+    prompts = [prompt for prompt in random_prompts(37, 40) for _ in range(2)]
+    with LLM(checkpoint.folder, enable_return_routed_experts=True, **WITH_LORA | sizes) as llm:
+        llm.update_adapter("live", jax.tree.map(jnp.array, adapter.factors()), adapter.lora_config)
+        params = SamplingParams(0, 9, ignore_eos=True)
+        stream = llm.stream(prompts, params, lora_request=choices)
+        deltas = [next(stream)]
+        llm.update_weights(checkpoint.params(), kv="keep")
+        deltas += stream
+        assert {delta.weight_version for delta in deltas} == {0, 1}
+        for index, (prompt, reference) in enumerate(zip(prompts, references, strict=True)):
+            own = [delta for delta in deltas if delta.index == index]
+            table = np.concatenate([delta.routed_experts for delta in own])
+            tokens = prompt + reference.greedy(prompt, 8)
+            np.testing.assert_array_equal(np.sort(table), chosen_experts(reference, tokens))
+        for _ in range(2):  # The update has dropped the prefixes.
+            outputs = llm.generate(prompts, params, lora_request=choices)
+        for output, reference in zip(outputs, references, strict=True):
+            assert output.num_cached_tokens == 32
+            assert_right(reference, output)
+        assert_each_follows(llm, choices, references)
 
 
 def test_a_hit_on_the_pages_of_a_step_that_was_never_read(llm, checkpoint):

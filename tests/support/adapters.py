@@ -69,13 +69,14 @@ def random_adapter(llm, seed):
     return factors
 
 
-def assert_each_follows(llm, choices, references, *, atol=2e-4):
-    """One batch of equal prompts, each with its adapter, against the model that has it merged."""
+def assert_each_follows(llm, choices, references, *, length=5):
+    """One batch of equal prompts, each with its adapter, against the model that has it merged.
+    A `length` of 1 compiles no program for decoding."""
     [prompt] = random_prompts(37)
-    params = SamplingParams(0, 5, logprobs=0)
+    params = SamplingParams(0, length, logprobs=0)
     outputs = llm.generate([prompt] * len(choices), params, False, lora_request=choices)
     for output, reference in zip(outputs, references, strict=True):
         exact = reference.logprobs(prompt + output.token_ids[:-1])[len(prompt) - 1 :]
-        np.testing.assert_allclose(output.logprobs, exact.max(axis=1), atol=atol)
+        np.testing.assert_allclose(output.logprobs, exact.max(axis=1), atol=2e-4)
         assert output.token_ids == exact.argmax(axis=1).tolist()
     return outputs

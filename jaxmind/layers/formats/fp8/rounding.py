@@ -46,6 +46,7 @@ def _in_place(*shardings: Any) -> Any:
 
 def _put(values: Array, scales: Array, indexes: Array, rows: Array) -> tuple[Array, Array]:
     new_values, new_scales = quantize_rows(rows, len(scales))
+    new_scales *= rows.any(axis=1)  # So padding is the same whether or not it has been written.
     # Bytes are scattered in place. For FP8, XLA would first widen the whole matrix.
     bits = values.view(jnp.uint8).at[indexes].set(new_values.view(jnp.uint8), unique_indices=True)
     scales = scales.at[:, indexes].set(new_scales, unique_indices=True)
