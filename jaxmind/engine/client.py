@@ -64,6 +64,11 @@ class EngineClient:
         is_usable = os.getpid() == self._process and not self._closed
         return is_usable and not any(replica.fatal_error for replica in self.replicas)
 
+    @property
+    def has_requests(self) -> bool:
+        """During a pause, whether any is open."""
+        return any(core.scheduler.seqs for core in self.cores)
+
     def start(self) -> None:
         self._send_to_all([commands.Start() for _ in self.replicas])
 

@@ -27,7 +27,9 @@ def engine_fingerprint(
         settings["logits_processor"] = uuid.uuid4().hex
     with client.paused():  # Or an update could free the arrays while they are read.
         updater.check_complete()
-        weights = describe_weights(client.cores[0].runner.model)
+        # A replica that spans processes needs all of them, though it may be first in only some.
+        cores = client.cores if client.spans_processes else client.cores[:1]
+        weights, *_ = [describe_weights(core.runner.model) for core in cores]
     tokenizer = inputs.tokenizer and _describe_tokenizer(inputs.tokenizer)
     return digest([repr(inputs.spec), weights, tokenizer, sorted(inputs.eos_ids), settings])
 

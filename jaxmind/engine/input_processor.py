@@ -62,7 +62,7 @@ class InputProcessor:
         self.eos_ids, self.length_limit, self._config = eos_ids, limit, config
         self._grammars: GrammarCompiler | None = None  # Takes a second to make.
         self._making_grammars = threading.Lock()
-        self._unseeded = count()  # Numbers the requests that take their seed from the engine's.
+        self.unseeded = count()  # Numbers the requests that take their seed from the engine's.
 
     def encode(
         self,
@@ -228,7 +228,7 @@ class InputProcessor:
         if (seed := request.params.seed) is None:
             if self._config.seed is None:
                 return secrets.token_hex(8)
-            return f"engine {self._config.seed} {next(self._unseeded)}"
+            return f"engine {self._config.seed} {next(self.unseeded)}"
         if not self._config.mix_prompt_into_seed:
             return str(seed)
         digest = xxhash.xxh3_64(np.asarray(request.prompt, "<i4").tobytes())

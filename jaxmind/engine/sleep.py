@@ -27,7 +27,7 @@ def sleep(client: EngineClient, updater: WeightUpdater, level: int, mode: SleepM
         client.abort_all()
     when = PauseWhen.CAUGHT_UP if level else PauseWhen.SETTLED
     with client.paused(PauseWhen.IDLE if mode == "wait" else when), uninterrupted():
-        if mode == "wait" and any(core.scheduler.seqs for core in client.cores):
+        if mode == "wait" and client.has_requests:
             raise RuntimeError("the engine is asleep, so no request can finish: call wake() first")
         client.sleeper = client.sleeper or threading.current_thread()
         for core in client.cores:

@@ -53,6 +53,9 @@ def start_engine(
     everywhere = choose_placements(config, hf_config, spec)
     replicas = [i for i, placement in enumerate(everywhere) if placement.mesh.local_devices]
     placements = [everywhere[i] for i in replicas]
+    if group:  # Each host settles "auto" by its own devices and packages.
+        chosen = {"kernel_backend": placements[0].backend, "dtype": str(placements[0].dtype)}
+        group.agree("LLM()", chosen)
     declared = declared_decoder(spec, placements[0])
     adapters = Adapters(declared, config)
     if room := adapters.room:
@@ -83,9 +86,14 @@ def start_engine(
         if group:
             pools = least_pools(group, pools)
         runners = [
-            _start_runner(model, config, sizes, workers, store)
+            _make_runner(model, config, sizes, workers, store)
             for model, sizes, store in zip(models, pools, stores, strict=True)
         ]
+        if group:  # One may compile for longer than another's collectives would wait for it.
+            group.exchange("LLM()")
+        for runner in runners:
+            with own_jax_settings(runner.placement):
+                runner.start()
         tokenizer = loading.result()
     if tokenizer and tokenizer.eos_id is not None:
         eos_ids.add(tokenizer.eos_id)
@@ -102,7 +110,7 @@ def start_engine(
     return inputs, ClusterClient(dict(zip(replicas, cores, strict=True)), members, group, inputs)
 
 
-def _start_runner(
+def _make_runner(
     model: Decoder,
     config: EngineConfig,
     pools: PoolSizes,

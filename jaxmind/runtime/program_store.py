@@ -54,7 +54,7 @@ class ProgramStore:
         if not _all_is_as_imported():
             logger.warning("The source or XLA_FLAGS changed after the import, so starts are slower")
             return
-        devices = [(d.id, d.device_kind, d.client.platform_version) for d in own]
+        devices = [(d.id, d.process_index, d.device_kind, d.client.platform_version) for d in own]
         hardware = devices, own[0].platform == "cpu" and _instruction_set()
         name = _digest(
             _software(),

@@ -292,7 +292,8 @@ class Programs:
             return {}
         # Our sorts are small, and XLA's own sort kernel is sure to fit in a CUDA graph.
         options: dict[str, Any] = {"xla_gpu_enable_cub_radix_sort": False}
-        if key.kind != "decode" or key.size > _TUNED_ROWS:
+        # Processes that each tuned for themselves could round, and so choose experts, differently.
+        if key.kind != "decode" or key.size > _TUNED_ROWS or len(self._placement.processes) > 1:
             options |= {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
         if jax.process_count() > 1:  # Or XLA waits for all processes to compile the same program.
             options["xla_gpu_shard_autotuning"] = False

@@ -119,8 +119,13 @@ class Runner:
         self._is_plain = np.zeros(self.limits.slots, bool)  # Kept only for sharded sampling.
         defaults = platform_defaults(self.placement.platform)
         self._warms_up = defaults.warms_up and not config.enforce_eager
+        if self._warms_up:  # While the pool's memory is free for tuning.
+            self.programs.compile_all(self.programs.ordinary(), workers)
+
+    def start(self) -> None:
+        """Take the pool's memory. Before this, no program has run."""
         if self._warms_up:
-            self.warm_up(workers)
+            self.warm_up()
         else:
             self.reset()
 
@@ -203,10 +208,10 @@ class Runner:
         _delete([self.caches, self.state, self.model, self._no_masks])
 
     @allow_host_transfers()
-    def warm_up(self, workers: LoweringPool | None = None) -> None:
-        """Compile while the pool's memory is free for tuning, then run each bucket on padding."""
+    def warm_up(self) -> None:
+        """Run each bucket on padding."""
         keys = self.programs.ordinary()
-        self.programs.compile_all(keys, workers)
+        self.programs.compile_all(keys)
         self.reset()
         if self._adapters:
             self._adapters.warm_up(self._weights)

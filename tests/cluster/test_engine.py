@@ -80,10 +80,21 @@ def mistakes(llm, folder):
         error_of(lambda: LLM(folder, tensor_parallel_size=4, max_num_seqs=2 + odd)),
         error_of(lambda: LLM(folder + "/missing" * odd, tensor_parallel_size=4)),
         error_of(lambda: LLM(folder, tensor_parallel_size=3)),
+        error_of(lambda: llm.generate([[1]], SamplingParams(n=1 + odd))),
     ]
     assert llm.healthy and llm.generate([[1]], SamplingParams(0, 2))[0].finish_reason
     errors.append(error_of(lambda: llm.generate([[1]])) if odd else llm.close())
     return errors
+
+
+def close_asleep(llm):
+    """With an open request, which runs in only one of the processes."""
+    heard = []
+    llm.sleep(0)
+    llm.submit([1], None, heard.append)
+    refusal = error_of(lambda: llm.sleep(0, "wait"))
+    llm.close()
+    return refusal, [delta.finish_reason for delta in heard]
 
 
 def in_each_process(folders, plain):
@@ -94,6 +105,8 @@ def in_each_process(folders, plain):
             assert llm.metrics().preemptions > 0
             if kind == "dense":
                 results["errors"] = mistakes(llm, folder)
+            elif kind == "hybrid":
+                results["asleep"] = close_asleep(llm)
     with LLM(plain, **SMALL) as local:  # Each process has its own, for other prompts.
         [output] = local.generate([PROMPTS[jax.process_index()]], SamplingParams(0, 4))
     return results | {"local": output.token_ids}
@@ -137,11 +150,17 @@ def test_processes_that_differ_are_told_so(results):
         "differ in max_num_seqs",
         "missing",
         "use at most those of this process, or all 4",
+        "differ in the number of samples (1 and 2)",
     ]
     for part, *messages in zip(expected, first, second, strict=False):
         assert all(part in message for message in messages), messages
     assert "process 1 has failed to start" in first[7]
     assert "process 0 is in close()" in second[-1]
+
+
+def test_an_open_request_ends_alike_in_every_process(results):
+    for refusal, finishes in (each["asleep"] for each in results):
+        assert "no request can finish" in refusal and finishes == ["abort"]
 
 
 def until_killed(folder, layout):

@@ -1,11 +1,11 @@
 """Messages between processes, through the key-value store of JAX's own coordinator.
 
-What one process sends to another arrives in order. Each message is a key, which its reader deletes.
+What one process sends to another arrives in order. Each write is a key, which its reader deletes.
 """
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import count
 from queue import SimpleQueue
@@ -17,6 +17,8 @@ from jaxmind.engine.cluster.wire import decode, encode
 from jaxmind.runtime.jax_internals import coordination_client
 
 _LONGEST_WAIT_MS = 3_600_000  # The store has no wait without an end, so this one is repeated.
+_PIECE_BYTES = 2**26  # Hidden states can pass the 2 GiB that one request to the store holds.
+_MORE, _LAST = b"+", b"."  # The first byte of a piece.
 _channels = count()  # Every process opens its channels in the same order.
 
 
@@ -44,13 +46,13 @@ class Channel:
             self._outbox.put((encode(message), receivers))
 
     def close(self) -> None:
-        """What has been sent still goes out. Nothing more is received."""
-        self._is_closed = True
+        """Waits until what has been sent is out. What has not been received is dropped."""
         self._outbox.put(None)
-
-    def join(self) -> None:
         for thread in self._threads:
             thread.join()
+        if self._threads:
+            self._threads = []
+            self._delete(f"{self._name}/{self._index}")
 
     def _guarded(self, job: Callable[..., None], *arguments: int) -> None:
         try:
@@ -59,10 +61,15 @@ class Channel:
             self._fail(error)
 
     def _key(self, sender: int, receiver: int, number: int) -> str:
-        return f"{self._name}/{sender}/{receiver}/{number}"
+        return f"{self._name}/{receiver}/{sender}/{number}"
 
-    def _set(self, key: str, messages: list[bytes]) -> None:
-        self._store.key_value_set_bytes(key, encode(messages), allow_overwrite=True)
+    def _set(self, key: str, piece: bytes) -> None:
+        self._store.key_value_set_bytes(key, piece, allow_overwrite=True)
+
+    def _delete(self, key: str) -> None:
+        """With all keys below it."""
+        with suppress(jax.errors.JaxRuntimeError):  # It only tidies up.
+            self._store.key_value_delete(key)
 
     def _write(self) -> None:
         """Messages that gather during one write share the next."""
@@ -76,24 +83,33 @@ class Channel:
                     for peer in receivers:
                         by_receiver[peer].append(message)
                 for peer, messages in by_receiver.items():
-                    self._set(self._key(self._index, peer, next(numbers[peer])), messages)
+                    for piece in _in_pieces(encode(messages)):
+                        self._set(self._key(self._index, peer, next(numbers[peer])), piece)
         finally:
             self._is_closed = True
             for peer, number in self._num_read.items():  # Wakes the readers.
-                self._set(self._key(peer, self._index, number), [])
+                self._set(self._key(peer, self._index, number), _MORE)
 
     def _read(self, peer: int) -> None:
+        gathered = bytearray()
         while not self._is_closed:
             key = self._key(peer, self._index, self._num_read[peer])
             try:
-                data = self._store.blocking_key_value_get_bytes(key, _LONGEST_WAIT_MS)
+                piece = self._store.blocking_key_value_get_bytes(key, _LONGEST_WAIT_MS)
             except jax.errors.JaxRuntimeError as error:
                 if "DEADLINE_EXCEEDED" in str(error):
                     continue
                 raise
-            for message in decode(data):
-                if not self._is_closed:
+            gathered += piece[1:]
+            if piece[:1] == _LAST:
+                for message in decode(gathered):
                     self._receive(decode(message))
+                gathered.clear()
             self._num_read[peer] += 1
-            with suppress(jax.errors.JaxRuntimeError):  # The next read would say why.
-                self._store.key_value_delete(key)
+            self._delete(key)
+
+
+def _in_pieces(data: bytes) -> Iterator[bytes]:
+    for start in range(0, len(data), _PIECE_BYTES):
+        end = start + _PIECE_BYTES
+        yield (_MORE if end < len(data) else _LAST) + data[start:end]

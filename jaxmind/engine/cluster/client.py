@@ -19,7 +19,7 @@ from jaxmind.engine.cluster.group import ProcessGroup
 from jaxmind.engine.cluster.lockstep import StepFollower, StepSender
 from jaxmind.engine.cluster.samples import OpenSamples, Sample
 from jaxmind.engine.core import EngineCore
-from jaxmind.engine.engine_thread import PauseWhen, StepStats, closing_finish
+from jaxmind.engine.engine_thread import PauseWhen, StepStats
 from jaxmind.engine.input_processor import InputProcessor
 from jaxmind.engine.request_state import Receiver, RequestState
 from jaxmind.errors import RequestError
@@ -28,7 +28,6 @@ from jaxmind.scheduling.step import Finish
 
 _PATIENCE = 10  # Seconds that a process which closes, or has failed, waits for the others.
 _POLL_SECONDS = 0.01
-_HAS_CLOSED = "has closed it"
 
 
 class ClusterClient(EngineClient):
@@ -67,7 +66,7 @@ class ClusterClient(EngineClient):
             "metrics": self._samples.note_metrics,
             "call": lambda *call: self._calls.put(call),
         }
-        group.on_departure = self._end_what_is_lost
+        group.on_departure, group.on_difference = self._end_what_is_lost, self._count_anew
         for replica_thread in self.replicas:
             replica_thread.on_death = lambda error: group.leave(f"has failed: {error!r}")
         self._finish_together("LLM()")
@@ -77,10 +76,18 @@ class ClusterClient(EngineClient):
     def healthy(self) -> bool:
         return super().healthy and not self._group.departed
 
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._samples.by_number)
+
     def agree(self, call: str, **facts: Any) -> None:
         self.check_open()
         if not self._is_led:
             self._group.agree(call, facts)
+
+    def _count_anew(self, number: int) -> None:
+        """Processes that differ in a call may have made different numbers of samples for it."""
+        self._numbers, self._inputs.unseeded = count(number << 32), count(number << 32)
 
     # One process for all.
 
@@ -206,7 +213,7 @@ class ClusterClient(EngineClient):
             try:
                 yield
             except Exception as error:
-                with suppress(TimeoutError, RuntimeError):
+                with suppress(TimeoutError, RuntimeError, ValueError):
                     self._finish_together("the end of a pause", error)
                 raise
             except BaseException as error:
@@ -220,7 +227,11 @@ class ClusterClient(EngineClient):
             core.measure()
         own = {replica: dict(self.cores[index].metrics) for replica, index in self._led.items()}
         patience = _PATIENCE if error else None
-        shares = self._group.exchange(call, (error and repr(error), own), patience)
+        try:
+            shares = self._group.exchange(call, (error and repr(error), own), patience)
+        except ValueError as difference:  # Another process is still in the middle of the work.
+            self._group.leave(f"has failed: {error or difference!r}")
+            raise
         for _, measured in shares:
             self._samples.metrics |= {replica: Metrics(**x) for replica, x in measured.items()}
         failed = {index: fault for index, (fault, _) in enumerate(shares) if fault}
@@ -233,8 +244,6 @@ class ClusterClient(EngineClient):
         group = self._group
         gone = set(group.peers) if group.index in group.departed else set(group.departed)
         finish = Finish("error", RequestError(group.first_departure, "engine_error"))
-        if group.departed.get(group.index) == _HAS_CLOSED:
-            finish = closing_finish()
         self._samples.end_those_led_by(gone, finish, self.cores[0].runner.weight_version)
         for replica, index in self._led.items():
             if gone & set(self._members[replica]):
@@ -248,11 +257,15 @@ class ClusterClient(EngineClient):
         atexit.unregister(self.close)
         if self._is_led and self._group.index == 0:
             self.tell()
-        with suppress(TimeoutError, RuntimeError, ValueError):
-            self._group.exchange("close()", timeout=_PATIENCE)
-            with self.paused():
-                for core in self.cores:
-                    core.sleep(frees_pool=False)
-        self._group.leave(_HAS_CLOSED)
-        self._group.join()
-        super().close()
+        try:
+            with suppress(TimeoutError, RuntimeError, ValueError):
+                self._group.exchange("close()", timeout=_PATIENCE)
+                with self.paused():
+                    for core in self.cores:
+                        core.sleep(frees_pool=False)
+                super().close()
+                self._group.exchange("close()")  # It follows the open requests' last updates.
+        finally:
+            self._group.leave("has closed it")
+            self._group.join(_PATIENCE)  # Meanwhile, the steps that leaders have begun still run.
+            super().close()

@@ -17,25 +17,23 @@ _SAME_PLAN = "same"  # Most steps repeat their plan of shared prefixes, and need
 
 
 class StepSender:
-    """The leader's side."""
+    """The leader's side. It refuses a step that would wait for a process that has left."""
 
     def __init__(self, group: ProcessGroup, replica: int, followers: list[int]) -> None:
         self._group, self._replica, self._followers = group, replica, followers
         self._plan: SharingPlan | None = None
 
     def execute(self, step: SchedulerOutput) -> None:
-        if self._group.departed.keys() & {self._group.index, *self._followers}:
-            raise RuntimeError(self._group.first_departure)  # The step would wait for them forever.
         plan = _SAME_PLAN if step.shared and step.shared is self._plan else step.shared
         self._plan, changes = step.shared, step.adapters
         loads = [(place, adapter.key) for place, adapter in changes.loads] if changes else []
         bare = step._replace(shared=None, adapters=changes and changes._replace(loads=[]))
-        self._group.send(("step", self._replica, bare, plan, loads), self._followers)
+        self._group.send_or_raise(("step", self._replica, bare, plan, loads), self._followers)
 
     def sample(self, flight: InFlight) -> None:
         assert flight.masks is not None
         masks = flight.masks[flight.step.guided_rows]
-        self._group.send(("masks", self._replica, masks), self._followers)
+        self._group.send_or_raise(("masks", self._replica, masks), self._followers)
 
 
 class StepFollower:

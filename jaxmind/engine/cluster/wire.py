@@ -39,7 +39,7 @@ def encode(message: Any) -> bytes:
     return msgpack.packb(message, default=_take_apart, strict_types=True, **_TEXT)
 
 
-def decode(data: bytes) -> Any:
+def decode(data: bytes | bytearray) -> Any:
     return msgpack.unpackb(data, ext_hook=_build, strict_map_key=False, **_TEXT)
 
 
