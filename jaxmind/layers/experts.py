@@ -13,7 +13,7 @@ from jaxmind.layers.formats.base import DeviceWeight, MatrixSpec
 from jaxmind.layers.formats.dense import DenseWeight
 from jaxmind.layers.kernel_policy import padded_expert_width
 from jaxmind.layers.linear import Linear
-from jaxmind.layers.mlp import GatedMLPSpec, gate_up_layout
+from jaxmind.layers.mlp import GatedMLP, GatedMLPSpec, gate_up_layout
 from jaxmind.layers.norm import Normed
 from jaxmind.layers.rules import Rule, Rules, Shape, linear_rules, nested, stack_rows
 from jaxmind.layers.shard_layout import ShardLayout
@@ -130,10 +130,8 @@ class Experts(MLP):
         # The all-reduce. XLA makes one of this and the shared expert's if their dtypes agree.
         merges = self.shared is not None and self.placement.tp > 1
         y = by_device.sum(axis=0, dtype=by_device.dtype if merges else None)
-        if self.shared is not None and self.shared_gate is not None:
-            y += jax.nn.sigmoid(self.shared_gate(rows)) * self.shared(x, None)
-        elif self.shared is not None:
-            y += self.shared(x, None)
+        if self.shared is not None:
+            y += self._run_shared(self.shared, x, rows)
         return y if late is None else late + y
 
     def shard_layouts(self) -> dict[str, ShardLayout]:
@@ -141,6 +139,15 @@ class Experts(MLP):
         slices = self.placement.shards(self.down.matrix.axes[1])
         gate_up = gate_up_layout(spec.width, self.width, slices, spec.count)
         return {"gate_up": gate_up} | {f"shared.{path}": x for path, x in shared.items()}
+
+    def _run_shared(self, shared: GatedMLP, x: Input, rows: Array) -> Array:
+        if self.shared_gate is None:
+            return shared(x, None)
+        weight = jax.nn.sigmoid(self.shared_gate(rows))
+        if self.placement.tp == 1:
+            return weight * shared(x, None)
+        # With nothing between its all-reduce and the experts', XLA on a GPU makes one of the two.
+        return shared.down(weight * shared.gate_up(x, gate=shared.spec.gate))
 
     def _mix_locally(
         self,

@@ -1,6 +1,8 @@
 """A linear layer, together with the small operations around it, so that a kernel can fuse them."""
 
+import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
@@ -8,7 +10,7 @@ from jaxmind.layers.formats.base import DeviceWeight, Epilogue, MatrixSpec
 from jaxmind.layers.formats.dense import DenseWeight
 from jaxmind.layers.lora import LoRA
 from jaxmind.layers.norm import Normed
-from jaxmind.layers.sharding import Placement
+from jaxmind.layers.sharding import TP, Placement, partition
 from pallas_kernels.gates import Gate
 
 
@@ -48,4 +50,17 @@ class Embedding(Linear):
     weight: DenseWeight
 
     def look_up(self, tokens: Int32[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
-        return self.weight.array[...].at[tokens].get(mode="clip")
+        table, placement = self.weight.array[...], self.weight.matrix.placement
+        if placement.tp == 1:
+            return table.at[tokens].get(mode="clip")
+        # Left to itself, XLA gathers the whole table to look up a single token.
+        inputs = partition("vocab", "hidden"), partition()
+        return placement.on_each_device(_look_up_in_shard, inputs, partition())(table, tokens)
+
+
+def _look_up_in_shard(
+    shard: Float[Array, "rows hidden"], tokens: Int32[Array, " tokens"]
+) -> Float[Array, "tokens hidden"]:
+    index = tokens - lax.axis_index(TP) * len(shard)
+    is_own = (index >= 0) & (index < len(shard))
+    return lax.psum(jnp.where(is_own[:, None], shard.at[index].get(mode="clip"), 0), TP)

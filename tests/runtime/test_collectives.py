@@ -14,7 +14,7 @@ from jaxmind.runtime.programs import Key
 from tests.support.checkpoints import EXPERTS, HYBRID, SHAPE, SMALL, shipped_spec
 from tests.support.collectives import Collective, abstract_programs, collectives
 
-ROWS, TOKENS, HIDDEN, VOCAB = 4, 16, SHAPE["hidden_size"], 4096
+HIDDEN, VOCAB = SHAPE["hidden_size"], 4096
 SHARED = {"shared_expert_intermediate_size": 35}
 # Changes to SHAPE, whether the experts are whole, and the sums in all layers.
 MODELS = {
@@ -22,6 +22,7 @@ MODELS = {
     "sliced experts": ({"model_type": "qwen3_moe"} | EXPERTS, False, 2 * 2),
     "whole experts": ({"model_type": "qwen3_moe"} | EXPERTS, True, 2 * 2),
     "hybrid": ({"model_type": "qwen3_5_text"} | HYBRID, False, 3 * 2),
+    # Only the GPU's compiler merges a shared expert's sum with that of the others.
     "a shared expert": ({"model_type": "qwen2_moe"} | EXPERTS | SHARED, True, 2 * 3),
 }
 
@@ -32,23 +33,24 @@ def programs_of(name, tp):
     return abstract_programs(spec, jax.devices()[:tp], expert_parallel=whole, **SMALL)[1]
 
 
-def check_counts(name, tp, kinds):
+def check_counts(name, tp, keys):
     def layers(tokens):  # The embedding has one sum too.
         return Counter({Collective("all-reduce", tokens * HIDDEN): MODELS[name][2] + 1})
 
-    # Two numbers for each block and for each device, and then the winning block.
-    summaries = Collective("all-gather", ROWS * 2 * (VOCAB // 128 + tp))
-    sampling = Counter([summaries, Collective("all-reduce", ROWS * 128)])
-    expected = {
-        Key("decode", ROWS, sharded=True): layers(ROWS) + sampling,
-        Key("forward", TOKENS): layers(TOKENS),
-        Key("sample", ROWS, sharded=True): sampling,
-        Key("sample", ROWS): Counter([Collective("all-gather", ROWS * VOCAB)]),
-    }
+    def sampling(rows, sharded):
+        if not sharded:
+            return Counter([Collective("all-gather", rows * VOCAB)])
+        # Two numbers for each block and for each device, and then the winning block.
+        summaries = Collective("all-gather", rows * 2 * (VOCAB // 128 + tp))
+        return Counter([summaries, Collective("all-reduce", rows * 128)])
+
     programs = programs_of(name, tp)
-    for key in (key for key in expected if key.kind in kinds):
+    for key in keys:
+        expected = Counter() if key.kind == "sample" else layers(key.size)
+        if key.kind != "forward":
+            expected += sampling(key.size, key.sharded)
         found = collectives(programs.lower(key).compile())
-        assert found == expected[key], (name, key, found)
+        assert found == expected, (name, key, found)
 
 
 def check_lowering_for_cuda():
@@ -75,16 +77,17 @@ def on_16_devices(program):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_burst(name):
-    check_counts(name, 4, ["decode"])
+def test_a_burst_of_one_row(name):
+    """XLA turns a lookup of one row into a slice, for which it may gather a whole table."""
+    check_counts(name, 4, [Key("decode", 1, sharded=True)])
 
 
 @pytest.mark.integration
 def test_every_step_on_16_devices():
     on_16_devices("""
 for name in MODELS:
-    check_counts(name, 16, ["decode", "forward"])
-check_counts("dense", 16, ["sample"])
+    check_counts(name, 16, [Key("decode", 4, sharded=True), Key("forward", 16)])
+check_counts("dense", 16, [Key("sample", 4, sharded=True), Key("sample", 4), Key("decode", 1)])
 """)
 
 
