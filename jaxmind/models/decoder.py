@@ -70,6 +70,9 @@ class Decoder(nnx.Module):
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
         """In float32, and whole on every device."""
         logits = self.sharded_logits(hidden)
+        if self.placement.tp > 1:  # Or, for a single row, XLA may gather the head's weights.
+            split = self.placement.sharding("rows", "vocab")
+            logits = jax.lax.with_sharding_constraint(logits, split)
         if whole := self.placement.sharding():
             logits = jax.lax.with_sharding_constraint(logits, whole)
         return logits[:, : self.spec.vocab]

@@ -15,6 +15,10 @@ ROUTING = routing.CASES | {
     f"{tokens} tokens": routing.Case(tokens, 128, 8, hidden=2048, padding=tokens // 5, popular=3)
     for tokens in (96, 512, 2048)
 }
+ROUTING |= {
+    f"{tokens} tokens, some experts": routing.Case(tokens, 128, 8, padding=9, held=range(48, 64))
+    for tokens in (96, 2048)
+}
 MANY_JOBS = {
     "small tiles": grouped.Case(100, 64, 4, outputs=1024, inputs=768),
     "FP8": grouped.Fp8Case(600, 16, 4, outputs=768, inputs=2048, gated=True),

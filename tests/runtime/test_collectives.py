@@ -82,12 +82,16 @@ def test_a_burst_of_one_row(name):
     check_counts(name, 4, [Key("decode", 1, sharded=True)])
 
 
+def test_other_sampling_gathers_the_logits_and_not_the_head():
+    check_counts("dense", 4, [Key("decode", 1)])
+
+
 @pytest.mark.integration
 def test_every_step_on_16_devices():
     on_16_devices("""
 for name in MODELS:
     check_counts(name, 16, [Key("decode", 4, sharded=True), Key("forward", 16)])
-check_counts("dense", 16, [Key("sample", 4, sharded=True), Key("sample", 4), Key("decode", 1)])
+check_counts("dense", 16, [Key("sample", 4, sharded=True), Key("sample", 4)])
 """)
 
 

@@ -46,6 +46,7 @@ def test_the_same_logits_give_the_same_tokens(tp):
     assert set(tokens[sound] // BLOCK) == set(range(9))
 
 
+@pytest.mark.integration
 def test_a_seed_gives_one_devices_tokens_and_only_special_rows_gather(tiny):
     prompts, plain = random_prompts(20, 3), SamplingParams(0.9, 12, seed=3, logprobs=0)
     mixed = [plain, SamplingParams(0.9, 4, seed=3, top_p=0.6)]
