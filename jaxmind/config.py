@@ -86,7 +86,7 @@ class EngineConfig:
     enable_expert_parallel: bool = setting(
         False,
         BOOLEAN,
-        "Give each of those devices whole experts, not a slice of every one.",
+        "Give each device whole experts, not a slice of every one.",
         none_is_default=True,
         changes_results=False,
         shapes_programs=False,  # It shows in the placement, which is part of each name.
