@@ -132,7 +132,7 @@ PEERS = {
             {"ignore_eos", "top_k", "top_p", "repetition_penalty", "logprobs", "prompt_logprobs"}
         ),
         frozenset(
-            {"max_model_len", "load_format", "quantization"}
+            {"max_model_len", "load_format", "quantization", "enable_expert_parallel"}
             | {"gpu_memory_utilization", "kv_cache_memory_bytes", "tensor_parallel_size"}
         ),
     ),

@@ -63,9 +63,7 @@ class Key(NamedTuple):
     size: int = 0
     top: int = ORDINARY_TOP
     shares: bool = False  # Whether it takes a plan of shared prefixes.
-    sharded: bool = (
-        False  # Whether it samples without gathering the logits. All rows must be plain.
-    )
+    sharded: bool = False  # Whether it samples without gathering the logits, for plain rows.
 
 
 class Programs:
