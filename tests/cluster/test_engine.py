@@ -28,7 +28,7 @@ LAYOUTS = {
 }
 OPTIONS = {
     "dense": {"hidden_layers": [1]},
-    "experts": {"enable_return_routed_experts": True},
+    "experts": {"enable_return_routed_experts": True, "enable_expert_parallel": True},
     "hybrid": {},
 }
 
