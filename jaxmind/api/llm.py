@@ -5,7 +5,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import cached_property, partial
 from itertools import count, islice
 from types import MappingProxyType
@@ -100,13 +100,13 @@ class LLM:
         config: EngineConfig,
         group: ProcessGroup | None,
     ) -> None:
-        self.config = config
+        self.config, self._group = config, group
         self._inputs, self._client = start_engine(weights, hf_config, config, group)
         declared = weights.generation_config() if config.generation_config == "auto" else {}
         log_sampling_defaults(declared)
         self._sampling_defaults = read_sampling_defaults(declared)
         self._client.start()
-        self._updater, self._callbacks = WeightUpdater(self._client, config), Callbacks()
+        self._updater, self._callbacks = WeightUpdater(self._client, config, group), Callbacks()
         self._request_ids, self._output_ids = count(), count()
         self._stepped = Collector(self._client)  # For add_request and step.
         self._unreported: list[tuple[int, list[int]]] = []  # Outlasts a step that raises.
@@ -419,11 +419,14 @@ class LLM:
     def update_adapter(self, name: str, factors: Params, lora_config: Any = None) -> LoRARequest:
         """Copy in an adapter under this name, in place of any other. Returns a request for it.
 
-        `factors` is a PEFT folder, or arrays under PEFT's names with their `lora_config`. Nothing
-        pauses, and no cache is dropped. Open requests keep the version that they began with.
+        `factors` is a PEFT folder, or arrays under PEFT's names with their `lora_config`. No cache
+        is dropped, and an engine within one process does not pause. Open requests keep the version
+        that they began with.
         """
         self._client.agree("update_adapter()", name=repr(name))
-        self._inputs.adapters.update(name, factors, lora_config)
+        # Fusing global arrays takes collectives, which must not fall between steps.
+        with self._client.paused() if self._group else nullcontext():
+            self._inputs.adapters.update(name, factors, lora_config, self._group)
         return LoRARequest(name)
 
     def remove_adapter(self, name: str) -> None:

@@ -12,14 +12,18 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import xxhash
 
+from jaxmind.checkpoint.orbax_reader import lone_checkpointer
 from jaxmind.checkpoint.rules import weight_rules
+from jaxmind.checkpoint.safetensors_reader import map_array
 from jaxmind.checkpoint.source import Source
 from jaxmind.interrupts import uninterrupted
 from jaxmind.layers.formats.base import HostWeight
 from jaxmind.layers.formats.dense import DENSE
+from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.models.spec import ModelSpec
 
 MANIFEST, FORMAT_VERSION = "jaxmind.json", 1
@@ -54,7 +58,8 @@ def write_weights(folder: Path, weights: Iterable[tuple[str, HostWeight]]) -> No
     # Orbax's default store, OCDBT, loses data in a folder with brackets in its path. With OCDBT
     # off, Orbax warns after every part that there is nothing to merge.
     logging.getLogger("absl").addFilter(_is_not_about_merging)
-    with ocp.PyTreeCheckpointer(use_ocdbt=False) as checkpointer:
+    # Without compression, a process can read just its own rows or columns.
+    with ocp.PyTreeCheckpointer(use_ocdbt=False, use_compression=False) as checkpointer:
         for part, items in groupby(weights, lambda item: _part_of(item[0])):
             tree = {path: weight.to_tree() for path, weight in items}
             with uninterrupted():  # Otherwise Orbax's threads would write during the clean-up.
@@ -80,36 +85,65 @@ class ConvertedCheckpoint:
             path = source.folder / name
             if not path.is_file() or path.stat().st_size != size:
                 raise _damaged(self._folder, f"{name} is missing, or is not {size} bytes long")
-        self._digests, self._rules = digests, weight_rules(spec)
-        self.paths = list(self._rules)
+        self._digests, self.rules = digests, weight_rules(spec)
+        self.paths = list(self.rules)
         if odd := sorted(digests.keys() ^ self.paths):
             raise ValueError(f"{source.folder}'s weights and config.json disagree about {odd[0]}")
         self._tree: Tree = {}
 
     def read(self, path: str) -> HostWeight:
-        if path not in self._tree:
-            self._tree = self._restore(_part_of(path))
-        stored = self._tree.pop(path, None)
+        if (mapped := self._map(path)) is not None:
+            stored = jax.tree.map(np.array, mapped)
+        else:
+            if path not in self._tree:
+                self._tree = self._restore(_part_of(path))
+            stored = self._tree.pop(path, None)
         if stored is None or _digest(stored) != self._digests[path]:
             raise _damaged(self._folder, f"{path} does not match its checksum")
+        return self._as_weight(path, stored)
+
+    def read_part(self, path: str, part: ShardLayout) -> HostWeight | None:
+        """`read` and `select`, which leaves the rest unread, and so cannot check the digest."""
+        mapped = self._map(path)
+        return None if mapped is None else self._as_weight(path, mapped).select(part)
+
+    def _map(self, path: str) -> Any:
+        """The parameter's arrays in their files. None if only Orbax can read them."""
+        part = self._folder / "weights" / _part_of(path)
+        if (part / path).is_dir():
+            return _map_zarr(part / path)
+        arrays = {folder.suffix[1:]: _map_zarr(folder) for folder in part.glob(f"{path}.*")}
+        return arrays if arrays and all(x is not None for x in arrays.values()) else None
+
+    def _as_weight(self, path: str, stored: Any) -> HostWeight:
         is_quantized = isinstance(stored, dict)
         if is_quantized and not self.spec.is_quantized:
             raise _damaged(self._folder, f"{path} is quantized, and config.json does not say how")
         weight = (self.spec.weight_format if is_quantized else DENSE).from_tree(stored)
-        if weight.shape != (expected := self._rules[path].shape):
+        if weight.shape != (expected := self.rules[path].shape):
             raise ValueError(f"{path} has shape {weight.shape}, but config.json implies {expected}")
         return weight
 
     def _restore(self, part: str) -> Tree:
-        import orbax.checkpoint as ocp
-
         try:
-            with ocp.PyTreeCheckpointer() as checkpointer:
+            with lone_checkpointer() as checkpointer:
                 return checkpointer.restore((self._folder / "weights" / part).absolute())
         except Exception as error:  # Orbax and TensorStore raise errors of every kind.
             raise _damaged(
                 self._folder, f"weights/{part} cannot be read ({str(error)[:200]})"
             ) from error
+
+
+def _map_zarr(folder: Path) -> np.ndarray | None:
+    """Zarr keeps an array that is one uncompressed chunk as its plain bytes."""
+    try:
+        header = json.loads((folder / ".zarray").read_bytes())
+        shape = tuple(header["shape"])
+        if header["compressor"] or header["order"] != "C" or tuple(header["chunks"]) != shape:
+            return None
+        return map_array(folder / ".".join("0" * len(shape)), np.dtype(header["dtype"]), shape)
+    except (OSError, ValueError, KeyError, TypeError):  # Orbax will say what is wrong.
+        return None
 
 
 def _damaged(folder: Path, cause: str) -> ValueError:

@@ -11,7 +11,8 @@ from jaxmind.checkpoint.source import Source
 from jaxmind.layers.formats import looks_quantized
 from jaxmind.layers.formats.base import HostWeight, OnlineFormat, StoredWeight, TensorKind
 from jaxmind.layers.formats.dense import DenseArray, DenseTensor
-from jaxmind.layers.rules import Shape
+from jaxmind.layers.rules import Rule, Shape, stack_rows
+from jaxmind.layers.shard_layout import PADDING, ShardLayout, take
 from jaxmind.models.multimodal import is_in_tower, stored_namer
 from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import some
@@ -34,43 +35,52 @@ class HuggingFaceCheckpoint:
         }
         stacked = has_stacked_experts(found)
         self._usual_rules = weight_rules(replace(spec, tied_head=False), stacked=stacked)
-        self._rules = dict(self._usual_rules)
+        self.rules = dict(self._usual_rules)
         if "embed_tokens.weight" in found:  # Saved from AutoModel, which has no outer module.
-            self._rules = {
+            self.rules = {
                 path: rule.renamed(lambda name: name.removeprefix("model."))
-                for path, rule in self._rules.items()
+                for path, rule in self.rules.items()
             }
         elif spec.towers:
             stored_name = stored_namer(found)
-            self._rules = {path: rule.renamed(stored_name) for path, rule in self._rules.items()}
+            self.rules = {path: rule.renamed(stored_name) for path, rule in self.rules.items()}
         self._quantized = self._find_quantized(found)
-        [head] = self._rules[HEAD].sources
+        [head] = self.rules[HEAD].sources
         if spec.ties_missing_head and head not in found and head not in self._quantized:
             self.spec = replace(spec, tied_head=True)
         if self.spec.tied_head:
             self._tie_head(found)
-        self.paths = list(self._rules)
+        self.paths = list(self.rules)
         self._check(found)
 
     def read(self, path: str) -> HostWeight:
-        rule = self._rules[path]
+        rule = self.rules[path]
         parts = [self._decode(self._stored(name, shape)) for name, shape in rule.sources.items()]
-        kind = type(parts[0])
-        if all(type(part) is kind for part in parts):
-            if rule.experts:
-                fused = kind.fuse_experts(parts, rule.experts)
-            else:
-                fused = kind.fuse(parts, rule.combine)
-            if fused:
-                return fused
-        logger.warning("%s are not quantized alike, and run as one dense layer", some(rule.sources))
-        return DenseArray.fuse(parts, rule.combine)
+        return _fuse(parts, rule)
+
+    def read_part(self, path: str, part: ShardLayout) -> HostWeight | None:
+        """`read` and `select`, which leaves the rest of the tensors unread."""
+        rule = self.rules[path]
+        numbers, firsts = rule.number_rows()
+        wanted = take(numbers, part.rows, axis=0)
+        # A row of every source, since together they decide the format, alike in all processes.
+        needed = np.union1d(wanted[wanted > 0], firsts)
+        by_source = np.split(needed, np.searchsorted(needed, firsts[1:]))
+        pieces = []
+        for (name, shape), rows, first in zip(rule.sources.items(), by_source, firsts, strict=True):
+            stored = self._stored(name, shape)
+            tensors = {name: self.reader.map(name) for name in stored.shapes}
+            if (piece := stored.decode_part(tensors, part._replace(rows=rows - first))) is None:
+                return None
+            pieces.append(piece)
+        places = np.where(wanted > 0, np.searchsorted(needed, wanted), PADDING)
+        return _fuse(pieces, replace(rule, combine=stack_rows)).rearrange(ShardLayout(places))
 
     def stored_names(self) -> dict[str, str]:
         """The usual name of each tensor that the model uses, with its name in these files."""
         return {
             usual: stored
-            for path, rule in self._rules.items()
+            for path, rule in self.rules.items()
             for usual, stored in zip(self._usual_rules[path].sources, rule.sources, strict=True)
         }
 
@@ -91,7 +101,7 @@ class HuggingFaceCheckpoint:
             return {}
         quantized = {
             name: stored
-            for rule in self._rules.values()
+            for rule in self.rules.values()
             for name, shape in rule.sources.items()
             if rule.quantizable and (stored := weight_format.find(name, shape, found))
         }
@@ -103,21 +113,21 @@ class HuggingFaceCheckpoint:
         return quantized
 
     def _tie_head(self, found: dict[str, Shape]) -> None:
-        [embedding], [head] = self._rules[EMBEDDING].sources, self._rules[HEAD].sources
+        [embedding], [head] = self.rules[EMBEDDING].sources, self.rules[HEAD].sources
         if head in found and embedding not in found:
-            self._rules[EMBEDDING] = self._rules[HEAD]
+            self.rules[EMBEDDING] = self.rules[HEAD]
         elif head in found and np.array_equal(self.reader.read(head), self.reader.read(embedding)):
             del found[head]
         elif head in found or head in self._quantized:
             logger.warning("config.json ties %s to the embedding, but it differs: using it", head)
             self.spec = replace(self.spec, tied_head=False)
             return
-        del self._rules[HEAD]
+        del self.rules[HEAD]
 
     def _check(self, found: dict[str, Shape]) -> None:
         expected: dict[str, Shape] = {}
         kinds: dict[str, TensorKind] = {}
-        for rule in self._rules.values():
+        for rule in self.rules.values():
             for name, shape in rule.sources.items():
                 stored = self._stored(name, shape)
                 expected |= stored.shapes
@@ -162,3 +172,16 @@ class HuggingFaceCheckpoint:
             and f"{layer}.weight" in self._quantized
             and not self.reader.read(name).any()
         )
+
+
+def _fuse(parts: list[HostWeight], rule: Rule) -> HostWeight:
+    kind = type(parts[0])
+    if all(type(part) is kind for part in parts):
+        if rule.experts:
+            fused = kind.fuse_experts(parts, rule.experts)
+        else:
+            fused = kind.fuse(parts, rule.combine)
+        if fused:
+            return fused
+    logger.warning("%s are not quantized alike, and run as one dense layer", some(rule.sources))
+    return DenseArray.fuse(parts, rule.combine)

@@ -1,5 +1,6 @@
 """Fills a decoder with weights. The host holds one parameter, or one converted layer, at a time,
-and each device receives only its own shard, unless it quantizes the weights."""
+and each device receives only its own shard, unless it quantizes the weights. A model that spans
+processes reads its matrices through `own_shards.py`."""
 
 import math
 
@@ -10,13 +11,14 @@ from tqdm import tqdm
 from jaxmind.checkpoint.converted import MANIFEST, ConvertedCheckpoint, is_converted
 from jaxmind.checkpoint.dummy import declared_decoder
 from jaxmind.checkpoint.hugging_face import HuggingFaceCheckpoint
+from jaxmind.checkpoint.own_shards import load_own_shards
 from jaxmind.checkpoint.rules import ShardLayouts
 from jaxmind.checkpoint.siblings import explain_unused, orbax_markers
 from jaxmind.checkpoint.source import Source
 from jaxmind.checkpoint.weight_files import WeightFiles
 from jaxmind.layers.formats.base import DeviceWeight, OnlineFormat, WeightFormat
 from jaxmind.layers.formats.dense import DenseArray, DenseWeight
-from jaxmind.layers.sharding import Placement, fill_param, zeros_like
+from jaxmind.layers.sharding import Placement, fill_param, upload, zeros_like
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.spec import ModelSpec
 
@@ -41,6 +43,8 @@ def load_decoder(source: Source, spec: ModelSpec, placement: Placement) -> Decod
     model = (declared_decoder if quantizes else Decoder)(checkpoint.spec, placement)
     layouts = ShardLayouts(model)
     for path in tqdm(checkpoint.paths, "Loading weights", unit="tensor", leave=False, delay=0.3):
+        if len(placement.processes) > 1 and load_own_shards(checkpoint, model, path, layouts[path]):
+            continue
         weight, target = checkpoint.read(path).rearrange(layouts[path]), model.module(path)
         if not isinstance(target, DeviceWeight):
             fill_param(target, weight.dequantize())
@@ -65,6 +69,6 @@ def _quantized(
         if missing_columns:
             piece = np.pad(piece, ((0, 0), (0, missing_columns)))
         indexes = np.arange(start, start + rows, dtype=np.int32)
-        weight_format.write_rows(weight, indexes, jax.device_put(piece, placement.sharding()))
+        weight_format.write_rows(weight, indexes, upload(piece, placement.sharding()))
         jax.block_until_ready(weight)  # Or pieces would pile up in the queue.
     return weight

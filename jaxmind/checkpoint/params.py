@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 
 from jaxmind.checkpoint.rules import EMBEDDING, HEAD, weight_rules
 from jaxmind.checkpoint.saved_weights import open_saved
@@ -94,17 +95,22 @@ class CallerTensors:
     `headers`: they are checked as they arrive, and can be iterated only once."""
 
     def __init__(
-        self, params: Params, index: TensorIndex, config: EngineConfig | None = None
+        self,
+        params: Params,
+        index: TensorIndex,
+        config: EngineConfig | None = None,
+        mesh: Mesh | None = None,
     ) -> None:
-        """With an engine's `config`, a folder's config.json is compared with the model."""
-        self._index = index
+        """With an engine's `config`, a folder's config.json is compared with the model. With a
+        `mesh`, a folder's tensors are spread over it."""
+        self._index, self.is_from_files = index, isinstance(params, str | os.PathLike)
         self.headers: dict[str, Any] | None = None
         self._pairs: Callable[[], Iterable[tuple[str, Any]]]
         if isinstance(params, str | os.PathLike):
             reader = open_saved(params, index.spec, config)
             stored, self.headers = self._checked_subtree(reader.headers.items())
             names = {stored[name]: name for name in self.headers}
-            self._pairs = lambda: ((names[whole], array) for whole, array in reader.read(names))
+            self._pairs = lambda: ((names[whole], x) for whole, x in reader.read(names, mesh))
         elif isinstance(params, Collection):
             _, self.headers = self._checked_subtree(translated(named_leaves(params)))
             self._pairs = self.headers.items

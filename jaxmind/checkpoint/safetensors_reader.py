@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 # safetensors cannot give these to NumPy, so we read their bytes ourselves.
 _BYTE_FLOATS = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
+_INTEGERS = {"I64": np.int64, "I32": np.int32, "I8": np.int8, "U32": np.uint32, "U8": np.uint8}
 
 
 class SafetensorsReader:
@@ -69,10 +70,23 @@ class SafetensorsReader:
         if (dtype := _BYTE_FLOATS.get(self._dtypes[name])) is None:
             with _open(path) as shard:
                 return shard.get_tensor(name)
-        if path not in self._offsets:
-            self._offsets[path] = _offsets(path)
-        stored = np.fromfile(path, np.uint8, math.prod(shape), offset=self._offsets[path][name])
+        stored = np.fromfile(path, np.uint8, math.prod(shape), offset=self._offset(name))
         return stored.view(dtype).reshape(shape)
+
+    def map(self, name: str) -> np.ndarray:
+        """The tensor in its file. Only the parts that are then used are read."""
+        dtype = _INTEGERS.get(self._dtypes[name]) or self.dtype(name)
+        return map_array(self.files[name], np.dtype(dtype), self.shapes[name], self._offset(name))
+
+    def _offset(self, name: str) -> int:
+        if (path := self.files[name]) not in self._offsets:
+            self._offsets[path] = _offsets(path)
+        return self._offsets[path][name]
+
+
+def map_array(path: Path, dtype: np.dtype, shape: tuple[int, ...], offset: int = 0) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    return np.asarray(np.memmap(path, np.uint8, "r", offset, size)).view(dtype).reshape(shape)
 
 
 def _offsets(path: Path) -> dict[str, int]:

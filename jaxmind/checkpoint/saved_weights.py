@@ -5,17 +5,20 @@ from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxmind.checkpoint.converted import is_converted
 from jaxmind.checkpoint.finding import configured
 from jaxmind.checkpoint.hugging_face import HuggingFaceCheckpoint
 from jaxmind.checkpoint.loader import explain_siblings
 from jaxmind.checkpoint.orbax_reader import OrbaxReader, find_orbax
+from jaxmind.checkpoint.own_shards import spread
 from jaxmind.checkpoint.rules import EMBEDDING, HEAD, weight_rules
 from jaxmind.checkpoint.safetensors_reader import SafetensorsReader
 from jaxmind.checkpoint.siblings import refuse_lone_adapter
-from jaxmind.checkpoint.source import Source
+from jaxmind.checkpoint.source import Source, is_remote
 from jaxmind.checkpoint.weight_files import has_safetensors
 from jaxmind.config import EngineConfig
 from jaxmind.layers.formats.dense import DENSE
@@ -51,8 +54,16 @@ class SafetensorsWeights:
             for name, stored in self._stored_names.items()
         }
 
-    def read(self, names: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
-        return ((name, self._reader.read(self._stored_names[name])) for name in names)
+    def read(self, names: Iterable[str], mesh: Mesh | None = None) -> Iterator[tuple[str, Any]]:
+        """Into NumPy, or spread over a `mesh`, so that each process reads only its share."""
+        return ((name, self._read_one(self._stored_names[name], mesh)) for name in names)
+
+    def _read_one(self, name: str, mesh: Mesh | None) -> Any:
+        if mesh is None:
+            return self._reader.read(name)
+        mapped = self._reader.map(name)
+        sharding = spread(mapped.shape, mesh)
+        return jax.make_array_from_callback(mapped.shape, sharding, lambda at: np.array(mapped[at]))
 
     def _match_head(self, source: Source, own: ModelSpec, spec: ModelSpec) -> None:
         if spec.tied_head and not own.tied_head:
@@ -75,8 +86,8 @@ def open_saved(
     name: str | os.PathLike[str], spec: ModelSpec, config: EngineConfig | None
 ) -> OrbaxReader | SafetensorsWeights:
     """With `config`, a config.json beside the weights must describe `spec` under its overrides."""
-    if "://" in str(name):
-        raise ValueError(f"{name} is not a local folder: restore it, and pass the arrays")
+    if is_remote(name):
+        return _open_remote(os.fspath(name))
     source = Source.find(name, None, config.download_dir if config else None)
     if is_converted(source):
         raise ValueError(f"{source.name} is converted: give the original, or start a new engine")
@@ -86,6 +97,20 @@ def open_saved(
         refuse_lone_adapter(source)
         raise ValueError(f"there are no safetensors and no Orbax checkpoint in {source.name}")
     return SafetensorsWeights(source, spec, config)
+
+
+def _open_remote(name: str) -> OrbaxReader:
+    from etils import epath
+
+    if not is_remote(folder := epath.Path(name)):
+        raise ValueError(f"Orbax has no reader for {name}: restore it, and pass the arrays")
+    try:
+        return OrbaxReader(folder)
+    except ValueError:
+        raise
+    except Exception as error:  # Each store's client has errors of its own.
+        cause = str(error).partition("\n")[0][:200]
+        raise ValueError(f"{name} cannot be read: {cause}") from error
 
 
 def _check_same_model(source: Source, own: ModelSpec, spec: ModelSpec) -> None:

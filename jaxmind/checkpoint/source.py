@@ -31,6 +31,11 @@ class Source:
         """Fetches no weights yet, so that an unsupported model is refused quickly."""
         if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model)):
             raise ValueError(f"model={brief(model)} is invalid: use a folder or a hub id")
+        if is_remote(name):
+            raise ValueError(
+                f"{name} is neither a local folder nor a hub id: copy it here, or if it is an Orbax "
+                "checkpoint, give it to LLM.from_params or update_weights"
+            )
         path = Path(name).expanduser()
         if path.is_dir():
             if revision:
@@ -90,6 +95,10 @@ class Source:
         except Exception as error:
             cause = _why(error, self.folder.name)
             raise ValueError(f"{missing[0]} of {self.repo} is not cached, and {cause}") from error
+
+
+def is_remote(path: str | os.PathLike[str]) -> bool:
+    return "://" in os.fspath(path)
 
 
 def _download(repo: str, revision: str | None, cache: str | None, patterns: list[str]) -> Path:

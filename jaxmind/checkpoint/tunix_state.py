@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeGuard
 import jax
 import numpy as np
 
-from jaxmind.layers.sharding import automatic
+from jaxmind.layers.sharding import automatic, check_reachable, put
 
 
 class Layout(NamedTuple):
@@ -83,12 +83,12 @@ class Deferred:
     """A tensor that has its shape and dtype, and is made by `read`."""
 
     def __init__(self, make: Callable[[list[Any]], Any], sources: list[Any]) -> None:
-        self._make, self._sources = make, sources
+        self._make, self.sources = make, sources
         self.shape, self.dtype = _shape_of(make, sources), sources[0].dtype
 
     def read(self) -> Any:
         # Without the wait, the copies of many tensors could pile up in the devices' queues.
-        return jax.block_until_ready(run_on_own_mesh(self._make, self._sources))
+        return jax.block_until_ready(run_on_own_mesh(self._make, self.sources))
 
 
 def find_layout(name: str) -> Layout | None:
@@ -129,7 +129,7 @@ def run_on_own_mesh(function: Callable[[Any], Any], arrays: Any) -> Any:
         return function(arrays)
     shardings = jax.tree.map(lambda array: automatic(array.sharding), arrays)
     with jax.set_mesh(jax.tree.leaves(shardings)[0].mesh), jax.transfer_guard("allow"):
-        return function(jax.device_put(arrays, shardings))
+        return function(jax.tree.map(put, arrays, shardings))
 
 
 def _tensors(layout: Layout, arrays: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -148,6 +148,8 @@ def _check(name: str, array: Any, layout: Layout) -> None:
         raise ValueError(f"{name} is a {type(array).__name__}: use a JAX or NumPy array")
     if _is_on_devices(array) and array.is_deleted():
         raise ValueError(f"{name} has been deleted, as by a donation: pass the new array")
+    if _is_on_devices(array):
+        check_reachable(name, array)
     if layout.axes and array.ndim != len(layout.axes):
         raise ValueError(f"{name} has shape {array.shape}, but Tunix's has {len(layout.axes)} axes")
 

@@ -7,14 +7,18 @@ submitted, and the scheduler tells adapters apart by their keys alone.
 import os
 import threading
 from collections import OrderedDict
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 from jaxmind.checkpoint.adapter_config import AdapterConfig
-from jaxmind.checkpoint.adapter_factors import highest_rank, pair_factors
+from jaxmind.checkpoint.adapter_factors import Factors, highest_rank, pair_factors
 from jaxmind.checkpoint.adapter_files import AdapterFiles, is_folder, naming_adapter
 from jaxmind.checkpoint.params import named_leaves
 from jaxmind.config import EngineConfig
+from jaxmind.engine.cluster.group import ProcessGroup
+from jaxmind.engine.cluster.tensors import agreeing, describe
 from jaxmind.lora_request import LoRARequest, check_adapter_name, check_known_adapter
 from jaxmind.models.decoder import Decoder
 from jaxmind.request import Adapter
@@ -27,6 +31,7 @@ AdapterChoice = LoRARequest | str | None
 
 _USUAL_RANK, _USUAL_CPU_LORAS = 16, 16
 _MOST_PLACES_UNASKED = 8  # Each place costs every step some time.
+_REMEDY = "lower gpu_memory_utilization"
 
 
 class Adapters:
@@ -98,16 +103,24 @@ class Adapters:
                 resolved[choice] = self.resolve(choice)
         return [resolved[choice] for choice in choices]
 
-    def update(self, name: str, factors: Any, lora_config: object) -> None:
+    def update(
+        self, name: str, factors: Any, lora_config: object, group: ProcessGroup | None = None
+    ) -> None:
         """From a tree of arrays with its config, or from a path."""
         self._check_enabled()
+        together = partial(agreeing, group, "update_adapter()")
         with naming_adapter(repr(check_adapter_name("name", name))):
-            if is_folder(factors, lora_config):
-                self._named[name] = self._by_path(factors)
-                return
-            paired = pair_factors(named_leaves(factors), AdapterConfig(lora_config), self._spec)
-            with explain_exhaustion("the adapter", "lower gpu_memory_utilization"):
-                self._named[name] = self._stager.stage(paired)
+            paired = None
+            with together() as facts:
+                facts["giving a folder"] = from_files = is_folder(factors, lora_config)
+                if not from_files:
+                    leaves = named_leaves(factors)
+                    paired = pair_factors(leaves, AdapterConfig(lora_config), self._spec)
+                    facts |= _describe(paired) if group else {}
+            with together() as facts, explain_exhaustion("the adapter", _REMEDY):
+                adapter = self._by_path(factors) if paired is None else self._stager.stage(paired)
+                facts["the adapter's values"] = adapter.key
+            self._named[name] = adapter
 
     def remove(self, name: str) -> None:
         self._by_name(name)
@@ -144,3 +157,12 @@ class Adapters:
         if files.source.repo:
             self._repositories[files.source.repo] = files
         return files
+
+
+def _describe(paired: Mapping[str, Factors]) -> dict[str, Any]:
+    arrays = {
+        f"{name}.lora_{letter}": array
+        for name in sorted(paired)
+        for letter, array in zip("AB", paired[name][:2], strict=True)
+    }
+    return describe(arrays) | {f"the scale of {x}": float(paired[x].scale) for x in paired}

@@ -79,7 +79,7 @@ def start_engine(
     ):
         loading = background.submit(weights.tokenizer, spec)
         measuring = background.submit(foresee_workspace, declared, config, workers)
-        models = weights.models(spec, placements)
+        models = weights.models(spec, placements, group)
         # These come first, since the pools get what is left.
         stores = [room and AdapterStore(model, room) for model in models]
         pools = [size_pools(model, config, measuring.result()) for model in models]

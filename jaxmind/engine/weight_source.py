@@ -2,16 +2,19 @@
 
 import logging
 import os
+from functools import partial
 from typing import Any, Protocol
 
 from jaxmind.checkpoint.converted import is_converted
 from jaxmind.checkpoint.dummy import declared_decoder, random_decoder
 from jaxmind.checkpoint.loader import explain_siblings, load_decoder
 from jaxmind.checkpoint.orbax_reader import find_orbax
-from jaxmind.checkpoint.params import CallerTensors, Params, TensorIndex
+from jaxmind.checkpoint.params import Params, TensorIndex
 from jaxmind.checkpoint.source import Source
 from jaxmind.checkpoint.weight_files import has_safetensors
 from jaxmind.config import EngineConfig
+from jaxmind.engine.cluster.group import ProcessGroup
+from jaxmind.engine.cluster.tensors import agreeing, open_tensors
 from jaxmind.layers.sharding import Placement
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.spec import ModelSpec
@@ -25,7 +28,9 @@ logger = logging.getLogger(__name__)
 class WeightSource(Protocol):
     name: str
 
-    def models(self, spec: ModelSpec, placements: list[Placement]) -> list[Decoder]: ...
+    def models(
+        self, spec: ModelSpec, placements: list[Placement], group: ProcessGroup | None
+    ) -> list[Decoder]: ...
 
     def tokenizer(self, spec: ModelSpec) -> Tokenizer | None: ...
 
@@ -43,13 +48,15 @@ class FileWeights:
             )
             self._tokenizer_source = Source.find(name, revision, config.download_dir)
 
-    def models(self, spec: ModelSpec, placements: list[Placement]) -> list[Decoder]:
+    def models(
+        self, spec: ModelSpec, placements: list[Placement], group: ProcessGroup | None
+    ) -> list[Decoder]:
         source, load_format = self.source, self.config.load_format
         may_be_orbax = load_format == "auto" and not (
             is_converted(source) or has_safetensors(source)
         )
         if may_be_orbax and find_orbax(source.folder):
-            return _from_params(source.folder, spec, placements)
+            return _from_params(source.folder, spec, placements, group)
         if load_format != "dummy":
             explain_siblings(source)
         return [self._model(spec, placement) for placement in placements]
@@ -97,8 +104,10 @@ class ArrayWeights:
             self._files.generation_config() if self._files else _generation_config_beside(tokenizer)
         )
 
-    def models(self, spec: ModelSpec, placements: list[Placement]) -> list[Decoder]:
-        return _from_params(self._params, spec, placements)
+    def models(
+        self, spec: ModelSpec, placements: list[Placement], group: ProcessGroup | None
+    ) -> list[Decoder]:
+        return _from_params(self._params, spec, placements, group)
 
     def tokenizer(self, spec: ModelSpec) -> Tokenizer | None:
         if self._files is None:
@@ -124,13 +133,16 @@ def _generation_config_beside(tokenizer: Any) -> dict[str, Any]:
     return source.read_json("generation_config.json", optional=True)
 
 
-def _from_params(params: Params, spec: ModelSpec, placements: list[Placement]) -> list[Decoder]:
+def _from_params(
+    params: Params, spec: ModelSpec, placements: list[Placement], group: ProcessGroup | None
+) -> list[Decoder]:
     if spec.is_quantized and not spec.weight_format.quantizes_at_load:
         raise ValueError("arrays and Orbax checkpoints must be dense: drop the quantization_config")
     index = TensorIndex(spec)
-    tensors = CallerTensors(params, index)
+    tensors = open_tensors(group, "LLM()", params, index)
     if tensors.headers is not None:
         index.check_complete(tensors.headers)
     models = [blank_decoder(declared_decoder(spec, placement)) for placement in placements]
-    index.check_complete(WeightWriter(models, index).write(tensors))
+    writer = WeightWriter(models, index, partial(agreeing, group, "LLM()"))
+    index.check_complete(writer.write(tensors))
     return models

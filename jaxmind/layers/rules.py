@@ -3,9 +3,11 @@
 A rule renames and fuses. A `ShardLayout` then arranges the result for several devices.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -34,6 +36,17 @@ class Rule:
         """The checkpoint's layers that the sources belong to. One expert stands for all."""
         names = list(self.sources)[: len(self.sources) // (self.experts or 1)]
         return [name.removesuffix(".weight") for name in names]
+
+    def number_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """Numbers the rows of all sources in turn, from 1, so that 0 can stand for padding. Returns
+        the result's rows as those numbers, and the first number of each source."""
+        shapes = [rows_of(shape) for shape in self.sources.values()]
+        bounds = np.cumsum([1, *map(math.prod, shapes)], dtype=np.int32)
+        numbered = [
+            np.arange(start, end, dtype=np.int32).reshape(shape)
+            for (start, end), shape in zip(pairwise(bounds), shapes, strict=True)
+        ]
+        return self.combine(*numbered), bounds[:-1]
 
     def renamed(self, rename: Callable[[str], str]) -> "Rule":
         return replace(self, sources={rename(name): shape for name, shape in self.sources.items()})

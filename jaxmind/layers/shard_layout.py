@@ -29,6 +29,11 @@ def take(array: Any, indexes: np.ndarray | None, axis: int) -> Any:
     if not isinstance(array, np.ndarray):
         past_the_end = np.where(indexes == PADDING, array.shape[axis], indexes)
         return array.take(past_the_end, axis, mode="fill", fill_value=0)
+    real = indexes[indexes != PADDING]
+    if not real.size:  # Perhaps there is not even a last one for PADDING to index.
+        return np.zeros((*array.shape[:axis], len(indexes), *array.shape[axis + 1 :]), array.dtype)
+    if is_identity(indexes - real[0], len(real)):  # A slice is many times faster.
+        return array[(*[slice(None)] * axis, slice(real[0], real[-1] + 1))]
     taken = array.take(indexes, axis)
     taken.swapaxes(0, axis)[indexes == PADDING] = 0
     return taken

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 from jax.typing import DTypeLike
 
 from pallas_kernels.backends import Backend
@@ -102,6 +102,9 @@ class Unplaced(Placement):
         return function
 
 
+Fill = Callable[[nnx.Param, np.ndarray], None]
+
+
 def fill_param(param: nnx.Param, array: np.ndarray) -> None:
     """Give an abstract parameter its values. Zeros pad the end of each axis."""
     abstract = param.get_value()
@@ -113,11 +116,62 @@ def fill_param(param: nnx.Param, array: np.ndarray) -> None:
     param.set_value(upload(array, abstract.sharding))
 
 
+def fill_own_shards(param: nnx.Param, array: np.ndarray) -> None:
+    """`fill_param`, from only the shards of this process's devices, in order and padded."""
+    abstract = param.get_value()
+    # On a CPU, a device may keep the memory that it is given, which must not be a file's.
+    own = np.require(array, abstract.dtype, "W")
+    param.set_value(jax.make_array_from_process_local_data(abstract.sharding, own, abstract.shape))
+
+
 def upload(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
     """Across processes, `device_put` would wait for all of them, and compare their arrays."""
     if sharding.is_fully_addressable:
         return jax.device_put(array, sharding)
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
+def put(array: Any, sharding: NamedSharding) -> jax.Array:
+    """`device_put`, but it involves no other process. So across processes, a JAX array must be
+    replicated, or have the same shards already."""
+    if not isinstance(array, jax.Array):
+        return upload(array, sharding)
+    if array.is_fully_addressable and sharding.is_fully_addressable:
+        return jax.device_put(array, sharding)
+    held = {shard.device: shard.data for shard in array.addressable_shards}
+    spare = next(iter(held.values()))
+    shards = [
+        jax.device_put(
+            held.get(device, spare), SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
+        )
+        for device in sharding.addressable_devices
+    ]
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
+
+
+def replicated(array: Any, mesh: Mesh) -> jax.Array:
+    """On each device of the mesh. Every process that has a shard of the array must call this."""
+    if isinstance(array, jax.Array) and not array.is_fully_replicated:
+        own = automatic(array.sharding)
+        with jax.set_mesh(own.mesh):
+            array = _gathered(put(array, own))
+    return put(array, NamedSharding(mesh, PartitionSpec()))
+
+
+@partial(jax.jit, out_shardings=PartitionSpec())
+def _gathered(array: jax.Array) -> jax.Array:
+    return array
+
+
+def check_reachable(name: str, array: Any) -> None:
+    """Raise for an array that `put` cannot take."""
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        everywhere = {device.process_index for device in array.sharding.device_set}
+        if not isinstance(array.sharding, NamedSharding) or len(everywhere) < jax.process_count():
+            raise ValueError(
+                f"{name} lies on devices of other processes: give it a NamedSharding whose mesh "
+                "has devices of every process, or of this one only"
+            )
 
 
 def shard_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:

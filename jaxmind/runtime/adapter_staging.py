@@ -16,8 +16,8 @@ import xxhash
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxmind.checkpoint.adapter_factors import Factors, highest_rank
-from jaxmind.checkpoint.adapter_layout import FusedFactors, linear_groups
-from jaxmind.layers.sharding import automatic_mesh
+from jaxmind.checkpoint.adapter_layout import linear_groups
+from jaxmind.layers.sharding import automatic_mesh, check_reachable, put, replicated
 from jaxmind.models.decoder import Decoder
 from jaxmind.request import Adapter
 from jaxmind.runtime.adapter_store import AdapterRoom
@@ -52,6 +52,8 @@ class AdapterStager:
         arrays = [x for each in factors.values() for x in (each.a, each.b)]
         if any(isinstance(x, jax.core.Tracer) for x in arrays):
             raise ValueError("its factors have no values yet: pass real arrays, outside jax.jit")
+        for array in arrays:
+            check_reachable("a factor", array)
         if first := next((x.sharding for x in arrays if isinstance(x, jax.Array)), None):
             adapter, is_finite = self._on_devices(factors, automatic_mesh(first))
         else:
@@ -74,11 +76,11 @@ class AdapterStager:
         first, since from any other sharding `device_put` may copy through the host."""
         scales = tuple(sorted((name, each.scale) for name, each in factors.items()))
         with own_jax_settings(replace(self._placement, mesh=mesh)):
-            pairs = {name: [_on_mesh(x, mesh) for x in factors[name][:2]] for name in factors}
+            pairs = {name: [_on_mesh(x, mesh) for x in factors[name][:2]] for name, _ in scales}
             fused, checks = self._fuse(pairs, scales)
             sums, is_finite = jax.device_get(checks)
         with own_jax_settings(self._placement):
-            landed: tuple[FusedFactors, ...] = jax.device_put(fused, self._placement.sharding())
+            landed = jax.tree.map(lambda x: put(x, self._placement.sharding()), fused)
         key = xxhash.xxh3_128_digest(sums.tobytes())
         return Adapter(key, jax.block_until_ready(landed)), bool(is_finite)
 
@@ -86,10 +88,13 @@ class AdapterStager:
         dtype = self._placement.dtype
 
         def fits(array: Any, scale: float) -> bool:
-            return bool(np.isfinite((np.asarray(array, np.float32) * scale).astype(dtype)).all())
+            whole = np.asarray(replicated(array, self._placement.mesh), np.float32)
+            return bool(np.isfinite((whole * scale).astype(dtype)).all())
 
         with own_jax_settings(self._placement), np.errstate(over="ignore", invalid="ignore"):
-            wrong = [name for name, (a, b, x) in factors.items() if not (fits(a, 1) and fits(b, x))]
+            wrong = [
+                name for name, (a, b, x) in sorted(factors.items()) if not fits(a, 1) & fits(b, x)
+            ]
         return ValueError(f"the factors of {some(wrong)} are not finite in {dtype}")
 
 
@@ -101,7 +106,7 @@ def _on_mesh(array: Any, mesh: Mesh) -> Any:
         if sharding.mesh == mesh:
             return array
         if automatic_mesh(sharding) == mesh:
-            return jax.device_put(array, NamedSharding(mesh, sharding.spec))
+            return put(array, NamedSharding(mesh, sharding.spec))
     elif mesh.size == 1 and sharding.device_set == {mesh.devices.item()}:
         return array
-    return jax.device_put(array, NamedSharding(mesh, PartitionSpec()))
+    return replicated(array, mesh)

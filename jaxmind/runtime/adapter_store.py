@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxmind.checkpoint.adapter_layout import FusedFactors, LinearGroup, in_bands, linear_groups
 from jaxmind.layers.lora import AdapterArray, LoRA
-from jaxmind.layers.sharding import round_up, zeros_like
+from jaxmind.layers.sharding import put, round_up, upload, zeros_like
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime.devices import own_jax_settings
 from jaxmind.scheduling.step import AdapterChanges
@@ -79,7 +79,7 @@ class AdapterStore:
                 value.delete()
 
     def apply(self, changes: AdapterChanges, weights: list[jax.Array]) -> None:
-        places = jax.device_put(changes.places, self._model.placement.sharding())
+        places = upload(changes.places, self._model.placement.sharding())
         self._set(self._model.adapter_places, places, weights)
         for place, adapter in changes.loads:
             for group, fused in zip(self._groups, adapter.factors, strict=True):
@@ -97,7 +97,7 @@ class AdapterStore:
         shardings = placement.sharding("rank", in_axis), placement.sharding(out_axis, "rank")
         with own_jax_settings(placement):
             arrays = fused.widened(self.room.rank), group.part_of_output
-            fused, part_of_output = jax.device_put(arrays, placement.sharding())
+            fused, part_of_output = jax.tree.map(lambda x: put(x, placement.sharding()), arrays)
             for layer, path in enumerate(group.modules):
                 lora, at = self._model.module(path).lora, np.array([layer, place], np.int32)
                 old = weights[self._indexes[id(lora.a)]], weights[self._indexes[id(lora.b)]]

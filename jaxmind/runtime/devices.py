@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxmind.config import EngineConfig
-from jaxmind.layers.sharding import TP, Placement, automatic, automatic_mesh
+from jaxmind.layers.sharding import TP, Placement, automatic, automatic_mesh, put
 from jaxmind.models.families import overflows_float16
 from jaxmind.models.spec import ModelSpec
 from jaxmind.runtime.forks import refuse_forked_jax
@@ -165,7 +165,7 @@ def own_jax_settings(placement: Placement) -> Iterator[None]:
 def on_own_devices(tensor: jax.Array, placement: Placement) -> Iterator[jax.Array]:
     """Our settings, on the devices of a caller's tensor. Yields it in a sharding that they take."""
     with own_jax_settings(replace(placement, mesh=automatic_mesh(tensor.sharding))):
-        yield jax.device_put(tensor, automatic(tensor.sharding))
+        yield put(tensor, automatic(tensor.sharding))
 
 
 @contextmanager

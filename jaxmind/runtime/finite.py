@@ -13,8 +13,9 @@ from jaxmind.runtime.devices import on_own_devices
 from jaxmind.validation import some
 
 
-def check_finite(tensors: Iterable[tuple[str, Any]], placement: Placement) -> None:
-    """Raise if any of these named tensors has a value that is not finite in the model's dtype."""
+def check_finite(tensors: Iterable[tuple[str, Any]], placement: Placement) -> dict[str, float]:
+    """Raise if any of these named tensors has a value that is not finite in the model's dtype.
+    Returns the largest magnitude in each."""
     # All are dispatched before the first is awaited.
     peaks = {name: _peak(tensor, placement) for name, tensor in tensors}
     with jax.transfer_guard("allow"):
@@ -28,6 +29,7 @@ def check_finite(tensors: Iterable[tuple[str, Any]], placement: Placement) -> No
             f"there are values too large for {placement.dtype} in {some(names)}: "
             "give the engine a wider dtype"
         )
+    return {name: float(peak) for name, peak in peaks.items()}
 
 
 def _peak(tensor: Any, placement: Placement) -> Any:

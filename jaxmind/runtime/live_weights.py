@@ -2,15 +2,16 @@
 
 Rules and layouts only move rows, so applying them to row numbers says where each row belongs.
 Each tensor can then be copied in pieces, without the tensors that it is fused with, and
-quantized on the way.
+quantized on the way. Across processes, each makes the same calls, and so runs the same programs.
 """
 
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise, product
+from itertools import product
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +27,7 @@ from jaxmind.layers.formats.base import DeviceWeight, OnlineFormat
 from jaxmind.layers.formats.dense import DenseWeight
 from jaxmind.layers.rules import Rule, rows_of
 from jaxmind.layers.shard_layout import ShardLayout
-from jaxmind.layers.sharding import Placement, zeros_like
+from jaxmind.layers.sharding import Placement, check_reachable, put, zeros_like
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime.devices import on_own_devices, own_jax_settings
 from jaxmind.runtime.finite import check_finite
@@ -36,6 +37,9 @@ from jaxmind.validation import some
 logger = logging.getLogger(__name__)
 
 _LARGEST_PIECE = 2**26  # Elements. A few pieces must fit in any engine's workspace.
+
+# Opens a block that must end alike in all processes, with the same facts in its dictionary.
+Agreeing = Callable[[], AbstractContextManager[dict[str, Any]]]
 
 
 class _Route(NamedTuple):
@@ -48,8 +52,9 @@ class _Route(NamedTuple):
 class WeightWriter:
     """Writes the same tensors into every replica of a model."""
 
-    def __init__(self, models: list[Decoder], index: TensorIndex) -> None:
+    def __init__(self, models: list[Decoder], index: TensorIndex, agreeing: Agreeing) -> None:
         self._models, self.index, first = models, index, models[0]
+        self._agreeing = agreeing
         self._layouts = ShardLayouts(first)
         self._routes: dict[object, list[_Route]] = {}
         # A piece takes memory on both sides of the copy, so half a layer's size costs one layer.
@@ -62,7 +67,10 @@ class WeightWriter:
 
     def check(self, tensors: Iterable[tuple[str, Any]]) -> None:
         """Raise unless all of these can be written, and are finite."""
-        check_finite(map(self._writable, tensors), self._models[0].placement)
+        with self._agreeing() as facts:
+            peaks = check_finite(map(self._writable, tensors), self._models[0].placement)
+            # This catches most processes that pass their own weights, or only their own shards.
+            facts |= {f"the largest magnitude in {name}": peak for name, peak in peaks.items()}
 
     def write(self, tensors: CallerTensors, *, is_checked: bool = False) -> set[str]:
         """Returns the tensors' names. Afterwards nothing refers to the caller's arrays."""
@@ -141,6 +149,7 @@ class WeightWriter:
         name, tensor = pair
         if isinstance(tensor, jax.core.Tracer | jax.ShapeDtypeStruct):
             raise ValueError(f"{name} has no values yet: pass real arrays, outside jax.jit")
+        check_reachable(name, tensor)
         if format_name := self._fixed_format(name):
             raise ValueError(
                 f"{name} is {format_name} in this engine, "
@@ -167,7 +176,7 @@ class WeightWriter:
             for model in self._models:
                 # The old arrays are donated, so no interrupt may come before they are replaced.
                 with own_jax_settings(model.placement), uninterrupted():
-                    landed = jax.device_put(piece, model.placement.sharding())
+                    landed = put(piece, model.placement.sharding())
                     _write_rows(model, target.path, targets, landed, columns)
                     self.writes += 1
             self._unawaited += piece.size
@@ -194,12 +203,17 @@ class WeightWriter:
         return self._routes[key][target.source]
 
     def _is_the_embedding(self, tensor: Any) -> bool:
-        model, route = self._models[0], self._route(self.index.targets[self.index.embedding])
-        ours = self._pieces(route, model.dense_param(EMBEDDING).get_value(), model.placement)
-        theirs = self._pieces(route, tensor, model.placement)
-        for (_, own), (_, piece) in zip(ours, theirs, strict=True):
-            with own_jax_settings(model.placement):
-                if not jnp.array_equal(*jax.device_put((own, piece), model.placement.sharding())):
+        """Every replica takes part, since one that spans processes needs all of them."""
+        route = self._route(self.index.targets[self.index.embedding])
+        ours = [
+            self._pieces(route, model.dense_param(EMBEDDING).get_value(), model.placement)
+            for model in self._models
+        ]
+        theirs = self._pieces(route, tensor, self._models[0].placement)
+        for (_, piece), *owns in zip(theirs, *ours, strict=True):
+            placement, (_, own) = self._models[0].placement, owns[0]
+            with own_jax_settings(placement):
+                if not jnp.array_equal(*(put(x, placement.sharding()) for x in (own, piece))):
                     return False
         return True
 
@@ -231,15 +245,8 @@ def _write_rows(
 
 def _routes(rule: Rule, layout: ShardLayout) -> list[_Route]:
     """A route for each of the rule's sources."""
-    # Number the rows of all sources in turn. Counting starts at 1, since padding comes out as 0.
-    shapes = [rows_of(shape) for shape in rule.sources.values()]
-    bounds = np.cumsum([1, *map(math.prod, shapes)], dtype=np.int32)
-    firsts = bounds[:-1]
-    numbered = [
-        np.arange(start, end, dtype=np.int32).reshape(shape)
-        for (start, end), shape in zip(pairwise(bounds), shapes, strict=True)
-    ]
-    origins = layout.apply(rule.combine(*numbered)).ravel()
+    numbers, firsts = rule.number_rows()
+    origins = layout.apply(numbers).ravel()
     targets = np.argsort(origins, kind="stable").astype(np.int32)
     _padding, *by_source = np.split(targets, np.searchsorted(origins[targets], firsts))
     return [_Route(origins[run] - first, run) for run, first in zip(by_source, firsts, strict=True)]

@@ -83,10 +83,10 @@ class Int8Matrix(HostWeight):
     def rearrange(self, layout):
         return Int8Matrix(layout.apply(self.codes), take(self.scales, layout.rows, axis=0))
 
-    def to_device(self, matrix):
+    def to_device(self, matrix, fill=fill_param):
         weight = Int8Weight(matrix)
-        fill_param(weight.codes, self.codes)
-        fill_param(weight.scales, self.scales)
+        fill(weight.codes, self.codes)
+        fill(weight.scales, self.scales)
         return weight
 
     def to_tree(self):

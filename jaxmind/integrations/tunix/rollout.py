@@ -24,12 +24,17 @@ from jaxmind.integrations.tunix.adapters import read_adapter, refuse_quantizatio
 from jaxmind.integrations.tunix.families import read_config
 from jaxmind.integrations.tunix.settings import check_fields, engine_settings, sampling_params
 from jaxmind.integrations.tunix.streams import Streams
+from jaxmind.layers.sharding import automatic_mesh, replicated
 from jaxmind.outputs import Output
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.seeds import check_seed
 
 _ADAPTER = "policy"
 _BASE_WEIGHTS = nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam))
+_ONE_ORDER = (
+    "but an engine that spans processes needs its calls one at a time, in the same order in all: "
+    "use a learner that does not roll out from several threads, such as tunix.rl.grpo's"
+)
 
 
 class JaxmindRollout(BaseRollout):
@@ -57,6 +62,10 @@ class JaxmindRollout(BaseRollout):
         if adapter:
             rank = max(len(x) for name, x in adapter[0].items() if ".lora_A." in name)
             settings = {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank} | settings
+
+        self._spans_processes = not mesh.empty and mesh.is_multi_process
+        if rollout_config.partial_rollout and self._spans_processes:
+            raise ValueError(f"partial_rollout syncs while other calls are open, {_ONE_ORDER}")
 
         weights = nnx.state(rollout_actor, _BASE_WEIGHTS)
         self.llm = LLM.from_params(
@@ -117,9 +126,9 @@ class JaxmindRollout(BaseRollout):
         self, prompt_tokens: jax.Array, completion_tokens: jax.Array
     ) -> jax.Array:
         """At temperature 1, as from Tunix's own rollout. Padding gets 0."""
-        prompts, completions = np.asarray(prompt_tokens), np.asarray(completion_tokens)
         pad_id = self.pad_id()
         with self._in_use():
+            prompts, completions = _on_host(prompt_tokens), _on_host(completion_tokens)
             scores = self.llm.score(
                 [row[row != pad_id] for row in prompts],
                 [row[row != pad_id] for row in completions],
@@ -139,6 +148,7 @@ class JaxmindRollout(BaseRollout):
             raise ValueError("params has no nnx.Param: give nnx.state(model), or a part of it")
         keeps_kv = self._config.partial_rollout
         with self._lock:
+            self._refuse_overlap()
             if weights:
                 self.llm.update_weights(weights, kv="keep" if keeps_kv else "recompute")
                 self._has_weights = True
@@ -149,6 +159,7 @@ class JaxmindRollout(BaseRollout):
     def release_for_training(self, free_weights: bool = True, src_state: Any = None) -> None:
         """Free the KV pool, and the weights too if the next sync will bring them all back."""
         with self._lock:
+            self._refuse_overlap()
             # The agentic learner may ask while other trajectories run, and then wait for them.
             if self._open_calls:
                 return
@@ -183,6 +194,7 @@ class JaxmindRollout(BaseRollout):
     @contextmanager
     def _in_use(self) -> Iterator[None]:
         with self._lock:
+            self._refuse_overlap()
             self.restore_after_training()
             self._open_calls += 1
         try:
@@ -190,6 +202,10 @@ class JaxmindRollout(BaseRollout):
         finally:
             with self._lock:
                 self._open_calls -= 1
+
+    def _refuse_overlap(self) -> None:
+        if self._open_calls and self._spans_processes:
+            raise RuntimeError(f"calls overlap, as an agentic learner's do, {_ONE_ORDER}")
 
     def _tokenize(self, text: str) -> list[int]:
         """With one BOS, as Tunix's samplers do it."""
@@ -212,6 +228,12 @@ class JaxmindRollout(BaseRollout):
         own = copy.copy(params)
         own.seed, own.seed_stream = self._streams.take(seed, prompt)
         return own
+
+
+def _on_host(array: Any) -> np.ndarray:
+    """All of it, also if other processes hold a part."""
+    is_global = isinstance(array, jax.Array) and not array.is_fully_addressable
+    return np.asarray(replicated(array, automatic_mesh(array.sharding)) if is_global else array)
 
 
 def _top_logprobs(output: Output, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -22,7 +22,7 @@ from jaxmind.layers.kernel_policy import KernelChoice
 from jaxmind.layers.norm import Normed
 from jaxmind.layers.rules import Rule, Shape, stack_rows
 from jaxmind.layers.shard_layout import ShardLayout
-from jaxmind.layers.sharding import Placement
+from jaxmind.layers.sharding import Fill, Placement, fill_param
 from pallas_kernels.gates import Gate, apply_gate
 
 
@@ -117,8 +117,12 @@ class HostWeight(ABC):
     @abstractmethod
     def rearrange(self, layout: ShardLayout) -> Self: ...
 
+    def select(self, part: ShardLayout) -> Self | None:
+        """`rearrange`, for a layout that leaves rows or columns out. None if the format cannot."""
+        return self.rearrange(part)
+
     @abstractmethod
-    def to_device(self, matrix: MatrixSpec) -> DeviceWeight: ...
+    def to_device(self, matrix: MatrixSpec, fill: Fill = fill_param) -> DeviceWeight: ...
 
     @abstractmethod
     def to_tree(self) -> np.ndarray | dict[str, np.ndarray]:
@@ -143,6 +147,15 @@ class StoredWeight(ABC):
 
     @abstractmethod
     def decode(self, tensors: Mapping[str, np.ndarray]) -> HostWeight: ...
+
+    def decode_part(
+        self, tensors: Mapping[str, np.ndarray], part: ShardLayout
+    ) -> HostWeight | None:
+        """`decode` and `select`. The tensors are maps of files, and only what is used of them is
+        read. So a format whose `decode` copies its tensors should override this."""
+        whole = self.decode(tensors)
+        matrix = whole.fuse([whole], lambda stacked: stacked.reshape(-1, stacked.shape[-1]))
+        return matrix and matrix.select(part)
 
 
 @dataclass(frozen=True)

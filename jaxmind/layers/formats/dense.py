@@ -26,7 +26,7 @@ from jaxmind.layers.formats.fused import fused_linear
 from jaxmind.layers.norm import Normed
 from jaxmind.layers.rules import Rule, Shape
 from jaxmind.layers.shard_layout import ShardLayout
-from jaxmind.layers.sharding import fill_param, partition
+from jaxmind.layers.sharding import Fill, fill_param, partition
 from pallas_kernels.grouped_matmul import grouped_matmul
 
 
@@ -117,9 +117,9 @@ class DenseArray(HostWeight):
     def rearrange(self, layout: ShardLayout) -> "DenseArray":
         return DenseArray(layout.apply(self.array))
 
-    def to_device(self, matrix: MatrixSpec) -> DenseWeight:
+    def to_device(self, matrix: MatrixSpec, fill: Fill = fill_param) -> DenseWeight:
         weight = DenseWeight(matrix)
-        fill_param(weight.array, self.array)
+        fill(weight.array, self.array)
         return weight
 
     def to_tree(self) -> np.ndarray:

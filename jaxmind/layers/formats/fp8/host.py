@@ -12,7 +12,7 @@ from jaxmind.layers.formats.base import HostWeight, MatrixSpec
 from jaxmind.layers.formats.fp8.device import Fp8Weight
 from jaxmind.layers.rules import Shape
 from jaxmind.layers.shard_layout import ShardLayout, is_identity, take
-from jaxmind.layers.sharding import fill_param
+from jaxmind.layers.sharding import Fill, fill_param
 from pallas_kernels.fp8_matmul import BLOCK, FP8
 
 
@@ -53,10 +53,10 @@ class Fp8Matrix(HostWeight):
             scales, group_size = take(scales, columns[::smaller] // group_size, axis=1), smaller
         return Fp8Matrix(layout.apply(self.bits), take(scales, layout.rows, axis=0), group_size)
 
-    def to_device(self, matrix: MatrixSpec) -> Fp8Weight:
+    def to_device(self, matrix: MatrixSpec, fill: Fill = fill_param) -> Fp8Weight:
         weight = Fp8Weight(matrix, self.group_size)
-        fill_param(weight.values, self.bits.view(FP8))
-        fill_param(weight.scales, self._scales_every(weight.group_size).T)
+        fill(weight.values, self.bits.view(FP8))
+        fill(weight.scales, self._scales_every(weight.group_size).T)
         return weight
 
     def to_tree(self) -> dict[str, np.ndarray]:

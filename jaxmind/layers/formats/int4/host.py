@@ -12,7 +12,7 @@ from jaxmind.layers.formats.base import HostWeight, MatrixSpec
 from jaxmind.layers.formats.int4.device import Int4Weight
 from jaxmind.layers.rules import stack_rows
 from jaxmind.layers.shard_layout import PADDING, ShardLayout, is_identity, take
-from jaxmind.layers.sharding import fill_param
+from jaxmind.layers.sharding import Fill, fill_param
 from pallas_kernels.int4_matmul import store_codes
 from pallas_kernels.nibbles import unpack_nibbles
 
@@ -86,14 +86,18 @@ class Int4Matrix(HostWeight):
         )
         return Int4Matrix(codes, scales, zeros, self.order)._move_columns(layout)
 
-    def to_device(self, matrix: MatrixSpec) -> Int4Weight:
+    def select(self, part: ShardLayout) -> "Int4Matrix | None":
+        """Where inputs are reordered, a device's columns lie all over the checkpoint's rows."""
+        return self.rearrange(part) if self.order is None or part.columns is None else None
+
+    def to_device(self, matrix: MatrixSpec, fill: Fill = fill_param) -> Int4Weight:
         weight = Int4Weight(matrix, self.group_size, reordered=self.order is not None)
         regrouped = self.with_group_size(weight.group_size)
-        fill_param(weight.codes, store_codes(self.codes, weight.codes.dtype))
-        fill_param(weight.scales, regrouped.scales.T)
-        fill_param(weight.zeros, regrouped.zeros.T)
+        fill(weight.codes, store_codes(self.codes, weight.codes.dtype))
+        fill(weight.scales, regrouped.scales.T)
+        fill(weight.zeros, regrouped.zeros.T)
         if weight.order is not None and self.order is not None:
-            fill_param(weight.order, self.order)
+            fill_param(weight.order, self.order)  # No selection of rows has cut it.
         return weight
 
     def to_tree(self) -> dict[str, np.ndarray]:

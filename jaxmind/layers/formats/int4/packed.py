@@ -5,6 +5,7 @@ they are unpacked, which moves an eighth of the elements.
 """
 
 import logging
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from jaxmind.layers.formats.base import FLOATS, StoredWeight, TensorKind
 from jaxmind.layers.formats.int4.config import Int4Config, stored_group_size
 from jaxmind.layers.formats.int4.host import Int4Matrix
 from jaxmind.layers.rules import Shape
+from jaxmind.layers.shard_layout import PADDING, ShardLayout, take
 from pallas_kernels.nibbles import pack_nibbles, unpack_nibbles
 
 logger = logging.getLogger(__name__)
@@ -61,18 +63,62 @@ class PackedLayer(StoredWeight):
         self.kinds = dict.fromkeys(self.shapes, _INTEGERS) | {names.scales: FLOATS}
 
     def decode(self, tensors: Mapping[str, np.ndarray]) -> Int4Matrix:
-        names, method = self._names, self._declared.method
-        words, scales, zeros = (tensors.get(name) for name in names[:3])
-        assert words is not None and scales is not None
-        if words.itemsize != 4 or (zeros is not None and zeros.itemsize != 4):
-            raise ValueError(f"{self._layer}'s codes and zeros must be packed into int32")
-        if method != "compressed-tensors":
-            words, scales, zeros = words.T, scales.T, tensors[names.zeros].T
-        nibbles = _AWQ_NIBBLES if method == "awq" else range(8)
-        if method == "awq":
-            codes = pack_nibbles(_unpack_rows(words, nibbles)[: self._outputs])
+        words = self._words(tensors)
+        scales, zeros, order = self._decode_groups(tensors)
+        if self._declared.method == "awq":
+            codes = pack_nibbles(_unpack_rows(words, _AWQ_NIBBLES)[: self._outputs])
         else:
             codes = np.ascontiguousarray(words).view(np.uint8)[:, : self._inputs // 2]
+        return Int4Matrix(_sorted_by_group(codes, order), scales, zeros, order)
+
+    def decode_part(
+        self, tensors: Mapping[str, np.ndarray], part: ShardLayout
+    ) -> Int4Matrix | None:
+        """Scales and zeros are small, and are read whole so that every process checks them all."""
+        words = self._words(tensors)
+        scales, zeros, order = self._decode_groups(tensors)
+        if order is not None and part.columns is not None:
+            return None
+        rows = np.arange(self._outputs) if part.rows is None else part.rows
+        columns = np.arange(self._inputs) if part.columns is None else part.columns
+        codes = _sorted_by_group(self._some_codes(words, rows, columns), order)
+        # A group is selected by its first column, as in `Int4Matrix.rearrange`.
+        stored_size = self._inputs // scales.shape[1]
+        size = stored_size if part.columns is None else math.gcd(stored_size, part.column_run)
+        groups = ShardLayout(rows, columns[::size] // stored_size)
+        return Int4Matrix(codes, groups.apply(scales), groups.apply(zeros), order)
+
+    def _words(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The codes, with the outputs along the first axis."""
+        words, zeros = tensors[self._names.codes], tensors.get(self._names.zeros)
+        if words.itemsize != 4 or (zeros is not None and zeros.itemsize != 4):
+            raise ValueError(f"{self._layer}'s codes and zeros must be packed into int32")
+        return words if self._declared.method == "compressed-tensors" else words.T
+
+    def _some_codes(self, words: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Touches only the words that hold these rows and columns."""
+        is_real = columns != PADDING
+        if self._declared.method == "awq":
+            needed, place = np.unique(rows // 8, return_inverse=True)
+            unpacked = _unpack_rows(words[np.ix_(needed, columns[is_real])], _AWQ_NIBBLES)
+            found = ShardLayout(
+                8 * place + rows % 8, np.where(is_real, is_real.cumsum() - 1, PADDING)
+            )
+            return pack_nibbles(found.apply(unpacked))
+        needed = np.unique(columns[is_real] // 8)
+        pairs = np.ascontiguousarray(words[np.ix_(rows, needed)]).view(np.uint8)
+        place = 4 * np.searchsorted(needed, columns // 8) + columns % 8 // 2
+        return take(pairs, np.where(is_real, place, PADDING)[::2], axis=1)
+
+    def _decode_groups(
+        self, tensors: Mapping[str, np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """The scales, the zeros, and the order of the inputs."""
+        names, method = self._names, self._declared.method
+        scales, zeros = tensors[names.scales], tensors.get(names.zeros)
+        if method != "compressed-tensors":
+            scales, zeros = scales.T, tensors[names.zeros].T
+        nibbles = _AWQ_NIBBLES if method == "awq" else range(8)
         if zeros is None:
             zeros = np.full(scales.shape, 8, np.uint8)
         else:
@@ -85,12 +131,10 @@ class PackedLayer(StoredWeight):
             self._check_symmetry(zeros)
 
         order = self._order(tensors.get(names.groups))
-        if order is not None:
-            codes = pack_nibbles(unpack_nibbles(codes)[:, order])
         # Our groups are all of one size, even if the checkpoint's last is short or spans the row.
         group_starts = np.arange(0, self._inputs, stored_group_size(self._inputs, self._group))
         source_group = group_starts // self._group
-        return Int4Matrix(codes, scales[:, source_group], zeros[:, source_group], order)
+        return scales[:, source_group], zeros[:, source_group], order
 
     def _find_group(self, scales: Shape, axis: int) -> int:
         if self._inputs % 2:
@@ -137,6 +181,10 @@ def is_packed(declared: Int4Config, layer: str, found: Mapping[str, Shape]) -> b
 def _names(declared: Int4Config, layer: str) -> _Names:
     names = _COMPRESSED if declared.method == "compressed-tensors" else _PLAIN
     return _Names(*(f"{layer}.{name}" for name in names))
+
+
+def _sorted_by_group(codes: np.ndarray, order: np.ndarray | None) -> np.ndarray:
+    return codes if order is None else pack_nibbles(unpack_nibbles(codes)[:, order])
 
 
 def _unpack_rows(words: np.ndarray, nibbles: tuple[int, ...] | range) -> np.ndarray:
