@@ -63,8 +63,10 @@ class HuggingFaceCheckpoint:
         rule = self.rules[path]
         numbers, firsts = rule.number_rows()
         wanted = take(numbers, part.rows, axis=0)
-        # A row of every source, since together they decide the format, alike in all processes.
-        needed = np.union1d(wanted[wanted > 0], firsts)
+        needed = np.unique(wanted[wanted > 0])
+        # Every source gives a row, since together they decide the format, alike in all processes.
+        is_unneeded = np.diff(np.searchsorted(needed, firsts), append=len(needed)) == 0
+        needed = np.union1d(needed, firsts[is_unneeded])
         by_source = np.split(needed, np.searchsorted(needed, firsts[1:]))
         pieces = []
         for (name, shape), rows, first in zip(rule.sources.items(), by_source, firsts, strict=True):

@@ -33,8 +33,8 @@ class Source:
             raise ValueError(f"model={brief(model)} is invalid: use a folder or a hub id")
         if is_remote(name):
             raise ValueError(
-                f"{name} is neither a local folder nor a hub id: copy it here, or if it is an Orbax "
-                "checkpoint, give it to LLM.from_params or update_weights"
+                f"{name} is neither a local folder nor a hub id: copy it here, or if it is an "
+                "Orbax checkpoint, give it to LLM.from_params or update_weights"
             )
         path = Path(name).expanduser()
         if path.is_dir():

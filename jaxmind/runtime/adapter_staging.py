@@ -49,7 +49,7 @@ class AdapterStager:
             raise ValueError(
                 f"its rank is {rank}, and max_lora_rank={self._room.max_rank}: raise that"
             )
-        arrays = [x for each in factors.values() for x in (each.a, each.b)]
+        arrays = [x for name in sorted(factors) for x in factors[name][:2]]
         if any(isinstance(x, jax.core.Tracer) for x in arrays):
             raise ValueError("its factors have no values yet: pass real arrays, outside jax.jit")
         for array in arrays:

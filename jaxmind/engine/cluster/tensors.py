@@ -25,16 +25,20 @@ Pairs = Iterable[tuple[str, Any]]
 def agreeing(group: ProcessGroup | None, call: str) -> Iterator[dict[str, Any]]:
     """Raise in all processes if the block raises in one, or if they put different facts into the
     dictionary. Within one process, only run the block."""
-    facts: dict[str, Any] = {"having an error": None}
+    facts: dict[str, Any] = {}
+    if group is None:
+        yield facts
+        return
     try:
         yield facts
     except Exception as error:
-        if group:
-            with suppress(ValueError, RuntimeError):
-                group.agree(call, {"having an error": str(error)})
+        with suppress(ValueError, RuntimeError):
+            group.exchange(call, str(error))
         raise
-    if group:
-        group.agree(call, facts)
+    for index, fault in enumerate(group.exchange(call)):
+        if fault is not None:
+            raise ValueError(f"{call} has failed in process {index}: {fault}")
+    group.agree(call, facts)
 
 
 def describe(tensors: Mapping[str, Any]) -> dict[str, Any]:
