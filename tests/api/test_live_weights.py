@@ -1,6 +1,7 @@
 """Engines that are built from a trainer's arrays, and follow them, against transformers."""
 
 import copy
+import os
 import threading
 from queue import SimpleQueue
 
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from etils import epath
+from etils.epath.backend import os_backend
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from safetensors.numpy import load_file
@@ -357,6 +360,55 @@ def test_orbax_checkpoints(base, llm, tmp_path):
     for folder, message in (("flat", "damaged or incomplete"), ("none", "no Orbax checkpoint")):
         with pytest.raises(ValueError, match=message):
             llm.update_weights(tmp_path / folder)
+
+
+def test_orbax_checkpoints_in_a_bucket(base, llm, tmp_path, monkeypatch):
+    """A folder stands in for the bucket. No client of a cloud, and so not Orbax, gets its name."""
+    new, bucket = trained(base), "gs://bucket"
+    with ocp.CheckpointManager(tmp_path / "run") as manager:
+        for step, checkpoint in ((9, base), (10, new)):
+            manager.save(step, args=ocp.args.StandardSave(checkpoint.params()))
+
+    def local(path):
+        return os.fspath(path).replace(bucket, str(tmp_path))
+
+    class Store:
+        def __getattr__(self, method):
+            return lambda path, *arguments: getattr(os_backend, method)(local(path), *arguments)
+
+        def glob(self, pattern):
+            if pattern.startswith(f"{bucket}/private"):
+                raise PermissionError("403 Forbidden")
+            found = os_backend.glob(local(pattern))
+            return [x.replace(str(tmp_path), bucket) for x in found] if "://" in pattern else found
+
+    opened = set()
+
+    def in_the_folder(method):
+        def call(checkpointer, path, **options):
+            opened.add(str(path))
+            return method(checkpointer, local(path), **options)
+
+        return call
+
+    monkeypatch.setattr(epath.gpath._GPath, "_backend", Store())
+    for name in ("metadata", "restore"):
+        monkeypatch.setattr(ocp.Checkpointer, name, in_the_folder(getattr(ocp.Checkpointer, name)))
+
+    llm.update_weights(f"{bucket}/run")
+    assert_follows(llm, new)
+    step = epath.Path(f"{bucket}/run/9")
+    assert_loads_as_its_files_do(LLM.from_params(base.config, step, **SMALL), base)
+    assert opened == {f"{bucket}/run/10/default", f"{bucket}/run/9/default"}
+    for path, message in (
+        (f"{bucket}/none", "no Orbax checkpoint in gs://bucket/none"),
+        (f"{bucket}/private", "cannot be read: 403"),
+        ("unknown://run", "Orbax has no reader"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            llm.update_weights(path)
+    with pytest.raises(ValueError, match=r"give it to LLM\.from_params"):
+        LLM(f"{bucket}/run")
 
 
 def test_tokenizers(base, talker):
