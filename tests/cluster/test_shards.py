@@ -1,4 +1,4 @@
-"""A process reads only its devices' shards of a checkpoint, and they equal those of a whole load."""
+"""A process reads only its devices' shards of a checkpoint, which equal a whole load's."""
 
 import ctypes
 import mmap
@@ -77,9 +77,9 @@ def load_both_ways(cases):
             return is_loaded
 
         placement = on_four(**options)
-        with patch.object(loader, "load_own_shards", noting):
-            with patch.object(own_shards, "_PIECE_SIZE", 2000):
-                found = own_bytes(folder, settings, placement)
+        small_pieces = patch.object(own_shards, "_PIECE_SIZE", 2000)
+        with patch.object(loader, "load_own_shards", noting), small_pieces:
+            found = own_bytes(folder, settings, placement)
         with patch.object(loader, "load_own_shards", return_value=False):
             results[name] = [found == own_bytes(folder, settings, placement), sorted(set(whole))]
     return results
@@ -87,7 +87,7 @@ def load_both_ways(cases):
 
 def test_the_shards_equal_those_of_the_whole_load(tiny, tmp_path):
     for_int4 = tiny("qwen3_moe", **quantized.SHAPE | MOE | {"moe_intermediate_size": 96})
-    for_fp8 = tiny("qwen3_moe", **fp8.SHAPE | MOE | {"moe_intermediate_size": 320})
+    for_fp8 = tiny("qwen3_moe", **fp8.SHAPE | MOE | {"moe_intermediate_size": 384})
     hybrid = tiny(QWEN3_5_MOE[0], **QWEN3_5_MOE[1])
 
     def int4(name, *arguments, **options):
@@ -108,6 +108,9 @@ def test_the_shards_equal_those_of_the_whole_load(tiny, tmp_path):
         "mixed": int4("mixed", awq, 32, wanted=lambda x: x.endswith(("k_proj", "2.down_proj"))),
         "fp8 blocks": floats("blocks", "block"),
         "fp8 stacked": floats("fp8 stacked", "block", stacked=True),
+        "fp8 with a short block": fp8.pack_checkpoint(
+            tiny("qwen3", **fp8.SHAPE), tmp_path / "short", fp8.SCHEMES["ue8m0"]
+        ).folder,
         "fp8 rows": floats("rows", "FP8_DYNAMIC"),
         "converted": as_converted(hybrid.folder, tmp_path / "c1"),
         "converted int4": as_converted(tmp_path / "awq", tmp_path / "c2"),
@@ -117,8 +120,11 @@ def test_the_shards_equal_those_of_the_whole_load(tiny, tmp_path):
     cases["quantized at load"] = tiny().folder, {"quantization": "fp8"}, {"order": [3, 0, 2, 1]}
     for name in ("dense", "awq", "fp8 blocks"):
         cases[f"{name}, on devices that alternate"] = folders[name], {}, {"order": [2, 0, 3, 1]}
+    for name in ("hybrid", "stacked", "awq", "act-order", "fp8 stacked", "converted int4"):
+        cases[f"{name}, whole experts"] = folders[name], {}, {"expert_parallel": True}
 
-    expected = {name: [True, ["down", "out"] if "act-order" in name else []] for name in cases}
+    read_whole = {"act-order": ["down", "out"], "act-order, whole experts": ["out"]}
+    expected = {name: [True, read_whole.get(name, [])] for name in cases}
     assert results_of(load_both_ways, tmp_path, cases) == [expected] * 2
 
 

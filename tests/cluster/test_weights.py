@@ -6,6 +6,7 @@ transformers gives the expected logprobs.
 import json
 from pathlib import Path
 from queue import SimpleQueue
+from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from safetensors.numpy import load_file
 
 from jaxmind import LLM, LoRARequest, SamplingParams
 from jaxmind.checkpoint.orbax_reader import OrbaxReader
+from jaxmind.runtime import live_weights
 from tests.support.adapters import WEIGHTS, WITH_LORA
 from tests.support.checkpoints import SMALL, random_prompts
 from tests.support.processes import results_of
@@ -25,6 +27,11 @@ pytestmark = pytest.mark.integration
 
 [PROMPT] = random_prompts(14)
 NORM, UP = "model.norm.weight", "model.layers.1.mlp.up_proj.weight"
+TIED_DUMMY = SMALL | {
+    "load_format": "dummy",
+    "hf_overrides": {"tie_word_embeddings": True},
+    "tensor_parallel_size": 4,
+}
 # The order of the devices in a mesh of "fsdp" by "tp". Devices 0 and 1 are those of process 0.
 MESHES = {"tp across": [[0, 1, 2, 3]], "tp within": [[0, 1], [2, 3]], "both": [[0, 2], [3, 1]]}
 
@@ -49,7 +56,7 @@ def on(mesh, tensors):
 def logprobs(llm, adapter=None):
     """Twice, so that each replica takes part."""
     params = SamplingParams(0, 1, prompt_logprobs=0)
-    outputs = llm.generate([PROMPT] * 2, params, lora_request=adapter)
+    outputs = llm.generate([PROMPT] * 2, params, False, lora_request=adapter)
     return [list(output.prompt_logprobs) for output in outputs]
 
 
@@ -59,56 +66,54 @@ def refusal(call, *arguments):
     return str(caught.value)
 
 
-def follow_updates(llm, folders, mesh):
+def follow_update(llm, weights):
+    """From a mesh of another shape and order, and never through the host."""
+    other_mesh = grid([[3], [0], [2], [1]], AxisType.Explicit)
+    params = on(other_mesh, weights)
+    llm.sleep(level=2)
+    with jax.set_mesh(other_mesh), jax.transfer_guard("disallow_explicit"):
+        llm.update_weights(params)
+    llm.wake()
+    return logprobs(llm)
+
+
+def take_every_form(llm, folders, mesh, digests):
+    """`digests` has the engine's fingerprints under weights whose logprobs have been checked."""
     old, new = (load_file(f"{folders[name]}/model.safetensors") for name in ("old", "new"))
-    other_mesh, results = grid([[3], [0], [2], [1]], AxisType.Explicit), {"old": [], "new": []}
-    updates = [
-        ("new", on(other_mesh, new)),
+    assert digests["old"] != digests["new"]
+    for name, params in [
         ("old", old),
         ("new", iter(on(mesh, new).items())),
         ("old", jax.tree.map(jnp.asarray, old)),
         ("new", folders["orbax"]),
         ("old", folders["old"]),
-    ]
-    first = llm.fingerprint()
-    for name, params in updates:
+    ]:
         llm.update_weights(params)
-        results[name] += logprobs(llm)
-    assert llm.fingerprint() == first
-
-    llm.sleep(level=2)
-    params = on(mesh, new)
-    with jax.set_mesh(other_mesh), jax.transfer_guard("disallow_explicit"):
-        llm.update_weights(params)
-    llm.wake()
-    assert llm.fingerprint() != first
-    return results | {"new": results["new"] + logprobs(llm)}
+        assert llm.fingerprint() == digests[name]
 
 
 def follow_adapters(llm, folders, mesh):
     factors = load_file(f"{folders['adapter']}/{WEIGHTS}")
     config = json.loads(Path(folders["adapter"], "adapter_config.json").read_text())
     results = logprobs(llm, LoRARequest("by path", 1, folders["adapter"]))
-    mixed = on(grid([[3, 0], [2, 1]], AxisType.Explicit), factors)
-    mixed[max(factors)] = jnp.asarray(factors[max(factors)])
-    for arrays in (on(mesh, factors), mixed):
-        results += logprobs(llm, llm.update_adapter("live", arrays, config))
+    arrays = on(mesh, factors) | {max(factors): jnp.asarray(factors[max(factors)])}
+    llm.update_adapter("live", arrays, config)
 
-    spoilt = on(mesh, factors | {min(factors): factors[min(factors)] * np.nan})
+    spoilt = arrays | on(mesh, {min(factors): factors[min(factors)] * np.nan})
     assert "are not finite" in refusal(llm.update_adapter, "live", spoilt, config)
     own_scale = config | {"lora_alpha": 1 + jax.process_index()}
-    assert "differ in the scale" in refusal(llm.update_adapter, "live", mixed, own_scale)
+    assert "differ in the scale" in refusal(llm.update_adapter, "live", arrays, own_scale)
     return results + logprobs(llm, "live")
 
 
-def update_while_generating(llm, weights, mesh):
+def update_while_generating(llm, arrays):
     """With the weights that the engine has, so the tokens must not change."""
-    params, arrays = SamplingParams(0, 60), on(mesh, weights)
-    [expected] = llm.generate([PROMPT], params)
+    params = SamplingParams(0, 16)
+    [expected] = llm.generate([PROMPT], params, False)
     finished = SimpleQueue()
     for _ in range(4):
         llm.submit(PROMPT, params, finished.put)
-    for kv in ("keep", "recompute", "keep"):
+    for kv in ("keep", "recompute"):
         llm.update_weights(arrays, kv=kv)
     assert [finished.get().token_ids for _ in range(4)] == [expected.token_ids] * 4
 
@@ -137,51 +142,61 @@ def refuse_differences(llm, weights, mesh):
 
 def train(folders):
     config, results = json.loads(Path(folders["old"], "config.json").read_text()), {}
-    old = load_file(f"{folders['old']}/model.safetensors")
+    old, new = (load_file(f"{folders[name]}/model.safetensors") for name in ("old", "new"))
+    trainer = grid([[3, 0], [2, 1]])
+    arrays = on(trainer, old)
     for name, order in MESHES.items():
-        mesh = grid(order)
-        with LLM.from_params(config, on(mesh, old), mesh=mesh, **WITH_LORA) as llm:
-            update_while_generating(llm, old, mesh)
-            refuse_differences(llm, old, mesh)
-            adapted = follow_adapters(llm, folders, mesh)
-            results[name] = {"adapter": adapted} | follow_updates(llm, folders, mesh)
+        with LLM.from_params(config, arrays, mesh=grid(order), **WITH_LORA) as llm:
+            results[name], digests = {"old": logprobs(llm)}, {"old": llm.fingerprint()}
+            update_while_generating(llm, arrays)
+            refuse_differences(llm, old, trainer)
+            results[name]["adapter"] = follow_adapters(llm, folders, trainer)
+            results[name]["new"], digests["new"] = follow_update(llm, new), llm.fingerprint()
+            take_every_form(llm, folders, trainer, digests)
 
     with LLM(folders["old"], tensor_parallel_size=4, quantization="fp8", **SMALL) as llm:
         loaded = llm.fingerprint()
-        llm.update_weights(on(mesh, {UP: 2 * old[UP]}))
+        llm.update_weights(on(trainer, {UP: new[UP]}))
         assert llm.fingerprint() != loaded
-        llm.update_weights(on(mesh, old))
+        llm.update_weights(arrays)
         assert llm.fingerprint() == loaded
-
-    with LLM(folders["old"], tensor_parallel_size=4, load_format="dummy", **SMALL) as llm:
-        dummy = logprobs(llm)
 
     everywhere = Mesh(np.array(jax.devices()), ("all",))
     [(_, read)] = OrbaxReader(Path(folders["orbax"])).read([UP], everywhere)
     assert 2 * sum(shard.data.size for shard in read.addressable_shards) == read.size
 
     # An engine for each process takes global arrays too, and reads files without the others.
-    with LLM.from_params(config, on(mesh, old), **SMALL) as llm:
-        results["local"] = {"old": logprobs(llm)}
+    tied = arrays | {"lm_head.weight": arrays["model.embed_tokens.weight"]}
+    with LLM.from_params(config, arrays, **SMALL) as llm:
         if jax.process_index() == 1:
             llm.update_weights(folders["orbax"])
-            results["local"]["new"] = logprobs(llm)
-    return results, dummy
+        own = llm.fingerprint()
+
+    with LLM(folders["old"], **TIED_DUMMY) as llm:
+        dummy = llm.fingerprint()
+        with patch.object(live_weights.logger, "warning") as warning:
+            for params, warnings in ((tied, 0), (arrays, 1)):
+                llm.update_weights(params)
+                assert warning.call_count == warnings
+    return results, own, dummy
 
 
+@pytest.mark.cpu_defaults
 def test_an_engine_follows_a_trainer_on_a_global_mesh(tiny, adapters, tmp_path):
     references = {"old": tiny(), "new": tiny(spread=0.1), "adapter": adapters[0]}
     folders = {name: each.folder for name, each in references.items()} | {"orbax": tmp_path / "7"}
     with ocp.PyTreeCheckpointer() as checkpointer:
         checkpointer.save(folders["orbax"], references["new"].params())
-    with LLM(folders["old"], tensor_parallel_size=4, load_format="dummy", **SMALL) as llm:
-        expected_dummy = logprobs(llm)
 
-    for results, dummy in results_of(train, tmp_path, folders):
-        np.testing.assert_allclose(dummy, expected_dummy, atol=1e-5)
-        assert results.keys() == {*MESHES, "local"}
-        for layout, by_model in results.items():
-            for name, found in by_model.items():
-                exact = references[name].logprobs(PROMPT)[np.arange(len(PROMPT) - 1), PROMPT[1:]]
-                expected = np.broadcast_to(exact, np.shape(found))
-                np.testing.assert_allclose(found, expected, atol=2e-4, err_msg=f"{layout}: {name}")
+    results, owns, dummies = zip(*results_of(train, tmp_path, folders), strict=True)
+    assert results[0] == results[1] and results[0].keys() == MESHES.keys()
+    for name, reference in references.items():
+        exact = reference.logprobs(PROMPT)[np.arange(len(PROMPT) - 1), PROMPT[1:]]
+        for layout in MESHES:
+            for found in results[0][layout][name]:
+                np.testing.assert_allclose(found, exact, atol=2e-4, err_msg=f"{layout}: {name}")
+    for own, name in zip(owns, ("old", "new"), strict=True):
+        with LLM.from_params(tiny().config, folders[name], **SMALL) as llm:
+            assert own == llm.fingerprint()
+    with LLM(folders["old"], **TIED_DUMMY) as llm:
+        assert dummies == (llm.fingerprint(),) * 2
