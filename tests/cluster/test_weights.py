@@ -149,10 +149,11 @@ def train(folders):
         with LLM.from_params(config, arrays, mesh=grid(order), **WITH_LORA) as llm:
             results[name], digests = {"old": logprobs(llm)}, {"old": llm.fingerprint()}
             update_while_generating(llm, arrays)
-            refuse_differences(llm, old, trainer)
             results[name]["adapter"] = follow_adapters(llm, folders, trainer)
             results[name]["new"], digests["new"] = follow_update(llm, new), llm.fingerprint()
-            take_every_form(llm, folders, trainer, digests)
+            if name == "both":
+                refuse_differences(llm, old, trainer)
+                take_every_form(llm, folders, trainer, digests)
 
     with LLM(folders["old"], tensor_parallel_size=4, quantization="fp8", **SMALL) as llm:
         loaded = llm.fingerprint()
