@@ -102,8 +102,12 @@ def open_saved(
 def _open_remote(name: str) -> OrbaxReader:
     from etils import epath
 
-    if not is_remote(folder := epath.Path(name)):
-        raise ValueError(f"Orbax has no reader for {name}: restore it, and pass the arrays")
+    try:
+        folder: Any = epath.Path(name)
+    except KeyError:
+        raise ValueError(
+            f"Orbax has no reader for {name}: restore it, and pass the arrays"
+        ) from None
     try:
         return OrbaxReader(folder)
     except ValueError:
