@@ -70,7 +70,7 @@ def start_engine(
     knob = config.pool_sized_by
     remedy = config.with_aliases(f"free some, raise tensor_parallel_size, or adjust {knob}")
     # Without a warm-up, workers would be up too late to help.
-    workers = LoweringPool(0 if config.enforce_eager else count_workers(placements[0]))
+    workers = LoweringPool(0 if config.enforce_eager else min(map(count_workers, placements)))
     # Importing transformers takes as long as loading a small model does, and so does measuring.
     with (
         explain_exhaustion("the model with its KV pool", remedy),

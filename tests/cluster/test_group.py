@@ -8,7 +8,7 @@ import jax
 import pytest
 from jaxlib import _jax
 
-from jaxmind.engine.cluster import channel
+from jaxmind.engine.cluster import channel, tensors
 from jaxmind.engine.cluster import group as group_module
 from jaxmind.engine.cluster.group import ProcessGroup, ProcessLost
 from tests.support.processes import free_address
@@ -69,6 +69,25 @@ def test_all_hear_of_a_difference_and_can_go_on(groups):
         assert "process 0 is in f, and process 1 in g" in str(error)
     assert numbers == [1, 1, 1, 2, 2, 2]
     assert in_each(groups, lambda group: group.agree("f()", {}, offer=group.index)) == [0] * 3
+
+
+def test_an_error_or_a_fact_in_one_process_raises_in_all(groups):
+    def check(group, fact):
+        with tensors.agreeing(group, "f()") as facts:
+            if group.index == 2:
+                facts["x"] = int(fact)
+
+    *others, own = in_each(groups, lambda group: check(group, "?"))
+    assert all(str(error) == f"f() has failed in process 2: {own}" for error in others)
+    for error in in_each(groups, lambda group: check(group, "1")):
+        assert "processes 0 and 2 differ in x (None and 1)" in str(error)
+
+
+def test_one_that_fails_does_not_wait_forever_for_the_others(groups, monkeypatch):
+    monkeypatch.setattr(tensors, "_PATIENCE", 0.01)
+    with pytest.raises(MemoryError), tensors.agreeing(groups[0], "f()"):
+        raise MemoryError
+    assert groups[0].departed == {0: "has left during f()"}
 
 
 def test_one_that_leaves_still_gets_the_steps_that_were_begun(groups):

@@ -6,8 +6,9 @@ A process that is killed says nothing. JAX then ends the others, once its heartb
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NoReturn
 
 import jax
@@ -90,10 +91,14 @@ class ProcessGroup:
         return list(values)
 
     def agree(self, call: str, facts: Mapping[str, Any], offer: Any = None) -> Any:
-        """Raise in every process unless all have the same facts. Returns the `offer` of process 0.
-        A fact that is a digest is not shown."""
+        """Raise in every process unless all have the same facts. Returns process 0's `offer`."""
         all_facts, offers = zip(*self.exchange(call, (facts, offer)), strict=True)
-        for name in all_facts[0]:
+        self.compare(call, all_facts)
+        return offers[0]
+
+    def compare(self, call: str, all_facts: Sequence[Mapping[str, Any]]) -> None:
+        """Raise unless these, from an exchange, are equal. A fact that is a digest is not shown."""
+        for name in dict.fromkeys(chain.from_iterable(all_facts)):
             values = [each.get(name) for each in all_facts]
             if (odd := _first_odd(values)) is not None:
                 shown = f" ({brief(values[0])} and {brief(values[odd])})"
@@ -101,7 +106,6 @@ class ProcessGroup:
                     f"processes 0 and {odd} differ in {name}"
                     f"{'' if isinstance(values[0], bytes) else shown}, in {call}"
                 )
-        return offers[0]
 
     def check_whole(self) -> None:
         if self.departed:

@@ -20,6 +20,8 @@ from jaxmind.engine.cluster.group import ProcessGroup
 
 Pairs = Iterable[tuple[str, Any]]
 
+_PATIENCE = 120  # Seconds. After an error here, the others may be in a collective that never ends.
+
 
 @contextmanager
 def agreeing(group: ProcessGroup | None, call: str) -> Iterator[dict[str, Any]]:
@@ -32,13 +34,14 @@ def agreeing(group: ProcessGroup | None, call: str) -> Iterator[dict[str, Any]]:
     try:
         yield facts
     except Exception as error:
-        with suppress(ValueError, RuntimeError):
-            group.exchange(call, str(error))
+        with suppress(TimeoutError, RuntimeError, ValueError):
+            group.exchange(call, (str(error), {}), _PATIENCE)
         raise
-    for index, fault in enumerate(group.exchange(call)):
+    faults, all_facts = zip(*group.exchange(call, (None, facts)), strict=True)
+    for index, fault in enumerate(faults):
         if fault is not None:
             raise ValueError(f"{call} has failed in process {index}: {fault}")
-    group.agree(call, facts)
+    group.compare(call, all_facts)
 
 
 def describe(tensors: Mapping[str, Any]) -> dict[str, Any]:
