@@ -3,6 +3,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -170,7 +171,9 @@ def test_traced_code_never_asks_jax_for_the_device():
 def test_how_many_workers_start(monkeypatch, platform, backend, cores, gibibytes, expected):
     monkeypatch.setattr(lowering_pool, "usable_cores", lambda: cores)
     monkeypatch.setattr(lowering_pool, "spare_bytes", lambda: gibibytes * GIB)
-    assert count_workers(SimpleNamespace(platform=platform, backend=backend)) == expected
+    placement = partial(SimpleNamespace, platform=platform, backend=backend)
+    assert count_workers(placement(processes=[0])) == expected
+    assert count_workers(placement(processes=[0, 1])) == 0
 
 
 @pytest.mark.parametrize(
