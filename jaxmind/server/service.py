@@ -75,7 +75,7 @@ class Service:
     def check_health(self) -> None:
         # The cause stays in the log, since /health needs no key.
         if not self.llm.healthy:
-            raise ApiError("the engine's loop has died: restart the server", 503)
+            raise ApiError("the engine's loop has died, or lacks a process: see the log", 503)
 
     def fail_open_requests(self) -> None:
         for stream in self._open_streams:

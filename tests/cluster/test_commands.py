@@ -24,6 +24,15 @@ SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required
 SCHEMA |= {"additionalProperties": False}
 INPUTS = ["-i", "a.jsonl", "b.jsonl"]  # As a shell expands a pattern.
 NUM_ROWS = 120
+FAILING_STEPS = """
+from jaxmind.engine.core import EngineCore
+EngineCore.step = lambda _: 1 / 0
+"""
+# Indexing the harness's own thousands of tasks takes seconds.
+ONLY_OUR_TASKS = """
+import functools, lm_eval.tasks as tasks
+tasks.TaskManager = functools.partial(tasks.TaskManager, include_defaults=False)
+"""
 
 
 class Pair:
@@ -40,6 +49,9 @@ class Pair:
 
         return wait_for(is_met)
 
+    def served(self):
+        return Served(int(self.wait_for(lambda: re.search(r":(\d+)/v1", self.log(0)))[1]))
+
     def ends_with(self, status):
         statuses = [process.wait(5 * PATIENCE) for process in self.processes]
         logs = self.log(0) + self.log(1)
@@ -52,7 +64,7 @@ def pair(tmp_path, monkeypatch):
     (tmp_path / "elsewhere").mkdir()
 
     @contextmanager
-    def start(*arguments, slurm=False, only_second=(), devices=1):
+    def start(*arguments, slurm=False, only_second=(), preludes=("", "")):
         address, commands = free_address(), []
         for index, folder in enumerate([".", "elsewhere"]):
             variables, flags = [], ["--coordinator-address", address, "--num-processes=2"]
@@ -62,9 +74,10 @@ def pair(tmp_path, monkeypatch):
                 variables += [f"SLURM_PROCID={index}", f"SLURM_LOCALID={index}"]
                 variables += [f"JAX_COORDINATOR_PORT={address.partition(':')[2]}"]
                 flags = ["--distributed"]
-            launch = ["env", "-C", folder, *variables, sys.executable, "-m", "jaxmind"]
+            program = f"{preludes[index]}\nimport jaxmind.__main__"
+            launch = ["env", "-C", folder, *variables, sys.executable, "-c", program]
             commands.append([*launch, *map(str, arguments), *flags, *only_second * index])
-        with running(commands, tmp_path, devices) as processes:
+        with running(commands, tmp_path, devices=1) as processes:
             yield Pair(processes, tmp_path)
         assert not any((tmp_path / "elsewhere").iterdir())
 
@@ -160,19 +173,20 @@ def test_different_arguments_are_named(pair, talker):
         assert "processes 0 and 1 differ in --top-k ('3' and '4')" in both.log(index)
 
 
-def test_the_server_streams_from_both_and_drains_after_a_signal_to_both(pair, talker, tiny):
+def test_the_server_streams_from_both_and_drains_after_a_signal_to_both(pair, talker, adapters):
     require_extras()
     hf, prompts = byte_level(), random_prompts(4, 5, 6, 7)
-    greedy = partial(tiny().greedy, suppress_tokens=list(range(len(hf), VOCAB)))
+    greedy = partial(adapters[0].greedy, suppress_tokens=list(range(len(hf), VOCAB)))
     flags = ["--port=0", f"--served-model-name={NAME}", "--ignore-eos", "--shutdown-timeout=600"]
     flags += [*SIZES, "--max-model-len=8192", "--allow-long-max-model-len"]
-    with pair("serve", talker, *flags, "--num-kvcache-blocks=512") as both:
-        port = both.wait_for(lambda: re.search(r"127\.0\.0\.1:(\d+)/v1", both.log(0)))[1]
-        served = Served(int(port))
+    flags += ["--num-kvcache-blocks=512", f"--lora-modules=tuned={adapters[0].folder}"]
+    with pair("serve", talker, *flags) as both:
+        served = both.served()
         with served.client:
             assert served.ask("GET", "/health")[0] == 200
             texts = [""] * len(prompts)
-            for chunk in served.complete(prompts, temperature=0, max_tokens=12, stream=True):
+            fields = {"temperature": 0, "max_tokens": 12, "stream": True}
+            for chunk in served.complete(prompts, {"model": "tuned"}, **fields):
                 texts[chunk.choices[0].index] += chunk.choices[0].text
             assert texts == [hf.decode(greedy(x, 12), skip_special_tokens=True) for x in prompts]
 
@@ -196,6 +210,15 @@ def test_the_server_streams_from_both_and_drains_after_a_signal_to_both(pair, ta
         both.ends_with(0)
 
 
+def test_the_server_ends_when_the_other_process_fails(pair, talker):
+    require_extras()
+    with pair("serve", talker, "--port=0", *SIZES, preludes=("", FAILING_STEPS)) as both:
+        served = both.served()
+        with served.client, closing(served.send("POST", "/v1/completions", {"prompt": ["a", "b"]})):
+            assert [process.wait(PATIENCE) for process in both.processes] == [1, 1]
+    assert re.search("error: .*process 1 has failed: ZeroDivisionError", both.log(0))
+
+
 def test_eval_runs_a_series_with_a_cache(pair, talker, tiny, tmp_path, monkeypatch):
     tasks = pytest.importorskip("lm_eval.tasks")
     from tests.api.test_live_weights import trained
@@ -206,14 +229,24 @@ def test_eval_runs_a_series_with_a_cache(pair, talker, tiny, tmp_path, monkeypat
         monkeypatch.setattr(f"datasets.config.HF_{name}", value)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     write_tasks(tmp_path, documents=3)
-    models = [str(shutil.copytree(talker, tmp_path / name)) for name in ("first", "second")]
+    models = [shutil.copytree(talker, tmp_path / name) for name in ("first", "second", "third")]
+    (models[2] / "generation_config.json").write_text('{"eos_token_id": 7}')
     trained(tiny()).model.save_pretrained("trained")
     shutil.copy("trained/model.safetensors", "second")
-    command = ["eval", *models, *SIZES, "--tasks", "rolling", "choices", "--include_path", "."]
-    with pair(*command, "--output_path", "two", "--use_cache", "cache") as both:
+    command = [
+        "eval",
+        *map(str, models),
+        *SIZES,
+        "--tasks",
+        "rolling",
+        "choices",
+        "--include_path",
+        ".",
+    ]
+    cached = [*command, "--output_path", "two", "--use_cache", "cache"]
+    with pair(*cached, preludes=(ONLY_OUR_TASKS, "")) as both:
         both.ends_with(0)
-    assert "Starting a new engine" not in both.log(0)
-    # Indexing the harness's own thousands of tasks takes seconds.
+    assert re.findall(r"Starting a new engine, since \S*/(\w+)", both.log(0)) == ["third"]
     monkeypatch.setattr(tasks, "TaskManager", partial(tasks.TaskManager, include_defaults=False))
     main([*command, "--output_path", "one"])
 
@@ -223,7 +256,7 @@ def test_eval_runs_a_series_with_a_cache(pair, talker, tiny, tmp_path, monkeypat
         return [run["results"][task][metric] for run in runs for task, metric in keys]
 
     expected = scores("one")
-    assert len(expected) == 4 and expected[0] != pytest.approx(expected[2], rel=1e-2)
+    assert len(expected) == 6 and expected[0] != pytest.approx(expected[2], rel=1e-2)
     assert scores("two") == pytest.approx(expected, rel=1e-4)
 
 

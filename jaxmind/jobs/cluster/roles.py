@@ -53,6 +53,8 @@ class Leader:
             "signal": lambda number: _later(_ECHO_SECONDS, self._repeat_signal, number),
             "failure": self._hear_failure,
         }
+        # A shell starts a background job with SIGINT ignored, but a follower may pass one on.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, do_nothing)
         on_first_signal(self._hear_signal)
         group.exchange("the start")
@@ -85,9 +87,9 @@ class Leader:
         self._dismiss(status, reason)
         _exit(status, reason)
 
-    def _hear_failure(self, peer: int, reason: str) -> None:
+    def _hear_failure(self, reason: str) -> None:
         if self.failure is None:
-            self.failure = f"process {peer} has failed: {reason}"
+            self.failure = reason
             _later(_GRACE_SECONDS, self._end_now, 1, self.failure)
 
     def _hear_signal(self, stop: signal.Signals) -> None:
@@ -113,7 +115,7 @@ class Leader:
         while not self._ending.locked():
             for peer in (silent := self._silent()) - known:
                 logger.warning(
-                    "Process %d is silent. If it has died, JAX ends the others %d s after that",
+                    "Process %d is silent. If it has died, JAX ends the others within %d s",
                     peer,
                     HEARTBEAT_SECONDS,
                 )
@@ -137,11 +139,13 @@ def follow(group: ProcessGroup) -> NoReturn:
         while True:
             model, settings = engines.get()
             FollowingLLM(model, **settings).follow()
+    except ProcessLost as error:
+        group.send(("failure", str(error)), [0])
     except Exception as error:
-        if not isinstance(error, ValueError | OSError | MemoryError | ProcessLost):
+        if not isinstance(error, ValueError | OSError | MemoryError):
             logger.exception("This process has failed")
-        group.send(("failure", group.index, str(error) or repr(error)), [0])
-    while True:
+        group.send(("failure", f"process {group.index} has failed: {error!r}"), [0])
+    while True:  # Until process 0 answers with the end.
         signal.pause()
 
 
