@@ -416,8 +416,11 @@ class LLM:
         self._client.agree("abort_all()")
         self._client.abort_all()
 
-    def update_adapter(self, name: str, factors: Params, lora_config: Any = None) -> LoRARequest:
+    def update_adapter(
+        self, name: str | None, factors: Params, lora_config: Any = None
+    ) -> LoRARequest | None:
         """Copy in an adapter under this name, in place of any other. Returns a request for it.
+        The name None stands for the adapter of requests that choose none, as `lora_path` does.
 
         `factors` is a PEFT folder, or arrays under PEFT's names with their `lora_config`. No cache
         is dropped, and an engine within one process does not pause. Open requests keep the version
@@ -427,16 +430,15 @@ class LLM:
         # Fusing global arrays takes collectives, which must not fall between steps.
         with self._client.paused() if self._group else nullcontext():
             self._inputs.adapters.update(name, factors, lora_config, self._group)
-        return LoRARequest(name)
+        return None if name is None else LoRARequest(name)
 
-    def remove_adapter(self, name: str) -> None:
+    def remove_adapter(self, name: str | None) -> None:
         """Forget the name. The memory is freed once the adapter's open requests have ended."""
         self._inputs.adapters.remove(name)
 
     def adapter_version(self, lora_request: AdapterChoice = None) -> str | None:
         """Changes when the adapter that this request would take does. None for the base model."""
-        adapters = self._inputs.adapters
-        adapter = adapters.resolve(lora_request) or adapters.default
+        adapter = self._inputs.adapters.resolve(lora_request)
         return adapter.key.hex() if adapter else None
 
     def reset_prefix_cache(self) -> bool:

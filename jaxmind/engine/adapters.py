@@ -38,8 +38,7 @@ class Adapters:
     def __init__(self, declared: Decoder, config: EngineConfig) -> None:
         """Reads those that the settings name, so that a bad one fails before the weights load."""
         self.room: AdapterRoom | None = None
-        self.default: Adapter | None = None  # For requests that choose none.
-        self._named: dict[str, Adapter] = {}
+        self._named: dict[str | None, Adapter] = {}  # Under None, the default.
         self._reading = threading.Lock()
         # Those read from paths, by their files' stamps: all that are alive, and the latest used.
         self._from_files: WeakValueDictionary[object, Adapter] = WeakValueDictionary()
@@ -63,12 +62,17 @@ class Adapters:
         for path in list(factors):
             with naming_adapter(path):
                 staged[path] = self._stager.stage(factors.pop(path))
-        self._named = {name: staged[path] for name, path in modules.items()}
-        self.default = staged[config.lora_path] if config.lora_path else None
+        paths = [(None, config.lora_path), *modules.items()]
+        self._named = {name: staged[path] for name, path in paths if path}
+
+    @property
+    def default(self) -> Adapter | None:
+        """For requests that choose none."""
+        return self._named.get(None)
 
     @property
     def named(self) -> dict[str, Adapter]:
-        return dict(self._named)
+        return {name: each for name, each in self._named.copy().items() if name is not None}
 
     def by_key(self, key: bytes) -> Adapter:
         """One that is still in use. Processes name adapters to each other in this way."""
@@ -76,7 +80,7 @@ class Adapters:
 
     def resolve(self, choice: object) -> Adapter | None:
         if choice is None:
-            return None
+            return self.default
         if not isinstance(choice, LoRARequest | str):
             raise ValueError(
                 f"lora_request={brief(choice)} is invalid: use a jaxmind.LoRARequest or a name"
@@ -104,12 +108,12 @@ class Adapters:
         return [resolved[choice] for choice in choices]
 
     def update(
-        self, name: str, factors: Any, lora_config: object, group: ProcessGroup | None = None
+        self, name: str | None, factors: Any, lora_config: object, group: ProcessGroup | None = None
     ) -> None:
         """From a tree of arrays with its config, or from a path."""
         self._check_enabled()
         together = partial(agreeing, group, "update_adapter()")
-        with naming_adapter(repr(check_adapter_name("name", name))):
+        with naming_adapter(repr(None if name is None else check_adapter_name("name", name))):
             paired = None
             with together() as facts:
                 facts["giving a folder"] = from_files = is_folder(factors, lora_config)
@@ -122,8 +126,9 @@ class Adapters:
                 facts["the adapter's values"] = adapter.key
             self._named[name] = adapter
 
-    def remove(self, name: str) -> None:
-        self._by_name(name)
+    def remove(self, name: str | None) -> None:
+        if name is not None:
+            self._by_name(check_adapter_name("name", name))
         self._named.pop(name, None)
 
     def clear(self) -> None:

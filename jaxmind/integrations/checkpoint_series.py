@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 # An engine reads these once, at its start.
 _READ_AT_START = (
     *("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.jinja", "*.tiktoken"),
+    "tekken.json",
     *PROCESSOR_FILES,
 )
 _ABOUT_THE_SAVE = ("_name_or_path", "transformers_version", "use_cache", "_from_model_config")
@@ -27,7 +29,8 @@ _ABOUT_THE_SAVE = ("_name_or_path", "transformers_version", "use_cache", "_from_
 
 class EngineSeries:
     """Starts engines as `LLM` does. Where a checkpoint differs from the last only in its weights,
-    they are copied into the running engine. So each gets the results that it would get alone."""
+    or an adapter only in its factors, they are copied into the running engine. So each gets the
+    results that it would get alone."""
 
     def __init__(self, start_engine: Callable[..., LLM] = LLM) -> None:
         self._start_engine = start_engine
@@ -35,16 +38,22 @@ class EngineSeries:
         self._identity: object = None
 
     def start(self, model: str, **settings: Any) -> LLM:
-        source, hf_config, config = find_model_or_base(model, EngineConfig.from_keywords(settings))
-        identity = _all_but_weights(source, hf_config, settings), config.lora_path
+        given = EngineConfig.from_keywords(settings)
+        source, hf_config, config = find_model_or_base(model, given)
+        adapter = None if given.lora_path else config.lora_path  # If `model` is one.
+        base = (source.folder, _files_read_at_start(Path(adapter))) if adapter else None
+        identity = _all_but_weights(source, hf_config, settings), base
         is_dense = not as_dict(source.read_json("config.json")).get("quantization_config")
         has_tensors = has_safetensors(source) and config.load_format != "dummy"
         can_copy = is_dense and has_tensors and not is_converted(source) and not config.revision
-        if self._llm and can_copy and identity == self._identity:
+        if self._llm and (adapter or can_copy) and identity == self._identity:
             try:
-                self._llm.update_weights(model)
+                if adapter:
+                    self._llm.update_adapter(None, adapter)
+                else:
+                    self._llm.update_weights(model)
                 return self._llm
-            except ValueError as error:  # As for a head that is no longer tied.
+            except ValueError as error:  # As for a head that is no longer tied, or a higher rank.
                 logger.info("Starting a new engine, since %s", error)
         elif self._llm:
             logger.info("Starting a new engine, since %s is more than new dense weights", model)
@@ -86,14 +95,17 @@ def _cell(value: object, error: object) -> str:
 def _all_but_weights(
     source: Source, hf_config: dict[str, Any], settings: Mapping[str, Any]
 ) -> object:
-    files = {
-        path.name: xxhash.xxh3_128_digest(path.read_bytes())
-        for pattern in _READ_AT_START
-        for path in source.folder.glob(pattern)
-        if path.is_file()
-    }
     configs = [
         {name: value for name, value in each.items() if name not in _ABOUT_THE_SAVE}
         for each in (hf_config, source.read_json("generation_config.json", optional=True))
     ]
-    return files, configs, dict(settings)
+    return _files_read_at_start(source.folder), configs, dict(settings)
+
+
+def _files_read_at_start(folder: Path) -> dict[str, bytes]:
+    return {
+        path.name: xxhash.xxh3_128_digest(path.read_bytes())
+        for pattern in _READ_AT_START
+        for path in folder.glob(pattern)
+        if path.is_file()
+    }

@@ -82,6 +82,14 @@ def test_every_call_takes_an_adapter(llm, tiny, adapters):
         assert score.logprob == pytest.approx(exact.sum(), abs=1e-3)
 
 
+def test_the_default_adapter_can_be_replaced(llm, tiny, adapters):
+    first, second, _ = adapters
+    assert llm.update_adapter(None, first.folder) is None and not llm.adapter_names
+    assert_each_follows(llm, [None, second.request], [first, second])
+    llm.remove_adapter(None)
+    assert_each_follows(llm, [None], [tiny()])
+
+
 def test_a_seed_draws_the_same_beside_other_adapters(llm, adapters):
     params, request = SamplingParams(1.0, 9, seed=3), adapters[0].request
     [alone] = llm.generate([PROMPT], params, False, lora_request=request)
@@ -215,14 +223,14 @@ def test_a_bad_update_leaves_the_old_adapter(llm, adapters, place):
     assert_each_follows(llm, ["policy"], [first])
 
 
-def test_mistakes_are_named(llm, shared_llm, adapters):
-    first = adapters[0]
+def test_mistakes_are_named(llm, tiny, adapters):
+    first, plain = adapters[0], LLM(tiny().folder, enforce_eager=True, **SMALL)
     llm.update_adapter("policy", first.folder)
     shapes = {"lora_A": (9, 48), "lora_B": (32, 9)}
     wide = {"layers.0.self_attn.v_proj": {side: np.ones(x) for side, x in shapes.items()}}
     for call, message in [
-        (lambda: shared_llm.generate([[1]], lora_request=first.request), "enable_lora=True"),
-        (lambda: shared_llm.update_adapter("a", first.folder), "enable_lora=True"),
+        (lambda: plain.generate([[1]], lora_request=first.request), "enable_lora=True"),
+        (lambda: plain.update_adapter("a", first.folder), "enable_lora=True"),
         (lambda: llm.generate([[1]], lora_request="polcy"), "did you mean 'policy'"),
         (lambda: llm.generate([[1]], lora_request=[None] * 2), "2 of lora_request for 1"),
         (lambda: llm.generate([[1]], lora_request=[{}]), "use a jaxmind.LoRARequest"),
@@ -233,6 +241,7 @@ def test_mistakes_are_named(llm, shared_llm, adapters):
             "rank is 9, and max_lora_rank=8",
         ),
         (lambda: llm.remove_adapter("a"), "unknown adapter 'a'"),
+        (lambda: llm.remove_adapter(first.request), "use a string"),
         (lambda: LoRARequest("a", 0, "path"), "lora_int_id=0"),
         (lambda: LLM("m", lora_modules=["a=x", "a=y"]), "'a' twice"),
     ]:

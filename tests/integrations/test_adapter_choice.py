@@ -14,7 +14,7 @@ from jaxmind.cli import main
 from jaxmind.jobs import workloads
 from tests.server.harness import NAME
 from tests.server.test_load import serving
-from tests.support import turbomind
+from tests.support import tokenizers, turbomind
 from tests.support.adapters import WITH_LORA
 from tests.support.checkpoints import SMALL
 
@@ -177,14 +177,18 @@ def test_lm_eval_takes_one_and_its_cache_follows_updates(talker, llm, adapters, 
     llm.remove_adapter("live")
 
     assert_scores_as(JaxmindLM(str(talker), peft=adapters[1].folder, **WITH_LORA), adapters[1])
-    series = EngineSeries()
-    for i, adapter in enumerate(adapters[:2]):
+    series, engines = EngineSeries(), []
+    for i, adapter in enumerate(adapters):
         folder = adapter.edited(tmp_path / str(i), base_model_name_or_path=str(talker))
-        assert_scores_as(JaxmindLM(str(folder), start_engine=series.start, **WITH_LORA), adapter)
+        if i == 2:
+            tokenizers.byte_level().save_pretrained(folder)
+        backend = JaxmindLM(str(folder), start_engine=series.start, **WITH_LORA)
+        assert_scores_as(CachingLM(backend, str(tmp_path / "cache.db")), adapter)
+        engines.append(backend.llm)
+    assert engines[0] is engines[1] is not engines[2]
 
 
 @SLOW
-@pytest.mark.cpu_defaults
 def test_bench_spreads_its_requests_over_random_adapters(tiny, monkeypatch, capsys):
     chosen, generate = [], LLM.generate
 
@@ -197,6 +201,7 @@ def test_bench_spreads_its_requests_over_random_adapters(tiny, monkeypatch, caps
     for module in ("workloads", "bench"):
         monkeypatch.setattr(f"jaxmind.jobs.{module}.HIGHEST_ID", 300)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
+    flags += ["--max-lora-rank=8", "--decode-burst=3"]  # As `llm`, whose programs are then reused.
     main(["bench", "few", f"--model={tiny().folder}", "--adapters=2", "--json", *flags])
     result = json.loads(capsys.readouterr().out)
     assert result["tokens"] == 12 and result["adapter_update_seconds"] is not None

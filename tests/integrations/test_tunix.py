@@ -280,7 +280,7 @@ def test_routed_experts_line_up_with_the_tokens():
 
 
 def test_the_engine_takes_its_settings_from_the_config():
-    model = random_model("qwen3", grid(1, 1))
+    model = random_model("qwen3", grid(1, 1), lora=True)
     config = replace(
         CONFIG, data_type=jax.numpy.bfloat16, data_parallel_size=2, partial_rollout=True
     )
@@ -291,6 +291,7 @@ def test_the_engine_takes_its_settings_from_the_config():
         2,
     )
     assert (engine.max_model_len, engine.kvcache_memory_fraction) == (CONFIG.kv_cache_size, 0.5)
+    assert engine.max_loras == 2
     with pytest.raises(ValueError, match="dtype='float32' clashes"):
         rollout_of(model, grid(1, 2), config, dtype="float32")
 

@@ -61,7 +61,9 @@ class JaxmindRollout(BaseRollout):
         adapter = read_adapter(rollout_actor) if nnx.state(rollout_actor, nnx.LoRAParam) else None
         if adapter:
             rank = max(len(x) for name, x in adapter[0].items() if ".lora_A." in name)
-            settings = {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank} | settings
+            # With one place, new trajectories would wait for those that a sync has left open.
+            places = 2 if rollout_config.partial_rollout else 1
+            settings = {"enable_lora": True, "max_loras": places, "max_lora_rank": rank} | settings
 
         self._spans_processes = not mesh.empty and mesh.is_multi_process
         if rollout_config.partial_rollout and self._spans_processes:
