@@ -5,7 +5,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from functools import cached_property, partial
 from itertools import count, islice
 from types import MappingProxyType
@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 from jaxmind.api import chats, scoring, submission
+from jaxmind.api.controls import EngineControls
 from jaxmind.api.listeners import Listening
 from jaxmind.api.results import delta_of, output_of, raise_engine_error
 from jaxmind.api.stats import log_stats
@@ -26,17 +27,13 @@ from jaxmind.engine.callbacks import Callbacks
 from jaxmind.engine.client import total
 from jaxmind.engine.cluster.group import ProcessGroup, starting_together
 from jaxmind.engine.collector import Collector
-from jaxmind.engine.engine_thread import PauseWhen
 from jaxmind.engine.fingerprint import digest, engine_fingerprint
 from jaxmind.engine.input_processor import Prompt
 from jaxmind.engine.request_state import RequestState, RequestUpdate
-from jaxmind.engine.sleep import SleepMode, sleep, wake
 from jaxmind.engine.startup import start_engine
 from jaxmind.engine.weight_source import ArrayWeights, FileWeights, WeightSource
-from jaxmind.engine.weight_updater import KVChoice, WeightUpdater
 from jaxmind.inputs import bare_prompt, read_tokenization, text_of
 from jaxmind.interrupts import uninterrupted
-from jaxmind.lora_request import LoRARequest
 from jaxmind.models.hf_config import as_dict
 from jaxmind.outputs import Delta, Metrics, Output, Score
 from jaxmind.request import Request
@@ -58,7 +55,7 @@ AdapterChoices = AdapterChoice | Sequence[AdapterChoice]  # One for all prompts,
 Progress = bool | Callable[..., Any]  # Whether to show a bar, or a stand-in for `tqdm`.
 
 
-class LLM:
+class LLM(EngineControls):
     """A model that is ready to generate. Threads may share one.
 
     `model` is a folder or a Hugging Face hub id, of a model or of an adapter for one. The keywords
@@ -100,13 +97,14 @@ class LLM:
         config: EngineConfig,
         group: ProcessGroup | None,
     ) -> None:
-        self.config, self._group = config, group
-        self._inputs, self._client = start_engine(weights, hf_config, config, group)
+        self.config = config
+        self._inputs, client = start_engine(weights, hf_config, config, group)
+        super().__init__(client, self._inputs.adapters, config, group)
         declared = weights.generation_config() if config.generation_config == "auto" else {}
         log_sampling_defaults(declared)
         self._sampling_defaults = read_sampling_defaults(declared)
         self._client.start()
-        self._updater, self._callbacks = WeightUpdater(self._client, config, group), Callbacks()
+        self._callbacks = Callbacks()
         self._request_ids, self._output_ids = count(), count()
         self._stepped = Collector(self._client)  # For add_request and step.
         self._unreported: list[tuple[int, list[int]]] = []  # Outlasts a step that raises.
@@ -138,26 +136,6 @@ class LLM:
     def sampling_defaults(self) -> Mapping[str, Any]:
         """The fields of SamplingParams that generation_config.json sets."""
         return MappingProxyType(self._sampling_defaults)
-
-    @property
-    def weight_version(self) -> int:
-        """What new tokens are marked with. Each update adds one. A run that resumes may set it."""
-        return self._updater.version
-
-    @weight_version.setter
-    def weight_version(self, version: int) -> None:
-        self._client.agree("weight_version", version=repr(version))
-        self._updater.set_version(version)
-
-    @property
-    def num_weight_updates(self) -> int:
-        """How many times the weights have changed, whatever versions they were given."""
-        return self._updater.num_updates
-
-    @property
-    def adapter_names(self) -> list[str]:
-        """Those of `lora_modules` and `update_adapter`."""
-        return list(self._inputs.adapters.named)
 
     @property
     def healthy(self) -> bool:
@@ -197,7 +175,7 @@ class LLM:
             self._inputs,
             self.config.data_parallel_size,
             pairs,
-            self._inputs.adapters.resolve_each(lora_request, len(pairs)),
+            self._adapters.resolve_each(lora_request, len(pairs)),
             add_special_tokens=add_special_tokens,
         )
         progress = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
@@ -306,7 +284,7 @@ class LLM:
             self._inputs,
             self.config.data_parallel_size,
             pairs,
-            self._inputs.adapters.resolve_each(lora_request, len(pairs)),
+            self._adapters.resolve_each(lora_request, len(pairs)),
             streaming=True,
         )
         with closing(Collector(self._client).run(batches, lazy=True)) as updates:
@@ -345,7 +323,7 @@ class LLM:
         """How likely each continuation is after its context. Either may be one for all."""
         self._client.check_open()
         pairs = scoring.encode_pairs(self._inputs, contexts, continuations)
-        adapters = self._inputs.adapters.resolve_each(lora_request, len(pairs))
+        adapters = self._adapters.resolve_each(lora_request, len(pairs))
         groups, scores = list(scoring.in_groups(pairs)), [Score(0.0, [], True) for _ in pairs]
         self._client.agree("score()", pairs=len(pairs), contexts=len(groups))
         batches = (
@@ -398,74 +376,6 @@ class LLM:
         """Whether `step` has reported everything that `add_request` queued."""
         return not (self._stepped.unfinished or self._unreported)
 
-    def update_weights(
-        self, params: Params, *, kv: KVChoice = "recompute", version: int | None = None
-    ) -> int:
-        """Copy in some or all of the weights, given as to `from_params`. Returns their version,
-        which is `version`, or else one more than the last.
-
-        Cached prefixes are dropped. Open requests go on with the new weights, from KV that is
-        computed anew, or with `kv="keep"` from the KV that they have.
-        """
-        self._client.agree("update_weights()", kv=repr(kv), version=repr(version))
-        return self._updater.update(params, kv, version)
-
-    def abort_all(self) -> None:
-        """End every open request. Each caller gets what has been generated so far, with
-        `finish_reason="abort"`."""
-        self._client.agree("abort_all()")
-        self._client.abort_all()
-
-    def update_adapter(
-        self, name: str | None, factors: Params, lora_config: Any = None
-    ) -> LoRARequest | None:
-        """Copy in an adapter under this name, in place of any other. Returns a request for it.
-        The name None stands for the adapter of requests that choose none, as `lora_path` does.
-
-        `factors` is a PEFT folder, or arrays under PEFT's names with their `lora_config`. No cache
-        is dropped, and an engine within one process does not pause. Open requests keep the version
-        that they began with.
-        """
-        self._client.agree("update_adapter()", name=repr(name))
-        # Fusing global arrays takes collectives, which must not fall between steps.
-        with self._client.paused() if self._group else nullcontext():
-            self._inputs.adapters.update(name, factors, lora_config, self._group)
-        return None if name is None else LoRARequest(name)
-
-    def remove_adapter(self, name: str | None) -> None:
-        """Forget the name. The memory is freed once the adapter's open requests have ended."""
-        self._inputs.adapters.remove(name)
-
-    def adapter_version(self, lora_request: AdapterChoice = None) -> str | None:
-        """Changes when the adapter that this request would take does. None for the base model."""
-        adapter = self._inputs.adapters.resolve(lora_request)
-        return adapter.key.hex() if adapter else None
-
-    def reset_prefix_cache(self) -> bool:
-        """Forget every cached prefix. Open requests compute theirs again, so it always succeeds."""
-        self._client.agree("reset_prefix_cache()")
-        with self._client.paused(PauseWhen.CAUGHT_UP), uninterrupted():
-            for core in self._client.cores:
-                core.forget_prefixes()
-                core.measure()
-        return True
-
-    def sleep(self, level: int = 1, mode: SleepMode = "keep") -> None:
-        """Run no step until `wake`. Level 1 frees the KV pool. Level 2 frees the weights too, and
-        `update_weights` must then bring them all back.
-
-        Open requests wait, unless `mode` is "abort", or "wait" to let them finish first.
-        """
-        self._client.agree("sleep()", level=repr(level), mode=repr(mode))
-        sleep(self._client, self._updater, level, mode)
-
-    def wake(self, tags: Sequence[str] | None = None) -> None:
-        """With `tags=["weights"]`, only take back the weights' memory, and sleep on."""
-        self._client.agree("wake()", tags=repr(tags))
-        wake(self._client, self._updater, tags)
-
-    wake_up = wake  # vLLM's name.
-
     def get_tokenizer(self) -> Any:
         return self._inputs.require_tokenizer("get_tokenizer").hf
 
@@ -480,7 +390,7 @@ class LLM:
         """Free the weights and the KV pool."""
         self._client.close()
         self._callbacks.close()
-        self._inputs.adapters.clear()
+        self._adapters.clear()
 
     exit = close  # nano-vllm's name.
 
@@ -488,7 +398,7 @@ class LLM:
         """A digest of the present weights, the tokenizer and the settings that change results."""
         self._client.agree("fingerprint()")
         engine = engine_fingerprint(self._inputs, self._client, self._updater, self.config)
-        default = self._inputs.adapters.default
+        default = self._adapters.default
         return digest([engine, dict(self.sampling_defaults), *([default.key] if default else [])])
 
     def __enter__(self) -> Self:
@@ -515,7 +425,7 @@ class LLM:
     ) -> list[RequestState]:
         [(_, params)] = self._paired([prompt], params)
         [ids] = self._inputs.encode([prompt], params=[params])
-        adapter = self._inputs.adapters.resolve(lora_request)
+        adapter = self._adapters.resolve(lora_request)
         return self._inputs.process(
             Request(ids, params, index, streaming=streaming, adapter=adapter)
         )
