@@ -1,6 +1,6 @@
 """An engine over several processes that only process 0 calls, as the commands need.
 
-Of the calls that pause the engine, it supports `fingerprint`, and `update_weights` from a path.
+Of the calls that pause the engine, it supports `fingerprint`, and the updates from a path.
 """
 
 import logging
@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxmind.api.llm import LLM
 from jaxmind.engine.cluster.client import ClusterClient
+from jaxmind.lora_request import LoRARequest
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,13 @@ class LeadingLLM(LLM):
         self._client.tell("update_weights", {"params": os.fspath(params), **options})
         return super().update_weights(params, **options)
 
+    def update_adapter(
+        self, name: str | None, factors: Any, lora_config: Any = None
+    ) -> LoRARequest | None:
+        keywords = {"name": name, "factors": os.fspath(factors), "lora_config": lora_config}
+        self._client.tell("update_adapter", keywords)
+        return super().update_adapter(name, factors, lora_config)
+
 
 class FollowingLLM(LLM):
     """In each other process."""
@@ -47,6 +55,7 @@ class FollowingLLM(LLM):
         calls: dict[str, Callable[..., object]] = {
             "fingerprint": self.fingerprint,
             "update_weights": self.update_weights,
+            "update_adapter": self.update_adapter,
         }
         try:
             self._client.follow(lambda name, keywords: calls[name](**keywords))

@@ -11,6 +11,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jaxmind import LLM, SamplingParams
+from jaxmind.api.leading import FollowingLLM, LeadingLLM
 from tests.support.checkpoints import QWEN3_5, QWEN3_MOE, SMALL, random_prompts
 from tests.support.processes import calling, results_of
 
@@ -97,7 +98,17 @@ def close_asleep(llm):
     return refusal, [delta.finish_reason for delta in heard]
 
 
-def in_each_process(folders, plain):
+def lead_or_follow(folder, adapter):
+    settings = SMALL | {"tensor_parallel_size": jax.device_count(), "enable_lora": True}
+    if jax.process_index():
+        return FollowingLLM(folder, **settings).follow()
+    with LeadingLLM(folder, lambda: True, **settings) as llm:
+        refusal = error_of(llm.sleep)
+        llm.update_adapter(None, adapter)
+        return refusal, llm.adapter_version(), llm.healthy
+
+
+def in_each_process(folders, plain, adapter):
     results = {}
     for kind, folder in folders.items():
         with LLM(folder, **TIGHT, **LAYOUTS[kind], **OPTIONS[kind]) as llm:
@@ -109,7 +120,7 @@ def in_each_process(folders, plain):
                 results["asleep"] = close_asleep(llm)
     with LLM(plain, **SMALL) as local:  # Each process has its own, for other prompts.
         [output] = local.generate([PROMPTS[jax.process_index()]], SamplingParams(0, 4))
-    return results | {"local": output.token_ids}
+    return results | {"local": output.token_ids, "led": lead_or_follow(plain, adapter)}
 
 
 @pytest.fixture(scope="module")
@@ -119,8 +130,9 @@ def folders(tiny, talker):
 
 
 @pytest.fixture(scope="module")
-def results(folders, tiny, tmp_path_factory):
-    return results_of(in_each_process, tmp_path_factory.mktemp("processes"), folders, tiny().folder)
+def results(folders, tiny, adapters, tmp_path_factory):
+    logs = tmp_path_factory.mktemp("processes")
+    return results_of(in_each_process, logs, folders, tiny().folder, adapters[0].folder)
 
 
 @pytest.mark.cpu_defaults
@@ -161,6 +173,11 @@ def test_processes_that_differ_are_told_so(results):
 def test_an_open_request_ends_alike_in_every_process(results):
     for refusal, finishes in (each["asleep"] for each in results):
         assert "no request can finish" in refusal and finishes == ["abort"]
+
+
+def test_a_leading_process_shares_a_call_that_pauses_or_refuses_it(results):
+    refusal, adapter_version, healthy = results[0]["led"]
+    assert "would not make this call" in refusal and adapter_version and healthy
 
 
 def until_killed(folder, layout):

@@ -55,6 +55,7 @@ class ClusterClient(EngineClient):
         leaders = [processes[0] for processes in members]
         self._samples = OpenSamples(group, leaders, lambda replica: cores[replica].metrics)
         self._numbers, self._is_led = count(), False
+        self._has_told = False  # After `lead`, of the call that is about to pause.
         self._calls: SimpleQueue[tuple[Any, ...] | None] = SimpleQueue()
         group.handlers |= {
             "step": lambda replica, *step: followers[replica].execute(*step),
@@ -99,6 +100,7 @@ class ClusterClient(EngineClient):
     def tell(self, *call: Any) -> None:
         """After `lead`, and before any call that pauses: has the others make that call too."""
         self._group.send(("call", *call), self._group.peers)
+        self._has_told = True
 
     def follow(self, make_call: Callable[..., object]) -> None:
         """Work for process 0, and make the calls that it tells of, until it closes the engine."""
@@ -207,6 +209,9 @@ class ClusterClient(EngineClient):
 
     @contextmanager
     def paused(self, when: PauseWhen = PauseWhen.NOW) -> Iterator[None]:
+        if self._is_led and self._group.index == 0 and not self._has_told:
+            raise RuntimeError("the other processes follow this one, and would not make this call")
+        self._has_told = False
         with super().paused(when):
             # A leader's word comes after its steps, so its followers have started them all.
             self._group.exchange("a pause")
