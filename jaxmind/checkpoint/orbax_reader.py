@@ -110,10 +110,11 @@ class _Item:
             0 if i in places else ocp.PLACEHOLDER for i in range(count)
         )
         each = [ocp.RestoreArgs(restore_type=np.ndarray)] * count
-        for name in names if mesh is not None else ():
-            header = self.headers[name]
-            sharding = spread(header.shape, mesh, header.storage and header.storage.chunk_shape)
-            each[self._places[name]] = ocp.ArrayRestoreArgs(sharding=sharding)
+        if mesh is not None:
+            for name in names:
+                header = self.headers[name]
+                sharding = spread(header.shape, mesh, header.storage and header.storage.chunk_shape)
+                each[self._places[name]] = ocp.ArrayRestoreArgs(sharding=sharding)
         arguments = self._structure.unflatten(each)
         try:
             with lone_checkpointer() as checkpointer:

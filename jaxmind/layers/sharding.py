@@ -152,9 +152,8 @@ def put(array: Any, sharding: NamedSharding) -> jax.Array:
 def replicated(array: Any, mesh: Mesh) -> jax.Array:
     """On each device of the mesh. Every process that has a shard of the array must call this."""
     if isinstance(array, jax.Array) and not array.is_fully_replicated:
-        own = automatic(array.sharding)
-        with jax.set_mesh(own.mesh):
-            array = _gathered(put(array, own))
+        with jax.set_mesh(automatic_mesh(array.sharding)):
+            array = _gathered(put(array, automatic(array.sharding)))
     return put(array, NamedSharding(mesh, PartitionSpec()))
 
 
@@ -166,8 +165,8 @@ def _gathered(array: jax.Array) -> jax.Array:
 def check_reachable(name: str, array: Any) -> None:
     """Raise for an array that `put` cannot take."""
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        everywhere = {device.process_index for device in array.sharding.device_set}
-        if not isinstance(array.sharding, NamedSharding) or len(everywhere) < jax.process_count():
+        processes = {device.process_index for device in automatic_mesh(array.sharding).devices.flat}
+        if not isinstance(array.sharding, NamedSharding) or len(processes) < jax.process_count():
             raise ValueError(
                 f"{name} lies on devices of other processes: give it a NamedSharding whose mesh "
                 "has devices of every process, or of this one only"

@@ -213,7 +213,8 @@ class WeightWriter:
         for (_, piece), *owns in zip(theirs, *ours, strict=True):
             placement, (_, own) = self._models[0].placement, owns[0]
             with own_jax_settings(placement):
-                if not jnp.array_equal(*(put(x, placement.sharding()) for x in (own, piece))):
+                everywhere = placement.sharding()
+                if not jnp.array_equal(put(own, everywhere), put(piece, everywhere)):
                     return False
         return True
 

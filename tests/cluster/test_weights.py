@@ -103,6 +103,8 @@ def follow_adapters(llm, folders, mesh):
     assert "are not finite" in refusal(llm.update_adapter, "live", spoilt, config)
     own_scale = config | {"lora_alpha": 1 + jax.process_index()}
     assert "differ in the scale" in refusal(llm.update_adapter, "live", arrays, own_scale)
+    own_values = {name: x * (1 + jax.process_index()) for name, x in factors.items()}
+    assert "the adapter's values" in refusal(llm.update_adapter, "live", own_values, config)
     return results + logprobs(llm, "live")
 
 

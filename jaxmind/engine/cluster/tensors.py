@@ -17,6 +17,7 @@ from jaxmind.checkpoint.params import CallerTensors, Params, TensorIndex
 from jaxmind.checkpoint.tunix_state import Deferred
 from jaxmind.config import EngineConfig
 from jaxmind.engine.cluster.group import ProcessGroup
+from jaxmind.layers.sharding import automatic, automatic_mesh
 
 Pairs = Iterable[tuple[str, Any]]
 
@@ -114,5 +115,5 @@ def _whereabouts(array: Any) -> Any:
         return "host"
     if array.is_fully_addressable:
         return "this process's devices"
-    mesh = getattr(array.sharding, "mesh", None)
-    return mesh and (mesh.device_ids.tolist(), mesh.axis_names, array.sharding.spec)
+    mesh = automatic_mesh(array.sharding)
+    return mesh.device_ids.tolist(), mesh.axis_names, automatic(array.sharding).spec
