@@ -70,5 +70,5 @@ def test_random_weights_in_a_new_format(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     with LLM(tmp_path, load_format="dummy", enforce_eager=True, **SMALL) as llm:
         params = jax.tree.leaves(llm._client.cores[0].runner.model)
-        # Four matrices in each of five layers, and the head.
-        assert sum(param.dtype == np.int8 for param in params) == 21
+        # Four matrices in each of six layers, and the head.
+        assert sum(param.dtype == np.int8 for param in params) == 25

@@ -114,7 +114,7 @@ def test_bench_times_a_peer_as_json(tiny, capfd):
         ("generate MODEL --prompt a --logit-bias {", "--logit-bias"),
         ("generate MODEL --prompt a --logprobs 1", "--json"),
         ("generate MODEL --prompt a --config absent", "interactive, reproducible"),
-        ("bench mixed-9b", "did you mean 'mixed-8b'"),
+        ("bench mixd-8b", "did you mean 'mixed-8b'"),
         ("bench single-8b single-8b", "name it once"),
         ("bench single --model MODEL", "token ids up to 10000"),
         ("bench --engine vllm", "needs the package vllm"),
