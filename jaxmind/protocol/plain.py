@@ -60,7 +60,9 @@ class RowParser:
             prompt, fields = self.select(cells, layout)
             request = self._request(prompt, open_request(fields), defaults, llm)
         except ApiError as error:
-            if not (column := self.columns.settings(cells).get(error.param or "")):
+            columns = self.columns.settings(cells)
+            by_own_name = {ALIASES.get(field, field): name for field, name in columns.items()}
+            if not (column := (by_own_name | columns).get(error.param or "")):
                 raise
             advice = self.columns.advice("data", column)
             raise ValueError(f"{error}; if it is only data, give {advice}") from None
