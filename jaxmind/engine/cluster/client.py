@@ -202,8 +202,11 @@ class ClusterClient(EngineClient):
         return [latest[replica] for replica in range(len(self._members))]
 
     def _send_metrics(self, asker: int) -> None:
-        own = {replica: dict(self.cores[index].metrics) for replica, index in self._led.items()}
-        self._group.send(("metrics", own), [asker])
+        self._group.send(("metrics", self._own_metrics()), [asker])
+
+    def _own_metrics(self) -> dict[int, dict[str, Any]]:
+        """Of the replicas that are led here, in a form that can be sent."""
+        return {replica: dict(self.cores[index].metrics) for replica, index in self._led.items()}
 
     # Pausing and ending.
 
@@ -230,8 +233,7 @@ class ClusterClient(EngineClient):
         """The engine outlives an error only if every process has had one, as from bad input."""
         for core in self.cores:
             core.measure()
-        own = {replica: dict(self.cores[index].metrics) for replica, index in self._led.items()}
-        patience = _PATIENCE if error else None
+        own, patience = self._own_metrics(), _PATIENCE if error else None
         try:
             shares = self._group.exchange(call, (error and repr(error), own), patience)
         except ValueError as difference:  # Another process is still in the middle of the work.
