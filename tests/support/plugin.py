@@ -28,6 +28,8 @@ def pytest_load_initial_conftests(early_config):
     os.environ.setdefault("TQDM_DISABLE", "1")
     for library in ("OMP", "OPENBLAS"):  # Their idle threads spin, and starve XLA's.
         os.environ.setdefault(f"{library}_NUM_THREADS", "1")
+    # Ray reads this on import, and lm-eval may import it. With it off, Ray keeps to loopback.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     # Tracing allocates fast, and each full collection walks all of JAX, PyTorch and transformers.
     gc.set_threshold(100_000, 10, 100)
     if early_config.known_args_namespace.markexpr != "gpu":
