@@ -31,6 +31,7 @@ class CacheGroups:
     arrays: tuple[KVShape, ...]
     indexes: tuple[CacheIndex, ...]  # One for each layer.
     states: tuple[RecurrentCacheSpec, ...] = ()  # One for each recurrent layer.
+    mtp: CacheIndex | None = None  # For the layer of an MTP head.
 
     @classmethod
     def of(cls, caches: Sequence[CacheSpec]) -> Self:

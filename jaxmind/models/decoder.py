@@ -15,6 +15,7 @@ from jaxmind.layers.experts import ExpertChoices
 from jaxmind.layers.formats.base import DeviceWeight
 from jaxmind.layers.formats.dense import DenseWeight
 from jaxmind.layers.linear import Embedding, Linear
+from jaxmind.layers.mtp import MTPHead
 from jaxmind.layers.norm import RMSNorm
 from jaxmind.layers.sharding import Placement, round_up
 from jaxmind.layers.sublayer import BuildContext, Mixer
@@ -37,6 +38,8 @@ class Decoder(nnx.Module):
         self.blocks = nnx.List([DecoderLayer(layer, context) for layer in spec.layers])
         self.norm = RMSNorm(spec.norm, placement, hidden=spec.hidden)
         self.head = None if spec.tied_head else Linear(placement, vocab=vocab, hidden=spec.hidden)
+        index = spec.cache_groups.mtp
+        self.mtp = MTPHead(spec.mtp, context, index.group) if spec.mtp and index else None
 
     def __call__(
         self,

@@ -35,6 +35,7 @@ class ModelSpec:
     native_tokenizer: bool = False  # Whether we read tokenizer.model ourselves.
     # Modules that a multimodal checkpoint has beside this model, and that are never loaded.
     towers: tuple[str, ...] = ()
+    mtp: LayerSpec | None = None  # The layer of the head for multi-token prediction, if it is used.
 
     def __post_init__(self) -> None:
         # The scheduler knows one window size, and a sequence has one `rope_scale`.
@@ -53,7 +54,11 @@ class ModelSpec:
 
     @cached_property
     def cache_groups(self) -> CacheGroups:
-        return CacheGroups.of([layer.cache for layer in self.layers])
+        caches = [layer.cache for layer in self.layers]
+        if self.mtp is None:
+            return CacheGroups.of(caches)
+        groups = CacheGroups.of([*caches, self.mtp.cache])
+        return replace(groups, indexes=groups.indexes[:-1], mtp=groups.indexes[-1])
 
     @property
     def is_quantized(self) -> bool:
