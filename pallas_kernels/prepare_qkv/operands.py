@@ -1,4 +1,4 @@
-"""What is applied to queries and keys."""
+"""What is applied to queries, keys and values."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,6 +14,7 @@ class HeadNorm:
 
     scales: Float[Array, "qkv_heads head_dim"]  # The row of V is padding.
     eps: float = field(metadata={"static": True})
+    values: bool = field(default=False, metadata={"static": True})  # V too, without scales.
 
 
 class Rotation(NamedTuple):
