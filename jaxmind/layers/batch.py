@@ -38,6 +38,8 @@ class PagedBatch:
     shared: SharedPrefixes | None = None
     # Where each row's recurrent state is. A row that starts at position 0 has none there yet.
     state_entries: Int32[Array, " rows"] | None = None
+    # A small bound on `query_lens`, when verifying drafts. It lets attention split the keys.
+    max_query_len: int | None = field(default=None, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -109,4 +111,5 @@ class BatchPlanner:
             page_size=batch.page_size,
             tokens=len(batch.position),
             size=size,
+            max_query_len=batch.max_query_len,
         )

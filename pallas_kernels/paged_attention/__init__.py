@@ -14,6 +14,7 @@ from pallas_kernels.paged_attention.tiles import (
     heads_per_tile,
     plan_decode,
     plan_ragged,
+    tile_rows,
     tokens_per_tile,
     unravel,
 )
@@ -31,6 +32,7 @@ __all__ = [
     "plan_decode",
     "plan_ragged",
     "plan_shared",
+    "tile_rows",
     "tile_size",
     "tokens_per_tile",
     "unravel",
@@ -48,12 +50,14 @@ def paged_attention(
     *,
     window: int | None = None,
     scale: float | None = None,
+    sinks: Float[Array, " heads"] | None = None,
     backend: Backend = "xla",
 ) -> Float[Array, "tokens heads head_dim"]:
     """Attend each token to its sequence's keys up to its own, or to the last `window` of them.
 
     The cache already holds the batch's own keys and values. Padding tokens come out as zeros.
     Pages behind the window may hold anything. Scores are scaled by head_dim ** -0.5 by default.
+    A head's sink is one more score in each of its softmaxes, which is not scaled and has no value.
     """
     pool = cache.codes if isinstance(cache, QuantizedCache) else cache
     chex.assert_rank([q, pool, tiles.page_table], [3, 3, 2])
@@ -69,9 +73,12 @@ def paged_attention(
         chex.assert_axis_dimension(pool, 2, q.shape[2])
         chex.assert_equal(pool.dtype.itemsize, q.dtype.itemsize)
     chex.assert_equal_shape([tiles.seq, tiles.start, tiles.count, tiles.end])
+    if sinks is not None:
+        chex.assert_shape(sinks, (q.shape[1],))
     # Imported on use: Mosaic GPU is slow to load, and differs on the oldest JAX that we support.
     module = importlib.import_module(f"{__name__}.{backend}")
-    return module.paged_attention(q, cache, tiles, window=window, scale=scale or q.shape[2] ** -0.5)
+    scale = scale or q.shape[2] ** -0.5
+    return module.paged_attention(q, cache, tiles, window=window, scale=scale, sinks=sinks)
 
 
 def tile_size(backend: Backend, tokens: int, group: int, head_dim: int, *, is_plain: bool) -> int:
@@ -82,7 +89,7 @@ def tile_size(backend: Backend, tokens: int, group: int, head_dim: int, *, is_pl
     spare_rows = -TILE_ROWS % heads_per_tile(group)
     fits_shared_memory = head_dim == 64 or (head_dim == 128 and spare_rows <= 2)
     is_double = backend == "hopper" and tokens >= _LONG_STEP and is_plain and fits_shared_memory
-    return tokens_per_tile(group) * (2 if is_double else 1)
+    return tokens_per_tile(group, tile_rows(head_dim)) * (2 if is_double else 1)
 
 
 def kernels_take(head_dim: int) -> bool:

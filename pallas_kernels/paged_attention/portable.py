@@ -25,6 +25,7 @@ from pallas_kernels.triton_codes import UNIT, decode_plane
 
 _FEW_ROWS = 16  # The fewest that tensor cores multiply.
 _NO_SCORE = tl.constexpr(NO_SCORE)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def paged_attention(
@@ -34,6 +35,7 @@ def paged_attention(
     *,
     window: int | None,
     scale: float,
+    sinks: Float[Array, " heads"] | None,
 ) -> Float[Array, "tokens heads head_dim"]:
     tokens, all_heads, head_dim = q.shape
     # A plain cache has no ranges. The kernel ignores what stands in for a missing argument.
@@ -54,6 +56,7 @@ def paged_attention(
             tiles.page_table,
             table,
             *extras,
+            q if sinks is None else sinks,
             tiles.page_table.shape[1],
             results * all_heads,
             kernel=_paged_attention,
@@ -77,6 +80,7 @@ def paged_attention(
             BLOCK=block,
             WINDOW=window or 0,
             SCALE=scale * math.log2(math.e),
+            HAS_SINKS=sinks is not None,
             **{"IS_SHARED": False, "MAX_PARTS": 0, **role},
         )
 
@@ -104,6 +108,7 @@ def _paged_attention(
     index_ptr: tl.tensor,
     detail_ptr: tl.tensor,
     parts_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     max_pages: tl.tensor,
     vectors_per_split: tl.tensor,
     out_ptr: tl.tensor,
@@ -118,6 +123,7 @@ def _paged_attention(
     BLOCK: tl.constexpr,  # Keys per step.
     WINDOW: tl.constexpr,  # 0 for none.
     SCALE: tl.constexpr,
+    HAS_SINKS: tl.constexpr,
     IS_SHARED: tl.constexpr,
     MAX_PARTS: tl.constexpr,  # 0 if there are no shared tiles to merge.
 ) -> None:
@@ -156,6 +162,11 @@ def _paged_attention(
     top = tl.full((ROWS,), _NO_SCORE, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
     middle = tl.zeros((ROWS,), tl.float32)  # What V's middles add to every column of `acc`.
+    if HAS_SINKS and not IS_SHARED:  # A sink counts once, so only the first split starts with it.
+        is_first = tl.program_id(1) == 0
+        sink = tl.load(sinks_ptr + head).to(tl.float32) * _LOG2_E
+        top = tl.where(is_first, tl.maximum(sink, top), top)
+        total += is_first.to(tl.float32)
 
     if WINDOW:
         oldest = earliest + 1 - WINDOW

@@ -20,7 +20,7 @@ def count_splits(tiles: Tiles, head_tiles: int, window: int | None, block: int) 
     capacity = tiles.page_table.shape[1] * tiles.page_size
     keys = min(window or capacity, capacity)
     most = min(-(-keys // block), _MAX_SPLITS if keys > _LONG else _FEW_SPLITS)
-    return max(1, min(_FULL_GRID // (len(tiles.seq) * head_tiles), most))
+    return max(1, min(_FULL_GRID // ((tiles.max_live or len(tiles.seq)) * head_tiles), most))
 
 
 def merge_splits(

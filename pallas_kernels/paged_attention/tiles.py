@@ -29,6 +29,13 @@ class Tiles:
     size: int = field(metadata={"static": True})  # The largest count.
     page_size: int = field(metadata={"static": True})
     shared: SharedTiles | None = None
+    # The most tiles that see keys, if every sequence is known to have only a few tokens.
+    max_live: int | None = field(default=None, metadata={"static": True})
+
+    @property
+    def decodes(self) -> bool:
+        """Whether tiles have so few tokens that reading their keys is what takes the time."""
+        return self.size == 1 or self.max_live is not None
 
     def table(self) -> Int32[Array, "tiles 7"]:
         """What a kernel reads: a tile's `seq`, `start`, `count` and `end`, then its first key, its
@@ -44,14 +51,19 @@ class Tiles:
         )
 
 
-def heads_per_tile(group: int) -> int:
+def tile_rows(head_dim: int) -> int:
+    """The most rows in a tile. Their float32 results must fit in half a warpgroup's registers."""
+    return TILE_ROWS if head_dim <= 256 else TILE_ROWS // 2
+
+
+def heads_per_tile(group: int, rows: int = TILE_ROWS) -> int:
     """How many of a KV head's `group` query heads share a tile: all, unless they do not fit."""
-    return max(n for n in range(1, TILE_ROWS + 1) if group % n == 0)
+    return max(n for n in range(1, rows + 1) if group % n == 0)
 
 
-def tokens_per_tile(group: int) -> int:
-    """That fill TILE_ROWS."""
-    return TILE_ROWS // heads_per_tile(group)
+def tokens_per_tile(group: int, rows: int = TILE_ROWS) -> int:
+    """How many tokens fill a tile's rows."""
+    return rows // heads_per_tile(group, rows)
 
 
 def plan_decode(
@@ -72,12 +84,15 @@ def plan_ragged(
     page_size: int,
     tokens: int,
     size: int,
+    max_query_len: int | None = None,
 ) -> Tiles:
     """The batch holds each sequence's newest `query_lens` tokens in turn, then padding.
 
     `kv_lens` counts those tokens too. A tile holds up to `size` of them: see `tile_size`.
+    A step that verifies drafts gives `max_query_len`, a small bound on `query_lens`. Its tiles are
+    then read, and split among thread blocks, like those of a decode step.
     """
-    seqs, size = len(kv_lens), min(tokens, size)
+    seqs, size = len(kv_lens), min(tokens, size, max_query_len or size)
     # The padding becomes one more sequence, without keys.
     query_lens = jnp.append(query_lens, tokens - query_lens.sum())
     kv_lens = jnp.append(kv_lens, 0)
@@ -98,6 +113,7 @@ def plan_ragged(
         end=jnp.where(count > 0, jnp.maximum(kv_lens[seq] - later_tokens, 0), 0),
         size=size,
         page_size=page_size,
+        max_live=max_query_len and seqs * -(-max_query_len // size),
     )
 
 

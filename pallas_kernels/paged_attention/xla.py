@@ -30,6 +30,7 @@ def paged_attention(
     *,
     window: int | None,
     scale: float,
+    sinks: Float[Array, " heads"] | None,
 ) -> Float[Array, "tokens heads head_dim"]:
     attend = partial(_attend, cache, tiles.page_table, tiles.page_size, window, scale)
     within = jnp.arange(tiles.size)
@@ -41,8 +42,13 @@ def paged_attention(
         token = jnp.where(within < count, start + within, len(q))
         result = attend(q.at[token].get(mode="clip"), earliest + within, table)
         if shared:
-            result = _merge(result, parts, shared.prefixes.places[seq[:, 0]], num_parts.max())
-        return out.at[token].set(result.values.astype(q.dtype), mode="drop")
+            # A tile of padding names a live sequence, and must not take its parts.
+            places = jnp.where(num_parts > 0, shared.prefixes.places[seq[:, 0]], NO_PART)
+            result = _merge(result, parts, places, num_parts.max())
+        values = result.values
+        if sinks is not None:  # What is left to the keys, once the sink has taken its share.
+            values *= jax.nn.sigmoid(result.log_total - sinks[:, None])
+        return out.at[token].set(values.astype(q.dtype), mode="drop")
 
     return _for_each_group(tiles.table(), attend_group, jnp.zeros_like(q))
 

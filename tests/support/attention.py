@@ -14,6 +14,7 @@ from pallas_kernels.paged_attention import (
     plan_decode,
     plan_ragged,
     plan_shared,
+    tile_rows,
     tokens_per_tile,
     unravel,
 )
@@ -34,33 +35,48 @@ class Case:
     dtype: str = "bfloat16"
     bits: int = 0
     scale: float | None = None
+    sinks: bool = False
     double_tiles: bool = False
+    max_query_len: int | None = None
     # The sequences, first key and end of each shared tile. Earlier keys come first.
     shared: tuple[tuple[tuple[int, ...], int, int], ...] | None = None
+
+    @property
+    def tile_tokens(self):
+        return tokens_per_tile(self.group, tile_rows(self.head_dim))
+
+    def sink_logits(self):
+        """From one that takes most of the weight to one that takes none."""
+        if not self.sinks:
+            return None
+        logits = np.random.default_rng(1).uniform(1, 7, self.kv_heads * self.group)
+        logits[-1] = -np.inf
+        return logits.astype(jnp.dtype(self.dtype))
 
     def attend(self, backend):
         def call(q, cache, query_lens, kv_lens, table):
             if self.query_lens is None:
                 tiles = plan_decode(kv_lens, table, page_size=self.page_size)
             else:
-                size = tokens_per_tile(self.group) * (
-                    1 + (self.double_tiles and backend == "hopper")
-                )
+                size = self.tile_tokens * (1 + (self.double_tiles and backend == "hopper"))
                 shape = {"page_size": self.page_size, "tokens": len(q), "size": size}
-                tiles = plan_ragged(query_lens, kv_lens, table, **shape)
+                tiles = plan_ragged(
+                    query_lens, kv_lens, table, **shape, max_query_len=self.max_query_len
+                )
             if self.shared is not None:
                 seq, offset = unravel(query_lens, jnp.arange(len(q)))
                 position = (kv_lens - query_lens)[seq] + offset
                 tiles = replace(tiles, shared=plan_shared(self.prefixes(), position, seq))
+            sinks = jnp.asarray(self.sink_logits()) if self.sinks else None
             return paged_attention(
-                q, cache, tiles, window=self.window, scale=self.scale, backend=backend
+                q, cache, tiles, window=self.window, scale=self.scale, sinks=sinks, backend=backend
             )
 
         return jax.jit(call)
 
     def prefixes(self):
         lens = self.query_lens or (1,) * len(self.kv_lens)
-        starts, size = np.cumsum((0, *lens)), tokens_per_tile(self.group)
+        starts, size = np.cumsum((0, *lens)), self.tile_tokens
         token = np.zeros((len(self.shared) + 2, size), np.int32)  # Two tiles are spare.
         first_key, end_key = np.zeros((2, len(token)), np.int32)
         shared_len, places = np.zeros(len(lens), np.int32), np.full((len(lens), 4), NO_PART)
@@ -104,7 +120,7 @@ class Case:
             if keys:
                 kv = quantize(kv, self.bits)[1] if self.bits else kv
                 expected[at : at + queries] = dense_attention(
-                    q[at : at + queries], kv, self.window, self.scale
+                    q[at : at + queries], kv, self.window, self.scale, self.sink_logits()
                 )
             at += queries
         cache = quantize(cache, self.bits)[0] if self.bits else cache
@@ -130,7 +146,7 @@ def quantize(kv, bits):
     return QuantizedCache(stored, ranges), codes * scale + zero
 
 
-def dense_attention(q, kv, window=None, scale=None):
+def dense_attention(q, kv, window=None, scale=None, sinks=None):
     """`q` holds the last tokens of the sequence whose keys and values are `kv`."""
     q, kv = q.astype(np.float64).swapaxes(0, 1), kv.astype(np.float64).swapaxes(0, 1)
     k, v = (kv[part::2].repeat(2 * len(q) // len(kv), axis=0) for part in (0, 1))
@@ -138,7 +154,10 @@ def dense_attention(q, kv, window=None, scale=None):
     distance = keys[-q.shape[1] :, None] - keys
     visible = (distance >= 0) & (distance < (window or np.inf))
     weights = np.where(visible, np.exp(q @ k.swapaxes(1, 2) * (scale or q.shape[2] ** -0.5)), 0)
-    return (weights @ v / weights.sum(axis=2, keepdims=True)).swapaxes(0, 1)
+    total = weights.sum(axis=2, keepdims=True)
+    if sinks is not None:
+        total += np.exp(sinks.astype(np.float64))[:, None, None]
+    return (weights @ v / total).swapaxes(0, 1)
 
 
 def assert_close(actual, expected, dtype):
@@ -198,6 +217,23 @@ CASES = {
     "shared beside double tiles": Case(
         (100, 90, 140), (3, 40, 1), group=4, double_tiles=True, shared=(((0, 2), 0, 80),)
     ),
+    "sinks, decode in splits": Case((300, 0, 3), kv_heads=2, group=8, window=128, sinks=True),
+    "sinks, shared beside a prompt": Case(
+        (100, 90, 85), (3, 12, 1), padding=3, group=7, sinks=True, shared=(((0, 2), 0, 80),)
+    ),
+    "sinks, double tiles": Case((150, 3), (19, 3), group=8, sinks=True, double_tiles=True),
+    "drafts in splits": Case(
+        (200, 66, 0), (4, 3, 0), padding=5, kv_heads=2, group=3, sinks=True, max_query_len=4
+    ),
+    "drafts, shared in a window": Case(
+        (100, 130), (2, 3), padding=1, window=60, max_query_len=3, shared=(((1, 0), 0, 96),)
+    ),
+    "drafts that overflow a tile": Case((130, 6), (6, 5), padding=1, group=16, max_query_len=6),
+    "heads of 512, decode": Case((130, 0, 5), kv_heads=2, group=8, head_dim=512, page_size=32),
+    "heads of 512, prompt": Case((70, 5), (7, 2), padding=1, group=8, head_dim=512, scale=0.03),
+    "heads of 512, shared": Case(
+        (100, 140), (3, 1), group=3, head_dim=512, window=60, sinks=True, shared=(((1, 0), 0, 96),)
+    ),
 }
 QUANTIZED_CASES = {
     f"{name}, int{bits}": replace(CASES[name], bits=bits)
@@ -210,5 +246,8 @@ QUANTIZED_CASES = {
         ("chunk in a window", 4),
         ("groups under an instruction", 8),
         ("shared chunks in a window", 4),
+        ("sinks, decode in splits", 8),
+        ("heads of 512, decode", 8),
+        ("heads of 512, shared", 4),
     )
 } | {"a prompt on many heads, int8": Case((70,), (70,), kv_heads=5, group=1, page_size=64, bits=8)}

@@ -36,7 +36,10 @@ def paged_attention(
     *,
     window: int | None,
     scale: float,
+    sinks: Float[Array, " heads"] | None,
 ) -> Float[Array, "tokens heads head_dim"]:
+    if sinks is not None:
+        raise NotImplementedError("the hopper kernels take no sinks yet")
     pages, (tokens, all_heads, _) = Pages.of(cache, tiles.page_table), q.shape
     group = all_heads // (pages.pool.shape[1] // 2)
     heads = heads_per_tile(group)
