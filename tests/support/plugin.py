@@ -28,7 +28,7 @@ def pytest_load_initial_conftests(early_config):
     os.environ.setdefault("TQDM_DISABLE", "1")
     for library in ("OMP", "OPENBLAS"):  # Their idle threads spin, and starve XLA's.
         os.environ.setdefault(f"{library}_NUM_THREADS", "1")
-    # Ray reads this on import, and lm-eval may import it. With it off, Ray keeps to loopback.
+    # Ray reads this once, and any test of the stage imports it. With it off, Ray keeps to loopback.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     # Tracing allocates fast, and each full collection walks all of JAX, PyTorch and transformers.
     gc.set_threshold(100_000, 10, 100)
