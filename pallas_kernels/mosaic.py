@@ -141,15 +141,26 @@ def decode_plane(
     return codes * 2.0**125 * 256 - per_row(zero, words)
 
 
+def scale_plane(
+    words: UInt16[Array, "rows words"], ptx: str, factor: Float[Array, " rows"]
+) -> Float[Array, "rows words"]:
+    """The floats that `ptx` makes of the words, times a factor for each row."""
+    return lax.bitcast_convert_type(_map_words(words, ptx), factor.dtype) * per_row(factor, words)
+
+
 def _select_bits(words: Array, shift: int, mask: int, background: int) -> Array:
     """words >> shift & mask | background, for two words at once. LLVM would take them apart and
     put them together again, which slows an int4 matmul by a quarter."""
     operands = f"{mask * 0x10001}, {background * 0x10001}"
     ptx = f"shr.u32 $0, $1, {shift}; lop3.b32 $0, $0, {operands}, (0xf0 & 0xcc) | 0xaa;"
+    return _map_words(words, ptx)
+
+
+def _map_words(words: Array, ptx: str) -> Array:
     result = plgpu.ShapeDtypeStruct(words.shape, words.dtype, layout=MATRIX)
 
     @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
-    def select(_: Any, array: Any) -> Any:
+    def run(_: Any, array: Any) -> Any:
         return map_registers(array, ptx)
 
-    return select(words)
+    return run(words)

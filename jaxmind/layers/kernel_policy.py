@@ -35,9 +35,9 @@ def attention_kernel(placement: Placement, head_dim: int) -> KernelChoice:
     return choose_kernel(placement, "attention", paged_attention.kernels_take, head_dim=head_dim)
 
 
-def grouped_matmul_kernel(placement: Placement, rows: int, inputs: int) -> KernelChoice:
+def grouped_matmul_kernel(placement: Placement, outputs: int, inputs: int) -> KernelChoice:
     return choose_kernel(
-        placement, "grouped matmul", grouped_matmul.kernels_take, rows=rows, inputs=inputs
+        placement, "grouped matmul", grouped_matmul.kernels_take, outputs=outputs, inputs=inputs
     )
 
 
@@ -49,9 +49,9 @@ def fp8_matmul_kernel(placement: Placement, outputs: int, inputs: int, groups: i
 
 
 def fp8_grouped_matmul_kernel(
-    placement: Placement, rows: int, inputs: int, groups: int
+    placement: Placement, outputs: int, inputs: int, groups: int
 ) -> KernelChoice:
-    sizes = {"rows": rows, "inputs": inputs, "groups": groups}
+    sizes = {"outputs": outputs, "inputs": inputs, "groups": groups}
     return choose_kernel(placement, "FP8 grouped matmul", grouped_matmul.kernels_take, **sizes)
 
 

@@ -1,7 +1,8 @@
 """The grouped matmul for sm_90, in Pallas (Mosaic GPU), on 16-bit or FP8 operands.
 
 The weights are wgmma's wide operand, so that a tile can have as few as 8 rows. A job is one tile
-times two bands of its expert's outputs: a gate and what it gates, or else two neighbours.
+times two bands of its expert's outputs: a gate and what it gates, or else two neighbours. Where
+bands do not divide the outputs, the last moves back over rows that the L2 cache then has already.
 
 Thread blocks take jobs in turn. In each, the last warpgroup fetches operands into a ring of stages,
 and runs ahead into the next job. Each of the others multiplies one panel of both bands.
@@ -22,7 +23,7 @@ from jaxtyping import Array
 
 from pallas_kernels import mosaic
 from pallas_kernels.fp8_matmul.weights import BLOCK, FP8
-from pallas_kernels.gates import apply_gate
+from pallas_kernels.gates import Gate, apply_gate
 from pallas_kernels.grouped_matmul.groups import PANEL
 from pallas_kernels.grouped_matmul.quantize import quantize_tiles
 from pallas_kernels.mosaic import COLUMN, ROW, Ref
@@ -30,6 +31,7 @@ from pallas_kernels.mosaic import COLUMN, ROW, Ref
 _SHARED_BYTES = 224 * 1024
 _MOST_STAGES = 8
 _FEW_ROWS = 32
+_MANY_OUTPUTS = 2560  # From here, bands that overlap repeat less than a twelfth of the work.
 
 
 class Operands(NamedTuple):
@@ -39,6 +41,7 @@ class Operands(NamedTuple):
     weights: Any  # [experts, parts x outputs, inputs]
     x_scales: Any = None  # [tiles, groups, size]
     weight_scales: Any = None  # [groups, experts x parts x outputs]
+    bias: Any = None  # [experts x parts x outputs]
 
 
 class _Tuning(NamedTuple):
@@ -53,38 +56,44 @@ class _Job(NamedTuple):
     expert: Array
     bands: list[Array]  # Their first rows within the expert's weights.
     first_step: Array  # Counted through all jobs of the thread block.
+    repeated: list[Array] | None  # How many rows of each band an earlier band has too.
 
 
-def grouped_matmul(x: Array, weights: Array, expert: Array) -> Array:
-    experts, parts, _, inputs = weights.shape
-    return _launch(Operands(x, weights.reshape(experts, -1, inputs)), expert, parts, x.dtype)
+def grouped_matmul(
+    x: Array, weights: Array, expert: Array, gate: Gate | None, bias: Array | None
+) -> Array:
+    experts, *_, inputs = weights.shape
+    operands = Operands(x, weights.reshape(experts, -1, inputs), bias=bias)
+    return _launch(operands, expert, gate, x.dtype)
 
 
-def fp8_grouped_matmul(x: Array, values: Array, scales: Array, expert: Array) -> Array:
-    experts, parts, _, inputs = values.shape
+def fp8_grouped_matmul(
+    x: Array, values: Array, scales: Array, expert: Array, gate: Gate | None, bias: Array | None
+) -> Array:
+    experts, *_, inputs = values.shape
     rounded, x_scales = quantize_tiles(x, expert, experts, len(scales))
-    operands = Operands(rounded, values.reshape(experts, -1, inputs), x_scales, scales)
-    return _launch(operands, expert, parts, x.dtype)
+    operands = Operands(rounded, values.reshape(experts, -1, inputs), x_scales, scales, bias)
+    return _launch(operands, expert, gate, x.dtype)
 
 
 def _tune(x: Array, rows: int) -> _Tuning:
     (tiles, size, _), multiprocessors = x.shape, mosaic.multiprocessors()
     if size > _FEW_ROWS:  # Limited by the tensor cores, which should not wait between jobs.
-        panels = 2 if rows % (4 * PANEL) == 0 else 1
+        panels = 2 if rows % (4 * PANEL) == 0 or rows >= _MANY_OUTPUTS else 1
         return _Tuning(panels, 128, _SHARED_BYTES, multiprocessors)
     # Limited by memory. A thread block for each job balances the load better, by up to 4%, but
     # FP8's jobs are too short for that.
-    jobs = tiles * rows // (2 * PANEL)
+    jobs = tiles * pl.cdiv(rows, 2 * PANEL)
     if x.dtype == FP8 or jobs <= 2 * multiprocessors:
         return _Tuning(1, 256, _SHARED_BYTES // 2, 2 * multiprocessors)
     return _Tuning(1, 256, _SHARED_BYTES // 3, jobs)
 
 
-def _launch(operands: Operands, expert: Array, parts: int, dtype: DTypeLike) -> Array:
+def _launch(operands: Operands, expert: Array, gate: Gate | None, dtype: DTypeLike) -> Array:
     (tiles, size, inputs), rows = operands.x.shape, operands.weights.shape[1]
     panels, step_bytes, shared_bytes, most_blocks = _tune(operands.x, rows)
     band, width = panels * PANEL, math.gcd(inputs, step_bytes // operands.x.dtype.itemsize)
-    blocks = min(tiles * rows // (2 * band), most_blocks)
+    blocks = min(tiles * pl.cdiv(rows, 2 * band), most_blocks)
 
     matrices, tables = [(size, width), (2, band, width)], []
     if operands.x_scales is not None and len(operands.weight_scales) > 1:
@@ -95,8 +104,8 @@ def _launch(operands: Operands, expert: Array, parts: int, dtype: DTypeLike) -> 
     ring = [mosaic.swizzled((stages, *shape), operands.x.dtype) for shape in matrices]
     ring += [plgpu.SMEM((stages, *shape), jnp.float32) for shape in tables]
     return plgpu.kernel(
-        partial(_kernel, parts == 2, blocks),
-        out_type=jax.ShapeDtypeStruct((tiles, size, rows // parts), dtype),
+        partial(_kernel, gate, blocks),
+        out_type=jax.ShapeDtypeStruct((tiles, size, rows // 2 if gate else rows), dtype),
         grid=(blocks,),
         grid_names=("block",),
         num_threads=panels + 1,
@@ -113,7 +122,7 @@ def _launch(operands: Operands, expert: Array, parts: int, dtype: DTypeLike) -> 
 
 
 def _kernel(
-    gated: bool,
+    gate: Gate | None,
     blocks: int,
     refs: Operands,
     expert_ref: Ref,
@@ -125,9 +134,19 @@ def _kernel(
 ) -> None:
     (tiles, size, inputs), (experts, rows, _) = refs.x.shape, refs.weights.shape
     stages, _, band, width = ring.weights.shape
-    steps, panels, jobs_in_tile = inputs // width, band // PANEL, rows // (2 * band)
+    steps, panels, jobs_in_tile = inputs // width, band // PANEL, pl.cdiv(rows, 2 * band)
     warpgroup = lax.axis_index("warpgroup")
     panel = pl.ds(warpgroup * PANEL, PANEL)
+
+    def place_bands(job: Array) -> tuple[list[Array], list[Array] | None]:
+        """A job's `bands`, and their `repeated` rows."""
+        if rows % (2 * band) == 0:
+            return [(i * jobs_in_tile + job if gate else 2 * job + i) * band for i in (0, 1)], None
+        outputs = out_ref.shape[2]
+        starts = [(job if gate else 2 * job + i) * band for i in (0, 1)]
+        moved = [lax.min(start, outputs - band) for start in starts]
+        repeated = [start - first for start, first in zip(starts, moved, strict=True)]
+        return [moved[0], moved[1] + outputs] if gate else moved, repeated
 
     def for_each_job(work: Callable[[_Job], None]) -> None:
         """Until the first spare tile."""
@@ -142,8 +161,8 @@ def _kernel(
         def take_turn(state: tuple[Array, Array]) -> tuple[Array, Array]:
             turn, expert = state
             (tile, job), following = locate(turn), expert_at(turn + 1)
-            bands = [(i * jobs_in_tile + job if gated else 2 * job + i) * band for i in (0, 1)]
-            work(_Job(tile, expert, bands, turn * steps))
+            bands, repeated = place_bands(job)
+            work(_Job(tile, expert, bands, turn * steps, repeated))
             return turn + 1, following
 
         first = jnp.int32(0)
@@ -180,15 +199,17 @@ def _kernel(
 
         return [acc[...] for acc in accs]
 
+    def load_own(table: Ref, job: _Job, *leading: int) -> list[Array]:
+        """From a table with a value for each row of the weights, this warpgroup's of each band."""
+        starts = [job.expert * rows + first + warpgroup * PANEL for first in job.bands]
+        return [mosaic.load_wide(table.at[*leading, pl.ds(s, PANEL)], COLUMN) for s in starts]
+
     def sum_whole(job: _Job) -> list[Array]:
         """Scales that hold for whole rows can wait for the sum."""
         accs = [plgpu.ACC((PANEL, size), jnp.float32)] * 2
         if refs.x_scales is None:
             return pl.run_scoped(partial(accumulate, job), *accs)
-        starts = [job.expert * rows + first + warpgroup * PANEL for first in job.bands]
-        scales = [
-            mosaic.load_wide(refs.weight_scales.at[0, pl.ds(s, PANEL)], COLUMN) for s in starts
-        ]
+        scales = load_own(refs.weight_scales, job, 0)
         x_scales = mosaic.load_wide(refs.x_scales.at[job.tile, 0, pl.ds(0, size)], ROW)
         sums = pl.run_scoped(partial(accumulate, job), *accs)
         return [_scale(y, own, x_scales) for y, own in zip(sums, scales, strict=True)]
@@ -215,15 +236,21 @@ def _kernel(
         zeros = plgpu.layout_cast(jnp.zeros((PANEL, size), jnp.float32), mosaic.MATRIX)
         return lax.fori_loop(0, steps, multiply_step, [zeros, zeros])
 
+    def write(tile: Array, first: Array, result: Array) -> None:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        mosaic.store_transposed(out_smem.at[warpgroup], result)
+        plgpu.commit_smem()
+        outputs = pl.ds(first + warpgroup * PANEL, PANEL)
+        plgpu.copy_smem_to_gmem(out_smem.at[warpgroup], out_ref.at[tile, :, outputs])
+
     def multiply(job: _Job) -> None:
+        biases = None if refs.bias is None else load_own(refs.bias, job)
         sums = sum_whole(job) if ring.x_scales is None else sum_by_groups(job)
-        results = [apply_gate("silu", *sums)] if gated else sums
-        for first, result in zip(job.bands, results, strict=False):
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            mosaic.store_transposed(out_smem.at[warpgroup], result)
-            plgpu.commit_smem()
-            outputs = pl.ds(first + warpgroup * PANEL, PANEL)
-            plgpu.copy_smem_to_gmem(out_smem.at[warpgroup], out_ref.at[job.tile, :, outputs])
+        if biases:
+            sums = [y + mosaic.per_row(bias, y) for y, bias in zip(sums, biases, strict=True)]
+        for i, result in enumerate([apply_gate(gate, *sums)] if gate else sums):
+            is_new = job.repeated is None or warpgroup * PANEL >= job.repeated[i]
+            pl.when(is_new)(partial(write, job.tile, job.bands[i], result))
 
     @pl.when(warpgroup == panels)
     def producer() -> None:

@@ -4,37 +4,56 @@ A program takes one tile and two panels of its expert's outputs: a gate and what
 two neighbours. FP8 weights are dequantized in registers.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 import triton
 import triton.language as tl
 from jaxtyping import Array
 
+from pallas_kernels.gates import ClampedGate, Gate
 from pallas_kernels.grouped_matmul.groups import PANEL
 from pallas_kernels.jax_internals import triton_call
 
-
-def grouped_matmul(x: Array, weights: Array, expert: Array) -> Array:
-    return _launch(x, weights, weights, expert, groups=0)
+_GELU_SLOPE = tl.constexpr(math.sqrt(8 / math.pi))
 
 
-def fp8_grouped_matmul(x: Array, values: Array, scales: Array, expert: Array) -> Array:
+def grouped_matmul(
+    x: Array, weights: Array, expert: Array, gate: Gate | None, bias: Array | None
+) -> Array:
+    return _launch(x, weights, weights, expert, gate, bias, groups=0)
+
+
+def fp8_grouped_matmul(
+    x: Array, values: Array, scales: Array, expert: Array, gate: Gate | None, bias: Array | None
+) -> Array:
     # Triton has no e4m3 type on Ampere, so the kernel takes bytes.
-    return _launch(x, values.view(jnp.uint8), scales, expert, groups=len(scales))
+    return _launch(x, values.view(jnp.uint8), scales, expert, gate, bias, groups=len(scales))
 
 
-def _launch(x: Array, weights: Array, scales: Array, expert: Array, groups: int) -> Array:
+def _launch(
+    x: Array,
+    weights: Array,
+    scales: Array,
+    expert: Array,
+    gate: Gate | None,
+    bias: Array | None,
+    groups: int,
+) -> Array:
     """Without groups, `scales` is not read."""
     (tiles, size, inputs), (experts, parts, outputs, _) = x.shape, weights.shape
+    clamp = gate if isinstance(gate, ClampedGate) else None
     return triton_call(
         x,
         weights,
         scales,
         expert,
+        x if bias is None else bias,
         kernel=_grouped_matmul,
         name="grouped_matmul",
         out_type=jax.ShapeDtypeStruct((tiles, size, outputs), x.dtype),
-        grid=(tiles * parts * outputs // (2 * PANEL),),
+        grid=(tiles * triton.cdiv(parts * outputs, 2 * PANEL),),
         num_warps=8 if size > 64 else 4,
         num_stages=3 if size > 32 else 4,
         EXPERTS=experts,
@@ -44,6 +63,11 @@ def _launch(x: Array, weights: Array, scales: Array, expert: Array, groups: int)
         GROUPS=groups,
         SIZE=size,
         PANEL=PANEL,
+        HAS_BIAS=bias is not None,
+        IS_GELU=gate == "gelu",
+        IS_CLAMPED=clamp is not None,
+        LIMIT=clamp.limit if clamp else 0.0,
+        SLOPE=clamp.slope if clamp else 0.0,
     )
 
 
@@ -53,6 +77,7 @@ def _grouped_matmul(
     weights_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     expert_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
     EXPERTS: tl.constexpr,
     PARTS: tl.constexpr,
@@ -61,13 +86,22 @@ def _grouped_matmul(
     GROUPS: tl.constexpr,
     SIZE: tl.constexpr,
     PANEL: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
+    IS_GELU: tl.constexpr,
+    IS_CLAMPED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SLOPE: tl.constexpr,
 ) -> None:
-    BLOCKS: tl.constexpr = PARTS * OUTPUTS // (2 * PANEL)
-    APART: tl.constexpr = OUTPUTS if PARTS == 2 else PANEL  # From the first panel to the second.
+    BLOCKS: tl.constexpr = (PARTS * OUTPUTS + PANEL) // (2 * PANEL)
     tile, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
     expert = tl.load(expert_ptr + tile)
     if expert >= EXPERTS:
         return
+
+    APART: tl.constexpr = OUTPUTS if PARTS == 2 else PANEL  # From the first panel to the second.
+    IS_ODD: tl.constexpr = PARTS * OUTPUTS % (2 * PANEL) != 0
+    # The last of an odd number of panels has no neighbour, and is taken twice.
+    apart = tl.where(block < BLOCKS - 1, APART, 0) if IS_ODD else APART
 
     # In 64 bits, since a layer's experts may exceed 2**31 elements.
     within = tl.arange(0, PANEL)
@@ -79,20 +113,43 @@ def _grouped_matmul(
     first, second = tl.zeros((SIZE, PANEL), tl.float32), tl.zeros((SIZE, PANEL), tl.float32)
     for column in range(0, INPUTS, PANEL):
         x = tl.load(x_ptr + column)
-        left, right = tl.load(weights_ptr + column), tl.load(weights_ptr + APART * INPUTS + column)
+        left, right = tl.load(weights_ptr + column), tl.load(weights_ptr + apart * INPUTS + column)
         if GROUPS:
             own_ptr = scales_ptr + column // (INPUTS // GROUPS) * (EXPERTS * PARTS * OUTPUTS)
             left = _dequantize(left, tl.load(own_ptr)).to(x.dtype)
-            right = _dequantize(right, tl.load(own_ptr + APART)).to(x.dtype)
+            right = _dequantize(right, tl.load(own_ptr + apart)).to(x.dtype)
         first, second = tl.dot(x, left, first), tl.dot(x, right, second)
 
+    if HAS_BIAS:
+        bias_ptr += expert * (PARTS * OUTPUTS) + output
+        first += tl.load(bias_ptr).to(tl.float32)
+        second += tl.load(bias_ptr + apart).to(tl.float32)
     out_ptr += row * OUTPUTS + output
     dtype: tl.constexpr = out_ptr.dtype.element_ty
     if PARTS == 2:
-        tl.store(out_ptr, (first / (1 + tl.exp(-first)) * second).to(dtype))
+        tl.store(out_ptr, _apply_gate(first, second, IS_GELU, IS_CLAMPED, LIMIT, SLOPE).to(dtype))
     else:
         tl.store(out_ptr, first.to(dtype))
-        tl.store(out_ptr + PANEL, second.to(dtype))
+        tl.store(out_ptr + apart, second.to(dtype))
+
+
+@triton.jit
+def _apply_gate(
+    gate: tl.tensor,
+    up: tl.tensor,
+    IS_GELU: tl.constexpr,
+    IS_CLAMPED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SLOPE: tl.constexpr,
+) -> tl.tensor:
+    """As `gates.apply_gate`. Each kind is the gate times a sigmoid, times what it gates."""
+    logit = gate
+    if IS_GELU:
+        logit = _GELU_SLOPE * (gate + 0.044715 * gate * gate * gate)
+    if IS_CLAMPED:
+        gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
+        logit, up = SLOPE * gate, tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL) + 1
+    return gate / (1 + tl.exp(-logit)) * up
 
 
 @triton.jit

@@ -4,6 +4,8 @@ The weights are dequantized in registers and are wgmma's wide operand, so that t
 be its narrow one: a tile has from 8 to 256 rows. The warpgroups of a thread block share one tile.
 Each dequantizes its next 64 inputs while the tensor cores multiply the last. Whatever reads the
 product adds up the splits, in the same XLA fusion.
+
+MXFP4 weights may have more inputs than the activations. Copies past the end of those read zeros.
 """
 
 import math
@@ -21,6 +23,8 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels import mosaic
 from pallas_kernels.gates import Gate, apply_gate
+from pallas_kernels.int4_matmul import mxfp4
+from pallas_kernels.int4_matmul.mxfp4 import Mxfp4Weights
 from pallas_kernels.int4_matmul.tiling import SIDE, Tiling, tile_experts, tile_linear
 from pallas_kernels.int4_matmul.weights import PANEL, Int4Weights
 from pallas_kernels.int4_matmul.xla import finish
@@ -35,23 +39,27 @@ def int4_matmul(x: Array, weights: Int4Weights, gate: Gate | None) -> Array:
     tiling = tile_linear(rows, *weights.shape, weights.group_size, gate is not None)
     tiles = jnp.pad(x, ((0, -rows % tiling.size), (0, 0))).reshape(-1, tiling.size, inputs)
     inside, after = (gate, None) if tiling.applies_gate else (None, gate)
-    sums = _launch(tiles, weights, None, 1, inside, tiling)
+    sums = _launch(tiles, weights, None, None, 1, inside, tiling)
     return finish(sums.reshape(tiling.splits, -1, sums.shape[3])[:, :rows], after)
 
 
-def int4_grouped_matmul(
-    x: Array, weights: Int4Weights, expert: Array, experts: int, gate: Gate | None
+def grouped_matmul(
+    x: Array,
+    weights: Int4Weights | Mxfp4Weights,
+    expert: Array,
+    experts: int,
+    gate: Gate | None,
+    bias: Array | None,
 ) -> Array:
     outputs = weights.shape[0] // experts
     tiling = tile_experts(x.shape[1], outputs, weights.group_size, gate is not None)
-    return _launch(x, weights, expert, experts, gate, tiling)[0]
+    return _launch(x, weights, expert, bias, experts, gate, tiling)[0]
 
 
 class _Scratch(NamedTuple):
     x: Ref  # SIDE inputs at a time. In the end, it holds each warpgroup's sums.
     codes: Ref
-    scales: Ref
-    zeros: Ref
+    tables: list[Ref]  # The scales, and any zeros.
     filled: Ref  # A barrier for each stage.
     emptied: Ref
     finished: Ref  # Every warpgroup has read its last stage; then, has stored its sums.
@@ -59,8 +67,9 @@ class _Scratch(NamedTuple):
 
 def _launch(
     x: Float[Array, "tiles size inputs"],
-    weights: Int4Weights,
+    weights: Int4Weights | Mxfp4Weights,
     expert: Int32[Array, " tiles"] | None,
+    bias: Float[Array, " rows"] | None,
     experts: int,
     gate: Gate | None,
     tiling: Tiling,
@@ -68,13 +77,14 @@ def _launch(
     size, warpgroups, splits, width, stages, has_producer, _ = tiling
     parts = 2 if gate else 1
     results, span = weights.shape[0] // experts // parts, warpgroups * SIDE // parts
-    table = plgpu.SMEM((stages, parts, width // weights.group_size, span), x.dtype)
+    shape = stages, parts, width // weights.group_size, span
+    tables = [plgpu.SMEM(shape, table.dtype) for table in weights[1:]]
+    copies = width // SIDE + len(weights) * parts
     scratch = _Scratch(
         x=swizzled((stages * width // SIDE, size, SIDE), x.dtype),
         codes=swizzled((stages, parts * span, width // 4), jnp.uint16),
-        scales=table,
-        zeros=table,
-        filled=plgpu.Barrier(num_arrivals=width // SIDE + 3 * parts, num_barriers=stages),
+        tables=tables,
+        filled=plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
         emptied=plgpu.Barrier(num_arrivals=warpgroups, num_barriers=stages),
         finished=plgpu.Barrier(num_arrivals=warpgroups, num_barriers=parts),
     )
@@ -88,7 +98,7 @@ def _launch(
         scratch_types=[scratch],
         compiler_params=mosaic.options(unsafe_no_auto_barriers=True),
         kernel_name="int4_matmul",
-    )(x, weights, expert)
+    )(x, weights, expert, bias)
 
 
 def _kernel(
@@ -98,17 +108,18 @@ def _kernel(
     x_ref: Ref,
     weights: Ref,
     expert_ref: Ref,
+    bias_ref: Ref,
     out_ref: Ref,
     scratch: _Scratch,
 ) -> None:
-    (splits, tiles, _, results), span = out_ref.shape, scratch.scales.shape[3]
+    (splits, tiles, _, results), span = out_ref.shape, scratch.tables[0].shape[3]
     band = math.gcd(tiles, _BAND) if expert_ref is None else 1
     rest, within_band = mosaic.divide(lax.axis_index("block"), band)
     rest, column = mosaic.divide(rest, results // span)
     split, tile = mosaic.divide(rest * band + within_band, tiles)
     expert = 0 if expert_ref is None else expert_ref[tile]
 
-    all_steps = x_ref.shape[2] // tiling.width
+    all_steps = pl.cdiv(x_ref.shape[2], tiling.width)
     share = pl.cdiv(all_steps, splits)
     first_output = expert * (weights.codes.shape[0] // experts) + column * span
     pipeline = _Pipeline(
@@ -129,11 +140,21 @@ def _kernel(
             plgpu.set_max_registers(40, action="decrease")
         pl.loop(0, pipeline.steps)(pipeline.fill)
 
+    def load_bias() -> Array:
+        part, first = mosaic.divide(warpgroup * SIDE, span)
+        own = pl.ds(first_output + part * results + first, SIDE)
+        return mosaic.load_wide(bias_ref.at[own], COLUMN)
+
     def consume() -> None:
         if moves_registers:
             plgpu.set_max_registers(232, action="increase")
+        bias = None if bias_ref is None else load_bias()
         multiply = partial(pipeline.multiply, warpgroup)
         sums = pl.run_scoped(multiply, plgpu.ACC((SIDE, tiling.size), jnp.float32))
+        if isinstance(weights, Mxfp4Weights) and x_ref.dtype == jnp.bfloat16:
+            sums *= mxfp4.SHORTFALL
+        if bias is not None:
+            sums += per_row(bias, sums)
         _write(sums, gate, scratch, out_ref.at[split, tile], column * span, warpgroup)
 
     @pl.when(expert < experts)
@@ -170,14 +191,14 @@ class _Pipeline:
 
     def copy(self, step: Array) -> None:
         scratch, weights, stage = self.scratch, self.weights, self._stage(step)
-        (*_, groups, span), words = scratch.scales.shape, scratch.codes.shape[2]
+        (*_, groups, span), words = scratch.tables[0].shape, scratch.codes.shape[2]
         at, chunks = self.first_step + step, self.tiling.width // SIDE
         copy = partial(plgpu.copy_gmem_to_smem, barrier=scratch.filled.at[stage])
         for part, first in enumerate(self.first_outputs):
             outputs = pl.ds(first, span)
             codes = weights.codes.at[outputs, pl.ds(at * words, words)]
             copy(codes, scratch.codes.at[stage, pl.ds(part * span, span)])
-            for table, ring in ((weights.scales, scratch.scales), (weights.zeros, scratch.zeros)):
+            for table, ring in zip(weights[1:], scratch.tables, strict=True):
                 copy(table.at[pl.ds(at * groups, groups), outputs], ring.at[stage, part])
         for chunk in range(chunks):
             inputs = pl.ds((at * chunks + chunk) * SIDE, SIDE)
@@ -207,23 +228,34 @@ class _Pipeline:
     def _dequantize(self, stage: Array, warpgroup: Array) -> Iterator[Array]:
         """A warpgroup's weights in a stage, as floats, SIDE inputs at a time."""
         scratch, width = self.scratch, self.tiling.width
-        *_, groups, span = scratch.scales.shape
+        *_, groups, span = scratch.tables[0].shape
         part, first = mosaic.divide(warpgroup * SIDE, span)
         words = plgpu.load(scratch.codes.at[stage, pl.ds(warpgroup * SIDE, SIDE)], layout=MATRIX)
         planes = []
         for start in range(0, width, _PLANE):
             group, within_group = divmod(start, width // groups)
             if within_group == 0:
-                scale, zero = (
+                own_tables = [
                     plgpu.load(table.at[stage, part, group, pl.ds(first, SIDE)], layout=COLUMN)
-                    for table in (scratch.scales, scratch.zeros)
-                )
+                    for table in scratch.tables
+                ]
             panel, plane = divmod(start // _PLANE, 4)
             own = words[:, panel * _PLANE : (panel + 1) * _PLANE]
-            planes.append(mosaic.decode_plane(own, plane, 4, zero) * per_row(scale, own))
+            planes.append(self._decode(own, plane, *own_tables))
             if len(planes) == SIDE // _PLANE:
                 yield jnp.concatenate(planes, axis=1)
                 planes = []
+
+    def _decode(self, words: Array, plane: int, scale: Array, zero: Array | None = None) -> Array:
+        if zero is not None:
+            return mosaic.decode_plane(words, plane, 4, zero) * per_row(scale, words)
+        bits = (scale.astype(jnp.uint16) + mxfp4.SCALE_OFFSET) << 7
+        factor = lax.bitcast_convert_type(bits, jnp.bfloat16)
+        weights = mosaic.scale_plane(words, mxfp4.placing_ptx(plane), factor)
+        if self.x.dtype == jnp.bfloat16:
+            return weights
+        # Float16 has no room for the shortfall.
+        return (weights.astype(jnp.float32) * mxfp4.SHORTFALL).astype(self.x.dtype)
 
     def _stage(self, step: Array) -> Array:
         return lax.rem(step, self.tiling.stages)
@@ -251,7 +283,7 @@ def _write(
     wait_for_all(1)
 
     # The two warpgroups of a pair share its rows, if those can be halved.
-    size, pairs = out.shape[0], scratch.scales.shape[3] // SIDE
+    size, pairs = out.shape[0], scratch.tables[0].shape[3] // SIDE
     share = size // 2 if size % 16 == 0 else size
     half, pair = mosaic.divide(warpgroup, pairs)
     at_once, layout = math.gcd(share, 32), mosaic.rows_in_warps(8, lanes=16, run=4)

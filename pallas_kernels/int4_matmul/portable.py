@@ -9,12 +9,14 @@ and layers share their kernels.
 """
 
 import jax
+import jax.numpy as jnp
 import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.gates import Gate
-from pallas_kernels.int4_matmul import xla
+from pallas_kernels.int4_matmul import mxfp4, xla
+from pallas_kernels.int4_matmul.mxfp4 import Mxfp4Weights
 from pallas_kernels.int4_matmul.weights import PANEL, Int4Weights
 from pallas_kernels.jax_internals import triton_call
 
@@ -25,6 +27,8 @@ _FULL_GRID = {16: 768, 32: 768, 64: 512, 128: 132}  # By the rows in a tile.
 _MOST_SPLITS = 8
 _PANEL = tl.constexpr(PANEL)
 _WORDS = tl.constexpr(PANEL // 4)  # In a panel. Each of its four planes has as many inputs.
+_SCALE_OFFSET, _SHORTFALL = tl.constexpr(mxfp4.SCALE_OFFSET), tl.constexpr(mxfp4.SHORTFALL)
+_PLACING_PTX = tl.constexpr(tuple(map(mxfp4.placing_ptx, range(4))))
 
 
 def int4_matmul(x: Array, weights: Int4Weights, gate: Gate | None) -> Array:
@@ -38,12 +42,19 @@ def int4_matmul(x: Array, weights: Int4Weights, gate: Gate | None) -> Array:
     return xla.finish(_launch(x, weights, None, 1, size, splits), gate)
 
 
-def int4_grouped_matmul(
-    x: Array, weights: Int4Weights, expert: Array, experts: int, gate: Gate | None
+def grouped_matmul(
+    x: Array,
+    weights: Int4Weights | Mxfp4Weights,
+    expert: Array,
+    experts: int,
+    gate: Gate | None,
+    bias: Array | None,
 ) -> Array:
-    tiles, size, inputs = x.shape
+    (tiles, size, _), inputs = x.shape, weights.shape[1]
+    if padding := inputs - x.shape[2]:
+        x = jnp.pad(x, ((0, 0), (0, 0), (0, padding)))
     y = _launch(x.reshape(-1, inputs), weights, expert, experts, size, 1)
-    return xla.finish(y.reshape(1, tiles, size, -1), gate)
+    return xla.finish_tiles(y.reshape(1, tiles, size, -1), expert, gate, bias)
 
 
 def _span(size: int, outputs: int) -> int:
@@ -53,7 +64,7 @@ def _span(size: int, outputs: int) -> int:
 
 def _launch(
     x: Float[Array, "rows inputs"],
-    weights: Int4Weights,
+    weights: Int4Weights | Mxfp4Weights,
     expert: Int32[Array, " tiles"] | None,
     experts: int,
     size: int,
@@ -63,7 +74,9 @@ def _launch(
     span = _span(size, outputs)
     return triton_call(
         x,
-        *weights,
+        weights.codes,
+        weights.scales,
+        weights[-1],  # The zeros. For MXFP4, the kernel never reads this.
         x if expert is None else expert,  # A linear layer's kernel never reads this.
         # Triton would compile another kernel for a count of 1, and for a multiple of 16.
         len(x) * 16,
@@ -79,6 +92,7 @@ def _launch(
         SIZE=size,
         SPAN=span,
         GROUP_SIZE=weights.group_size,
+        IS_MXFP4=isinstance(weights, Mxfp4Weights),
     )
 
 
@@ -97,6 +111,7 @@ def _int4_matmul(
     SIZE: tl.constexpr,
     SPAN: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
+    IS_MXFP4: tl.constexpr,
 ) -> None:
     rows, spans, all_steps = rows_times_16 // 16, outputs // SPAN, inputs // _PANEL
     split, steps = tl.program_id(1), all_steps // tl.num_programs(1)
@@ -129,11 +144,17 @@ def _int4_matmul(
             if plane * _WORDS % GROUP_SIZE == 0:
                 group = step * (_PANEL // GROUP_SIZE) + plane * _WORDS // GROUP_SIZE
                 scale = tl.load(scales_ptr + group * all_outputs + output)
-                zero = tl.load(zeros_ptr + group * all_outputs + output)
-            planes += (dequantize_plane(words, plane, scale, zero),)
+                if not IS_MXFP4:
+                    zero = tl.load(zeros_ptr + group * all_outputs + output)
+            if IS_MXFP4:
+                planes += (_decode_mxfp4(words, plane, scale, x_ptr.dtype.element_ty),)
+            else:
+                planes += (dequantize_plane(words, plane, scale, zero),)
         weights = _beside(_beside(planes[0], planes[1]), _beside(planes[2], planes[3]))
         acc = tl.dot(weights, tl.load(x_ptr + step * _PANEL, mask=row < rows, other=0.0), acc)
 
+    if IS_MXFP4 and x_ptr.dtype.element_ty == tl.bfloat16:
+        acc *= _SHORTFALL
     sums_ptr += (split * rows + row) * outputs + output
     tl.store(sums_ptr, acc.to(sums_ptr.dtype.element_ty), mask=row < rows)
 
@@ -142,6 +163,36 @@ def _int4_matmul(
 def _beside(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     pair = tl.permute(tl.join(left, right), (0, 2, 1))
     return tl.reshape(pair, (left.shape[0], 2 * left.shape[1]))
+
+
+@triton.jit
+def _decode_mxfp4(
+    words: tl.tensor, plane: tl.constexpr, scale: tl.tensor, dtype: tl.constexpr
+) -> tl.tensor:
+    bits = (scale.to(tl.uint16) + _SCALE_OFFSET) << 7
+    weights = scale_plane(words, plane, bits.to(tl.bfloat16, bitcast=True))
+    if dtype != tl.bfloat16:  # Float16 has no room for the shortfall.
+        weights = (weights.to(tl.float32) * _SHORTFALL).to(dtype)
+    return weights
+
+
+@triton.jit
+def scale_plane(words: tl.tensor, plane: tl.constexpr, factor: tl.tensor) -> tl.tensor:
+    """A plane of MXFP4 codes, placed in bfloat16s and times a factor, for two words at once."""
+    ptx: tl.constexpr = _scaling_ptx(plane)
+    return tl.inline_asm_elementwise(
+        ptx, "=r,r,r", [words, factor], tl.bfloat16, is_pure=True, pack=2
+    )
+
+
+@triton.constexpr_function
+def _scaling_ptx(plane: int) -> str:
+    return f"""{{
+        .reg .b32 minus_zero;
+        {_PLACING_PTX.value[plane]}
+        mov.b32 minus_zero, 0x80008000;
+        fma.rn.bf16x2 $0, $0, $2, minus_zero;
+    }}"""
 
 
 @triton.jit

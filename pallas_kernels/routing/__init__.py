@@ -44,7 +44,7 @@ def dispatch(
     if replayed is not None:
         tiles, routes = xla.dispatch(*arguments, replayed)
     else:
-        module = _module(backend, x.shape[1] % 128 == logits.shape[1] % 32 == 0)
+        module = _module(backend, _takes_hidden(x.shape[1]) and logits.shape[1] % 32 == 0)
         tiles, routes = module.dispatch(*arguments)
     return tiles, _close_gaps(routes, len(tiles) * tiles.shape[1]) if held else routes
 
@@ -58,7 +58,7 @@ def combine(
 ) -> Float[Array, "tokens hidden"]:
     """The weighted sum of each token's rows, plus any `residual`."""
     tokens, hidden = len(routes.row), y.shape[2]
-    module = _module(backend, hidden % 128 == 0 and tokens > 1)
+    module = _module(backend, _takes_hidden(hidden) and tokens > 1)
     return module.combine(y.reshape(-1, hidden), routes, residual)
 
 
@@ -71,6 +71,10 @@ def _close_gaps(routes: Routes, rows: int) -> Routes:
         row=jnp.where(has_row, routes.row, routes.row.min(axis=1, keepdims=True)),
         weight=jnp.where(has_row, routes.weight, 0),
     )
+
+
+def _takes_hidden(hidden: int) -> bool:
+    return hidden >= 128 and hidden % 64 == 0
 
 
 def _module(backend: Backend, kernel_takes: bool) -> ModuleType:

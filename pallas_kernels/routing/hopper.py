@@ -25,7 +25,7 @@ from pallas_kernels.routing.routes import TINY, HeldExperts, Routes
 _TAKEN = -(2**31)  # Below the key of any logit.
 _FEW_TOKENS = 512  # Up to here, each thread block can afford to count everyone's choices.
 _COUNTED_AT_ONCE = 64
-_WARPS = 4
+_WARPS, _THREADS = 4, 128
 
 
 def dispatch(
@@ -158,7 +158,7 @@ def _plan_and_dispatch(
 
         @pl.when(expert < experts)
         def copy(row: Array = row, expert: Array = expert) -> None:
-            mosaic.store(out_ref.at[row], x)
+            _store_token(out_ref, row, x)
             tile, place = mosaic.divide(row, size)
 
             @pl.when(place == 0)
@@ -197,7 +197,7 @@ def _dispatch(x_ref: Ref, row_ref: Ref, out_ref: Ref) -> None:
     @pl.loop(0, row_ref.shape[1])
     def copy(choice: Array) -> None:
         row = row_ref[token, choice]
-        pl.when(row < out_ref.shape[0])(lambda: mosaic.store(out_ref.at[row], x))
+        pl.when(row < out_ref.shape[0])(lambda: _store_token(out_ref, row, x))
 
 
 def _combine(
@@ -206,32 +206,48 @@ def _combine(
     token = lax.axis_index("block")
     rows = [row_ref[token, choice] for choice in range(row_ref.shape[1])]
     if residual_ref is None:
-        start = plgpu.layout_cast(jnp.zeros(out_ref.shape[1], jnp.float32), _strided(out_ref))
+        sizes = [span.size for span in _spans(out_ref)]
+        start = [plgpu.layout_cast(jnp.zeros(size, jnp.float32), _strided(size)) for size in sizes]
     else:
-        start = _load_token(residual_ref, token).astype(jnp.float32)
+        start = [x.astype(jnp.float32) for x in _load_token(residual_ref, token)]
     is_live = rows[0] < y_ref.shape[0]
 
     @pl.when(is_live)
     def add_choices() -> None:
-        total = start
+        total = list(start)
         for choice, row in enumerate(rows):
-            total += _load_token(y_ref, row).astype(jnp.float32) * weight_ref[choice, token]
-        mosaic.store(out_ref.at[token], total)
+            for i, y in enumerate(_load_token(y_ref, row)):
+                total[i] += y.astype(jnp.float32) * weight_ref[choice, token]
+        _store_token(out_ref, token, total)
 
-    pl.when(~is_live)(lambda: mosaic.store(out_ref.at[token], start))
+    pl.when(~is_live)(lambda: _store_token(out_ref, token, start))
 
 
 def _warp_to_a_row(rows: int, experts: int) -> Any:
     return mosaic.rows_in_warps(rows, lanes=32, run=math.gcd(4, experts // 32))
 
 
-def _strided(tokens_ref: Ref) -> Any:
+def _spans(tokens_ref: Ref) -> list[pl.Slice]:
+    """The threads share each span evenly. So any rest of a token goes in one that overlaps."""
     hidden = tokens_ref.shape[1]
-    return plgpu.Layout.WG_STRIDED((hidden,), vec_size=math.gcd(8, hidden // 128))
+    rest = [pl.ds(hidden - _THREADS, _THREADS)] if hidden % _THREADS else []
+    return [pl.ds(0, hidden - hidden % _THREADS), *rest]
 
 
-def _load_token(tokens_ref: Ref, index: Array) -> Array:
-    return plgpu.load(tokens_ref.at[index], layout=_strided(tokens_ref), optimized=False)
+def _strided(size: int) -> Any:
+    return plgpu.Layout.WG_STRIDED((size,), vec_size=math.gcd(8, size // _THREADS))
+
+
+def _load_token(tokens_ref: Ref, index: Array) -> list[Array]:
+    return [
+        plgpu.load(tokens_ref.at[index, span], layout=_strided(span.size), optimized=False)
+        for span in _spans(tokens_ref)
+    ]
+
+
+def _store_token(tokens_ref: Ref, index: Array, token: list[Array]) -> None:
+    for span, values in zip(_spans(tokens_ref), token, strict=True):
+        mosaic.store(tokens_ref.at[index, span], values)
 
 
 def _launch(kernel: Callable[..., None], name: str, blocks: int, *results: Any) -> Any:

@@ -2,6 +2,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from pallas_kernels.int4_matmul.mxfp4 import MAGNITUDES, placing_ptx
+
 
 @pytest.fixture
 def interpreted(monkeypatch):
@@ -13,6 +15,13 @@ def interpreted(monkeypatch):
 
     def decode_plane(words, plane, bits, zero):
         return (words >> plane * bits & 2**bits - 1).astype(zero.dtype) - zero[:, None]
+
+    def scale_plane(words, ptx, factor):
+        codes = words >> 4 * list(map(placing_ptx, range(4))).index(ptx) & 15
+        values = sum(((codes & 7) == i) * value for i, value in enumerate(MAGNITUDES))
+        # In this order, nothing is subnormal. XLA on a CPU would flush that to zero.
+        factor = factor.astype(jnp.float32)[:, None] * 2.0**-120
+        return (jnp.where(codes < 8, values, -values) / 64 * factor).astype(jnp.bfloat16)
 
     def load_column(table, rows, index):
         return table[...].reshape(rows, -1)[:, index]
@@ -27,6 +36,7 @@ def interpreted(monkeypatch):
     # The interpreter can neither run PTX nor reshape a ref. The GPU's tests run the real ones.
     monkeypatch.setattr("pallas_kernels.mosaic.load_column", load_column)
     monkeypatch.setattr("pallas_kernels.mosaic.decode_plane", decode_plane)
+    monkeypatch.setattr("pallas_kernels.mosaic.scale_plane", scale_plane)
     monkeypatch.setattr("pallas_kernels.paged_attention.hopper.rows.load_flat", load_flat)
     monkeypatch.setattr("pallas_kernels.paged_attention.hopper.rows.store_flat", store_flat)
     checks = plgpu.InterpretGPUParams(

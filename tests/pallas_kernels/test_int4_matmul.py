@@ -51,8 +51,8 @@ def test_hopper_in_the_interpreter(case, interpreted):
 def test_hopper_lowers_for_cuda(case):
     traced = case.multiply("hopper").trace(*case.build("hopper")[0])
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert ("mosaic_gpu" in text) == (case.group_size >= 32)
-    assert ("dot_general" in text) == (case.group_size < 32)
+    assert ("mosaic_gpu" in text) == (case.inputs % 64 == 0)
+    assert ("dot_general" in text) == (case.inputs % 64 != 0)
 
 
 @pytest.mark.mosaic

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec
 
 from pallas_kernels.paged_attention import paged_attention, plan_decode
 from tests.support import attention, grouped, int4
+from tests.support.gates import CLAMPED
 from tests.support.triton import CARDS, interpreting, lowering_for
 
 pytestmark = [
@@ -41,6 +42,9 @@ COMPILED = {
     "matmul, most rows": int4.Case(256, 128, 256, group_size=32),
     "int4 experts, fewest rows": int4.ExpertsCase(16, 128, 256, gate="silu"),
     "int4 experts, most rows": int4.ExpertsCase(128, 128, 256),
+    "MXFP4 experts": int4.Mxfp4Case(128, 128, 320, gate=CLAMPED, biased=True),
+    "experts, odd panels": grouped.Case(1, 4, 2, outputs=192, inputs=512, biased=True),
+    "experts, clamped": grouped.Case(1, 4, 2, inputs=512, gated=True, gate=CLAMPED, biased=True),
     "experts, fewest rows": grouped.Case(1, 4, 2, inputs=512),
     "experts, FP8": grouped.Fp8Case(200, 2, 1, inputs=512, gated=True, groups=4),
     "experts, most rows": grouped.Case(200, 2, 1, inputs=512, gated=True),

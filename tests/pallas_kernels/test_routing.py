@@ -49,4 +49,4 @@ def test_hopper_chooses_distinct_experts_despite_nan(interpreted):
 @each_case
 def test_hopper_lowers_for_cuda(case):
     lowered = case.route("hopper").trace(*case.build()[0]).lower(lowering_platforms=("cuda",))
-    assert ("mosaic_gpu" in lowered.as_text()) == (case.hidden % 128 == 0)
+    assert ("mosaic_gpu" in lowered.as_text()) == (case.hidden % 64 == 0)

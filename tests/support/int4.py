@@ -1,4 +1,4 @@
-"""Int4 matmuls of awkward sizes, and the same product in NumPy."""
+"""Int4 and MXFP4 matmuls of awkward sizes, and the same product in NumPy."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -8,15 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.gates import Gate
 from pallas_kernels.int4_matmul import (
     Int4Weights,
+    Mxfp4Weights,
     codes_dtype,
     int4_grouped_matmul,
     int4_matmul,
+    mxfp4_grouped_matmul,
     store_codes,
 )
+from pallas_kernels.int4_matmul.mxfp4 import pack_panels
 from pallas_kernels.int4_matmul.tiling import Tiling
+from tests.support import mxfp4
 from tests.support.attention import assert_close
+from tests.support.gates import CLAMPED, gated
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class Case:
     inputs: int
     group_size: int = 128
     dtype: str = "bfloat16"
-    gate: str | None = None
+    gate: Gate | None = None
     tiling: Tiling | None = None  # One that only a much larger layer would get on Hopper.
 
     def multiply(self, backend):
@@ -62,12 +68,7 @@ class Case:
         return Int4Weights(stored, scales, zeros.astype(dtype)), dense
 
     def gated(self, y):
-        if not self.gate:
-            return y
-        gate, up = np.split(y, 2, axis=-1)
-        if self.gate == "silu":
-            return gate / (1 + np.exp(-gate)) * up
-        return gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up
+        return gated(self.gate, *np.split(y, 2, axis=-1)) if self.gate else y
 
     def check(self, backend):
         arguments, expected = self.build(backend)
@@ -80,13 +81,14 @@ class ExpertsCase(Case):
 
     experts: int = 4
     chosen: tuple[int, ...] = (3, 0, 0, 2)
+    biased: bool = False
+
+    operation = staticmethod(int4_grouped_matmul)
 
     def multiply(self, backend):
-        def multiply(x, weights, expert):
-            y = int4_grouped_matmul(
-                x, weights, expert, experts=self.experts, gate=self.gate, backend=backend
-            )
-            return y[:-1]
+        def multiply(x, weights, expert, bias):
+            options = {"experts": self.experts, "gate": self.gate, "bias": bias}
+            return self.operation(x, weights, expert, **options, backend=backend)[:-1]
 
         return jax.jit(multiply)
 
@@ -97,7 +99,26 @@ class ExpertsCase(Case):
         weights, dense = self.draw_weights(rng, self.experts * self.outputs, backend)
         by_expert = np.split(dense, self.experts, axis=1)
         products = [x[tile].astype(float) @ by_expert[e] for tile, e in enumerate(self.chosen)]
-        return (x, weights, expert), self.gated(np.stack(products))
+        bias = self.biased * rng.integers(-16, 17, (self.experts, 1, self.outputs)) / 16
+        arguments = x, weights, expert, bias.ravel().astype(x.dtype) if self.biased else None
+        return arguments, self.gated(np.stack(products) + bias[list(self.chosen)])
+
+
+@dataclass(frozen=True)
+class Mxfp4Case(ExpertsCase):
+    exponent: int = 0  # The weights are multiplied by 2 to this power.
+
+    operation = staticmethod(mxfp4_grouped_matmul)
+
+    def draw_weights(self, rng, outputs, backend):
+        """The padding is random too, as in dummy weights."""
+        groups = -(-self.inputs // 128) * 4
+        blocks = rng.integers(0, 256, (outputs, groups, 16), np.uint8)
+        usual = 127 + self.exponent - round(np.log2(3 * self.inputs**0.5))
+        scales = (usual + rng.integers(-2, 2, (outputs, groups))).astype(np.uint8)
+        codes = np.stack([blocks % 16, blocks // 16], axis=-1).reshape(outputs, -1)
+        dense = mxfp4.unpack(blocks, scales)[:, : self.inputs]
+        return Mxfp4Weights(pack_panels(codes), scales.T), dense.T.astype(float)
 
 
 def tiled(size, warpgroups, *, splits=1, width=128, stages=3, producer=True, gates=False):
@@ -122,8 +143,17 @@ CASES = {
     "gated experts": ExpertsCase(32, 256, 768, dtype="float16", gate="silu"),
     "experts in the largest tiles": ExpertsCase(128, 256, 640, group_size=64, gate="silu"),
     "experts that no kernel takes": ExpertsCase(3, 48, 96, group_size=16, gate="silu"),
+    "experts with biases": ExpertsCase(16, 128, 128, gate="gelu", biased=True),
+    "MXFP4, a clamped gate": Mxfp4Case(16, 256, 192, gate=CLAMPED, biased=True),
+    "MXFP4, an odd number of panels": Mxfp4Case(32, 192, 704, biased=True),
+    "MXFP4 in the largest tiles": Mxfp4Case(128, 128, 704, gate=CLAMPED, biased=True),
+    "MXFP4 in half precision": Mxfp4Case(16, 64, 128, dtype="float16"),
+    "MXFP4 with huge scales": Mxfp4Case(16, 64, 64, exponent=40),
+    "MXFP4 with tiny scales": Mxfp4Case(16, 64, 64, exponent=-40),
+    "MXFP4 that no kernel takes": Mxfp4Case(3, 48, 96, gate="silu", biased=True),
 }
 # Only Hopper has tiles this small.
 HOPPER_CASES = CASES | {
-    "gated experts in the smallest tiles": ExpertsCase(8, 128, 256, gate="silu")
+    "gated experts in the smallest tiles": ExpertsCase(8, 128, 256, gate="silu"),
+    "MXFP4 in the smallest tiles": Mxfp4Case(8, 192, 192, biased=True),
 }

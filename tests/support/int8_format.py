@@ -111,10 +111,10 @@ class Int8Weight(DeviceWeight):
         axes = self.matrix.axes
         return (self.codes[...], self.scales[...]), (partition(*axes), partition(axes[0]))
 
-    def grouped_matmul(self, x, operands, expert):
+    def grouped_matmul(self, x, operands, expert, **gate_and_bias):
         codes, scales = operands
         weights = (codes * scales).reshape(self.matrix.experts, self.matrix.parts, -1, x.shape[2])
-        return grouped_matmul(x, weights, expert)
+        return grouped_matmul(x, weights, expert, **gate_and_bias)
 
     @staticmethod
     def random_param(name, key, like):

@@ -72,6 +72,8 @@ CASES = {
     "weights among all experts": Case(6, 64, 2, normalised=False, dtype="float16"),
     "scores": Case(8, 160, 8, padding=2, scored=True),
     "one token's scores as they are": Case(1, 128, 8, normalised=False, scored=True),
+    "an odd number of panels": Case(8, 32, 4, hidden=320, padding=1, residual=True),
+    "an odd number of panels and tokens": Case(3, 32, 4, hidden=192, padding=1),
     "only padding": Case(4, 32, 2, padding=4),
     "shapes that no kernel takes": Case(37, 6, 2, hidden=40, padding=5),
     "one token, some experts": Case(1, 32, 8, held=range(8, 24)),

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tests.support import mxfp4
+
 
 @dataclass(frozen=True)
 class Card:
@@ -92,6 +94,7 @@ def interpreting():
         mock.patch("pallas_kernels.gated_delta.portable.singles.triton_call", triton_call),
         # The interpreter cannot run PTX. The GPU's tests run the real function.
         mock.patch("pallas_kernels.int4_matmul.portable.dequantize_plane", _dequantize_plane),
+        mock.patch("pallas_kernels.int4_matmul.portable.scale_plane", _scale_plane),
     ):
         yield
 
@@ -106,6 +109,13 @@ def _keeping_subnormals(function):
 
 def _dequantize_plane(words, plane, scale, zero):
     return ((words >> 4 * plane & 15).to(scale.dtype) - zero) * scale
+
+
+def _scale_plane(words, plane, factor):
+    scaled = words.to(factor.dtype)
+    exact = mxfp4.decode_plane(words.handle.data, plane) * factor.handle.data.astype(float)
+    scaled.handle.data = (exact * 2.0**-126).astype(jnp.bfloat16)
+    return scaled
 
 
 def _launch(kernel, out_type, grid, constants, refs, *args):

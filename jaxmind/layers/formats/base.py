@@ -84,9 +84,16 @@ class DeviceWeight(nnx.Module):
 
     @abstractmethod
     def grouped_matmul(
-        self, x: Float[Array, "tiles size inputs"], operands: Any, expert: Int32[Array, " tiles"]
+        self,
+        x: Float[Array, "tiles size inputs"],
+        operands: Any,
+        expert: Int32[Array, " tiles"],
+        *,
+        gate: Gate = "silu",
+        bias: Float[Array, " rows"] | None = None,
     ) -> Float[Array, "tiles size outputs"]:
-        """Each tile times its expert, on one device, given that device's shards of `operands`."""
+        """Each tile times its expert, on one device, given that device's shards of `operands`.
+        A `bias` has a value for each of the device's rows. The `gate` then joins two parts."""
 
     @staticmethod
     @abstractmethod

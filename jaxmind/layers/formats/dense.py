@@ -27,6 +27,7 @@ from jaxmind.layers.norm import Normed
 from jaxmind.layers.rules import Rule, Shape
 from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.layers.sharding import Fill, fill_param, partition
+from pallas_kernels.gates import Gate
 from pallas_kernels.grouped_matmul import grouped_matmul
 
 
@@ -40,7 +41,7 @@ class DenseWeight(DeviceWeight):
         self.array = placement.param(**dict(zip(matrix.axes, matrix.shape, strict=True)))
         if matrix.experts:
             outputs, inputs = matrix.local_shape
-            rows = outputs // matrix.experts
+            rows = outputs // (matrix.experts * matrix.parts)
             self.kernel = kernel_policy.grouped_matmul_kernel(placement, rows, inputs)
         else:  # XLA's own matmul is fast at any shape.
             self.kernel = kernel_policy.KernelChoice(placement.backend)
@@ -60,9 +61,17 @@ class DenseWeight(DeviceWeight):
     def operands(self) -> tuple[Any, Any]:
         return self.array[...], partition(*self.matrix.axes)
 
-    def grouped_matmul(self, x: Array, operands: Any, expert: Array) -> Array:
+    def grouped_matmul(
+        self,
+        x: Array,
+        operands: Any,
+        expert: Array,
+        *,
+        gate: Gate = "silu",
+        bias: Array | None = None,
+    ) -> Array:
         weights = operands.reshape(self.matrix.experts, self.matrix.parts, -1, operands.shape[1])
-        return grouped_matmul(x, weights, expert, backend=self.kernel.backend)
+        return grouped_matmul(x, weights, expert, gate=gate, bias=bias, backend=self.kernel.backend)
 
     @staticmethod
     def random_param(name: str, key: Array, like: jax.ShapeDtypeStruct) -> Array:

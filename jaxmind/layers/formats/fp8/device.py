@@ -14,6 +14,7 @@ from jaxmind.layers.formats.fused import fused_linear
 from jaxmind.layers.norm import Normed
 from jaxmind.layers.sharding import TP, is_sharded, partition
 from pallas_kernels.fp8_matmul import FP8, Fp8Weights, fp8_matmul
+from pallas_kernels.gates import Gate
 from pallas_kernels.grouped_matmul import fp8_grouped_matmul
 
 
@@ -51,10 +52,20 @@ class Fp8Weight(DeviceWeight):
         partitions = partition(out_axis, in_axis), partition(self._group_axis, out_axis)
         return (self.values[...], self.scales[...]), partitions
 
-    def grouped_matmul(self, x: Array, operands: Any, expert: Array) -> Array:
+    def grouped_matmul(
+        self,
+        x: Array,
+        operands: Any,
+        expert: Array,
+        *,
+        gate: Gate = "silu",
+        bias: Array | None = None,
+    ) -> Array:
         shape = {"experts": self.matrix.experts, "parts": self.matrix.parts}
         weights = Fp8Weights(*operands)
-        return fp8_grouped_matmul(x, weights, expert, **shape, backend=self.kernel.backend)
+        return fp8_grouped_matmul(
+            x, weights, expert, **shape, gate=gate, bias=bias, backend=self.kernel.backend
+        )
 
     @staticmethod
     def random_param(name: str, key: Array, like: jax.ShapeDtypeStruct) -> Array:
@@ -69,7 +80,7 @@ class Fp8Weight(DeviceWeight):
         matrix, (outputs, inputs) = self.matrix, self.matrix.local_shape
         groups = inputs // (self.group_size or inputs)
         if matrix.experts:
-            rows = outputs // matrix.experts
+            rows = outputs // (matrix.experts * matrix.parts)
             return kernel_policy.fp8_grouped_matmul_kernel(matrix.placement, rows, inputs, groups)
         return kernel_policy.fp8_matmul_kernel(matrix.placement, outputs, inputs, groups)
 

@@ -82,7 +82,15 @@ class Int4Weight(DeviceWeight):
             partitions.append(partition(self._expert_axis, in_axis))
         return arrays, partitions
 
-    def grouped_matmul(self, x: Array, operands: Any, expert: Array) -> Array:
+    def grouped_matmul(
+        self,
+        x: Array,
+        operands: Any,
+        expert: Array,
+        *,
+        gate: Gate = "silu",
+        bias: Array | None = None,
+    ) -> Array:
         matrix, weights = self.matrix, Int4Weights(*operands[:3])
         if self.order is not None:
             if is_sharded(matrix.axes[1]):
@@ -94,7 +102,8 @@ class Int4Weight(DeviceWeight):
             weights,
             expert,
             experts=matrix.experts,
-            gate="silu" if matrix.parts == 2 else None,
+            gate=gate if matrix.parts == 2 else None,
+            bias=bias,
             backend=self.kernel.backend,
         )
 
