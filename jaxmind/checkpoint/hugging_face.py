@@ -10,7 +10,7 @@ from jaxmind.checkpoint.safetensors_reader import SafetensorsReader
 from jaxmind.checkpoint.source import Source
 from jaxmind.layers.formats import looks_quantized
 from jaxmind.layers.formats.base import HostWeight, OnlineFormat, StoredWeight, TensorKind
-from jaxmind.layers.formats.dense import DenseArray, DenseTensor
+from jaxmind.layers.formats.dense import DenseArray, DenseTensor, TransposedTensor
 from jaxmind.layers.rules import Rule, Shape, stack_rows
 from jaxmind.layers.shard_layout import PADDING, ShardLayout, take
 from jaxmind.models.multimodal import is_in_tower, stored_namer
@@ -55,7 +55,7 @@ class HuggingFaceCheckpoint:
 
     def read(self, path: str) -> HostWeight:
         rule = self.rules[path]
-        parts = [self._decode(self._stored(name, shape)) for name, shape in rule.sources.items()]
+        parts = [self._decode(self._stored(rule, name)) for name in rule.sources]
         return _fuse(parts, rule)
 
     def read_part(self, path: str, part: ShardLayout) -> HostWeight | None:
@@ -69,8 +69,8 @@ class HuggingFaceCheckpoint:
         needed = np.union1d(needed, firsts[is_unneeded])
         by_source = np.split(needed, np.searchsorted(needed, firsts[1:]))
         pieces = []
-        for (name, shape), rows, first in zip(rule.sources.items(), by_source, firsts, strict=True):
-            stored = self._stored(name, shape)
+        for name, rows, first in zip(rule.sources, by_source, firsts, strict=True):
+            stored = self._stored(rule, name)
             tensors = {name: self.reader.map(name) for name in stored.shapes}
             if (piece := stored.decode_part(tensors, part._replace(rows=rows - first))) is None:
                 return None
@@ -86,8 +86,9 @@ class HuggingFaceCheckpoint:
             for usual, stored in zip(self._usual_rules[path].sources, rule.sources, strict=True)
         }
 
-    def _stored(self, name: str, shape: Shape) -> StoredWeight:
-        return self._quantized.get(name) or DenseTensor(name, shape)
+    def _stored(self, rule: Rule, name: str) -> StoredWeight:
+        dense = TransposedTensor if rule.transposed else DenseTensor
+        return self._quantized.get(name) or dense(name, rule.sources[name])
 
     def _decode(self, stored: StoredWeight) -> HostWeight:
         return stored.decode({name: self.reader.read(name) for name in stored.shapes})
@@ -130,8 +131,8 @@ class HuggingFaceCheckpoint:
         expected: dict[str, Shape] = {}
         kinds: dict[str, TensorKind] = {}
         for rule in self.rules.values():
-            for name, shape in rule.sources.items():
-                stored = self._stored(name, shape)
+            for name in rule.sources:
+                stored = self._stored(rule, name)
                 expected |= stored.shapes
                 kinds |= stored.kinds
         if missing := expected.keys() - found.keys():

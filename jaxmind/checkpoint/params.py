@@ -66,7 +66,8 @@ class TensorIndex:
         is_concrete = isinstance(header, jax.Array) and not isinstance(header, jax.core.Tracer)
         if is_concrete and header.is_deleted():
             raise ValueError(f"{name} has been deleted, as by a donation: pass the new array")
-        if (shape := tuple(header.shape)) != (expected := self.targets[name].rule.sources[name]):
+        shape, expected = tuple(header.shape), self.targets[name].rule.tensor_shape(name)
+        if shape != expected:
             raise ValueError(f"{name} has shape {shape}, but the config implies {expected}")
         if not jnp.issubdtype(header.dtype, jnp.floating):
             raise ValueError(f"{name} is {header.dtype}: use floats")

@@ -23,6 +23,14 @@ class Rule:
     combine: Callable[..., Any] = lambda tensor: tensor
     quantizable: bool = False  # Whether the parameter is the weight of a matmul.
     experts: int = 0  # If the sources are the parts of one expert after another, how many experts.
+    # Whether an unquantized source has its last two axes swapped, so that it is inputs by outputs.
+    # `sources` and `combine` still see outputs by inputs.
+    transposed: bool = False
+
+    def tensor_shape(self, name: str) -> Shape:
+        """The shape that an unquantized source has in a file, and in a caller's hands."""
+        shape = self.sources[name]
+        return swap_last_axes(shape) if self.transposed else shape
 
     @property
     def shape(self) -> Shape:
@@ -79,6 +87,10 @@ def nested(rules: Rules, path: str, source: str) -> Rules:
 def rows_of(shape: Shape) -> Shape:
     """The axes that count a tensor's rows. Each element of a vector is a row."""
     return shape[:-1] or shape
+
+
+def swap_last_axes(shape: Shape) -> Shape:
+    return (*shape[:-2], shape[-1], shape[-2])
 
 
 def interleave(runs: int, *tensors: Any) -> Any:

@@ -25,7 +25,7 @@ from jaxmind.checkpoint.rules import EMBEDDING, ShardLayouts
 from jaxmind.interrupts import uninterrupted
 from jaxmind.layers.formats.base import DeviceWeight, OnlineFormat
 from jaxmind.layers.formats.dense import DenseWeight
-from jaxmind.layers.rules import Rule, rows_of
+from jaxmind.layers.rules import Rule, rows_of, swap_last_axes
 from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.layers.sharding import Placement, check_reachable, put, zeros_like
 from jaxmind.models.decoder import Decoder
@@ -172,7 +172,8 @@ class WeightWriter:
         is_matrix = isinstance(node := first.module(target.path), DeviceWeight)
         # A few vectors stay in float32, whatever the model's dtype.
         placement = first.placement if is_matrix else replace(first.placement, dtype=node.dtype)
-        for targets, piece in self._pieces(self._route(target), tensor, placement):
+        pieces = self._pieces(self._route(target), tensor, placement, target.rule.transposed)
+        for targets, piece in pieces:
             for model in self._models:
                 # The old arrays are donated, so no interrupt may come before they are replaced.
                 with own_jax_settings(model.placement), uninterrupted():
@@ -185,15 +186,16 @@ class WeightWriter:
                 self._unawaited = 0
 
     def _pieces(
-        self, route: _Route, tensor: Any, placement: Placement
+        self, route: _Route, tensor: Any, placement: Placement, transposed: bool = False
     ) -> Iterator[tuple[np.ndarray, Any]]:
-        rows, width = len(route.sources), tensor.shape[len(rows_of(tensor.shape)) :]
+        shape = swap_last_axes(tensor.shape) if transposed else tensor.shape
+        rows, width = len(route.sources), shape[len(rows_of(shape)) :]
         # Pieces are of one size, so that they share compiled programs. The last may overlap.
         count = math.ceil(rows * math.prod(width) / self._piece_size)
         size = math.ceil(rows / count)
         for start in range(0, rows, size):
             sources, targets = (x[min(start, rows - size) :][:size] for x in route)
-            yield targets, _cut(tensor, sources, width, placement)
+            yield targets, _cut(tensor, sources, transposed, placement)
 
     def _route(self, target: TensorTarget) -> _Route:
         # The number of sources tells stacked experts from separate ones.
@@ -253,18 +255,25 @@ def _routes(rule: Rule, layout: ShardLayout) -> list[_Route]:
     return [_Route(origins[run] - first, run) for run, first in zip(by_source, firsts, strict=True)]
 
 
-def _cut(tensor: Any, rows: np.ndarray, width: tuple[int, ...], placement: Placement) -> Any:
+def _cut(tensor: Any, rows: np.ndarray, transposed: bool, placement: Placement) -> Any:
     """Some rows of a tensor, replicated on its devices. From any other sharding, `device_put` may
     copy through the host."""
     if isinstance(tensor, np.ndarray):
-        return tensor.reshape(-1, *width)[rows].astype(placement.dtype)
+        return _pick_rows(tensor, rows, transposed).astype(placement.dtype)
     with on_own_devices(tensor, placement) as relabelled:
-        return _take(relabelled, rows, width, placement.dtype)
+        return _take(relabelled, rows, transposed, placement.dtype)
 
 
 @partial(jax.jit, static_argnums=(2, 3), out_shardings=PartitionSpec())
-def _take(tensor: jax.Array, rows: jax.Array, width: tuple[int, ...], dtype: Any) -> jax.Array:
-    return tensor.reshape(-1, *width).at[rows].get(mode="promise_in_bounds").astype(dtype)
+def _take(tensor: jax.Array, rows: jax.Array, transposed: bool, dtype: Any) -> jax.Array:
+    return _pick_rows(tensor, rows, transposed).astype(dtype)
+
+
+def _pick_rows(tensor: Any, rows: Any, transposed: bool) -> Any:
+    if transposed:  # Without transposing all of it for each piece.
+        experts, outputs = divmod(rows, tensor.shape[2])
+        return tensor[experts, :, outputs]
+    return tensor.reshape(-1, *tensor.shape[len(rows_of(tensor.shape)) :])[rows]
 
 
 @partial(jax.jit, static_argnums=2)

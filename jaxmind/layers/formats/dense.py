@@ -24,7 +24,7 @@ from jaxmind.layers.formats.base import (
 )
 from jaxmind.layers.formats.fused import fused_linear
 from jaxmind.layers.norm import Normed
-from jaxmind.layers.rules import Rule, Shape
+from jaxmind.layers.rules import Rule, Shape, swap_last_axes
 from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.layers.sharding import Fill, fill_param, partition
 from pallas_kernels.gates import Gate
@@ -142,6 +142,24 @@ class DenseTensor(StoredWeight):
     def decode(self, tensors: Mapping[str, np.ndarray]) -> DenseArray:
         [array] = tensors.values()
         return DenseArray(array)
+
+
+class TransposedTensor(DenseTensor):
+    """A tensor that is stored inputs by outputs. `shape` is outputs by inputs."""
+
+    def __init__(self, name: str, shape: Shape) -> None:
+        super().__init__(name, swap_last_axes(shape))
+
+    def decode(self, tensors: Mapping[str, np.ndarray]) -> DenseArray:
+        [array] = tensors.values()
+        return DenseArray(array.mT)
+
+    def decode_part(self, tensors: Mapping[str, np.ndarray], part: ShardLayout) -> DenseArray:
+        """Merging the experts' axis with the rows' would copy the whole tensor first."""
+        array = self.decode(tensors).array
+        assert part.rows is not None
+        rows = array[np.unravel_index(part.rows, array.shape[:-1])]
+        return DenseArray(part._replace(rows=None).apply(rows))
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Fusion:
     layout: ShardLayout
 
     def apply(self, tensors: list[Array], shape: Shape, dtype: DTypeLike) -> Array:
+        tensors = [x.mT for x in tensors] if self.rule.transposed else tensors
         fused = self.layout.apply(self.rule.combine(*(x.astype(dtype) for x in tensors)))
         return _pad_to(fused, shape)
 
