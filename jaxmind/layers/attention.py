@@ -44,6 +44,7 @@ class AttentionSpec(MixerSpec):
     # Whether a sigmoid gates each head's output. In a checkpoint, its gate follows each query head.
     output_gate: bool = False
     scale: float | None = None  # Multiplies the scores, in place of head_dim ** -0.5.
+    sinks: bool = False  # Whether each head's softmax also has a learned score, with no value.
     # How a checkpoint stores Q, K and V: in three tensors, or in one, which holds either each of
     # them whole or one KV head's share of them after another.
     qkv_storage: Literal["separate", "concatenated", "by_kv_head"] = "separate"
@@ -90,6 +91,8 @@ class AttentionSpec(MixerSpec):
         if self.joint_qk_norm:
             norms = {"q_norm.weight": (self.heads * self.head_dim,), "k_norm.weight": (kv_width,)}
             yield "joint_qk_norm.scale", Rule(norms, by_kv_head)
+        if self.sinks:
+            yield "sinks", Rule({"sinks": (self.heads,)})
 
     def weights_read(self, hidden: int, tokens: int) -> float:
         return float((self.q_proj_heads + 2 * self.kv_heads + self.heads) * self.head_dim * hidden)
@@ -134,6 +137,8 @@ class Attention(Mixer):
             if spec.joint_qk_norm
             else None
         )
+        query_heads = heads.kv_heads * heads.group
+        self.sinks = placement.param(jnp.float32, kv_heads=query_heads) if spec.sinks else None
 
     @property
     def tile_tokens(self) -> int:
@@ -161,16 +166,18 @@ class Attention(Mixer):
         if self.joint_qk_norm is not None:
             qkv = self._normalise_jointly(qkv, self.joint_qk_norm)
         norm = None if self.qk_norm is None else HeadNorm(self.qk_norm.factors, self.qk_norm.eps)
+        sinks = None if self.sinks is None else self.sinks[...]
         if metadata.dense is not None:
             qkv = norm_and_rotate(qkv, norm, metadata.rotation)
             if metadata.query_gain is not None:
                 qkv = qkv.at[:, :, :-2].set(_scale_queries(qkv[:, :, :-2], metadata.query_gain))
-            attended = causal_attention(qkv, metadata.dense, self.spec.window, self.scale)
+            attended = causal_attention(qkv, metadata.dense, self.spec.window, self.scale, sinks)
         else:
             heads, pool = partition("tokens", "kv_heads"), partition(*POOL_AXES)
+            inputs = heads, partition(), partition("kv_heads"), pool, partition()
             attended, cache = self.placement.on_each_device(
-                self._attend_locally, (heads, partition(), pool, partition()), (heads, pool)
-            )(qkv, norm, cache, metadata)
+                self._attend_locally, inputs, (heads, pool)
+            )(qkv, norm, sinks, cache, metadata)
         if self.spec.output_gate:
             shares = jax.nn.sigmoid(gates.astype(jnp.float32)).reshape(attended.shape)
             attended = (attended * shares).astype(attended.dtype)
@@ -197,7 +204,9 @@ class Attention(Mixer):
 
         columns = np.arange(spec.heads * dim).reshape(spec.kv_heads, group, dim)
         attended = heads.deal_queries(pad_indexes(columns, padded_dim))
+        sinks = heads.deal_queries(np.arange(spec.heads).reshape(spec.kv_heads, group, 1))
         return {
+            "sinks": ShardLayout(rows=sinks.ravel()),
             "qkv.weight": qkv,
             "qkv.bias": qkv,
             # The scales must follow the elements of Q and K to their new places.
@@ -225,7 +234,12 @@ class Attention(Mixer):
         return jnp.where(is_value[:, None], qkv, wide.astype(qkv.dtype))
 
     def _attend_locally(
-        self, qkv: Array, norm: HeadNorm | None, cache: Cache, metadata: AttentionMetadata
+        self,
+        qkv: Array,
+        norm: HeadNorm | None,
+        sinks: Array | None,
+        cache: Cache,
+        metadata: AttentionMetadata,
     ) -> tuple[Array, Cache]:
         backend, cells, tiles = self.kernel.backend, metadata.cells, metadata.tiles
         assert cells is not None and tiles is not None
@@ -233,7 +247,7 @@ class Attention(Mixer):
         if metadata.query_gain is not None:
             q = _scale_queries(q, metadata.query_gain)
         out = paged_attention(
-            q, cache, tiles, window=self.spec.window, scale=self.scale, backend=backend
+            q, cache, tiles, window=self.spec.window, scale=self.scale, sinks=sinks, backend=backend
         )
         return out.reshape(len(q), -1), cache
 

@@ -18,8 +18,10 @@ def causal_attention(
     batch: DenseBatch,
     window: int | None,
     scale: float,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "tokens width"]:
-    """`qkv_heads` holds a KV head's query heads, then K and V."""
+    """`qkv_heads` holds a KV head's query heads, then K and V. A head's sink is a score that takes
+    its share of the softmax, and has no value."""
     qkv = qkv.reshape(-1, batch.seq_len, *qkv.shape[1:])
     # How far back each query sees: to the start of its segment, or of its window.
     reach = batch.position.reshape(-1, batch.seq_len).clip(max=window - 1 if window else None)
@@ -32,8 +34,12 @@ def causal_attention(
         )
         distance = index[0, :, None] - key
         visible = (distance >= 0) & (distance <= reach[:, None, None, :, None])
-        weights = jax.nn.softmax(jnp.where(visible, scores * scale, -jnp.inf)).astype(q.dtype)
-        return jnp.einsum("shgqk,skhd->sqhgd", weights, values, precision=precision)
+        scores = jnp.where(visible, scores * scale, -jnp.inf)
+        weights = jax.nn.softmax(scores)
+        if sinks is not None:
+            total = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
+            weights *= jax.nn.sigmoid(total - sinks.reshape(*q.shape[2:4], 1, 1))
+        return jnp.einsum("shgqk,skhd->sqhgd", weights.astype(q.dtype), values, precision=precision)
 
     return in_chunks(attend, qkv[..., :-2, :], key[None], reach).reshape(len(batch.position), -1)
 
