@@ -3,10 +3,11 @@ parallelism, some of the experts whole. Either way it routes all tokens, and com
 each one's result."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxmind.layers.formats.base import DeviceWeight, MatrixSpec
@@ -16,11 +17,12 @@ from jaxmind.layers.linear import Linear
 from jaxmind.layers.mlp import GatedMLP, GatedMLPSpec, gate_up_layout
 from jaxmind.layers.norm import Normed
 from jaxmind.layers.rules import Rule, Rules, Shape, linear_rules, nested, stack_rows
-from jaxmind.layers.shard_layout import ShardLayout
+from jaxmind.layers.shard_layout import PADDING, ShardLayout
 from jaxmind.layers.sharding import TP, partition, round_up
 from jaxmind.layers.sigmoid_routing import SigmoidRouting
 from jaxmind.layers.sublayer import MLP, BuildContext, Input, MLPSpec
 from pallas_kernels import routing
+from pallas_kernels.gates import Gate
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,28 @@ class ExpertsSpec(MLPSpec):
     shared_gate: bool = True  # Whether a sigmoid of the token weighs the shared expert.
     shared_source: str = "shared_expert"  # Its name in a checkpoint.
     sigmoid: SigmoidRouting | None = None  # None weighs the experts by a softmax.
+    gate: Gate = "silu"
+    bias: bool = False  # Whether the router and each expert's projections add one.
+    expert_scales: bool = False  # Whether a learned factor multiplies each expert's routing weight.
+    router_source: str = "gate"  # The router's name in a checkpoint.
+    # Whether a checkpoint stacks the experts inputs by outputs, with gate and up columns in turn.
+    interleaved: bool = False
 
     def build(self, context: BuildContext) -> "Experts":
         return Experts(self, context)
 
     def rules(self, hidden: int, *, stacked: bool) -> Rules:
-        yield from linear_rules("router", {"gate": self.count}, hidden)
+        router, count = self.router_source, self.count
+        yield from linear_rules("router", {router: count}, hidden, self.bias)
         if self.sigmoid:
-            yield "router_bias", Rule({"gate.e_score_correction_bias": (self.count,)})
+            yield "router_bias", Rule({f"{router}.e_score_correction_bias": (count,)})
+        if self.expert_scales:
+            yield "expert_scales", Rule({f"{router}.per_expert_scale": (count,)})
         yield "gate_up", self._rule(("gate", "up"), self.width, hidden, stacked)
         yield "down", self._rule(("down",), hidden, self.width, stacked)
+        if self.bias:
+            yield "gate_up_bias", Rule({"experts.gate_up_proj_bias": (count, 2 * self.width)})
+            yield "down_bias", Rule({"experts.down_proj_bias": (count, hidden)})
         if self.shared:
             shared = self.shared.rules(hidden, stacked=stacked)
             yield from nested(shared, "shared", self.shared_source)
@@ -60,9 +74,10 @@ class ExpertsSpec(MLPSpec):
         return self.count * hidden + routed + shared
 
     def _rule(self, parts: tuple[str, ...], outputs: int, inputs: int, stacked: bool) -> Rule:
-        if stacked:
+        if stacked or self.interleaved:
             name, shape = f"experts.{'_'.join(parts)}_proj", (self.count, len(parts) * outputs)
-            return Rule({name: (*shape, inputs)}, _merge_first_axes, quantizable=True)
+            rule = Rule({name: (*shape, inputs)}, _merge_first_axes, quantizable=True)
+            return replace(rule, transposed=self.interleaved)
         names = (f"experts.{i}.{part}_proj.weight" for i in range(self.count) for part in parts)
         sources: dict[str, Shape] = dict.fromkeys(names, (outputs, inputs))
         return Rule(sources, stack_rows, quantizable=True, experts=self.count)
@@ -77,6 +92,13 @@ class ExpertChoices:
     made: Int32[Array, "tokens top_k"] | None = None  # Undefined for padding.
 
 
+class _Projection(NamedTuple):
+    """The arrays of one grouped matmul or, for `shard_map`, their partitions."""
+
+    operands: Any
+    bias: Any  # [experts, outputs], or None.
+
+
 class Experts(MLP):
     """The experts lie one below another in plain matrices, which load as any other layer's do."""
 
@@ -85,20 +107,27 @@ class Experts(MLP):
         self.spec, self.placement = spec, placement
         multiple = context.weight_format.input_multiple(spec.width, for_experts=True)
         self.width = width = padded_expert_width(placement, spec.width, multiple)
-        self.router = Linear(placement, experts=count, hidden=hidden)
+        self.router = Linear(placement, experts=count, hidden=hidden, bias=spec.bias)
         # Its values differ by less than 16 bits can tell apart.
         self.router_bias = placement.param(jnp.float32, experts=count) if spec.sigmoid else None
+        self.expert_scales = placement.param(experts=count) if spec.expert_scales else None
         if placement.expert_parallel:
             padded = round_up(count, placement.tp)  # With experts of zeros, which no token chooses.
             self.held = padded // placement.tp
             gate_up = MatrixSpec.of(placement, whole_experts=padded * 2 * width, hidden=hidden)
             down = MatrixSpec.of(placement, whole_experts=padded * hidden, width=width)
+            self._bias_axes = ("whole_experts", "width"), ("whole_experts", "hidden")
         else:
             self.held = count
             gate_up = MatrixSpec.of(placement, mlp=count * 2 * width, hidden=hidden)
             down = MatrixSpec.of(placement, hidden=count * hidden, mlp=width)
+            self._bias_axes = ("experts", "mlp"), ("experts", "hidden")
         self.gate_up: DeviceWeight = DenseWeight(replace(gate_up, experts=self.held, parts=2))
         self.down: DeviceWeight = DenseWeight(replace(down, experts=self.held))
+        self.gate_up_bias, self.down_bias = (
+            placement.param(**{rows: count, columns: outputs}) if spec.bias else None
+            for (rows, columns), outputs in zip(self._bias_axes, (2 * width, hidden), strict=True)
+        )
         self.shared = spec.shared.build(context) if spec.shared else None
         is_gated = spec.shared and spec.shared_gate
         self.shared_gate = Linear(placement, experts=1, hidden=hidden) if is_gated else None
@@ -109,22 +138,24 @@ class Experts(MLP):
         residual: Array | None,
         live: Bool[Array, " tokens"] | None = None,
         choices: ExpertChoices | None = None,
+        router_input: Input | None = None,
     ) -> Float[Array, "tokens hidden"]:
+        """With a `router_input`, the router reads that in place of `x`."""
         rows = x.value() if isinstance(x, Normed) else x
-        logits, scores = self.router(x, jnp.float32), None
+        logits, scores = self.router(x if router_input is None else router_input, jnp.float32), None
         if self.spec.sigmoid and self.router_bias is not None:
             scores = jax.nn.sigmoid(logits)
             logits = self.spec.sigmoid.priorities(scores, self.router_bias[...])
-        gate_up, gate_up_partitions = self.gate_up.operands()
-        down, down_partitions = self.down.operands()
+        scales = None if self.expert_scales is None else self.expert_scales[...]
+        projections, partitions = self._projections()
         whole, live = partition(), jnp.ones(len(rows), bool) if live is None else live
         # With no all-reduce to wait for, the kernel that sums the experts can add the residual.
         early, late = (residual, None) if self.placement.tp == 1 else (None, residual)
         by_device, made = self.placement.on_each_device(
             self._mix_locally,
-            (whole, whole, whole, whole, whole, gate_up_partitions, down_partitions, whole),
+            (whole, whole, whole, whole, whole, whole, *partitions, whole),
             (partition("mlp"), whole),
-        )(rows, logits, scores, live, early, gate_up, down, choices)
+        )(rows, logits, scores, scales, live, early, *projections, choices)
         if choices:
             choices.made = made
         # The all-reduce. XLA makes one of this and the shared expert's if their dtypes agree.
@@ -137,8 +168,29 @@ class Experts(MLP):
     def shard_layouts(self) -> dict[str, ShardLayout]:
         spec, shared = self.spec, self.shared.shard_layouts() if self.shared else {}
         slices = self.placement.shards(self.down.matrix.axes[1])
-        gate_up = gate_up_layout(spec.width, self.width, slices, spec.count)
-        return {"gate_up": gate_up} | {f"shared.{path}": x for path, x in shared.items()}
+
+        def gate_up_order(experts: int) -> np.ndarray | None:
+            order = gate_up_layout(spec.width, self.width, slices, experts).rows
+            if order is None or not spec.interleaved:
+                return order
+            stored = np.arange(experts * 2 * spec.width).reshape(experts, -1, 2).mT.ravel()
+            return np.where(order == PADDING, PADDING, stored[order])
+
+        return {
+            "gate_up": ShardLayout(rows=gate_up_order(spec.count)),
+            "gate_up_bias": ShardLayout(columns=gate_up_order(1)),
+            **{f"shared.{path}": layout for path, layout in shared.items()},
+        }
+
+    def _projections(self) -> tuple[list[_Projection], list[_Projection]]:
+        """The arrays of `gate_up` and of `down`, and then their partitions."""
+        arrays, partitions = [], []
+        weights, biases = (self.gate_up, self.down), (self.gate_up_bias, self.down_bias)
+        for weight, bias, bias_axes in zip(weights, biases, self._bias_axes, strict=True):
+            operands, operand_partitions = weight.operands()
+            arrays.append(_Projection(operands, None if bias is None else bias[...]))
+            partitions.append(_Projection(operand_partitions, partition(*bias_axes)))
+        return arrays, partitions
 
     def _run_shared(self, shared: GatedMLP, x: Input, rows: Array) -> Array:
         if self.shared_gate is None:
@@ -154,10 +206,11 @@ class Experts(MLP):
         x: Float[Array, "tokens hidden"],
         logits: Float[Array, "tokens experts"],
         scores: Float[Array, "tokens experts"] | None,
+        scales: Float[Array, " experts"] | None,
         live: Bool[Array, " tokens"],
         residual: Float[Array, "tokens hidden"] | None,
-        gate_up: Any,
-        down: Any,
+        gate_up: _Projection,
+        down: _Projection,
         choices: ExpertChoices | None,
     ) -> tuple[Float[Array, "1 tokens hidden"], Int32[Array, "tokens top_k"] | None]:
         spec, backend = self.spec, self.placement.backend
@@ -178,8 +231,17 @@ class Experts(MLP):
         made = routes.chosen if choices else None
         if spec.sigmoid and spec.sigmoid.scale != 1:
             routes = routes._replace(weight=routes.weight * spec.sigmoid.scale)
-        y = self.gate_up.grouped_matmul(y, gate_up, routes.expert)
-        y = self.down.grouped_matmul(y, down, routes.expert)
+        if scales is not None:
+            chosen_scales = scales.at[routes.chosen].get(mode="clip")
+            routes = routes._replace(weight=routes.weight * chosen_scales)
+        first_bias, last_bias = jax.tree.map(jnp.ravel, (gate_up.bias, down.bias))
+        if last_bias is not None and held is None and self.placement.tp > 1:
+            # The devices' results are summed, and the sum must have the bias only once.
+            last_bias = jnp.where(jax.lax.axis_index(TP) == 0, last_bias, 0)
+        y = self.gate_up.grouped_matmul(
+            y, gate_up.operands, routes.expert, gate=spec.gate, bias=first_bias
+        )
+        y = self.down.grouped_matmul(y, down.operands, routes.expert, bias=last_bias)
         return routing.combine(y, routes, residual, backend=backend)[None], made
 
 
