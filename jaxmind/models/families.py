@@ -14,6 +14,7 @@ from jaxmind.layers.norm import NormSpec
 from jaxmind.layers.rope import NO_ROPE
 from jaxmind.layers.sigmoid_routing import SigmoidRouting
 from jaxmind.models import qwen3_5
+from jaxmind.models.gpt_oss import with_gpt_oss_defaults, with_sinks_and_experts
 from jaxmind.models.hf_config import HFConfig
 from jaxmind.models.multimodal import TEXT_TYPES, TIES_MISSING_HEAD, text_config, towers
 from jaxmind.models.rope_config import (
@@ -326,6 +327,13 @@ def qwen3_5_moe_text(hf: HFConfig) -> ModelSpec:
     return spec.with_layers(replace(layer, mlp=experts) for layer in spec.layers)
 
 
+def gpt_oss(hf: HFConfig) -> ModelSpec:
+    """Llama with attention sinks, a window in every other layer, and experts with biases."""
+    hf = with_gpt_oss_defaults(hf)
+    spec = _with_windows(llama(hf), hf, lambda layer: layer % 2 == 0)
+    return with_sinks_and_experts(spec, hf, *_expert_counts(hf))
+
+
 def _refuse_other_networks(hf: HFConfig) -> None:
     """transformers obeys these keys in every family."""
     if not hf.flag("is_causal", True):
@@ -429,4 +437,5 @@ FAMILIES = {
     "olmo3": olmo3,
     "ministral3": ministral3,
     "glm4_moe": glm4_moe,
+    "gpt_oss": gpt_oss,
 }

@@ -21,6 +21,7 @@ from tests.support import tokenizers
 from tests.support.checkpoints import (
     GEMMA3,
     GLM4_MOE,
+    GPT_OSS,
     MIXTRAL,
     OLMO3,
     PHI3,
@@ -315,8 +316,18 @@ def test_a_trainers_mesh_and_shardings(base, monkeypatch):
         (QWEN3_5_MOE, 2, False),
         (OLMO3, 4, False),
         (GLM4_MOE, 2, True),
+        (GPT_OSS, 4, False),
     ],
-    ids=["stacked experts", "separate experts", "gemma3", "phi3", "qwen3_5", "olmo3", "glm4_moe"],
+    ids=[
+        "stacked experts",
+        "separate experts",
+        "gemma3",
+        "phi3",
+        "qwen3_5",
+        "olmo3",
+        "glm4_moe",
+        "gpt_oss",
+    ],
 )
 def test_families(tiny, model, tp, stored):
     checkpoint = tiny(model[0], **model[1])

@@ -16,6 +16,7 @@ from tests.support import tokenizers
 from tests.support.checkpoints import (
     GEMMA3,
     GLM4_MOE,
+    GPT_OSS,
     MINISTRAL3,
     OLMO3,
     PHI3,
@@ -79,7 +80,7 @@ def assert_equals_transformers(checkpoint, params, tokens=TOKENS, temperature=1.
         QWEN3_5,
         *(
             pytest.param(model, marks=pytest.mark.integration)
-            for model in (SMOLLM3, OLMO3, MINISTRAL3, GLM4_MOE)
+            for model in (SMOLLM3, OLMO3, MINISTRAL3, GLM4_MOE, GPT_OSS)
         ),
     ],
     ids=lambda model: model[0],

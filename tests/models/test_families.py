@@ -68,6 +68,8 @@ FACTORS = {"short_factor": [1.5] * 4, "long_factor": [3.0] * 4}
         *({"model_type": name} for name in ("mixtral", "qwen2_moe", "qwen3_moe", "phi3")),
         {"model_type": "qwen2_moe", "use_sliding_window": True, "max_window_layers": 5},
         {"model_type": "qwen3_moe", "use_sliding_window": True, "decoder_sparse_step": 2},
+        {"model_type": "gpt_oss"},
+        {"model_type": "gpt_oss", "rope_theta": 9e4, "rope_scaling": YARN, "swiglu_limit": 5.0},
         {"model_type": "qwen3_5_text"},
         {"model_type": "qwen3_5_moe_text", "full_attention_interval": 3, "rope_theta": 1e7},
         *({"model_type": name} for name in ("smollm3", "olmo3", "ministral3", "glm4_moe")),

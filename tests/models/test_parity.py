@@ -8,6 +8,7 @@ from jaxmind import LLM, SamplingParams
 from tests.support.checkpoints import (
     GEMMA3,
     GLM4_MOE,
+    GPT_OSS,
     MINISTRAL3,
     MIXTRAL,
     OLMO3,
@@ -168,6 +169,8 @@ def test_pages_that_leave_the_window_make_room(tiny):
     [
         *(without_bursts(1, *model) for model in (SMOLLM3, MINISTRAL3, GLM4_MOE)),
         without_bursts(2, *OLMO3),
+        without_bursts(2, *GPT_OSS),
+        pytest.param(1, *GPT_OSS, marks=pytest.mark.integration),
         pytest.param(2, *GLM4_MOE, marks=pytest.mark.integration),
         *(
             pytest.param(tp, *model, marks=[pytest.mark.cpu_defaults, pytest.mark.integration])

@@ -135,6 +135,18 @@ GLM4_MOE = (
         "n_shared_experts": 2,
     },
 )
+GPT_OSS = (
+    "gpt_oss",
+    {
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 21,
+        "sliding_window": 11,
+        "rope_parameters": YARN | {"rope_theta": 500.0, "truncate": False},
+    },
+)
+# Factors on gpt-oss's random tensors, so that its sinks matter and its activations reach the clamp.
+_GPT_OSS_GAINS = {"sinks": 10, "gate_up_proj_bias": 25, "experts.down_proj": 0.1}
 # One bucket of each kind, so that an engine compiles three small programs.
 SMALL = {
     "max_num_batched_tokens": 16,
@@ -235,6 +247,8 @@ def save_random(folder, family, spread=0.2, **changes):
             "A_log"
         ):  # Some heads remember for hundreds of tokens, as trained ones do.
             weight.data += torch.linspace(-6, 0, len(weight))
+        if family == "gpt_oss":
+            weight.data *= next((x for end, x in _GPT_OSS_GAINS.items() if name.endswith(end)), 1)
     for bias in router_biases(model).values():
         bias.normal_(3, 0.2)
     model.save_pretrained(folder)

@@ -24,6 +24,6 @@ def on_routers(checkpoint, hook):
     """A router's output is its logits, the weights of its choices, and those choices."""
     with ExitStack() as hooks:
         for index, layer in enumerate(checkpoint.model.model.layers):
-            if router := getattr(layer.mlp, "gate", None):
+            if router := getattr(layer.mlp, "gate", None) or getattr(layer.mlp, "router", None):
                 hooks.enter_context(router.register_forward_hook(partial(hook, index)))
         yield
