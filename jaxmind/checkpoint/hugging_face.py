@@ -178,6 +178,8 @@ class HuggingFaceCheckpoint:
 
 
 def _fuse(parts: list[HostWeight], rule: Rule) -> HostWeight:
+    if rule.dequantized:
+        return DenseArray.fuse(parts, rule.combine)
     kind = type(parts[0])
     if all(type(part) is kind for part in parts):
         if rule.experts:

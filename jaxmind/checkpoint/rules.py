@@ -41,8 +41,9 @@ def is_router(path: str) -> bool:
 
 def stays_dense(path: str) -> bool:
     """Routers and DeltaNet's gates are small. Their rounding would change which experts run, or
-    compound in the state. So we never quantize them ourselves."""
-    return is_router(path) or path.endswith(".delta_net.ba.weight")
+    compound in the state. So we never quantize them ourselves. Latent attention can absorb its
+    expansion only as floats."""
+    return is_router(path) or path.endswith((".delta_net.ba.weight", ".latent_attention.kv.weight"))
 
 
 def has_stacked_experts(names: Collection[str]) -> bool:

@@ -34,6 +34,15 @@ class KVShape:
 
 
 @dataclass(frozen=True)
+class LatentShape(KVShape):
+    """One head whose keys are also its values, and so are stored once. Every device has a copy."""
+
+    def abstract_pool(self, cells: int, placement: Placement) -> Any:
+        plain: Any = cache_shapes(cells, 1, self.head_dim, placement.dtype, placement.platform)
+        return plain.update(shape=(cells, 1, self.head_dim), sharding=placement.sharding())
+
+
+@dataclass(frozen=True)
 class PagedCacheSpec:
     """Keys and values for each token, in pages."""
 

@@ -60,9 +60,17 @@ class LoRA(nnx.Module):
             # The mask and the sum join that pass, which saves a launch, unless XLA moves the sum
             # into the layer's matmul.
             return barrier(y) + jnp.where(self.places[:, None] == 0, self._expand(low), 0)
+        return y + self._expand(self.keep_own(low))
+
+    def keep_own(
+        self, low: Float[Array, "tokens bands ranks"]
+    ) -> Float[Array, "tokens bands ranks"]:
+        """Zeros in the ranks of all adapters but each token's own."""
+        if self.places is None:
+            return low
         ranks = low.shape[2]
         owner = jnp.arange(ranks) // (ranks // self.num_places)
-        return y + self._expand(jnp.where(self.places[:, None, None] == owner, low, 0))
+        return jnp.where(self.places[:, None, None] == owner, low, 0)
 
     def _expand(self, low: Float[Array, "tokens bands ranks"]) -> Float[Array, "tokens outputs"]:
         if self.bands == 1:

@@ -26,6 +26,7 @@ class Rule:
     # Whether an unquantized source has its last two axes swapped, so that it is inputs by outputs.
     # `sources` and `combine` still see outputs by inputs.
     transposed: bool = False
+    dequantized: bool = False  # Whether the layer needs floats, however the sources are stored.
 
     def tensor_shape(self, name: str) -> Shape:
         """The shape that an unquantized source has in a file, and in a caller's hands."""

@@ -46,7 +46,7 @@ class Mixer(Sublayer):
 
     @property
     def tile_tokens(self) -> int | None:
-        """The most tokens that can attend to a shared prefix together. None without attention."""
+        """The most tokens that can attend to a shared prefix together. None if none can."""
         return None
 
     def precompute(self) -> None:

@@ -13,7 +13,7 @@ from jaxmind.layers.mlp import GatedMLPSpec
 from jaxmind.layers.norm import NormSpec
 from jaxmind.layers.rope import NO_ROPE
 from jaxmind.layers.sigmoid_routing import SigmoidRouting
-from jaxmind.models import qwen3_5
+from jaxmind.models import deepseek, qwen3_5
 from jaxmind.models.gpt_oss import with_gpt_oss_defaults, with_sinks_and_experts
 from jaxmind.models.hf_config import HFConfig
 from jaxmind.models.multimodal import TEXT_TYPES, TIES_MISSING_HEAD, text_config, towers
@@ -312,6 +312,17 @@ def glm4_moe(hf: HFConfig) -> ModelSpec:
     return replace(spec, max_len=max_len, draft_layers=drafts)
 
 
+def deepseek_v3(hf: HFConfig) -> ModelSpec:
+    """GLM-4.5's experts, with latent attention."""
+    hf = HFConfig(deepseek.DEFAULTS | hf)
+    return deepseek.with_latent_layers(llama(deepseek.as_llama(hf)), hf, _sigmoid_experts(hf))
+
+
+def glm4_moe_lite(hf: HFConfig) -> ModelSpec:
+    """DeepSeek V3 with other defaults."""
+    return deepseek_v3(HFConfig(deepseek.GLM4_MOE_LITE_DEFAULTS | hf))
+
+
 def qwen3_5_text(hf: HFConfig) -> ModelSpec:
     """Qwen3 with gated attention and a partial RoPE, between layers of Gated DeltaNet."""
     hf = HFConfig(qwen3_5.DEFAULTS | hf)
@@ -438,4 +449,6 @@ FAMILIES = {
     "ministral3": ministral3,
     "glm4_moe": glm4_moe,
     "gpt_oss": gpt_oss,
+    "glm4_moe_lite": glm4_moe_lite,
+    "deepseek_v3": deepseek_v3,
 }

@@ -17,7 +17,8 @@ def engine_limits(
     defaults, windows = platform_defaults(model.placement.platform), model.spec.cache_groups.windows
     page_size = page_size_for(config.kvcache_block_size)
     pages_per_block = config.kvcache_block_size // page_size
-    tile_tokens = min(filter(None, (layer.mixer.tile_tokens for layer in model.blocks)))
+    tile_tokens = min(filter(None, (layer.mixer.tile_tokens for layer in model.blocks)), default=0)
+    sharing = defaults.sharing if tile_tokens else None
     return Limits(
         tokens=config.max_num_batched_tokens,
         slots=config.slots,
@@ -28,7 +29,7 @@ def engine_limits(
         windows=windows,
         pages_per_block=pages_per_block,
         lookahead=_LOOKAHEAD,
-        sharing=defaults.sharing and defaults.sharing._replace(tile_tokens=tile_tokens),
+        sharing=sharing and sharing._replace(tile_tokens=tile_tokens),
         ridge=defaults.ridge,
         states=num_states if model.spec.cache_groups.states else 0,
     )

@@ -113,7 +113,8 @@ def _attend(
     tiles, size, _, head_dim = q.shape
     seq, _, _, end, oldest, earliest, _ = table.T[..., None]
     pages = page_table[seq[:, 0]]
-    kv_heads, block = jax.tree.leaves(cache)[0].shape[1] // 2, math.gcd(page_size, 64)
+    # A cell with a single vector, as latent attention has it, holds a key that is also the value.
+    kv_heads, block = max(jax.tree.leaves(cache)[0].shape[1] // 2, 1), math.gcd(page_size, 64)
     read_blocks = jax.vmap(lambda cell: read_cache(cache, cell, block, head_dim, q.dtype))
     grouped = q.reshape(tiles, size, kv_heads, -1, head_dim).transpose(0, 2, 1, 3, 4)
     if window:
@@ -125,11 +126,12 @@ def _attend(
         start = (first + index) * block
         page = jnp.take_along_axis(pages, start // page_size, axis=1, mode="clip")
         kv = read_blocks((page * page_size + start % page_size)[:, 0])
-        kv = kv.reshape(tiles, block, kv_heads, 2, head_dim)
+        kv = kv.reshape(tiles, block, kv_heads, -1, head_dim)
         key = start + jnp.arange(block)
         # Other cells may hold NaN, and a zero weight would not hide it.
         live = (key >= oldest) & (key < end)
-        k, v = jnp.where(live[..., None, None, None], kv, 0).transpose(3, 0, 2, 1, 4)
+        k, *values = jnp.where(live[..., None, None, None], kv, 0).transpose(3, 0, 2, 1, 4)
+        [v] = values or [k]
 
         distance = position[:, None, :, None, None] - key[:, None, None, None, :]
         visible = (distance >= 0) & (distance < window) if window else distance >= 0

@@ -14,8 +14,10 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxmind import LLM, SamplingParams, token_logprobs
 from tests.support import tokenizers
 from tests.support.checkpoints import (
+    DEEPSEEK_V3,
     GEMMA3,
     GLM4_MOE,
+    GLM4_MOE_LITE,
     GPT_OSS,
     MINISTRAL3,
     OLMO3,
@@ -78,6 +80,7 @@ def assert_equals_transformers(checkpoint, params, tokens=TOKENS, temperature=1.
         GEMMA3,
         PHI3,
         QWEN3_5,
+        *(pytest.param(x, marks=pytest.mark.integration) for x in (DEEPSEEK_V3, GLM4_MOE_LITE)),
         *(
             pytest.param(model, marks=pytest.mark.integration)
             for model in (SMOLLM3, OLMO3, MINISTRAL3, GLM4_MOE, GPT_OSS)

@@ -73,6 +73,8 @@ FACTORS = {"short_factor": [1.5] * 4, "long_factor": [3.0] * 4}
         {"model_type": "qwen3_5_text"},
         {"model_type": "qwen3_5_moe_text", "full_attention_interval": 3, "rope_theta": 1e7},
         *({"model_type": name} for name in ("smollm3", "olmo3", "ministral3", "glm4_moe")),
+        *({"model_type": name} for name in ("deepseek_v3", "glm4_moe_lite")),
+        {"model_type": "deepseek_v3", "q_lora_rank": None, "rope_scaling": YARN},
         {"model_type": "smollm3", "use_sliding_window": True, "sliding_window": 9},
         {"model_type": "glm4_moe", "num_local_experts": 12, "partial_rotary_factor": 0.25},
         {"model_type": "olmo3", "rope_theta": 5e5, "rope_scaling": YARN},

@@ -6,11 +6,14 @@ import pytest
 
 from jaxmind import LLM, SamplingParams
 from tests.support.checkpoints import (
+    DEEPSEEK_V3,
     GEMMA3,
     GLM4_MOE,
+    GLM4_MOE_LITE,
     GPT_OSS,
     MINISTRAL3,
     MIXTRAL,
+    MOONLIGHT,
     OLMO3,
     PHI3,
     QWEN2_MOE,
@@ -171,6 +174,12 @@ def test_pages_that_leave_the_window_make_room(tiny):
         without_bursts(2, *OLMO3),
         without_bursts(2, *GPT_OSS),
         pytest.param(1, *GPT_OSS, marks=pytest.mark.integration),
+        without_bursts(1, *DEEPSEEK_V3),
+        without_bursts(2, *GLM4_MOE_LITE),
+        *(
+            pytest.param(tp, *model, marks=[pytest.mark.cpu_defaults, pytest.mark.integration])
+            for tp, model in [(2, DEEPSEEK_V3), (1, MOONLIGHT), (2, MOONLIGHT), (1, GLM4_MOE_LITE)]
+        ),
         pytest.param(2, *GLM4_MOE, marks=pytest.mark.integration),
         *(
             pytest.param(tp, *model, marks=[pytest.mark.cpu_defaults, pytest.mark.integration])

@@ -147,6 +147,37 @@ GPT_OSS = (
 )
 # Factors on gpt-oss's random tensors, so that its sinks matter and its activations reach the clamp.
 _GPT_OSS_GAINS = {"sinks": 10, "gate_up_proj_bias": 25, "experts.down_proj": 0.1}
+LATENT = {
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 8,
+    "head_dim": 8,
+    "first_k_dense_replace": 1,
+    **{key: value for key, value in GLM4_MOE[1].items() if key != "use_qk_norm"},
+}
+DEEPSEEK_V3 = (
+    "deepseek_v3",
+    LATENT
+    | {
+        "q_lora_rank": 20,
+        "v_head_dim": 12,
+        "rope_parameters": YARN | {"rope_theta": 500.0, "mscale": 0.7, "mscale_all_dim": 1.3},
+    },
+)
+MOONLIGHT = "deepseek_v3", LATENT | {"q_lora_rank": None, "v_head_dim": 10, "attention_bias": False}
+GLM4_MOE_LITE = (
+    "glm4_moe_lite",
+    LATENT
+    | {
+        "q_lora_rank": 20,
+        "v_head_dim": 22,
+        "rope_interleave": False,
+        "mlp_layer_types": ["sparse", "dense"],
+        "rms_norm_eps": 1e-2,  # The latents' norms must not use it.
+    },
+)
 # One bucket of each kind, so that an engine compiles three small programs.
 SMALL = {
     "max_num_batched_tokens": 16,
