@@ -146,14 +146,14 @@ class EngineConfig:
     )
     model_format: str | None = setting(
         None,
-        one_of(None, "hf", "awq", "gptq", "compressed-tensors", "fp8"),
-        "hf, awq, gptq, compressed-tensors or fp8; by default, as declared.",
+        one_of(None, "hf", "awq", "gptq", "compressed-tensors", "fp8", "mxfp4"),
+        "hf, awq, gptq, compressed-tensors, fp8 or mxfp4; by default, as declared.",
         always_stored=True,
     )
     quantization: str | None = setting(
         None,
-        one_of(None, "fp8"),
-        "fp8 quantizes a dense model as it is loaded.",
+        one_of(None, "fp8", "mxfp4"),
+        "fp8 quantizes a dense model as it is loaded, and mxfp4 its experts.",
         shapes_programs=False,  # It shows in the model's spec, which is part of each name.
         pipeline_keyword=True,
     )

@@ -46,8 +46,14 @@ def stays_dense(path: str) -> bool:
     return is_router(path) or path.endswith((".delta_net.ba.weight", ".latent_attention.kv.weight"))
 
 
+def holds_experts(path: str) -> bool:
+    """For the path of a matrix. That of a linear layer ends in the name of its `weight`."""
+    return not path.endswith(".weight")
+
+
 def has_stacked_experts(names: Collection[str]) -> bool:
-    return any(name.endswith((".experts.gate_up_proj", ".experts.down_proj")) for name in names)
+    suffixes = ".experts.gate_up_proj", ".experts.down_proj"
+    return any(name.removesuffix("_blocks").endswith(suffixes) for name in names)
 
 
 class ShardLayouts:

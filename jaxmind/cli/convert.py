@@ -17,7 +17,9 @@ _SOURCE_FIELDS = {
 @click.command()
 @click.argument("model")
 @click.argument("out")
-@click.option("--quantize", type=click.Choice(["int4", "fp8"]), help="Round the blocks' weights.")
+@click.option(
+    "--quantize", type=click.Choice(["int4", "fp8", "mxfp4"]), help="Round the blocks' weights."
+)
 @click.option(
     "--group-size",
     type=int,

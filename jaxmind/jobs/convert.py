@@ -12,7 +12,7 @@ from tqdm import tqdm
 from jaxmind.checkpoint.converted import MANIFEST, is_converted, write_weights
 from jaxmind.checkpoint.finding import find_model
 from jaxmind.checkpoint.loader import explain_siblings, open_checkpoint
-from jaxmind.checkpoint.rules import HEAD, stays_dense, weight_rules
+from jaxmind.checkpoint.rules import HEAD, holds_experts, stays_dense, weight_rules
 from jaxmind.checkpoint.siblings import ADAPTER_CONFIG, is_weights
 from jaxmind.checkpoint.source import SMALL_FILES, Source
 from jaxmind.config import EngineConfig
@@ -56,13 +56,19 @@ def convert(
     hf_config["tie_word_embeddings"] = checkpoint.spec.tied_head
     if quantize:
         hf_config["quantization_config"] = quantization_config
+        read_spec(hf_config)  # Refuses a format that does not suit the model.
     start_backend(MAX_FRACTION, preallocate=False)
+
+    def is_rounded(path: str) -> bool:
+        if new_format.experts_only:
+            return holds_experts(path)
+        return path != HEAD and not stays_dense(path)
 
     def weights() -> Iterator[tuple[str, HostWeight]]:
         rules = weight_rules(checkpoint.spec)
         for path in tqdm(checkpoint.paths, "Converting", unit="tensor", leave=False):
             weight = checkpoint.read(path)
-            if quantize and rules[path].quantizable and path != HEAD and not stays_dense(path):
+            if quantize and rules[path].quantizable and is_rounded(path):
                 weight = new_format.quantize(path, weight.dequantize())
             yield path, weight
 

@@ -123,6 +123,8 @@ def read_spec(config: Mapping[str, Any]) -> ModelSpec:
     _refuse_other_networks(HFConfig(config))
     weight_format = read_format(config.get("quantization_config"))
     spec = FAMILIES[family](HFConfig(config))
+    if weight_format.experts_only and not spec.has_experts:
+        raise ValueError(f"{weight_format} quantizes only experts, and this {family} has none")
     return replace(spec, weight_format=weight_format, towers=towers(config))
 
 

@@ -100,7 +100,7 @@ class WeightWriter:
         if fixed := [name for name in self.index.targets if self._fixed_format(name)]:
             raise ValueError(
                 f"level=2 would lose {some(fixed)}: they are {self._fixed_format(fixed[0])}, and "
-                "update_weights brings back only dense and FP8 layers; use level=1"
+                "update_weights brings back only dense, FP8 and MXFP4 layers; use level=1"
             )
 
     def free(self) -> None:
@@ -153,7 +153,7 @@ class WeightWriter:
         if format_name := self._fixed_format(name):
             raise ValueError(
                 f"{name} is {format_name} in this engine, "
-                "and only dense and FP8 layers can be updated"
+                "and only dense, FP8 and MXFP4 layers can be updated"
             )
         return pair
 

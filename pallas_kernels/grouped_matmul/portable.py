@@ -145,7 +145,7 @@ def _apply_gate(
     """As `gates.apply_gate`. Each kind is the gate times a sigmoid, times what it gates."""
     logit = gate
     if IS_GELU:
-        logit = _GELU_SLOPE * (gate + 0.044715 * gate * gate * gate)
+        logit = (gate + 0.044715 * gate * gate * gate) * _GELU_SLOPE
     if IS_CLAMPED:
         gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
         logit, up = SLOPE * gate, tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL) + 1

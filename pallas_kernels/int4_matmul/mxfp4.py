@@ -69,7 +69,7 @@ def round_rows(
     groups = x.astype(jnp.float32).reshape(len(x), -1, GROUP)
     # The largest magnitude is 1.5 x 2 ** 2. Any mantissa above 1.5 carries into the exponent here.
     peak_bits = lax.bitcast_convert_type(abs(groups).max(axis=2), jnp.int32)
-    scales = jnp.clip((peak_bits + (2**22 - 1) >> 23) - 2, 1, LARGEST_SCALE)
+    scales = jnp.clip((peak_bits + (2**22 - 1) >> 23) - 2, 0, LARGEST_SCALE)
     magnitudes = abs(groups) * _power_of_two(2 * SCALE_BIAS - scales)[..., None]
     codes = jnp.zeros(groups.shape, jnp.uint8)
     for code in range(1, len(MAGNITUDES)):

@@ -139,7 +139,7 @@ def test_the_format_from_a_side_file_or_by_name(dense, tmp_path):
 @pytest.mark.parametrize(
     ("pack", "changes", "message"),
     [
-        (awq, {"quant_method": "mxfp4"}, "'mxfp4' is not supported"),
+        (awq, {"quant_method": "bitnet"}, "'bitnet' is not supported"),
         (awq, {"quant_method": "bitsandbytes"}, "'bitsandbytes' is not supported"),
         (awq, {"version": "gemv"}, "'gemv' is not supported"),
         (awq, {"zero_point": False}, "zero_point=False"),

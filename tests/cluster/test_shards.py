@@ -20,7 +20,7 @@ from jaxmind.models.decoder import Decoder
 from jaxmind.models.families import read_spec
 from jaxmind.runtime.devices import own_jax_settings
 from tests.support import fp8_checkpoints as fp8
-from tests.support import quantized
+from tests.support import mxfp4, quantized
 from tests.support.checkpoints import PHI3, QWEN3_5_MOE
 from tests.support.processes import results_of
 from tests.support.quantized import awq, compressed, gptq, opened
@@ -112,15 +112,18 @@ def test_the_shards_equal_those_of_the_whole_load(tiny, tmp_path):
             tiny("qwen3", **fp8.SHAPE), tmp_path / "short", fp8.SCHEMES["ue8m0"]
         ).folder,
         "fp8 rows": floats("rows", "FP8_DYNAMIC"),
+        "mxfp4": mxfp4.pack_checkpoint(for_int4, tmp_path / "mxfp4").folder,
+        "converted mxfp4": as_converted(tmp_path / "mxfp4", tmp_path / "c4"),
         "converted": as_converted(hybrid.folder, tmp_path / "c1"),
         "converted int4": as_converted(tmp_path / "awq", tmp_path / "c2"),
         "converted fp8": as_converted(tmp_path / "blocks", tmp_path / "c3"),
     }
     cases = {name: (folder, {}, {}) for name, folder in folders.items()}
     cases["quantized at load"] = tiny().folder, {"quantization": "fp8"}, {"order": [3, 0, 2, 1]}
+    cases["mxfp4 at load"] = for_int4.folder, {"quantization": "mxfp4"}, {}
     for name in ("dense", "awq", "fp8 blocks"):
         cases[f"{name}, on devices that alternate"] = folders[name], {}, {"order": [2, 0, 3, 1]}
-    for name in ("hybrid", "stacked", "awq", "act-order", "fp8 stacked", "converted int4"):
+    for name in ("hybrid", "stacked", "awq", "act-order", "fp8 stacked", "mxfp4", "converted int4"):
         cases[f"{name}, whole experts"] = folders[name], {}, {"expert_parallel": True}
 
     read_whole = {"act-order": ["down", "out"], "act-order, whole experts": ["out"]}

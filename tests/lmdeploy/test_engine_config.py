@@ -43,7 +43,7 @@ def schedule(folder, prompts, count=1, **changes):
     ("fields", "message"),
     [
         ({"dtype": "int8"}, "dtype='int8'"),
-        ({"model_format": "mxfp4"}, "model_format='mxfp4'"),
+        ({"model_format": "nvfp4"}, "model_format='nvfp4'"),
         ({"tp": 0}, "tp=0"),
         ({"dp": 0}, "dp=0"),
         ({"session_len": 0}, "session_len=0"),

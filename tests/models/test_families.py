@@ -193,7 +193,7 @@ def test_windows():
         ({"model_type": "glm4_moe", "n_group": 32}, "hold enough experts"),
         ({"rope_scaling": {"type": "linear"}}, "has no factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, "'mxfp4' is not supported"),
+        ({"quantization_config": {"quant_method": "bitnet"}}, "'bitnet' is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"hidden_size": None}, "has no hidden_size"),
         ({"vocab_size": "331"}, "vocab_size='331'"),

@@ -1,7 +1,12 @@
 """MXFP4 as checkpoints store it, in NumPy and with none of the product's code."""
 
+import copy
+
 import ml_dtypes
 import numpy as np
+from safetensors.numpy import save_file
+
+from tests.support.checkpoints import Checkpoint
 
 E2M1 = ml_dtypes.float4_e2m1fn
 
@@ -24,3 +29,21 @@ def unpack(blocks, scales):
 def decode_plane(words, plane):
     """What the kernels' PTX makes of a plane, times 2 ** 126."""
     return (words >> 4 * plane & 15).astype(np.uint8).view(E2M1).astype(np.float32)
+
+
+def pack_checkpoint(source, folder):
+    """`source` with its experts in MXFP4 in `folder`, and transformers' model with the same
+    weights, dense. That must hold its experts outputs by inputs."""
+    import torch
+
+    source.copy(folder, quantization_config={"quant_method": "mxfp4"})
+    model, tensors = copy.deepcopy(source.model), {}
+    for name, weight in model.state_dict().items():
+        if name.endswith((".experts.gate_up_proj", ".experts.down_proj")):
+            blocks, scales = pack(weight.numpy())
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            weight.copy_(torch.tensor(unpack(blocks, scales)))
+        else:
+            tensors[name] = weight.numpy()
+    save_file(tensors, folder / "model.safetensors")
+    return Checkpoint(folder, model)

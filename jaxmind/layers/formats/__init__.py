@@ -8,10 +8,11 @@ from jaxmind.layers.formats.config_keys import read_choice
 from jaxmind.layers.formats.dense import DENSE
 from jaxmind.layers.formats.fp8 import Fp8Format
 from jaxmind.layers.formats.int4 import Int4Format
+from jaxmind.layers.formats.mxfp4 import Mxfp4Format
 from jaxmind.validation import brief, check_choice
 
 # The first that accepts a quantization_config gets it.
-QUANTIZED_FORMATS: tuple[type[QuantizedFormat], ...] = (Fp8Format, Int4Format)
+QUANTIZED_FORMATS: tuple[type[QuantizedFormat], ...] = (Fp8Format, Int4Format, Mxfp4Format)
 
 
 def read_format(config: object) -> WeightFormat:

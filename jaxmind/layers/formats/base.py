@@ -170,6 +170,7 @@ class WeightFormat(ABC):
     """The format that a config declares. A checkpoint may leave any of its matrices dense."""
 
     name: ClassVar[str]
+    experts_only: ClassVar[bool] = False  # Whether all but the routed experts stay dense.
     unused_suffixes: ClassVar[tuple[str, ...]] = ()  # Of tensors that a checkpoint may also have.
 
     @property

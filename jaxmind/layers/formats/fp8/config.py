@@ -1,13 +1,10 @@
 """Reads an FP8 quantization_config. Any layout but the ones below is refused here, by name."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal
 
-from jaxmind.layers.formats.config_keys import read_choice
-from jaxmind.validation import check_strings
+from jaxmind.layers.formats.config_keys import matches_any, read_choice, read_layer_patterns
 from pallas_kernels.fp8_matmul import BLOCK
 
 OWN_METHOD = "jaxmind-fp8"  # For weights that we quantize, at load or in `jaxmind convert`.
@@ -25,11 +22,7 @@ class Fp8Config:
     dense: tuple[str, ...] = ()  # Patterns that match the start of a layer's name.
 
     def leaves_dense(self, layer: str) -> bool:
-        return layer == "lm_head" or any(pattern.match(layer) for pattern in self._patterns)
-
-    @cached_property
-    def _patterns(self) -> list[re.Pattern[str]]:
-        return [re.compile(pattern) for pattern in self.dense]
+        return layer == "lm_head" or matches_any(self.dense, layer)
 
 
 def read_config(config: Mapping[str, Any]) -> Fp8Config | None:
@@ -46,7 +39,9 @@ def _fp8(config: Mapping[str, Any]) -> Fp8Config:
     blocks = read_choice(config, "weight_block_size", None, ([BLOCK, BLOCK], (BLOCK, BLOCK), None))
     # Without a block size, transformers assumes blocks, and vLLM a scale for each tensor.
     strategies: tuple[Strategy, ...] = ("block",) if blocks else ("tensor", "channel", "block")
-    return Fp8Config("fp8", strategies, _dense(config, "modules_to_not_convert", "ignored_layers"))
+    return Fp8Config(
+        "fp8", strategies, read_layer_patterns(config, "modules_to_not_convert", "ignored_layers")
+    )
 
 
 def _compressed_tensors(config: Mapping[str, Any]) -> Fp8Config | None:
@@ -58,7 +53,9 @@ def _compressed_tensors(config: Mapping[str, Any]) -> Fp8Config | None:
     if isinstance(sparsity := config.get("sparsity_config"), Mapping):
         read_choice(sparsity, "format", "dense", ("dense",))
     strategies = [_strategy(group, config.get("format")) for group in groups]
-    return Fp8Config("compressed-tensors", (*dict.fromkeys(strategies),), _dense(config, "ignore"))
+    return Fp8Config(
+        "compressed-tensors", (*dict.fromkeys(strategies),), read_layer_patterns(config, "ignore")
+    )
 
 
 def _is_fp8(scheme: object) -> bool:
@@ -93,26 +90,13 @@ def _strategy(group: object, shared_format: object) -> Strategy:
 
 def _modelopt(config: Mapping[str, Any]) -> Fp8Config:
     read_choice(config, "quant_algo", None, ("fp8",))
-    return Fp8Config("modelopt", ("tensor",), _dense(config, "ignore", "exclude_modules"))
+    return Fp8Config(
+        "modelopt", ("tensor",), read_layer_patterns(config, "ignore", "exclude_modules")
+    )
 
 
 def _own(config: Mapping[str, Any]) -> Fp8Config:
     return Fp8Config(OWN_METHOD, ("channel",))
-
-
-def _dense(config: Mapping[str, Any], *keys: str) -> tuple[str, ...]:
-    return tuple(_pattern(entry) for key in keys for entry in check_strings(key, config.get(key)))
-
-
-def _pattern(entry: str) -> str:
-    """An entry is a regular expression after "re:", or else whole parts of a dotted name, in which
-    a star stands for anything."""
-    if not entry.startswith("re:"):
-        return r"(.*\.)?" + re.escape(entry).replace(r"\*", ".*") + r"(\.|$)"
-    try:
-        return re.compile(entry.removeprefix("re:")).pattern
-    except re.error as error:
-        raise ValueError(f"quantization_config's pattern {entry!r} is invalid: {error}") from None
 
 
 _READERS = {
