@@ -87,6 +87,7 @@ def interpreting():
 
     with (
         mock.patch("pallas_kernels.paged_attention.portable.triton_call", triton_call),
+        mock.patch("pallas_kernels.latent_attention.portable.triton_call", triton_call),
         mock.patch("pallas_kernels.grouped_matmul.portable.triton_call", triton_call),
         mock.patch("pallas_kernels.int4_matmul.portable.triton_call", triton_call),
         mock.patch("pallas_kernels.gated_delta.portable.prepare.triton_call", triton_call),

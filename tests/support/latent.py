@@ -1,0 +1,87 @@
+"""Awkward ragged batches for latent attention, and the answers from dense NumPy attention."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.latent_attention import latent_attention, tile_size
+from pallas_kernels.paged_attention import plan_decode, plan_ragged
+from tests.support.attention import assert_close
+
+ROPE_DIM = 64
+
+
+@dataclass(frozen=True)
+class Case:
+    kv_lens: tuple[int, ...]
+    query_lens: tuple[int, ...] | None = None  # None decodes.
+    padding: int = 0
+    heads: int = 20
+    rank: int = 128
+    page_size: int = 32
+    dtype: str = "bfloat16"
+    max_query_len: int | None = None
+    scale: float = 0.07
+
+    def attend(self, backend):
+        def call(q_latent, q_rope, cache, query_lens, kv_lens, table):
+            if self.query_lens is None:
+                tiles = plan_decode(kv_lens, table, page_size=self.page_size)
+            else:
+                shape = {"page_size": self.page_size, "tokens": len(q_latent)}
+                shape |= {"size": tile_size(self.heads), "max_query_len": self.max_query_len}
+                tiles = plan_ragged(query_lens, kv_lens, table, **shape)
+            options = {"scale": self.scale, "backend": backend}
+            return latent_attention(q_latent, q_rope, cache, tiles, **options)
+
+        return jax.jit(call)
+
+    def build(self):
+        """The arguments, with NaN in every cell that no sequence owns, and the right answer."""
+        rng, page, width = np.random.default_rng(0), self.page_size, self.rank + ROPE_DIM
+        query_lens = self.query_lens or (1,) * len(self.kv_lens)
+
+        def normal(*shape):
+            return rng.standard_normal(shape, np.float32).astype(jnp.dtype(self.dtype))
+
+        most = -(-max(self.kv_lens) // page)
+        table = rng.permutation(len(self.kv_lens) * most).reshape(-1, most).astype(np.int32) + 1
+        q = normal(sum(query_lens) + self.padding, self.heads, width)
+        cache = np.full(((table.size + 1) * page, 1, width), np.nan, q.dtype)
+        expected, at = np.zeros((len(q), self.heads, self.rank)), 0
+        for pages, queries, keys in zip(table, query_lens, self.kv_lens, strict=True):
+            cells, positions = normal(keys, width), np.arange(keys)
+            cache[pages[positions // page] * page + positions % page, 0] = cells
+            pages[-(-keys // page) :] = 0
+            if keys:
+                expected[at : at + queries] = self._dense(q[at : at + queries], cells)
+            at += queries
+        lens = np.int32(query_lens), np.int32(self.kv_lens)
+        return (*np.split(q, [self.rank], axis=2), cache, *lens, table), expected
+
+    def check(self, backend):
+        arguments, expected = self.build()
+        assert_close(self.attend(backend)(*arguments), expected, self.dtype)
+
+    def _dense(self, q, cells):
+        """`q` holds the last tokens of the sequence that has these cells."""
+        q, cells, keys = q.astype(np.float64), cells.astype(np.float64), np.arange(len(cells))
+        visible = keys <= keys[-len(q) :, None, None]
+        weights = np.where(visible, np.exp(q @ cells.T * self.scale), 0)
+        return weights @ cells[:, : self.rank] / weights.sum(axis=2, keepdims=True)
+
+
+CASES = {
+    "decode as GLM-4.7-Flash, with padding": Case((130, 0, 64), rank=512),
+    "one token, three heads, half precision": Case((70,), heads=3, page_size=16, dtype="float16"),
+    # The ring of two stages wraps around only if a split has three blocks.
+    "decode in long splits": Case((1100,), heads=16, page_size=256),
+    "decode, heads in two tiles": Case((66, 5), heads=128, page_size=48),
+    "heads that leave no room to align": Case((20, 7), (2, 1), heads=62, rank=256),
+    "mixed, five heads": Case((70, 90, 3, 0), (1, 25, 3, 0), padding=3, heads=5, page_size=64),
+    "a prompt across blocks, in whole tiles": Case((67,), (7,), padding=2),
+    "drafts": Case((130, 65), (4, 2), padding=2, max_query_len=4),
+    "too many tiles to split": Case((200, 3), (1, 2), padding=30, heads=96),
+}
