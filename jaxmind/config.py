@@ -10,6 +10,7 @@ from jaxmind.lora_request import ADAPTER_PATH, ADAPTER_PATHS
 from jaxmind.seeds import SEED
 from jaxmind.setting_kinds import BOOLEAN, MAPPING, TEXT, Kind, integer, number, one_of, optional
 from jaxmind.settings import check_settings, setting, settings_of, values_where
+from jaxmind.speculative_config import SPECULATIVE_CONFIG, SpeculativeConfig
 from jaxmind.validation import brief, check_int, check_names
 from jaxmind.vllm_keywords import engine_settings
 
@@ -170,6 +171,14 @@ class EngineConfig:
         optional(integer(1, 64)),
         "Tokens decoded per dispatch; by default, by device.",
         shapes_programs=False,  # Only `decode` depends on it, and has it in its own name.
+        changes_results=False,
+        pipeline_keyword=True,
+    )
+    speculative_config: SpeculativeConfig | None = setting(
+        None,
+        optional(SPECULATIVE_CONFIG),
+        'Speculative decoding, such as {"method": "suffix", "num_speculative_tokens": 4}.',
+        shapes_programs=False,  # The programs that hold the drafter have it in their own names.
         changes_results=False,
         pipeline_keyword=True,
     )

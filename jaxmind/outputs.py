@@ -170,6 +170,8 @@ class Metrics(_Record):
     )
     compilations: int
     kernel_backend: str
+    draft_tokens: int = field(default=0, kw_only=True)  # Verified by speculation.
+    accepted_draft_tokens: int = field(default=0, kw_only=True)
 
 
 @dataclass(frozen=True)

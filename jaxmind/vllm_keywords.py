@@ -27,7 +27,6 @@ _NO_MEDIA = tuple(
     for kinds in combinations(("image", "video", "audio"), n)
 )
 _GENERATES = Lacking("models only generate and score text", (None, "auto", "generate", "none"))
-_NO_SPECULATION = Lacking("there is no speculative decoding, so leave it out")
 _PROCESSORS = Lacking("give LLM one JAX function as logits_processor", (None, []))
 _BEAMS = "there is no beam search: sample with n and logprobs=0, and rank by cumulative_logprob"
 _GRAMMARS = Lacking("llguidance matches every grammar, so leave it out", (None, "auto", "guidance"))
@@ -64,11 +63,38 @@ ENGINE = {
     "pipeline_parallel_size": Lacking("use tensor_parallel_size", (None, 1)),
     "rope_scaling": Lacking("use hf_overrides={'rope_scaling': ...}", (None, {})),
     "runner": _GENERATES,
-    "speculative_config": _NO_SPECULATION,
     "structured_outputs_config": _GRAMMARS,
     "swap_space": Lacking("a preempted sequence is recomputed, so leave it out", (None, 0)),
     "task": _GENERATES,
     "tokenizer_mode": Lacking("transformers loads it, so leave it out", (None, "auto", "hf")),
+}
+_NO_DRAFT_MODEL = Lacking("no draft model is loaded, so leave it out")
+_NO_FREQUENCIES = Lacking("the longest match is drafted: bound it with prompt_lookup_min and _max")
+_EXACT = "a draft is kept only if it equals the ordinary sample, so leave it out"
+SPECULATION = {
+    **dict.fromkeys(
+        ("attention_backend", "code_revision", "draft_load_config", "max_model_len"),
+        _NO_DRAFT_MODEL,
+    ),
+    **dict.fromkeys(("moe_backend", "quantization", "revision"), _NO_DRAFT_MODEL),
+    "disable_padded_drafter_batch": Lacking("batches are always padded, so leave it out", _OFF),
+    "draft_sample_method": Lacking(_EXACT),
+    "draft_tensor_parallel_size": Lacking("drafters use the model's devices, so leave it out"),
+    "enforce_eager": Lacking("set it for the whole engine", _OFF),
+    "model": Lacking("no draft model is loaded: use method='suffix', 'ngram' or 'mtp'"),
+    "num_speculative_tokens_per_batch_size": Lacking("use disable_by_batch_size"),
+    "parallel_drafting": _NO_DRAFT_MODEL._replace(harmless=_OFF),
+    "rejection_sample_method": Lacking(_EXACT, (None, "standard")),
+    "speculative_token_tree": Lacking("drafts form one chain, so leave it out"),
+    "suffix_decoding_max_cached_requests": Lacking(
+        "suffix reads the samples of the same prompt, and ngram only the sequence itself"
+    ),
+    "suffix_decoding_max_spec_factor": _NO_FREQUENCIES,
+    "suffix_decoding_max_tree_depth": Lacking("use prompt_lookup_max for the longest match"),
+    "suffix_decoding_min_token_prob": _NO_FREQUENCIES,
+    "synthetic_acceptance_length": Lacking(_EXACT),
+    "synthetic_acceptance_rates": Lacking(_EXACT),
+    "use_local_argmax_reduction": _FLAG,  # Plain rows never gather their logits.
 }
 CALL = {
     "chat_template_content_format": Lacking("it is detected, so leave it out", (None, "auto")),
@@ -123,6 +149,11 @@ _FORMATS = {
     **dict.fromkeys(("gptq", "gptq_marlin"), "gptq"),
     "compressed-tensors": "compressed-tensors",
 }
+_DRAFT_METHODS = {
+    **dict.fromkeys(("ngram", "[ngram]", "ngram_gpu"), "ngram"),
+    **dict.fromkeys(("mtp", "qwen3_5_mtp", "qwen3_next_mtp"), "mtp"),
+    "suffix": "suffix",
+}
 
 
 def engine_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -139,6 +170,16 @@ def engine_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value := settings.get(name), str | int):
             settings[name] = spellings.get(value, value)
     return settings
+
+
+def speculative_settings(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of a `speculative_config`, with vLLM's turned into SpeculativeConfig's."""
+    keys = {name: value for name, value in keys.items() if value is not None}
+    if isinstance(method := keys.get("method"), str):
+        keys["method"] = _DRAFT_METHODS.get(method, method)
+    if isinstance(model := keys.get("model"), str) and model in _DRAFT_METHODS:
+        _set_once(keys, "method", _DRAFT_METHODS[keys.pop("model")], "model")
+    return without_lacking(keys, SPECULATION)
 
 
 def refuse_keywords(extra: Mapping[str, Any], call: Callable[..., object]) -> None:

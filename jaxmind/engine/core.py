@@ -110,7 +110,7 @@ class EngineCore:
                 self.measure()
             self._in_flight.append(flight := self.runner.execute(step))
             if self._experts and flight.experts is not None:
-                self._experts.expect(step, flight.experts)
+                self._experts.expect(flight)
 
     def _compute_masks(self) -> InFlight | None:
         """Grammars need every earlier token, so only the oldest step can have its masks. Returns
@@ -199,6 +199,7 @@ class EngineCore:
         block = len(scheduler.limits.windows) * scheduler.limits.pages_per_block
         total, active = pool.size // block, -(-len(pool.holders) // block)
         free = len(pool.free) // block
+        speculator = scheduler.speculator
         self.metrics = Metrics(
             total_seqs=len(scheduler.seqs),
             active_seqs=len(scheduler.running),
@@ -211,6 +212,8 @@ class EngineCore:
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
             compilations=len(self.runner.programs.compiled),
             kernel_backend=self.runner.placement.backend,
+            draft_tokens=speculator.draft_tokens if speculator else 0,
+            accepted_draft_tokens=speculator.accepted_draft_tokens if speculator else 0,
         )
 
     def _output(

@@ -8,9 +8,9 @@ the device's page tables and copies, step by step, so it always describes the KV
 from collections import deque
 from collections.abc import Mapping
 
-import jax
 import numpy as np
 
+from jaxmind.runtime.runner import InFlight
 from jaxmind.scheduling.limits import Limits
 from jaxmind.scheduling.sequence import Sequence
 from jaxmind.scheduling.step import PageCopy, SchedulerOutput
@@ -25,32 +25,32 @@ class ExpertRecorder:
         self._by_page = np.zeros((pages, limits.page_size, *row_shape), np.int16)
         self._page_table = np.zeros((limits.slots, max_pages), np.int32)
         self._num_computed = np.zeros(limits.slots, np.int64)
-        self._unread: deque[tuple[SchedulerOutput, jax.Array]] = deque()
+        self._unread: deque[InFlight] = deque()
 
-    def expect(self, step: SchedulerOutput, experts: jax.Array) -> None:
+    def expect(self, flight: InFlight) -> None:
         """The device has been given this step."""
-        experts.copy_to_host_async()
-        self._unread.append((step, experts))
+        assert flight.experts is not None
+        flight.experts.copy_to_host_async()
+        self._unread.append(flight)
 
     def read(self, step: SchedulerOutput, seqs: Mapping[int, Sequence]) -> None:
         """Also reads earlier steps that were dropped as surplus, since their pages stay cached."""
         oldest = None
         while oldest is not step:
-            oldest, experts = self._unread.popleft()
-            self._follow(oldest, np.asarray(experts), seqs)
+            self._follow(flight := self._unread.popleft(), seqs)
+            oldest = flight.step
 
     def restart(self) -> None:
         """All KV has been forgotten, and so have the steps in flight."""
         self._unread.clear()
 
-    def _follow(
-        self, step: SchedulerOutput, experts: np.ndarray, seqs: Mapping[int, Sequence]
-    ) -> None:
+    def _follow(self, flight: InFlight, seqs: Mapping[int, Sequence]) -> None:
+        step, experts = flight.step, np.asarray(flight.experts)
         for admission in step.admissions:
             self._num_computed[admission.slot] = admission.num_computed
         starts, sizes = self._num_computed[step.slots], step.num_tokens
-        if step.is_burst:
-            sizes = step.max_samples
+        if step.is_burst and flight.samples:  # As the device counts, even past a stop.
+            sizes = np.asarray(flight.samples.counts_and_tokens)[: len(sizes), 0]
             experts = experts[: len(sizes)][np.arange(experts.shape[1]) < sizes[:, None]]
         self._num_computed[step.slots] += sizes
         offsets = np.cumsum(sizes) - sizes

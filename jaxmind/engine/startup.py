@@ -31,6 +31,7 @@ from jaxmind.runtime.memory import (
     size_pools,
 )
 from jaxmind.runtime.runner import Runner
+from jaxmind.runtime.speculation.setup import drafter_for
 from jaxmind.validation import check_int
 
 logger = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ def start_engine(
     spec = replace(read_spec(hf_config), logn=config.use_logn_attn)
     if config.enable_return_routed_experts:
         require_experts(spec, "enable_return_routed_experts")
+    drafter_for(spec, config)  # It may refuse the model.
     if group:
         config = agree_on_settings(group, weights.name, spec, config)
     elif spans_processes(config):

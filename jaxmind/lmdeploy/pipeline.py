@@ -50,13 +50,13 @@ class Pipeline:
         chat_template_config: ChatTemplateConfig | None = None,
         log_level: str = "WARNING",
         max_log_len: int | None = None,
-        speculative_config: None = None,
+        speculative_config: Mapping[str, Any] | None = None,
         allowed_media_domains: None = None,
         **settings: Any,
     ) -> None:
         TurbomindEngineConfig.check_beside(settings, OWN_SETTINGS, Pipeline)
         if speculative_config is not None:
-            raise ValueError("speculative_config is not supported: leave it out")
+            settings["speculative_config"] = speculative_config
         if allowed_media_domains is not None:
             raise ValueError("allowed_media_domains is for vision models: leave it out")
         if max_log_len is not None:

@@ -6,6 +6,16 @@ from typing import NamedTuple
 from jaxmind.scheduling.limits import Sharing
 
 
+class VerifyCost(NamedTuple):
+    """Estimates what a pass that verifies drafts costs, in plain passes of the same rows."""
+
+    overhead: float  # A factor for the launches and kernels that a plain pass does without.
+    fixed_tokens: int  # Reading the weights takes as long as multiplying so many tokens.
+
+    def cost(self, rows: int, width: int) -> float:
+        return self.overhead * (self.fixed_tokens + rows * width) / (self.fixed_tokens + rows)
+
+
 class PlatformDefaults(NamedTuple):
     # Pairs of (most rows, tokens that each row decodes in one dispatch), by rising rows. With none,
     # the forward pass and the sampler are always separate programs, which compile sooner.
@@ -14,10 +24,13 @@ class PlatformDefaults(NamedTuple):
     most_scored: int  # Positions whose logits are taken at once, to score them.
     sharing: Sharing | None  # Shared-prefix attention takes more programs.
     ridge: int  # The tokens that a step can multiply in the time that it takes to read the weights.
+    verify: VerifyCost
 
 
 # A CPU's steps are slow enough to hide the host, and compiling on first use answers sooner.
-CPU = PlatformDefaults(bursts=(), warms_up=False, most_scored=128, sharing=None, ridge=0)
+CPU = PlatformDefaults(
+    bursts=(), warms_up=False, most_scored=128, sharing=None, ridge=0, verify=VerifyCost(1.1, 16)
+)
 # Bursts are long enough to hide the host, and short enough to waste little after a stop.
 # A GPU needs about a thousand rows for the head's matmul to hide the reading of its weights.
 ACCELERATOR = PlatformDefaults(
@@ -26,6 +39,7 @@ ACCELERATOR = PlatformDefaults(
     most_scored=1024,
     sharing=Sharing(),
     ridge=256,
+    verify=VerifyCost(1.1, 512),
 )
 
 

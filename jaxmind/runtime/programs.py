@@ -27,6 +27,8 @@ from jaxmind.runtime.platforms import platform_defaults
 from jaxmind.runtime.program_store import ProgramStore
 from jaxmind.runtime.shared_tiles import PackedPrefixes, packed_shapes
 from jaxmind.runtime.slot_state import ADMISSION_WIDTH, SlotState
+from jaxmind.runtime.speculation.rounds import speculate
+from jaxmind.runtime.speculation.setup import drafter_for
 from jaxmind.sampling.constraints import Constraints
 from jaxmind.sampling.processor import trace_once
 from jaxmind.sampling.settings import Settings
@@ -49,6 +51,8 @@ class Key(NamedTuple):
         "decode_forward",
         "sample",
         "decode",
+        "speculate",
+        "review",
         "score",
         "gather",
         "gather_scored",
@@ -88,6 +92,12 @@ class Programs:
         self.caches += model.abstract_states(limits.states + 1)
         self.copied_pools = {"copy_page": slice(num_paged), "copy_state": slice(num_paged, None)}
         self.state = self._abstract_state(max_len, model.spec.vocab)
+        self._drafter = drafter = drafter_for(model.spec, config)
+        self._observer = drafter if drafter and drafter.observes else None
+        if drafter and limits.speculation:
+            self.draft_rows = Ladder.up_to(limits.speculation.max_rows, (1, 4, 8, 16))
+            memory = drafter.abstract_memory(model, limits.slots)
+            self.state = self.state._replace(draft_memory=memory)
         processor = config.logits_processor
         self._processor = processor and trace_once(processor, model.spec.vocab, max_len)
         # With a processor, no row is plain.
@@ -128,7 +138,9 @@ class Programs:
             sizes = product(self._ladders[kind].sizes, {False, self._limits.sharing is not None})
             return dict.fromkeys(self.step_key(kind, size, shares=shares) for size, shares in sizes)
 
+        drafting = self.draft_rows.sizes if self._drafter else ()
         sampling = [
+            *(Key("speculate", size) for size in drafting),
             *(all_of("decode") if self._limits.bursts else ()),
             *(Key("sample", size) for size in self.buckets.sample_rows.sizes),
         ]
@@ -137,6 +149,7 @@ class Programs:
             *(key._replace(sharded=True) for key in sampling if self.has_sharded_twins),
             *all_of("forward"),
             *all_of("decode_forward"),
+            *(Key("review", size) for size in drafting if self._reviews),
             Key("admit"),
             self.write_key("history"),
             self.write_key("page_table"),
@@ -144,6 +157,11 @@ class Programs:
             Key("copy_page"),
             *([Key("copy_state")] if self._limits.states else []),
         ]
+
+    @property
+    def _reviews(self) -> bool:
+        speculation = self._limits.speculation
+        return bool(speculation and speculation.adaptive and speculation.has_hindsight)
 
     def scoring(self, top: int) -> list[Key]:
         """All that prompt logprobs need besides, to report this many alternatives."""
@@ -197,12 +215,21 @@ class Programs:
         return bare
 
     def _name(self, key: Key) -> str:
-        burst = key.kind == "decode" and self._limits.burst(key.size)
+        drafter = self._drafter if key.kind in ("speculate", "review") else self._observer
         with own_jax_settings(self._placement):
-            return self._store.name(key, burst, self._options(key), self._runs_processor(key))
+            options = self._options(key)
+            return self._store.name(
+                key, self._passes(key), drafter, options, self._runs_processor(key)
+            )
+
+    def _passes(self, key: Key) -> int:
+        """The length of the program's loop."""
+        if key.kind == "speculate" and (speculation := self._limits.speculation):
+            return speculation.rounds
+        return self._limits.burst(key.size) if key.kind == "decode" else 1
 
     def _runs_processor(self, key: Key) -> bool:
-        return self._processor is not None and key.kind in ("sample", "decode")
+        return self._processor is not None and key.kind in ("sample", "decode", "speculate")
 
     def _compilation(self, key: Key, lowered: Lowered) -> Callable[[], Compiled]:
         """Reads this thread's settings at once. Any thread may do the rest."""
@@ -236,7 +263,9 @@ class Programs:
             case "forward" | "embedded_forward" | "decode_forward":
                 static = {"size": None if kind == "decode_forward" else size, "layers": layers}
                 outputs = pool, whole, whole, whole, whole
-                step = self._jit(steps.forward, [1, 2], outputs, **static, **running)
+                step = self._jit(
+                    steps.forward, [1, 2], outputs, **static, **running, observer=self._observer
+                )
                 embeds = None
                 if kind == "embedded_forward":
                     embeds = steps.InputEmbeds(array(size, dtype=bool), self._hidden(size))
@@ -246,9 +275,27 @@ class Programs:
                 hidden, masks = self._hidden(num_slots), array(size, self.mask_words)
                 return step, (weights, state, rows, hidden, masks)
             case "decode":
-                static = {"burst": self._limits.burst(size), **drawing, **running}
+                static = {
+                    "burst": self._passes(key),
+                    "observer": self._observer,
+                    **drawing,
+                    **running,
+                }
                 step = self._jit(steps.decode, [1, 2], (pool, whole, whole), **static)
                 return step, (weights, caches, state, rows, shared)
+            case "speculate":
+                static = {
+                    "rounds": self._passes(key),
+                    "drafter": self._drafter,
+                    **drawing,
+                    **running,
+                }
+                step = self._jit(speculate, [1, 2], (pool, whole, whole, whole), **static)
+                return step, (weights, caches, state, rows, array(num_slots))
+            case "review":
+                assert self._drafter
+                step = jax.jit(self._drafter.review, out_shardings=whole)
+                return step, (state, rows, array(num_slots))
             case "score":
                 step = self._jit(steps.score, [], whole, top=top)
                 return step, (weights, states(scored), array(size))
@@ -291,13 +338,18 @@ class Programs:
         # Our sorts are small, and XLA's own sort kernel is sure to fit in a CUDA graph.
         options: dict[str, Any] = {"xla_gpu_enable_cub_radix_sort": False}
         # Processes that each tuned for themselves could round, and so choose experts, differently.
-        if key.kind != "decode" or key.size > _TUNED_ROWS or len(self._placement.processes) > 1:
+        if not self._multiplies_few_rows(key) or len(self._placement.processes) > 1:
             options |= {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
         if jax.process_count() > 1:  # Or XLA waits for all processes to compile the same program.
             options["xla_gpu_shard_autotuning"] = False
         if self._config.enforce_eager:
             options["xla_gpu_enable_command_buffer"] = ""
         return options
+
+    def _multiplies_few_rows(self, key: Key) -> bool:
+        if key.kind == "speculate" and self._drafter:
+            return key.size * (self._drafter.num_drafts + 1) <= _TUNED_ROWS
+        return key.kind == "decode" and key.size <= _TUNED_ROWS
 
     def _array(self, *shape: int, dtype: Any = jnp.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self._placement.sharding())

@@ -27,7 +27,14 @@ from jaxmind.sampling.gumbel import FAILED
 from jaxmind.sampling.logprobs import Logprobs
 from jaxmind.sampling.sampler import is_plain
 from jaxmind.scheduling.limits import capacity
-from jaxmind.scheduling.step import OutputRange, PageCopy, SchedulerOutput, SharingPlan, StepOutput
+from jaxmind.scheduling.step import (
+    DraftTally,
+    OutputRange,
+    PageCopy,
+    SchedulerOutput,
+    SharingPlan,
+    StepOutput,
+)
 from pallas_kernels.paged_attention import Cache
 
 
@@ -42,6 +49,7 @@ class InFlight:
     samples: Samples | None = None
     prompt_outputs: PromptOutputs | None = None
     experts: jax.Array | None = None  # Of each token that it computes, if the engine reports them.
+    tally: jax.Array | None = None  # Of the drafts that it verifies or reviews.
 
     @property
     def awaits_sampling(self) -> bool:
@@ -75,7 +83,10 @@ class InFlight:
         failed = is_failure.any(axis=1)
         counts = np.where(failed, is_failure.argmax(axis=1), counts)
         prompt_outputs = tuple(self.prompt_outputs.read()) if self.prompt_outputs else ()
-        return StepOutput(tokens, counts, failed, self.weight_version, logprobs, prompt_outputs)
+        tally = None if self.tally is None else DraftTally(*np.asarray(self.tally)[:rows].T)
+        return StepOutput(
+            tokens, counts, failed, self.weight_version, logprobs, prompt_outputs, tally
+        )
 
 
 class Followers(Protocol):
@@ -140,7 +151,13 @@ class Runner:
         if step.state_copies:
             self._copy("copy_state", step.state_copies.before)
         flight = InFlight(step, self.weight_version)
-        if step.is_burst:
+        if step.speculates:
+            size, top = self.programs.draft_rows.fit(len(step.slots)), top_width(step.num_logprobs)
+            key = Key("speculate", size, top, sharded=self._stays_sharded(step))
+            samples, flight.tally = self._speculate(key, self._rows(step, size), step.draft_groups)
+            flight.set_samples(samples)
+            flight.experts = samples.experts
+        elif step.is_burst:
             key = self.programs.step_key("decode", len(step.slots), shares=bool(step.shared))
             key = key._replace(top=top_width(step.num_logprobs), sharded=self._stays_sharded(step))
             samples = self._decode(key, self._rows(step, key.size), step.shared)
@@ -155,6 +172,11 @@ class Runner:
                     self.sample(flight)
             if ranges := step.output_ranges:
                 flight.prompt_outputs = self._prompt_outputs(hidden, ranges)
+        if step.reviews:
+            key = Key("review", self.programs.draft_rows.fit(len(step.slots)))
+            flight.tally = self._review(key, self._rows(step, key.size), step.draft_groups)
+        if flight.tally is not None:
+            flight.tally.copy_to_host_async()
         self._copy("copy_page", step.copies_after)
         if step.state_copies:
             self._copy("copy_state", step.state_copies.after)
@@ -215,6 +237,7 @@ class Runner:
         self.reset()
         if self._adapters:
             self._adapters.warm_up(self._weights)
+        groups = np.zeros(self.limits.slots, np.int32)
         for key in sorted(keys, key=lambda key: key.kind == "sample"):  # After a forward pass.
             rows = self._padding(min(key.size, self.limits.slots))
             if key.kind in ("forward", "decode_forward"):
@@ -223,6 +246,10 @@ class Runner:
                 self._sample(key, rows, last_hidden, None)
             elif key.kind == "decode":
                 self._decode(key, rows)
+            elif key.kind == "speculate":
+                self._speculate(key, rows, groups)
+            elif key.kind == "review":
+                self._review(key, rows, groups)
         jax.block_until_ready(self.caches)
 
     # What the host sends.
@@ -231,7 +258,8 @@ class Runner:
         if admissions := step.admissions:
             packed = pack_admissions(admissions, self.limits.slots)
             self.state = self.programs[Key("admit")](self.state, packed)
-            self._write("history", token_entries(admissions))
+            speculates = self.limits.speculation is not None
+            self._write("history", token_entries(admissions, for_drafts=speculates))
         for slot, _, tokens, _, settings, constraints in admissions:
             if settings and self.programs.has_sharded_twins:
                 self._is_plain[slot] = is_plain(settings)
@@ -330,6 +358,17 @@ class Runner:
             self._weights, self.caches, self.state, rows, self._prefixes(key, rows, shared)
         )
         return samples
+
+    def _speculate(
+        self, key: Key, rows: np.ndarray, groups: np.ndarray | None
+    ) -> tuple[Samples, jax.Array]:
+        self.caches, self.state, samples, tally = self.programs[key](
+            self._weights, self.caches, self.state, rows, groups
+        )
+        return samples, tally
+
+    def _review(self, key: Key, rows: np.ndarray, groups: np.ndarray | None) -> jax.Array:
+        return self.programs[key](self.state, rows, groups)
 
 
 def _pack_embeds(spans: list[EmbedSpan], size: int) -> InputEmbeds:

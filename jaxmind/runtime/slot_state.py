@@ -7,7 +7,7 @@ Each call gets fresh arrays, because JAX on a CPU may alias the ones that it is 
 
 import struct
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,7 @@ class SlotState(NamedTuple):
     history: Int32[Array, "slots max_len"]
     token_counts: Int32[Array, "slots vocab"]
     constraints: Constraints
+    draft_memory: Any = None  # A drafter's own arrays. Admission zeroes the slot's row of each.
 
     def settings_of(
         self, slot: Int32[Array, " rows"], samples: Bool[Array, " rows"]
@@ -58,11 +59,12 @@ def pack_admissions(admissions: list[Admission], num_slots: int) -> np.ndarray:
     return packed
 
 
-def token_entries(admissions: list[Admission]) -> np.ndarray:
-    """The history that these sequences need. Only constraints look at what is already computed."""
+def token_entries(admissions: list[Admission], *, for_drafts: bool) -> np.ndarray:
+    """The history that these sequences need. Only constraints and drafters look at what is already
+    computed."""
     entries = []
     for slot, num_computed, tokens, *_, constraints in admissions:
-        first = num_computed if constraints is None else 0
+        first = num_computed if constraints is None and not for_drafts else 0
         own = np.empty((len(tokens) - first, 3), np.int32)
         own[:, 0], own[:, 1], own[:, 2] = slot, np.arange(first, len(tokens)), tokens[first:]
         entries.append(own)
@@ -89,6 +91,7 @@ def admit(state: SlotState, packed: Int32[Array, "slots width"]) -> SlotState:
         rope_scale=put(state.rope_scale, rope_scale.view(jnp.float32)),
         settings=put(state.settings, packed[:, 3:]),
         page_table=put(state.page_table, 0),
+        draft_memory=jax.tree.map(lambda table: put(table, 0), state.draft_memory),
     )
 
 

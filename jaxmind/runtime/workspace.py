@@ -52,6 +52,8 @@ def measure_workspace(
         programs.step_key("forward", buckets.tokens.sizes[-1], shares=False),
         Key("score", buckets.score_rows.sizes[-1]),
     ]
+    if config.speculative_config:  # It has logits for every draft.
+        keys.insert(0, Key("speculate", programs.draft_rows.sizes[-1]))
     programs.compile_all(keys, workers, quiet=True)
     needs: list[Any] = [programs[key].memory_analysis() for key in keys]
 

@@ -37,6 +37,25 @@ class Sharing(NamedTuple):
         return rows // 2 + 2 * self.parallel_tiles
 
 
+class Speculation(NamedTuple):
+    """What a speculative step can yield, and what it costs."""
+
+    num_drafts: int  # In one round.
+    rounds: int  # In one step.
+    costs: tuple[float, ...]  # Of a round in plain passes: for one row, for two, up to the most.
+    adaptive: bool = True  # Whether steps stay plain while drafts do not pay.
+    has_hindsight: bool = True  # Whether a plain step can tell how drafts would have fared.
+
+    @property
+    def max_rows(self) -> int:
+        return len(self.costs)
+
+    @property
+    def max_samples(self) -> int:
+        """For each row of a step."""
+        return self.rounds * (self.num_drafts + 1)
+
+
 @dataclass(frozen=True)
 class Limits:
     tokens: int  # In one step.
@@ -53,6 +72,7 @@ class Limits:
     ridge: int = 0  # A step of up to so many tokens takes little longer than reading the weights.
     adapter_places: int = 0  # How many different adapters can run at once.
     states: int = 0  # Entries for recurrent state, if the model has any.
+    speculation: Speculation | None = None
 
     def __post_init__(self) -> None:
         assert self.slots <= self.tokens
@@ -72,7 +92,8 @@ class Limits:
 
     @property
     def longest_burst(self) -> int:
-        return max((length for _, length in self.bursts), default=1)
+        speculative = self.speculation.max_samples if self.speculation else 1
+        return max([speculative, *(length for _, length in self.bursts)])
 
     @cached_property
     def window(self) -> int | None:

@@ -28,6 +28,7 @@ from jaxmind.scheduling.prefix_order import PrefixOrder
 from jaxmind.scheduling.sequence import NO_SLOT, Sequence
 from jaxmind.scheduling.sharing import SharingPlanner
 from jaxmind.scheduling.slot_table import SlotTable
+from jaxmind.scheduling.speculation import Speculator
 from jaxmind.scheduling.step import Finish, SchedulerOutput, StepOutput
 from jaxmind.scheduling.step_builder import StepBuilder
 from jaxmind.scheduling.stop_tokens import StopTokens
@@ -44,6 +45,7 @@ class Scheduler:
         self.running = SlotTable(limits)
         self.preemptions = self.prefix_hit_tokens = 0
         self._stop_tokens = StopTokens()
+        self.speculator = limits.speculation and Speculator(limits.speculation, limits.slots)
         self.restart()
 
     def add(self, seq: Sequence) -> None:
@@ -61,6 +63,8 @@ class Scheduler:
             self._vacate(seq, tainted=tainted, for_session=seq.request.keeps_session_kv)
         del self.seqs[seq.id]
         self._stop_tokens.remove(seq.stop_tokens)
+        if self.speculator and not self.seqs:
+            self.speculator.forget()
 
     def restart(self, alone: Sequence | None = None) -> None:
         """Forget all KV and the steps in flight. Every sequence waits to be computed again, and if
@@ -78,6 +82,8 @@ class Scheduler:
         self._planner = SharingPlanner(self.limits, sharing, self._order) if sharing else None
         places = self.limits.adapter_places
         self._adapters = AdapterPlaces(places, self.limits.slots) if places else None
+        if self.speculator:
+            self.speculator.forget()
         self._alone = alone
         if alone:
             self.waiting.move_to_end(alone, last=False)
@@ -110,10 +116,13 @@ class Scheduler:
             self._admit_waiting(step, budget)
         if not len(step):
             return None
-        may_burst = step.finish_rows() and self.limits.bursts
-        burst_samples = self._extend_to_burst(step.slots) if may_burst else None
+        only_decodes = step.finish_rows()
+        if only_decodes:
+            self._extend_to_burst(step)
         step.state_copies = self._pages.finish_step(step.slots)
-        output = step.build(burst_samples, self._pages.take_new_pages(), self._planner)
+        output = step.build(self._pages.take_new_pages(), self._planner)
+        if self.speculator and only_decodes:
+            output = self.speculator.complete(output)
         if self._adapters and output.admissions:
             return output._replace(adapters=self._adapters.take_changes())
         return output
@@ -134,6 +143,8 @@ class Scheduler:
         running.confirm(
             slots, step.max_samples[has_slot], output.tokens[has_slot], counts[has_slot]
         )
+        if self.speculator and output.tally:
+            self.speculator.update(step, output.tally, has_slot)
         at_limit = step.seq_ids[has_slot][running.num_known[slots] == running.pause_len[slots]]
         at_limit_ids = at_limit.tolist()
         for row in np.flatnonzero(~has_slot).tolist():
@@ -287,16 +298,25 @@ class Scheduler:
                 return hit._replace(follows_step=follows_step)
         return None
 
-    def _extend_to_burst(self, slots: np.ndarray) -> np.ndarray | None:
-        """When every row decodes and pages are to spare, sample several tokens in one step.
-        Returns the most that each row may sample."""
-        running, burst = self.running, self.limits.burst(len(slots))
-        num_extra = np.minimum(burst - 1, running.pause_len[slots] - running.length(slots))
+    def _extend_to_burst(self, step: StepBuilder) -> None:
+        """When every row decodes and pages are to spare, sample several tokens in one step."""
+        limits, slots = self.limits, step.slots
+        if limits.speculation and self.speculator and self.speculator.should_speculate(slots):
+            rounds, most = limits.speculation.rounds, limits.speculation.max_samples
+            step.burst_samples = self._reserve_burst(slots, most, least=rounds + 1)
+            step.speculates = step.burst_samples is not None
+        if limits.bursts and not step.speculates:
+            burst = limits.burst(len(slots))
+            step.burst_samples = self._reserve_burst(slots, burst, least=_USEFUL_SHARE * burst)
+
+    def _reserve_burst(self, slots: np.ndarray, most: int, *, least: float) -> np.ndarray | None:
+        """Returns the most that each row may sample. A burst always takes its full time, so there
+        is none unless some row has a use for the `least` samples."""
+        running = self.running
+        num_extra = np.minimum(most - 1, running.pause_len[slots] - running.length(slots))
         needed = self.limits.pages_for(running.num_reserved[slots] + num_extra)
         missing = np.maximum(needed - running.num_pages[slots], 0)
-        # A burst always takes its full time, so some row must have a use for most of it.
-        is_wasteful = num_extra.max() + 1 < _USEFUL_SHARE * burst
-        if is_wasteful or missing.sum() > self._pages.spare:
+        if num_extra.max() + 1 < least or missing.sum() > self._pages.spare:
             return None
         for row in np.flatnonzero(missing).tolist():
             self._pages.grow(running[slots[row]], missing[row])
@@ -338,6 +358,8 @@ class Scheduler:
         seq.admitted_len = len(seq.tokens)
         if self._adapters:
             self._adapters.seat(seq)
+        if self.speculator:
+            self.speculator.seat(seq)
         self._by_shared_prefix.setdefault(seq.shared_prefix_key, {})[seq] = None
         size = self.limits.page_size
         num_pages = (seq.shared_prefix_len - 1) // size if self._planner and seq.is_shareable else 0
@@ -356,6 +378,8 @@ class Scheduler:
         self._order.remove(seq.slot)
         if self._adapters:
             self._adapters.vacate(seq)
+        if self.speculator and tainted:
+            self.speculator.disown(seq.slot)
         self.running.remove(seq)
         duplicates = self._by_shared_prefix[seq.shared_prefix_key]
         del duplicates[seq]

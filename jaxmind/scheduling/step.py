@@ -97,6 +97,17 @@ class SchedulerOutput(NamedTuple):
     shared: SharingPlan | None = None
     adapters: AdapterChanges | None = None  # With admissions, if the engine takes adapters.
     state_copies: StateCopies | None = None
+    speculates: bool = False  # Whether the burst verifies drafts. Its rows may then fall short.
+    reviews: bool = False  # Whether to find, after a plain step, how drafts would have fared.
+    draft_groups: np.ndarray | None = None  # For either: equal for slots with the same prompt.
+
+
+class DraftTally(NamedTuple):
+    """For each row of a step that speculates or reviews."""
+
+    rounds: np.ndarray
+    drafted: np.ndarray
+    accepted: np.ndarray
 
 
 class StepOutput(NamedTuple):
@@ -108,6 +119,7 @@ class StepOutput(NamedTuple):
     weight_version: int
     logprobs: "Logprobs | None" = None  # [rows, burst, ...]
     prompt_outputs: tuple[tuple[OutputRange, "Logprobs | np.ndarray"], ...] = ()
+    tally: DraftTally | None = None
 
 
 class Finish(NamedTuple):

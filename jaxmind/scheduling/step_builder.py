@@ -25,6 +25,8 @@ class StepBuilder:
         self.copies_before: list[PageCopy] = []
         self.copies_after: list[PageCopy] = []
         self.state_copies: StateCopies | None = None
+        self.burst_samples: np.ndarray | None = None  # In a burst, the most for each row.
+        self.speculates = False
         self._added_rows: list[tuple[int, int]] = []
 
     def __len__(self) -> int:
@@ -53,12 +55,7 @@ class StepBuilder:
         is_plain = not (len(self._special_rows) or len(self._guided_rows))
         return is_plain and bool(self._samples.all()) and self._num_tokens.max() == 1
 
-    def build(
-        self,
-        burst_samples: np.ndarray | None,
-        new_pages: list[PageRun],
-        planner: SharingPlanner | None,
-    ) -> SchedulerOutput:
+    def build(self, new_pages: list[PageRun], planner: SharingPlanner | None) -> SchedulerOutput:
         running, slots, num_tokens = self._running, self.slots, self._num_tokens
         input_embeds, output_ranges = [], []
         offsets = np.cumsum(num_tokens) - num_tokens
@@ -69,6 +66,9 @@ class StepBuilder:
                 input_embeds.append(EmbedSpan(offset + span.start - start, span.rows))
             output_ranges += _output_ranges(seq, start, end, offset)
         num_logprobs = int(running.num_logprobs[slots[self._samples]].max(initial=NO_LOGPROBS))
+        burst_samples = self.burst_samples
+        if self.speculates:  # A plan names tokens, and only the device knows where drafts go.
+            planner = None
         return SchedulerOutput(
             seq_ids=running.seq_id[slots],
             slots=slots,
@@ -87,6 +87,7 @@ class StepBuilder:
             output_ranges=output_ranges,
             shared=planner.plan(slots, self._starts, num_tokens) if planner else None,
             state_copies=self.state_copies,
+            speculates=self.speculates,
         )
 
 

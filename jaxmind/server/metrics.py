@@ -25,6 +25,8 @@ _ENGINE_COUNTERS = {
     "preemptions": "Sequences put back for lack of pages.",
     "prefix_hit_tokens": "Prompt tokens that needed no computing.",
     "compilations": "Programs compiled or loaded.",
+    "draft_tokens": "Drafts that speculation has verified.",
+    "accepted_draft_tokens": "Drafts that speculation has accepted.",
 }
 
 

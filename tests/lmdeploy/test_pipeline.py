@@ -302,7 +302,7 @@ def test_get_ppl_is_transformers_loss(pipe, tiny):
         (lambda pipe: pipe.get_ppl([[1, 2], [3]]), r"input_ids\[1\] has 1 tokens"),
         (lambda pipe: pipe.get_ppl([1] * 129), "2 to 128"),
         (lambda pipe: pipe.get_reward_score([1]), "reward model"),
-        (lambda _: pipeline("x", speculative_config={}), "speculative_config is not supported"),
+        (lambda _: pipeline("x", speculative_config={}), "speculative_config: give a method"),
         (lambda _: pipeline("x", log_level="LOUD"), "'WARNING'"),
         (lambda _: pipeline("x", model_name="y"), "unknown keyword 'model_name'"),
         (lambda _: GenerationConfig(max_tokens=1), "did you mean 'max_new_tokens'"),

@@ -1,0 +1,1 @@
+"""Speculative decoding on the device: drafters, and the rounds that verify their drafts."""

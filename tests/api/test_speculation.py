@@ -1,0 +1,128 @@
+"""Speculation changes how many tokens a pass yields, and never which."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from jaxmind import LLM, SamplingParams
+from tests.support.checkpoints import SMALL, VOCAB, random_prompts
+from tests.support.compiles import compilations
+from tests.support.speculation import ALWAYS, assert_equal_outputs, drafts_of, run_staggered
+
+# With so few tokens to choose from, a random model repeats itself, but not for long.
+FEW = {"allowed_token_ids": [97, 98, 99]}
+
+
+@pytest.fixture(scope="module")
+def always(talker):
+    with LLM(talker, decode_burst=3, speculative_config=ALWAYS, **SMALL) as llm:
+        yield llm
+        assert (llm.metrics().total_seqs, llm.metrics().active_blocks) == (0, 0)
+
+
+@pytest.fixture(scope="module")
+def adaptive(talker):
+    with LLM(talker, decode_burst=3, speculative_config={"method": "suffix"}, **SMALL) as llm:
+        yield llm
+
+
+def test_greedy_tokens_equal_those_of_transformers_and_nothing_compiles(always, tiny):
+    prompts, params = random_prompts(1, 20, 37, 5, 9), SamplingParams(0, 70, ignore_eos=True)
+    with compilations() as seen, drafts_of(always) as drafts:
+        outputs = always.generate(prompts, params)
+    unspelled = list(range(len(always.get_tokenizer()), VOCAB))
+    expected = [tiny().greedy(prompt, 70, suppress_tokens=unspelled) for prompt in prompts]
+    assert [output.token_ids for output in outputs] == expected
+    assert drafts.proposed > drafts.accepted > 0 and not seen
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"logprobs": 0},
+        {"temperature": 0.3, "top_k": 4, "top_p": 0.9, "logprobs": 3, "logprobs_mode": "sampled"},
+        FEW | {"frequency_penalty": 0.7, "logprobs": 3, "logprobs_mode": "sampled"},
+        {"temperature": 0.2, "repetition_penalty": 1.3, "presence_penalty": -2, "logprobs": 1},
+        FEW | {"bad_words": ["aba", "cc"]},
+        FEW | {"stop": ["abc", "bbb", "cac"], "min_tokens": 14},
+        FEW | {"stop_token_ids": [97], "min_tokens": 18},
+    ],
+    ids=lambda fields: ", ".join(fields),
+)
+def test_every_kind_of_sampling_gives_the_same_output(always, llm, fields):
+    """The second request copies the first, which is ahead. The third soon departs from both."""
+    params = SamplingParams(**{"max_tokens": 40, "seed": 3, "ignore_eos": True} | fields)
+    requests = [params, params, SamplingParams(**vars(params) | {"seed": 4})]
+    [prompt] = random_prompts(21)
+    with drafts_of(always) as drafts:
+        outputs = run_staggered(always, prompt, requests)
+    assert_equal_outputs(outputs, [llm.generate([prompt], each)[0] for each in requests])
+    assert drafts.proposed > drafts.accepted > 10
+
+
+def test_a_grammar_holds_beside_rows_that_speculate(always, llm):
+    pattern = {"type": "regex_schema", "regex_schema": "[ab]{6}"}
+    free = SamplingParams(0, 90, **FEW)
+    requests, [prompt] = [free, SamplingParams(seed=0, response_format=pattern)], random_prompts(9)
+    with drafts_of(always) as drafts:
+        outputs = run_staggered(always, prompt, requests)
+    assert_equal_outputs(outputs, [llm.generate([prompt], each)[0] for each in requests])
+    assert len(outputs[1].text) == 6 and drafts.accepted > 10
+
+
+def test_a_sequence_runs_to_the_end_of_the_context(always, llm):
+    params = SamplingParams(0, None, ignore_eos=True, allowed_token_ids=[97])
+    prompts = random_prompts(100, 103, 126, 127)
+    with drafts_of(always) as drafts:
+        outputs = [always.generate([prompt], params)[0] for prompt in prompts]
+    assert [len(output.token_ids) for output in outputs] == [28, 25, 2, 1]
+    assert_equal_outputs(outputs, llm.generate(prompts, params))
+    assert drafts.accepted > 30
+
+
+def test_cached_output_holds_no_rejected_draft(always, tiny):
+    [prompt] = random_prompts(13, seed=7)
+    with drafts_of(always) as drafts:
+        [first] = always.generate([prompt], SamplingParams(5.0, 70, seed=1, **FEW))
+    assert drafts.proposed > 2 * drafts.accepted > 0
+    longer, hits = prompt + first.token_ids, always.metrics().prefix_hit_tokens
+    [second] = always.generate([longer], SamplingParams(0, 1, logprobs=0))
+    assert always.metrics().prefix_hit_tokens == hits + 80
+    np.testing.assert_allclose(
+        second.logprobs, tiny().logprobs(longer)[-1, second.token_ids], atol=1e-4
+    )
+
+
+def test_a_prefix_hit_still_drafts_from_its_whole_prompt(always):
+    prompt = [96, *[97] * 6, *range(150, 191), 96]
+    for each in ([prompt], [[1] * 60] * 4):  # The second call leaves its tokens in every slot.
+        always.generate(each, SamplingParams(0, 2))
+    hits = always.metrics().prefix_hit_tokens
+    with drafts_of(always) as drafts:
+        always.generate([prompt], SamplingParams(0, 5, allowed_token_ids=[97]))
+    assert always.metrics().prefix_hit_tokens == hits + 48
+    assert (drafts.proposed, drafts.accepted) == (4, 4)
+
+
+def test_it_backs_off_while_drafts_fail_and_resumes_when_the_text_repeats(adaptive, llm):
+    runner, steps = adaptive._client.cores[0].runner, []
+    execute = runner.execute
+    params = SamplingParams(50.0, 60, seed=0, ignore_eos=True)
+    [prompt] = random_prompts(9)
+    with pytest.MonkeyPatch.context() as patch, compilations() as seen:
+        patch.setattr(runner, "execute", lambda step: (steps.append(step), execute(step))[1])
+        adaptive.generate([prompt], params)
+        failing, steps[:] = list(steps), []
+        # Under a negative penalty, some token takes over in the end.
+        params = SamplingParams(1.5, 110, seed=0, ignore_eos=True, frequency_penalty=-2)
+        outputs = adaptive.generate([prompt], params)
+    assert not seen
+    assert_equal_outputs(outputs, llm.generate([prompt], params))
+    assert runs_of(failing) == [True, False] and sum(step.speculates for step in failing) <= 5
+    assert runs_of(steps) == [True, False, True], str(outputs[0].token_ids)
+
+
+def runs_of(steps):
+    bursts = (step.speculates for step in steps if step.is_burst and step.max_samples.max() > 2)
+    return [speculates for speculates, _ in itertools.groupby(bursts)]
