@@ -21,7 +21,7 @@ def drafts_of(llm):
     counts.accepted = after.accepted_draft_tokens - before.accepted_draft_tokens
 
 
-def run_staggered(llm, prompt, requests, head_start=4):
+def run_staggered(llm, prompt, requests, head_start=8):
     """Each request starts some steps after the one before, from which it can then draft. So even
     a random model has drafts accepted, where two requests have the same seed."""
     collector = Collector(llm._client)
