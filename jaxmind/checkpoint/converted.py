@@ -23,6 +23,7 @@ from jaxmind.checkpoint.source import Source
 from jaxmind.interrupts import uninterrupted
 from jaxmind.layers.formats.base import HostWeight
 from jaxmind.layers.formats.dense import DENSE
+from jaxmind.layers.mtp import is_in_mtp
 from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.models.spec import ModelSpec
 
@@ -85,6 +86,13 @@ class ConvertedCheckpoint:
             path = source.folder / name
             if not path.is_file() or path.stat().st_size != size:
                 raise _damaged(self._folder, f"{name} is missing, or is not {size} bytes long")
+        if spec.mtp is None:
+            digests = {path: digest for path, digest in digests.items() if not is_in_mtp(path)}
+        elif not any(map(is_in_mtp, digests)):
+            raise ValueError(
+                f"{source.name} was converted without an MTP head: convert the original with "
+                "--keep-mtp, or speculate with the method 'suffix'"
+            )
         self._digests, self.rules = digests, weight_rules(spec)
         self.paths = list(self.rules)
         if odd := sorted(digests.keys() ^ self.paths):

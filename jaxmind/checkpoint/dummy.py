@@ -10,6 +10,7 @@ from flax import nnx
 from jaxmind.checkpoint.rules import HEAD, stays_dense, weight_rules
 from jaxmind.layers.formats.base import DeviceWeight
 from jaxmind.layers.formats.dense import DenseWeight
+from jaxmind.layers.mtp import MTP
 from jaxmind.layers.sharding import Placement
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.spec import ModelSpec
@@ -31,6 +32,7 @@ def random_decoder(spec: ModelSpec, placement: Placement) -> Decoder:
     """Weights drawn on the devices, the same on every run."""
     model = declared_decoder(spec, placement)
     params = [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)]
+    params.sort(key=lambda item: item[0][0] == MTP)  # An MTP head changes no other weight.
     for seed, ((*parents, name), param) in enumerate(params):
         owner = model.module(".".join(map(str, parents)))
         draw = (owner if isinstance(owner, DeviceWeight) else DenseWeight).random_param

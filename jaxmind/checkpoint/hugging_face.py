@@ -5,7 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxmind.checkpoint.rules import EMBEDDING, HEAD, has_stacked_experts, weight_rules
+from jaxmind.checkpoint.rules import (
+    EMBEDDING,
+    HEAD,
+    has_stacked_experts,
+    mtp_weight_rules,
+    weight_rules,
+)
 from jaxmind.checkpoint.safetensors_reader import SafetensorsReader
 from jaxmind.checkpoint.source import Source
 from jaxmind.layers.formats import looks_quantized
@@ -13,6 +19,7 @@ from jaxmind.layers.formats.base import HostWeight, OnlineFormat, StoredWeight, 
 from jaxmind.layers.formats.dense import DenseArray, DenseTensor, TransposedTensor
 from jaxmind.layers.rules import Rule, Shape, stack_rows
 from jaxmind.layers.shard_layout import PADDING, ShardLayout, take
+from jaxmind.models.mtp import is_mtp_tensor, mtp_prefix
 from jaxmind.models.multimodal import is_in_tower, stored_namer
 from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import some
@@ -24,17 +31,18 @@ _AUXILIARY_HEADS = ("v_head.", "value_head.", "mtp.", "model.mtp")
 
 
 class HuggingFaceCheckpoint:
-    """Opening checks every name and shape, so a wrong checkpoint fails before it is loaded."""
+    """Opening checks every name and shape, so a wrong checkpoint fails before it is loaded.
+    Its own `spec` lacks any head that the files lack."""
 
     def __init__(self, source: Source, spec: ModelSpec) -> None:
-        self.reader, self.spec = SafetensorsReader(source), spec
+        self.reader, self.spec = SafetensorsReader(source, with_mtp=bool(spec.mtp)), spec
         found = {
             name: shape
             for name, shape in self.reader.shapes.items()
             if not (name.endswith("inv_freq") or is_in_tower(name, spec.towers))
         }
         stacked = has_stacked_experts(found)
-        self._usual_rules = weight_rules(replace(spec, tied_head=False), stacked=stacked)
+        self._usual_rules = weight_rules(replace(spec, tied_head=False, mtp=None), stacked=stacked)
         self.rules = dict(self._usual_rules)
         if "embed_tokens.weight" in found:  # Saved from AutoModel, which has no outer module.
             self.rules = {
@@ -44,10 +52,12 @@ class HuggingFaceCheckpoint:
         elif spec.towers:
             stored_name = stored_namer(found)
             self.rules = {path: rule.renamed(stored_name) for path, rule in self.rules.items()}
+        if spec.mtp:
+            found |= self._find_mtp()
         self._quantized = self._find_quantized(found)
         [head] = self.rules[HEAD].sources
         if spec.ties_missing_head and head not in found and head not in self._quantized:
-            self.spec = replace(spec, tied_head=True)
+            self.spec = replace(self.spec, tied_head=True)
         if self.spec.tied_head:
             self._tie_head(found)
         self.paths = list(self.rules)
@@ -92,6 +102,18 @@ class HuggingFaceCheckpoint:
 
     def _decode(self, stored: StoredWeight) -> HostWeight:
         return stored.decode({name: self.reader.read(name) for name in stored.shapes})
+
+    def _find_mtp(self) -> dict[str, Shape]:
+        """Adds the head's rules, and returns its tensors."""
+        found = {name: shape for name, shape in self.reader.shapes.items() if is_mtp_tensor(name)}
+        if (prefix := mtp_prefix(found)) is None:
+            self.spec = replace(self.spec, mtp=None)
+            return {}
+        # Published heads may store their experts otherwise than the model's layers do.
+        rules = mtp_weight_rules(self.spec, stacked=has_stacked_experts(found))
+        self._usual_rules |= rules
+        self.rules |= {path: rule.renamed(lambda x: prefix + x) for path, rule in rules.items()}
+        return found
 
     def _find_quantized(self, found: dict[str, Shape]) -> dict[str, StoredWeight]:
         """The quantized matrices, each under the name that it would have if it were dense."""

@@ -20,13 +20,22 @@ from jaxmind.layers.formats.base import DeviceWeight, OnlineFormat, WeightFormat
 from jaxmind.layers.formats.dense import DenseArray, DenseWeight
 from jaxmind.layers.sharding import Placement, fill_param, upload, zeros_like
 from jaxmind.models.decoder import Decoder
+from jaxmind.models.mtp import WITHOUT_MTP
 from jaxmind.models.spec import ModelSpec
 
 _PIECE_SIZE = 2**26  # How many weights the devices quantize at once.
 
 
 def open_checkpoint(source: Source, spec: ModelSpec) -> ConvertedCheckpoint | HuggingFaceCheckpoint:
-    return (ConvertedCheckpoint if is_converted(source) else HuggingFaceCheckpoint)(source, spec)
+    if is_converted(source):
+        return ConvertedCheckpoint(source, spec)
+    checkpoint = HuggingFaceCheckpoint(source, spec)
+    if spec.mtp and not checkpoint.spec.mtp:
+        raise ValueError(
+            f"{source.name} has no MTP head (mtp.* tensors, which transformers drops when it "
+            f"saves): {WITHOUT_MTP}"
+        )
+    return checkpoint
 
 
 def explain_siblings(source: Source) -> None:

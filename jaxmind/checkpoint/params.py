@@ -16,7 +16,9 @@ from jaxmind.checkpoint.saved_weights import open_saved
 from jaxmind.checkpoint.train_state import find_weights
 from jaxmind.checkpoint.tunix_state import Deferred, translated
 from jaxmind.config import EngineConfig
+from jaxmind.layers.mtp import is_in_mtp
 from jaxmind.layers.rules import Rule
+from jaxmind.models.mtp import is_mtp_tensor, usual_mtp_name
 from jaxmind.models.multimodal import is_in_tower, usual_name
 from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import brief, check_names, some
@@ -53,10 +55,12 @@ class TensorIndex:
 
     def usual_name(self, name: str) -> str:
         """The name in `targets`, which lacks a multimodal checkpoint's prefix."""
+        if self.spec.mtp and is_mtp_tensor(name):
+            return usual_mtp_name(name)
         return usual_name(name) if self.spec.towers else name
 
     def is_unused(self, name: str) -> bool:
-        return name.endswith("inv_freq") or is_in_tower(name, self.spec.towers)
+        return name.endswith("inv_freq") or is_in_tower(name, self.spec.unused_towers)
 
     def check(self, name: str, header: Any) -> None:
         """`header` is an array, or has the shape and dtype of one."""
@@ -87,8 +91,14 @@ class TensorIndex:
         return wanted - {*names, self.tied_head}
 
     def check_complete(self, names: Collection[str]) -> None:
-        if missing := self.missing(names):
-            raise ValueError(f"params lacks {some(missing)}, which the config calls for")
+        missing = self.missing(names)
+        if of_model := {name for name in missing if not is_in_mtp(name)}:
+            raise ValueError(f"params lacks {some(of_model)}, which the config calls for")
+        if missing:
+            raise ValueError(
+                f"params lacks {some(missing)}, of the MTP head: add those from the original "
+                "checkpoint, or speculate with the method 'suffix'"
+            )
 
 
 class CallerTensors:

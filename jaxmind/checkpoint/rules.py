@@ -2,12 +2,14 @@
 
 from collections.abc import Collection
 
+from jaxmind.layers.mtp import MTP, mtp_rules
 from jaxmind.layers.rules import Rule, nested
 from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.spec import ModelSpec
 
 EMBEDDING, HEAD = "embedding.weight", "head.weight"
+_MTP_LAYER = f"{MTP}.layer."
 
 
 def weight_rules(spec: ModelSpec, *, stacked: bool = False) -> dict[str, Rule]:
@@ -24,6 +26,7 @@ def weight_rules(spec: ModelSpec, *, stacked: bool = False) -> dict[str, Rule]:
     for i, layer in enumerate(spec.layers):
         own = layer.rules(spec.hidden, stacked=stacked)
         rules.update(nested(own, f"blocks.{i}", f"model.layers.{i}"))
+    rules |= mtp_weight_rules(spec, stacked=stacked)
     # Where transformers stacks a model's experts, it also gives its tensors Llama's names.
     if not spec.renames or (stacked and spec.has_experts):
         return rules
@@ -35,6 +38,12 @@ def weight_rules(spec: ModelSpec, *, stacked: bool = False) -> dict[str, Rule]:
     return {path: rule.renamed(rename) for path, rule in rules.items()}
 
 
+def mtp_weight_rules(spec: ModelSpec, *, stacked: bool) -> dict[str, Rule]:
+    if spec.mtp is None:
+        return {}
+    return dict(nested(mtp_rules(spec.mtp, spec.hidden, stacked=stacked), MTP, MTP))
+
+
 def is_router(path: str) -> bool:
     return path.endswith((".router.weight", ".shared_gate.weight"))
 
@@ -42,8 +51,9 @@ def is_router(path: str) -> bool:
 def stays_dense(path: str) -> bool:
     """Routers and DeltaNet's gates are small. Their rounding would change which experts run, or
     compound in the state. So we never quantize them ourselves. Latent attention can absorb its
-    expansion only as floats."""
-    return is_router(path) or path.endswith((".delta_net.ba.weight", ".latent_attention.kv.weight"))
+    expansion only as floats. Qwen's own quantized checkpoints spare the MTP head's input."""
+    spared = ".delta_net.ba.weight", ".latent_attention.kv.weight", f"{MTP}.fc.weight"
+    return is_router(path) or path.endswith(spared)
 
 
 def holds_experts(path: str) -> bool:
@@ -63,8 +73,11 @@ class ShardLayouts:
         self._layers = model.spec.layers
         distinct = {layer.spec: layer for layer in model.blocks}
         self._by_layer = {spec: layer.shard_layouts() for spec, layer in distinct.items()}
+        self._of_mtp = model.mtp.layer.shard_layouts() if model.mtp else {}
 
     def __getitem__(self, path: str) -> ShardLayout:
+        if path.startswith(_MTP_LAYER):
+            return self._of_mtp.get(path.removeprefix(_MTP_LAYER), ShardLayout())
         if not path.startswith("blocks."):
             return ShardLayout()
         _, index, own_path = path.split(".", 2)

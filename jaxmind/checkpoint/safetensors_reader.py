@@ -27,13 +27,13 @@ _INTEGERS = {"I64": np.int64, "I32": np.int32, "I8": np.int8, "U32": np.uint32, 
 class SafetensorsReader:
     """Opening checks every header, so a broken checkpoint fails before any weight is read."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, *, with_mtp: bool = False) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._dtypes: dict[str, str] = {}
         self.files: dict[str, Path] = {}
         self._offsets: dict[Path, dict[str, int]] = {}
         chosen = WeightFiles(source)
-        source.fetch(shards := chosen.needed_shards)
+        source.fetch(shards := chosen.needed_shards(with_mtp=with_mtp))
         for file in shards:
             with _open(path := source.folder / file) as shard:
                 for name in list(shard.keys()):

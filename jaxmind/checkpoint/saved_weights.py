@@ -29,7 +29,7 @@ from jaxmind.models.spec import ModelSpec
 # The parts of a spec that do not change what the same tensors compute.
 _FREE = (
     *("max_len", "trained_len", "tied_head", "ties_missing_head", "logn"),
-    *("weight_format", "native_tokenizer", "towers", "draft_layers"),
+    *("weight_format", "native_tokenizer", "towers", "draft_layers", "mtp"),
 )
 
 
@@ -42,11 +42,12 @@ class SafetensorsWeights:
                 raise ValueError(f"{source.name} is quantized: start a new engine on it")
             own = read_spec(configured(stored, config)) if config else spec
             _check_same_model(source, own, spec)
-            checkpoint = HuggingFaceCheckpoint(source, replace(own, weight_format=DENSE))
+            own = replace(own, weight_format=DENSE, mtp=spec.mtp)
+            checkpoint = HuggingFaceCheckpoint(source, own)
             self._reader, self._stored_names = checkpoint.reader, checkpoint.stored_names()
             self._match_head(source, checkpoint.spec, spec)
         else:
-            self._reader = SafetensorsReader(source)
+            self._reader = SafetensorsReader(source, with_mtp=bool(spec.mtp))
             self._stored_names = {name: name for name in self._reader.shapes}
         explain_siblings(source)
         self.headers: dict[str, Any] = {

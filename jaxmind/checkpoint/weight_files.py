@@ -4,6 +4,7 @@ from fnmatch import fnmatch
 
 from jaxmind.checkpoint.siblings import is_weights, refuse_lone_adapter
 from jaxmind.checkpoint.source import INDEX, Source
+from jaxmind.layers.mtp import MTP
 from jaxmind.models.multimodal import is_in_tower, towers
 from jaxmind.validation import brief, some
 
@@ -28,13 +29,13 @@ class WeightFiles:
             self.shards = [entry]
         self.towers = towers(source.read_json("config.json", optional=True))
 
-    @property
-    def needed_shards(self) -> list[str]:
-        """Without those that hold only towers."""
+    def needed_shards(self, *, with_mtp: bool) -> list[str]:
+        """Without those that hold only unused towers."""
         if not self.weight_map:
             return self.shards
+        unused = [name for name in self.towers if not (with_mtp and name == MTP)]
         places = self.weight_map.items()
-        return sorted({file for name, file in places if not is_in_tower(name, self.towers)})
+        return sorted({file for name, file in places if not is_in_tower(name, unused)})
 
     @property
     def names(self) -> list[str]:

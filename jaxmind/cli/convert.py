@@ -25,10 +25,17 @@ _SOURCE_FIELDS = {
     type=int,
     help="Inputs that share an int4 scale: 32, 64, 128, or -1 for all.  [default: 128]",
 )
+@click.option("--keep-mtp", is_flag=True, help="Keep the MTP head, for speculation.")
 @click.option("--force", is_flag=True, help="Replace OUT if it exists.")
 @flags(_SOURCE_FIELDS)
 def convert(
-    model: str, out: str, quantize: str | None, group_size: int | None, force: bool, **given: Any
+    model: str,
+    out: str,
+    quantize: str | None,
+    group_size: int | None,
+    keep_mtp: bool,
+    force: bool,
+    **given: Any,
 ) -> None:
     """Write a self-contained Orbax checkpoint to the folder OUT."""
     settings, sampling = resolve(**given)
@@ -42,6 +49,14 @@ def convert(
     # Treat SIGTERM as Ctrl-C, so that it too removes the half-written checkpoint.
     previous = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
-        convert(model, out, config, quantize=quantize, group_size=group_size, force=force)
+        convert(
+            model,
+            out,
+            config,
+            quantize=quantize,
+            group_size=group_size,
+            keep_mtp=keep_mtp,
+            force=force,
+        )
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -3,6 +3,7 @@
 import json
 import logging
 import uuid
+from dataclasses import replace
 from typing import Any
 
 import xxhash
@@ -31,7 +32,8 @@ def engine_fingerprint(
         cores = client.cores if client.spans_processes else client.cores[:1]
         weights, *_ = [describe_weights(core.runner.model) for core in cores]
     tokenizer = inputs.tokenizer and _describe_tokenizer(inputs.tokenizer)
-    return digest([repr(inputs.spec), weights, tokenizer, sorted(inputs.eos_ids), settings])
+    spec = replace(inputs.spec, mtp=None)
+    return digest([repr(spec), weights, tokenizer, sorted(inputs.eos_ids), settings])
 
 
 def digest(content: Any) -> str:

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -20,6 +21,8 @@ from jaxmind.interrupts import uninterrupted
 from jaxmind.layers.formats import own_config, read_format
 from jaxmind.layers.formats.base import HostWeight
 from jaxmind.models.families import read_spec
+from jaxmind.models.mtp import with_mtp_head
+from jaxmind.models.spec import ModelSpec
 from jaxmind.runtime.devices import MAX_FRACTION, start_backend
 
 # They describe the source's weights, and would be wrong about the converted ones.
@@ -33,6 +36,7 @@ def convert(
     *,
     quantize: str | None = None,
     group_size: int | None = None,
+    keep_mtp: bool = False,
     force: bool = False,
 ) -> None:
     """`quantize` names a weight format for the matmuls of the decoder layers."""
@@ -43,7 +47,7 @@ def convert(
     target = Path(os.path.realpath(Path(out).expanduser()))
     _check_vacant(target, force)
     source, hf_config = find_model(model, config)
-    spec = read_spec(hf_config)
+    spec = _read_spec(hf_config, keep_mtp)
     if quantize and spec.is_quantized:
         raise ValueError(f"{model} is quantized already: convert it without --quantize")
     if config.trust_remote_code:
@@ -79,11 +83,16 @@ def convert(
         _copy_small_files(source.folder, draft, code=config.trust_remote_code)
         (draft / "config.json").write_text(json.dumps(hf_config, indent=2) + "\n")
         write_weights(draft, weights())
-        written = open_checkpoint(Source(draft), read_spec(hf_config))
+        written = open_checkpoint(Source(draft), _read_spec(hf_config, keep_mtp))
         for path in tqdm(written.paths, "Checking", unit="tensor", leave=False):
             written.read(path)
         _check_vacant(target, force)
         _swap_in(draft, target, Path(scratch, "old"))
+
+
+def _read_spec(hf_config: dict[str, Any], keep_mtp: bool) -> ModelSpec:
+    spec = read_spec(hf_config)
+    return with_mtp_head(spec, hf_config) if keep_mtp else spec
 
 
 def _check_vacant(target: Path, force: bool) -> None:

@@ -10,6 +10,7 @@ from jaxmind.layers.decoder_layer import LayerSpec
 from jaxmind.layers.experts import ExpertsSpec
 from jaxmind.layers.formats.base import WeightFormat
 from jaxmind.layers.formats.dense import DENSE
+from jaxmind.layers.mtp import MTP
 from jaxmind.layers.norm import NormSpec
 from jaxmind.layers.rope import Rope
 from jaxmind.models.cache_groups import CacheGroups
@@ -59,6 +60,10 @@ class ModelSpec:
             return CacheGroups.of(caches)
         groups = CacheGroups.of([*caches, self.mtp.cache])
         return replace(groups, indexes=groups.indexes[:-1], mtp=groups.indexes[-1])
+
+    @property
+    def unused_towers(self) -> tuple[str, ...]:
+        return tuple(name for name in self.towers if not (name == MTP and self.mtp))
 
     @property
     def is_quantized(self) -> bool:

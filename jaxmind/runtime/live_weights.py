@@ -25,6 +25,7 @@ from jaxmind.checkpoint.rules import EMBEDDING, ShardLayouts
 from jaxmind.interrupts import uninterrupted
 from jaxmind.layers.formats.base import DeviceWeight, OnlineFormat
 from jaxmind.layers.formats.dense import DenseWeight
+from jaxmind.layers.mtp import is_in_mtp
 from jaxmind.layers.rules import Rule, rows_of, swap_last_axes
 from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.layers.sharding import Placement, check_reachable, put, zeros_like
@@ -64,6 +65,8 @@ class WeightWriter:
         self.writes = 0
         self._is_allocated = True
         self._held = set(index.targets)  # The tensors whose values the models have.
+        # An MTP head is never freed, since few trainers could send it again.
+        self._freeable = [name for name in index.targets if not is_in_mtp(name)]
 
     def check(self, tensors: Iterable[tuple[str, Any]]) -> None:
         """Raise unless all of these can be written, and are finite."""
@@ -97,7 +100,7 @@ class WeightWriter:
         return names
 
     def check_restorable(self) -> None:
-        if fixed := [name for name in self.index.targets if self._fixed_format(name)]:
+        if fixed := [name for name in self._freeable if self._fixed_format(name)]:
             raise ValueError(
                 f"level=2 would lose {some(fixed)}: they are {self._fixed_format(fixed[0])}, and "
                 "update_weights brings back only dense, FP8 and MXFP4 layers; use level=1"
@@ -105,7 +108,7 @@ class WeightWriter:
 
     def free(self) -> None:
         """Free the weights, and leave their parameters abstract."""
-        self._held.clear()
+        self._held.difference_update(self._freeable)
         self._is_allocated = False
         for _, param in self._params():
             if isinstance(array := param.get_value(), jax.Array):
@@ -137,9 +140,9 @@ class WeightWriter:
             )
 
     def _params(self) -> Iterator[tuple[Decoder, nnx.Param]]:
-        """Those that tensors are written to, in every replica."""
+        """Those that `free` gives up, in every replica."""
         targets = self.index.targets
-        paths = {targets[name].path for name in targets if name != self.index.tied_head}
+        paths = {targets[name].path for name in self._freeable if name != self.index.tied_head}
         for model, path in product(self._models, sorted(paths)):
             for _, node in nnx.iter_graph(model.module(path)):
                 if isinstance(node, nnx.Param):

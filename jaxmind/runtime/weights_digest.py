@@ -10,7 +10,10 @@ from jaxmind.runtime.devices import own_jax_settings
 
 
 def describe_weights(model: Decoder) -> list[tuple[str, tuple[int, ...], int]]:
-    """The dtype, shape and checksum of each parameter, as it is laid out for its devices."""
+    """The dtype, shape and checksum of each parameter, as it is laid out for its devices.
+    An MTP head is left out, since it decides no result."""
+    model = jax.tree.map(lambda weight: weight, model)
+    model.mtp = None
     params = base_weights(model)
     with own_jax_settings(model.placement):
         sums = jax.device_get([checksum(param) for param in params])
