@@ -8,6 +8,7 @@ import math
 import secrets
 import threading
 from collections import abc
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import count
 from typing import Any
@@ -33,6 +34,7 @@ from jaxmind.sampling_params import SamplingParams
 from jaxmind.scheduling.sequence import RopeSwitch, Sequence
 from jaxmind.text.grammar import GrammarCompiler
 from jaxmind.text.guide import BudgetGuide, Guide
+from jaxmind.text.harmony.preamble import HarmonyTurn
 from jaxmind.text.replies.parser import ReplyParser
 from jaxmind.text.replies.style import ReplyStyle
 from jaxmind.text.thinking import Thought
@@ -126,7 +128,7 @@ class InputProcessor:
         self._check_ids("bad_token_ids", request.banned_ids)
         constraints = self._constraints(request, stop_tokens, guided=grammar is not None)
         known_tokens = self.tokenizer.size if self.tokenizer else self.spec.vocab
-        thought, error = self._guided_thought(request, grammar), None
+        thought, error = self._guided_thought(request, grammar, bool(tools)), None
         try:
             guides = [self._guide(params, grammar, thought) for _ in range(params.n)]
         except GrammarError as fault:
@@ -135,7 +137,7 @@ class InputProcessor:
             constrained=constraints is not None, guided=guides[0] is not None
         )
         style = self._reply_style if params.detokenize else None
-        new_parser = style.parsers(prompt) if style else None
+        new_parser = style.parsers(prompt, shows_tags=_shows_tags(request)) if style else None
 
         room = max(1, self.length_limit.tokens - len(prompt))
         seed, states = self._seed(request), []
@@ -164,7 +166,8 @@ class InputProcessor:
                 if kind != "logprobs"
             }
             spared = new_parser() if new_parser and params.spare_thinking else None
-            transcript = self._transcript(request, thought if grammar else None, spared)
+            before_grammar = thought if grammar and isinstance(thought, Thought) else None
+            transcript = self._transcript(request, before_grammar, spared)
             # The prompt's length keeps the turns of a seeded conversation from sharing ids.
             id_seed, separates = f"{key.hex()} {len(prompt)}", params.separate_reasoning
             reply = new_parser(tools, id_seed, finds_thought=separates) if new_parser else None
@@ -173,6 +176,21 @@ class InputProcessor:
             if error:
                 states[-1].fail(error)
         return states
+
+    @property
+    def writes_harmony(self) -> bool:
+        return bool(self._reply_style and self._reply_style.harmony)
+
+    def reply_parser(self, request: Request, tools: object) -> ReplyParser | None:
+        """For an API whose `tools` reach the chat template, but not the request."""
+        if (style := self._reply_style) is None:
+            return None
+        tool_use = None
+        # The template has accepted them. If we cannot read them, calls stay in the answer.
+        with suppress(ValueError):
+            tool_use = style.tool_use(SamplingParams(tools=tools))[0] if tools else None
+        new_parser = style.parsers(request.prompt, shows_tags=_shows_tags(request))
+        return new_parser(tool_use, f"{request.params.seed} {request.index} {len(request.prompt)}")
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -188,12 +206,17 @@ class InputProcessor:
         assert self._reply_style
         return self._reply_style
 
-    def _guided_thought(self, request: Request, grammar: Grammar | None) -> Thought | None:
+    def _guided_thought(
+        self, request: Request, grammar: Grammar | None, has_tools: bool
+    ) -> Thought | HarmonyTurn | None:
         """The thought that the request's guides must follow, if there can be one."""
         has_budget = request.params.thinking_token_budget is not None
+        if grammar is None and not has_budget:
+            return None
+        if harmony := self._reply_style and self._reply_style.harmony:
+            compiler = self._grammar_compiler()
+            return compiler.harmony_turn(harmony, grammar, request.prompt, has_tools=has_tools)
         if grammar is None:
-            if not has_budget:
-                return None
             return self._style("thinking_token_budget").thoughts.next_thought(request.prompt)
         may_open = has_budget or request.params.spare_thinking
         if grammar.language == "calls":  # A model that thinks does so before it calls a tool.
@@ -201,7 +224,7 @@ class InputProcessor:
         return self._grammar_compiler().thought_before(grammar, request.prompt, may_open=may_open)
 
     def _guide(
-        self, params: SamplingParams, grammar: Grammar | None, thought: Thought | None
+        self, params: SamplingParams, grammar: Grammar | None, thought: Thought | HarmonyTurn | None
     ) -> Guide | BudgetGuide | None:
         budget = params.thinking_token_budget
         if grammar:
@@ -355,6 +378,11 @@ class InputProcessor:
             words = tokenize_bad_words(self.require_tokenizer("bad_words"), params.bad_words)
         processed = bool(self._config.logits_processor)
         return constraints_for(params, bans, words, self.spec.vocab, processed=processed)
+
+
+def _shows_tags(request: Request) -> bool:
+    """A request brings its own `decode` only to show special tokens."""
+    return request.decode is not None or not request.params.skip_special_tokens
 
 
 def _wanted_outputs(request: Request, sample: int) -> dict[OutputKind, int]:

@@ -32,6 +32,7 @@ from jaxmind.runtime.memory import (
 )
 from jaxmind.runtime.runner import Runner
 from jaxmind.runtime.speculation.setup import drafter_for
+from jaxmind.text.harmony.markup import Harmony
 from jaxmind.validation import check_int
 
 logger = logging.getLogger(__name__)
@@ -99,6 +100,8 @@ def start_engine(
         tokenizer = loading.result()
     if tokenizer and tokenizer.eos_id is not None:
         eos_ids.add(tokenizer.eos_id)
+    if harmony := tokenizer and Harmony.of(tokenizer):
+        eos_ids |= harmony.stop_ids
     # Some configs give -1, or an id past the vocabulary, to say that there is none.
     eos_ids = {token for token in eos_ids if 0 <= token < spec.vocab}
     limit = min(runner.length_limit for runner in runners)

@@ -33,5 +33,7 @@ class ChatExchange(Exchange):
             return
         session.response, session.running = reply, None
         if submitted and not failed:
-            session.history.append((call.prompt, reply.text))
+            # Other templates take the thought out of an earlier reply's text by themselves.
+            is_harmony = self._dispatcher.inputs.writes_harmony
+            session.history.append((call.prompt, reply.content if is_harmony else reply.text))
             session.conversation.commit(self._turn, session.history, reply.token_ids)

@@ -115,7 +115,8 @@ class Exchange:
                 Response.failure(code_of(error), str(error), 0, input_len, index)
             )
             return None
-        self._open[index] = Responder(state, input_len, inputs.tokenizer)
+        reply = inputs.reply_parser(state.request, call.variables.get("tools"))
+        self._open[index] = Responder(state, input_len, inputs.tokenizer, reply)
         self._collector.turn_ends[state] = ended = Event()
         if call.session:
             call.session.running = Running(state, ended)

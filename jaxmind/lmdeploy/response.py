@@ -1,7 +1,7 @@
 """What a pipeline gives back, and how the engine's updates become that."""
 
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from jaxmind.errors import ErrorCode
 from jaxmind.outputs import FinishReason
 from jaxmind.request import OutputKind
 from jaxmind.text.detokenizer import Detokenizer
+from jaxmind.text.replies.parser import ReplyParser
 from jaxmind.text.tokenizer import Tokenizer
 
 ResponseErrorCode = Literal[
@@ -45,6 +46,11 @@ class Response:
     cached_tokens: int = 0  # Of the prompt, found in the prefix cache or the session's last turn.
     error_code: ResponseErrorCode | None = None  # These two come with the finish reason "error".
     error_message: str | None = None
+    # The parts of `text`, as in `Output`.
+    content: str = field(default="", compare=False)
+    reasoning: str | None = field(default=None, compare=False)
+    tool_calls: list[dict[str, Any]] = field(default_factory=list, compare=False)
+    reasoning_unfinished: bool = field(default=False, compare=False)
 
     @classmethod
     def failure(
@@ -76,7 +82,10 @@ class Response:
 
     def extend(self, other: "Response") -> Self:
         """Take in the next item of the same stream."""
-        joined = {"text": self.text + other.text, "token_ids": self.token_ids + other.token_ids}
+        growing = "text", "token_ids", "content", "tool_calls"
+        joined = {name: getattr(self, name) + getattr(other, name) for name in growing}
+        if self.reasoning is not None:
+            joined["reasoning"] = self.reasoning + (other.reasoning or "")
         if self.logprobs or other.logprobs:
             joined["logprobs"] = (self.logprobs or []) + (other.logprobs or [])
         vars(self).update(vars(other) | joined)
@@ -86,8 +95,15 @@ class Response:
 class Responder:
     """Leaves out the stop: tokens are held back for as long as they may be part of one."""
 
-    def __init__(self, state: RequestState, input_len: int, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        state: RequestState,
+        input_len: int,
+        tokenizer: Tokenizer | None,
+        reply: ReplyParser | None,
+    ) -> None:
         self.state, self._input_len, self._tokenizer = state, input_len, tokenizer
+        self._reply = reply
         self._shown = 0
         self._logprobs: list[dict[int, float]] = []  # Of the tokens not yet shown.
 
@@ -102,7 +118,8 @@ class Responder:
             text, shown = text + self._stop_text(), len(self.state.tokens)
         if update.logprobs is not None:
             self._logprobs += update.logprobs.alternatives(update.token_ids)
-        if not (text or shown > self._shown or update.finish_reason):
+        parts = self._reply_parts(update)
+        if not (text or shown > self._shown or update.finish_reason or any(parts.values())):
             return None
 
         tokens = self.state.tokens[self._shown : shown]
@@ -119,7 +136,16 @@ class Responder:
             self._rows("last_hidden_state"),
             request.index,
             cached_tokens=self.state.seq.num_cached_tokens,
+            **parts,
         )
+
+    def _reply_parts(self, update: RequestUpdate) -> dict[str, Any]:
+        if not (self._reply and (transcript := self.state.transcript)):
+            return {}
+        is_last = update.finish_reason is not None
+        stop_token = transcript.spelling(self.state.stop_token) if is_last else ""
+        parts = self._reply.push(update.marked_text, is_last=is_last, stop_token=stop_token)
+        return parts._asdict()
 
     def _scores(self, log: LogprobLog, update: RequestUpdate) -> Response | None:
         """Under `logprob_start_len` the logprobs are the prompt's, and the one token is dropped."""

@@ -15,6 +15,8 @@ from typing import Any
 
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.text.escaping import MARKER, escape
+from jaxmind.text.harmony.conversation import fit_messages, fit_variables
+from jaxmind.text.harmony.markup import is_harmony_template
 from jaxmind.text.messages import (
     Message,
     ParsedArguments,
@@ -66,6 +68,8 @@ class ChatTemplate:
             raise ValueError(f"this model has no chat template: {remedy}")
         source = self._template_source(variables)
         messages = [self._prepare(message, source) for message in read_messages(conversation)]
+        if is_harmony_template(variables.get("chat_template") or source):
+            messages, variables = fit_messages(messages), fit_variables(variables)
         for name in variables.keys() & _ATTACHMENTS:
             variables[name] = self._escape_control_tokens(variables[name])
         prompt = self._render_with_fallback(messages, variables)
@@ -98,11 +102,14 @@ class ChatTemplate:
         # Some templates treat any value but None as having tools.
         if tools := variables.pop("tools", None):
             variables["tools"] = [*map(describe_tool, tools)] if isinstance(tools, list) else tools
+        source = self._template_source(variables)
+        # `reasoning_effort` comes with `enable_thinking`, and a template needs only one of them.
+        has_effort = "reasoning_effort" in variables and "reasoning_effort" in source
+        implied = "enable_thinking" if has_effort else "reasoning_effort"
         for name in variables.keys() - {*_OPTIONS, *_ATTACHMENTS}:
             if name in self._tokenizer_arguments:
                 raise ValueError(f"chat_template_kwargs may not set {name}: leave it out")
-            # `reasoning_effort` comes with `enable_thinking`, so warn only about the latter.
-            if name != "reasoning_effort" and str(name) not in self._template_source(variables):
+            if name != implied and str(name) not in source:
                 self._warn_once(f"The chat template has no use for {brief(name)}")
         return {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
 

@@ -12,6 +12,8 @@ from jaxmind.errors import GrammarError
 from jaxmind.response_format import Grammar
 from jaxmind.text.gbnf import gbnf_to_lark
 from jaxmind.text.guide import BudgetGuide, CompiledGrammar, Guide, cause_of
+from jaxmind.text.harmony.markup import CHANNEL, Harmony
+from jaxmind.text.harmony.preamble import Goal, HarmonyMasks, HarmonyPreamble, HarmonyTurn
 from jaxmind.text.preamble import Preamble, ThoughtMasks
 from jaxmind.text.schema.check import SchemaCheck
 from jaxmind.text.schema.guiding import guiding_schema
@@ -58,27 +60,51 @@ class GrammarCompiler:
         find = self._thoughts.next_thought if may_open else self._thoughts.open_thought
         if (thought := find(prompt)) is None:
             return None
-        names = [thought.end_tag]
-        if (token := self._tokenizer.added_ids.get(thought.end_tag)) is not None:
-            names.append(f"<[{token}]>")  # Lark's way to name a token by its id.
-        return None if any(_describes_thinking(grammar, name) for name in names) else thought
+        return None if self._names_tag(grammar, thought.end_tag) else thought
+
+    def harmony_turn(
+        self, harmony: Harmony, grammar: Grammar | None, prompt: list[int], *, has_tools: bool
+    ) -> HarmonyTurn | None:
+        """What a guide must lead a reply in harmony through. None if the caller's own grammar
+        describes the headers."""
+        goal: Goal = "answer or call" if has_tools and not grammar else "answer"
+        if grammar and grammar.language == "calls":
+            goal = "calls"
+        elif grammar and self._names_tag(grammar, CHANNEL):
+            return None
+        return HarmonyTurn(harmony.open_message(prompt), goal)
 
     def guide(
         self,
         grammar: Grammar,
         min_tokens: float,
-        thought: Thought | None = None,
+        thought: Thought | HarmonyTurn | None = None,
         budget: int | None = None,
     ) -> Guide:
         preamble = self._preamble(thought, budget) if thought else None
         return Guide(self._compiled(grammar), self._eos_ids, min_tokens, preamble)
 
-    def budget_guide(self, thought: Thought, budget: int) -> BudgetGuide:
+    def budget_guide(self, thought: Thought | HarmonyTurn, budget: int) -> BudgetGuide:
         return BudgetGuide(self._preamble(thought, budget), len(self._token_bytes))
 
-    def _preamble(self, thought: Thought, budget: int | None) -> Preamble:
+    def _names_tag(self, grammar: Grammar, tag: str) -> bool:
+        names = [tag]
+        if (token := self._tokenizer.added_ids.get(tag)) is not None:
+            names.append(f"<[{token}]>")  # Lark's way to name a token by its id.
+        return any(_describes_thinking(grammar, name) for name in names)
+
+    def _preamble(
+        self, thought: Thought | HarmonyTurn, budget: int | None
+    ) -> Preamble | HarmonyPreamble:
+        if isinstance(thought, HarmonyTurn):
+            return HarmonyPreamble(self._harmony_masks, thought, budget)
         masks = self._thought_masks(thought.opening_tag, thought.end_tag)
         return Preamble(masks, thought.text, budget)
+
+    @cached_property
+    def _harmony_masks(self) -> HarmonyMasks:
+        vocab = self._vocabulary(tags_by_name=False).vocab_size
+        return HarmonyMasks(Harmony(self._tokenizer), vocab)
 
     @cached_property
     def _token_bytes(self) -> list[bytes]:

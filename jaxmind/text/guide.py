@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from jaxmind.errors import GrammarError
+from jaxmind.text.harmony.preamble import HarmonyPreamble
 from jaxmind.text.preamble import Preamble
 from jaxmind.text.schema.check import SchemaCheck
 
@@ -27,7 +28,7 @@ class BudgetGuide:
 
     field = "thinking_token_budget"
 
-    def __init__(self, preamble: Preamble, vocab: int) -> None:
+    def __init__(self, preamble: Preamble | HarmonyPreamble, vocab: int) -> None:
         self.preamble, self.vocab = preamble, vocab
 
     def advance(self, token: int) -> bool:
@@ -41,7 +42,7 @@ class Guide:
         grammar: CompiledGrammar,
         eos_ids: Collection[int],
         min_tokens: float,
-        preamble: Preamble | None,
+        preamble: Preamble | HarmonyPreamble | None,
     ) -> None:
         self._grammar, self.matcher = grammar, grammar.matcher.deep_copy()
         self.eos_ids, self._min_tokens = eos_ids, min_tokens

@@ -33,10 +33,10 @@ class ThoughtMasks:
                 _, _, after_tag = (prefix + token_bytes[token]).partition(self.tag)
                 if not _is_blank(after_tag, MAX_BLANK):
                     banned.append(token)
-            self.thought_masks[prefix] = _mask(range(size), size) & ~_mask(banned, size)
+            self.thought_masks[prefix] = token_mask(range(size), size) & ~token_mask(banned, size)
         blanks = [t for t, text in enumerate(token_bytes) if text and _is_blank(text, MAX_BLANK)]
         self.blank_masks = [
-            _mask((token for token in blanks if len(token_bytes[token]) <= max_len), size)
+            token_mask((token for token in blanks if len(token_bytes[token]) <= max_len), size)
             for max_len in range(MAX_BLANK + 1)
         ]
         self.opening_masks = _spelling_masks(self.opening_tag, token_bytes)
@@ -111,7 +111,7 @@ def _spelling_masks(tag: bytes, token_bytes: Sequence[bytes]) -> dict[bytes, np.
     for length in range(len(tag)):
         rest = tag[length:]
         longest = max(filter(rest.startswith, parts), key=len, default=None)
-        masks[tag[:length]] = _mask([parts[longest]] if longest else [], len(token_bytes))
+        masks[tag[:length]] = token_mask([parts[longest]] if longest else [], len(token_bytes))
     return masks
 
 
@@ -119,7 +119,7 @@ def _is_blank(text: bytes, max_len: int) -> bool:
     return len(text) <= max_len and not text.strip(b" \n")
 
 
-def _mask(tokens: Iterable[int], size: int) -> np.ndarray:
+def token_mask(tokens: Iterable[int], size: int) -> np.ndarray:
     num_words = (size + 31) // 32
     allowed = np.zeros(num_words * 32, bool)
     allowed[np.fromiter(tokens, int)] = True

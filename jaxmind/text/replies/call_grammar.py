@@ -5,27 +5,28 @@ import re
 from collections.abc import Mapping
 
 from jaxmind.response_format import MAX_GRAMMAR_CHARS, Grammar
-from jaxmind.text.replies.formats import CallFormat
+from jaxmind.text.replies.formats import CallLayout
 from jaxmind.tools import Function
 
 
 def call_grammar(
-    format: CallFormat,
+    layout: CallLayout,
+    tags: tuple[str, ...],
     functions: list[Function],
     parallel: bool,
     answer: Grammar | None,
     added_ids: Mapping[str, int],
 ) -> Grammar:
     """Calls of the functions, or else a value of the schema `answer`."""
-    layout, tags = format.layout, "|".join(map(re.escape, format.tags))
+    any_tag = "|".join(map(re.escape, tags))
 
     def literal(text: str) -> str:
         """A tag that the tokenizer has as one token must be drawn as that token."""
         return " ".join(
             f"<[{added_ids[part]}]>"
-            if part in format.tags and part in added_ids
+            if part in tags and part in added_ids
             else json.dumps(part, ensure_ascii=False)
-            for part in re.split(f"({tags})", text)
+            for part in re.split(f"({any_tag})", text)
             if part
         )
 
@@ -39,7 +40,7 @@ def call_grammar(
         more = f"({literal(layout.separator)} call)*"
     start = f"{literal(layout.before_all)} call {more} {literal(layout.after_all)}"
     if answer:
-        start += f" | value_{len(schemas)}"
+        start += f" | {literal(layout.before_answer)} value_{len(schemas)}"
         schemas.append(answer.source)
     rules = (
         f"start: {start}\n"

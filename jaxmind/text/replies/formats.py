@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from jaxmind.text.harmony import markup as harmony
 from jaxmind.text.replies.arguments import load_json, typed_argument
 from jaxmind.text.replies.python_calls import read_keywords
 from jaxmind.text.replies.reader import NotACallError, Reader, Reading
@@ -32,6 +33,7 @@ class CallLayout(NamedTuple):
     separator: str | None  # Between calls. None if a turn can have only one.
     before_all: str = ""
     after_all: str = ""
+    before_answer: str = ""  # Before an answer that takes the place of calls.
 
     def write(self, calls: list[tuple[str, str]]) -> str:
         """From the name of each call, and its arguments as text."""
@@ -57,6 +59,8 @@ class CallFormat:
 
 def recognise_format(template: str) -> str | None:
     """The `tool_call_parser` for a chat template, from the markup in its source."""
+    if harmony.is_harmony_template(template):
+        return harmony.PARSER
     if "[TOOL_CALLS]" in template:
         return "mistral"
     if "<tool_call>" in template and "<arg_key>" in template:

@@ -35,7 +35,7 @@ class ReplyParts(NamedTuple):
 
 
 class ToolUse(NamedTuple):
-    format: CallFormat | ShippedFormat
+    format: CallFormat | ShippedFormat | None  # None for harmony, which has a parser of its own.
     functions: Functions
     checks: Mapping[str, SchemaCheck]  # For the strict functions, where no grammar holds them.
     parallel: bool
@@ -82,7 +82,7 @@ class ReplyParser:
         else:
             self._content.write(space)
         self.is_answering = True
-        if self._tools is None:
+        if self._tools is None or self._tools.format is None:
             while piece := (yield from reader.available()):
                 self._content.write_at_once(piece)
         elif isinstance(self._tools.format, ShippedFormat):
@@ -124,7 +124,7 @@ class ReplyParser:
         if not functions:
             self._content.write(text)
             return
-        self._content.skip_a_call()
+        self._content.start_a_line()
         for function in functions:
             if tools.parallel or not self._num_calls:
                 self._calls.append(
@@ -159,7 +159,7 @@ class _Output:
     def __init__(self) -> None:
         self._ready: list[str] = []
         self._space: list[str] = []
-        self._has_text = self._follows_a_call = False
+        self._has_text = self._follows_a_gap = False
 
     def write(self, text: str) -> None:
         text = without_marks(text)
@@ -167,19 +167,20 @@ class _Output:
             self._space.append(text)
             return
         space, self._space = "".join(self._space), [text[len(body) :]]
-        # Where a call has been taken out, one line break joins the text on its two sides.
+        # One line break joins the text on the two sides of a gap.
         joint = "\n" if self._has_text else ""
-        self._ready.append(joint + body.lstrip() if self._follows_a_call else space + body)
-        self._has_text, self._follows_a_call = True, False
+        self._ready.append(joint + body.lstrip() if self._follows_a_gap else space + body)
+        self._has_text, self._follows_a_gap = True, False
 
     def write_at_once(self, text: str) -> None:
-        """Also release the whitespace that is held, unless it only follows a call."""
-        if not self._follows_a_call:
+        """Also release the whitespace that is held, unless it only follows a gap."""
+        if not self._follows_a_gap:
             self._ready += [*self._space, without_marks(text)]
         self._space = []
 
-    def skip_a_call(self) -> None:
-        self._follows_a_call = True
+    def start_a_line(self) -> None:
+        """Note a gap, where a call or other markup has been taken out."""
+        self._follows_a_gap = True
 
     def take(self) -> str:
         text, self._ready = "".join(self._ready), []

@@ -3,10 +3,12 @@
 import json
 import logging
 from collections.abc import Callable, Mapping
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 
 from jaxmind.response_format import MAX_GRAMMAR_CHARS, Grammar, read_response_format
 from jaxmind.sampling_params import SamplingParams
+from jaxmind.text.harmony import markup
+from jaxmind.text.harmony.parser import CALL_LAYOUT, HarmonyParser
 from jaxmind.text.replies.call_grammar import call_grammar
 from jaxmind.text.replies.formats import CALL_TAGS, TAGGED, call_format, recognise_format
 from jaxmind.text.replies.parser import FIRST_MARK, MAX_MARKS, ReplyParser, ToolUse
@@ -24,7 +26,9 @@ class ReplyStyle:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self.thoughts = tokenizer, ThoughtFinder(tokenizer)
         self._has_warned = False
+        self.harmony = markup.Harmony.of(tokenizer)
         tags = {*CALL_TAGS, *self.thoughts.tags, *self.thoughts.tags.values()}
+        tags.update(markup.TAGS if self.harmony else ())
         shipped = json.dumps(tokenizer.response_fields.get("tool_calls"), ensure_ascii=False)
         shipped = shipped.replace("\\", "")  # A pattern escapes some of a tag's characters.
         hidden = [text for text in tokenizer.special_ids if text in tags or text in shipped]
@@ -38,24 +42,30 @@ class ReplyStyle:
             return None, grammar
         by_name = {function.name: function for function in functions}
         template = self._tokenizer.template_source
-        parser = params.tool_call_parser or recognise_format(template)
-        format = call_format(parser, template) if parser else TAGGED
+        parser = self._parser_name(params.tool_call_parser)
+        format = None if self.harmony else call_format(parser, template) if parser else TAGGED
         parallel = bool(params.parallel_tool_calls) and not isinstance(params.tool_choice, Mapping)
         is_forced = demands_a_call(params.tool_choice)
         if is_forced or (grammar and grammar.language == "json_schema"):
             answer = None if is_forced else grammar
-            grammar = call_grammar(format, functions, parallel, answer, self._tokenizer.added_ids)
+            layout, tags = (format.layout, format.tags) if format else (CALL_LAYOUT, markup.TAGS)
+            added_ids = self._tokenizer.added_ids
+            grammar = call_grammar(layout, tags, functions, parallel, answer, added_ids)
             return ToolUse(format, by_name, {}, parallel), grammar
-        shipped = None if params.tool_call_parser else self._shipped_format
+        shipped = None if params.tool_call_parser or self.harmony else self._shipped_format
         if not (shipped or parser):
             self._warn_of_unknown_format()
             return None, grammar
         checks = {each.name: _strict_check(each) for each in functions if each.strict}
         return ToolUse(shipped or format, by_name, checks, parallel), grammar
 
-    def parsers(self, prompt: list[int]) -> Callable[..., ReplyParser]:
+    def parsers(self, prompt: list[int], *, shows_tags: bool = False) -> Callable[..., ReplyParser]:
         """Makes parsers for replies to this prompt. The first that runs searches the prompt for an
-        open thought, so that submitting a request does not wait for that."""
+        open thought, so that submitting a request does not wait for that. `shows_tags` is for a
+        text that has its special tokens."""
+        if self.harmony:
+            find_open_message = cache(partial(self.harmony.open_message, prompt))
+            return partial(HarmonyParser, {} if shows_tags else self.marks, find_open_message)
 
         @cache
         def find_end_tag() -> str | None:
@@ -70,6 +80,22 @@ class ReplyStyle:
             return ReplyParser(self.thoughts.tags, self.marks, find_end_tag, tools, id_seed)
 
         return make
+
+    def _parser_name(self, given: str | None) -> str | None:
+        """Harmony marks up the whole reply, so neither it nor another format can be swapped in."""
+        if self.harmony:
+            if given not in (None, markup.PARSER):
+                raise ValueError(
+                    f"tool_call_parser={given!r} cannot read this model's harmony: leave it out"
+                )
+            return markup.PARSER
+        if given == markup.PARSER:
+            raise ValueError(
+                f"tool_call_parser={given!r} is for a model whose tokenizer and chat template have "
+                "harmony's tags: leave it out"
+            )
+        recognised = recognise_format(self._tokenizer.template_source)
+        return given or (None if recognised == markup.PARSER else recognised)
 
     @cached_property
     def _shipped_format(self) -> ShippedFormat | None:

@@ -1,0 +1,75 @@
+"""Fits a conversation in OpenAI's shape to what gpt-oss's chat template can render.
+
+That template reads a thought from `thinking`, writes only the first call of a message, and takes a
+tool's result to answer the latest call.
+"""
+
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any
+
+from jaxmind.text.messages import Message
+from jaxmind.validation import brief
+
+_EFFORTS = ("low", "medium", "high")
+
+
+def fit_messages(messages: list[Message]) -> list[Message]:
+    fitted, index = list[Message](), 0
+    while index < len(messages):
+        message = _with_thinking(messages[index])
+        index += 1
+        if len(message.get("tool_calls", ())) <= 1:
+            fitted.append(message)
+            continue
+        results = [*takewhile(lambda later: later["role"] == "tool", messages[index:])]
+        index += len(results)
+        fitted += _one_call_at_a_time(message, results)
+    return fitted
+
+
+def fit_variables(variables: dict[str, Any]) -> dict[str, Any]:
+    if (effort := variables.get("reasoning_effort", "medium")) not in _EFFORTS:
+        raise ValueError(
+            f"reasoning_effort={brief(effort)} means nothing to this model: use 'low', 'medium' "
+            "or 'high'. thinking_token_budget=0 turns its thinking off"
+        )
+    if isinstance(tools := variables.get("tools"), list):
+        return variables | {"tools": [*map(_in_full, tools)]}
+    return variables
+
+
+def _with_thinking(message: Message) -> Message:
+    thinking = message.get("thinking") or message.get("reasoning_content")
+    if not (thinking and isinstance(thinking, str)):
+        return message
+    if message["content"] and "tool_calls" in message:
+        # The template refuses both beside a call, and writes either one as the analysis.
+        return message | {"content": f"{thinking}\n{message['content']}", "thinking": ""}
+    return message | {"thinking": thinking}
+
+
+def _one_call_at_a_time(message: Message, results: list[Message]) -> Iterator[Message]:
+    """Each call, followed by its results. A result without a known id goes by its position."""
+    calls = message["tool_calls"]
+    ids = [call.get("id") for call in calls]
+
+    def call_of(position: int, result: Message) -> int:
+        named = result.get("tool_call_id")
+        is_unique = named is not None and ids.count(named) == 1
+        return ids.index(named) if is_unique else min(position, len(calls) - 1)
+
+    answered = [call_of(position, result) for position, result in enumerate(results)]
+    for number, call in enumerate(calls):
+        rest = {"role": message["role"], "content": ""} if number else message
+        yield rest | {"tool_calls": [call]}
+        yield from (result for result, at in zip(results, answered, strict=True) if at == number)
+
+
+def _in_full(tool: Any) -> Any:
+    """The template needs the object around a function, and a description."""
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    if not isinstance(function, dict):
+        return tool
+    described = function | {"description": function.get("description") or ""}
+    return {"type": "function", "function": described}
