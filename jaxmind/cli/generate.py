@@ -21,6 +21,7 @@ from jaxmind.outputs import Completion
 from jaxmind.protocol.job_parser import ChatDefaults
 from jaxmind.protocol.plain import check_samples
 from jaxmind.sampling_params import SamplingParams, whole_answer_params
+from jaxmind.text.harmony.markup import Harmony
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
@@ -107,11 +108,21 @@ def _check_finish_reasons(samples: Sequence[Completion], params: SamplingParams)
 def _print_stream(llm: "LLM", prompt: str | list[int], params: SamplingParams) -> str:
     """Print the first sample as it grows, then any others. Returns the first."""
     texts, final_deltas = [""] * params.n, []
+    # Such a text has the words of its headers, and nothing that shows where its thought ends.
+    splits = bool(llm.codec and Harmony.of(llm.codec)) and params.separate_reasoning
+    is_thinking = False
     try:
         for delta in llm.stream([prompt], params):
-            texts[delta.sample] += delta.text
+            text = delta.content if splits else delta.text
+            texts[delta.sample] += text
             if delta.sample == 0:
-                print(delta.text, end="", flush=True)
+                if splits and delta.reasoning:
+                    click.echo(delta.reasoning, nl=False, err=True)
+                    is_thinking = True
+                if is_thinking and (text or delta.finish_reason):
+                    click.echo(err=True)
+                    is_thinking = False
+                print(text, end="", flush=True)
             if delta.error:
                 raise ValueError(delta.error)
             if delta.finish_reason:

@@ -1,10 +1,13 @@
 """gpt-oss's replies through each entry point. A grammar or a bias makes the random model speak."""
 
+import io
 import json
+from contextlib import nullcontext
 
 import pytest
 
 from jaxmind import LLM, GenerationConfig, SamplingParams, TurbomindEngineConfig, pipeline
+from jaxmind.cli import main
 from jaxmind.protocol import ApiError
 from jaxmind.protocol.columns import Columns
 from jaxmind.protocol.plain import RowParser, reply_fields
@@ -104,6 +107,21 @@ def test_a_tool_loop_in_the_servers_and_the_batchs_protocol(oss):
     assert reply_fields(output) == {"text": "Oz", "reasoning": "So"}
     with pytest.raises((ApiError, ValueError), match="reasoning_effort='none' means nothing"):
         respond(oss, reasoning_effort="none")
+
+
+def test_the_chat_command_prints_and_remembers_only_the_answer(oss, monkeypatch, capsys):
+    asked, encode = [], oss.encode_chats
+
+    def noting(conversations, *arguments, **keywords):
+        asked.append([message["content"] for message in conversations[0]])
+        return encode(conversations, *arguments, **keywords)
+
+    monkeypatch.setattr(oss, "encode_chats", noting)
+    monkeypatch.setattr("jaxmind.LLM", lambda *_, **__: nullcontext(oss))
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\nb\n"))
+    main(["chat", "model", f"--response-format={json.dumps(ANSWERING)}"])
+    printed = capsys.readouterr()
+    assert (printed.out, printed.err, asked[-1]) == ("Oz\nOz\n", "So\nSo\n", ["a", "Oz", "b"])
 
 
 @pytest.mark.integration
