@@ -21,7 +21,7 @@ from jaxmind.models.families import read_spec
 from jaxmind.runtime.devices import own_jax_settings
 from tests.support import fp8_checkpoints as fp8
 from tests.support import mxfp4, quantized
-from tests.support.checkpoints import PHI3, QWEN3_5_MOE
+from tests.support.checkpoints import GPT_OSS, PHI3, QWEN3_5_MOE
 from tests.support.processes import results_of
 from tests.support.quantized import awq, compressed, gptq, opened
 
@@ -100,6 +100,7 @@ def test_the_shards_equal_those_of_the_whole_load(tiny, tmp_path):
         "dense": tiny().folder,
         "fused": tiny(PHI3[0], **PHI3[1]).folder,
         "hybrid": hybrid.folder,
+        "transposed": tiny(GPT_OSS[0], **GPT_OSS[1]).folder,
         "stacked": with_stacked_experts(for_int4, tmp_path / "stacked"),
         "awq": int4("awq", awq, 64),
         "gptq": int4("gptq", gptq, 32),

@@ -33,14 +33,16 @@ def decode_plane(words, plane):
 
 def pack_checkpoint(source, folder):
     """`source` with its experts in MXFP4 in `folder`, and transformers' model with the same
-    weights, dense. That must hold its experts outputs by inputs."""
+    weights, dense."""
     import torch
 
     source.copy(folder, quantization_config={"quant_method": "mxfp4"})
     model, tensors = copy.deepcopy(source.model), {}
     for name, weight in model.state_dict().items():
         if name.endswith((".experts.gate_up_proj", ".experts.down_proj")):
-            blocks, scales = pack(weight.numpy())
+            if model.config.model_type == "gpt_oss":  # Dense, they are inputs by outputs.
+                weight = weight.mT
+            blocks, scales = pack(weight.contiguous().numpy())
             tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
             weight.copy_(torch.tensor(unpack(blocks, scales)))
         else:
