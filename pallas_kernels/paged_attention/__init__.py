@@ -94,4 +94,4 @@ def tile_size(backend: Backend, tokens: int, group: int, head_dim: int, *, is_pl
 
 def kernels_take(head_dim: int) -> bool:
     """Whether the GPU kernels, here and in prepare_qkv, take heads of this size."""
-    return head_dim in (64, 128, 256)
+    return head_dim in (64, 128, 256, 512)

@@ -20,10 +20,11 @@ from jaxtyping import Array, Float
 from pallas_kernels.jax_internals import triton_call
 from pallas_kernels.paged_attention.cache import Cache, QuantizedCache
 from pallas_kernels.paged_attention.splits import count_splits, merge_splits
-from pallas_kernels.paged_attention.tiles import NO_SCORE, TILE_ROWS, Tiles, heads_per_tile
+from pallas_kernels.paged_attention.tiles import NO_SCORE, Tiles, heads_per_tile, tile_rows
 from pallas_kernels.triton_codes import UNIT, decode_plane
 
 _FEW_ROWS = 16  # The fewest that tensor cores multiply.
+_BLOCK_ELEMENTS = 8192  # Of K in a step. Ada has only 99 KiB of shared memory for a program.
 _NO_SCORE = tl.constexpr(NO_SCORE)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -41,14 +42,14 @@ def paged_attention(
     # A plain cache has no ranges. The kernel ignores what stands in for a missing argument.
     pool, ranges = cache if isinstance(cache, QuantizedCache) else (cache, cache)
     kv_heads, bits = pool.shape[1] // 2, 16 * pool.shape[2] // head_dim
-    heads = heads_per_tile(all_heads // kv_heads)
+    heads = heads_per_tile(all_heads // kv_heads, tile_rows(head_dim))
     head_tiles = all_heads // heads
-    block = 64 if head_dim <= 128 else 32  # Ada has only 99 KiB of shared memory for a program.
+    block = min(64, _BLOCK_ELEMENTS // head_dim)
 
     def launch(
         table: Array, size: int, results: int, splits: int, *extras: Array, **role: int
     ) -> tuple[Array, Array]:
-        rows = _FEW_ROWS if size * heads <= _FEW_ROWS else TILE_ROWS
+        rows = _FEW_ROWS if size * heads <= _FEW_ROWS else tile_rows(head_dim)
         return triton_call(
             q,
             pool,
@@ -69,7 +70,7 @@ def paged_attention(
             grid=(len(table) * head_tiles, splits),
             num_warps=4,
             # Looking up the page takes half the stages. Smaller blocks need more of them in flight.
-            num_stages=5 if bits < 16 and rows == _FEW_ROWS else 3,
+            num_stages=5 if (bits < 16 or block == 16) and rows == _FEW_ROWS else 3,
             ROWS=rows,
             HEADS=heads,
             ALL_HEADS=all_heads,
@@ -162,11 +163,10 @@ def _paged_attention(
     top = tl.full((ROWS,), _NO_SCORE, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
     middle = tl.zeros((ROWS,), tl.float32)  # What V's middles add to every column of `acc`.
-    if HAS_SINKS and not IS_SHARED:  # A sink counts once, so only the first split starts with it.
-        is_first = tl.program_id(1) == 0
+    if HAS_SINKS and not IS_SHARED:  # A sink counts once: in later splits, it has no weight.
         sink = tl.load(sinks_ptr + head).to(tl.float32) * _LOG2_E
-        top = tl.where(is_first, tl.maximum(sink, top), top)
-        total += is_first.to(tl.float32)
+        top = tl.where(tl.program_id(1) == 0, tl.maximum(sink, top), top)
+        total += 1
 
     if WINDOW:
         oldest = earliest + 1 - WINDOW

@@ -73,11 +73,11 @@ def test_no_two_layers_keep_their_kv_in_one_place(seed):
 
 
 def test_each_layer_chooses_its_own_kernel():
-    layers = [replace(LAYERS[0], head_dim=size) for size in (128, 512, 96, 512)]
+    layers = [replace(LAYERS[0], head_dim=size) for size in (512, 384, 96, 384)]
     placement = Placement(jax.make_mesh((1,), ("tp",)), jnp.dtype("bfloat16"), "hopper")
     model = Decoder(mixed_layers.family(None, layers), placement)
     assert [layer.mixer.kernel.backend for layer in model.blocks] == ["hopper", "xla"] * 2
-    assert model.layers_without_kernels() == {"no attention kernel takes head_dim=512": 2}
+    assert model.layers_without_kernels() == {"no attention kernel takes head_dim=384": 2}
 
 
 def test_a_fallback_warns_and_a_backend_that_was_asked_for_refuses(tmp_path, monkeypatch, caplog):

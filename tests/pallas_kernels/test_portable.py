@@ -37,6 +37,8 @@ COMPILED = {
     "prefill": PREFILL,
     "prefill, wide heads": replace(PREFILL, head_dim=256, page_size=48, window=50),
     "prefill, int4, wide heads": replace(PREFILL, bits=4, head_dim=256),
+    "decode, sinks, heads of 512": replace(DECODE, group=16, head_dim=512, sinks=True),
+    "prefill, int8, heads of 512": replace(PREFILL, bits=8, head_dim=512),
     "matmul": int4.Case(1, 64, 1024),
     "matmul, most stages": int4.Case(32, 64, 256, group_size=64, dtype="float16"),
     "matmul, most rows": int4.Case(256, 128, 256, group_size=32),

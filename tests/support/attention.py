@@ -221,7 +221,9 @@ CASES = {
     "sinks, shared beside a prompt": Case(
         (100, 90, 85), (3, 12, 1), padding=3, group=7, sinks=True, shared=(((0, 2), 0, 80),)
     ),
-    "sinks, double tiles": Case((150, 3), (19, 3), group=8, sinks=True, double_tiles=True),
+    "sinks, double tiles of an odd size": Case(
+        (150, 3), (11, 3), group=8, sinks=True, double_tiles=True, max_query_len=11
+    ),
     "drafts in splits": Case(
         (200, 66, 0), (4, 3, 0), padding=5, kv_heads=2, group=3, sinks=True, max_query_len=4
     ),

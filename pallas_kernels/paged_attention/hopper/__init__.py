@@ -26,7 +26,7 @@ from pallas_kernels.paged_attention.hopper.shared import attend_shared
 from pallas_kernels.paged_attention.hopper.streams import Pages, Staging
 from pallas_kernels.paged_attention.hopper.work import Shape, locate
 from pallas_kernels.paged_attention.splits import count_splits, merge_splits
-from pallas_kernels.paged_attention.tiles import TILE_ROWS, Tiles, heads_per_tile
+from pallas_kernels.paged_attention.tiles import TILE_ROWS, Tiles, heads_per_tile, tile_rows
 
 
 def paged_attention(
@@ -38,20 +38,21 @@ def paged_attention(
     scale: float,
     sinks: Float[Array, " heads"] | None,
 ) -> Float[Array, "tokens heads head_dim"]:
-    if sinks is not None:
-        raise NotImplementedError("the hopper kernels take no sinks yet")
-    pages, (tokens, all_heads, _) = Pages.of(cache, tiles.page_table), q.shape
+    pages, (tokens, all_heads, head_dim) = Pages.of(cache, tiles.page_table), q.shape
     group = all_heads // (pages.pool.shape[1] // 2)
-    heads = heads_per_tile(group)
+    heads = heads_per_tile(group, tile_rows(head_dim))
     head_tiles = all_heads // heads
     quantized, scale = isinstance(cache, QuantizedCache), scale * math.log2(math.e)
     shape = Shape(tiles.size, heads, group, tiles.page_size, window, scale, quantized)
+    shape = replace(shape, wide=tile_rows(head_dim) < TILE_ROWS)
     parts = attend_shared(shape, q, pages, tiles.shared) if tiles.shared else None
     if tiles.size * heads > TILE_ROWS:
-        return long_prefill.attend(shape, q, pages, tiles, parts)
+        return long_prefill.attend(shape, q, pages, tiles, parts, sinks)
 
     splits = count_splits(tiles, head_tiles, window, shape.block)
-    shape, method = replace(shape, splits=splits), decode if tiles.size == 1 else prefill
+    shape = replace(shape, splits=splits, drafts=tiles.max_live is not None)
+    has_few_queries = tiles.size == 1 or (shape.drafts and tiles.size * heads <= TILE_ROWS // 2)
+    method = decode if has_few_queries or shape.wide else prefill
     results, log_totals = plgpu.kernel(
         partial(_kernel, shape, method),
         out_type=(
@@ -66,7 +67,7 @@ def paged_attention(
         scratch_types=[Staging.declare(shape, q, pages), method.scratch(shape, q)],
         compiler_params=mosaic.options(),
         kernel_name="paged_attention",
-    )(q, pages, tiles.table(), parts)
+    )(q, pages, tiles.table(), parts, sinks)
     if splits == 1:
         return results[0]
     logs = (method.by_token(shape, split, tiles, tokens).swapaxes(0, 1) for split in log_totals)
@@ -80,6 +81,7 @@ def _kernel(
     pages: Pages,
     tiles_ref: Ref,
     parts: Parts | None,
+    sinks_ref: Ref | None,
     results_ref: Ref,
     log_totals_ref: Ref,
     staging: Staging,
@@ -93,5 +95,5 @@ def _kernel(
     @pl.when(tile.tokens > 0)
     def run() -> None:
         streams = staging.streams(shape, tile, pages)
-        method.attend(shape, tile, *streams, q_ref, parts, *outputs, scratch)
+        method.attend(shape, tile, *streams, q_ref, parts, sinks_ref, *outputs, scratch)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)

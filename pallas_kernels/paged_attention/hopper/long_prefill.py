@@ -53,9 +53,11 @@ class Progress(NamedTuple):
     steps: Array
 
 
-def attend(shape: Shape, q: Array, pages: Pages, tiles: Tiles, parts: Parts | None) -> Array:
+def attend(
+    shape: Shape, q: Array, pages: Pages, tiles: Tiles, parts: Parts | None, sinks: Array | None
+) -> Array:
     assert not (shape.window or shape.quantized)
-    shape = replace(shape, tile_size=tiles.size // _HALVES, block=_BLOCK)
+    shape = replace(shape, tile_size=pl.cdiv(tiles.size, _HALVES), block=_BLOCK)
     plain = rows.plain_rows(shape, q, _HALVES)
     blocks = Ring(
         swizzled((_STAGES, _BLOCK, q.shape[2]), q.dtype),
@@ -74,7 +76,7 @@ def attend(shape: Shape, q: Array, pages: Pages, tiles: Tiles, parts: Parts | No
         scratch_types=[Scratch(queries, blocks, blocks, rows.tiled_rows(q, _HALVES), plain, turn)],
         compiler_params=replace(mosaic.options(), reduction_scratch_bytes=0),
         kernel_name="long_prefill",
-    )(q, pages, jnp.sum(tiles.count > 0, keepdims=True), tiles.table(), parts)
+    )(q, pages, jnp.sum(tiles.count > 0, keepdims=True), tiles.table(), parts, sinks)
 
 
 def _kernel(
@@ -84,6 +86,7 @@ def _kernel(
     num_tiles_ref: Ref,
     tiles_ref: Ref,
     parts: Parts | None,
+    sinks_ref: Ref | None,
     out_ref: Ref,
     scratch: Scratch,
 ) -> None:
@@ -105,7 +108,7 @@ def _kernel(
     @pl.when(warpgroup < _HALVES)
     def compute() -> None:
         plgpu.set_max_registers(232, action="increase")
-        for_each_tile(partial(_compute, shape, warpgroup, parts, out_ref, scratch))
+        for_each_tile(partial(_compute, shape, warpgroup, parts, sinks_ref, out_ref, scratch))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     @pl.when(warpgroup == _HALVES)
@@ -162,6 +165,7 @@ def _compute(
     shape: Shape,
     half: Array,
     parts: Parts | None,
+    sinks_ref: Ref | None,
     out_ref: Ref,
     scratch: Scratch,
     whole: Tile,
@@ -196,7 +200,7 @@ def _compute(
         plgpu.barrier_arrive(values.free.at[stage])
         return softmax
 
-    softmax = Softmax.start(shape, tile, parts, q_smem.shape[1])
+    softmax = Softmax.start(shape, tile, parts, q_smem.shape[1], sinks_ref)
     plgpu.barrier_wait(queries.ready.at[half])
     rows.to_tiled(queries.buffers.at[half], q_smem)
     plgpu.barrier_arrive(queries.free.at[half])

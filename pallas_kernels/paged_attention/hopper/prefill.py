@@ -35,6 +35,7 @@ def attend(
     values: Stream,
     q_ref: Ref,
     parts: Parts | None,
+    sinks_ref: Ref | None,
     out_ref: Ref,
     log_totals_ref: Ref,
     scratch: list[Ref],
@@ -42,7 +43,7 @@ def attend(
     plain, q_smem, q_ready = scratch
     rows.fetch_queries(shape, tile, q_ref, plain, q_ready)
     keys.start(values)
-    softmax = Softmax.start(shape, tile, parts, q_ref.shape[2])
+    softmax = Softmax.start(shape, tile, parts, q_ref.shape[2], sinks_ref)
     plgpu.barrier_wait(q_ready)
     rows.to_tiled(plain, q_smem)
     softmax = take_keys(keys, values, q_smem, partial(rows.mask, shape, tile), softmax)

@@ -12,6 +12,7 @@ from jaxtyping import Array
 from pallas_kernels import mosaic
 from pallas_kernels.mosaic import COLUMN, MATRIX, Ref, per_row, swizzled
 from pallas_kernels.paged_attention.hopper.parts import Parts
+from pallas_kernels.paged_attention.hopper.sinks import sink_scores
 from pallas_kernels.paged_attention.hopper.work import Shape, Tile, own_heads
 from pallas_kernels.paged_attention.tiles import NO_SCORE, TILE_ROWS
 
@@ -43,8 +44,16 @@ class Softmax(NamedTuple):
         return self._replace(acc=mosaic.add_product(self.acc, weights.astype(v_smem.dtype), v_smem))
 
     @classmethod
-    def start(cls, shape: Shape, tile: Tile, parts: Parts | None, head_dim: int) -> "Softmax":
-        """From the tile's shared parts. Spare rows take in whatever follows, and are not stored."""
+    def start(
+        cls,
+        shape: Shape,
+        tile: Tile,
+        parts: Parts | None,
+        head_dim: int,
+        sinks_ref: Ref | None = None,
+    ) -> "Softmax":
+        """From the tile's sinks and its shared parts. Spare rows take in whatever follows those,
+        and are not stored."""
 
         def add(state: Softmax, first_row: Array) -> Softmax:
             assert parts
@@ -56,8 +65,11 @@ class Softmax(NamedTuple):
             acc = state.acc * per_row(decay, values) + values * per_row(weight, values)
             return Softmax(acc, top, state.total * decay + weight)
 
-        empty = cls.empty(head_dim)
-        return empty if parts is None else parts.fold(shape, tile, add, empty)
+        state: Softmax = cls.empty(head_dim)
+        if sinks_ref is not None:
+            top = sink_scores(shape, tile, sinks_ref, _indexes())
+            state = Softmax(state.acc, top, state.total + 1)
+        return state if parts is None else parts.fold(shape, tile, add, state)
 
     def finish(self) -> tuple[Array, Array]:
         """The attended values, and the log of the softmax's denominator."""
@@ -126,7 +138,7 @@ def mask(shape: Shape, tile: Tile, scores: Array, key: Array) -> Array:
 
 
 def token_of_row(shape: Shape) -> Array:
-    return lax.div(plgpu.broadcasted_iota(jnp.int32, (TILE_ROWS,), 0, layout=COLUMN), shape.heads)
+    return lax.div(_indexes(), shape.heads)
 
 
 def keep_columns(scores: Array, after: Array | None, last: Array) -> Array:
@@ -136,6 +148,10 @@ def keep_columns(scores: Array, after: Array | None, last: Array) -> Array:
     if after is not None:
         visible &= column > per_row(after, scores)
     return jnp.where(visible, scores, -jnp.inf)
+
+
+def _indexes() -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, (TILE_ROWS,), 0, layout=COLUMN)
 
 
 def _flat(plain: Ref) -> Ref:

@@ -139,18 +139,27 @@ class Stream:
 
 
 def _dequantize(words_smem: Ref, scale: Array, zero: Array, floats_smem: Ref) -> None:
-    words, dtype = plgpu.load(words_smem, layout=MATRIX), floats_smem.dtype
-    bits = 16 * words.shape[1] // floats_smem.shape[1]
+    width, head_dim = words_smem.shape[1], floats_smem.shape[1]
+    decode = partial(_planes, scale=scale, zero=zero, bits=16 * width // head_dim)
+    if head_dim <= 256:
+        floats_smem[...] = jnp.concatenate(decode(words_smem), axis=1)
+    else:
+        for column in range(0, width, 64):  # In panels, to spare registers.
+            for index, plane in enumerate(decode(words_smem.at[:, pl.ds(column, 64)])):
+                floats_smem[:, pl.ds(index * width + column, 64)] = plane
+    plgpu.commit_smem()
+
+
+def _planes(words_smem: Ref, scale: Array, zero: Array, bits: int) -> list[Array]:
+    words, dtype = plgpu.load(words_smem, layout=MATRIX), scale.dtype
     # Counted from the middle of their range, codes give small products, which round little.
     half = plgpu.layout_cast(jnp.full(len(words), 2 ** (bits - 1), dtype), COLUMN)
     middle = (zero.astype(jnp.float32) + scale.astype(jnp.float32) * 2 ** (bits - 1)).astype(dtype)
-    planes = [
+    return [
         mosaic.decode_plane(words, plane, bits, half) * per_row(scale, words)
         + per_row(middle, words)
         for plane in range(16 // bits)
     ]
-    floats_smem[...] = jnp.concatenate(planes, axis=1)
-    plgpu.commit_smem()
 
 
 def keep_rows(v_smem: Ref, live: Callable[[Array], Array]) -> None:

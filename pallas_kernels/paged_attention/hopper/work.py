@@ -12,6 +12,7 @@ from jaxtyping import Array
 from pallas_kernels.mosaic import Ref, divide
 
 RUN = 16  # Cells that are sure to lie together, since every page size is a multiple of this.
+_SHORT_WINDOW = 256  # Up to this, a block's keys behind the window are worth leaving unread.
 
 
 @dataclass(frozen=True)
@@ -27,16 +28,19 @@ class Shape:
     quantized: bool
     splits: int = 1  # Thread blocks that share one tile's keys.
     block: int = 64  # Keys per loop iteration.
+    drafts: bool = False  # Whether the step verifies drafts, so that tiles have few tokens.
+    wide: bool = False  # Whether heads are so wide that a block of K, or of V, takes 64 KiB.
 
     @property
     def bound_by_memory(self) -> bool:
-        return self.tile_size == 1 and not self.quantized
+        return (self.tile_size == 1 or self.drafts) and not self.quantized
 
     @property
     def stages(self) -> int:
         """Blocks of K, and of V, in flight. With one, three thread blocks fit on a multiprocessor,
-        which makes prefill a fifth faster."""
-        return 2 if self.bound_by_memory else 1
+        which makes prefill a fifth faster. Wide heads have room for only one, but that has as many
+        bytes as two of any other."""
+        return 2 if self.bound_by_memory and not self.wide else 1
 
     @property
     def piece(self) -> int:
@@ -90,11 +94,14 @@ def key_vector(shape: Shape, tile: Tile) -> Array:
 
 def cells(shape: Shape, tile: Tile, page_table_ref: Ref, key: Array) -> list[Array]:
     """Where each piece of the block from `key` starts. Those past the end repeat the last, which
-    L2 holds."""
+    L2 holds. Those behind a short window likewise repeat its first."""
     piece, page_size, starts = shape.piece, shape.page_size, []
     last = lax.div(tile.end - 1, piece) * piece
     for offset in range(0, shape.block, piece):
-        index, within = divide(jnp.minimum(key + offset, last), page_size)
+        wanted = key + offset
+        if shape.window and shape.window <= _SHORT_WINDOW:
+            wanted = jnp.maximum(wanted, lax.div(tile.position + 1 - shape.window, piece) * piece)
+        index, within = divide(jnp.minimum(wanted, last), page_size)
         if offset % math.gcd(page_size, shape.block) == 0:  # Only here can a page begin.
             page = page_table_ref[tile.seq, index]
         starts.append(pl.multiple_of(page * page_size + within, RUN))
