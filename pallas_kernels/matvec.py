@@ -22,6 +22,7 @@ from pallas_kernels.mosaic import Ref
 
 _OUTPUTS = 4
 _IN_FLIGHT = 2048  # Weights that a warp loads at once.
+_WIDEST_LOAD = 256  # Weights that a warp reads in one instruction.
 
 
 def matvec(
@@ -58,12 +59,14 @@ def _kernel(
 ) -> None:
     parts, _, inputs = weights_ref.shape
     outputs = pl.ds(lax.axis_index("outputs") * _OUTPUTS, _OUTPUTS)
-    layout = mosaic.rows_in_warps(_OUTPUTS, lanes=32, run=math.gcd(8, inputs // 32))
-    load = partial(mosaic.load_wide, layout=layout)
+    # Narrow loads take many registers. In a long row, only the last few inputs get those.
+    odd = inputs % _WIDEST_LOAD if inputs > _IN_FLIGHT else 0
+    even = inputs - odd
 
-    def add(sums: list[Any], first: Array | int, width: int) -> list[Array]:
+    def add(sums: list[Any], first: Array | int, width: int, layout: Any) -> list[Array]:
         """Add `width` more inputs to the sums: one for each part, then one of x's squares."""
         columns, shape = pl.ds(first, width), (_OUTPUTS, width)
+        load = partial(mosaic.load_wide, layout=layout)
         matrices = [load(weights_ref.at[part, outputs, columns]) for part in range(parts)]
         x = mosaic.load_row(x_ref.at[columns], shape, layout)
         scaled = (
@@ -72,16 +75,25 @@ def _kernel(
         terms = [*(matrix * scaled for matrix in matrices), x * x]
         return [total + term.sum(axis=1) for total, term in zip(sums, terms, strict=True)]
 
+    layout = _layout(even)
     zeros = plgpu.layout_cast(jnp.zeros(_OUTPUTS, jnp.float32), layout.reduce(1))
-    addend = zeros if addend_ref is None else load(addend_ref.at[outputs], layout=layout.reduce(1))
+    addend = (
+        zeros if addend_ref is None else mosaic.load_wide(addend_ref.at[outputs], layout.reduce(1))
+    )
     width, sums = _IN_FLIGHT // parts, [zeros] * (parts + 1)
-    if steps := inputs // width:
-        sums = lax.fori_loop(0, steps, lambda step, sums: add(sums, step * width, width), sums)
-    if rest := inputs % width:
-        sums = add(sums, inputs - rest, rest)
+    if steps := even // width:
+        sums = lax.fori_loop(0, steps, lambda i, sums: add(sums, i * width, width, layout), sums)
+    if rest := even % width:
+        sums = add(sums, even - rest, rest, layout)
+    if odd:
+        sums = add(sums, even, odd, _layout(odd))
 
     *products, squares = sums
     if scale_ref is not None:
         products = [product * lax.rsqrt(squares / inputs + eps) for product in products]
     y = apply_gate(gate, *products) if gate else products[0]
     mosaic.store(out_ref.at[outputs], y + addend)
+
+
+def _layout(inputs: int) -> Any:
+    return mosaic.rows_in_warps(_OUTPUTS, lanes=32, run=math.gcd(_WIDEST_LOAD, inputs) // 32)

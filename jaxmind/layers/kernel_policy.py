@@ -80,8 +80,9 @@ def fuses_dense_gate(placement: Placement, rows: int, outputs: int, inputs: int)
     cuBLAS, so it wins where it saves a pass over many rows, and leaves few multiprocessors idle."""
     if placement.backend != "hopper" or not fused_matmul.kernels_take(outputs, inputs):
         return False
-    has_enough_rows = rows in (128, 256) or rows >= 512  # The sizes at which it measured faster.
-    return has_enough_rows and fused_matmul.gated_utilization(rows, outputs, inputs) > 0.9
+    # The sizes at which it measured faster.
+    is_measured = (rows in (128, 256) or rows >= 512) and inputs % 128 == 0
+    return is_measured and fused_matmul.gated_utilization(rows, outputs, inputs) > 0.9
 
 
 def puts_weight_first(placement: Placement, rows: int) -> bool:

@@ -14,8 +14,8 @@ from pallas_kernels.gates import Gate
 
 def kernels_take(outputs: int, inputs: int, groups: int = 1) -> bool:
     """`groups` is that of FP8 weights."""
-    has_whole_tiles = outputs % (2 * NARROWEST) == 0 and inputs % BLOCK == 0
-    return has_whole_tiles and groups in (1, inputs // BLOCK)
+    has_whole_tiles = outputs % (2 * NARROWEST) == 0 and inputs % 64 == 0
+    return has_whole_tiles and (groups == 1 or inputs == groups * BLOCK)
 
 
 def gated_utilization(rows: int, outputs: int, inputs: int) -> float:

@@ -43,7 +43,7 @@ def prepare(
 
 def _kernel(eps: float, x_ref: Ref, norm_ref: Ref, out_ref: Ref, scales_ref: Ref = None) -> None:
     row, (_, lines, width) = lax.axis_index("row"), x_ref.shape
-    lanes = 16 if lines % 8 == 0 else 32
+    lanes = 16 if lines % 8 == 0 or width % 32 else 32
     layout = mosaic.rows_in_warps(lines, lanes=lanes, run=math.gcd(8, width // lanes))
     x, factor = mosaic.load_wide(x_ref.at[row], layout), jnp.float32(1)
     if norm_ref is not None:

@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from pallas_kernels import mosaic
-from pallas_kernels.fused_matmul.tiling import STEP_BYTES, WARPGROUP_ROWS, Tiling
+from pallas_kernels.fused_matmul.tiling import WARPGROUP_ROWS, Tiling
 from pallas_kernels.gates import Gate, apply_gate
 from pallas_kernels.mosaic import COLUMN, MATRIX, ROW, Ref, per_column, per_row, swizzled
 
@@ -77,7 +77,7 @@ def multiply(operands: Operands, tiling: Tiling, dtype: DTypeLike, gate: Gate | 
 
 def _shared_memory(tiling: Tiling, operands: Operands, dtype: DTypeLike) -> _Shared:
     matmul, stages, consumers = tiling.matmul, tiling.stages, tiling.consumers
-    depth, copies = STEP_BYTES // operands.x.dtype.itemsize, 1 + matmul.panels
+    depth, copies = matmul.step_bytes // operands.x.dtype.itemsize, 1 + matmul.panels
     has_blocks = matmul.groups > 1
     slots, rows = (stages, tiling.rows) if has_blocks else (consumers, WARPGROUP_ROWS)
     scales = [(slots, rows), (slots, matmul.panels, tiling.scales_width)]

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 NARROWEST = 16  # Outputs in a panel.
 WARPGROUP_ROWS = 64
-STEP_BYTES = 128  # Of each row, in one step along the inputs. In FP8 this is one block of scales.
 
 _COLUMNS = (16, 32, 48, 64, 96, 128, 192, 256)
 _SHARED_BYTES = 225 * 1024  # Of 227 KiB. Barriers and alignment take the rest.
 _MAX_STAGES = 16
+_MOST_STEP_BYTES = 128  # In FP8 this is one block of scales.
 # What a multiprocessor does in a cycle: products of one byte of each operand, and loads from L2.
 _PRODUCT_BYTES, _LOAD_BYTES = 4096, 60
 
@@ -25,6 +25,11 @@ class Matmul:
     row_bytes: int  # Of the weights, and of the activations.
     groups: int  # Of FP8 scales. 0 for 16-bit weights.
     panels: int  # 2 for a gate and what it gates.
+
+    @property
+    def step_bytes(self) -> int:
+        """Of each row, in one step along the inputs."""
+        return math.gcd(self.row_bytes, _MOST_STEP_BYTES)
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,7 @@ class Tiling:
 
     @property
     def steps(self) -> int:
-        return self.matmul.row_bytes // STEP_BYTES
+        return self.matmul.row_bytes // self.matmul.step_bytes
 
     @property
     def stages(self) -> int:
@@ -87,7 +92,7 @@ class Tiling:
         return math.ceil(self.tiles / multiprocessors)
 
     def _stages_beside(self, chunk: int) -> int:
-        stage, fixed = (self.rows + self.columns) * STEP_BYTES, 2 * self.rows * chunk
+        stage, fixed = (self.rows + self.columns) * self.matmul.step_bytes, 2 * self.rows * chunk
         weight_scales = self.matmul.panels * self.scales_width
         if self.matmul.groups > 1:
             stage += 4 * (self.rows + weight_scales)
@@ -98,8 +103,8 @@ class Tiling:
 
 def choose_tiling(matmul: Matmul, multiprocessors: int) -> Tiling:
     def cycles(tiling: Tiling) -> float:
-        multiplying = tiling.rows * tiling.columns * STEP_BYTES / _PRODUCT_BYTES
-        loading = (min(tiling.rows, matmul.rows) + tiling.columns) * STEP_BYTES / _LOAD_BYTES
+        multiplying = tiling.rows * tiling.columns * matmul.step_bytes / _PRODUCT_BYTES
+        loading = (min(tiling.rows, matmul.rows) + tiling.columns) * matmul.step_bytes / _LOAD_BYTES
         # The two overlap, but not perfectly.
         step = max(multiplying, loading) + min(multiplying, loading) / 4
         return tiling.turns(multiprocessors) * step

@@ -5,6 +5,7 @@ be its narrow one: a tile has from 8 to 256 rows. The warpgroups of a thread blo
 Each dequantizes its next 64 inputs while the tensor cores multiply the last. Whatever reads the
 product adds up the splits, in the same XLA fusion.
 
+Where thread blocks cannot share an expert's outputs evenly, the last overlaps the one before it.
 MXFP4 weights may have more inputs than the activations. Copies past the end of those read zeros.
 """
 
@@ -91,7 +92,7 @@ def _launch(
     return plgpu.kernel(
         partial(_kernel, tiling, experts, gate),
         out_type=jax.ShapeDtypeStruct((splits, len(x), size, results), x.dtype),
-        grid=(splits * len(x) * results // span,),
+        grid=(splits * len(x) * pl.cdiv(results, span),),
         grid_names=("block",),
         num_threads=warpgroups + has_producer,
         thread_name="warpgroup",
@@ -115,13 +116,15 @@ def _kernel(
     (splits, tiles, _, results), span = out_ref.shape, scratch.tables[0].shape[3]
     band = math.gcd(tiles, _BAND) if expert_ref is None else 1
     rest, within_band = mosaic.divide(lax.axis_index("block"), band)
-    rest, column = mosaic.divide(rest, results // span)
+    rest, column = mosaic.divide(rest, pl.cdiv(results, span))
     split, tile = mosaic.divide(rest * band + within_band, tiles)
     expert = 0 if expert_ref is None else expert_ref[tile]
 
     all_steps = pl.cdiv(x_ref.shape[2], tiling.width)
     share = pl.cdiv(all_steps, splits)
-    first_output = expert * (weights.codes.shape[0] // experts) + column * span
+    first_result = lax.min(column * span, results - span) if results % span else column * span
+    repeated = column * span - first_result if results % span else None
+    first_output = expert * (weights.codes.shape[0] // experts) + first_result
     pipeline = _Pipeline(
         tiling,
         x_ref.at[tile],
@@ -155,7 +158,7 @@ def _kernel(
             sums *= mxfp4.SHORTFALL
         if bias is not None:
             sums += per_row(bias, sums)
-        _write(sums, gate, scratch, out_ref.at[split, tile], column * span, warpgroup)
+        _write(sums, gate, scratch, out_ref.at[split, tile], first_result, repeated, warpgroup)
 
     @pl.when(expert < experts)
     def run() -> None:
@@ -262,19 +265,28 @@ class _Pipeline:
 
 
 def _write(
-    sums: Array, gate: Gate | None, scratch: _Scratch, out: Ref, first: Array, warpgroup: Array
+    sums: Array,
+    gate: Gate | None,
+    scratch: _Scratch,
+    out: Ref,
+    first: Array,
+    repeated: Array | None,
+    warpgroup: Array,
 ) -> None:
-    """Sums go through shared memory, which transposes them and brings a gate's parts together."""
+    """Sums go through shared memory, which transposes them and brings a gate's parts together.
+    So many `repeated` results from the `first` on are left to another thread block."""
 
     def wait_for_all(index: int) -> None:
         plgpu.barrier_arrive(scratch.finished.at[index])
         plgpu.barrier_wait(scratch.finished.at[index])
 
     def send(index: Array, rows: slice | pl.Slice) -> None:
-        plgpu.commit_smem()
-        target = out.at[rows, pl.ds(first + index * SIDE, SIDE)]
-        plgpu.copy_smem_to_gmem(scratch.x.at[index, rows], target)
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        @pl.when(repeated is None or index * SIDE >= repeated)
+        def send_own() -> None:
+            plgpu.commit_smem()
+            target = out.at[rows, pl.ds(first + index * SIDE, SIDE)]
+            plgpu.copy_smem_to_gmem(scratch.x.at[index, rows], target)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     wait_for_all(0)
     mosaic.store_transposed(scratch.x.at[warpgroup], sums)

@@ -16,6 +16,7 @@ _MULTIPROCESSORS = 132
 _SHARED_BYTES = 226 * 1024
 _MOST_STAGES = 4
 _MOST_SPLITS = 8
+_MOST_REPEATED = 0.07  # The share of an expert's outputs that two thread blocks may both compute.
 _BLOCK_MICROS = 2.5  # Filling a thread block's pipeline, and writing its results.
 _PASS_MICROS = 2.5  # Launching the pass that adds up splits or applies the gate.
 _PASS_MICROS_PER_VALUE = 0.7e-6
@@ -57,14 +58,10 @@ def tile_linear(rows: int, outputs: int, inputs: int, group_size: int, gated: bo
 def tile_experts(size: int, outputs: int, group_size: int, gated: bool) -> Tiling:
     """Experts make many short thread blocks. Without a producer, more of them share a
     multiprocessor, and hide each other's start and end."""
-    is_large = 64 < size <= 128
-    # A lone warpgroup reads more bytes of a tile than of weights, unless the tile is the smallest.
-    counts = (4, 2, 3, 1) if is_large else (2, 3, 1) if size > 8 else (2, 1)
-    warpgroups = next(count for count in counts if outputs % (count * SIDE) == 0)
-    # A large tile has a multiprocessor to itself, and so is treated as a linear layer's is.
-    has_producer = is_large and warpgroups < 4
+    counts = (4, 2, 1) if 64 < size <= 128 else (2, 1)
+    warpgroups = next(n for n in counts if -outputs % (n * SIDE) <= _MOST_REPEATED * outputs)
     stages = 3 if 32 < size <= 64 else _stages(size, warpgroups, PANEL, group_size)
-    return Tiling(size, warpgroups, 1, PANEL, stages, has_producer, gated)
+    return Tiling(size, warpgroups, 1, PANEL, stages, False, gated)
 
 
 def _linear_tilings(

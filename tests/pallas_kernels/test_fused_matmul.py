@@ -53,5 +53,6 @@ def test_a_large_layer_keeps_nearly_every_multiprocessor_busy(rows, outputs, pan
 
 def test_partial_tiles_and_small_groups_are_not_taken():
     assert not kernels_take(48, 128)
-    assert not kernels_take(64, 576)
+    assert not kernels_take(64, 544)
+    assert not kernels_take(64, 576, groups=4)
     assert not kernels_take(64, 256, groups=4)

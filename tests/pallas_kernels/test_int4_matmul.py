@@ -1,10 +1,14 @@
+import operator
 from dataclasses import replace
 
 import jax
+import numpy as np
 import pytest
 
 from pallas_kernels.int4_matmul import Int4Weights, int4_matmul
+from pallas_kernels.int4_matmul.mxfp4 import placing_ptx
 from pallas_kernels.int4_matmul.tiling import tile_linear
+from tests.support import mxfp4
 from tests.support.int4 import HOPPER_CASES as CASES
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -30,6 +34,19 @@ def test_without_a_kernel_every_backend_runs_the_same_program():
     case = CASES["a shape that no kernel takes"]
     lowered = [case.multiply(b).lower(*case.build(b)[0]) for b in ("hopper", "portable", "xla")]
     assert len({program.as_text() for program in lowered}) == 1
+
+
+@pytest.mark.parametrize("plane", range(4))
+def test_the_ptx_that_no_interpreter_runs_decodes_every_mxfp4_word(plane):
+    operations = {"shr.u32": operator.rshift, "and.b32": operator.and_, "mul.lo.u32": operator.mul}
+    words = np.random.default_rng(0).permutation(np.arange(2**16, dtype=np.uint16).repeat(2))
+    registers = {"$1": words.view(np.uint32)}
+    for instruction in placing_ptx(plane).replace(",", "").split(";")[:-1]:
+        name, target, source, constant = instruction.split()
+        registers[target] = operations[name](registers[source], np.uint32(int(constant, 0)))
+    # As the upper halves of floats, bits can be compared without arithmetic on subnormals.
+    expected = np.float32(mxfp4.decode_plane(words, plane).astype(float) * 2.0**-126)
+    np.testing.assert_array_equal(registers["$0"].view(np.uint16), expected.view(np.uint32) >> 16)
 
 
 @pytest.mark.parametrize(("outputs", "inputs", "gated"), LAYERS[:5])

@@ -98,6 +98,8 @@ CASES = {
     "row scales, one row": Case(1, 96, 256, "row", added=True),
     "row scales, normed and biased": Case(96, 192, 384, "row", normed=True, biased=True),
     "row scales, gated": Case(20, 192, 256, "row", normed=True, biased=True, gate="gelu"),
+    "row scales, half steps": Case(12, 96, 320, "row", normed=True, biased=True),
+    "an odd number of steps, gated": Case(16, 64, 192, normed=True, gate="gelu"),
     "block scales, with a residual": Case(72, 96, 1024, "block", added=True),
     "block scales, normed and gated": Case(4, 192, 384, "block", normed=True, gate="silu"),
     "block scales, ten groups": Case(16, 64, 1280, "block", normed=True, biased=True),

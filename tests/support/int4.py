@@ -145,11 +145,14 @@ CASES = {
     "experts that no kernel takes": ExpertsCase(3, 48, 96, group_size=16, gate="silu"),
     "experts with biases": ExpertsCase(16, 128, 128, gate="gelu", biased=True),
     "MXFP4, a clamped gate": Mxfp4Case(16, 256, 192, gate=CLAMPED, biased=True),
-    "MXFP4, an odd number of panels": Mxfp4Case(32, 192, 704, biased=True),
-    "MXFP4 in the largest tiles": Mxfp4Case(128, 128, 704, gate=CLAMPED, biased=True),
-    "MXFP4 in half precision": Mxfp4Case(16, 64, 128, dtype="float16"),
-    "MXFP4 with huge scales": Mxfp4Case(16, 64, 64, exponent=40),
-    "MXFP4 with tiny scales": Mxfp4Case(16, 64, 64, exponent=-40),
+    "MXFP4, more steps than stages": Mxfp4Case(32, 64, 704, experts=2, chosen=(1,)),
+    "MXFP4, blocks that overlap": Mxfp4Case(16, 960, 64, experts=2, chosen=(1,), biased=True),
+    "MXFP4, gated blocks that overlap": Mxfp4Case(
+        128, 1920, 64, experts=2, chosen=(1,), gate=CLAMPED, biased=True
+    ),
+    "MXFP4 in half precision": Mxfp4Case(16, 64, 128, dtype="float16", chosen=(1,)),
+    "MXFP4 with huge scales": Mxfp4Case(16, 64, 64, chosen=(1,), exponent=40),
+    "MXFP4 with tiny scales": Mxfp4Case(16, 64, 64, chosen=(1,), exponent=-40),
     "MXFP4 that no kernel takes": Mxfp4Case(3, 48, 96, gate="silu", biased=True),
 }
 # Only Hopper has tiles this small.

@@ -56,6 +56,7 @@ CASES = {
     "bare": Case(8, 64),
     "normed, with a bias": Case(12, 896, normed=True, added=True, dtype="float16"),
     "normed and gated, with a remainder": Case(8, 4096 + 192, normed=True, gate="silu"),
+    "45 panels": Case(4, 2880, normed=True, added=True),
     "gated by GELU": Case(16, 1024, gate="gelu"),
     "deep, with a residual": Case(4, 12288, added=True),
 }

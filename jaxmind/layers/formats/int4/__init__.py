@@ -82,9 +82,11 @@ class Int4Format(QuantizedFormat):
         return Int4Matrix(**tree)
 
     def input_multiple(self, inputs: int, *, for_experts: bool = False) -> int:
-        """Whole groups. An MLP whose groups the kernels take is padded to their panels too."""
+        """Whole groups. An MLP whose groups the kernels take is padded to their panels too, and so
+        is an expert, unless that would multiply its size."""
         group_size = stored_group_size(inputs)
-        return PANEL if group_size in GROUP_SIZES and not for_experts else group_size
+        is_narrow_expert = for_experts and inputs < 2 * PANEL
+        return PANEL if group_size in GROUP_SIZES and not is_narrow_expert else group_size
 
     def bytes_per_weight(self, itemsize: int) -> float:
         group_size = self.config.group_sizes[0]
