@@ -6,7 +6,6 @@ The cache holds only those two. Each device has all of it, and attends with its 
 
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -26,8 +25,8 @@ from jaxmind.layers.rules import Rule, Rules, linear_rules
 from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.layers.sharding import Placement, partition, round_up
 from jaxmind.layers.sublayer import BuildContext, Input, Mixer, MixerSpec
-from pallas_kernels.latent_attention import kernels_take, latent_attention, tile_size
-from pallas_kernels.paged_attention import Tiles, write_cache
+from pallas_kernels.latent_attention import PANEL, kernels_take, latent_attention, tile_size
+from pallas_kernels.paged_attention import write_cache
 from pallas_kernels.prepare_qkv import Rotation
 
 _LATENT_NORM = NormSpec(eps=1e-6)  # As in transformers, whatever the model's other norms use.
@@ -115,23 +114,21 @@ class LatentAttention(Mixer):
     def __call__(
         self, x: Input, cache: Array | None, metadata: AttentionMetadata, residual: Array | None
     ) -> tuple[Float[Array, "tokens hidden"], Array | None]:
-        spec, first = self.spec, self.spec.query_rank or 0
-        q_latent, latent, k_rope = jnp.split(self.latents(x), [first, first + spec.rank], axis=1)
-        q = self.q(x if self.q_norm is None else self.q_norm(q_latent))
-        if metadata.query_gain is not None:
-            q = (q * metadata.query_gain[:, None]).astype(q.dtype)
-        q_nope, q_rope = jnp.split(q.reshape(len(q), self.heads, -1), [spec.nope_dim], axis=2)
-        q_rope, k_rope = (_rotate(y, metadata.rotation) for y in (q_rope, k_rope[:, None]))
-        latent = self.kv_norm(latent).value()
+        latents = self.latents(x)
+        q = self._queries(x, latents, metadata.query_gain)
         if metadata.dense is not None:
-            attended = self._attend_expanded(q_nope, q_rope, latent, k_rope, metadata.dense)
+            parts = self._parts(q, latents, metadata.rotation)
+            attended = self._attend_expanded(*parts, metadata.dense)
         else:
+            assert cache is not None
+            prepare = self._prepare_row if self._fuses_row(len(q)) else self._prepare
+            q_latent, q_rope, cache = prepare(q, latents, cache, metadata)
+            attend = partial(latent_attention, scale=self.spec.scale, backend=self.kernel.backend)
             heads, whole = partition("tokens", "kv_heads"), partition()
-            new = jnp.concatenate([latent[:, None], k_rope], axis=2)
-            averages, cache = self.placement.on_each_device(
-                self._attend_locally, (heads, heads, whole, whole, whole, whole), (heads, whole)
-            )(self.kv.absorb(q_nope), q_rope, new, cache, metadata.cells, metadata.tiles)
-            attended = self.kv.values(averages)
+            averages = self.placement.on_each_device(attend, (heads, heads, whole, whole), heads)(
+                q_latent, q_rope, cache, metadata.tiles
+            )
+            attended = self.kv.values(averages[:, : self.heads])
         return self.out(attended.reshape(len(q), -1), residual=residual), cache
 
     def shard_layouts(self) -> dict[str, ShardLayout]:
@@ -152,12 +149,54 @@ class LatentAttention(Mixer):
         still, rotating = np.split(rows, [-self.spec.rope.dim], axis=-1)
         return np.concatenate([still, rotating[..., 0::2], rotating[..., 1::2]], axis=-1)
 
-    def _attend_locally(
-        self, q_latent: Array, q_rope: Array, new: Array, cache: Array, cells: Array, tiles: Tiles
-    ) -> tuple[Array, Array]:
-        cache = cast(Array, write_cache(cache, new, cells))
-        attend = partial(latent_attention, scale=self.spec.scale, backend=self.kernel.backend)
-        return attend(q_latent, q_rope, cache, tiles), cache
+    def _queries(
+        self, x: Input, latents: Array, gain: Array | None
+    ) -> Float[Array, "tokens heads query_dim"]:
+        if self.q_norm is not None:
+            own = latents[:, : self.spec.query_rank]
+            if len(own) == 1:  # A copy, or XLA would wrap the matmul's kernel to give it a view.
+                own = jax.lax.optimization_barrier(own)
+            x = self.q_norm(own)
+        q = self.q(x)
+        if gain is not None:
+            q = (q * gain[:, None]).astype(q.dtype)
+        return q.reshape(len(q), self.heads, -1)
+
+    def _parts(self, q: Array, latents: Array, rotation: Rotation) -> tuple[Array, ...]:
+        """The queries' still and rotated parts, the normalised latent, and the rotated key."""
+        spec = self.spec
+        q_nope, q_rope = jnp.split(q, [spec.nope_dim], axis=2)
+        latent, k_rope = jnp.split(latents[:, spec.query_rank :], [spec.rank], axis=1)
+        q_rope, k_rope = (_rotate(y, rotation) for y in (q_rope, k_rope[:, None]))
+        return q_nope, q_rope, self.kv_norm(latent).value(), k_rope
+
+    def _prepare(
+        self, q: Array, latents: Array, cache: Array, metadata: AttentionMetadata
+    ) -> tuple[Array, Array, Array]:
+        """The two parts of the absorbed queries, and the cache with the batch's cells."""
+        q_nope, q_rope, latent, k_rope = self._parts(q, latents, metadata.rotation)
+        new = jnp.concatenate([latent[:, None], k_rope], axis=2)
+        write = self.placement.on_each_device(write_cache, partition(), partition())
+        return self.kv.absorb(q_nope), q_rope, write(cache, new, metadata.cells)
+
+    def _fuses_row(self, tokens: int) -> bool:
+        """Whether one kernel can do all of `_prepare`."""
+        is_one_row = tokens == 1 and self.placement.tp == 1 and self.kv.lora is None
+        sizes = self.spec.nope_dim, self.spec.query_rank or 0
+        return is_one_row and self.kernel.backend == "hopper" and not any(n % PANEL for n in sizes)
+
+    def _prepare_row(
+        self, q: Array, latents: Array, cache: Array, metadata: AttentionMetadata
+    ) -> tuple[Array, Array, Array]:
+        # Mosaic GPU is slow to import.
+        from pallas_kernels.latent_attention.single_row import prepare_row
+
+        assert metadata.cells is not None
+        operands = q[0], latents[0], self.kv.weight.array[...], self.kv_norm.factors
+        q_latent, q_rope, cache = prepare_row(
+            *operands, metadata.rotation, cache, metadata.cells, norm_eps=self.kv_norm.eps
+        )
+        return q_latent[None], q_rope[None], cache
 
     def _attend_expanded(
         self, q_nope: Array, q_rope: Array, latent: Array, k_rope: Array, batch: DenseBatch

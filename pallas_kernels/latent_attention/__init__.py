@@ -10,10 +10,10 @@ import chex
 from jaxtyping import Array, Float, Shaped
 
 from pallas_kernels.backends import Backend
-from pallas_kernels.latent_attention.tiling import tile_size
+from pallas_kernels.latent_attention.tiling import PANEL, tile_size
 from pallas_kernels.paged_attention import Tiles
 
-__all__ = ["kernels_take", "latent_attention", "tile_size"]
+__all__ = ["PANEL", "kernels_take", "latent_attention", "tile_size"]
 
 
 def latent_attention(

@@ -22,7 +22,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels import mosaic
-from pallas_kernels.latent_attention.tiling import ROW_ALIGNMENT, heads_per_tile, most_leading_rows
+from pallas_kernels.latent_attention.tiling import (
+    ROW_ALIGNMENT,
+    aligned,
+    heads_per_tile,
+    most_leading_rows,
+)
 from pallas_kernels.mosaic import COLUMN, Ref, per_row, swizzled
 from pallas_kernels.paged_attention.hopper.rows import Softmax, keep_columns
 from pallas_kernels.paged_attention.hopper.streams import keep_rows
@@ -32,6 +37,7 @@ from pallas_kernels.paged_attention.tiles import TILE_ROWS, Tiles
 
 _SCORER, _FETCHER = 0, 1  # A warpgroup's index is also that of its half.
 _STAGES = 2
+_LOG_ROWS = ROW_ALIGNMENT + TILE_ROWS
 
 
 class Vectors(NamedTuple):
@@ -63,13 +69,13 @@ def latent_attention(
 
     def as_rows(q: Array) -> Array:
         rows = q.reshape(tokens * all_heads, -1)
-        return jnp.pad(rows, ((0, max(_aligned(len(rows)), _used_rows(shape)) - len(rows)), (0, 0)))
+        return jnp.pad(rows, ((0, max(aligned(len(rows)), _used_rows(shape)) - len(rows)), (0, 0)))
 
     results, log_totals = plgpu.kernel(
         partial(_kernel, shape),
         out_type=(
             jax.ShapeDtypeStruct((splits, tokens * all_heads, rank), dtype),
-            jax.ShapeDtypeStruct((splits, head_tiles, tokens, TILE_ROWS), jnp.float32),
+            jax.ShapeDtypeStruct((splits, head_tiles, tokens, _LOG_ROWS), jnp.float32),
         ),
         # Only CUDA's first grid dimension can exceed 65,535.
         grid=(len(tiles.seq) * splits * head_tiles,),
@@ -132,8 +138,9 @@ def _kernel(
         work.fetch_queries(q_latent_ref, q_rope_ref)
         averages, log_total = work.score()
         work.write_out(averages, queries.low, results[_SCORER], results_ref.at[split], _SCORER)
-        if shape.splits > 1:
-            log_totals_ref[split, head_tile, tile.start] = log_total
+        if shape.splits > 1:  # Shifted, so that every tile's first row has the same place.
+            rows = pl.ds(ROW_ALIGNMENT - work.leading_rows, TILE_ROWS)
+            mosaic.store(log_totals_ref.at[split, head_tile, tile.start, rows], log_total)
 
     @pl.when((tile.tokens > 0) & (warpgroup == _FETCHER))
     def fetcher() -> None:
@@ -280,21 +287,17 @@ class Work:
         plgpu.barrier_wait(self.barriers.finished)
 
 
-def _aligned(rows: int) -> int:
-    return pl.cdiv(rows, ROW_ALIGNMENT) * ROW_ALIGNMENT
-
-
 def _used_rows(shape: Shape) -> int:
-    return _aligned(most_leading_rows(shape.heads) + shape.tile_size * shape.heads)
+    return aligned(most_leading_rows(shape.heads) + shape.tile_size * shape.heads)
 
 
 def _by_token(
     shape: Shape, log_totals: Float[Array, "head_tiles tokens rows"], tiles: Tiles
 ) -> Float[Array, "tokens heads 1"]:
     """The kernel has put each tile's rows at the place of its first token."""
-    token, head = jnp.ogrid[: log_totals.shape[1], : shape.group]
-    start, head_tile = token, head // shape.heads
-    if tiles.size > 1:
-        start = jnp.where(tiles.start <= token, tiles.start, 0).max(axis=1, keepdims=True)
-    first_row = (start * shape.group + head_tile * shape.heads) // ROW_ALIGNMENT * ROW_ALIGNMENT
-    return log_totals[head_tile, start, token * shape.group + head - first_row][..., None]
+    rows = log_totals[..., ROW_ALIGNMENT : ROW_ALIGNMENT + tiles.size * shape.heads]
+    if tiles.size == 1:
+        return rows.swapaxes(0, 1).reshape(-1, shape.group, 1)
+    token = jnp.arange(rows.shape[1])
+    start = jnp.where(tiles.start <= token[:, None], tiles.start, 0).max(axis=1)
+    return rows.reshape(len(token), tiles.size, shape.group, 1)[start, token - start]

@@ -8,6 +8,7 @@ import math
 from pallas_kernels.paged_attention.tiles import TILE_ROWS
 
 ROW_ALIGNMENT = 8
+PANEL = 64  # The side of the squares in which a single token's queries are absorbed.
 
 
 def tile_size(heads: int) -> int:
@@ -26,3 +27,7 @@ def heads_per_tile(heads: int) -> int:
 def most_leading_rows(heads: int) -> int:
     """How far past an aligned row a tile with so many heads for each token can start."""
     return ROW_ALIGNMENT - math.gcd(ROW_ALIGNMENT, heads)
+
+
+def aligned(rows: int) -> int:
+    return math.ceil(rows / ROW_ALIGNMENT) * ROW_ALIGNMENT

@@ -1,9 +1,20 @@
 from dataclasses import replace
 from importlib.util import find_spec
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from tests.support.latent import CASES, Case
+from jaxmind.layers.batch import BatchPlanner, PagedBatch
+from jaxmind.layers.formats.dense import DENSE
+from jaxmind.layers.latent_attention import LatentAttentionSpec
+from jaxmind.layers.norm import NormSpec
+from jaxmind.layers.rope import Rope
+from jaxmind.layers.sharding import Placement
+from jaxmind.layers.sublayer import BuildContext
+from tests.support.attention import assert_close
+from tests.support.latent import CASES, PUBLISHED_ROWS, ROW_CASES, Case
 from tests.support.triton import CARDS, interpreting, lowering_for
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -41,6 +52,42 @@ def test_hopper_in_the_interpreter(case, interpreted):
 @pytest.mark.parametrize("case", (CASES | PUBLISHED).values(), ids=CASES | PUBLISHED)
 def test_hopper_lowers_for_cuda(case):
     assert "mosaic_gpu" in lower(case, "hopper").as_text()
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("case", ROW_CASES.values(), ids=ROW_CASES)
+def test_a_single_row_in_the_interpreter(case, interpreted):
+    arguments, expected = case.build()
+    for ours, right in zip(case.prepare()(*arguments), expected, strict=True):
+        assert_close(ours, right, case.dtype)
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("case", PUBLISHED_ROWS.values(), ids=PUBLISHED_ROWS)
+def test_a_single_row_lowers_for_cuda(case):
+    lowered = case.prepare().trace(*case.build()[0]).lower(lowering_platforms=("cuda",))
+    assert "mosaic_gpu" in lowered.as_text()
+
+
+@pytest.mark.mosaic
+def test_a_layer_decodes_one_token_as_it_does_in_xla(interpreted):
+    """The layer hands that kernel whole arrays, and drops the heads that it adds."""
+    spec = LatentAttentionSpec(Rope(64, 500.0), 3, 128, 64, nope_dim=64, value_dim=8, scale=0.1)
+    mesh, dtype = jax.sharding.Mesh(jax.devices()[:1], "tp"), jnp.dtype("float16")
+    [row, length], table = np.int32([[0], [40]]), np.int32([[2, 1]])
+    batch = PagedBatch(length - 1, np.ones(1, "f4"), row, row == 0, None, length, (table,), 32)
+
+    def run(backend):
+        rng, placement = np.random.default_rng(0), Placement(mesh, dtype, backend)
+        layer = spec.build(BuildContext(24, NormSpec(1e-6), DENSE, placement))
+        layer = jax.tree.map(lambda x: jnp.asarray(rng.normal(0, 0.3, x.shape), dtype), layer)
+        x, cache = (rng.normal(size=shape).astype(dtype) for shape in [(1, 24), (96, 1, 192)])
+        assert layer._fuses_row(1) == (backend == "hopper")
+        metadata = layer.plan(BatchPlanner(batch, None), 0)
+        return jax.jit(lambda layer, *inputs: layer(*inputs, None))(layer, x, cache, metadata)
+
+    for ours, plain in zip(run("hopper"), run("xla"), strict=True):
+        assert_close(ours, np.float64(plain), "float16")
 
 
 @pytest.mark.mosaic

@@ -1,6 +1,7 @@
 """Awkward ragged batches for latent attention, and the answers from dense NumPy attention."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 
 from pallas_kernels.latent_attention import latent_attention, tile_size
 from pallas_kernels.paged_attention import plan_decode, plan_ragged
+from pallas_kernels.prepare_qkv import Rotation
 from tests.support.attention import assert_close
 
 ROPE_DIM = 64
@@ -73,6 +75,52 @@ class Case:
         return weights @ cells[:, : self.rank] / weights.sum(axis=2, keepdims=True)
 
 
+@dataclass(frozen=True)
+class RowCase:
+    """For the kernel that prepares a single token."""
+
+    heads: int
+    rank: int
+    nope_dim: int
+    query_rank: int
+    dtype: str = "bfloat16"
+
+    def prepare(self):
+        from pallas_kernels.latent_attention.single_row import prepare_row
+
+        return jax.jit(partial(prepare_row, norm_eps=0.1))
+
+    def build(self):
+        rng, heads, rank = np.random.default_rng(0), self.heads, self.rank
+
+        def normal(*shape):
+            return rng.standard_normal(shape, np.float32).astype(jnp.dtype(self.dtype))
+
+        angles = rng.uniform(0, 6, (1, ROPE_DIM // 2)).astype(np.float32)
+
+        def rotated(x):
+            pairs = (x[..., :32] + 1j * x[..., 32:]) * np.exp(1j * angles[0])
+            return np.concatenate([pairs.real, pairs.imag], axis=-1)
+
+        q, cache = normal(heads, self.nope_dim + ROPE_DIM), normal(16, 1, rank + ROPE_DIM)
+        latents, scale = normal(self.query_rank + rank + ROPE_DIM), normal(rank)
+        expansion = normal(heads * (self.nope_dim + 8), rank)
+        rotation = Rotation(np.cos(angles), np.sin(angles))
+        arguments = q, latents, expansion, scale, rotation, cache, np.int32([5])
+
+        q, latents, expansion, scale, cache = map(np.float64, (q, latents, expansion, scale, cache))
+        latent, key = np.split(latents[self.query_rank :], [rank])
+        cache[5, 0] = np.append(latent / np.sqrt(np.mean(latent**2) + 0.1) * scale, rotated(key))
+        keys = expansion[: heads * self.nope_dim].reshape(heads, -1, rank)
+        parts = np.einsum("hk,hkl->hl", q[:, :-ROPE_DIM], keys), rotated(q[:, -ROPE_DIM:])
+        return arguments, (*(np.pad(x, ((0, -heads % 8), (0, 0)), "edge") for x in parts), cache)
+
+
+ROW_CASES = {
+    "three heads": RowCase(3, 128, 128, 64),
+    "no latent for queries, half precision": RowCase(8, 128, 64, 0, "float16"),
+}
+PUBLISHED_ROWS = {"GLM": RowCase(20, 512, 192, 768), "Moonlight": RowCase(16, 512, 128, 0)}
 CASES = {
     "decode as GLM-4.7-Flash, with padding": Case((130, 0, 64), rank=512),
     "one token, three heads, half precision": Case((70,), heads=3, page_size=16, dtype="float16"),
