@@ -65,8 +65,8 @@ def test_split_inputs_get_the_bias_and_the_residual_once(tp):
 
 @pytest.mark.parametrize(("backend", "is_reported"), [("hopper", True), ("portable", False)])
 def test_a_shape_without_a_kernel_is_reported_where_others_have_one(backend, is_reported):
-    matrix = MatrixSpec.of(placement(1, backend), mlp=64, hidden=576)
-    obstacle = "no FP8 matmul kernel takes outputs=64, inputs=576, groups=1"
+    matrix = MatrixSpec.of(placement(1, backend), mlp=64, hidden=544)
+    obstacle = "no FP8 matmul kernel takes outputs=64, inputs=544, groups=1"
     assert Fp8Weight(matrix, None).kernel.obstacle == (obstacle if is_reported else None)
 
 
