@@ -38,6 +38,9 @@ class PagedBatch:
     shared: SharedPrefixes | None = None
     # Where each row's recurrent state is. A row that starts at position 0 has none there yet.
     state_entries: Int32[Array, " rows"] | None = None
+    # When drafts are verified: how many of each row's tokens in the previous pass were accepted.
+    # A row that has finished then keeps its entry, since it may yet have to take those in.
+    accepted: Int32[Array, " rows"] | None = None
     # A small bound on `query_lens`, when verifying drafts. It lets attention split the keys.
     max_query_len: int | None = field(default=None, metadata={"static": True})
 

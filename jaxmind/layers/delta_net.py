@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int32
 
 from jaxmind.layers import kernel_policy
 from jaxmind.layers.batch import BatchPlanner, DenseBatch
@@ -25,13 +26,26 @@ from pallas_kernels.gated_delta import (
     DeltaShape,
     DeltaState,
     DeltaWeights,
+    Pending,
+    Runs,
+    VerifyPlan,
+    commit_delta,
     gated_delta,
     gated_delta_sequences,
     kernels_take,
     plan_delta,
+    plan_verify,
+    verify_delta,
 )
 
-Pools = tuple[Array, ...]  # The arrays of a `DeltaState`.
+# The arrays of a `DeltaState`. While drafts are verified, those of a `Pending` follow.
+Pools = tuple[Array, ...]
+
+_BY_HEAD, _HEADS, _WHOLE = partition("tokens", "kv_heads"), partition("kv_heads"), partition()
+_PARAMS = partition("conv_width", "kv_heads"), _HEADS, _HEADS, _WHOLE
+_STATE = partition("entries", "kv_heads"), partition("entries", "history", "kv_heads")
+_PENDING_AXES = "rows", "width", "kv_heads"
+_STATE_AND_PENDING = *_STATE, partition(*_PENDING_AXES), partition(*_PENDING_AXES)
 
 
 @dataclass(frozen=True)
@@ -92,7 +106,7 @@ class DeltaNet(Mixer):
         self.kernel = spec.choose_kernel(placement)
         self.key_heads = key_heads = round_up(spec.shape.key_heads, placement.tp)
         shape = spec.shape._replace(key_heads=key_heads, value_heads=key_heads * spec.shape.group)
-        values = shape.value_heads * shape.value_dim
+        self.shape, values = shape, shape.value_heads * shape.value_dim
         self.qkvz = Linear(placement, kv_heads=shape.channels + values, hidden=hidden)
         # Apart from `qkvz`, since it stays dense where that is quantized.
         self.ba = Linear(placement, kv_heads=2 * shape.value_heads, hidden=hidden)
@@ -107,46 +121,84 @@ class DeltaNet(Mixer):
     def precompute(self) -> None:
         self.taps = nnx.data(nnx.Param(self.conv[...].T))
 
-    def plan(self, planner: BatchPlanner, cache_group: int) -> DeltaPlan | DenseBatch:
+    def plan(self, planner: BatchPlanner, cache_group: int) -> DeltaPlan | VerifyPlan | DenseBatch:
         if isinstance(batch := planner.batch, DenseBatch):
             return batch
         assert batch.state_entries is not None
         is_fresh = batch.kv_lens == (1 if batch.query_lens is None else batch.query_lens)
         tokens = len(batch.position)
-        return plan_delta(batch.query_lens, batch.state_entries, is_fresh, tokens=tokens)
+        if batch.accepted is None:
+            return plan_delta(batch.query_lens, batch.state_entries, is_fresh, tokens=tokens)
+        lens = jnp.ones_like(batch.kv_lens) if batch.query_lens is None else batch.query_lens
+        start, length = jnp.cumsum(lens) - lens, jnp.where(batch.kv_lens > 0, lens, 0)
+        runs = Runs(start, length, batch.state_entries, is_fresh)
+        return plan_verify(runs, batch.accepted, tokens=tokens)
 
     def __call__(
         self,
         x: Input,
         cache: Pools | None,
-        metadata: DeltaPlan | DenseBatch,
+        metadata: DeltaPlan | VerifyPlan | DenseBatch,
         residual: Array | None,
     ) -> tuple[Float[Array, "tokens hidden"], Pools | None]:
         qkvz, ba = (y.reshape(len(y), self.key_heads, -1) for y in (self.qkvz(x), self.ba(x)))
-        taps = self.conv[...].T if self.taps is None else self.taps[...]
-        params = taps, self.a_log[...], self.dt_bias[...], self.scale[...]
+        params = self._params()
         if isinstance(metadata, DenseBatch):
             qkvz, ba = (y.reshape(-1, metadata.seq_len, *y.shape[1:]) for y in (qkvz, ba))
-            weights = DeltaWeights(*params, self.eps)
-            mixed = gated_delta_sequences(qkvz, ba, weights, metadata.segment_ids)
+            mixed = gated_delta_sequences(qkvz, ba, self._weights(params), metadata.segment_ids)
             mixed = mixed.reshape(len(metadata.position), -1)
         else:
-            heads, whole = partition("kv_heads"), partition()
-            by_head = partition("tokens", "kv_heads")
-            pools = partition("entries", "kv_heads"), partition("entries", "history", "kv_heads")
-            by_param = partition("conv_width", "kv_heads"), heads, heads, whole
+            pools = _STATE_AND_PENDING if isinstance(metadata, VerifyPlan) else _STATE
             mixed, cache = self.placement.on_each_device(
-                self._mix_locally, (by_head, by_head, by_param, pools, whole), (by_head, pools)
+                self._mix_locally, (_BY_HEAD, _BY_HEAD, _PARAMS, pools, _WHOLE), (_BY_HEAD, pools)
             )(qkvz, ba, params, cache, metadata)
         return self.out(mixed, residual=residual), cache
+
+    def with_pending(self, cache: Pools, rows: int, width: int) -> Pools:
+        """The cache for passes that verify up to `width` tokens of each row."""
+        pending = Pending.zeros(rows, width, self.shape, self.placement.dtype)
+        if sharding := self.placement.sharding(*_PENDING_AXES):
+            pending = jax.lax.with_sharding_constraint(pending, sharding)
+        return *cache, *pending
+
+    def commit(
+        self, cache: Pools, entries: Int32[Array, " rows"], accepted: Int32[Array, " rows"]
+    ) -> Pools:
+        """The ordinary cache again, once it has taken in the accepted of its pending tokens."""
+
+        def commit_locally(
+            params: tuple[Array, ...], pools: Pools, entries: Array, accepted: Array
+        ) -> Pools:
+            operands = self._weights(params), DeltaState(*pools[:2]), Pending(*pools[2:])
+            return tuple(commit_delta(*operands, entries, accepted, backend=self.kernel.backend))
+
+        inputs = _PARAMS, _STATE_AND_PENDING, _WHOLE, _WHOLE
+        commit = self.placement.on_each_device(commit_locally, inputs, _STATE)
+        return commit(self._params(), cache, entries, accepted)
 
     def shard_layouts(self) -> dict[str, ShardLayout]:
         return {}
 
-    def _mix_locally(
-        self, qkvz: Array, ba: Array, params: tuple[Array, ...], pools: Pools, plan: DeltaPlan
-    ) -> tuple[Array, Pools]:
+    def _params(self) -> tuple[Array, ...]:
+        taps = self.conv[...].T if self.taps is None else self.taps[...]
+        return taps, self.a_log[...], self.dt_bias[...], self.scale[...]
+
+    def _weights(self, params: tuple[Array, ...]) -> DeltaWeights:
         conv, a_log, dt_bias, scale = params
-        weights, state = DeltaWeights(conv, a_log, dt_bias, scale, self.eps), DeltaState(*pools)
-        mixed, state = gated_delta(qkvz, ba, weights, state, plan, backend=self.kernel.backend)
-        return mixed, tuple(state)
+        return DeltaWeights(conv, a_log, dt_bias, scale, self.eps)
+
+    def _mix_locally(
+        self,
+        qkvz: Array,
+        ba: Array,
+        params: tuple[Array, ...],
+        pools: Pools,
+        plan: DeltaPlan | VerifyPlan,
+    ) -> tuple[Array, Pools]:
+        operands = qkvz, ba, self._weights(params), DeltaState(*pools[:2])
+        backend = self.kernel.backend
+        if isinstance(plan, DeltaPlan):
+            mixed, state = gated_delta(*operands, plan, backend=backend)
+            return mixed, tuple(state)
+        mixed, state, pending = verify_delta(*operands, Pending(*pools[2:]), plan, backend=backend)
+        return mixed, (*state, *pending)

@@ -31,6 +31,19 @@ class DeltaState(NamedTuple):
     conv: Shaped[Array, "entries history channels"]  # The last inputs, oldest first.
 
 
+class Pending(NamedTuple):
+    """The tokens that each row has verified last, which its entry has not taken in."""
+
+    qkv: Float[Array, "rows width key_heads head_channels"]  # The convolution's inputs.
+    gates: Float32[Array, "rows width key_heads group_x2"]  # The log-decays, and then the betas.
+
+    @classmethod
+    def zeros(cls, rows: int, width: int, shape: "DeltaShape", dtype: DTypeLike) -> "Pending":
+        by_head = rows, width, shape.key_heads
+        qkv = jnp.zeros((*by_head, shape.head_channels), dtype)
+        return cls(qkv, jnp.zeros((*by_head, 2 * shape.group), jnp.float32))
+
+
 class DeltaShape(NamedTuple):
     key_heads: int
     value_heads: int

@@ -39,6 +39,16 @@ class DeltaPlan:
     chunk_offset: Int32[Array, " chunks"] | None = None  # The row's tokens in earlier chunks.
 
 
+class VerifyPlan(NamedTuple):
+    is_live: Bool[Array, " tokens"]  # False for padding.
+    runs: Runs  # Each row's new tokens. A row without any still names its entry.
+    accepted: Int32[Array, " rows"]  # How many of its pending tokens the entry takes in first.
+
+    def table(self) -> Int32[Array, "rows 5"]:
+        """What a kernel reads: the fields of the runs, and then `accepted`."""
+        return jnp.column_stack([self.runs.table(), self.accepted])
+
+
 def plan_delta(
     query_lens: Int32[Array, " rows"] | None,
     entry: Int32[Array, " rows"],
@@ -59,8 +69,7 @@ def plan_delta(
 
     start = jnp.cumsum(query_lens) - query_lens
     length = jnp.where(entry == PADDING_ENTRY, 0, query_lens)
-    edges = jnp.zeros(tokens + 1, jnp.int32).at[start].add(1).at[start + length].add(-1)
-    is_live = jnp.cumsum(edges[:-1]) > 0
+    is_live = _covered(start, length, tokens)
 
     def longest(length: Array, most: int) -> Runs:
         order = jnp.argsort(-length)[:most]
@@ -83,3 +92,17 @@ def plan_delta(
         is_fresh=rows.is_fresh[row] & (offset == 0),
     )
     return DeltaPlan(is_live, singles, rows, chunks, first_chunk, offset)
+
+
+def plan_verify(runs: Runs, accepted: Int32[Array, " rows"], *, tokens: int) -> VerifyPlan:
+    """Rows with PADDING_ENTRY are padding. No two others may share an entry or a token."""
+    is_padding = runs.entry == PADDING_ENTRY
+    length = jnp.where(is_padding, 0, runs.length)
+    runs = runs._replace(length=length, is_fresh=runs.is_fresh & (length > 0))
+    accepted = jnp.where(is_padding | runs.is_fresh, 0, accepted)
+    return VerifyPlan(_covered(runs.start, length, tokens), runs, accepted)
+
+
+def _covered(start: Array, length: Array, tokens: int) -> Bool[Array, " tokens"]:
+    edges = jnp.zeros(tokens + 1, jnp.int32).at[start].add(1).at[start + length].add(-1)
+    return jnp.cumsum(edges[:-1]) > 0

@@ -69,13 +69,21 @@ def make_tokens(
     weights: DeltaWeights,
     shape: DeltaShape,
 ) -> Tokens:
-    by_head = convolved.reshape(len(ba), shape.key_heads, -1)
-    q, k, v = jnp.split(by_head, [shape.key_dim, 2 * shape.key_dim], axis=2)
-    log_decay, beta = gates(ba, weights)
+    return join_tokens(split_heads(convolved, shape), *gates(ba, weights))
+
+
+def split_heads(convolved: Float32[Array, "tokens channels"], shape: DeltaShape) -> list[Array]:
+    """q, k and v, by key head."""
+    by_head = convolved.reshape(len(convolved), shape.key_heads, -1)
+    return jnp.split(by_head, [shape.key_dim, 2 * shape.key_dim], axis=2)
+
+
+def join_tokens(qkv: list[Array], log_decay: Array, beta: Array) -> Tokens:
+    q, k, v = qkv
     return Tokens(
-        q=_l2_norm(q) * shape.key_dim**-0.5,
+        q=_l2_norm(q) * q.shape[2] ** -0.5,
         k=_l2_norm(k),
-        v=v.reshape(*beta.shape, shape.value_dim),
+        v=v.reshape(*beta.shape, -1),
         log_decay=log_decay,
         beta=beta,
     )

@@ -7,7 +7,16 @@ import pytest
 
 from jaxmind.runtime.devices import start_backend
 from pallas_kernels.gated_delta import DeltaShape, gated_delta_sequences, state_shapes
-from tests.support.delta import CASES, TOLERANCE, Case, assert_close, check_drift, recurrence
+from tests.support.delta import (
+    CASES,
+    DRAFTS,
+    TOLERANCE,
+    Case,
+    Drafts,
+    assert_close,
+    check_drift,
+    recurrence,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -18,6 +27,16 @@ LARGE = {
         f"{16 * group} value heads": Case((130, 1, 1), fresh=(1,), key_heads=16, group=group)
         for group in (1, 3, 4)
     },
+}
+LARGE_DRAFTS = {
+    f"{16 * group} value heads, {width} tokens": Drafts(
+        tuple(
+            tuple((width, 1 + (row + number) % width) for row in range(16)) for number in range(4)
+        ),
+        Case((), fresh=(2,), key_heads=16, group=group),
+        spoils_last=True,
+    )
+    for group, width in ((1, 2), (2, 5), (3, 8), (4, 16))
 }
 
 
@@ -44,6 +63,19 @@ def test_a_step_is_right_and_steady(case, backend):
 
     first = bits()
     assert all(bits() == first for _ in range(10))  # A race would not give the same every time.
+
+
+@pytest.mark.parametrize("drafts", (DRAFTS | LARGE_DRAFTS).values(), ids=DRAFTS | LARGE_DRAFTS)
+def test_verifying_drafts_is_right_and_steady(drafts, backend):
+    drafts.check(backend)
+    burst, arguments = jax.jit(drafts.burst(backend)), drafts.build()
+
+    def bits():
+        out, state = burst(*arguments)
+        return [np.asarray(x).tobytes() for x in (out, state.recurrent[1:], state.conv[1:])]
+
+    first = bits()
+    assert all(bits() == first for _ in range(10))
 
 
 @pytest.mark.parametrize(("calls", "length"), [(8192, 1), (2048, 3), (8, 2000)])

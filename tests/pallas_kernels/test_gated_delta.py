@@ -11,7 +11,15 @@ from pallas_kernels.gated_delta import (
     plan_delta,
     state_shapes,
 )
-from tests.support.delta import CASES, TOLERANCE, Case, assert_close, check_drift, recurrence
+from tests.support.delta import (
+    CASES,
+    DRAFTS,
+    TOLERANCE,
+    Case,
+    assert_close,
+    check_drift,
+    recurrence,
+)
 
 
 def small(case, **changes):
@@ -42,6 +50,28 @@ def test_xla_memory_follows_neither_the_pool_nor_the_rows(dtype):
     memory = step.lower(qkvz, ba, weights, state, *rows).compile().memory_analysis()
     state_of_all_rows = 200 * 2 * 64 * 64 * 4
     assert memory.temp_size_in_bytes < state_of_all_rows / 3
+
+
+@pytest.mark.parametrize("drafts", DRAFTS.values(), ids=DRAFTS)
+def test_xla_takes_in_only_the_accepted_drafts(drafts):
+    replace(drafts, case=small(drafts.case)).check("xla")
+
+
+def test_xla_verifies_in_16_bits_and_several_rows_at_once_as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr("pallas_kernels.gated_delta.xla._CPU_SINGLES", 3)
+    drafts = DRAFTS["ragged"]
+    replace(drafts, case=small(drafts.case, dtype="bfloat16", conv_width=2)).check("xla")
+
+
+@pytest.mark.fused
+def test_xla_verifies_without_copying_the_pools():
+    drafts = replace(DRAFTS["ragged"], case=small(Case(()), dtype="bfloat16"))
+    weights, _, *rest = drafts.build()
+    qkvz, ba, *_ = rest[-1]
+    state = state_shapes(10_000, DeltaShape.of(qkvz[0], ba[0], weights), "bfloat16", "cpu")
+    burst = jax.jit(drafts.burst("xla"), donate_argnums=1)
+    memory = burst.lower(weights, state, *rest).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < state.conv.size / 10
 
 
 @pytest.mark.parametrize("tokens", [5, 200])

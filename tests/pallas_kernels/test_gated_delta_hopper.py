@@ -3,7 +3,7 @@ from dataclasses import replace
 import jax
 import pytest
 
-from tests.support.delta import CASES, Case
+from tests.support.delta import CASES, DRAFTS, Case, Drafts
 
 pytestmark = pytest.mark.mosaic
 
@@ -21,3 +21,16 @@ def test_lowers_for_cuda(name, kernels, key_heads, group):
     arguments = replace(CASES[name], key_heads=key_heads, group=group).build()
     lowered = jax.jit(Case.step("hopper")).trace(*arguments).lower(lowering_platforms=("cuda",))
     assert lowered.as_text().count("custom_call @mosaic_gpu") == kernels
+
+
+@pytest.mark.parametrize("drafts", DRAFTS.values(), ids=DRAFTS)
+def test_drafts_in_the_interpreter(drafts, interpreted):
+    drafts.check("hopper")
+
+
+@pytest.mark.parametrize(("key_heads", "group", "width"), [(16, 1, 2), (16, 2, 5), (4, 3, 8)])
+def test_verifying_and_committing_lower_to_one_kernel_each(key_heads, group, width):
+    drafts = Drafts((((width, 1),) * 2,), Case((), key_heads=key_heads, group=group))
+    lowered = jax.jit(drafts.burst("hopper")).trace(*drafts.build())
+    text = lowered.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("custom_call @mosaic_gpu") == 2

@@ -19,6 +19,22 @@ def test_in_the_interpreter(case):
         case.check("portable")
 
 
+@pytest.mark.parametrize("drafts", delta.DRAFTS.values(), ids=delta.DRAFTS)
+def test_drafts_in_the_interpreter(drafts):
+    with interpreting():
+        drafts.check("portable")
+
+
+@pytest.mark.parametrize(("card", "group"), [("A100", 2), ("L40S", 3)])
+def test_verifying_and_committing_share_a_kernel_that_fits(card, group):
+    drafts = delta.Drafts((((5, 1),) * 2,), delta.Case((), key_heads=16, group=group))
+    traced = jax.jit(drafts.burst("portable")).trace(*drafts.build())
+    with lowering_for(card) as kernels:
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert len(kernels) == 1
+    assert text.count("stablehlo.output_operand_alias") == 2 * 4  # The pools, and what is pending.
+
+
 def lower(case, wrap=lambda function: function):
     arguments = jax.eval_shape(case.build)
     return (

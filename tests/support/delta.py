@@ -6,7 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.gated_delta import DeltaState, DeltaWeights, gated_delta, plan_delta
+from pallas_kernels.gated_delta import (
+    DeltaShape,
+    DeltaState,
+    DeltaWeights,
+    Pending,
+    Runs,
+    commit_delta,
+    gated_delta,
+    plan_delta,
+    plan_verify,
+    verify_delta,
+)
 
 # Errors as a share of the RMS of the expected values: of one token's output, or of one entry.
 TOLERANCE = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 2e-2}
@@ -191,3 +202,107 @@ def check_drift(case, backend, *, calls, length):
     assert_close(out.reshape(expected.shape), expected, TOLERANCE[case.dtype])
     tolerance = TOLERANCE["float32" if length == 1 else case.dtype]
     assert_close(state.recurrent[entry[0]], recurrent, tolerance)
+
+
+@dataclass(frozen=True)
+class Drafts:
+    """Passes that verify drafts, and then the commit. Each gives every row its tokens, and how many
+    of them are accepted. The `case` has the shapes, and says which rows are fresh or poisoned."""
+
+    passes: tuple[tuple[tuple[int, int], ...], ...]
+    case: Case = Case(())
+    spoils_last: bool = False  # Whether a row's last token is NaN, if it is rejected.
+
+    def build(self):
+        """The arguments of `self.burst(backend)`. Whatever must not be read holds NaN."""
+        lens, accepted = np.moveaxis(np.array(self.passes, np.int32), 2, 0)
+        (passes, rows), width, case = lens.shape, int(lens.max()), self.case
+        whole = replace(case, query_lens=tuple(lens.sum(axis=0)))
+        *_, weights, state, _, entry, is_fresh = whole.build()
+        tokens = case.tokens(np.random.default_rng(1), passes * (rows * width + case.padding))
+        qkvz, ba = (x.reshape(passes, -1, *x.shape[1:]) for x in tokens)
+        is_sound = np.zeros(qkvz.shape[:2], bool)
+        for number, row, own, kept in self.spans():
+            is_sound[number, own] = row not in case.poisoned
+            is_sound[number, own[-1]] &= kept == len(own) or not self.spoils_last
+        qkvz[~is_sound] = ba[~is_sound] = np.nan
+        pending = Pending.zeros(rows, width, DeltaShape.of(qkvz[0], ba[0], weights), case.dtype)
+        pending = jax.tree.map(lambda x: x * np.nan, pending)
+        is_fresh = is_fresh & (np.cumsum(lens, axis=0) == lens)
+        return jax.tree.map(
+            jnp.asarray, (weights, state, pending, entry, (qkvz, ba, lens, is_fresh, accepted))
+        )
+
+    def spans(self):
+        """For each pass and each row in it: the indexes of its tokens, and the accepted count."""
+        for number, rows in enumerate(self.passes):
+            ends = np.cumsum([length for length, _ in rows])
+            for row, (length, kept) in enumerate(rows):
+                if length:
+                    yield number, row, np.arange(ends[row] - length, ends[row]), kept
+
+    @staticmethod
+    def burst(backend):
+        def burst(weights, state, pending, entry, passes):
+            def verify(carry, inputs):
+                (state, pending, previous), (qkvz, ba, lens, is_fresh, accepted) = carry, inputs
+                runs = Runs(jnp.cumsum(lens) - lens, lens, entry, is_fresh)
+                plan = plan_verify(runs, previous, tokens=len(qkvz))
+                out, *kept = verify_delta(qkvz, ba, weights, state, pending, plan, backend=backend)
+                return (*kept, accepted), out
+
+            first = state, pending, jnp.zeros_like(entry)
+            (state, pending, accepted), out = jax.lax.scan(verify, first, passes)
+            return out, commit_delta(weights, state, pending, entry, accepted, backend=backend)
+
+        return burst
+
+    def check(self, backend):
+        arguments = self.build()
+        out, state = jax.tree.map(np.asarray, jax.jit(self.burst(backend))(*arguments))
+        _, old, _, entry, (qkvz, ba, *_) = jax.tree.map(np.asarray, arguments)
+        weights, case = arguments[0], self.case
+        assert out.dtype == qkvz.dtype
+
+        is_padding, contents = np.ones(out.shape[:2], bool), {}
+        for number, row, own, kept in self.spans():
+            is_padding[number, own] = False
+            if row in case.poisoned:
+                continue
+            first = () if row in case.fresh else [pool[entry[row]] for pool in old]
+            before, sound = contents.get(row, first), own[: max(kept, len(own) - self.spoils_last)]
+            inputs = qkvz[number, sound], ba[number, sound]
+            expected, *_ = recurrence(*inputs, weights, *before)
+            assert_close(out[number, sound], expected, TOLERANCE[case.dtype])
+            contents[row] = recurrence(*(x[:kept] for x in inputs), weights, *before)[1:]
+        for row, (recurrent, conv) in contents.items():
+            assert_close(state.recurrent[entry[row]], recurrent, TOLERANCE["float32"])
+            np.testing.assert_array_equal(state.conv[entry[row]].astype(np.float64), conv)
+        assert not out[is_padding].astype(np.float32).any()
+        unnamed = np.setdiff1d(np.arange(1, len(old.conv)), entry)
+        for new_pool, old_pool in zip(state, old, strict=True):
+            assert new_pool[unnamed].tobytes() == old_pool[unnamed].tobytes()
+
+
+DRAFTS = {
+    "every count": Drafts(
+        (((5, 1), (5, 2), (5, 3), (5, 4), (5, 5)), ((5, 5), (5, 4), (5, 1), (5, 3), (5, 2))),
+        Case((), fresh=(1,), group=1),
+        spoils_last=True,
+    ),
+    # Row 1 is padding, row 2 ends early, and row 3 sits a pass out.
+    "ragged": Drafts(
+        (
+            ((1, 1), (0, 0), (3, 2), (2, 2)),
+            ((3, 3), (0, 0), (0, 0), (0, 0)),
+            ((2, 1), (0, 0), (0, 0), (1, 1)),
+        ),
+        Case((), fresh=(0,), padding=1, key_heads=2),
+    ),
+    "NaN in another row": Drafts(
+        (((1, 1), (2, 2), (2, 1)),), Case((), poisoned=(1,), group=3, dtype="float16")
+    ),
+    "wide, with strong decay": Drafts(
+        (((9, 8),), ((9, 6),)), Case((), group=1, rates=(16, 300), gate_spread=8)
+    ),
+}

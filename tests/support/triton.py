@@ -93,6 +93,7 @@ def interpreting():
         mock.patch("pallas_kernels.gated_delta.portable.prepare.triton_call", triton_call),
         mock.patch("pallas_kernels.gated_delta.portable.scan.triton_call", triton_call),
         mock.patch("pallas_kernels.gated_delta.portable.singles.triton_call", triton_call),
+        mock.patch("pallas_kernels.gated_delta.portable.verify.triton_call", triton_call),
         # The interpreter cannot run PTX. The GPU's tests run the real function.
         mock.patch("pallas_kernels.int4_matmul.portable.dequantize_plane", _dequantize_plane),
         mock.patch("pallas_kernels.int4_matmul.portable.scale_plane", _scale_plane),

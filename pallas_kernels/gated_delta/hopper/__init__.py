@@ -7,7 +7,8 @@ Rows of one token take one kernel, `recurrent`. Longer rows go through four more
     scan      the only serial part: carries a row's state from chunk to chunk
     finish    the gated norm, which also puts the tokens back in the batch's order
 
-Every thread block is a single warpgroup, and no two write to the same place.
+Every thread block of these is a single warpgroup, and no two write to the same place.
+Drafts take one kernel of their own, `verify`.
 """
 
 import jax
@@ -19,8 +20,9 @@ from pallas_kernels.gated_delta.hopper.recurrent import advance_singles
 from pallas_kernels.gated_delta.hopper.scan import scan_chunks
 from pallas_kernels.gated_delta.hopper.solve import solve_chunks
 from pallas_kernels.gated_delta.hopper.vectors import DIM, Pools
-from pallas_kernels.gated_delta.operands import DeltaState, DeltaWeights
-from pallas_kernels.gated_delta.plan import DeltaPlan
+from pallas_kernels.gated_delta.hopper.verify import verify_rows
+from pallas_kernels.gated_delta.operands import DeltaState, DeltaWeights, Pending
+from pallas_kernels.gated_delta.plan import DeltaPlan, VerifyPlan
 
 
 def gated_delta(
@@ -30,16 +32,39 @@ def gated_delta(
     state: DeltaState,
     plan: DeltaPlan,
 ) -> tuple[Float[Array, "tokens values"], DeltaState]:
-    tokens, key_heads, _ = qkvz.shape
-    qkvz = qkvz.reshape(tokens, key_heads, -1, DIM)
-    conv = state.conv.view(qkvz.dtype).reshape(*state.conv.shape[:2], key_heads, -1, DIM)
-    taps = weights.conv.reshape(-1, *conv.shape[2:])
-    pools, out = Pools(jax.new_ref(state.recurrent), jax.new_ref(conv)), None
+    qkvz, taps, pools = _by_member(qkvz, weights, state)
+    out = None
     if plan.chunks is not None:
         qk, v = convolve_chunks(qkvz, taps, pools.conv, plan)
         effects = solve_chunks(qk, ba, weights, plan.chunks, v.dtype)
         scanned = scan_chunks(qk, v, effects, pools.recurrent, plan)
         out = finish_chunks(scanned, qkvz, weights, plan.chunks)
     out = advance_singles(qkvz, ba, taps, weights, pools, plan.singles, out)
-    conv = jax.freeze(pools.conv).reshape(state.conv.shape).view(state.conv.dtype)
-    return out.reshape(tokens, -1), DeltaState(jax.freeze(pools.recurrent), conv)
+    return out.reshape(len(out), -1), _freeze(pools, state)
+
+
+def verify_delta(
+    qkvz: Float[Array, "tokens key_heads qkvz"],
+    ba: Float[Array, "tokens key_heads group_x2"],
+    weights: DeltaWeights,
+    state: DeltaState,
+    pending: Pending,
+    plan: VerifyPlan,
+) -> tuple[Float[Array, "tokens values"], DeltaState, Pending]:
+    qkvz, taps, pools = _by_member(qkvz, weights, state)
+    out, pending = verify_rows(qkvz, ba, taps, weights, pools, pending, plan)
+    return out.reshape(len(out), -1), _freeze(pools, state), pending
+
+
+def _by_member(qkvz: Array, weights: DeltaWeights, state: DeltaState) -> tuple[Array, Array, Pools]:
+    """The tokens, the convolution's taps and the pools, as the kernels view them."""
+    tokens, key_heads, _ = qkvz.shape
+    qkvz = qkvz.reshape(tokens, key_heads, -1, DIM)
+    conv = state.conv.view(qkvz.dtype).reshape(*state.conv.shape[:2], key_heads, -1, DIM)
+    taps = weights.conv.reshape(-1, *conv.shape[2:])
+    return qkvz, taps, Pools(jax.new_ref(state.recurrent), jax.new_ref(conv))
+
+
+def _freeze(pools: Pools, like: DeltaState) -> DeltaState:
+    conv = jax.freeze(pools.conv).reshape(like.conv.shape).view(like.conv.dtype)
+    return DeltaState(jax.freeze(pools.recurrent), conv)

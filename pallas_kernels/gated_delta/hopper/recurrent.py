@@ -195,19 +195,6 @@ def _load_unit(vector_ref: Ref, layout: Any) -> Array:
 
 def _gates(refs: _Inputs, token: Array, key_head: Array, member: int) -> tuple[Array, Array]:
     """A value head's decay and beta."""
-    group = refs.ba.shape[2] // 2
-    head = key_head * group + member
-    b, a = (refs.ba[token, key_head, first + member].astype(jnp.float32) for first in (0, group))
-    a_log, dt_bias = (ref[head].astype(jnp.float32) for ref in (refs.a_log, refs.dt_bias))
-    return lax.exp(-lax.exp(a_log) * _softplus(a + dt_bias)), lax.logistic(b)
-
-
-def _softplus(x: Array) -> Array:
-    """The hardware's logarithm is poor near 1, which would bias every weak decay. So log(1 + t) is
-    summed as 2 atanh(u), with u = t / (2 + t) at most a third."""
-    t = lax.exp(-lax.abs(x))
-    u = t / (2 + t)
-    series = jnp.float32(0)
-    for power in range(13, 0, -2):
-        series = series * u * u + 2 / power
-    return lax.max(x, 0.0) + series * u
+    gate_refs = refs.ba.at[token], refs.a_log, refs.dt_bias
+    log_decay, beta = vectors.load_gates(*gate_refs, key_head, member)
+    return lax.exp(log_decay), beta

@@ -39,22 +39,44 @@ def spread(column: Array, like: Array, layout: Any) -> Array:
     return plgpu.layout_cast(mosaic.per_row(column, like), layout)
 
 
+def load_gates(
+    ba_ref: Ref, a_log_ref: Ref, dt_bias_ref: Ref, key_head: Array, member: int
+) -> tuple[Array, Array]:
+    """A value head's log-decay and beta, from one token's `ba`."""
+    group = ba_ref.shape[1] // 2
+    head = key_head * group + member
+    b, a = (ba_ref[key_head, first + member].astype(jnp.float32) for first in (0, group))
+    a_log, dt_bias = (ref[head].astype(jnp.float32) for ref in (a_log_ref, dt_bias_ref))
+    return -lax.exp(a_log) * _softplus(a + dt_bias), lax.logistic(b)
+
+
 def load_gain(z_ref: Ref, norm_ref: Ref) -> Float32[Array, "heads dim"]:
     """What the gated norm multiplies by, once it has normalised."""
-    layout = _head_layout(z_ref.shape[0])
+    layout = head_layout(z_ref.shape[0])
     return silu(mosaic.load_wide(z_ref, layout)) * mosaic.load_row(norm_ref, z_ref.shape, layout)
 
 
 def load_normalised(out_ref: Ref, eps: float) -> Float32[Array, "heads dim"]:
-    layout = _head_layout(out_ref.shape[0])
+    layout = head_layout(out_ref.shape[0])
     out = mosaic.load_wide(out_ref, layout)
     return out * spread(lax.rsqrt((out * out).sum(axis=1) * (1 / DIM) + eps), out, layout)
 
 
 def clear(out_ref: Ref) -> None:
     zeros = jnp.zeros(out_ref.shape, out_ref.dtype)
-    mosaic.store(out_ref, plgpu.layout_cast(zeros, _head_layout(out_ref.shape[0])))
+    mosaic.store(out_ref, plgpu.layout_cast(zeros, head_layout(out_ref.shape[0])))
 
 
-def _head_layout(heads: int) -> Any:
+def head_layout(heads: int) -> Any:
     return mosaic.rows_in_warps(heads, lanes=32, run=4)
+
+
+def _softplus(x: Array) -> Array:
+    """The hardware's logarithm is poor near 1, which would bias every weak decay. So log(1 + t) is
+    summed as 2 atanh(u), with u = t / (2 + t) at most a third."""
+    t = lax.exp(-lax.abs(x))
+    u = t / (2 + t)
+    series = jnp.float32(0)
+    for power in range(13, 0, -2):
+        series = series * u * u + 2 / power
+    return lax.max(x, 0.0) + series * u

@@ -1,7 +1,7 @@
 """Gated DeltaNet for any NVIDIA GPU from Ampere on, in Triton.
 
-Decoding is one launch. A ragged batch first takes its long rows through two more. No kernel
-depends on the number of tokens or rows, so buckets share them.
+Decoding is one launch, and so is verifying drafts. A ragged batch first takes its long rows through
+two more. No kernel depends on the number of tokens or rows, so buckets share them.
 """
 
 import jax.numpy as jnp
@@ -13,6 +13,9 @@ from pallas_kernels.gated_delta.plan import DeltaPlan
 from pallas_kernels.gated_delta.portable.prepare import prepare_chunks
 from pallas_kernels.gated_delta.portable.scan import scan_chunks
 from pallas_kernels.gated_delta.portable.singles import advance_singles
+from pallas_kernels.gated_delta.portable.verify import verify_delta
+
+__all__ = ["gated_delta", "verify_delta"]
 
 
 def gated_delta(
