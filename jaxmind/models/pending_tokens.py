@@ -41,6 +41,13 @@ def commit(
     return caches
 
 
+def device_bytes(model: Decoder, *, rows: int, width: int) -> int:
+    """What `begin` adds on each device. All layers hold theirs at once."""
+    layers = [mixer for mixer, _ in _recurrent_layers(model)]
+    arrays = jax.eval_shape(lambda: [mixer.with_pending((), rows, width) for mixer in layers])
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays)) // model.placement.tp
+
+
 def _recurrent_layers(model: Decoder) -> Iterator[tuple[DeltaNet, int]]:
     """Each with the index of its cache."""
     for layer, index in zip(model.blocks, model.spec.cache_groups.indexes, strict=True):

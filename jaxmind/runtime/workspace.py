@@ -13,6 +13,7 @@ from flax import nnx
 
 from jaxmind.config import EngineConfig
 from jaxmind.layers.sharding import shard_bytes
+from jaxmind.models import pending_tokens
 from jaxmind.models.decoder import Decoder
 from jaxmind.runtime.engine_limits import engine_limits
 from jaxmind.runtime.lowering_pool import LoweringPool
@@ -60,6 +61,9 @@ def measure_workspace(
     # Programs run one after another. Tuning a matmul, when one compiles late, copies its weight.
     largest_weight = max(map(shard_bytes, jax.tree.leaves(model)))
     temporaries = max(largest_weight, *(need.temp_size_in_bytes for need in needs))
+    if asked := config.speculative_config:  # These add up over layers that the cut model lacks.
+        rows, width = programs.draft_rows.sizes[-1], asked.num_speculative_tokens + 1
+        temporaries += pending_tokens.device_bytes(model, rows=rows, width=width)
     outputs = sum(need.output_size_in_bytes - need.alias_size_in_bytes for need in needs)
     outputs *= 1 + len(config.hidden_layers)  # The cut model lacks those layers.
     step = int(_HEADROOM * temporaries) + _COPIES_OF_OUTPUTS * outputs

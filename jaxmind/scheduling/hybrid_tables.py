@@ -2,9 +2,11 @@
 
 A prefix hit needs both the KV of its tokens and a snapshot of the state after them. Snapshots are
 copied from running sequences: where their prompts pause for one, and once in each block of output.
+With speculation, the host learns how many tokens such a copy has taken in only when it reads the
+step. Until then the copy hangs on no page, so nothing can start from it.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +17,19 @@ from jaxmind.scheduling.sequence import Sequence
 from jaxmind.scheduling.slot_table import SlotTable
 from jaxmind.scheduling.snapshot_plan import plan_snapshots
 from jaxmind.scheduling.state_pool import Snapshot, StatePool
-from jaxmind.scheduling.step import PageCopy, PageRun, StateCopies
+from jaxmind.scheduling.step import PageCopy, PageRun, SchedulerOutput, StateCopies
 
 
 class _Pause(NamedTuple):
     key: Hashable  # In the prefix index, of the page that the snapshot ends in.
     is_awaited: bool
+
+
+class _Unconfirmed(NamedTuple):
+    """A copy of a sequence's state, whose length is not known yet. It is indexed by `run_key`."""
+
+    step: StateCopies  # Identifies the step that makes it.
+    row: int
 
 
 class HybridTables(PageTables):
@@ -31,6 +40,7 @@ class HybridTables(PageTables):
         self._entries = np.zeros(limits.slots, np.int64)
         self._next_block = np.zeros(limits.slots, np.int64)  # Where output is next snapshotted.
         self._planned: dict[Sequence, dict[int, _Pause]] = {}  # Yet to be reached, by length.
+        self._unconfirmed: dict[Sequence, _Unconfirmed] = {}
         self._copies = StateCopies([], [])
         # What the copies after this step touch must not go to a sequence that the step computes.
         self._pinned: list[int] = []
@@ -93,6 +103,8 @@ class HybridTables(PageTables):
         self.states.detach(p for p in pages if p not in pool.cached and p not in pool.holders)
         self.states.release([int(self._entries[seq.slot])])
         self._planned.pop(seq, None)
+        if self._unconfirmed.pop(seq, None):
+            self.states.forget([seq.run_key])
 
     def _context_len(self, seq: Sequence) -> int | None:
         """Samples that come later need the page of their fork's snapshot, so any prompt counts."""
@@ -120,35 +132,61 @@ class HybridTables(PageTables):
                     del self._planned[seq]
 
     def finish_step(self, slots: np.ndarray) -> StateCopies:
-        lengths = self._running.num_reserved[slots]
-        for slot in slots[lengths >= self._next_block[slots]].tolist():
-            self._snapshot_output(self._running[slot])
+        running, speculates = self._running, self.limits.speculation is not None
+        # Drafts may all be rejected, so then only the lower bound shows that a block is complete.
+        lengths = (running.num_confirmed if speculates else running.num_reserved)[slots]
+        for row in np.flatnonzero(lengths >= self._next_block[slots]).tolist():
+            seq, length = running[slots[row]], int(lengths[row])
+            self._next_block[seq.slot] = self._block_after(length)
+            if not (self._is_cacheable(seq) or seq.request.keeps_session_kv):
+                continue
+            self._drop_old_output(seq, length)
+            if not speculates:
+                self._snapshot(seq, length)
+            elif seq not in self._unconfirmed and (entry := self._copy_state(seq)):
+                self.states.publish(entry, seq.run_key)
+                self._unconfirmed[seq] = _Unconfirmed(self._copies, row)
         self.states.release(self._pinned)
         copies, self._copies, self._pinned = self._copies, StateCopies([], []), []
         return copies
 
-    def _snapshot_output(self, seq: Sequence) -> None:
-        """Stops are seen late, so the newest may lie past the end. The one before it stays too."""
-        limits, length = self.limits, int(self._running.num_reserved[seq.slot])
-        self._next_block[seq.slot] = self._block_after(length)
-        if self._is_cacheable(seq) or seq.request.keeps_session_kv:
-            end = (length // self._block_size - 1) * limits.pages_per_block - 1
-            first = max(end - limits.pages_per_block, limits.pages_for(len(seq.request.prompt)))
-            self.states.detach(seq.page_table[0][first : max(end, 0)])
-            self._snapshot(seq, length)
+    def confirm_snapshots(self, step: SchedulerOutput, ended_rows: Container[int]) -> None:
+        for seq, (copies, row) in list(self._unconfirmed.items()):
+            # A row that ends may have computed more than it keeps. `close` drops its copy.
+            if copies is not step.state_copies or row in ended_rows:
+                continue
+            length = int(self._running.num_known[seq.slot]) - 1  # All but the last sample.
+            self._next_block[seq.slot] = self._block_after(length)
+            if entry := self.states.find(seq.run_key):  # It may have been evicted meanwhile.
+                self.states.attach(Snapshot(length, entry), self._page_of(seq, length))
+            self.states.forget([seq.run_key])
+            del self._unconfirmed[seq]
+
+    def _drop_old_output(self, seq: Sequence, length: int) -> None:
+        """Stops are seen late, so the newest snapshot, at `length` or more, may lie past the end.
+        The one before it stays too."""
+        limits = self.limits
+        end = (length // self._block_size - 1) * limits.pages_per_block - 1
+        first = max(end - limits.pages_per_block, limits.pages_for(len(seq.request.prompt)))
+        self.states.detach(seq.page_table[0][first : max(end, 0)])
 
     def _snapshot(
         self, seq: Sequence, length: int, indexed_page: int = 0, *, is_awaited: bool = False
     ) -> None:
-        """After this step, if an entry is to be had."""
-        if self.states.available if is_awaited else self.states.has_unused:
-            snapshot = Snapshot(length, self.states.take())
-            if is_awaited:
-                self.states.favour(snapshot.entry)
-            self._pinned.append(snapshot.entry)
-            self._copies.after.append((int(self._entries[seq.slot]), snapshot.entry))
+        if entry := self._copy_state(seq, is_awaited=is_awaited):
             for page in {self._page_of(seq, length), indexed_page} - {0}:
-                self.states.attach(snapshot, page)
+                self.states.attach(Snapshot(length, entry), page)
+
+    def _copy_state(self, seq: Sequence, *, is_awaited: bool = False) -> int:
+        """After this step. Returns the copy's entry, or 0 if none is to be had."""
+        if not (self.states.available if is_awaited else self.states.has_unused):
+            return 0
+        entry = self.states.take()
+        if is_awaited:
+            self.states.favour(entry)
+        self._pinned.append(entry)
+        self._copies.after.append((int(self._entries[seq.slot]), entry))
+        return entry
 
     def _key(self, seq: Sequence, length: int) -> Hashable:
         """That of the page in which a planned snapshot ends. Only a fork's ends within one."""

@@ -6,7 +6,7 @@ name page 0.
 """
 
 import sys
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from jaxmind.scheduling.block_pool import BlockPool
 from jaxmind.scheduling.limits import Limits
 from jaxmind.scheduling.sequence import Sequence
 from jaxmind.scheduling.slot_table import Slots, SlotTable
-from jaxmind.scheduling.step import PageCopy, PageRun, StateCopies
+from jaxmind.scheduling.step import PageCopy, PageRun, SchedulerOutput, StateCopies
 
 
 class PrefixHit(NamedTuple):
@@ -301,6 +301,9 @@ class PageTables:
     def finish_step(self, slots: np.ndarray) -> StateCopies | None:
         """Once the rows of the step have reserved all their tokens."""
         return None
+
+    def confirm_snapshots(self, step: SchedulerOutput, ended_rows: Container[int]) -> None:
+        """Once the slot table has taken in the step's samples."""
 
 
 def _held(seq: Sequence) -> list[int]:

@@ -143,6 +143,7 @@ class Scheduler:
         running.confirm(
             slots, step.max_samples[has_slot], output.tokens[has_slot], counts[has_slot]
         )
+        self._pages.confirm_snapshots(step, ends)
         if self.speculator and output.tally:
             self.speculator.update(step, output.tally, has_slot)
         at_limit = step.seq_ids[has_slot][running.num_known[slots] == running.pause_len[slots]]

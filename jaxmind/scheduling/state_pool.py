@@ -57,7 +57,7 @@ class StatePool(BlockPool):
         return entry
 
     def attach(self, snapshot: Snapshot, page: int) -> None:
-        """The entry must be held. Once it is released, it stays until it is needed."""
+        """The entry must be held or cached. Once it is released, it stays until it is needed."""
         self.publish(snapshot.entry, (page, snapshot.length))
         self._lengths_by_page.setdefault(page, set()).add(snapshot.length)
 

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from jaxmind.scheduling.limits import Limits, Sharing, capacity
+from jaxmind.scheduling.limits import Limits, Sharing, Speculation, capacity
 from jaxmind.scheduling.pacing import Pacer
 from jaxmind.scheduling.scheduler import Scheduler
 from jaxmind.scheduling.step import Finish
@@ -317,9 +317,13 @@ class HybridEngine(Engine):
         depth=st.sampled_from([2, 2, 1]),
         paced=st.booleans(),
         pages_per_block=st.sampled_from([1, 2]),
+        # With more rows than it has costs for, a plain step follows unread speculative ones.
+        speculation=st.sampled_from(
+            [None, Speculation(2, 1, (1,) * 4, False), Speculation(2, 2, (1, 1), False)]
+        ),
     )
     def start(self, **options):
-        super().start(windows=(None,), cuts_bursts=False, **options)
+        super().start(windows=(None,), cuts_bursts=bool(options["speculation"]), **options)
 
     @precondition(lambda self: self.added)
     @rule(back=st.integers(0, 3), kept=st.integers(4, 30), count=st.integers(1, 3))
@@ -328,6 +332,15 @@ class HybridEngine(Engine):
         tokens = self.outputs[self.added[-1 - back % len(self.added)]][:kept]
         for index in range(count):
             self.add([*tokens, index % 2, index // 2, *[1] * 9 * (kept % 2)], 3, 1.0, False)
+
+    @invariant()
+    def each_snapshot_has_taken_in_as_many_tokens_as_it_says(self):
+        pool = self.scheduler._pages.states
+        for page, lengths in pool._lengths_by_page.items():
+            for length in lengths:
+                if entry := pool.find((page, length)):
+                    _, _, tokens, _ = self.states[entry]
+                    assert len(tokens) == length
 
     @invariant()
     def only_running_sequences_hold_entries(self):

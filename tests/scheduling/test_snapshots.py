@@ -1,12 +1,13 @@
 """With recurrent layers, what is shared is still computed once."""
 
 import random
+from collections import deque
 
 import pytest
 
-from jaxmind.scheduling.limits import Limits
+from jaxmind.scheduling.limits import Limits, Speculation
 from jaxmind.scheduling.scheduler import Scheduler
-from tests.support.scheduling import advance, bursts_of, sequence
+from tests.support.scheduling import advance, bursts_of, output_of, sequence
 
 PROMPT = list(range(100, 170))
 
@@ -67,6 +68,47 @@ def test_the_next_turn_starts_within_a_block_of_the_replys_end():
     assert len(scheduler._pages.states.cached) == 3  # The prompt's, and the reply's last two.
     run(scheduler, second := sequence([*first.tokens, 1, 2, 3], 1))
     assert 160 <= second.num_cached_tokens < 164
+
+
+def speculate(scheduler, seq, samples_of):
+    """Two steps overlap. Returns the tokens that each copy of the state has really taken in."""
+    scheduler.add(seq)
+    in_flight, computed, copied = deque(), 0, []
+    while scheduler.seqs or in_flight:
+        while len(in_flight) < 2 and (step := scheduler.schedule()):
+            samples = samples_of(computed)[: step.max_samples[0]]
+            computed += step.num_tokens[0] + max(len(samples) - 1, 0)
+            copied += [computed] * len(step.state_copies.after)
+            in_flight.append((step, output_of([samples])))
+        scheduler.update(*in_flight.popleft(), {})
+    return copied
+
+
+def speculative(**changes):
+    return hybrid(speculation=Speculation(4, 1, costs=(1,), adaptive=False), **changes)
+
+
+@pytest.mark.parametrize("count", range(1, 6))
+def test_a_speculative_reply_has_one_snapshot_in_each_block_at_its_true_length(count):
+    scheduler, first = speculative(), sequence(PROMPT, 106)
+    _, *copied = speculate(scheduler, first, lambda _: [7] * count)
+    assert [length // 16 for length in copied] == [5, 6, 7, 8, 9, 10]
+    assert len(scheduler._pages.states.cached) == 3
+    run(scheduler, second := sequence([*first.tokens, 1, 2, 3], 1))
+    assert second.num_cached_tokens == max(length for length in copied if length <= 168)
+
+
+def test_a_state_that_took_in_drafts_past_a_stop_serves_no_later_turn():
+    for stop_at in range(100, 121):
+        scheduler = speculative(prefix_caching=False)
+        first = sequence(PROMPT, 100, stop_tokens=[0], keeps_session_kv=True)
+        tokens = [7] * stop_at + [0] + [7] * 20
+        copied = speculate(scheduler, first, lambda done, own=tokens: own[max(done, 69) + 1 :][:5])
+        assert len(first.tokens) == stop_at + 1
+        run(
+            scheduler, second := sequence([*first.tokens, *[1] * 9], 1, session_kv=first.session_kv)
+        )
+        assert second.num_cached_tokens == max(length for length in copied if length < stop_at)
 
 
 def test_the_next_turn_may_drop_the_reply_and_the_end_of_the_prompt():

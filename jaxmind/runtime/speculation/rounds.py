@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int32
 
+from jaxmind.models import pending_tokens
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.routed_experts import choices_by_layer, row_shape, table_of
 from jaxmind.runtime.drawing import draw, draw_sharded, record
@@ -74,7 +75,7 @@ def speculate(
         return draw(state, slot, settings, logits, position, top, processor, drafted=drafted)
 
     def one_round(_: Array, carry: _Carry) -> _Carry:
-        caches, state, samples, tally, _ = carry
+        caches, state, samples, tally, kept_before = carry
         num_sampled = samples.counts_and_tokens[:, 0]
         live = num_sampled < max_samples
         position = jnp.where(live, start + num_sampled, 0)
@@ -93,7 +94,7 @@ def speculate(
         # Verify.
         sizes = live + counts
         batch = ragged_batch(position, sizes, rope_scale, tables, page_size, len(rows) * width)
-        batch = replace(batch, max_query_len=width)
+        batch = replace(batch, max_query_len=width, accepted=kept_before)
         inputs, adapted = input_tokens(state, slot, batch), with_adapters(model, slot, batch)
         choices = choices_by_layer(model.spec) if reports_experts else None
         hidden, caches = adapted(inputs, caches, batch, choices=choices)
@@ -127,9 +128,11 @@ def speculate(
     )
     if reports_experts:
         empty = empty._replace(experts=jnp.zeros((*shape, *row_shape(model.spec)), jnp.int16))
+    caches = pending_tokens.begin(model, caches, rows=len(rows), width=width)
     first = _Carry(caches, state, empty, jnp.zeros_like(rows), jnp.zeros_like(slot))
     last = lax.fori_loop(0, rounds, one_round, first)
-    return last.caches, last.state, last.samples, last.tally
+    caches = pending_tokens.commit(model, last.caches, tables.state_entries, last.num_kept)
+    return caches, last.state, last.samples, last.tally
 
 
 def count_accepted(

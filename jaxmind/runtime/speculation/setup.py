@@ -17,8 +17,6 @@ def drafter_for(spec: ModelSpec, config: EngineConfig) -> Drafter | None:
         return None
     if asked.method == "mtp":
         raise ValueError("speculative_config: method='mtp' is not supported: use 'suffix'")
-    if spec.cache_groups.states:
-        raise ValueError("speculative_config is not supported with recurrent layers: leave it out")
     return LookupDrafter(
         asked.num_speculative_tokens, *asked.match_lengths, uses_siblings=asked.method == "suffix"
     )

@@ -1,0 +1,86 @@
+"""A recurrent state takes in the accepted drafts and no others, and transformers agrees."""
+
+import numpy as np
+import pytest
+
+from jaxmind import LLM, SamplingParams
+from tests.support.checkpoints import QWEN3_5, SMALL, random_prompts
+from tests.support.speculation import ALWAYS, assert_equal_outputs, drafts_of
+
+BLOCK = SMALL["kvcache_block_size"]
+# With so few tokens to choose from, a draft fails at any of its positions.
+COIN = {"temperature": 5.0, "allowed_token_ids": [97, 98], "logprobs": 0, "seed": 0}
+
+
+@pytest.fixture(scope="module")
+def hybrid(tiny):
+    return tiny(QWEN3_5[0], **QWEN3_5[1])
+
+
+def speculating(hybrid, method="suffix", **settings):
+    """Each step has two rounds, so the second takes in what the first has accepted."""
+    asked = ALWAYS | {"method": method, "prompt_lookup_min": 1}
+    return LLM(hybrid.folder, **SMALL | settings, decode_burst=3, speculative_config=asked)
+
+
+def generate(llm, hybrid, prompts, count, **params):
+    outputs = llm.generate(prompts, SamplingParams(max_tokens=count, **COIN | params))
+    for prompt, output in zip(prompts, outputs, strict=True):
+        for sample in output.samples:
+            tokens = sample.token_ids
+            exact = hybrid.logprobs(prompt + tokens)[len(prompt) - 1 : -1]
+            exact = exact[range(len(tokens)), tokens]
+            np.testing.assert_allclose(sample.logprobs, exact, atol=1e-4)
+    return outputs
+
+
+def note_acceptance(llm):
+    """The numbers of drafts that a row has had accepted in one step."""
+    speculator, seen = llm._client.cores[0].scheduler.speculator, set()
+    update = speculator.update
+
+    def note(step, tally, has_slot):
+        seen.update(tally.accepted[has_slot].tolist())
+        update(step, tally, has_slot)
+
+    speculator.update = note
+    return seen
+
+
+def test_states_and_their_snapshots_are_right_at_every_count_of_accepted_drafts(hybrid):
+    with speculating(hybrid) as llm:
+        accepted = note_acceptance(llm)
+        # Its first round starts from no state at all, and most of its drafts are right.
+        generate(llm, hybrid, [[97]], 30, logit_bias={97: 15})
+        prompts = random_prompts(21, 9, seed=1)
+        replies = generate(llm, hybrid, prompts, 100, n=3)
+        assert accepted == set(range(9))
+
+        histories = [prompts[1] + sample.token_ids for sample in replies[1].samples]
+        for history, turn in zip(histories, generate(llm, hybrid, histories, 3), strict=True):
+            assert turn.num_cached_tokens > len(history) - 3 * BLOCK
+
+
+def test_a_turn_after_a_stop_starts_before_the_drafts_that_overran_it(hybrid):
+    [prompt] = random_prompts(20, seed=2)
+    with speculating(hybrid) as llm:
+        for least in range(60, 60 + BLOCK, 3):
+            llm.reset_prefix_cache()
+            with drafts_of(llm) as drafts:
+                [reply] = generate(llm, hybrid, [prompt], 90, min_tokens=least, stop_token_ids=[98])
+            history = prompt + reply.token_ids
+            [turn] = generate(llm, hybrid, [[*history, *range(20)]], 2)
+            assert reply.finish_reason == "stop" and drafts.accepted > 20
+            assert len(prompt) < turn.num_cached_tokens <= len(history)
+
+
+@pytest.mark.integration
+def test_two_devices_that_preempt_give_the_plain_engines_tokens(hybrid):
+    prompts = random_prompts(1, 30, 17, 5, seed=3)
+    with LLM(hybrid.folder, **SMALL) as llm:
+        expected = generate(llm, hybrid, prompts, 60)
+    cramped = {"tensor_parallel_size": 2, "num_kvcache_blocks": 12}
+    with speculating(hybrid, "ngram", **cramped) as llm, drafts_of(llm) as drafts:
+        assert_equal_outputs(generate(llm, hybrid, prompts, 60), expected)
+        assert llm.metrics().preemptions > 0
+    assert drafts.proposed > drafts.accepted > 20
