@@ -1,4 +1,4 @@
-"""Times the kernels on a GPU at Qwen3-8B's shapes, and compares each with a roofline or a baseline.
+"""Times the kernels on a GPU, mostly at Qwen3-8B's shapes, against a roofline or a baseline.
 
 Usage: python scripts/bench_kernels.py BACKEND...   (hopper, portable)
 """
@@ -9,7 +9,8 @@ import sys
 import timeit
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,9 +30,16 @@ from pallas_kernels.gated_delta import (
     plan_delta,
     state_shapes,
 )
-from pallas_kernels.gates import Gate
-from pallas_kernels.grouped_matmul import grouped_matmul
-from pallas_kernels.int4_matmul import Int4Weights, codes_dtype, int4_grouped_matmul, int4_matmul
+from pallas_kernels.gates import ClampedGate, Gate
+from pallas_kernels.grouped_matmul import fp8_grouped_matmul, grouped_matmul
+from pallas_kernels.int4_matmul import (
+    Int4Weights,
+    Mxfp4Weights,
+    codes_dtype,
+    int4_grouped_matmul,
+    int4_matmul,
+    mxfp4_grouped_matmul,
+)
 from pallas_kernels.paged_attention import cache_shapes, paged_attention, plan_decode, plan_ragged
 from pallas_kernels.routing import combine, dispatch
 
@@ -193,49 +201,83 @@ def report_fused_matmuls() -> None:
         print(f"A layer's matmuls and norms, {rows} rows: {', '.join(times)}")
 
 
-def report_experts(backends: list[Backend]) -> None:
-    """Time Qwen3-30B-A3B's experts, from the router's logits to the sum with the residual."""
-    experts, chosen, hidden, width = 128, 8, 2048, 768
+class Mixture(NamedTuple):
+    experts: int
+    chosen: int
+    hidden: int
+    width: int
+    formats: tuple[str, ...]
+    gate: Gate = "silu"
+    biased: bool = False
+
+
+MIXTURES = {
+    "Qwen3-30B-A3B": Mixture(128, 8, 2048, 768, ("bfloat16", "fp8", "int4")),
+    "gpt-oss-20b": Mixture(32, 4, 2880, 2880, ("bfloat16", "mxfp4"), ClampedGate(7, 1.702), True),
+    "Gemma 4 26B-A4B": Mixture(128, 8, 2816, 704, ("bfloat16", "fp8"), "gelu"),
+    "GLM-4.7-Flash": Mixture(64, 4, 2048, 1536, ("bfloat16", "fp8")),
+    "DeepSeek V3 at tp 8": Mixture(256, 8, 7168, 256, ("block fp8",)),
+}
+
+
+def random_experts(
+    name: str, shape: tuple[int, int, int, int], backend: Backend
+) -> tuple[Callable[..., jax.Array], Any]:
+    """A format's grouped matmul, and weights so small that no layer overflows."""
+    (experts, parts, _, inputs), rows = shape, math.prod(shape[:3])
+    if name == "bfloat16":
+        return grouped_matmul, random(shape) / 2**12
+    if name == "int4":
+        stack = packed(rows, inputs, backend)
+        stack = stack._replace(scales=stack.scales / 2**16)
+        return partial(int4_grouped_matmul, experts=experts), stack
+    if name == "mxfp4":
+        padded = inputs + -inputs % 128
+        codes = random((rows, padded // 4), jnp.uint16)
+        exponents = jnp.full((padded // 32, rows), 110, jnp.uint8)
+        return partial(mxfp4_grouped_matmul, experts=experts), Mxfp4Weights(codes, exponents)
+    scales = jnp.full((1 if name == "fp8" else inputs // BLOCK, rows), 2**-21, jnp.float32)
+    weights = Fp8Weights((512 * random((rows, inputs))).astype(FP8), scales)
+    return partial(fp8_grouped_matmul, experts=experts, parts=parts), weights
+
+
+def report_mixture(model: str, format_name: str, backend: Backend) -> None:
+    """Time a layer's experts, from the router's logits to the sum with the residual."""
+    experts, chosen, hidden, width, _, gate, biased = MIXTURES[model]
     shapes = (experts, 2, width, hidden), (experts, 1, hidden, width)
-    gates: tuple[Gate | None, ...] = "silu", None
-    # Small, so that no layer overflows.
-    dense = [random(shape) / 2**12 for shape in shapes]
-    int4 = [packed(math.prod(shape[:3]), shape[3], backends[0]) for shape in shapes]
-    int4 = [stack._replace(scales=stack.scales / 2**16) for stack in int4]
+    (gate_up, first), (down, second) = (random_experts(format_name, x, backend) for x in shapes)
+    biases = [random((math.prod(shape[:3]),)) if biased else None for shape in shapes]
+    expert_bytes = sum(x.nbytes for x in jax.tree.leaves((first, second))) / experts
 
-    def layers(backend: Backend, x: jax.Array, logits: jax.Array, weights: Any) -> jax.Array:
-        for layer in range(LAYERS):
-            x = once(backend, x, jnp.roll(logits, chosen * layer, axis=1), weights)
-        return x
-
-    @partial(jax.jit, static_argnums=0)
-    def once(backend: Backend, x: jax.Array, logits: jax.Array, weights: Any) -> jax.Array:
+    @jax.jit
+    def once(x: jax.Array, logits: jax.Array, weights: Any, biases: Any) -> jax.Array:
         live = jnp.ones(len(x), bool)
         y, routes = dispatch(x, logits, live, top_k=chosen, normalised=True, backend=backend)
-        for stack, gate in zip(weights, gates, strict=True):
-            if isinstance(stack, Int4Weights):
-                y = int4_grouped_matmul(
-                    y, stack, routes.expert, experts=experts, gate=gate, backend=backend
-                )
-            else:
-                y = grouped_matmul(y, stack, routes.expert, backend=backend)
+        y = gate_up(y, weights[0], routes.expert, gate=gate, bias=biases[0], backend=backend)
+        y = down(y, weights[1], routes.expert, bias=biases[1], backend=backend)
         return combine(y, routes, x, backend=backend)
+
+    def layers(x: jax.Array, logits: jax.Array, *others: Any) -> jax.Array:
+        for layer in range(LAYERS):
+            x = once(x, jnp.roll(logits, chosen * layer, axis=1), *others)
+        return x
 
     for rows in (1, 8, 64, 256, 8192):
         logits = np.random.default_rng(0).random((rows, experts), np.float32)
         choices = logits.argsort()[:, -chosen:]
-        read, size = len(np.unique(choices)), 3 * width * hidden
-        for backend in backends:
-            operands = partial(layers, backend), random((rows, hidden)), jnp.asarray(logits)
-            took, in_int4 = (
-                micros_per_layer(5, compile_repeats(5, *operands, weights))
-                for weights in (dense, int4)
-            )
-            print(
-                f"A layer's experts, {backend}, {rows} rows: {took:.0f} us, "
-                f"{2 * read * size / took / 1e3:,.0f} GB/s, "
-                f"{2 * choices.size * size / took / 1e6:.0f} TFLOP/s; in int4, {in_int4:.0f} us"
-            )
+        operands = random((rows, hidden)), jnp.asarray(logits), (first, second), biases
+        took = micros_per_layer(5, compile_repeats(5, layers, *operands))
+        print(
+            f"A layer's experts, {model}, {format_name}, {backend}, {rows} rows: {took:.0f} us, "
+            f"{len(np.unique(choices)) * expert_bytes / took / 1e3:,.0f} GB/s, "
+            f"{6 * choices.size * width * hidden / took / 1e6:.0f} TFLOP/s"
+        )
+
+
+def report_experts(backends: list[Backend]) -> None:
+    for model, mixture in MIXTURES.items():
+        for format_name, backend in product(mixture.formats, backends):
+            report_mixture(model, format_name, backend)
 
 
 def time_gated_delta(backend: Backend, shape: DeltaShape, query_lens: list[int]) -> float:
