@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int32
 
+from jaxmind.layers.sharding import round_up
 from jaxmind.models import pending_tokens
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.routed_experts import choices_by_layer, row_shape, table_of
@@ -57,6 +58,7 @@ def speculate(
     slot, _, max_samples = rows.T
     start, rope_scale, tables = locate(model, state, slot)
     width, draft_index = drafter.num_drafts + 1, jnp.arange(drafter.num_drafts)
+    size = verify_size(len(rows), width)
     if model.spec.cache_groups.states:
         model = model.precomputed()
 
@@ -93,7 +95,7 @@ def speculate(
 
         # Verify.
         sizes = live + counts
-        batch = ragged_batch(position, sizes, rope_scale, tables, page_size, len(rows) * width)
+        batch = ragged_batch(position, sizes, rope_scale, tables, page_size, size)
         batch = replace(batch, max_query_len=width, accepted=kept_before)
         inputs, adapted = input_tokens(state, slot, batch), with_adapters(model, slot, batch)
         choices = choices_by_layer(model.spec) if reports_experts else None
@@ -133,6 +135,11 @@ def speculate(
     last = lax.fori_loop(0, rounds, one_round, first)
     caches = pending_tokens.commit(model, last.caches, tables.state_entries, last.num_kept)
     return caches, last.state, last.samples, last.tally
+
+
+def verify_size(rows: int, width: int) -> int:
+    """The tokens of a round's pass, with padding. A CPU multiplies 8 rows sooner than 5."""
+    return rows * width if rows * width <= 4 else round_up(rows * width, 8)
 
 
 def count_accepted(
