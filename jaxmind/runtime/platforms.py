@@ -28,8 +28,9 @@ class PlatformDefaults(NamedTuple):
 
 
 # A CPU's steps are slow enough to hide the host, and compiling on first use answers sooner.
+# XLA multiplies a few rows there in about twice the time of one.
 CPU = PlatformDefaults(
-    bursts=(), warms_up=False, most_scored=128, sharing=None, ridge=0, verify=VerifyCost(1.1, 16)
+    bursts=(), warms_up=False, most_scored=128, sharing=None, ridge=0, verify=VerifyCost(1.85, 160)
 )
 # Bursts are long enough to hide the host, and short enough to waste little after a stop.
 # A GPU needs about a thousand rows for the head's matmul to hide the reading of its weights.

@@ -27,7 +27,7 @@ from jaxmind.runtime.platforms import platform_defaults
 from jaxmind.runtime.program_store import ProgramStore
 from jaxmind.runtime.shared_tiles import PackedPrefixes, packed_shapes
 from jaxmind.runtime.slot_state import ADMISSION_WIDTH, SlotState
-from jaxmind.runtime.speculation.rounds import speculate
+from jaxmind.runtime.speculation.rounds import speculate, verify_size
 from jaxmind.runtime.speculation.setup import drafter_for
 from jaxmind.sampling.constraints import Constraints
 from jaxmind.sampling.processor import trace_once
@@ -348,7 +348,7 @@ class Programs:
 
     def _multiplies_few_rows(self, key: Key) -> bool:
         if key.kind == "speculate" and self._drafter:
-            return key.size * (self._drafter.num_drafts + 1) <= _TUNED_ROWS
+            return verify_size(key.size, self._drafter.num_drafts + 1) <= _TUNED_ROWS
         return key.kind == "decode" and key.size <= _TUNED_ROWS
 
     def _array(self, *shape: int, dtype: Any = jnp.int32) -> Any:

@@ -12,7 +12,8 @@ from jaxmind.scheduling.sequence import Sequence
 from jaxmind.scheduling.step import DraftTally, SchedulerOutput
 
 NO_GROUP = -1
-_FIRST_GUESS = 1.0  # Accepted drafts in a round. A new sequence gets a few rounds to show them.
+# Accepted drafts in a round. Where rounds are cheap, a new sequence gets a few to show them.
+_FIRST_GUESS = 0.75
 _KEPT_SHARE = 3 / 4  # Of a row's average, at each further round.
 # Tokens between probes. A review takes no pass of the model, and so keeps to the shortest.
 _SHORTEST_WAIT, _LONGEST_WAIT = 4, 128

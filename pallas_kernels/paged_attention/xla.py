@@ -50,7 +50,9 @@ def paged_attention(
             values *= jax.nn.sigmoid(result.log_total - sinks[:, None])
         return out.at[token].set(values.astype(q.dtype), mode="drop")
 
-    return _for_each_group(tiles.table(), attend_group, jnp.zeros_like(q))
+    # Tiles that see no keys come last, and would only make a group larger.
+    table = tiles.table()[: tiles.max_live] if tiles.max_live else tiles.table()
+    return _for_each_group(table, attend_group, jnp.zeros_like(q))
 
 
 class _Partial(NamedTuple):
