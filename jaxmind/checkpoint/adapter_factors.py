@@ -46,8 +46,8 @@ def adaptable_rules(spec: ModelSpec) -> dict[str, Rule]:
     return {
         path: rule
         for path, rule in weight_rules(spec).items()
-        if rule.quantizable and path.startswith("blocks.") and path.endswith(".weight")
-        if not is_router(path)
+        if rule.quantizable and path.startswith(("blocks.", "per_layer_embeddings."))
+        if path.endswith(".weight") and not is_router(path)
     }
 
 
@@ -71,7 +71,8 @@ def pair_factors(
     spellings, unexplained, unused = {}, [], []
     for name, tensor in tensors:
         match = _FACTOR.fullmatch(name)
-        if is_in_tower(module_name(name), spec.towers):
+        plain = module_name(name)
+        if is_in_tower(plain, spec.towers) or spec.is_in_unused_module(plain):
             unused.append(name)
         elif not match or name.endswith(".bias") or module_name(match["module"]) not in shapes:
             unexplained.append(name)

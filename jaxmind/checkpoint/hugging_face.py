@@ -186,7 +186,9 @@ class HuggingFaceCheckpoint:
             )
 
     def _is_idle(self, name: str) -> bool:
-        """Whether the format explains a tensor that no parameter needs."""
+        """Whether the model or the format explains a tensor that no parameter needs."""
+        if self.spec.is_in_unused_module(name):
+            return True
         return name.endswith(self.spec.weight_format.unused_suffixes) or self._is_zero_bias(name)
 
     def _is_zero_bias(self, name: str) -> bool:

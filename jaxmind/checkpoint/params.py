@@ -60,6 +60,8 @@ class TensorIndex:
         return usual_name(name) if self.spec.towers else name
 
     def is_unused(self, name: str) -> bool:
+        if self.spec.is_in_unused_module(name):
+            return True
         return name.endswith("inv_freq") or is_in_tower(name, self.spec.unused_towers)
 
     def check(self, name: str, header: Any) -> None:

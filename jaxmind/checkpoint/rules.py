@@ -10,6 +10,7 @@ from jaxmind.models.spec import ModelSpec
 
 EMBEDDING, HEAD = "embedding.weight", "head.weight"
 _MTP_LAYER = f"{MTP}.layer."
+PER_LAYER_TABLE = "per_layer_embeddings.table.weight"
 
 
 def weight_rules(spec: ModelSpec, *, stacked: bool = False) -> dict[str, Rule]:
@@ -23,6 +24,8 @@ def weight_rules(spec: ModelSpec, *, stacked: bool = False) -> dict[str, Rule]:
     }
     if not spec.tied_head:
         rules[HEAD] = Rule({"lm_head.weight": (spec.vocab, spec.hidden)}, quantizable=True)
+    if per_layer := spec.per_layer_embeddings:
+        rules.update(nested(per_layer.rules(spec.hidden), "per_layer_embeddings", "model"))
     for i, layer in enumerate(spec.layers):
         own = layer.rules(spec.hidden, stacked=stacked)
         rules.update(nested(own, f"blocks.{i}", f"model.layers.{i}"))

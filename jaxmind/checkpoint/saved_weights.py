@@ -29,7 +29,7 @@ from jaxmind.models.spec import ModelSpec
 # The parts of a spec that do not change what the same tensors compute.
 _FREE = (
     *("max_len", "trained_len", "tied_head", "ties_missing_head", "logn"),
-    *("weight_format", "native_tokenizer", "towers", "draft_layers", "mtp"),
+    *("weight_format", "native_tokenizer", "towers", "draft_layers", "mtp", "tp"),
 )
 
 

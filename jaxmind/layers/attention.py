@@ -22,8 +22,21 @@ from jaxmind.layers.rules import Rule, Rules, Shape, interleave, linear_rules, s
 from jaxmind.layers.shard_layout import PADDING, ShardLayout, pad_indexes
 from jaxmind.layers.sharding import Placement, partition
 from jaxmind.layers.sublayer import BuildContext, Input, Mixer, MixerSpec
-from pallas_kernels.paged_attention import Cache, Tiles, paged_attention, tile_size, tokens_per_tile
-from pallas_kernels.prepare_qkv import HeadNorm, Rotation, norm_and_rotate, prepare_qkv
+from pallas_kernels.paged_attention import (
+    Cache,
+    Tiles,
+    paged_attention,
+    tile_rows,
+    tile_size,
+    tokens_per_tile,
+)
+from pallas_kernels.prepare_qkv import (
+    HeadNorm,
+    Rotation,
+    norm_and_rotate,
+    prepare_qkv,
+    prepare_queries,
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,9 @@ class AttentionSpec(MixerSpec):
     out_bias: bool = False
     qk_norm: bool = False  # Whether each query head and key head is normalised.
     joint_qk_norm: bool = False  # In its place, one norm over all queries, and one over all keys.
+    value_norm: bool = False  # Whether `qk_norm` also normalises each value head, without scales.
+    k_equals_v: bool = False  # Whether K's projection also gives V, before K's scales and RoPE.
+    shares_kv: bool = False  # Whether it has only queries, and attends to an earlier layer's KV.
     query_scaling: QueryScaling | None = None
     # Whether a sigmoid gates each head's output. In a checkpoint, its gate follows each query head.
     output_gate: bool = False
@@ -59,8 +75,13 @@ class AttentionSpec(MixerSpec):
         return self.heads * (2 if self.output_gate else 1)
 
     @property
+    def kv_projections(self) -> int:
+        """How many of K and V, in that order, have a projection in this layer."""
+        return 0 if self.shares_kv else 1 if self.k_equals_v else 2
+
+    @property
     def cache(self) -> PagedCacheSpec:
-        return PagedCacheSpec(KVShape(self.kv_heads, self.padded_dim), self.window)
+        return PagedCacheSpec(KVShape(self.kv_heads, self.padded_dim), self.window, self.shares_kv)
 
     def choose_kernel(self, placement: Placement) -> kernel_policy.KernelChoice:
         return kernel_policy.attention_kernel(placement, self.padded_dim)
@@ -76,7 +97,8 @@ class AttentionSpec(MixerSpec):
             return by_kv_head(qkv[:q_width], qkv[q_width:-kv_width], qkv[-kv_width:])
 
         if self.qkv_storage == "separate":
-            sources = {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width}
+            kv_names = ("k_proj", "v_proj")[: self.kv_projections]
+            sources = {"q_proj": q_width} | dict.fromkeys(kv_names, kv_width)
         else:
             sources = {"qkv_proj": q_width + 2 * kv_width}
         combine = split_by_kv_head if self.qkv_storage == "concatenated" else by_kv_head
@@ -85,9 +107,12 @@ class AttentionSpec(MixerSpec):
             "out", {"o_proj": hidden}, self.heads * self.head_dim, self.out_bias
         )
         if self.qk_norm:
-            norms: dict[str, Shape] = {f"{x}_norm.weight": (self.head_dim,) for x in "qk"}
-            group = self.heads // self.kv_heads
-            yield "qk_norm.scale", Rule(norms, lambda q, k: stack_rows(*[q[None]] * group, k[None]))
+            normalised = "q" if self.shares_kv else "qk"
+            norms: dict[str, Shape] = {f"{x}_norm.weight": (self.head_dim,) for x in normalised}
+            yield (
+                "qk_norm.scale",
+                Rule(norms, partial(_scales_by_head, self.heads // self.kv_heads)),
+            )
         if self.joint_qk_norm:
             norms = {"q_norm.weight": (self.heads * self.head_dim,), "k_norm.weight": (kv_width,)}
             yield "joint_qk_norm.scale", Rule(norms, by_kv_head)
@@ -95,7 +120,8 @@ class AttentionSpec(MixerSpec):
             yield "sinks", Rule({"sinks": (self.heads,)})
 
     def weights_read(self, hidden: int, tokens: int) -> float:
-        return float((self.q_proj_heads + 2 * self.kv_heads + self.heads) * self.head_dim * hidden)
+        heads = self.q_proj_heads + self.kv_projections * self.kv_heads + self.heads
+        return float(heads * self.head_dim * hidden)
 
 
 @jax.tree_util.register_dataclass
@@ -117,8 +143,8 @@ class Attention(Mixer):
         self.kernel = spec.choose_kernel(placement)
         self.scale = spec.scale or spec.head_dim**-0.5
         self.heads = heads = HeadLayout.fit(spec.heads, spec.kv_heads, placement.tp)
-        # Each KV head's rows are its query heads, then K, then V, then any gates.
-        kv_width, qkv_heads = heads.kv_heads * head_dim, heads.group + 2
+        # Each KV head's rows are its query heads, then any of K, V and the gates.
+        kv_width, qkv_heads = heads.kv_heads * head_dim, heads.group + spec.kv_projections
         gates = heads.group if spec.output_gate else 0
         self.qkv = Linear(
             placement, kv_heads=kv_width * (qkv_heads + gates), hidden=hidden, bias=spec.qkv_bias
@@ -142,7 +168,7 @@ class Attention(Mixer):
 
     @property
     def tile_tokens(self) -> int:
-        return tokens_per_tile(self.heads.group)
+        return tokens_per_tile(self.heads.group, tile_rows(self.spec.padded_dim))
 
     def plan(self, planner: BatchPlanner, cache_group: int) -> AttentionMetadata:
         rotation, gain = planner.rotation(self.spec.rope, self.spec.padded_dim), planner.query_gain
@@ -157,18 +183,24 @@ class Attention(Mixer):
         return AttentionMetadata(rotation, gain, planner.cells(cache_group), tiles)
 
     def __call__(
-        self, x: Input, cache: Cache | None, metadata: AttentionMetadata, residual: Array | None
-    ) -> tuple[Float[Array, "tokens hidden"], Cache | None]:
+        self, x: Input, cache: Any, metadata: AttentionMetadata, residual: Array | None
+    ) -> tuple[Float[Array, "tokens hidden"], Any]:
+        """A dense batch has no cache. There, a layer that gets `RETURN_KV` returns the batch's keys
+        and values as one, for the layers that share them."""
         qkv = self.qkv(x)
         qkv = qkv.reshape(len(qkv), self.heads.kv_heads, -1, self.spec.padded_dim)
         if self.spec.output_gate:
-            qkv, gates = jnp.split(qkv, [self.heads.group + 2], axis=2)
+            qkv, gates = jnp.split(qkv, [self.heads.group + self.spec.kv_projections], axis=2)
         if self.joint_qk_norm is not None:
             qkv = self._normalise_jointly(qkv, self.joint_qk_norm)
-        norm = None if self.qk_norm is None else HeadNorm(self.qk_norm.factors, self.qk_norm.eps)
+        norm = None
+        if self.qk_norm is not None:
+            norm = HeadNorm(self.qk_norm.factors, self.qk_norm.eps, self.spec.value_norm)
         sinks = None if self.sinks is None else self.sinks[...]
         if metadata.dense is not None:
-            qkv = norm_and_rotate(qkv, norm, metadata.rotation)
+            qkv = self._prepare_densely(qkv, norm, metadata.rotation, cache)
+            if cache is not None and not self.spec.shares_kv:
+                cache = qkv[:, :, -2:]
             if metadata.query_gain is not None:
                 qkv = qkv.at[:, :, :-2].set(_scale_queries(qkv[:, :, :-2], metadata.query_gain))
             attended = causal_attention(qkv, metadata.dense, self.spec.window, self.scale, sinks)
@@ -189,8 +221,9 @@ class Attention(Mixer):
         rotary = partial(rotary_order, rotary_dim=spec.rope.dim, padded_dim=padded_dim)
 
         # Indexes are [kv_heads, heads of each, head_dim].
-        rows = np.arange((spec.q_proj_heads + 2 * spec.kv_heads) * dim)
-        q, k, v = np.split(rows.reshape(spec.kv_heads, -1, dim), [-2, -1], axis=1)
+        rows = np.arange((spec.q_proj_heads + spec.kv_projections * spec.kv_heads) * dim)
+        first_k = spec.q_proj_heads // spec.kv_heads
+        q, k, v = np.split(rows.reshape(spec.kv_heads, -1, dim), [first_k, first_k + 1], axis=1)
         gates = []
         if spec.output_gate:
             q, gates = q[:, ::2], [heads.deal_queries(pad_indexes(q[:, 1::2], padded_dim))]
@@ -202,6 +235,7 @@ class Attention(Mixer):
         kv = heads.repeat_kv(np.hstack([k, np.full_like(k, PADDING)]))
         joint_scales = ShardLayout(rows=np.hstack([heads.deal_queries(q), kv]).ravel())
 
+        norm_rows = [0] * heads.group + ([] if spec.shares_kv else [group])
         columns = np.arange(spec.heads * dim).reshape(spec.kv_heads, group, dim)
         attended = heads.deal_queries(pad_indexes(columns, padded_dim))
         sinks = heads.deal_queries(np.arange(spec.heads).reshape(spec.kv_heads, group, 1))
@@ -210,9 +244,7 @@ class Attention(Mixer):
             "qkv.weight": qkv,
             "qkv.bias": qkv,
             # The scales must follow the elements of Q and K to their new places.
-            "qk_norm.scale": ShardLayout(
-                rows=np.array([0] * heads.group + [group]), columns=rotary(np.arange(dim))
-            ),
+            "qk_norm.scale": ShardLayout(rows=np.array(norm_rows), columns=rotary(np.arange(dim))),
             "joint_qk_norm.scale": joint_scales,
             "out.weight": ShardLayout(
                 columns=attended.ravel(), column_run=math.gcd(dim, padded_dim)
@@ -233,6 +265,14 @@ class Attention(Mixer):
         wide *= norm.factors.reshape(qkv.shape[1:])
         return jnp.where(is_value[:, None], qkv, wide.astype(qkv.dtype))
 
+    def _prepare_densely(
+        self, qkv: Array, norm: HeadNorm | None, rotation: Rotation, shared_kv: Any
+    ) -> Float[Array, "tokens kv_heads qkv_heads head_dim"]:
+        if not self.spec.shares_kv:
+            return norm_and_rotate(qkv, norm, rotation, k_equals_v=self.spec.k_equals_v)
+        q = prepare_queries(qkv, norm, rotation).reshape(qkv.shape)
+        return jnp.concatenate([q, shared_kv], axis=2)
+
     def _attend_locally(
         self,
         qkv: Array,
@@ -243,13 +283,22 @@ class Attention(Mixer):
     ) -> tuple[Array, Cache]:
         backend, cells, tiles = self.kernel.backend, metadata.cells, metadata.tiles
         assert cells is not None and tiles is not None
-        q, cache = prepare_qkv(qkv, norm, metadata.rotation, cache, cells, backend=backend)
+        if self.spec.shares_kv:
+            q = prepare_queries(qkv, norm, metadata.rotation, backend=backend)
+        else:
+            prepare = partial(prepare_qkv, k_equals_v=self.spec.k_equals_v, backend=backend)
+            q, cache = prepare(qkv, norm, metadata.rotation, cache, cells)
         if metadata.query_gain is not None:
             q = _scale_queries(q, metadata.query_gain)
         out = paged_attention(
             q, cache, tiles, window=self.spec.window, scale=self.scale, sinks=sinks, backend=backend
         )
         return out.reshape(len(q), -1), cache
+
+
+def _scales_by_head(group: int, q: Any, *k: Any) -> Any:
+    """A row for each of a KV head's query heads, and one for any K."""
+    return stack_rows(*[q[None]] * group, *(scales[None] for scales in k))
 
 
 def _scale_queries(

@@ -11,6 +11,9 @@ from jaxmind.layers.sharding import Placement, round_up
 from pallas_kernels.paged_attention import cache_shapes
 
 POOL_AXES = ("cells", "kv_heads", "head_dim")
+# In place of a cache, for a dense batch: asks the layer for its keys and values. It is an empty
+# pytree, and so passes through `jax.jit`.
+RETURN_KV = ()
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,10 @@ class KVShape:
 
     kv_heads: int
     head_dim: int
+
+    def width(self, tp: int) -> int:
+        """The elements that each of `tp` devices holds."""
+        return padded_kv_heads(self.kv_heads, tp) // tp * self.head_dim
 
     def abstract_pool(self, cells: int, placement: Placement) -> Any:
         """A `Cache` of ShapeDtypeStructs."""
@@ -48,6 +55,8 @@ class PagedCacheSpec:
 
     shape: KVShape
     window: int | None  # How many of the latest tokens are read; None is all of them.
+    # Whether the layer stores nothing, and reads the last earlier layer of this shape and window.
+    is_shared: bool = False
 
 
 class StateArray(NamedTuple):

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from jaxmind.layers.cache_spec import CacheSpec
 from jaxmind.layers.experts import ExpertChoices
 from jaxmind.layers.norm import RMSNorm
+from jaxmind.layers.per_layer_input import PerLayerInput, PerLayerInputSpec
 from jaxmind.layers.rope import Rope
 from jaxmind.layers.rules import Rule, Rules, nested
 from jaxmind.layers.shard_layout import ShardLayout
@@ -22,6 +23,8 @@ class LayerSpec:
     mlp: MLPSpec
     post_norms: bool = False  # Whether the mixer's and the MLP's outputs are normalised too.
     pre_norms: bool = True  # Whether their inputs are. A layer without these has `post_norms`.
+    per_layer_input: PerLayerInputSpec | None = None
+    scaled: bool = False  # Whether a stored number multiplies the result, residual included.
 
     @property
     def rope(self) -> Rope | None:
@@ -51,6 +54,10 @@ class LayerSpec:
             del norms["attention_norm"], norms["mlp_norm"]
         for path, name in norms.items():
             yield f"{path}.scale", Rule({f"{name}_layernorm.weight": (hidden,)})
+        if self.per_layer_input:
+            yield from nested(self.per_layer_input.rules(hidden), "per_layer_input", "")
+        if self.scaled:
+            yield "scale", Rule({"layer_scalar": (1,)})
 
 
 class DecoderLayer(nnx.Module):
@@ -65,6 +72,10 @@ class DecoderLayer(nnx.Module):
             self.attention_norm, self.mlp_norm = norm(), norm()
         if spec.post_norms:
             self.attention_post_norm, self.mlp_post_norm = norm(), norm()
+        if spec.per_layer_input:
+            self.per_layer_input = PerLayerInput(spec.per_layer_input, context)
+        if spec.scaled:
+            self.scale = context.placement.param(one=1)
 
     @property
     def mixer(self) -> Mixer:
@@ -81,8 +92,25 @@ class DecoderLayer(nnx.Module):
         metadata: Any,
         live: Bool[Array, " tokens"] | None = None,
         choices: ExpertChoices | None = None,
+        layer_input: Float[Array, "tokens width"] | None = None,
     ) -> tuple[Float[Array, "tokens hidden"], Any]:
-        """`choices` is only for a layer of experts."""
+        """`choices` is only for a layer of experts, and `layer_input` for one that takes it."""
+        x, cache = self._mixer_then_mlp(x, cache, metadata, live, choices)
+        if layer_input is not None:
+            x = self.per_layer_input(x, layer_input)
+        return x * self.scale[...] if self.spec.scaled else x, cache
+
+    def shard_layouts(self) -> dict[str, ShardLayout]:
+        parts = {self.spec.mixer.path: self.mixer, self.spec.mlp.path: self.feed_forward}
+        return {
+            f"{name}.{path}": layout
+            for name, part in parts.items()
+            for path, layout in part.shard_layouts().items()
+        }
+
+    def _mixer_then_mlp(
+        self, x: Array, cache: Any, metadata: Any, live: Array | None, choices: ExpertChoices | None
+    ) -> tuple[Array, Any]:
         mixer, mlp = self.mixer, cast(Any, self.feed_forward)
         if choices:
             mlp = partial(mlp, choices=choices)
@@ -94,11 +122,3 @@ class DecoderLayer(nnx.Module):
         x += self.attention_post_norm(y).value()
         y = mlp(self.mlp_norm(x) if pre_norms else x, residual=None, live=live)
         return x + self.mlp_post_norm(y).value(), cache
-
-    def shard_layouts(self) -> dict[str, ShardLayout]:
-        parts = {self.spec.mixer.path: self.mixer, self.spec.mlp.path: self.feed_forward}
-        return {
-            f"{name}.{path}": layout
-            for name, part in parts.items()
-            for path, layout in part.shard_layouts().items()
-        }

@@ -32,8 +32,8 @@ class HeadLayout:
         return cls(round_up(kv_heads * repeats, tp), group, repeats)
 
     def repeat_kv(
-        self, kv: Int[np.ndarray, "kv_heads 2 dim"]
-    ) -> Int[np.ndarray, "repeated_heads 2 dim"]:
+        self, kv: Int[np.ndarray, "kv_heads members dim"]
+    ) -> Int[np.ndarray, "repeated_heads members dim"]:
         return kv.repeat(self.repeats, axis=0)
 
     def deal_queries(

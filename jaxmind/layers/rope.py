@@ -64,6 +64,17 @@ class LinearRope(Rope):
 
 
 @dataclass(frozen=True)
+class ProportionalRope(LinearRope):
+    """Has the frequencies and pairs of the whole head, but only the fastest pairs turn. A partial
+    RoPE differs in both: it treats the part that turns as if it were the head."""
+
+    turning_pairs: int
+
+    def frequencies(self) -> np.ndarray:
+        return np.where(np.arange(self.dim // 2) < self.turning_pairs, super().frequencies(), 0)
+
+
+@dataclass(frozen=True)
 class DynamicRope(Rope):
     """Dynamic NTK: past the trained length, theta grows by `rope_scale ** (d / (d - 2))`."""
 

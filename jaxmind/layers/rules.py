@@ -80,9 +80,11 @@ def linear_rules(
 
 
 def nested(rules: Rules, path: str, source: str) -> Rules:
-    """The rules of a module that lies at `path` in the model, and at `source` in a checkpoint."""
+    """The rules of a module that lies at `path` in the model, and at `source` in a checkpoint.
+    An empty `source` is for tensors that have no module of their own there."""
+    prefix = source and f"{source}."
     for own_path, rule in rules:
-        yield f"{path}.{own_path}", rule.renamed(lambda name: f"{source}.{name}")
+        yield f"{path}.{own_path}", rule.renamed(lambda name: prefix + name)
 
 
 def rows_of(shape: Shape) -> Shape:

@@ -1,6 +1,7 @@
 """The decoder-only transformer that every family shares."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -17,8 +18,11 @@ from jaxmind.layers.formats.dense import DenseWeight
 from jaxmind.layers.linear import Embedding, Linear
 from jaxmind.layers.mtp import MTPHead
 from jaxmind.layers.norm import RMSNorm
+from jaxmind.layers.per_layer_input import PerLayerEmbeddings
 from jaxmind.layers.sharding import Placement, round_up
 from jaxmind.layers.sublayer import BuildContext, Mixer
+from jaxmind.models.cache_groups import CacheIndex
+from jaxmind.models.layer_caches import LayerCaches, NoCaches
 from jaxmind.models.spec import ModelSpec
 
 EMBEDDED = -2  # In place of a token whose embedding the request supplies.
@@ -31,10 +35,14 @@ class Decoder(nnx.Module):
     adapter_places: nnx.Param | None = None  # Where each slot's adapter is, if there can be any.
 
     def __init__(self, spec: ModelSpec, placement: Placement) -> None:
+        if spec.tp != placement.tp:
+            spec = replace(spec, tp=placement.tp)
         self.spec, self.placement = spec, placement
         context = BuildContext(spec.hidden, spec.norm, spec.weight_format, placement)
         vocab = round_up(spec.vocab, placement.tp * _SAMPLER_BLOCK if placement.tp > 1 else 1)
         self.embedding = Embedding(placement, vocab=vocab, hidden=spec.hidden)
+        per_layer = spec.per_layer_embeddings
+        self.per_layer_embeddings = PerLayerEmbeddings(per_layer, context) if per_layer else None
         self.blocks = nnx.List([DecoderLayer(layer, context) for layer in spec.layers])
         self.norm = RMSNorm(spec.norm, placement, hidden=spec.hidden)
         self.head = None if spec.tied_head else Linear(placement, vocab=vocab, hidden=spec.hidden)
@@ -52,23 +60,28 @@ class Decoder(nnx.Module):
         """Returns the hidden states and the updated caches. As in transformers, the hidden states
         are each layer's input, and then the normalised output. Any `choices`, an entry for each
         layer, are filled in."""
+        groups = self.spec.cache_groups
         plans = self._plan(batch)
         x = self.embedding.look_up(tokens).astype(self.placement.dtype)
         if self.spec.embedding_gain != 1:
             x *= jnp.asarray(self.spec.embedding_gain, x.dtype)
         if input_embeds is not None:
             x = jnp.where(tokens[:, None] == EMBEDDED, input_embeds, x)
-        hidden, caches, remat = [], list(caches), isinstance(batch, DenseBatch)
+        per_layer = self.per_layer_embeddings(tokens, x) if self.per_layer_embeddings else None
+        hidden, remat = [], isinstance(batch, DenseBatch)
+        held = NoCaches(caches, groups) if remat else LayerCaches(caches, groups, self.placement)
         live = None if isinstance(batch, DenseBatch) else batch.live
+        choices = choices or [None] * len(groups.indexes)
         # Unrolled, because scanning over the caches would copy them.
-        indexes = self.spec.cache_groups.indexes
-        choices = choices or [None] * len(indexes)
-        for i, (layer, (_, array)) in enumerate(zip(self.blocks, indexes, strict=True)):
+        for i, (layer, index) in enumerate(zip(self.blocks, groups.indexes, strict=True)):
             hidden.append(x)
-            x, caches[array], choices[i] = _run_layer(
-                layer, x, caches[array], plans[i], live, choices[i], remat=remat
+            cache = held.get(index, layer.spec.cache)
+            layer_input = None if per_layer is None else per_layer[:, i]
+            x, cache, choices[i] = _run_layer(
+                layer, x, cache, plans[i], live, choices[i], layer_input, remat=remat
             )
-        return [*hidden, self.norm(x).value()], caches
+            held.put(index, layer.spec.cache, cache)
+        return [*hidden, self.norm(x).value()], held.pools
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
         """In float32, and whole on every device."""
@@ -96,8 +109,8 @@ class Decoder(nnx.Module):
 
     def abstract_caches(self, cells: int) -> list[Any]:
         """The arrays of a KV pool with so many cells, as ShapeDtypeStructs."""
-        shapes = self.spec.cache_groups.arrays
-        return [shape.abstract_pool(cells, self.placement) for shape in shapes]
+        arrays = self.spec.cache_groups.arrays
+        return [array.abstract_pool(cells, self.placement) for array in arrays]
 
     def abstract_states(self, entries: int) -> list[Any]:
         """The pools of the recurrent layers. In a step's `caches`, they follow the KV pool."""
@@ -127,19 +140,32 @@ class Decoder(nnx.Module):
         setattr(self.module(parent), name, weight)
 
     def _plan(self, batch: Batch) -> list[Any]:
-        """Each layer's metadata. Equal mixers in one cache group share theirs."""
+        """Each layer's metadata. Equal mixers with one page table share theirs."""
+        batch, tables = _with_tables_of_parts(batch, self.spec.cache_groups.indexes)
         planner = BatchPlanner(batch, self.spec.trained_len if self.spec.logn else None)
-        groups = [index.group for index in self.spec.cache_groups.indexes]
         needs = [
-            (layer.mixer, group) for layer, group in zip(self.spec.layers, groups, strict=True)
+            (layer.mixer, table) for layer, table in zip(self.spec.layers, tables, strict=True)
         ]
         layer_with = dict(zip(needs, self.blocks, strict=True))
-        plans = [layer.mixer.plan(planner, group) for (_, group), layer in layer_with.items()]
+        plans = [layer.mixer.plan(planner, table) for (_, table), layer in layer_with.items()]
         if not isinstance(batch, DenseBatch):
             # Left free, XLA would recompute the sines and cosines inside every layer.
             plans = jax.lax.optimization_barrier(plans)
         plan_for = dict(zip(layer_with, plans, strict=True))
         return [plan_for[need] for need in needs]
+
+
+def _with_tables_of_parts(batch: Batch, indexes: tuple[CacheIndex, ...]) -> tuple[Batch, list[int]]:
+    """A layer that has a part of each page needs a page table that counts in such parts. Returns
+    the batch with those added, and the number of each layer's table."""
+    if isinstance(batch, DenseBatch):
+        return batch, [0] * len(indexes)
+    tables = {(group, 0, 1): table for group, table in enumerate(batch.page_tables)}
+    keys = [(index.group, index.part, index.parts) for index in indexes]
+    for group, part, parts in keys:
+        if (group, part, parts) not in tables:
+            tables[group, part, parts] = batch.page_tables[group] * parts + part
+    return replace(batch, page_tables=tuple(tables.values())), list(map(list(tables).index, keys))
 
 
 @partial(jax.jit, static_argnames="remat")
@@ -150,6 +176,7 @@ def _run_layer(
     metadata: Any,
     live: Array | None,
     choices: ExpertChoices | None,
+    layer_input: Array | None,
     *,
     remat: bool,
 ) -> tuple[Array, Any, ExpertChoices | None]:
@@ -157,6 +184,6 @@ def _run_layer(
     keeps only the layer's input."""
 
     def run(layer: DecoderLayer, x: Array, choices: ExpertChoices | None) -> Any:
-        return *layer(x, cache, metadata, live, choices), choices
+        return *layer(x, cache, metadata, live, choices, layer_input), choices
 
     return (jax.checkpoint(run) if remat else run)(layer, x, choices)

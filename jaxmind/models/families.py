@@ -13,7 +13,7 @@ from jaxmind.layers.mlp import GatedMLPSpec
 from jaxmind.layers.norm import NormSpec
 from jaxmind.layers.rope import NO_ROPE
 from jaxmind.layers.sigmoid_routing import SigmoidRouting
-from jaxmind.models import deepseek, qwen3_5
+from jaxmind.models import deepseek, gemma4, qwen3_5
 from jaxmind.models.gpt_oss import with_gpt_oss_defaults, with_sinks_and_experts
 from jaxmind.models.hf_config import HFConfig
 from jaxmind.models.multimodal import TEXT_TYPES, TIES_MISSING_HEAD, text_config, towers
@@ -354,7 +354,7 @@ def _refuse_other_networks(hf: HFConfig) -> None:
             "config.json's is_causal=False asks for bidirectional attention, which is not "
             "supported: use a causal model"
         )
-    if hf.get("per_layer_config"):
+    if hf.get("per_layer_config") and hf["model_type"] not in gemma4.FAMILIES:
         raise ValueError(
             "config.json's per_layer_config gives layers settings of their own, which is not "
             "supported: use a model whose layers share theirs"
@@ -445,6 +445,7 @@ FAMILIES = {
     "qwen3_5_text": qwen3_5_text,
     "qwen3_5_moe_text": qwen3_5_moe_text,
     "gemma3_text": gemma3_text,
+    **gemma4.FAMILIES,
     "phi3": phi3,
     "smollm3": smollm3,
     "olmo3": olmo3,

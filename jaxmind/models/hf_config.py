@@ -69,7 +69,8 @@ def overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[st
     for key in changes.keys() - config.keys() - {*_ROPE_KEYS, "quantization_config"}:
         logger.warning("hf_overrides sets %r, which config.json does not have", key)
     if changes.keys() & _ROPE_KEYS:
-        by_layer_type = {"gemma3_text": ropes_by_layer_type, "olmo3": ropes_with_one_theta}
+        gemmas = "gemma3_text", "gemma4_text", "gemma4_unified_text"
+        by_layer_type = dict.fromkeys(gemmas, ropes_by_layer_type) | {"olmo3": ropes_with_one_theta}
         read = by_layer_type.get(str(config.get("model_type")), _rope_keys)
         config, changes = (
             {key: x[key] for key in x if key not in _ROPE_KEYS} | {"rope_parameters": read(x)}

@@ -9,15 +9,20 @@ from jaxmind.validation import brief, check_choice
 # For each multimodal model_type, those of its text model. The first is the default.
 TEXT_TYPES = {
     "gemma3": ("gemma3_text",),
+    "gemma4": ("gemma4_text",),
+    "gemma4_unified": ("gemma4_unified_text",),
     "mistral3": ("mistral", "ministral", "ministral3"),
     "qwen3_5": ("qwen3_5_text",),
     "qwen3_5_moe": ("qwen3_5_moe_text",),
 }
 _LLAVA_TOWERS = "vision_tower", "multi_modal_projector"
+_GEMMA4_TYPES = "gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"
+_GEMMA4_TOWERS = "vision_tower", "vision_embedder", "embed_vision", "audio_tower", "embed_audio"
 _QWEN_TOWERS = "visual", "mtp"
 # The modules that may lie beside the text model. A text-only fine-tune often still has them.
 _TOWERS = {
     **dict.fromkeys(("gemma3", "gemma3_text", "mistral3"), _LLAVA_TOWERS),
+    **dict.fromkeys(_GEMMA4_TYPES, _GEMMA4_TOWERS),
     **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), _QWEN_TOWERS),
 }
 _OUTER_TYPE = "multimodal_model_type"  # Our own key, for the model_type around a text_config.

@@ -9,6 +9,7 @@ from jaxmind.layers.rope import (
     LinearRope,
     Llama3Rope,
     LongRope,
+    ProportionalRope,
     QueryScaling,
     Rope,
     YarnRope,
@@ -19,6 +20,7 @@ from jaxmind.validation import brief
 # Merged into a config, this hides its RoPE settings, for a family that reads them itself.
 NO_SCALING = dict.fromkeys(("rope_parameters", "rope_scaling", "partial_rotary_factor"))
 _TRAINED_LEN = "original_max_position_embeddings"
+_NO_LENGTH_RULE = "a RoPE that depends on the length is not supported in sliding layers"
 
 
 def read_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int]:
@@ -74,6 +76,25 @@ def read_gemma3_ropes(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, 
     return full, sliding, max_len if isinstance(full, LinearRope) else scaled_len
 
 
+def read_gemma4_rope(
+    hf: HFConfig, layer_type: str, head_dim: int, max_len: int
+) -> tuple[Rope, int]:
+    """The RoPE of one type of layer, and the context length."""
+    keys = HFConfig(ropes_by_layer_type(hf)[layer_type])
+    if keys.get("rope_type") != "proportional":
+        theta = 1e6 if layer_type == "full_attention" else 1e4
+        rope, max_len = read_rope(
+            HFConfig(rope_theta=theta, rope_parameters=keys), head_dim, max_len
+        )
+        if rope.length_rule and layer_type == "sliding_attention":
+            raise ValueError(_NO_LENGTH_RULE)
+        return rope, max_len
+    if (share := keys.number("partial_rotary_factor", 1)) > 1:
+        raise ValueError(f"config.json's partial_rotary_factor={share} is invalid: use at most 1")
+    theta, factor = keys.number("rope_theta"), keys.number("factor", 1)
+    return ProportionalRope(head_dim, theta, factor, int(share * head_dim // 2)), max_len
+
+
 def read_olmo3_ropes(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, Rope, int]:
     """The RoPE of the full layers, that of the sliding layers, and the context length."""
     return _two_ropes(ropes_with_one_theta(hf), (5e5, 5e5), head_dim, max_len)
@@ -118,7 +139,7 @@ def _two_ropes(
         for kind, theta in zip(("full_attention", "sliding_attention"), default_thetas, strict=True)
     )
     if isinstance(sliding, DynamicRope | LongRope):
-        raise ValueError("a RoPE that depends on the length is not supported in sliding layers")
+        raise ValueError(_NO_LENGTH_RULE)
     return full, sliding, scaled_len
 
 

@@ -1,7 +1,7 @@
 """Everything that the decoder needs to know about a model, and nothing about its name."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,8 +12,10 @@ from jaxmind.layers.formats.base import WeightFormat
 from jaxmind.layers.formats.dense import DENSE
 from jaxmind.layers.mtp import MTP
 from jaxmind.layers.norm import NormSpec
+from jaxmind.layers.per_layer_input import PerLayerEmbeddingsSpec
 from jaxmind.layers.rope import Rope
 from jaxmind.models.cache_groups import CacheGroups
+from jaxmind.models.multimodal import usual_name
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class ModelSpec:
     tied_head: bool = False
     ties_missing_head: bool = False  # Whether a checkpoint without a head is tied all the same.
     embedding_gain: float = 1.0
+    per_layer_embeddings: PerLayerEmbeddingsSpec | None = None
     logit_cap: float | None = None
     logn: bool = False  # Whether queries past `trained_len` are scaled up.
     weight_format: WeightFormat = DENSE
@@ -36,7 +39,11 @@ class ModelSpec:
     native_tokenizer: bool = False  # Whether we read tokenizer.model ourselves.
     # Modules that a multimodal checkpoint has beside this model, and that are never loaded.
     towers: tuple[str, ...] = ()
+    # Modules of this model that a checkpoint may have, although nothing reads them.
+    unused_modules: tuple[str, ...] = ()
     mtp: LayerSpec | None = None  # The layer of the head for multi-token prediction, if it is used.
+    # The decoder sets it. Repeated KV heads change the best cache groups, and nothing else here.
+    tp: int = field(default=1, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         # The scheduler knows one window size, and a sequence has one `rope_scale`.
@@ -57,8 +64,8 @@ class ModelSpec:
     def cache_groups(self) -> CacheGroups:
         caches = [layer.cache for layer in self.layers]
         if self.mtp is None:
-            return CacheGroups.of(caches)
-        groups = CacheGroups.of([*caches, self.mtp.cache])
+            return CacheGroups.of(caches, self.tp)
+        groups = CacheGroups.of([*caches, self.mtp.cache], self.tp)
         return replace(groups, indexes=groups.indexes[:-1], mtp=groups.indexes[-1])
 
     @property
@@ -72,6 +79,11 @@ class ModelSpec:
     @property
     def has_experts(self) -> bool:
         return any(isinstance(layer.mlp, ExpertsSpec) for layer in self.layers)
+
+    def is_in_unused_module(self, name: str) -> bool:
+        """For the name of a tensor, or of an adapter's, with any checkpoint's prefix."""
+        name = usual_name(name).removeprefix("model.")
+        return any(name.startswith(f"{module}.") for module in self.unused_modules)
 
     def rope_scale(self, length: Any) -> Any:
         """The `rope_scale` of a sequence of this length, which serves all layers."""

@@ -59,7 +59,10 @@ def measure_workspace(
     needs: list[Any] = [programs[key].memory_analysis() for key in keys]
 
     # Programs run one after another. Tuning a matmul, when one compiles late, copies its weight.
-    largest_weight = max(map(shard_bytes, jax.tree.leaves(model)))
+    # The table of per-layer embeddings is by far the largest, but is only looked up.
+    table = model.per_layer_embeddings and model.per_layer_embeddings.table
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: node is table)
+    largest_weight = max(shard_bytes(node) for node in nodes if node is not table)
     temporaries = max(largest_weight, *(need.temp_size_in_bytes for need in needs))
     if asked := config.speculative_config:  # These add up over layers that the cut model lacks.
         rows, width = programs.draft_rows.sizes[-1], asked.num_speculative_tokens + 1

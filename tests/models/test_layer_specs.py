@@ -66,10 +66,15 @@ def test_no_two_layers_keep_their_kv_in_one_place(seed):
     rng, shapes = np.random.default_rng(seed), [KVShape(8, 256), KVShape(2, 512), KVShape(1, 64)]
     windows = [None, 128]
     caches = [PagedCacheSpec(rng.choice(shapes), rng.choice(windows)) for _ in range(30)]
-    groups = CacheGroups.of(caches)
-    assert len(set(groups.indexes)) == len(caches)
-    for cache, (group, array) in zip(caches, groups.indexes, strict=True):
-        assert (groups.arrays[array], groups.windows[group]) == (cache.shape, cache.window)
+    for tp in (1, 3):
+        groups, taken = CacheGroups.of(caches, tp), set()
+        for cache, (group, array, part, parts) in zip(caches, groups.indexes, strict=True):
+            held, width = groups.arrays[array], cache.shape.width(tp)
+            assert cache.shape in getattr(held, "shapes", [held]) and part < parts
+            assert (held.width(tp), groups.windows[group]) == (parts * width, cache.window)
+            own = {(group, array, at) for at in range(part * width, (part + 1) * width, 64)}
+            assert not own & taken
+            taken |= own
 
 
 def test_each_layer_chooses_its_own_kernel():

@@ -8,6 +8,10 @@ from jaxmind import LLM, SamplingParams
 from tests.support.checkpoints import (
     DEEPSEEK_V3,
     GEMMA3,
+    GEMMA4_DENSE,
+    GEMMA4_E,
+    GEMMA4_MOE,
+    GEMMA4_UNIFIED,
     GLM4_MOE,
     GLM4_MOE_LITE,
     GPT_OSS,
@@ -62,6 +66,7 @@ MODELS = {
 }
 # Its norms must count neither the repeats of a KV head, nor heads and elements of zeros.
 PADDED_OLMO3 = OLMO3[0], OLMO3[1] | {"head_dim": 72}
+SLOW_VARIANT = [pytest.mark.cpu_defaults, pytest.mark.integration]
 IN_BURSTS = "llama", "qwen3", "qwen2_moe", "gemma3", "phi3", "qwen3_5"
 
 
@@ -180,9 +185,20 @@ def test_pages_that_leave_the_window_make_room(tiny):
             pytest.param(tp, *model, marks=[pytest.mark.cpu_defaults, pytest.mark.integration])
             for tp, model in [(2, DEEPSEEK_V3), (1, MOONLIGHT), (2, MOONLIGHT), (1, GLM4_MOE_LITE)]
         ),
+        without_bursts(2, *GEMMA4_E, id="gemma4 E, tp 2"),
+        without_bursts(1, *GEMMA4_MOE, id="gemma4 MoE, tp 1"),
+        *(
+            pytest.param(tp, *model, id=f"gemma4 {name}, tp {tp}", marks=SLOW_VARIANT)
+            for name, model, tp in [
+                ("E", GEMMA4_E, 1),
+                ("MoE", GEMMA4_MOE, 2),
+                ("dense", GEMMA4_DENSE, 2),
+                ("unified", GEMMA4_UNIFIED, 1),
+            ]
+        ),
         pytest.param(2, *GLM4_MOE, marks=pytest.mark.integration),
         *(
-            pytest.param(tp, *model, marks=[pytest.mark.cpu_defaults, pytest.mark.integration])
+            pytest.param(tp, *model, marks=SLOW_VARIANT)
             for tp, model in [(2, SMOLLM3), (2, MINISTRAL3), (1, OLMO3), (5, PADDED_OLMO3)]
         ),
     ],

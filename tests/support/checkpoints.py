@@ -85,6 +85,50 @@ GEMMA3 = (
         },
     },
 )
+_GEMMA4 = {
+    "num_attention_heads": 4,
+    "global_head_dim": 32,
+    "sliding_window": 11,
+    "final_logit_softcapping": 9.0,
+    "rope_parameters": {
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.25,
+            "rope_theta": 500.0,
+        },
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    },
+}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+# As in the E sizes, the sliding layers' KV is the narrower.
+GEMMA4_E = (
+    "gemma4_text",
+    _GEMMA4
+    | {
+        "num_hidden_layers": 5,
+        "layer_types": [_SLIDING, _SLIDING, _FULL, _SLIDING, _FULL],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 12,
+        "vocab_size_per_layer_input": VOCAB + 2,
+    },
+)
+# As in the larger sizes, the global layers' KV is the narrower, unless tp repeats its one head.
+_GEMMA4_LARGE = _GEMMA4 | {
+    "num_hidden_layers": 3,
+    "layer_types": [_FULL, _SLIDING, _FULL],
+    "num_key_value_heads": 4,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "use_bidirectional_attention": "vision",
+}
+GEMMA4_UNIFIED = "gemma4_unified_text", _GEMMA4_LARGE | {"attention_bias": True}
+GEMMA4_DENSE = "gemma4_text", _GEMMA4_LARGE | {"hidden_size_per_layer_input": 0}
+GEMMA4_MOE = (
+    "gemma4_text",
+    GEMMA4_DENSE[1]
+    | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 21},
+)
 PHI3 = (
     "phi3",
     {
@@ -249,6 +293,7 @@ class Checkpoint:
         import jax.numpy as jnp
 
         tensors = dict(self.model.named_parameters()) | router_biases(self.model)
+        tensors |= layer_scalars(self.model)
         return {name: jnp.array(x.detach().numpy()) for name, x in tensors.items()}
 
     def copy(self, folder, *, drop=(), **changes):
@@ -271,7 +316,7 @@ def save_random(folder, family, spread=0.2, **changes):
     ).eval()
     # The default initialisation leaves biases at 0 and norms at 1, which would hide mistakes.
     for name, weight in model.named_parameters():
-        norm = "norm" in name
+        norm = "norm" in name or name.endswith("scale")
         is_offset = family.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
         weight.data.normal_(norm and not is_offset, 0.2 if norm else spread)
         if name.endswith(
@@ -280,8 +325,13 @@ def save_random(folder, family, spread=0.2, **changes):
             weight.data += torch.linspace(-6, 0, len(weight))
         if family == "gpt_oss":
             weight.data *= next((x for end, x in _GPT_OSS_GAINS.items() if name.endswith(end)), 1)
+        # Gemma 4 does not scale its scores, so K's norm has to, or every softmax is one-hot.
+        if family.startswith("gemma4") and "k_norm" in name:
+            weight.data *= len(weight) ** -0.5
     for bias in router_biases(model).values():
         bias.normal_(3, 0.2)
+    for scalar in layer_scalars(model).values():
+        scalar.uniform_(0.4, 0.9)
     model.save_pretrained(folder)
     return Checkpoint(folder, model)
 
@@ -289,6 +339,11 @@ def save_random(folder, family, spread=0.2, **changes):
 def router_biases(model):
     """transformers holds them as buffers, since no gradient reaches them."""
     return {name: x for name, x in model.named_buffers() if name.endswith("correction_bias")}
+
+
+def layer_scalars(model):
+    """Buffers too."""
+    return {name: x for name, x in model.named_buffers() if name.endswith("layer_scalar")}
 
 
 def shipped_spec(shape, **changes):
