@@ -12,7 +12,16 @@ from jaxmind.validation import brief, check_count, some
 MAX_TOOLS = 1024
 TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")  # Of SamplingParams.
 # vLLM's names.
-TOOL_CALL_PARSERS = ("hermes", "qwen3_xml", "llama3_json", "mistral", "glm45", "olmo3", "openai")
+TOOL_CALL_PARSERS = (
+    "hermes",
+    "qwen3_xml",
+    "llama3_json",
+    "mistral",
+    "glm45",
+    "olmo3",
+    "gemma4",
+    "openai",
+)
 # Wider than OpenAI's rule, since data sets have names with dots and spaces. Markup is left out.
 NAME_CHARACTER = r'[^\x00-\x1f\ud800-\udfff"\\<>\[\]{}]'
 FUNCTION_NAME = re.compile(NAME_CHARACTER + "{1,128}")

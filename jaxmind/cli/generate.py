@@ -21,7 +21,7 @@ from jaxmind.outputs import Completion
 from jaxmind.protocol.job_parser import ChatDefaults
 from jaxmind.protocol.plain import check_samples
 from jaxmind.sampling_params import SamplingParams, whole_answer_params
-from jaxmind.text.harmony.markup import Harmony
+from jaxmind.text.replies.style import ReplyStyle
 
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
@@ -108,8 +108,7 @@ def _check_finish_reasons(samples: Sequence[Completion], params: SamplingParams)
 def _print_stream(llm: "LLM", prompt: str | list[int], params: SamplingParams) -> str:
     """Print the first sample as it grows, then any others. Returns the first."""
     texts, final_deltas = [""] * params.n, []
-    # Such a text has the words of its headers, and nothing that shows where its thought ends.
-    splits = bool(llm.codec and Harmony.of(llm.codec)) and params.separate_reasoning
+    splits = bool(llm.codec and ReplyStyle(llm.codec).has_headers) and params.separate_reasoning
     is_thinking = False
     try:
         for delta in llm.stream([prompt], params):

@@ -178,8 +178,8 @@ class InputProcessor:
         return states
 
     @property
-    def writes_harmony(self) -> bool:
-        return bool(self._reply_style and self._reply_style.harmony)
+    def replies_have_headers(self) -> bool:
+        return bool(self._reply_style and self._reply_style.has_headers)
 
     def reply_parser(self, request: Request, tools: object) -> ReplyParser | None:
         """For an API whose `tools` reach the chat template, but not the request."""

@@ -34,6 +34,6 @@ class ChatExchange(Exchange):
         session.response, session.running = reply, None
         if submitted and not failed:
             # Other templates take the thought out of an earlier reply's text by themselves.
-            is_harmony = self._dispatcher.inputs.writes_harmony
-            session.history.append((call.prompt, reply.content if is_harmony else reply.text))
+            has_headers = self._dispatcher.inputs.replies_have_headers
+            session.history.append((call.prompt, reply.content if has_headers else reply.text))
             session.conversation.commit(self._turn, session.history, reply.token_ids)

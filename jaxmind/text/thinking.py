@@ -16,6 +16,7 @@ TAGS = {
     "<seed:think>": "</seed:think>",
     "◁think▷": "◁/think▷",  # Kimi
     "<thinking>": "</thinking>",
+    "<|channel>thought": "<channel|>",  # Gemma 4
 }
 _WITHIN_A_SENTENCE = re.compile(r"""([\w,] |["'`(])\Z""")
 _THEN_A_BREAK = re.compile(r" *(\n|\Z)")
@@ -40,7 +41,7 @@ class ThoughtFinder:
         self._turn_delimiters = frozenset(
             token
             for text, token in tokenizer.added_ids.items()
-            if text not in tags
+            if not any(tag.startswith(text) for tag in tags)
             and (text in tokenizer.special_ids or re.fullmatch("<[|\uff5c].+>", text))
         )
 

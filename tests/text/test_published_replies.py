@@ -123,6 +123,29 @@ def test_qwen3_5s_prompt_opens_the_thought_after_a_tools_result(name, thinks):
 
 
 @pytest.mark.integration
+@pytest.mark.parametrize("version", ["", *(f"_v{number}" for number in range(2, 11))])
+def test_gemma4_thinks_calls_and_reads_the_result(version):
+    special = '<|turn> <turn|> <|think|> <|channel> <channel|> <|"|> <|tool> <tool|>'
+    special += " <|tool_call> <tool_call|> <|tool_response> <tool_response|>"
+    hf = published(f"gemma4{version}", special)
+    replies, variables = Replies(hf), {"tools": TOOLS, "enable_thinking": True}
+    template, message = ChatTemplate(replies.tokenizer), assistant(CALLS, reasoning="So.")
+    prompt = template.render(QUESTION, variables)
+    whole = hf.apply_chat_template([*QUESTION, message], **variables, tokenize=False)
+    reply = whole.removeprefix(prompt).partition("<|tool_response>")[0]
+    shown = "So." if "reasoning" in hf.chat_template else None  # The oldest show no thought again.
+    assert replies.parse(reply, prompt) == ("", shown, CALLS, False)
+
+    messages = [*QUESTION, message, {"role": "tool", "tool_call_id": "call00000", "content": "Wet"}]
+    prompt = template.render(messages, variables)
+    options = {"tokenize": False, "add_generation_prompt": True}
+    assert prompt == hf.apply_chat_template(messages, **variables, **options)
+    opening = "" if prompt.endswith("thought\n") else "<|channel>thought\n"
+    assert replies.parse(f"{opening}Hm.<channel|>Rain.", prompt) == ("Rain.", "Hm.", [], False)
+    assert replies.parse("Rain.", template.render(QUESTION)) == ("Rain.", None, [], False)
+
+
+@pytest.mark.integration
 def test_olmo3_thinks_after_a_tag_of_plain_text_and_has_no_tools():
     replies = Replies(published("olmo3_think", "<|im_end|>"))
     prompt = (template := ChatTemplate(replies.tokenizer)).render(QUESTION)

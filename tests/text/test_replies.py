@@ -17,6 +17,7 @@ from tests.support.replies import TOOLS, Replies
 TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>")
 TAGS += ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>")
 TAGS += ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<function_calls>")
+TAGS += ("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>")
 OSLO, NOW = ("weather", {"city": "Oslo"}), ("now", {})
 CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 TAGGED = f"<tool_call>\n{CALL}\n</tool_call>"
@@ -44,6 +45,9 @@ def tags(request):
         ("Q", "", "", None, False),
         ("Q", "<thi", "<thi", None, False),
         ("Q", "\n<think>\nSo\n\n</thin 🦜\n</think>\n\nYes \n", "Yes \n", "So\n\n</thin 🦜", False),
+        ("Q", "<|channel>thought\nSo\n<channel|>Yes", "Yes", "So", False),
+        ("Q\n<|channel>thought\n", "So.<channel|>Yes", "Yes", "So.", False),
+        ("Q\n<|channel>thought\n<channel|>", "Yes", "Yes", None, False),
         ("Q", "[THINK]a[/THINK][1]", "[1]", "a", False),
         ("Q", "<think>\n\n</think>\n\nYes", "Yes", "", False),
         ("Q\n<think>\n", "So.</think>Yes", "Yes", "So.", False),
@@ -105,6 +109,18 @@ def test_a_tag_within_the_answer_opens_no_thought():
             "",
             [("a.b-c", {"from": "'),</function_calls>", "to": [True, None, {"x": -1000}]})],
         ),
+        (
+            "gemma4",
+            'So.<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|><|tool_call>call:now{}',
+            "So.",
+            [OSLO, NOW],
+        ),
+        (
+            "gemma4",
+            '<|tool_call>call:a.b-c{x y:<|"|>"}:\\n<<|"|>, 7:[None,-1e3,{<|"|>:<|"|>:true}]}',
+            "",
+            [("a.b-c", {"x y": '"}:\\n<', "7": [None, -1000, {":": True}]})],
+        ),
         ("llama3_json", f" {LLAMA}", "", [OSLO]),
         ("llama3_json", f"So: <|python_tag|>{LLAMA}; {LLAMA}", "So:", [OSLO, OSLO]),
         ("mistral", f'[TOOL_CALLS] [{CALL}, {{"name": "now", "id": "a"}}]', "", [OSLO, NOW]),
@@ -136,6 +152,12 @@ def test_calls_are_taken_out_of_the_answer(tags, parser, text, content, calls):
         ("glm45", "Use the <tool_call> tag"),
         ("glm45", "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value>"),
         ("glm45", "<tool_call>weather<arg_key>city</arg_key></tool_call>"),
+        ("gemma4", "Use the <|tool_call> tag"),
+        ("gemma4", "<|tool_call>call:weather{city:Oslo}<tool_call|>"),
+        ("gemma4", '<|tool_call>call:weather{city:<|"|>Oslo}<tool_call|>'),
+        ("gemma4", "<|tool_call>call:weather{days:1 2}<tool_call|>"),
+        ("gemma4", "<|tool_call>call:weather{days:[1}<tool_call|>"),
+        ("gemma4", "<|tool_call>call:now{} or not<tool_call|>"),
         ("olmo3", "<function_calls></function_calls>"),
         ("olmo3", '<function_calls>weather("Oslo")</function_calls>'),
         ("olmo3", "<function_calls>weather(city=Oslo)</function_calls>"),
@@ -266,6 +288,7 @@ def guide_after(replies, text, **fields):
             "<functions><function_calls>",
             '<function_calls>weather({"city": "Oslo"})\nweather({"city": "Oslo"})</function_calls>',
         ),
+        ("<|tool_call>call:", '<|tool_call>call:weather{"city": "Oslo"}<tool_call|>' * 2),
         ("[TOOL_CALLS]", f"[TOOL_CALLS][{CALL}, {CALL}]"),
         ("[TOOL_CALLS][ARGS]", '[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}' * 2),
     ],
@@ -288,6 +311,18 @@ def test_a_forced_call_may_follow_a_thought_or_give_way_to_a_schemas_answer():
     either = {"tool_choice": "auto", "response_format": {"type": "json_object"}}
     assert guide_after(replies, TAGGED, **either) and guide_after(replies, '{"a": 1}', **either)
     assert not guide_after(replies, "Hi", **either)
+
+
+def test_a_forced_call_may_follow_a_thought_whose_tag_is_a_token_and_a_word():
+    replies = model("special tokens", "{# <|channel>thought <|tool_call>call: #}")
+    call = "<|tool_call>call:now{}<tool_call|>"
+    assert guide_after(replies, f"<|channel>thought\nHi\n<channel|>{call}")
+    assert not guide_after(replies, f"<|channel>final\nHi\n<channel|>{call}")
+
+
+def test_only_a_hidden_tag_with_a_word_after_it_is_a_header(tags):
+    assert model(tags, "{# <|channel>thought #}").style.has_headers == (tags == "special tokens")
+    assert not model(tags, "{# <think> #}").style.has_headers
 
 
 def test_what_cannot_guide_a_call_is_checked_in_each():

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxmind.text.replies.reader import NotACallError
 
-_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # Templates print these.
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # Templates print these.
 _JSON_TYPES = {
     bool: "boolean",
     int: "integer",
@@ -34,7 +34,7 @@ def typed_argument(text: str, key: str, parameters: dict[str, Any]) -> Any:
     schema = properties.get(key) if isinstance(properties, dict) else None
     types = set(_declared_types(schema, parameters))
     with suppress(NotACallError):
-        value = load_json(_PYTHON_CONSTANTS.get(text.strip(), text))
+        value = load_json(PYTHON_CONSTANTS.get(text.strip(), text))
         kind = _JSON_TYPES[type(value)]
         if kind != "string" and ("string" not in types or kind in types):
             return value

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxmind.text.harmony import markup as harmony
 from jaxmind.text.replies.arguments import load_json, typed_argument
+from jaxmind.text.replies.gemma_calls import QUOTE, read_object
 from jaxmind.text.replies.python_calls import read_keywords
 from jaxmind.text.replies.reader import NotACallError, Reader, Reading
 from jaxmind.tools import FUNCTION_NAME, NAME_CHARACTER, Function
@@ -63,6 +64,8 @@ def recognise_format(template: str) -> str | None:
         return harmony.PARSER
     if "[TOOL_CALLS]" in template:
         return "mistral"
+    if "<|tool_call>call:" in template:
+        return "gemma4"
     if "<tool_call>" in template and "<arg_key>" in template:
         return "glm45"
     if "<tool_call>" in template:
@@ -77,7 +80,8 @@ def recognise_format(template: str) -> str | None:
 def call_format(parser: str, template: str) -> CallFormat:
     if parser == "mistral":
         return _MISTRAL_ARGS if "[ARGS]" in template else _MISTRAL_LIST
-    return {"llama3_json": _LLAMA, "glm45": _GLM, "olmo3": _OLMO}.get(parser, TAGGED)
+    formats = {"llama3_json": _LLAMA, "glm45": _GLM, "olmo3": _OLMO, "gemma4": _GEMMA}
+    return formats.get(parser, TAGGED)
 
 
 def call_of(value: object) -> Call:
@@ -147,6 +151,16 @@ def _read_glm(reader: Reader, functions: Functions) -> Reading[list[Call]]:
         arguments[key] = typed_argument(text, key, schema)
         yield from reader.space()
     yield from reader.expect("</tool_call>")  # Nothing else shows that no argument is missing.
+    return [Call(name, arguments)]
+
+
+def _read_gemma(reader: Reader, _functions: Functions) -> Reading[list[Call]]:
+    yield from reader.expect("call:")
+    name = yield from _read_name(reader)
+    arguments = yield from read_object(reader)
+    yield from reader.space()
+    if not (yield from reader.accept("<tool_call|>")) and (yield from reader.peek()):
+        raise NotACallError
     return [Call(name, arguments)]
 
 
@@ -239,6 +253,12 @@ _GLM = CallFormat(
     _read_glm,
     TAGGED.layout,
 )
+_GEMMA = CallFormat(
+    "<|tool_call>",
+    ("<tool_call|>", QUOTE),
+    _read_gemma,
+    CallLayout("<|tool_call>call:", "", "<tool_call|>", ""),
+)
 _OLMO = CallFormat(
     "<function_calls>",
     ("</function_calls>",),
@@ -264,4 +284,4 @@ _MISTRAL_ARGS = CallFormat(
     _read_mistral,
     CallLayout("[TOOL_CALLS]", "[ARGS]", "", ""),
 )
-CALL_TAGS = tuple(tag for each in (_GLM, _OLMO, _LLAMA, _MISTRAL_ARGS) for tag in each.tags)
+CALL_TAGS = tuple(tag for each in (_GLM, _GEMMA, _OLMO, _LLAMA, _MISTRAL_ARGS) for tag in each.tags)

@@ -131,7 +131,13 @@ class Reader:
         return self._take(self._position + 1)
 
     def _spellings(self, tags: tuple[str, ...]) -> dict[str, str]:
-        marked = {self._marks[tag]: tag for tag in tags if tag in self._marks}
+        """A tag may also be a hidden token with ordinary text after it."""
+        marked = {
+            mark + tag.removeprefix(token): tag
+            for token, mark in self._marks.items()
+            for tag in tags
+            if tag.startswith(token)
+        }
         return marked | {tag: tag for tag in tags}
 
     def _ends_within(self, spellings: Mapping[str, str], start: int) -> bool:

@@ -31,9 +31,22 @@ class ReplyStyle:
         tags.update(markup.TAGS if self.harmony else ())
         shipped = json.dumps(tokenizer.response_fields.get("tool_calls"), ensure_ascii=False)
         shipped = shipped.replace("\\", "")  # A pattern escapes some of a tag's characters.
-        hidden = [text for text in tokenizer.special_ids if text in tags or text in shipped]
+        hidden = [
+            text
+            for text in tokenizer.special_ids
+            if text in shipped or any(tag.startswith(text) for tag in tags)
+        ]
         # Text leaves out special tokens, so the parser gets a character for each that it needs.
         self.marks = {text: chr(FIRST_MARK + i) for i, text in enumerate(hidden[:MAX_MARKS])}
+
+    @property
+    def has_headers(self) -> bool:
+        """Whether a thought begins with a special token and a word, as in harmony and Gemma 4. The
+        reply's text then has that word, and nothing that shows where the thought ends."""
+        tag = self.thoughts.own_tag or ""
+        return bool(self.harmony) or any(
+            tag != each and tag.startswith(each) for each in self.marks
+        )
 
     def tool_use(self, params: SamplingParams) -> tuple[ToolUse | None, Grammar | None]:
         """How to parse a request's calls, and the grammar of its answer, calls included."""
