@@ -42,6 +42,9 @@ _OUTSIDE_LAYERS = {
     "final_norm.w": _same("model.norm.weight"),
     "final_norm.scale": _same("model.norm.weight"),
     "lm_head.w": _matrices("io", "lm_head"),
+    "embedder.per_layer_input_embedding": _same("model.embed_tokens_per_layer.weight"),
+    "embedder.per_layer_model_projection.w": _matrices("io", "model.per_layer_model_projection"),
+    "embedder.per_layer_projection_norm.scale": _same("model.per_layer_projection_norm.weight"),
 }
 _IN_A_LAYER = {
     **{f"{module}.kernel": _matrices("io", module) for module in _LINEAR_MODULES},
@@ -62,7 +65,7 @@ _IN_A_LAYER = {
     "linear_attn.norm.w": _same("linear_attn.norm.weight"),
     "linear_attn.dt_bias": _same("linear_attn.dt_bias"),
     "linear_attn.A_log": _same("linear_attn.A_log"),
-    # Gemma 3.
+    # Gemma 3 and 4.
     "attn.q_einsum.w": _matrices("oio", _Q),
     "attn.kv_einsum.w": _matrices("ooio", _K, _V),
     "attn.qkv_einsum.w": _matrices("ooio", _Q, _K, _V),
@@ -73,10 +76,24 @@ _IN_A_LAYER = {
     "post_attention_norm.scale": _same("post_attention_layernorm.weight"),
     "pre_ffw_norm.scale": _same("pre_feedforward_layernorm.weight"),
     "post_ffw_norm.scale": _same("post_feedforward_layernorm.weight"),
+    # Gemma 4.
+    "attn.k_einsum.w": _matrices("oio", _K),
+    "skip_scale": _same("layer_scalar"),
+    "per_layer_input_gate.w": _matrices("io", "per_layer_input_gate"),
+    "per_layer_projection.w": _matrices("io", "per_layer_projection"),
+    "post_per_layer_input_norm.scale": _same("post_per_layer_input_norm.weight"),
+    "dense_post_ffw_norm.scale": _same("post_feedforward_layernorm_1.weight"),
+    "moe_pre_ffw_norm.scale": _same("pre_feedforward_layernorm_2.weight"),
+    "moe_post_ffw_norm.scale": _same("post_feedforward_layernorm_2.weight"),
+    "moe.router_logits": _matrices("io", "router.proj"),
+    "moe.router_scale": _same("router.scale"),
+    "moe.per_expert_scale": _same("router.per_expert_scale"),
+    "moe.gating_einsum": Layout(("experts.gate_up_proj",), "eooi"),
+    "moe.linear": Layout(("experts.down_proj",), "eio"),
 }
 _LAYER = re.compile(r"(layers\.\d+\.)(.+)")
-# Gemma 3's, which no text passes through.
-VISION = ("vision_encoder.siglip_encoder.", "embedder.mm_")
+# The Gemmas', which no text passes through.
+TOWERS = ("vision_encoder.", "embedder.mm_", "audio_encoder.", "embedder.audio_")
 
 
 class Deferred:
@@ -109,9 +126,9 @@ def translated(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
                 "update_adapter what jaxmind.integrations.tunix.read_adapter returns"
             )
         if (layout := find_layout(name)) is None:
-            if not name.startswith(VISION):
+            if not name.startswith(TOWERS):
                 yield name, array
-        elif not layout.names[0].endswith("gate_up_proj"):
+        elif not layout.names[0].endswith("mlp.experts.gate_up_proj"):
             yield from _tensors(layout, {name: array})
         elif len(both := halves.pop(layout.names[0], {}) | {name: array}) == 2:
             yield from _tensors(layout, both)

@@ -7,6 +7,7 @@ import qwix
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tunix.models.gemma3 import model as gemma3
+from tunix.models.gemma4 import model as gemma4
 from tunix.models.llama3 import model as llama3
 from tunix.models.qwen2 import model as qwen2
 from tunix.models.qwen3 import model as qwen3
@@ -23,6 +24,11 @@ _GEMMA = _SIZES | {
     "global_base_frequency": 3000,
     "global_scale_factor": 8.0,
     "param_dtype": jnp.float32,
+}
+_GEMMA4 = _GEMMA | {
+    "global_key_size": 32,
+    "final_logit_softcap": 9.0,
+    "attention_pattern": (gemma4.AttentionType.LOCAL_SLIDING, gemma4.AttentionType.GLOBAL),
 }
 _BY_WIDTH = gemma3.QueryPreAttentionNormalisation.BY_ONE_OVER_SQRT_EMBED_DIM_DIV_NUM_HEADS
 FAMILIES = {
@@ -53,6 +59,30 @@ FAMILIES = {
         gemma3.Gemma3,
         gemma3.ModelConfig(
             **_GEMMA | {"num_kv_heads": 4}, num_layers=1, query_pre_attn_norm=_BY_WIDTH
+        ),
+    ),
+    "gemma4 with shared KV": (
+        gemma4.Gemma4,
+        gemma4.ModelConfig(
+            **_GEMMA4,
+            num_layers=4,
+            per_layer_input_dim=8,
+            frac_shared_layers=0.5,
+            override_kv_shared_ffw_hidden=96,
+            local_rope_proportion=0.5,
+        ),
+    ),
+    "gemma4 with experts": (
+        gemma4.Gemma4,
+        gemma4.ModelConfig(
+            **_GEMMA4,
+            num_layers=2,
+            num_global_kv_heads=1,
+            k_eq_v_global=True,
+            enable_moe=True,
+            num_experts=3,
+            num_experts_per_tok=2,
+            expert_dim=12,
         ),
     ),
 }

@@ -11,7 +11,7 @@ import jax
 from flax import nnx
 
 from jaxmind.checkpoint.params import named_leaves
-from jaxmind.checkpoint.tunix_state import VISION, find_layout, run_on_own_mesh
+from jaxmind.checkpoint.tunix_state import TOWERS, find_layout, run_on_own_mesh
 
 _SUFFIX_A, _SUFFIX_B = "_lora_a", "_lora_b"
 
@@ -20,7 +20,7 @@ def read_adapter(model: Any, state: Any = None) -> tuple[dict[str, jax.Array], d
     """The `factors` and the `lora_config` for `LLM.update_adapter`, from a Tunix model with qwix's
     LoRA. `state` holds newer values of its `nnx.LoRAParam`s."""
     leaves = dict(named_leaves(nnx.state(model, nnx.LoRAParam) if state is None else state))
-    arrays = {name: x for name, x in leaves.items() if not name.startswith(VISION)}
+    arrays = {name: x for name, x in leaves.items() if not name.startswith(TOWERS)}
     weights = [name.removesuffix(_SUFFIX_A) for name in arrays if name.endswith(_SUFFIX_A)]
     if not weights or set(arrays) != {w + x for w in weights for x in (_SUFFIX_A, _SUFFIX_B)}:
         raise ValueError(

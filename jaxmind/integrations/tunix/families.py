@@ -83,6 +83,59 @@ def gemma3(config: Any) -> Config:
     }
 
 
+def gemma4(config: Any) -> Config:
+    def rope(theta: int, factor: float, share: float) -> Config:
+        keys = {"rope_theta": theta, "factor": factor, "partial_rotary_factor": share}
+        return {"rope_type": "proportional"} | keys
+
+    layers, pattern = config.num_layers, config.attention_pattern or ()
+    period = [kind.name == "GLOBAL" for kind in pattern] or [False] * 5 + [True]
+    is_global = [period[i % len(period)] for i in range(layers)]
+    if not is_global[-1]:
+        raise ValueError("a Gemma4 whose last layer slides is not supported: make it global")
+    if (shared_width := config.override_kv_shared_ffw_hidden) not in (
+        None,
+        config.hidden_dim,
+        2 * config.hidden_dim,
+    ):
+        raise ValueError(
+            f"Gemma4 with override_kv_shared_ffw_hidden={shared_width} is not supported: "
+            "use None, or twice hidden_dim"
+        )
+    global_heads = {
+        "head_dim": config.global_key_size or config.head_dim,
+        "num_key_value_heads": config.num_global_kv_heads or config.num_kv_heads,
+    }
+    return _sizes(config) | {
+        "model_type": "gemma4_text",
+        "vocab_size": config.num_embed,
+        "final_logit_softcapping": config.final_logit_softcap,
+        "layer_types": ["full_attention" if x else "sliding_attention" for x in is_global],
+        "sliding_window": config.sliding_window_size,
+        "per_layer_config": {str(i): global_heads for i in range(layers) if is_global[i]},
+        "attention_k_eq_v": config.k_eq_v_global,
+        "rope_parameters": {
+            "full_attention": rope(
+                config.global_base_frequency,
+                config.global_scale_factor,
+                config.global_rope_proportion,
+            ),
+            "sliding_attention": rope(
+                config.local_base_frequency, config.local_scale_factor, config.local_rope_proportion
+            ),
+        },
+        # Rounded as Tunix rounds it.
+        "num_kv_shared_layers": layers - int(layers - config.frac_shared_layers * layers),
+        "use_double_wide_mlp": shared_width == 2 * config.hidden_dim,
+        "hidden_size_per_layer_input": config.per_layer_input_dim,
+        "vocab_size_per_layer_input": config.num_embed,
+        "enable_moe_block": config.enable_moe,
+        "num_experts": config.num_experts,
+        "top_k_experts": config.num_experts_per_tok,
+        "moe_intermediate_size": config.expert_dim,
+    }
+
+
 def _decoder(config: Any, model_type: str, is_tied: bool) -> Config:
     return _sizes(config) | {
         "model_type": model_type,
@@ -111,4 +164,5 @@ FAMILIES: dict[str, Callable[[Any], Config]] = {
     "Qwen3": qwen3,
     "Qwen3p5": qwen3_5,
     "Gemma3": gemma3,
+    "Gemma4": gemma4,
 }
