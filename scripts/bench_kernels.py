@@ -40,12 +40,24 @@ from pallas_kernels.int4_matmul import (
     int4_matmul,
     mxfp4_grouped_matmul,
 )
-from pallas_kernels.paged_attention import cache_shapes, paged_attention, plan_decode, plan_ragged
+from pallas_kernels.latent_attention import latent_attention
+from pallas_kernels.paged_attention import (
+    Tiles,
+    cache_shapes,
+    paged_attention,
+    plan_decode,
+    plan_ragged,
+    tile_rows,
+    tokens_per_tile,
+)
 from pallas_kernels.routing import combine, dispatch
 
 LAYER = ((6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288))
 LAYERS = 8  # This many layers' weights do not fit in the L2 cache.
 HEADS, KV_HEADS, HEAD_DIM, GROUP, PAGE = 32, 8, 128, 128, 256
+LATENT_HEADS, LATENT_RANK, LATENT_ROPE = 20, 512, 64  # GLM-4.7-Flash's.
+MAX_DRAFTED = 8
+L2_BYTES = 50 * 2**20
 
 
 def compile_repeats(count: int, function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
@@ -101,15 +113,92 @@ def time_attention(attend: Callable[..., jax.Array], q: jax.Array, *others: Any)
     return micros_per_layer(40, compile_repeats(40, layers, q, *others))
 
 
-def time_paged(backend: Backend, seqs: int, keys: int, *, queries: int = 1, bits: int = 0) -> float:
-    table = np.random.default_rng(0).permutation(seqs * keys // PAGE).reshape(seqs, -1)
+class Heads(NamedTuple):
+    heads: int = HEADS
+    kv_heads: int = KV_HEADS
+    head_dim: int = HEAD_DIM
+    window: int | None = None
+    sinks: bool = False
+    page_size: int = PAGE
+
+    def bytes_read(self, keys: int) -> int:
+        return min(keys, self.window or keys) * self.kv_heads * self.head_dim * 4
+
+
+QWEN3 = Heads()
+PUBLISHED_HEADS = {
+    "Qwen3-8B": Heads(page_size=32),
+    "Gemma 4 26B-A4B, global": Heads(16, 2, 512, page_size=32),
+    "Gemma 4 26B-A4B, sliding": Heads(16, 8, 256, window=1024, page_size=32),
+    "gpt-oss, full": Heads(64, 8, 64, sinks=True, page_size=32),
+    "gpt-oss, sliding": Heads(64, 8, 64, window=128, sinks=True, page_size=32),
+}
+
+
+def plan_tiles(seqs: int, keys: int, page_size: int, queries: int = 1, size: int = 1) -> Tiles:
+    """Up to MAX_DRAFTED queries are a row of drafts, and more are a prompt."""
+    table = np.random.default_rng(0).permutation(seqs * -(-keys // page_size)).reshape(seqs, -1)
+    plan = partial(
+        plan_ragged,
+        jnp.full(seqs, queries),
+        tokens=seqs * queries,
+        size=size,
+        max_query_len=queries if queries <= MAX_DRAFTED else None,
+    )
     batch = jnp.full(seqs, keys), jnp.asarray(table)
-    plan = partial(plan_ragged, jnp.full(seqs, queries), tokens=seqs * queries, size=16)
-    tiles = jax.jit(partial(plan if queries > 1 else plan_decode, page_size=PAGE))(*batch)
-    shapes = cache_shapes(seqs * keys, KV_HEADS, HEAD_DIM, jnp.bfloat16, "gpu", bits)
-    cache = jax.tree.map(lambda x: random(x.shape, x.dtype), shapes)
-    q = random((seqs * queries, HEADS, HEAD_DIM))
-    return time_attention(partial(paged_attention, backend=backend), q, cache, tiles)
+    return jax.jit(partial(plan if queries > 1 else plan_decode, page_size=page_size))(*batch)
+
+
+def time_paged(
+    backend: Backend, seqs: int, keys: int, shape: Heads = QWEN3, *, queries: int = 1, bits: int = 0
+) -> float:
+    size = tokens_per_tile(shape.heads // shape.kv_heads, tile_rows(shape.head_dim))
+    tiles = plan_tiles(seqs, keys, shape.page_size, queries, size)
+    cells = tiles.page_table.size * shape.page_size
+    shapes = cache_shapes(cells, shape.kv_heads, shape.head_dim, jnp.bfloat16, "gpu", bits)
+    # The keys of a short window would stay in the L2 cache, so layers take turns among caches.
+    count = -(-2 * L2_BYTES // (seqs * shape.bytes_read(keys)))
+    caches = jax.tree.map(lambda x: random(x.shape, x.dtype), [shapes] * count)
+
+    def attend(q: jax.Array, caches: list[Any], tiles: Tiles, sinks: Any) -> jax.Array:
+        for cache in caches:
+            q = paged_attention(q, cache, tiles, window=shape.window, sinks=sinks, backend=backend)
+        return q
+
+    q = random((seqs * queries, shape.heads, shape.head_dim))
+    sinks = random((shape.heads,), jnp.float32) if shape.sinks else None
+    return time_attention(attend, q, caches, tiles, sinks) / count
+
+
+def report_published_attention(backends: list[Backend]) -> None:
+    """With the engine's pages, and a length that is no multiple of them."""
+    ceiling = measure_ceilings(jax.devices()[0], jnp.dtype("bfloat16")).bytes_per_second / 1e6
+    steps = (128, 2000, 1), (8, 16000, 1), (8, 16000, 4), (32, 4000, 8)
+
+    def share(read: int, took: float) -> str:
+        return f"{took:.0f} us, {read / took / ceiling:.0%} of {ceiling / 1e3:,.0f} GB/s"
+
+    for backend in backends:
+        for name, shape in PUBLISHED_HEADS.items():
+            for seqs, keys, queries in steps:
+                took = time_paged(backend, seqs, keys, shape, queries=queries)
+                print(
+                    f"{name}, {backend}, {seqs} x {keys} keys, {queries} tokens a row: "
+                    f"{share(seqs * shape.bytes_read(keys), took)}"
+                )
+            took = time_paged(backend, 8, 2048, shape, queries=2048)
+            print(f"{name}, {backend}, prefill of 8 x 2048: {took:.0f} us")
+        took = time_latent(backend, 128, 2000)
+        read = 128 * 2000 * (LATENT_RANK + LATENT_ROPE) * 2
+        print(f"GLM-4.7-Flash, latent, {backend}, 128 x 2000 keys: {share(read, took)}")
+
+
+def time_latent(backend: Backend, seqs: int, keys: int) -> float:
+    tiles = plan_tiles(seqs, keys, page_size=32)
+    cache = random((tiles.page_table.size * tiles.page_size, 1, LATENT_RANK + LATENT_ROPE))
+    queries = (random((seqs, LATENT_HEADS, width)) for width in (LATENT_RANK, LATENT_ROPE))
+    attend = partial(latent_attention, scale=1 / 16, backend=backend)
+    return time_attention(attend, *queries, cache, tiles)
 
 
 def report_attention(backends: list[Backend]) -> None:
@@ -335,6 +424,7 @@ def report_gated_delta(backends: list[Backend]) -> None:
 if __name__ == "__main__":
     named: Any = sys.argv[1:]
     report_attention(named)
+    report_published_attention(named)
     report_matmuls(named)
     if "hopper" in named:
         report_fused_matmuls()

@@ -50,6 +50,29 @@ QUANTIZED = QUANTIZED_CASES | {
     f"{name}, int{bits}": replace(LARGE[name], bits=bits)
     for name, bits in (("many decodes", 8), ("large mixed", 4), ("many shared tiles", 8))
 }
+PUBLISHED_HEADS = {
+    "gpt-oss, full": {"kv_heads": 8, "group": 8, "sinks": True},
+    "gpt-oss, sliding": {"kv_heads": 8, "group": 8, "sinks": True, "window": 128},
+    "Gemma 4 26B, sliding": {"kv_heads": 8, "group": 2, "head_dim": 256, "window": 1024},
+    "Gemma 4 26B, global": {"kv_heads": 2, "group": 8, "head_dim": 512},
+    "Gemma 4 12B, global": {"kv_heads": 1, "group": 16, "head_dim": 512},
+    "Gemma 4 E4B, global, on 8 cards": {"kv_heads": 1, "group": 1, "head_dim": 512},
+    "Qwen3-8B": {"kv_heads": 8, "group": 4, "head_dim": 128},
+}
+STEPS = {
+    "decode": Case((*range(1, 500, 4), 1100, 1500, 0)),
+    "a long decode, int8": Case((5000,), bits=8),
+    "drafts": Case((2100, 700, 4, 0), (4, 2, 4, 0), padding=6, max_query_len=4),
+    "seven drafts": Case((1300, 90), (8, 8), max_query_len=8),
+    "mixed": Case((300, 1200, 333), (300, 1, 50), padding=33),
+    "shared, int4": Case((400, 300, 170), (1, 1, 40), bits=4, shared=(((0, 1), 0, 288),)),
+}
+PUBLISHED = {
+    f"{model}, {name}": replace(step, page_size=32, **heads)
+    for model, heads in PUBLISHED_HEADS.items()
+    for name, step in STEPS.items()
+}
+PUBLISHED["gpt-oss, double tiles"] = replace(PUBLISHED["gpt-oss, full, mixed"], double_tiles=True)
 MATMULS = int4.CASES | {
     "a wide layer": int4.Case(16, 12288, 1024),
     "a deep layer": int4.Case(64, 1024, 12288, group_size=64),
@@ -90,6 +113,11 @@ def test_attention(case, backend):
 
 @pytest.mark.parametrize("case", QUANTIZED.values(), ids=QUANTIZED)
 def test_attention_on_a_quantized_cache(case, backend):
+    assert_right_and_steady(case.attend(backend), *case.build(), case.dtype)
+
+
+@pytest.mark.parametrize("case", PUBLISHED.values(), ids=PUBLISHED)
+def test_attention_at_published_shapes(case, backend):
     assert_right_and_steady(case.attend(backend), *case.build(), case.dtype)
 
 
