@@ -19,6 +19,7 @@ from jaxmind.engine.input_processor import InputProcessor
 from jaxmind.engine.weight_source import WeightSource
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.families import read_spec
+from jaxmind.models.mtp import with_mtp_head
 from jaxmind.models.routed_experts import require_experts
 from jaxmind.runtime.adapter_store import AdapterStore, declare_places
 from jaxmind.runtime.devices import choose_placements, own_jax_settings, spans_processes
@@ -31,7 +32,6 @@ from jaxmind.runtime.memory import (
     size_pools,
 )
 from jaxmind.runtime.runner import Runner
-from jaxmind.runtime.speculation.setup import drafter_for
 from jaxmind.text.harmony.markup import Harmony
 from jaxmind.validation import check_int
 
@@ -48,7 +48,8 @@ def start_engine(
     spec = replace(read_spec(hf_config), logn=config.use_logn_attn)
     if config.enable_return_routed_experts:
         require_experts(spec, "enable_return_routed_experts")
-    drafter_for(spec, config)  # It may refuse the model.
+    if config.speculative_config and config.speculative_config.method == "mtp":
+        spec = with_mtp_head(spec, hf_config)
     if group:
         config = agree_on_settings(group, weights.name, spec, config)
     elif spans_processes(config):

@@ -92,7 +92,7 @@ class Programs:
         self.caches += model.abstract_states(limits.states + 1)
         self.copied_pools = {"copy_page": slice(num_paged), "copy_state": slice(num_paged, None)}
         self.state = self._abstract_state(max_len, model.spec.vocab)
-        self._drafter = drafter = drafter_for(model.spec, config)
+        self._drafter = drafter = drafter_for(config)
         self._observer = drafter if drafter and drafter.observes else None
         if drafter and limits.speculation:
             self.draft_rows = Ladder.up_to(limits.speculation.max_rows, (1, 4, 8, 16))

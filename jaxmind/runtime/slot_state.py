@@ -91,7 +91,7 @@ def admit(state: SlotState, packed: Int32[Array, "slots width"]) -> SlotState:
         rope_scale=put(state.rope_scale, rope_scale.view(jnp.float32)),
         settings=put(state.settings, packed[:, 3:]),
         page_table=put(state.page_table, 0),
-        draft_memory=jax.tree.map(lambda table: put(table, 0), state.draft_memory),
+        draft_memory=jax.tree.map(lambda x: put(x, jnp.zeros((), x.dtype)), state.draft_memory),
     )
 
 

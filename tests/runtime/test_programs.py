@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from contextlib import nullcontext
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -219,15 +220,30 @@ def test_other_families_lower_for_cuda(tmp_path, monkeypatch, family):
         assert "mosaic_gpu" in runner.programs.lower(key, "cuda").as_text()
 
 
-@pytest.mark.mosaic
-@pytest.mark.parametrize(("tp", "settings"), [(1, {}), (2, {"quantization": "fp8"})])
-def test_qwen3_5s_heads_lower_for_cuda(tmp_path, monkeypatch, tp, settings):
+def narrow_9b():
     """The 9B's mixers, in a model that is narrow elsewhere."""
     shape = json.loads((CONFIGS / "models" / "9b" / "config.json").read_text())["text_config"]
     shape |= {"num_hidden_layers": 2, "full_attention_interval": 2, "vocab_size": 512}
-    shape |= {"hidden_size": 256, "intermediate_size": 256}
+    return shape | {"hidden_size": 256, "intermediate_size": 256}
+
+
+@pytest.mark.mosaic
+def test_an_mtp_head_adds_only_the_writing_of_its_kv_to_a_plain_step(tmp_path, monkeypatch):
+    start = partial(as_if_on_a_gpu, tmp_path, monkeypatch, narrow_9b(), kv_cache_memory_bytes=2**24)
+    plain, drafting = start().programs, start(speculative_config={"method": "mtp"}).programs
+    for key in (Key("decode", 4), Key("forward", 512)):
+        before, after = (programs.lower(key, "cuda").as_text() for programs in (plain, drafting))
+        # The head's first matrix, its projection to Q, K and V, and `prepare_qkv`.
+        added = [after.count(op) - before.count(op) for op in ("dot_general", "@mosaic_gpu")]
+        assert sum(added) == 3
+    assert "@mosaic_gpu" in drafting.lower(Key("speculate", 1), "cuda").as_text()
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize(("tp", "settings"), [(1, {}), (2, {"quantization": "fp8"})])
+def test_qwen3_5s_heads_lower_for_cuda(tmp_path, monkeypatch, tp, settings):
     settings = settings | {"tensor_parallel_size": tp, "kv_cache_memory_bytes": 2**24}
-    runner = as_if_on_a_gpu(tmp_path, monkeypatch, shape, **settings)
+    runner = as_if_on_a_gpu(tmp_path, monkeypatch, narrow_9b(), **settings)
     assert not runner.model.layers_without_kernels()
     for key in (Key("decode", 1), Key("forward", 512)):
         lines = runner.programs.lower(key, "cuda").as_text().splitlines()

@@ -133,6 +133,8 @@ def save_trained(folder, steps=220, seed=0):
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, 0.015, total_steps=steps, cycle_momentum=False
     )
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # On matrices this small, more only wait for each other.
     # Among few tokens, attention finds the right one much sooner.
     for length in np.geomspace(7, 80, steps).astype(int):
         tokens = alphabet[torch.randint(len(alphabet), (256 // length, length))]
@@ -144,5 +146,6 @@ def save_trained(folder, steps=220, seed=0):
         sum(loss(x, tokens, i + 1) for i, x in enumerate([hidden, first, second])).backward()
         optimizer.step()
         schedule.step()
+    torch.set_num_threads(threads)
     model.save_pretrained(checkpoint.folder)
     return add_head(checkpoint, folder / "trained", head)

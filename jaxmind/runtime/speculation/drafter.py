@@ -71,3 +71,9 @@ class Drafter(ABC):
     def cost(self, spec: ModelSpec) -> float:
         """Of proposing, in plain passes of the model."""
         return 0.0
+
+
+def weights_read(spec: ModelSpec, tokens: int) -> float:
+    """By a pass of the model over so many tokens."""
+    parts = (part for layer in spec.layers for part in (layer.mixer, layer.mlp))
+    return spec.vocab * spec.hidden + sum(part.weights_read(spec.hidden, tokens) for part in parts)

@@ -3,20 +3,20 @@
 from jaxmind.config import EngineConfig
 from jaxmind.models.spec import ModelSpec
 from jaxmind.runtime.platforms import PlatformDefaults
-from jaxmind.runtime.speculation.drafter import Drafter
+from jaxmind.runtime.speculation.drafter import Drafter, weights_read
 from jaxmind.runtime.speculation.lookup import LookupDrafter
+from jaxmind.runtime.speculation.mtp import MTPDrafter
 from jaxmind.scheduling.limits import Limits, Speculation
 
 # A small step of a model with experts spends about this share of its time on reading weights.
 _READING_SHARE = 0.5
 
 
-def drafter_for(spec: ModelSpec, config: EngineConfig) -> Drafter | None:
-    """Raises ValueError if this model cannot speculate in the way that is asked."""
+def drafter_for(config: EngineConfig) -> Drafter | None:
     if not (asked := config.speculative_config):
         return None
     if asked.method == "mtp":
-        raise ValueError("speculative_config: method='mtp' is not supported: use 'suffix'")
+        return MTPDrafter(asked.num_speculative_tokens)
     return LookupDrafter(
         asked.num_speculative_tokens, *asked.match_lengths, uses_siblings=asked.method == "suffix"
     )
@@ -25,14 +25,14 @@ def drafter_for(spec: ModelSpec, config: EngineConfig) -> Drafter | None:
 def speculation_for(
     spec: ModelSpec, config: EngineConfig, limits: Limits, defaults: PlatformDefaults
 ) -> Speculation | None:
-    if not (drafter := drafter_for(spec, config)):
+    if not (drafter := drafter_for(config)):
         return None
     asked, width = config.speculative_config, drafter.num_drafts + 1
     assert asked
 
     def cost(rows: int) -> float:
         """More tokens take more arithmetic, and reach more experts."""
-        reading = _weights_read(spec, rows * width) / _weights_read(spec, rows) - 1
+        reading = weights_read(spec, rows * width) / weights_read(spec, rows) - 1
         return defaults.verify.cost(rows, width) + _READING_SHARE * reading + drafter.cost(spec)
 
     max_rows = min(asked.disable_by_batch_size, limits.slots)
@@ -44,8 +44,3 @@ def speculation_for(
         adaptive=asked.adaptive,
         has_hindsight=drafter.has_hindsight,
     )
-
-
-def _weights_read(spec: ModelSpec, tokens: int) -> float:
-    parts = (part for layer in spec.layers for part in (layer.mixer, layer.mlp))
-    return spec.vocab * spec.hidden + sum(part.weights_read(spec.hidden, tokens) for part in parts)
