@@ -152,13 +152,14 @@ class TransposedTensor(DenseTensor):
 
     def decode(self, tensors: Mapping[str, np.ndarray]) -> DenseArray:
         [array] = tensors.values()
-        return DenseArray(array.mT)
+        # NumPy moves integers several times faster than bfloat16, which is not one of its own.
+        bits = array.view(f"u{array.itemsize}")
+        return DenseArray(np.ascontiguousarray(bits.mT).view(array.dtype))
 
     def decode_part(self, tensors: Mapping[str, np.ndarray], part: ShardLayout) -> DenseArray:
-        """Merging the experts' axis with the rows' would copy the whole tensor first."""
-        array = self.decode(tensors).array
+        [array] = tensors.values()
         assert part.rows is not None
-        rows = array[np.unravel_index(part.rows, array.shape[:-1])]
+        rows = array.mT[np.unravel_index(part.rows, array.mT.shape[:-1])]
         return DenseArray(part._replace(rows=None).apply(rows))
 
 
