@@ -19,10 +19,16 @@ from jaxmind.engine.collector import Collector
 from jaxmind.request import EmbedSpan, Request
 from tests.support import tokenizers
 from tests.support.adapters import WITH_LORA, random_adapter
-from tests.support.checkpoints import GEMMA3, QWEN3_5, QWEN3_MOE, SMALL, VOCAB
+from tests.support.checkpoints import GEMMA3, GPT_OSS, QWEN3_5, QWEN3_MOE, SMALL, VOCAB
+from tests.support.harmony import TURN, harmony_tokenizer
 
 REQUESTS = 90
 THINK = tokenizers.byte_level().encode("\n<think>", add_special_tokens=False)
+# In whole groups of MXFP4, and with a window that holds enough pages to preempt.
+WIDER_GPT_OSS = (
+    GPT_OSS[0],
+    GPT_OSS[1] | {"hidden_size": 64, "intermediate_size": 32, "sliding_window": 30},
+)
 LETTERS = list("abcdefghijklmnopqrstuvwxyz")
 SCHEMA = {"type": "array", "items": {"type": "boolean"}, "maxItems": 3}
 TOOLS = [{"name": "f"}, {"name": "g"}]
@@ -84,6 +90,17 @@ def random_request(rng, index, sessions, adapters):
     return Request(prompt, SamplingParams(**params), index, **fields)
 
 
+def fitted(request, llm):
+    """For a model of another hidden size, and for one whose replies are in harmony."""
+    prompt, params, hidden = request.prompt, request.params, llm._inputs.spec.hidden
+    is_guided = params.tools or params.response_format or params.thinking_token_budget
+    if is_guided and llm._inputs.replies_have_headers:  # Its headers take many tokens.
+        prompt = prompt + llm.tokenizer.encode(TURN, add_special_tokens=False)
+        params = replace(params, tool_call_parser=None, max_tokens=params.max_tokens + 16)
+    spans = (EmbedSpan(at, np.tile(rows, 2)[:, :hidden]) for at, rows in request.input_embeds)
+    return replace(request, prompt=prompt, params=params, input_embeds=tuple(spans))
+
+
 class Trainer:
     """Moves an engine between two sets of weights. Even versions have the first."""
 
@@ -129,7 +146,8 @@ def soak(llm, trainer, seed, requests):
     adapters = list(llm._inputs.adapters.named.values())
     while index < requests or collector.unfinished:
         while index < requests and len(collector.unfinished) < 7:
-            states = llm._inputs.process(random_request(rng, index, sessions, adapters))
+            request = random_request(rng, index, sessions, adapters)
+            states = llm._inputs.process(fitted(request, llm))
             collector.submit([states], background=False)
             index += 1
         [event] = rng.choices(list(EVENTS), list(EVENTS.values()))
@@ -236,6 +254,7 @@ def prompt_outputs(state):
         pytest.param(QWEN3_MOE, 2, 6, "fp8", 3, marks=pytest.mark.integration),
         pytest.param(QWEN3_5, 2, 6, None, 0, marks=pytest.mark.integration),
         pytest.param(QWEN3_5, 1, 6, None, 3, marks=pytest.mark.integration),
+        pytest.param(WIDER_GPT_OSS, 1, 5, "mxfp4", 0, marks=pytest.mark.integration),
     ],
     ids=[
         "full attention",
@@ -243,12 +262,13 @@ def prompt_outputs(state):
         "whole experts in FP8, adapters, tp 2",
         "recurrent, tp 2",
         "recurrent, adapters",
+        "sinks, MXFP4, harmony",
     ],
 )
 def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages, quantization, adapters):
     checkpoint = tiny(family[0], **family[1])
     folder = checkpoint.copy(tmp_path, eos_token_id=100)
-    tokenizer = tokenizers.byte_level()
+    tokenizer = harmony_tokenizer() if family[0] == "gpt_oss" else tokenizers.byte_level()
     tokenizer.chat_template += "{# [ARGS] #}"  # Mistral's later format, whose calls are short.
     tokenizer.save_pretrained(folder)
     shared = SMALL | {"logits_processor": favour_the_first_token, "hidden_layers": [1]}

@@ -10,6 +10,7 @@ from jaxmind.runtime.devices import start_backend
 from tests.support.checkpoints import (
     GEMMA3,
     GLM4_MOE,
+    GPT_OSS,
     MINISTRAL3,
     OLMO3,
     PHI3,
@@ -34,6 +35,7 @@ MODELS = {
     "olmo3": (OLMO3[0], OLMO3[1] | SHAPE),
     "ministral3": (MINISTRAL3[0], MINISTRAL3[1] | SHAPE),
     "glm4_moe": (GLM4_MOE[0], GLM4_MOE[1] | SHAPE | {"n_routed_experts": 96}),
+    "gpt_oss": (GPT_OSS[0], GPT_OSS[1] | SHAPE | {"num_local_experts": 32}),
 }
 
 

@@ -13,13 +13,17 @@ from jaxmind.config import EngineConfig
 from jaxmind.jobs.convert import convert
 from jaxmind.layers.sharding import Placement, shard_bytes
 from jaxmind.models.families import read_spec
+from jaxmind.runtime.programs import Key
 from tests.api.test_routed_experts import assert_right
 from tests.models.test_parity import PROMPTS, assert_matches
+from tests.runtime.test_programs import as_if_on_a_gpu
 from tests.support import mxfp4
 from tests.support.adapters import WITH_LORA, assert_each_follows, save_adapter
 from tests.support.checkpoints import GPT_OSS, SMALL
 from tests.support.quantized import opened
 from tests.support.routers import on_routers
+from tests.support.speculation import ALWAYS, drafts_of, run_staggered
+from tests.support.triton import lowering_for
 
 pytestmark = pytest.mark.cpu_defaults
 
@@ -123,6 +127,15 @@ def test_adapters_on_attention_beside_packed_experts(packed, tmp_path):
 
 
 @pytest.mark.integration
+def test_speculation_keeps_transformers_tokens_far_past_the_window(packed):
+    requests, expected = [SamplingParams(0, 60)] * 2, packed.greedy(PROMPTS[0], 60)
+    with LLM(packed.folder, speculative_config=ALWAYS, **SMALL) as llm, drafts_of(llm) as drafts:
+        outputs = run_staggered(llm, PROMPTS[0], requests, head_start=40)
+    assert [output.token_ids for output in outputs] == [expected] * 2
+    assert drafts.proposed > drafts.accepted > 10
+
+
+@pytest.mark.integration
 def test_replayed_experts_take_their_weights_from_the_biased_router(dense):
     import torch
 
@@ -159,3 +172,20 @@ def test_the_20b_takes_the_memory_of_its_files():
     held = sum(map(shard_bytes, jax.tree.leaves(model)))
     # This is the total_size in its index. Rows of 2,880 are padded to 2,944.
     assert 1 <= held / 13_761_264_768 < 2944 / 2880
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+def test_the_published_layers_lower_for_cuda(tmp_path, monkeypatch, backend):
+    pytest.importorskip("jax_triton")
+    shape = PUBLISHED | {"num_hidden_layers": 1, "vocab_size": 512, "head_dim": 64}
+    shape |= {"num_key_value_heads": 8}
+    # The weights stay abstract, since drawing 800 million of them would take most of the time.
+    monkeypatch.setattr("jaxmind.checkpoint.dummy._generator", lambda *args: lambda _: args[-1])
+    runner = as_if_on_a_gpu(tmp_path, monkeypatch, shape, kernel_backend=backend)
+    with lowering_for("H100"):
+        for key in (Key("decode_forward", 1), Key("forward", 512)):
+            text = runner.programs.lower(key, "cuda").as_text()
+            # Attention and the experts' two matmuls. On Hopper also RoPE, and routing's own.
+            call, least = {"hopper": ("@mosaic_gpu", 6), "portable": ("@triton", 3)}[backend]
+            assert text.count(call) >= least
