@@ -1,10 +1,17 @@
 """A recurrent state takes in the accepted drafts and no others, and transformers agrees."""
 
+from types import SimpleNamespace
+
+import jax
 import numpy as np
 import pytest
 
 from jaxmind import LLM, SamplingParams
-from tests.support.checkpoints import QWEN3_5, SMALL, random_prompts
+from jaxmind.config import EngineConfig
+from jaxmind.runtime.programs import Key, Programs
+from jaxmind.runtime.workspace import measure_workspace
+from tests.support.checkpoints import QWEN3_5, SMALL, random_prompts, shipped_spec
+from tests.support.collectives import abstract_programs, collectives
 from tests.support.speculation import ALWAYS, assert_equal_outputs, drafts_of
 
 BLOCK = SMALL["kvcache_block_size"]
@@ -83,4 +90,25 @@ def test_two_devices_that_preempt_give_the_plain_engines_tokens(hybrid):
     with speculating(hybrid, "ngram", **cramped) as llm, drafts_of(llm) as drafts:
         assert_equal_outputs(generate(llm, hybrid, prompts, 60), expected)
         assert llm.metrics().preemptions > 0
+        found = collectives(llm._client.cores[0].runner.programs[Key("speculate", 4)])
+    # The embedding's sum, two in each layer, and the logits: no state or pending token moves.
+    assert sorted((kind, count) for (kind, *_), count in found.items()) == [
+        ("all-gather", 1),
+        ("all-reduce", 7),
+    ]
     assert drafts.proposed > drafts.accepted > 20
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_the_workspace_has_room_for_the_pending_tokens_of_every_layer(monkeypatch, tp):
+    """Only two layers of each kind are compiled for it, of the 24 recurrent ones in the 9B."""
+    need = SimpleNamespace(temp_size_in_bytes=2**32, output_size_in_bytes=0, alias_size_in_bytes=0)
+    compiled = SimpleNamespace(memory_analysis=lambda: need)
+    monkeypatch.setattr(Programs, "compile_all", lambda *_, **__: None)
+    monkeypatch.setattr(Programs, "__getitem__", lambda *_: compiled)
+    model, _ = abstract_programs(shipped_spec("9b"), jax.devices()[:tp])
+    plain, speculative = (
+        measure_workspace(model, EngineConfig(speculative_config=asked), 128).fixed_bytes
+        for asked in (None, ALWAYS | {"disable_by_batch_size": 16})
+    )
+    assert speculative - plain == 24 * 16 * 5 * (8192 + 2 * 32) * 4 // tp * 1.25

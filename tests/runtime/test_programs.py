@@ -243,9 +243,10 @@ def test_an_mtp_head_adds_only_the_writing_of_its_kv_to_a_plain_step(tmp_path, m
 @pytest.mark.parametrize(("tp", "settings"), [(1, {}), (2, {"quantization": "fp8"})])
 def test_qwen3_5s_heads_lower_for_cuda(tmp_path, monkeypatch, tp, settings):
     settings = settings | {"tensor_parallel_size": tp, "kv_cache_memory_bytes": 2**24}
+    settings["speculative_config"] = {"method": "suffix"}
     runner = as_if_on_a_gpu(tmp_path, monkeypatch, narrow_9b(), **settings)
     assert not runner.model.layers_without_kernels()
-    for key in (Key("decode", 1), Key("forward", 512)):
+    for key in (Key("decode", 1), Key("forward", 512), Key("speculate", 4)):
         lines = runner.programs.lower(key, "cuda").as_text().splitlines()
         states = f"x{32 // tp}x128x128xf32>"
         assert any("@mosaic_gpu" in line and states in line for line in lines)

@@ -161,9 +161,11 @@ def _kernel(
     tokens = out_ref.shape[0]
     share = pl.cdiv(tokens, refs.rows.shape[0])
 
-    @pl.loop(row * share + band, jnp.minimum((row + 1) * share, tokens), step=BANDS)
-    def clear(token: Array) -> None:
-        pl.when(refs.is_live[token] == 0)(lambda: vectors.clear(out_ref.at[token, key_head]))
+    @pl.loop(band, share, step=BANDS)
+    def clear(offset: Array) -> None:
+        token = row * share + offset
+        is_padding = (token < tokens) & (refs.is_live[jnp.minimum(token, tokens - 1)] == 0)
+        pl.when(is_padding)(lambda: vectors.clear(out_ref.at[token, key_head]))
 
 
 def _meet(barrier: Ref) -> None:
