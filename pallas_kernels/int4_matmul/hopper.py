@@ -122,9 +122,10 @@ def _kernel(
 
     all_steps = pl.cdiv(x_ref.shape[2], tiling.width)
     share = pl.cdiv(all_steps, splits)
+    first_of_expert = expert * (weights.codes.shape[0] // experts)
     first_result = lax.min(column * span, results - span) if results % span else column * span
     repeated = column * span - first_result if results % span else None
-    first_output = expert * (weights.codes.shape[0] // experts) + first_result
+    first_output = first_of_expert + first_result
     pipeline = _Pipeline(
         tiling,
         x_ref.at[tile],
