@@ -227,7 +227,7 @@ def _warp_to_a_row(rows: int, experts: int) -> Any:
     return mosaic.rows_in_warps(rows, lanes=32, run=math.gcd(4, experts // 32))
 
 
-def _spans(tokens_ref: Ref) -> list[pl.Slice]:
+def _spans(tokens_ref: Ref) -> list[Any]:
     """The threads share each span evenly. So any rest of a token goes in one that overlaps."""
     hidden = tokens_ref.shape[1]
     rest = [pl.ds(hidden - _THREADS, _THREADS)] if hidden % _THREADS else []
