@@ -68,6 +68,13 @@ def add_product(acc: Array, left: Array | Ref, right: Ref) -> Array:
     return pl.run_state(lambda ref: plgpu.wgmma(ref, left, right))(plgpu.ACC.init(acc))
 
 
+def unhoisted(smem: Ref) -> Ref:
+    """The same matrix, at an address that the compiler cannot see to be constant. It would compute
+    the hundred wgmma descriptors of a wide head before the loop, and run out of registers."""
+    zero = lax.optimization_barrier(jnp.int32(0))
+    return smem.at[pl.ds(pl.multiple_of(zero, 8), smem.shape[0])]
+
+
 def rows_in_warps(rows: int, *, lanes: int, run: int) -> Any:
     """A layout in which `lanes` threads share a row, and hold runs of neighbours. A row's sum then
     needs no shared memory. Where rows run out, threads repeat each other's work."""

@@ -78,8 +78,10 @@ class LatentAttentionSpec(MixerSpec):
         yield from linear_rules("out", {"o_proj": hidden}, self.heads * self.value_dim, self.bias)
 
     def weights_read(self, hidden: int, tokens: int) -> float:
-        shapes = (rule.shape for _, rule in self.rules(hidden, stacked=False) if rule.quantizable)
-        return float(sum(outputs * inputs for outputs, inputs in shapes))
+        latents = hidden * ((self.query_rank or 0) + self.rank + self.rope.dim)
+        queries = (self.query_rank or hidden) * self.query_dim
+        expansion = self.rank * (self.nope_dim + self.value_dim)
+        return float(latents + self.heads * (queries + expansion + self.value_dim * hidden))
 
 
 class LatentAttention(Mixer):

@@ -266,7 +266,7 @@ class Work:
     def _scores(self, block: Vectors) -> Array:
         def multiply(acc: Ref) -> Array:
             for q, k in zip(self.queries, block, strict=True):
-                plgpu.wgmma(acc, q, k.transpose((1, 0)))
+                plgpu.wgmma(acc, mosaic.unhoisted(q), k.transpose((1, 0)))
             return acc[...]
 
         return pl.run_scoped(multiply, plgpu.ACC((TILE_ROWS, self.shape.block), jnp.float32))

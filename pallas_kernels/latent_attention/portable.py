@@ -14,7 +14,7 @@ import triton.language as tl
 from jaxtyping import Array
 
 from pallas_kernels.jax_internals import triton_call
-from pallas_kernels.paged_attention.portable import _cells, _own_share
+from pallas_kernels.paged_attention.portable import block_cells, own_share
 from pallas_kernels.paged_attention.splits import count_splits, merge_splits
 from pallas_kernels.paged_attention.tiles import NO_SCORE, Tiles
 
@@ -100,11 +100,11 @@ def _latent_attention(
     top = tl.full((ROWS,), _NO_SCORE, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
 
-    first_step, last_step = _own_share(tl.cdiv(end, BLOCK))
+    first_step, last_step = own_share(tl.cdiv(end, BLOCK))
     for step in range(first_step, last_step):
         key = step * BLOCK + tl.arange(0, BLOCK)
         live = (key < end)[:, None]  # Other cells may hold NaN, which a zero weight would not hide.
-        cell = _cells(pages_ptr, step * BLOCK, end, PAGE_SIZE, BLOCK)
+        cell = block_cells(pages_ptr, step * BLOCK, end, PAGE_SIZE, BLOCK)
         cell_ptr = cache_ptr + cell[:, None] * (RANK + ROPE_DIM)
         latent = tl.load(cell_ptr + latent_at, live, other=0).to(dtype, bitcast=True)
         k_rope = tl.load(cell_ptr + RANK + rope_at, live, other=0).to(dtype, bitcast=True)

@@ -171,12 +171,12 @@ def _paged_attention(
     if WINDOW:
         oldest = earliest + 1 - WINDOW
         first_key = tl.maximum(first_key, tl.maximum(oldest, 0) // BLOCK * BLOCK)
-    first_step, last_step = _own_share(tl.cdiv(tl.maximum(end - first_key, 0), BLOCK))
+    first_step, last_step = own_share(tl.cdiv(tl.maximum(end - first_key, 0), BLOCK))
     for step in range(first_step, last_step):
         key = first_key + step * BLOCK + tl.arange(0, BLOCK)
         # Other cells may hold NaN, and a zero weight would not hide it.
         live = (key >= oldest) & (key < end) if WINDOW else key < end
-        cell = _cells(pages_ptr, first_key + step * BLOCK, end, PAGE_SIZE, BLOCK)
+        cell = block_cells(pages_ptr, first_key + step * BLOCK, end, PAGE_SIZE, BLOCK)
         k_vector = 2 * (cell * KV_HEADS + kv_head)
         k_ptr = pool_ptr + k_vector[:, None] * WORDS + word
         k = tl.load(k_ptr, mask=live[:, None], other=0)
@@ -231,7 +231,7 @@ def _paged_attention(
 
 
 @triton.jit
-def _own_share(steps: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def own_share(steps: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The range of steps that falls to this program's split."""
     share = tl.cdiv(steps, tl.num_programs(1))
     first = tl.program_id(1) * share
@@ -239,7 +239,7 @@ def _own_share(steps: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _cells(
+def block_cells(
     pages_ptr: tl.tensor,
     first_key: tl.tensor,
     end: tl.tensor,

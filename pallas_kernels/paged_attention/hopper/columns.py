@@ -137,7 +137,7 @@ def take_keys(
     """The streams have started. `sees` says which of a block's keys each column attends to."""
     shape, tile = keys.shape, keys.tile
 
-    operand = _unhoisted if shape.wide else lambda smem: smem
+    operand = mosaic.unhoisted if shape.wide else lambda smem: smem
 
     def take_block(step: Array, carry: Any) -> tuple[Array, Array, Array]:
         acc, top, totals = carry
@@ -167,13 +167,6 @@ def take_keys(
 
 def token_of_column(shape: Shape) -> Array:
     return lax.div(_indexes(shape), shape.heads)
-
-
-def _unhoisted(smem: Ref) -> Ref:
-    """The same matrix, at an address that the compiler cannot see to be constant. It would compute
-    the hundred wgmma descriptors of a wide head before the loop, and run out of registers."""
-    zero = lax.optimization_barrier(jnp.int32(0))
-    return smem.at[pl.ds(pl.multiple_of(zero, 8), smem.shape[0])]
 
 
 def _indexes(shape: Shape) -> Array:
