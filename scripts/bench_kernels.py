@@ -41,6 +41,7 @@ from pallas_kernels.int4_matmul import (
     mxfp4_grouped_matmul,
 )
 from pallas_kernels.latent_attention import latent_attention
+from pallas_kernels.latent_attention import tile_size as latent_tile_size
 from pallas_kernels.paged_attention import (
     Tiles,
     cache_shapes,
@@ -55,7 +56,8 @@ from pallas_kernels.routing import combine, dispatch
 LAYER = ((6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288))
 LAYERS = 8  # This many layers' weights do not fit in the L2 cache.
 HEADS, KV_HEADS, HEAD_DIM, GROUP, PAGE = 32, 8, 128, 128, 256
-LATENT_HEADS, LATENT_RANK, LATENT_ROPE = 20, 512, 64  # GLM-4.7-Flash's.
+LATENT_HEADS = {"GLM-4.7-Flash": 20, "DeepSeek V3": 128}
+LATENT_RANK, LATENT_ROPE = 512, 64
 MAX_DRAFTED = 8
 L2_BYTES = 50 * 2**20
 
@@ -188,17 +190,40 @@ def report_published_attention(backends: list[Backend]) -> None:
                 )
             took = time_paged(backend, 8, 2048, shape, queries=2048)
             print(f"{name}, {backend}, prefill of 8 x 2048: {took:.0f} us")
-        took = time_latent(backend, 128, 2000)
-        read = 128 * 2000 * (LATENT_RANK + LATENT_ROPE) * 2
-        print(f"GLM-4.7-Flash, latent, {backend}, 128 x 2000 keys: {share(read, took)}")
 
 
-def time_latent(backend: Backend, seqs: int, keys: int) -> float:
-    tiles = plan_tiles(seqs, keys, page_size=32)
-    cache = random((tiles.page_table.size * tiles.page_size, 1, LATENT_RANK + LATENT_ROPE))
-    queries = (random((seqs, LATENT_HEADS, width)) for width in (LATENT_RANK, LATENT_ROPE))
-    attend = partial(latent_attention, scale=1 / 16, backend=backend)
-    return time_attention(attend, *queries, cache, tiles)
+def time_latent(backend: Backend, heads: int, seqs: int, keys: int, queries: int = 1) -> float:
+    """With the engine's pages. Each layer has a cache, so that none stays in L2."""
+    tiles = plan_tiles(seqs, keys, 32, queries, latent_tile_size(heads))
+    cells = tiles.page_table.size * tiles.page_size
+    once = jax.jit(partial(latent_attention, scale=1 / 16, backend=backend))
+
+    def attend(q: jax.Array, q_rope: jax.Array, caches: list[jax.Array], tiles: Any) -> jax.Array:
+        for cache in caches:
+            q = once(q, q_rope, cache, tiles)
+        return q
+
+    q = [random((seqs * queries, heads, width)) for width in (LATENT_RANK, LATENT_ROPE)]
+    caches = [random((cells, 1, LATENT_RANK + LATENT_ROPE)) for _ in range(LAYERS)]
+    return micros_per_layer(10, compile_repeats(10, attend, *q, caches, tiles))
+
+
+def report_latent_attention(backends: list[Backend]) -> None:
+    ceilings = measure_ceilings(jax.devices()[0], jnp.dtype("bfloat16"))
+    for backend, (name, heads) in product(backends, LATENT_HEADS.items()):
+        for seqs, keys in ((128, 2000), (128, 500), (16, 4000), (1, 8000)):
+            took = time_latent(backend, heads, seqs, keys)
+            rate = 2 * seqs * keys * (LATENT_RANK + LATENT_ROPE) / took * 1e6
+            print(
+                f"{name}, latent, {backend}, {seqs} x {keys} keys: {took:.0f} us, "
+                f"{rate / ceilings.bytes_per_second:.0%} of the read bandwidth"
+            )
+        took = time_latent(backend, heads, 4, 2048, queries=2048)
+        rate = 4 * 2048**2 * heads * (2 * LATENT_RANK + LATENT_ROPE) / took * 1e6
+        print(
+            f"{name}, latent, {backend}, prefill of 4 x 2048: {took:.0f} us, "
+            f"{rate / ceilings.flops_per_second:.0%} of the matmul rate"
+        )
 
 
 def report_attention(backends: list[Backend]) -> None:
@@ -425,6 +450,7 @@ if __name__ == "__main__":
     named: Any = sys.argv[1:]
     report_attention(named)
     report_published_attention(named)
+    report_latent_attention(named)
     report_matmuls(named)
     if "hopper" in named:
         report_fused_matmuls()

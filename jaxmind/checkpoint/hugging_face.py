@@ -8,6 +8,7 @@ import numpy as np
 from jaxmind.checkpoint.rules import (
     EMBEDDING,
     HEAD,
+    draft_prefixes,
     has_stacked_experts,
     mtp_weight_rules,
     weight_rules,
@@ -166,9 +167,7 @@ class HuggingFaceCheckpoint:
             self.reader.check_kind(name, kinds[name])
 
     def _explain(self, surplus: set[str]) -> None:
-        layers = len(self.spec.layers)
-        drafts = (f"model.layers.{layers + i}." for i in range(self.spec.draft_layers))
-        prefixes = (*_AUXILIARY_HEADS, *drafts)
+        prefixes = (*_AUXILIARY_HEADS, *draft_prefixes(self.spec))
         heads = {name for name in surplus if name.startswith(prefixes)}
         unlisted = surplus & self.reader.unlisted
         if unexplained := surplus - heads - unlisted:

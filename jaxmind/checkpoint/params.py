@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxmind.checkpoint.rules import EMBEDDING, HEAD, weight_rules
+from jaxmind.checkpoint.rules import EMBEDDING, HEAD, draft_prefixes, weight_rules
 from jaxmind.checkpoint.saved_weights import open_saved
 from jaxmind.checkpoint.train_state import find_weights
 from jaxmind.checkpoint.tunix_state import Deferred, translated
@@ -60,7 +60,7 @@ class TensorIndex:
         return usual_name(name) if self.spec.towers else name
 
     def is_unused(self, name: str) -> bool:
-        if self.spec.is_in_unused_module(name):
+        if self.spec.is_in_unused_module(name) or name.startswith(draft_prefixes(self.spec)):
             return True
         return name.endswith("inv_freq") or is_in_tower(name, self.spec.unused_towers)
 

@@ -47,6 +47,11 @@ def mtp_weight_rules(spec: ModelSpec, *, stacked: bool) -> dict[str, Rule]:
     return dict(nested(mtp_rules(spec.mtp, spec.hidden, stacked=stacked), MTP, MTP))
 
 
+def draft_prefixes(spec: ModelSpec) -> tuple[str, ...]:
+    """How the tensors of the unused layers for multi-token prediction begin."""
+    return tuple(f"model.layers.{len(spec.layers) + i}." for i in range(spec.draft_layers))
+
+
 def is_router(path: str) -> bool:
     return path.endswith((".router.weight", ".shared_gate.weight"))
 

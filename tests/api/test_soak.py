@@ -6,6 +6,7 @@ belongs in `FEATURES`.
 """
 
 import random
+import re
 from collections import defaultdict
 from dataclasses import replace
 
@@ -19,7 +20,7 @@ from jaxmind.engine.collector import Collector
 from jaxmind.request import EmbedSpan, Request
 from tests.support import tokenizers
 from tests.support.adapters import WITH_LORA, random_adapter
-from tests.support.checkpoints import GEMMA3, GPT_OSS, QWEN3_5, QWEN3_MOE, SMALL, VOCAB
+from tests.support.checkpoints import DEEPSEEK_V3, GEMMA3, GPT_OSS, QWEN3_5, QWEN3_MOE, SMALL, VOCAB
 from tests.support.harmony import TURN, harmony_tokenizer
 
 REQUESTS = 90
@@ -107,7 +108,7 @@ class Trainer:
     def __init__(self, llm, checkpoint):
         self._params = checkpoint.params()
         # Stale KV would show, and so would a stale state.
-        name = next(name for name in self._params if "v_proj" in name or "qkv" in name)
+        name = next(name for name in self._params if re.search("v_proj|qkv|kv_a_proj", name))
         weight = self._params[name]
         self._llm, self._sets = llm, [{name: weight}, {name: weight[::-1]}]
 
@@ -255,6 +256,7 @@ def prompt_outputs(state):
         pytest.param(QWEN3_5, 2, 6, None, 0, marks=pytest.mark.integration),
         pytest.param(QWEN3_5, 1, 6, None, 3, marks=pytest.mark.integration),
         pytest.param(WIDER_GPT_OSS, 1, 5, "mxfp4", 0, marks=pytest.mark.integration),
+        pytest.param(DEEPSEEK_V3, 1, 6, None, 3, marks=pytest.mark.integration),
     ],
     ids=[
         "full attention",
@@ -263,6 +265,7 @@ def prompt_outputs(state):
         "recurrent, tp 2",
         "recurrent, adapters",
         "sinks, MXFP4, harmony",
+        "latent attention, adapters",
     ],
 )
 def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages, quantization, adapters):

@@ -21,7 +21,7 @@ from jaxmind.models.families import read_spec
 from jaxmind.runtime.devices import own_jax_settings
 from tests.support import fp8_checkpoints as fp8
 from tests.support import mxfp4, quantized
-from tests.support.checkpoints import GPT_OSS, PHI3, QWEN3_5_MOE
+from tests.support.checkpoints import DEEPSEEK_V3, GPT_OSS, PHI3, QWEN3_5_MOE
 from tests.support.processes import results_of
 from tests.support.quantized import awq, compressed, gptq, opened
 
@@ -89,6 +89,7 @@ def test_the_shards_equal_those_of_the_whole_load(tiny, tmp_path):
     for_int4 = tiny("qwen3_moe", **quantized.SHAPE | MOE | {"moe_intermediate_size": 96})
     for_fp8 = tiny("qwen3_moe", **fp8.SHAPE | MOE | {"moe_intermediate_size": 384})
     hybrid = tiny(QWEN3_5_MOE[0], **QWEN3_5_MOE[1])
+    latent = tiny(DEEPSEEK_V3[0], **DEEPSEEK_V3[1])
 
     def int4(name, *arguments, **options):
         return quantized.pack_checkpoint(for_int4, tmp_path / name, *arguments, **options).folder
@@ -111,6 +112,9 @@ def test_the_shards_equal_those_of_the_whole_load(tiny, tmp_path):
         "fp8 stacked": floats("fp8 stacked", "block", stacked=True),
         "fp8 with a short block": fp8.pack_checkpoint(
             tiny("qwen3", **fp8.SHAPE), tmp_path / "short", fp8.SCHEMES["ue8m0"]
+        ).folder,
+        "fp8 latents": fp8.pack_checkpoint(
+            latent, tmp_path / "latent", fp8.SCHEMES["block"]
         ).folder,
         "fp8 rows": floats("rows", "FP8_DYNAMIC"),
         "mxfp4": mxfp4.pack_checkpoint(for_int4, tmp_path / "mxfp4").folder,

@@ -8,10 +8,12 @@ import pytest
 from jaxmind import LLM, SamplingParams
 from jaxmind.runtime.devices import start_backend
 from tests.support.checkpoints import (
+    DEEPSEEK_V3,
     GEMMA3,
     GLM4_MOE,
     GPT_OSS,
     MINISTRAL3,
+    MOONLIGHT,
     OLMO3,
     PHI3,
     QWEN2_MOE,
@@ -26,7 +28,11 @@ pytestmark = pytest.mark.gpu
 SHAPE = {"hidden_size": 256, "head_dim": 128, "max_position_embeddings": 1024, "spread": 0.05}
 SETTINGS = {"max_num_batched_tokens": 64, "max_num_seqs": 2, "kvcache_block_size": 16}
 DELTA_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+LATENT = SHAPE | {"head_dim": 64, "qk_rope_head_dim": 64, "kv_lora_rank": 512, "v_head_dim": 128}
+LATENT |= {"num_attention_heads": 20, "num_key_value_heads": 20, "qk_nope_head_dim": 128}
 MODELS = {
+    "deepseek_v3": (DEEPSEEK_V3[0], DEEPSEEK_V3[1] | LATENT | {"q_lora_rank": 128}),
+    "moonlight": (MOONLIGHT[0], MOONLIGHT[1] | LATENT),
     "experts": (QWEN2_MOE[0], QWEN2_MOE[1] | SHAPE | {"num_hidden_layers": 1}),
     "gemma3": (GEMMA3[0], GEMMA3[1] | SHAPE | {"head_dim": 256, "num_attention_heads": 4}),
     "phi3": (PHI3[0], PHI3[1] | {"spread": 0.05}),

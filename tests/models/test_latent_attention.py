@@ -17,6 +17,7 @@ from jaxmind.models.families import read_spec
 from tests.support import fp8_checkpoints, quantized
 from tests.support.adapters import WITH_LORA, assert_each_follows, save_adapter
 from tests.support.checkpoints import DEEPSEEK_V3, GLM4_MOE_LITE, MOONLIGHT, SMALL, random_prompts
+from tests.support.speculation import ALWAYS, drafts_of, run_staggered
 
 pytestmark = pytest.mark.cpu_defaults
 
@@ -57,6 +58,14 @@ def test_the_cache_holds_576_values_for_each_token_and_layer(tp):
     assert sum(map(shard_bytes, model.abstract_caches(32))) == 32 * 3 * 576 * 2
 
 
+@pytest.mark.parametrize("model", [DEEPSEEK_V3, MOONLIGHT], ids=["with a query rank", "without"])
+def test_the_roofline_counts_every_matrix(tiny, model):
+    checkpoint = tiny(model[0], **model[1])
+    weights = checkpoint.model.model.layers[0].self_attn.parameters()
+    mixer = read_spec(checkpoint.config).layers[0].mixer
+    assert mixer.weights_read(48, 1) == sum(x.numel() for x in weights if x.ndim == 2)
+
+
 def test_a_quantized_cache_is_refused(deepseek):
     with pytest.raises(ValueError, match="quant_policy=8 is not supported with latent attention"):
         LLM(deepseek.folder, quant_policy=8, **SMALL)
@@ -95,8 +104,17 @@ def test_live_weights_and_adapters_on_every_projection(deepseek, tmp_path):
     one = save_adapter(deepseek, tmp_path / "one", 1, target_modules=["kv_b_proj"], r=3)
     halved = {name: x / 2 for name, x in deepseek.params().items()}
     with LLM.from_params(deepseek.config, halved, tensor_parallel_size=2, **WITH_LORA) as llm:
-        llm.update_weights(deepseek.params())
+        llm.update_weights(deepseek.params() | {"model.layers.2.enorm.weight": np.ones(48)})
         assert_each_follows(llm, [every.request, None, one.request], [every, deepseek, one])
+
+
+@pytest.mark.integration
+def test_suffix_speculation(deepseek):
+    with LLM(deepseek.folder, speculative_config=ALWAYS, **SMALL) as llm, drafts_of(llm) as drafts:
+        other = SamplingParams(5.0, 30, seed=0, allowed_token_ids=[97, 98])  # Its drafts fail.
+        *copies, _ = run_staggered(llm, PROMPT, [SamplingParams(0, 30)] * 2 + [other])
+    assert [output.token_ids for output in copies] == [deepseek.greedy(PROMPT, 30)] * 2
+    assert drafts.proposed > drafts.accepted > 10
 
 
 @pytest.mark.integration
@@ -152,7 +170,6 @@ def test_fp8_at_load_on_updates_and_converted(tiny, tmp_path):
 
 
 @pytest.mark.integration
-@pytest.mark.optimised
 def test_bfloat16_is_as_close_to_float32_as_transformers_own(wide):
     import torch
 

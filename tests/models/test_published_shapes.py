@@ -53,6 +53,24 @@ def test_no_layer_falls_back_to_xla(shape):
             assert not declared_decoder(spec, placement).layers_without_kernels(), (tp, name)
 
 
+_MOONLIGHT = {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 6}
+_MOONLIGHT |= {"n_routed_experts": 64, "n_shared_experts": 2, "moe_intermediate_size": 1408}
+LATENT_SHAPES = {
+    "GLM-4.7-Flash": config("glm4_moe_lite", 2048, 20, 20, 10240),
+    "Moonlight": config("deepseek_v3", 2048, 16, 16, 11264, first_k_dense_replace=1, **_MOONLIGHT),
+    "DeepSeek-V3": config("deepseek_v3", 7168, 128, 128, 18432, first_k_dense_replace=1),
+}
+
+
+@pytest.mark.parametrize("shape", LATENT_SHAPES.values(), ids=LATENT_SHAPES)
+def test_no_latent_model_falls_back_to_xla(shape):
+    for tp in range(1, 9):
+        placement = Placement(jax.make_mesh((tp,), ("tp",)), jnp.dtype("bfloat16"), "hopper")
+        for name in ("bfloat16", "int4", "block"):
+            spec = read_spec(shape | {"quantization_config": FORMATS[name]})
+            assert not declared_decoder(spec, placement).layers_without_kernels(), (tp, name)
+
+
 @pytest.mark.parametrize("name", ["int4", "block"])
 def test_exclusions_are_matched_against_one_expert_of_a_layer(monkeypatch, name):
     """Published lists have hundreds of entries, and such a model has 30,720 expert matrices."""

@@ -13,6 +13,8 @@ from jaxmind.layers.norm import NormSpec
 from jaxmind.layers.rope import Rope
 from jaxmind.layers.sharding import Placement
 from jaxmind.layers.sublayer import BuildContext
+from pallas_kernels.latent_attention import latent_attention
+from pallas_kernels.paged_attention import plan_ragged
 from tests.support.attention import assert_close
 from tests.support.latent import CASES, PUBLISHED_ROWS, ROW_CASES, Case
 from tests.support.triton import CARDS, interpreting, lowering_for
@@ -35,11 +37,12 @@ def test_xla(case):
     replace(case, dtype="float32").check("xla")
 
 
-def test_shapes_are_checked_at_the_door():
-    case = Case((20,))
-    q_latent, *rest = case.build()[0]
-    with pytest.raises(AssertionError, match="Chex"):
-        case.attend("xla")(q_latent[..., :64], *rest)
+def test_a_tile_with_too_many_rows_is_refused():
+    case = Case((20,), (9,))
+    (*operands, query_lens, kv_lens, table), _ = case.build()
+    tiles = plan_ragged(query_lens, kv_lens, table, page_size=32, tokens=9, size=4)
+    with pytest.raises(AssertionError, match=r"must be in \[1, 3\]"):
+        latent_attention(*operands, tiles, scale=1.0)
 
 
 @pytest.mark.mosaic

@@ -220,6 +220,19 @@ def test_other_families_lower_for_cuda(tmp_path, monkeypatch, family):
         assert "mosaic_gpu" in runner.programs.lower(key, "cuda").as_text()
 
 
+@pytest.mark.mosaic
+@pytest.mark.parametrize(("tp", "key"), [(1, Key("decode", 1)), (8, Key("forward", 512))], ids=str)
+def test_latent_attention_lowers_for_cuda(tmp_path, monkeypatch, tp, key):
+    """GLM-4.7-Flash's mixer, in a model that is narrow elsewhere."""
+    shape = {"model_type": "glm4_moe_lite", "num_attention_heads": 20, "hidden_size": 128}
+    shape |= {"num_hidden_layers": 1}
+    runner = as_if_on_a_gpu(tmp_path, monkeypatch, shape, tensor_parallel_size=tp)
+    assert not runner.model.layers_without_kernels()
+    lines = runner.programs.lower(key, "cuda").as_text().splitlines()
+    on_the_cache = [line for line in lines if "@mosaic_gpu" in line and "x1x576xbf16>" in line]
+    assert len(on_the_cache) == (2 if key.size == 1 else 1)
+
+
 def narrow_9b():
     """The 9B's mixers, in a model that is narrow elsewhere."""
     shape = json.loads((CONFIGS / "models" / "9b" / "config.json").read_text())["text_config"]
