@@ -1,8 +1,8 @@
 """Every feature in one batch, on a pool that preempts, among cancels, sleeps and weight updates.
 
 Each sample must equal its solo run: alone, unchunked, without bursts, overlap or a prefix cache,
-and with the weights changed, and its KV computed anew, before the same tokens. A new feature
-belongs in `FEATURES`.
+and with the weights changed, and its KV computed anew, before the same tokens. That holds with
+speculation too, which the solo run never has. A new feature belongs in `FEATURES`.
 """
 
 import random
@@ -22,6 +22,7 @@ from tests.support import tokenizers
 from tests.support.adapters import WITH_LORA, random_adapter
 from tests.support.checkpoints import DEEPSEEK_V3, GEMMA3, GPT_OSS, QWEN3_5, QWEN3_MOE, SMALL, VOCAB
 from tests.support.harmony import TURN, harmony_tokenizer
+from tests.support.speculation import ALWAYS
 
 REQUESTS = 90
 THINK = tokenizers.byte_level().encode("\n<think>", add_special_tokens=False)
@@ -67,18 +68,25 @@ FEATURES = {
     "session": ({}, {"keeps_session_kv": True}),
     "streaming": ({}, {"streaming": True}),
 }
+# No step speculates while a row has any other of the features, or reads a long prompt.
+BURSTING = "greedy", "filters", "penalties", "bans", "logprobs", "samples", "processor", "session"
 
 
 def favour_the_first_token(logits, state):
     return logits + state.args[0] * (jnp.arange(VOCAB) == state.tokens[0])
 
 
-def random_request(rng, index, sessions, adapters):
+def random_request(rng, index, sessions, adapters, speculates):
     openings = [random.Random(i).choices(range(250), k=35) for i in range(3)]
     prompt = rng.choice(openings)[: rng.choice([3, 17, 35])]
     prompt += rng.choices(range(250), k=rng.choice([0, 0, 1, 9]))
     params, fields = {"seed": index, "max_tokens": rng.choice([2, 9, 24])}, {}
-    for name in (list(FEATURES)[index % len(FEATURES)], *rng.sample(list(FEATURES), 2)):
+    others = rng.sample(BURSTING if speculates else list(FEATURES), 2)
+    if speculates and index % 2 == 0:  # A random model repeats itself if it has little choice.
+        params |= {"allowed_token_ids": range(65, 69), "max_tokens": 30}
+    else:
+        others.insert(0, list(FEATURES)[index // (1 + speculates) % len(FEATURES)])
+    for name in others:
         params, fields = params | FEATURES[name][0], fields | FEATURES[name][1]
     params["min_tokens"] = min(params.get("min_tokens", 0), params["max_tokens"])
     if "thinking_token_budget" in params:
@@ -127,9 +135,9 @@ class Trainer:
             self.update()
 
 
-def note_admissions(llm):
+def note_admissions(llm, admissions):
     """For each sequence, the numbers of output tokens that it had when it was admitted."""
-    scheduler, admissions = llm._client.cores[0].scheduler, defaultdict(set)
+    scheduler = llm._client.cores[0].scheduler
     seat = scheduler._seat
 
     def note(seq, hit):
@@ -137,7 +145,6 @@ def note_admissions(llm):
         seat(seq, hit)
 
     scheduler._seat = note
-    return admissions
 
 
 def soak(llm, trainer, seed, requests):
@@ -145,9 +152,10 @@ def soak(llm, trainer, seed, requests):
     rng, collector = random.Random(seed), Collector(llm._client)
     updates, sessions, index = defaultdict(list), [], 0
     adapters = list(llm._inputs.adapters.named.values())
+    speculates = llm.config.speculative_config is not None
     while index < requests or collector.unfinished:
         while index < requests and len(collector.unfinished) < 7:
-            request = random_request(rng, index, sessions, adapters)
+            request = random_request(rng, index, sessions, adapters, speculates)
             states = llm._inputs.process(fitted(request, llm))
             collector.submit([states], background=False)
             index += 1
@@ -284,14 +292,18 @@ def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages, quan
 
     requests = REQUESTS * (2 if family is GEMMA3 else 1)  # Its run is seldom preempted.
 
-    with LLM(folder, **shared | busy) as llm:
-        for seed in range(adapters):  # One more than there are places.
-            llm.update_adapter(str(seed), random_adapter(llm, seed), {"lora_alpha": 4})
-        admissions = note_admissions(llm)
-        results = soak(llm, Trainer(llm, checkpoint), seed=tp, requests=requests)
-        metrics = llm.metrics()
-    assert metrics.preemptions > 5 and metrics.prefix_hit_tokens > 100
-    assert (metrics.total_seqs, metrics.active_blocks) == (0, 0)
+    results, admissions = {}, defaultdict(set)
+    for speculation, count in ((None, requests), (ALWAYS, 2 * len(FEATURES))):
+        with LLM(folder, speculative_config=speculation, **shared | busy) as llm:
+            for seed in range(adapters):  # One more than there are places.
+                llm.update_adapter(str(seed), random_adapter(llm, seed), {"lora_alpha": 4})
+            note_admissions(llm, admissions)
+            results |= soak(llm, Trainer(llm, checkpoint), seed=tp, requests=count)
+            metrics = llm.metrics()
+        print(metrics)
+        assert metrics.preemptions > 5 and metrics.prefix_hit_tokens > 100
+        assert (metrics.total_seqs, metrics.active_blocks) == (0, 0)
+    assert metrics.draft_tokens > 2 * metrics.accepted_draft_tokens > 50
     assert {state.finish_reason for state in results} >= {"stop", "length", "abort"}
 
     spanning_updates = keeping_kv = 0

@@ -1,11 +1,12 @@
 """Drives the scheduler at random against a model of the device, in which each cell of the pool
 remembers its group, and the prefix and weights that it came from. So does each recurrent state.
-It knows only what the steps tell it, and may end a burst early, as speculation will."""
+It knows only what the steps tell it, and may end a burst early. Rejected drafts leave their KV."""
 
 from collections import Counter, deque
 from itertools import product
 from types import SimpleNamespace
 
+import numpy as np
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -13,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from jaxmind.scheduling.limits import Limits, Sharing, Speculation, capacity
 from jaxmind.scheduling.pacing import Pacer
 from jaxmind.scheduling.scheduler import Scheduler
-from jaxmind.scheduling.step import Finish
+from jaxmind.scheduling.step import DraftTally, Finish
 from tests.support.scheduling import bursts_of, output_of, sequence
 
 PAGE = 4
@@ -22,6 +23,16 @@ WINDOWS = st.builds(
     lambda slides, window: tuple(window if sliding else None for sliding in slides),
     st.sampled_from([(True,), (True, False), (False, True, True), (True, True)]),
     st.sampled_from([1, 2, PAGE - 1, PAGE, PAGE + 1, 2 * PAGE, 2 * PAGE + 2]),
+)
+# With more rows than it has costs for, or while drafts fail, plain steps follow speculative ones.
+SPECULATIONS = st.sampled_from(
+    [
+        None,
+        None,
+        Speculation(4, 1, (1,) * 4, adaptive=False),
+        Speculation(2, 3, (1, 1), adaptive=False),
+        Speculation(3, 2, (1.5,) * 3, has_hindsight=False),
+    ]
 )
 
 
@@ -43,6 +54,7 @@ class Engine(RuleBasedStateMachine):
         cuts_bursts=st.booleans(),
         pages_per_block=st.sampled_from([1, 2]),
         lookahead=st.sampled_from([0, 6]),
+        speculation=SPECULATIONS,
     )
     def start(self, pages, windows, caching, burst, depth, paced, cuts_bursts, **sizes):
         limits = Limits(
@@ -58,7 +70,7 @@ class Engine(RuleBasedStateMachine):
         self.scheduler = Scheduler(limits, Pacer(1, 3) if paced else None)
         self.depth, self.in_flight = depth, deque()
         self.live, self.outputs, self.added, self.sessions = {}, {}, [], []
-        self.cuts_bursts = cuts_bursts
+        self.cuts_bursts = cuts_bursts or bool(limits.speculation)
         self.cells, self.slots, self.states, self.version = {}, {}, {}, 0
 
     @rule(
@@ -191,6 +203,8 @@ class Engine(RuleBasedStateMachine):
         passes, ends, running = {}, [], self.scheduler.running
         for slot, size, count in zip(step.slots, step.num_tokens, step.max_samples, strict=True):
             own = self.slots[slot]
+            if step.speculates:
+                self.write_rejected_drafts(own, count)
             if self.cuts_bursts and count > 1:
                 count = 1 + (own.length + slot) % count
             start, own.length = own.length, own.length + size + max(count - 1, 0)
@@ -208,6 +222,12 @@ class Engine(RuleBasedStateMachine):
         self.copy(step.copies_after)
         self.copy_states(step.state_copies.after if self.limits.states else [])
         return [own.history[end : end + count] for own, end, count in ends]
+
+    def write_rejected_drafts(self, own, max_samples):
+        """Wherever a draft may lie. Those that are accepted are then written over."""
+        positions = range(own.length + 1, own.length + max_samples)
+        for group, position in product(range(len(self.limits.windows)), positions):
+            self.cells[self.cell(own, group, position)] = "rejected"
 
     def write(self, own, position):
         own.versions[position:] = [self.version]
@@ -258,6 +278,9 @@ class Engine(RuleBasedStateMachine):
         """A sequence that stops early is ended as a grammar would end it."""
         ended, by_id = {}, {seq.id: seq for seq in self.live}
         output = output_of(samples)
+        if step.speculates:
+            tally = DraftTally(np.ones(len(samples), int), step.max_samples - 1, output.counts - 1)
+            output = output._replace(tally=tally)
         for row, seq_id in enumerate(step.seq_ids):
             if seq := by_id.get(seq_id):
                 tokens = self.outputs[seq]
@@ -317,13 +340,10 @@ class HybridEngine(Engine):
         depth=st.sampled_from([2, 2, 1]),
         paced=st.booleans(),
         pages_per_block=st.sampled_from([1, 2]),
-        # With more rows than it has costs for, a plain step follows unread speculative ones.
-        speculation=st.sampled_from(
-            [None, Speculation(2, 1, (1,) * 4, False), Speculation(2, 2, (1, 1), False)]
-        ),
+        speculation=SPECULATIONS,
     )
     def start(self, **options):
-        super().start(windows=(None,), cuts_bursts=bool(options["speculation"]), **options)
+        super().start(windows=(None,), cuts_bursts=False, **options)
 
     @precondition(lambda self: self.added)
     @rule(back=st.integers(0, 3), kept=st.integers(4, 30), count=st.integers(1, 3))
