@@ -300,10 +300,9 @@ def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages, quan
             note_admissions(llm, admissions)
             results |= soak(llm, Trainer(llm, checkpoint), seed=tp, requests=count)
             metrics = llm.metrics()
-        print(metrics)
         assert metrics.preemptions > 5 and metrics.prefix_hit_tokens > 100
         assert (metrics.total_seqs, metrics.active_blocks) == (0, 0)
-    assert metrics.draft_tokens > 2 * metrics.accepted_draft_tokens > 50
+    assert metrics.draft_tokens - 50 > metrics.accepted_draft_tokens > 50
     assert {state.finish_reason for state in results} >= {"stop", "length", "abort"}
 
     spanning_updates = keeping_kv = 0

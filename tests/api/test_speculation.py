@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jaxmind import LLM, SamplingParams
+from jaxmind.runtime.programs import Key
 from tests.support.checkpoints import SMALL, VOCAB, random_prompts
 from tests.support.compiles import compilations
 from tests.support.speculation import ALWAYS, assert_equal_outputs, drafts_of, run_staggered
@@ -121,6 +122,48 @@ def test_it_backs_off_while_drafts_fail_and_resumes_when_the_text_repeats(adapti
     assert_equal_outputs(outputs, llm.generate([prompt], params))
     assert runs_of(failing) == [True, False] and sum(step.speculates for step in failing) <= 5
     assert runs_of(steps) == [True, False, True], str(outputs[0].token_ids)
+
+
+def test_plain_steps_run_the_programs_of_an_engine_without_speculation(adaptive, llm):
+    ours, theirs = (each._client.cores[0].runner.programs for each in (adaptive, llm))
+    for key in (Key("decode", 4), Key("forward", 16)):
+        assert ours.lower(key).as_text() == theirs.lower(key).as_text()
+
+
+def test_a_failed_speculative_step_costs_nobody_a_token(always, llm, monkeypatch):
+    runner, calls = always._client.cores[0].runner, itertools.count()
+    speculate = runner._speculate
+
+    def fail_once(*arguments):
+        result = speculate(*arguments)
+        if next(calls) == 3:
+            raise RuntimeError("the device is lost")
+        return result
+
+    prompts, params = random_prompts(5, 9), SamplingParams(1, 60, seed=0, **FEW)
+    monkeypatch.setattr(runner, "_speculate", fail_once)
+    assert_equal_outputs(always.generate(prompts, params), llm.generate(prompts, params))
+    assert next(calls) > 10
+
+
+@pytest.mark.integration
+@pytest.mark.cpu_defaults
+@pytest.mark.optimised
+def test_ngram_on_a_users_cpu_with_a_quantized_cache_that_stays_in_place(tiny):
+    settings = SMALL | {"quant_policy": 8, "num_kvcache_blocks": 4096}
+    ngram = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
+    prompts, params = (
+        random_prompts(20),
+        SamplingParams(0, 60, logprobs=0, allowed_token_ids=[7, 8]),
+    )
+    with LLM(tiny().folder, **settings) as llm:
+        expected = llm.generate(prompts, params)
+    with LLM(tiny().folder, speculative_config=ngram, **settings) as llm:
+        assert_equal_outputs(llm.generate(prompts, params), expected)
+        assert llm.metrics().accepted_draft_tokens > 0
+        runner = llm._client.cores[0].runner
+        memory = runner.programs[Key("speculate", 4)].memory_analysis()
+        assert memory.temp_size_in_bytes < runner.caches[0].codes.nbytes
 
 
 def runs_of(steps):

@@ -14,6 +14,7 @@ from jaxmind import LLM, SamplingParams
 from jaxmind.api.leading import FollowingLLM, LeadingLLM
 from tests.support.checkpoints import QWEN3_5, QWEN3_MOE, SMALL, random_prompts
 from tests.support.processes import calling, results_of
+from tests.support.speculation import ALWAYS
 
 pytestmark = pytest.mark.integration
 
@@ -24,7 +25,12 @@ NORM = "model.layers.0.input_layernorm.weight"
 LAYOUTS = {
     "dense": {"tensor_parallel_size": 4, "decode_burst": 3},
     # Each replica has a device in each process, and each process leads one.
-    "experts": {"tensor_parallel_size": 2, "data_parallel_size": 2, "devices": [0, 2, 3, 1]},
+    "experts": {
+        "tensor_parallel_size": 2,
+        "data_parallel_size": 2,
+        "devices": [0, 2, 3, 1],
+        "speculative_config": ALWAYS,
+    },
     "hybrid": {"tensor_parallel_size": 2, "data_parallel_size": 2},
 }
 OPTIONS = {
@@ -114,6 +120,7 @@ def in_each_process(folders, plain, adapter):
         with LLM(folder, **TIGHT, **LAYOUTS[kind], **OPTIONS[kind]) as llm:
             results[kind] = work(llm, folder, kind), llm._inputs._config.seed
             assert llm.metrics().preemptions > 0
+            assert (llm.metrics().draft_tokens > 0) == ("speculative_config" in LAYOUTS[kind])
             if kind == "dense":
                 results["errors"] = mistakes(llm, folder)
             elif kind == "hybrid":

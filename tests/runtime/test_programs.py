@@ -189,11 +189,13 @@ def as_if_on_a_gpu(folder, monkeypatch, shape, **settings):
 @pytest.mark.parametrize("tp", [1, 8])
 def test_whole_steps_lower_for_cuda(tmp_path, monkeypatch, tp):
     settings = {"tensor_parallel_size": tp, "use_logn_attn": tp > 1}
+    settings |= {"speculative_config": {"method": "suffix"}}
     runner = as_if_on_a_gpu(tmp_path, monkeypatch, {"num_attention_heads": 14}, **settings)
     assert runner.caches[0].dtype == jnp.bfloat16
     for key in (
         Key("decode", 1),
         Key("decode", 256, shares=True),
+        Key("speculate", 1 if tp == 1 else 8, sharded=tp > 1),
         Key("forward", 16),
         Key("forward", 16384, shares=True),
         Key("embedded_forward", 16),

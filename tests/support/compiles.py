@@ -24,10 +24,14 @@ def assert_pool_stays_in_place(llm):
     """Every compiled program updates the pool in place, and has no scratch as big as a layer's."""
     runner = llm._client.cores[0].runner
     sizes = [pool.addressable_shards[0].data.nbytes for pool in jax.tree.leaves(runner.caches)]
-    keys = [
-        key for key in runner.programs.compiled if key.kind in ("forward", "decode", "copy_page")
-    ]
-    assert {key.kind for key in keys} == {"forward", "decode", "copy_page"}
+    kinds = {
+        "forward",
+        "decode",
+        "copy_page",
+        *(["speculate"] if runner.limits.speculation else []),
+    }
+    keys = [key for key in runner.programs.compiled if key.kind in kinds]
+    assert {key.kind for key in keys} == kinds
     for key in keys:
         memory = runner.programs[key].memory_analysis()
         assert memory.alias_size_in_bytes >= sum(sizes), key
