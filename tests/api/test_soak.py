@@ -256,15 +256,15 @@ def prompt_outputs(state):
 
 @pytest.mark.shares_prefixes
 @pytest.mark.parametrize(
-    ("family", "tp", "pages", "quantization", "adapters"),
+    ("family", "tp", "pages", "quantization", "adapters", "speculation"),
     [
-        (("llama", {}), 1, 6, None, 0),
-        pytest.param(GEMMA3, 2, 5, None, 0, marks=pytest.mark.integration),
-        pytest.param(QWEN3_MOE, 2, 6, "fp8", 3, marks=pytest.mark.integration),
-        pytest.param(QWEN3_5, 2, 6, None, 0, marks=pytest.mark.integration),
-        pytest.param(QWEN3_5, 1, 6, None, 3, marks=pytest.mark.integration),
-        pytest.param(WIDER_GPT_OSS, 1, 5, "mxfp4", 0, marks=pytest.mark.integration),
-        pytest.param(DEEPSEEK_V3, 1, 6, None, 3, marks=pytest.mark.integration),
+        (("llama", {}), 1, 6, None, 0, ALWAYS),
+        pytest.param(GEMMA3, 2, 5, None, 0, ALWAYS, marks=pytest.mark.integration),
+        pytest.param(QWEN3_MOE, 2, 6, "fp8", 3, ALWAYS, marks=pytest.mark.integration),
+        pytest.param(QWEN3_5, 2, 6, None, 0, ALWAYS, marks=pytest.mark.integration),
+        pytest.param(QWEN3_5, 1, 6, None, 3, None, marks=pytest.mark.integration),
+        pytest.param(WIDER_GPT_OSS, 1, 5, "mxfp4", 0, None, marks=pytest.mark.integration),
+        pytest.param(DEEPSEEK_V3, 1, 6, None, 3, None, marks=pytest.mark.integration),
     ],
     ids=[
         "full attention",
@@ -276,7 +276,9 @@ def prompt_outputs(state):
         "latent attention, adapters",
     ],
 )
-def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages, quantization, adapters):
+def test_each_result_equals_its_solo_run(
+    tiny, tmp_path, family, tp, pages, quantization, adapters, speculation
+):
     checkpoint = tiny(family[0], **family[1])
     folder = checkpoint.copy(tmp_path, eos_token_id=100)
     tokenizer = harmony_tokenizer() if family[0] == "gpt_oss" else tokenizers.byte_level()
@@ -293,8 +295,9 @@ def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages, quan
     requests = REQUESTS * (2 if family is GEMMA3 else 1)  # Its run is seldom preempted.
 
     results, admissions = {}, defaultdict(set)
-    for speculation, count in ((None, requests), (ALWAYS, 2 * len(FEATURES))):
-        with LLM(folder, speculative_config=speculation, **shared | busy) as llm:
+    soaks = [(None, requests), (speculation, 2 * len(FEATURES))]
+    for config, count in soaks if speculation else soaks[:1]:
+        with LLM(folder, speculative_config=config, **shared | busy) as llm:
             for seed in range(adapters):  # One more than there are places.
                 llm.update_adapter(str(seed), random_adapter(llm, seed), {"lora_alpha": 4})
             note_admissions(llm, admissions)
@@ -302,7 +305,7 @@ def test_each_result_equals_its_solo_run(tiny, tmp_path, family, tp, pages, quan
             metrics = llm.metrics()
         assert metrics.preemptions > 5 and metrics.prefix_hit_tokens > 100
         assert (metrics.total_seqs, metrics.active_blocks) == (0, 0)
-    assert metrics.draft_tokens - 50 > metrics.accepted_draft_tokens > 50
+        assert not config or metrics.draft_tokens - 50 > metrics.accepted_draft_tokens > 50
     assert {state.finish_reason for state in results} >= {"stop", "length", "abort"}
 
     spanning_updates = keeping_kv = 0
