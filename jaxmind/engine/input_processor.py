@@ -181,7 +181,7 @@ class InputProcessor:
     def replies_have_headers(self) -> bool:
         return bool(self._reply_style and self._reply_style.has_headers)
 
-    def reply_parser(self, request: Request, tools: object) -> ReplyParser | None:
+    def reply_parser(self, request: Request, tools: Any) -> ReplyParser | None:
         """For an API whose `tools` reach the chat template, but not the request."""
         if (style := self._reply_style) is None:
             return None
