@@ -164,7 +164,9 @@ class LatentAttention(Mixer):
             q = (q * gain[:, None]).astype(q.dtype)
         return q.reshape(len(q), self.heads, -1)
 
-    def _parts(self, q: Array, latents: Array, rotation: Rotation) -> tuple[Array, ...]:
+    def _parts(
+        self, q: Array, latents: Array, rotation: Rotation
+    ) -> tuple[Array, Array, Array, Array]:
         """The queries' still and rotated parts, the normalised latent, and the rotated key."""
         spec = self.spec
         q_nope, q_rope = jnp.split(q, [spec.nope_dim], axis=2)
@@ -184,6 +186,7 @@ class LatentAttention(Mixer):
     def _fuses_row(self, tokens: int) -> bool:
         """Whether one kernel can do all of `_prepare`."""
         is_one_row = tokens == 1 and self.placement.tp == 1 and self.kv.lora is None
+        # It reads the queries in panels, and the latent from an aligned address.
         sizes = self.spec.nope_dim, self.spec.query_rank or 0
         return is_one_row and self.kernel.backend == "hopper" and not any(n % PANEL for n in sizes)
 
