@@ -41,8 +41,9 @@ def bench(
     """Measure tokens per second against the device's roofline, or those of an installed peer.
 
     WORKLOADS are mixed, single, few, some, prefill, score, long, rollout, shared, filtered or
-    schema. Unless --model is given, each ends in a shape: -0.6b, -8b, -9b or -30b-a3b, then
-    optionally -fp8, or for -8b and -30b-a3b, -int4. On those, schema downloads SmolLM2's tokenizer.
+    schema. Unless --model is given, each ends in a shape: -0.6b, -8b, -9b, -30b-a3b,
+    -gemma4-26b-a4b or -glm-4.7-flash, each optionally with -fp8; or -8b-int4, -30b-a3b-int4 or
+    -gpt-oss-20b. On those, schema downloads SmolLM2's tokenizer.
     """
     from jaxmind.jobs.bench import run_benchmarks
     from jaxmind.jobs.bench_peer import obstacle, run_peer

@@ -20,6 +20,7 @@ from jaxmind.jobs import peers
 from jaxmind.jobs.bench import BenchResult, time_workload
 from jaxmind.jobs.engines import BenchEngine
 from jaxmind.jobs.workloads import (
+    QUANTIZED_SHAPES,
     EnginePlan,
     check_workloads,
     kind_of,
@@ -64,7 +65,7 @@ def obstacle(peer: str, name: str) -> str | None:
     adapter = peers.PEERS[peer]
     if unknown := sorted(set(sampling_of(kind_of(name))) - adapter.sampling):
         return f"its adapter does not take {', '.join(unknown)}"
-    if name.endswith(("-int4", "-fp8")) and not adapter.draws_random_weights:
+    if name.endswith(QUANTIZED_SHAPES) and not adapter.draws_random_weights:
         return "it needs a real quantized checkpoint, given as --model"
     return None
 

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from functools import cache
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,8 @@ from jax.typing import DTypeLike
 from jaxmind.jobs.workloads import Workload
 from jaxmind.layers.attention import AttentionSpec
 from jaxmind.layers.delta_net import DeltaNetSpec
+from jaxmind.layers.latent_attention import LatentAttentionSpec
+from jaxmind.layers.sublayer import MixerSpec
 from jaxmind.models.spec import ModelSpec
 from pallas_kernels.gated_delta import DeltaShape
 
@@ -48,14 +51,21 @@ def roofline_seconds(
     workload: Workload, spec: ModelSpec, itemsize: int, ceilings: Ceilings, kv_bits: int = 0
 ) -> float:
     mixers = Counter(layer.mixer for layer in spec.layers)
-    sublayers = Counter(part for layer in spec.layers for part in (layer.mixer, layer.mlp))
-    attentions = {mixer: n for mixer, n in mixers.items() if isinstance(mixer, AttentionSpec)}
+    parts = (part for x in spec.layers for part in (x.mixer, x.mlp, x.per_layer_input))
+    sublayers = Counter(filter(None, parts))
+    attentions = {mixer: n for mixer, n in mixers.items() if not isinstance(mixer, DeltaNetSpec)}
     delta_nets = [x.mixer.shape for x in spec.layers if isinstance(x.mixer, DeltaNetSpec)]
 
     @cache
     def layer_weights(tokens: int) -> float:
         """The weights that a step of so many tokens reads in all decoder layers."""
         return sum(n * part.weights_read(spec.hidden, tokens) for part, n in sublayers.items())
+
+    def layer_bytes(tokens: int) -> float:
+        # A step without tokens would read all weights but those of the routed experts.
+        unquantized = layer_weights(0) if spec.weight_format.experts_only else 0
+        each = spec.weight_format.bytes_per_weight(itemsize)
+        return unquantized * itemsize + (layer_weights(tokens) - unquantized) * each
 
     # Seconds for one token. The head and the mixing itself are never multiplied in FP8.
     rate, head = ceilings.flops_per_second, spec.vocab * spec.hidden
@@ -73,25 +83,38 @@ def roofline_seconds(
         rows[steps] += 1
         lengths = np.arange(shared, len(prompt) + output_len - 1) + 1  # Of what each token sees.
         for mixer, count in attentions.items():
-            keys = np.minimum(lengths, mixer.window or np.inf)
+            keys = np.minimum(lengths, mixer.cache.window or np.inf)
             own_keys = np.minimum(keys, lengths - shared)
             in_prefill, in_decode = slice(len(prompt) - shared), slice(len(prompt) - shared, None)
-            per_key = count * 4 * mixer.heads * mixer.head_dim / rate
-            prefill += per_key * keys[in_prefill].sum()
-            computing[steps] += per_key * keys[in_decode]
-            read[steps] += count * _kv_bytes(mixer, itemsize, kv_bits) * own_keys[in_decode]
-    weight_bytes = spec.weight_format.bytes_per_weight(itemsize)
-    read += [layer_weights(int(n)) * weight_bytes + head * itemsize for n in rows]
+            cost = _key_cost(mixer, itemsize, kv_bits)
+            prefill += count * cost.prefill_flops / rate * keys[in_prefill].sum()
+            computing[steps] += count * cost.decode_flops / rate * keys[in_decode]
+            read[steps] += count * cost.size * own_keys[in_decode]
+    read += [layer_bytes(int(n)) + head * itemsize for n in rows]
     read += rows * sum(2 * _state_bytes(shape, itemsize) for shape in delta_nets)
     computing += rows * (in_layers + in_head)
     return float(prefill + np.maximum(read / ceilings.bytes_per_second, computing).sum())
 
 
-def _kv_bytes(attention: AttentionSpec, itemsize: int, kv_bits: int) -> int:
-    """One token's keys and values in one layer. A quantized vector also has a scale and a zero."""
-    dim = attention.head_dim
+class _KeyCost(NamedTuple):
+    """What it takes for a token to attend to one other, in one layer."""
+
+    size: int  # Bytes of the cache. A layer that shares another's KV has to read it again.
+    prefill_flops: int
+    decode_flops: int
+
+
+def _key_cost(mixer: MixerSpec, itemsize: int, kv_bits: int) -> _KeyCost:
+    if isinstance(mixer, LatentAttentionSpec):
+        # A prompt can expand its latents to heads. Decoding has to multiply the latents themselves.
+        cached = mixer.rank + mixer.rope.dim
+        expanded, latent = mixer.query_dim + mixer.value_dim, cached + mixer.rank
+        return _KeyCost(cached * itemsize, 2 * mixer.heads * expanded, 2 * mixer.heads * latent)
+    assert isinstance(mixer, AttentionSpec)
+    dim, flops = mixer.head_dim, 4 * mixer.heads * mixer.head_dim
+    # A quantized vector also has a scale and a zero.
     vector = dim * kv_bits // 8 + 2 * itemsize if kv_bits else dim * itemsize
-    return 2 * attention.kv_heads * vector
+    return _KeyCost(2 * mixer.kv_heads * vector, flops, flops)
 
 
 def _state_bytes(shape: DeltaShape, itemsize: int) -> int:

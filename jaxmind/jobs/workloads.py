@@ -19,8 +19,12 @@ KINDS = (
     *("few", "some", "rollout", "shared", "score", "long"),
 )
 BASIC_KINDS = KINDS[:3]
-_DENSE_SHAPES = ("0.6b", "8b", "9b", "30b-a3b")
-SHAPES = (*_DENSE_SHAPES, *(f"{shape}-fp8" for shape in _DENSE_SHAPES), "8b-int4", "30b-a3b-int4")
+_DENSE_SHAPES = ("0.6b", "8b", "9b", "30b-a3b", "gemma4-26b-a4b", "glm-4.7-flash")
+QUANTIZED_SHAPES = (
+    *(f"{shape}-fp8" for shape in _DENSE_SHAPES),
+    *("8b-int4", "30b-a3b-int4", "gpt-oss-20b"),
+)
+SHAPES = (*_DENSE_SHAPES, *QUANTIZED_SHAPES)
 STANDARD = ("mixed-0.6b", "single-0.6b", "mixed-8b", "single-8b", "prefill-8b", "single-8b-int4")
 HIGHEST_ID = 10000
 TEMPERATURE = 0.6

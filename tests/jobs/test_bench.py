@@ -196,9 +196,56 @@ def test_recurrent_layers_move_each_rows_state_in_each_step():
     assert roofline_seconds(workload, spec, 2, ONLY_FLOPS) == pytest.approx(flops, rel=1e-9)
 
 
+def assert_roofline(spec, read, flops):
+    """Of a prompt of 2,000 tokens, and one decode step."""
+    workload = Workload([[1] * 2000], [2])
+    assert roofline_seconds(workload, spec, 2, ONLY_BYTES) == pytest.approx(read, rel=1e-9)
+    assert roofline_seconds(workload, spec, 2, ONLY_FLOPS) == pytest.approx(flops, rel=1e-9)
+
+
+def keys_seen(tokens, window=None):
+    return sum(min(n, window or n) for n in range(1, tokens + 1))
+
+
+def test_only_the_experts_of_gpt_oss_are_read_in_four_bits():
+    others = 24 * 2880 * (2 * 4096 + 2 * 512 + 32)
+    experts, head = 24 * 4 * 3 * 2880 * 2880, 201088 * 2880
+    assert others + experts + head == pytest.approx(3.6e9, rel=0.01)  # As published.
+    read = 2 * (others + head) + experts * 17 / 32 + 12 * 2 * 8 * 64 * 2 * (2001 + 128)
+    attention = 12 * 4 * 64 * 64 * (keys_seen(2001) + keys_seen(2001, 128))
+    flops = 2 * (others + experts) * 2001 + 2 * head + attention
+    assert_roofline(shipped_spec("gpt-oss-20b"), read, flops)
+
+
+def test_latent_attention_reads_only_its_latents():
+    attention = 2048 * (768 + 576) + 20 * (256 * 768 + (192 + 256) * 512 + 256 * 2048)
+    experts = 2048 * (64 + (4 + 1) * 3 * 1536)
+    layers, head = 47 * attention + 46 * experts + 3 * 2048 * 10240, 154880 * 2048
+    read = 2 * (layers + head) + 47 * 576 * 2 * 2001
+    products = 47 * 2 * 20 * ((256 + 256) * keys_seen(2000) + (576 + 512) * 2001)
+    assert_roofline(shipped_spec("glm-4.7-flash"), read, 2 * layers * 2001 + 2 * head + products)
+
+
+def test_gemma_4s_two_kinds_of_layer():
+    sliding, full = 2816 * 256 * (2 * 16 + 2 * 8), 2816 * 512 * (2 * 16 + 2)  # Without V.
+    layers = 25 * sliding + 5 * full + 30 * 2816 * (128 + 3 * (2112 + 8 * 704))
+    head = 262144 * 2816
+    assert layers + head == pytest.approx(3.8e9, rel=0.01)  # As published.
+    read = 2 * (layers + head) + 2 * 2 * (25 * 8 * 256 * 1024 + 5 * 2 * 512 * 2001)
+    products = 4 * 16 * (25 * 256 * keys_seen(2001, 1024) + 5 * 512 * keys_seen(2001))
+    flops = 2 * layers * 2001 + 2 * head + products
+    assert_roofline(shipped_spec("gemma4-26b-a4b"), read, flops)
+
+    # Five sliding layers and a global one lose K and V, but not their reads of the cache.
+    spec = shipped_spec("gemma4-26b-a4b", num_kv_shared_layers=6, hidden_size_per_layer_input=256)
+    change = 2816 * (30 * 3 * 256 - 5 * 2 * 8 * 256 - 2 * 512)
+    assert_roofline(spec, read + 2 * change, flops + 2 * change * 2001)
+
+
 @pytest.mark.parametrize("shape", sorted(path.name for path in (CONFIGS / "models").iterdir()))
 def test_shapes_have_the_keys_that_vllm_needs(shape):
     """Without the first it would load a model that cannot generate."""
     config = json.loads((CONFIGS / "models" / shape / "config.json").read_text())
     assert config["architectures"][0].endswith(("ForCausalLM", "ForConditionalGeneration"))
-    assert "zero_point" in config.get("quantization_config", ["zero_point"])
+    quantization = config.get("quantization_config", {})
+    assert quantization.get("quant_method") != "awq" or "zero_point" in quantization
