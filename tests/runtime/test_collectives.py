@@ -11,7 +11,7 @@ import pytest
 
 from jaxmind.models.families import read_spec
 from jaxmind.runtime.programs import Key
-from tests.support.checkpoints import EXPERTS, HYBRID, SHAPE, SMALL, shipped_spec
+from tests.support.checkpoints import EXPERTS, HYBRID, LATENT, SHAPE, SMALL, shipped_spec
 from tests.support.collectives import Collective, abstract_programs, collectives
 
 HIDDEN, VOCAB = SHAPE["hidden_size"], 4096
@@ -22,6 +22,7 @@ MODELS = {
     "sliced experts": ({"model_type": "qwen3_moe"} | EXPERTS, False, 2 * 2),
     "whole experts": ({"model_type": "qwen3_moe"} | EXPERTS, True, 2 * 2),
     "hybrid": ({"model_type": "qwen3_5_text"} | HYBRID, False, 3 * 2),
+    "latent": ({"model_type": "deepseek_v3", **LATENT, "num_hidden_layers": 1}, False, 2),
     # Only the GPU's compiler merges a shared expert's sum with that of the others.
     "a shared expert": ({"model_type": "qwen2_moe"} | EXPERTS | SHARED, True, 2 * 3),
 }
