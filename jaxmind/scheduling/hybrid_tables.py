@@ -140,9 +140,8 @@ class HybridTables(PageTables):
             self._next_block[seq.slot] = self._block_after(length)
             if not (self._is_cacheable(seq) or seq.request.keeps_session_kv):
                 continue
-            self._drop_old_output(seq, length)
             if not speculates:
-                self._snapshot(seq, length)
+                self._snapshot_output(seq, length)
             elif seq not in self._unconfirmed and (entry := self._copy_state(seq)):
                 self.states.publish(entry, seq.run_key)
                 self._unconfirmed[seq] = _Unconfirmed(self._copies, row)
@@ -158,17 +157,26 @@ class HybridTables(PageTables):
             length = int(self._running.num_known[seq.slot]) - 1  # All but the last sample.
             self._next_block[seq.slot] = self._block_after(length)
             if entry := self.states.find(seq.run_key):  # It may have been evicted meanwhile.
+                self._keep_latest_output(seq, length)
                 self.states.attach(Snapshot(length, entry), self._page_of(seq, length))
             self.states.forget([seq.run_key])
             del self._unconfirmed[seq]
 
-    def _drop_old_output(self, seq: Sequence, length: int) -> None:
-        """Stops are seen late, so the newest snapshot, at `length` or more, may lie past the end.
-        The one before it stays too."""
+    def _keep_latest_output(self, seq: Sequence, length: int) -> None:
+        """Drop the output's snapshots before the last one in a full page. A speculative step can
+        be longer than a block, so that one may lie several blocks before `length`."""
+        limits, pages = self.limits, seq.page_table[0]
+        latest = self.states.latest(pages, (length - 1) // limits.page_size * limits.page_size)
+        end = max(limits.pages_for(latest.length) - 1, 0)
+        self.states.detach(pages[limits.pages_for(len(seq.request.prompt)) : end])
+
+    def _snapshot_output(self, seq: Sequence, length: int) -> None:
+        """Stops are seen late, so the newest may lie past the end. The one before it stays too."""
         limits = self.limits
         end = (length // self._block_size - 1) * limits.pages_per_block - 1
         first = max(end - limits.pages_per_block, limits.pages_for(len(seq.request.prompt)))
         self.states.detach(seq.page_table[0][first : max(end, 0)])
+        self._snapshot(seq, length)
 
     def _snapshot(
         self, seq: Sequence, length: int, indexed_page: int = 0, *, is_awaited: bool = False

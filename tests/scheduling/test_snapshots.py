@@ -93,9 +93,18 @@ def test_a_speculative_reply_has_one_snapshot_in_each_block_at_its_true_length(c
     scheduler, first = speculative(), sequence(PROMPT, 106)
     _, *copied = speculate(scheduler, first, lambda _: [7] * count)
     assert [length // 16 for length in copied] == [5, 6, 7, 8, 9, 10]
-    assert len(scheduler._pages.states.cached) == 3
+    # The prompt's, and those of the reply's last two that lie in its full pages.
+    assert len(scheduler._pages.states.cached) == 1 + sum(length <= 168 for length in copied[-2:])
     run(scheduler, second := sequence([*first.tokens, 1, 2, 3], 1))
     assert second.num_cached_tokens == max(length for length in copied if length <= 168)
+
+
+def test_steps_that_are_longer_than_a_block_still_leave_a_snapshot_for_the_next_turn():
+    for output in range(200, 280, 5):
+        scheduler = hybrid(speculation=Speculation(9, 4, costs=(1,), adaptive=False))
+        speculate(scheduler, first := sequence(PROMPT, output), lambda _: [7] * 37)
+        run(scheduler, second := sequence([*first.tokens, 1], 1))
+        assert second.num_cached_tokens > len(first.tokens) - 4 * 37
 
 
 def test_a_state_that_took_in_drafts_past_a_stop_serves_no_later_turn():
