@@ -5,9 +5,11 @@ import jax.numpy as jnp
 import pytest
 
 from jaxmind.checkpoint.dummy import declared_decoder
+from jaxmind.layers.formats import own_config
 from jaxmind.layers.sharding import Placement
 from jaxmind.models.families import read_spec
 from tests.support.fp8_checkpoints import SCHEMES
+from tests.support.gemma4 import PUBLISHED, one_layer_of_each_kind
 from tests.support.quantized import awq, declaration
 
 FORMATS = {"bfloat16": None, "int4": declaration(awq, 128, False, False)}
@@ -41,6 +43,7 @@ SHAPES = {
     "Qwen3.5-27B": config("qwen3_5_text", 5120, 24, 4, 17408, **_QWEN, linear_num_value_heads=48),
     "Qwen3.5-35B-A3B": config("qwen3_5_moe_text", 2048, 16, 2, 512, **_QWEN),
     "gemma-3-27b": config("gemma3_text", 5376, 32, 16, 21504, sliding_window_pattern=2),
+    **{f"gemma-4-{size}": one_layer_of_each_kind(size) for size in PUBLISHED},
 }
 
 
@@ -69,6 +72,20 @@ def test_no_latent_model_falls_back_to_xla(shape):
         for name in ("bfloat16", "int4", "block"):
             spec = read_spec(shape | {"quantization_config": FORMATS[name]})
             assert not declared_decoder(spec, placement).layers_without_kernels(), (tp, name)
+
+
+@pytest.mark.parametrize("size", PUBLISHED)
+def test_gemma4_has_portable_kernels_and_may_be_quantized_at_load(size):
+    at_load = {"quantization_config": own_config("fp8", None)}
+    for tp, backend, changes in (
+        (1, "portable", {}),
+        (2, "portable", at_load),
+        (1, "hopper", at_load),
+        (2, "hopper", at_load),
+    ):
+        placement = Placement(jax.make_mesh((tp,), ("tp",)), jnp.dtype("bfloat16"), backend)
+        spec = read_spec(one_layer_of_each_kind(size) | changes)
+        assert not declared_decoder(spec, placement).layers_without_kernels(), (tp, backend)
 
 
 @pytest.mark.parametrize("name", ["int4", "block"])

@@ -18,6 +18,7 @@ from jaxmind.runtime.buckets import Buckets
 from jaxmind.runtime.programs import Key
 from tests.support.checkpoints import (
     GEMMA3,
+    GEMMA4_E,
     GLM4_MOE,
     MINISTRAL3,
     OLMO3,
@@ -284,9 +285,10 @@ def test_steps_with_adapters_lower_for_cuda(tmp_path, monkeypatch, weights, tp):
 
 @pytest.mark.fused
 @pytest.mark.integration
-def test_a_pool_that_layers_share_is_never_copied(tiny):
+@pytest.mark.parametrize("family", [GEMMA3, GEMMA4_E], ids=["one shape", "two shapes"])
+def test_a_pool_that_layers_share_is_never_copied(tiny, family):
     settings = SMALL | {"num_kvcache_blocks": 4096, "decode_burst": 2}
-    llm = LLM(tiny(GEMMA3[0], **GEMMA3[1]).folder, **settings)
+    llm = LLM(tiny(family[0], **family[1]).folder, **settings)
     llm.generate([[1, 2]], SamplingParams(max_tokens=3, n=2))
     assert_pool_stays_in_place(llm)
 
