@@ -16,8 +16,7 @@ from tests.support import tokenizers
 from tests.support.checkpoints import (
     DEEPSEEK_V3,
     GEMMA3,
-    GEMMA4_E,
-    GEMMA4_MOE,
+    GEMMA4_ALL,
     GLM4_MOE,
     GLM4_MOE_LITE,
     GPT_OSS,
@@ -85,7 +84,7 @@ def assert_equals_transformers(checkpoint, params, tokens=TOKENS, temperature=1.
         *(pytest.param(x, marks=pytest.mark.integration) for x in (DEEPSEEK_V3, GLM4_MOE_LITE)),
         *(
             pytest.param(model, marks=pytest.mark.integration)
-            for model in (SMOLLM3, OLMO3, MINISTRAL3, GLM4_MOE, GPT_OSS, GEMMA4_E, GEMMA4_MOE)
+            for model in (SMOLLM3, OLMO3, MINISTRAL3, GLM4_MOE, GPT_OSS, GEMMA4_ALL)
         ),
     ],
     ids=lambda model: model[0],

@@ -10,6 +10,8 @@ from jaxmind.runtime.devices import start_backend
 from tests.support.checkpoints import (
     DEEPSEEK_V3,
     GEMMA3,
+    GEMMA4_E,
+    GEMMA4_MOE,
     GLM4_MOE,
     GPT_OSS,
     MINISTRAL3,
@@ -30,11 +32,17 @@ SETTINGS = {"max_num_batched_tokens": 64, "max_num_seqs": 2, "kvcache_block_size
 DELTA_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 LATENT = SHAPE | {"head_dim": 64, "qk_rope_head_dim": 64, "kv_lora_rank": 512, "v_head_dim": 128}
 LATENT |= {"num_attention_heads": 20, "num_key_value_heads": 20, "qk_nope_head_dim": 128}
+GEMMA4_HEADS = {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 16}
 MODELS = {
     "deepseek_v3": (DEEPSEEK_V3[0], DEEPSEEK_V3[1] | LATENT | {"q_lora_rank": 128}),
     "moonlight": (MOONLIGHT[0], MOONLIGHT[1] | LATENT),
     "experts": (QWEN2_MOE[0], QWEN2_MOE[1] | SHAPE | {"num_hidden_layers": 1}),
     "gemma3": (GEMMA3[0], GEMMA3[1] | SHAPE | {"head_dim": 256, "num_attention_heads": 4}),
+    "gemma4 E": (
+        GEMMA4_E[0],
+        GEMMA4_E[1] | SHAPE | GEMMA4_HEADS | {"hidden_size_per_layer_input": 256},
+    ),
+    "gemma4 MoE": (GEMMA4_MOE[0], GEMMA4_MOE[1] | SHAPE | GEMMA4_HEADS | {"num_experts": 128}),
     "phi3": (PHI3[0], PHI3[1] | {"spread": 0.05}),
     "qwen3_5": (QWEN3_5[0], QWEN3_5[1] | SHAPE | DELTA_HEADS | {"head_dim": 256}),
     "smollm3": (SMOLLM3[0], SMOLLM3[1] | SHAPE),

@@ -7,18 +7,22 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from jaxmind import LLM, Engine, SessionParam
+from jaxmind import LLM, Engine, SamplingParams, SessionParam
 from jaxmind.checkpoint.finding import configured
 from jaxmind.config import EngineConfig
 from jaxmind.jobs.convert import convert
 from jaxmind.layers.rope import ProportionalRope
 from jaxmind.models.families import read_spec
 from jaxmind.models.hf_config import as_dict
+from jaxmind.runtime.programs import Key
+from tests.runtime.test_programs import as_if_on_a_gpu
 from tests.support import fp8_checkpoints
 from tests.support.adapters import WITH_LORA, assert_each_follows, save_adapter
-from tests.support.checkpoints import GEMMA4_E, GEMMA4_MOE, SMALL, random_prompts
-from tests.support.gemma4 import PUBLISHED
+from tests.support.checkpoints import GEMMA4_ALL, GEMMA4_E, GEMMA4_MOE, SMALL, random_prompts
+from tests.support.gemma4 import PUBLISHED, one_layer_of_each_kind
 from tests.support.quantized import opened
+from tests.support.speculation import ALWAYS, drafts_of, run_staggered
+from tests.support.triton import lowering_for
 from tests.support.turbomind import later, run, small
 
 pytestmark = pytest.mark.cpu_defaults
@@ -176,3 +180,34 @@ def test_supplied_embeddings_take_the_padding_tokens_per_layer_row(small_size):
         per_layer = model.model.get_per_layer_inputs(ids, None)
         expected = model(inputs_embeds=embedded, per_layer_inputs=per_layer).logits[0, -1:]
     np.testing.assert_allclose(second.tensors["logits"], expected, atol=2e-4)
+
+
+@pytest.mark.integration
+def test_speculation_past_the_window(tiny):
+    """The second sample accepts the first's tokens as drafts, and the third rejects most."""
+    checkpoint = tiny(GEMMA4_ALL[0], **GEMMA4_ALL[1])
+    requests = [SamplingParams(1, 30, logprobs=0, seed=seed) for seed in (0, 0, 1)]
+    with (
+        LLM(checkpoint.folder, speculative_config=ALWAYS, **SMALL) as llm,
+        drafts_of(llm) as drafts,
+    ):
+        outputs = run_staggered(llm, PROMPT, requests, head_start=25)
+    assert drafts.proposed > drafts.accepted > 10
+    assert outputs[0].token_ids == outputs[1].token_ids
+    for output in outputs:
+        exact = checkpoint.logprobs(PROMPT + output.token_ids)[len(PROMPT) - 1 :]
+        np.testing.assert_allclose(output.logprobs, exact[range(30), output.token_ids], atol=1e-4)
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize(("size", "backend"), [("26B-A4B", "hopper"), ("E2B", "portable")])
+def test_published_layers_lower_for_cuda(tmp_path, monkeypatch, size, backend):
+    pytest.importorskip("jax_triton")
+    shape = one_layer_of_each_kind(size)
+    # The weights stay abstract, since drawing them would take most of the time.
+    monkeypatch.setattr("jaxmind.checkpoint.dummy._generator", lambda *args: lambda _: args[-1])
+    runner = as_if_on_a_gpu(tmp_path, monkeypatch, shape, kernel_backend=backend)
+    with lowering_for("H100"):
+        text = runner.programs.lower(Key("forward", 512), "cuda").as_text()
+    call = {"hopper": "@mosaic_gpu", "portable": "@triton"}[backend]
+    assert text.count(call) >= shape["num_hidden_layers"]

@@ -1,5 +1,7 @@
 """quant_policy, against transformers with its keys and values rounded by TurboMind's formulas."""
 
+import inspect
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import pytest
 from jaxmind import LLM, Engine, SamplingParams, SessionParam
 from pallas_kernels.paged_attention import cache_shapes
 from tests.support.attention import quantize
-from tests.support.checkpoints import SMALL, random_prompts
+from tests.support.checkpoints import GEMMA4_DENSE, SMALL, random_prompts
 from tests.support.compiles import assert_pool_stays_in_place
 from tests.support.turbomind import later, run, small
 
@@ -18,9 +20,9 @@ def reference_logits(checkpoint, tokens, bits):
     """First as NumPy rounds. A value on the edge between two codes rounds either way, depending
     on the processor, so then with each of those in turn rounded the other way."""
     import torch
-    from transformers.models.llama import modeling_llama
 
-    attend, edges = modeling_llama.eager_attention_forward, []
+    modeling = inspect.getmodule(checkpoint.model)
+    attend, edges = modeling.eager_attention_forward, []
 
     def logits(flipped=None):
         def rounding(module, queries, keys, values, *arguments, **keywords):
@@ -35,7 +37,7 @@ def reference_logits(checkpoint, tokens, bits):
             return attend(module, queries, *torch.tensor(rounded), *arguments, **keywords)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(modeling_llama, "eager_attention_forward", rounding)
+            patch.setattr(modeling, "eager_attention_forward", rounding)
             return checkpoint.logits(tokens)
 
     yield logits()
@@ -59,6 +61,17 @@ def test_with_prefix_hits_sessions_and_tp(tiny, bits, tp, caplog):
             error = min(np.linalg.norm(ours - reference[-4:]) for reference in references)
             assert error < 0.1 * np.linalg.norm(ours - tiny().logits(seen)[-4:])
     assert ("compare with 8" in caplog.text) == (bits == 4)
+
+
+@pytest.mark.cpu_defaults
+@pytest.mark.integration
+def test_layers_of_two_shapes_share_the_codes_and_not_the_scales(tiny):
+    checkpoint = tiny(GEMMA4_DENSE[0], **GEMMA4_DENSE[1])
+    with Engine(checkpoint.folder, small(quant_policy=8)) as engine:
+        ours = run(engine, PROMPT, 1, output_logits="generation").tensors["logits"]
+    references = reference_logits(checkpoint, PROMPT, 8)
+    error = min(np.linalg.norm(ours - reference[-1:]) for reference in references)
+    assert error < 0.1 * np.linalg.norm(ours - checkpoint.logits(PROMPT)[-1:])
 
 
 @pytest.mark.fused

@@ -129,6 +129,8 @@ GEMMA4_MOE = (
     GEMMA4_DENSE[1]
     | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 21},
 )
+# No published size has all of these at once.
+GEMMA4_ALL = "gemma4_text", GEMMA4_MOE[1] | GEMMA4_E[1]
 PHI3 = (
     "phi3",
     {
