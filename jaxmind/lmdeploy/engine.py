@@ -25,7 +25,7 @@ class Engine:
     """Loads the model at once, and serves requests from `start` on. Any thread may use it.
 
     The keywords are `trust_remote_code`, `load_format`, `kernel_backend`, `enforce_eager`,
-    `decode_burst` and those for adapters, as in `LLM`.
+    `decode_burst`, `speculative_config` and those for adapters, as in `LLM`.
     """
 
     def __init__(

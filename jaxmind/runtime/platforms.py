@@ -40,7 +40,7 @@ ACCELERATOR = PlatformDefaults(
     most_scored=1024,
     sharing=Sharing(),
     ridge=256,
-    verify=VerifyCost(1.1, 512),
+    verify=VerifyCost(1.1, 512),  # An estimate. scripts/bench_speculation.py measures it.
 )
 
 

@@ -66,5 +66,5 @@ def test_it_backs_off_and_resumes_without_compiling(checkpoint):
         with compilations() as seen, drafts_of(llm) as failing:
             llm.generate(random_prompts(9), SamplingParams(50, 200, seed=0))
         with compilations() as seen_later, drafts_of(llm) as repeating:
-            llm.generate(random_prompts(9), SamplingParams(10, 400, seed=0, frequency_penalty=-2))
+            llm.generate(random_prompts(9), SamplingParams(2, 400, seed=0, frequency_penalty=-2))
     assert failing.proposed < 100 < repeating.accepted and not seen and not seen_later
