@@ -20,7 +20,16 @@ from jaxmind.engine.collector import Collector
 from jaxmind.request import EmbedSpan, Request
 from tests.support import tokenizers
 from tests.support.adapters import WITH_LORA, random_adapter
-from tests.support.checkpoints import DEEPSEEK_V3, GEMMA3, GPT_OSS, QWEN3_5, QWEN3_MOE, SMALL, VOCAB
+from tests.support.checkpoints import (
+    DEEPSEEK_V3,
+    GEMMA3,
+    GEMMA4_ALL,
+    GPT_OSS,
+    QWEN3_5,
+    QWEN3_MOE,
+    SMALL,
+    VOCAB,
+)
 from tests.support.harmony import TURN, harmony_tokenizer
 from tests.support.speculation import ALWAYS
 
@@ -265,6 +274,7 @@ def prompt_outputs(state):
         pytest.param(QWEN3_5, 1, 6, None, 3, None, marks=pytest.mark.integration),
         pytest.param(WIDER_GPT_OSS, 1, 5, "mxfp4", 0, None, marks=pytest.mark.integration),
         pytest.param(DEEPSEEK_V3, 1, 6, None, 3, None, marks=pytest.mark.integration),
+        pytest.param(GEMMA4_ALL, 1, 4, None, 0, None, marks=pytest.mark.integration),
     ],
     ids=[
         "full attention",
@@ -274,6 +284,7 @@ def prompt_outputs(state):
         "recurrent, adapters",
         "sinks, MXFP4, harmony",
         "latent attention, adapters",
+        "KV of two shapes, shared between layers",
     ],
 )
 def test_each_result_equals_its_solo_run(
@@ -292,7 +303,7 @@ def test_each_result_equals_its_solo_run(
     quiet = {"max_num_batched_tokens": 64, "max_num_seqs": 1, "decode_burst": 1}
     quiet |= {"async_scheduling": False, "enable_prefix_caching": False}
 
-    requests = REQUESTS * (2 if family is GEMMA3 else 1)  # Its run is seldom preempted.
+    requests = REQUESTS * (2 if family in (GEMMA3, GEMMA4_ALL) else 1)  # They are seldom preempted.
 
     results, admissions = {}, defaultdict(set)
     soaks = [(None, requests), (speculation, 2 * len(FEATURES))]
