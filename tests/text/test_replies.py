@@ -163,6 +163,7 @@ def test_calls_are_taken_out_of_the_answer(tags, parser, text, content, calls):
         ("olmo3", "<function_calls>weather(city=Oslo)</function_calls>"),
         ("olmo3", "<function_calls>weather(days=len([1]))</function_calls>"),
         ("olmo3", "<function_calls>weather(hours={1, 2})</function_calls>"),
+        pytest.param("olmo3", f"<function_calls>now(a={'9' * 310}+1j)", id="overflow"),
         ("olmo3", '<function_calls>now()\nweather(city="Os'),
         ("llama3_json", '{"name": "Ann", "parameters": {}}'),
         ("llama3_json", f"Write {LLAMA}"),
@@ -180,6 +181,20 @@ def test_a_bad_call_spoils_no_other_and_a_string_may_hold_the_tags():
     good = f"<tool_call>{json.dumps({'name': 'weather', 'arguments': quoted})}</tool_call>"
     parts = model().parse(bad + good, tool_call_parser="hermes")
     assert parts == (bad, None, [("weather", quoted)], False)
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        *(({}, word, word) for word in ("Infinity", "NaN", "1e999", '["\\ud83d"]')),
+        ({"type": ["string", "number"]}, "7", 7),
+        ({"const": ["a"]}, '["a"]', ["a"]),
+    ],
+)
+def test_an_unquoted_argument_is_json_that_its_schema_allows_or_else_text(schema, text, value):
+    tools = [{"name": "f", "parameters": {"properties": {"a": schema}}}]
+    call = f"<tool_call><function=f><parameter=a>{text}</parameter></function></tool_call>"
+    assert model().parse(call, tools=tools, tool_call_parser="hermes")[2] == [("f", {"a": value})]
 
 
 def test_a_python_call_may_name_a_tool_with_parentheses():

@@ -27,14 +27,27 @@ def load_json(text: str) -> Any:
         raise NotACallError from None
 
 
+def dump_json(value: object) -> str:
+    """Raises for what `load_json` reads but no client could, such as NaN."""
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        text.encode()  # Fails for a mark, or for half of an escaped surrogate pair.
+    except (ValueError, TypeError, RecursionError):
+        raise NotACallError from None
+    return text
+
+
 def typed_argument(text: str, key: str, parameters: dict[str, Any]) -> Any:
     """The value of an argument that XML has written without quotes. Only the function's schema can
     tell the string "7" from the number."""
     properties = parameters.get("properties")
     schema = properties.get(key) if isinstance(properties, dict) else None
     types = set(_declared_types(schema, parameters))
+    if "number" in types:
+        types.add("integer")
     with suppress(NotACallError):
         value = load_json(PYTHON_CONSTANTS.get(text.strip(), text))
+        dump_json(value)  # Words such as Infinity stay text.
         kind = _JSON_TYPES[type(value)]
         if kind != "string" and ("string" not in types or kind in types):
             return value
@@ -50,8 +63,9 @@ def _declared_types(schema: object, root: dict[str, Any]) -> Iterator[str]:
         yield from (kind for kind in _listed(node.get("type")) if isinstance(kind, str))
         if node.get("nullable"):
             yield "null"
-        for keyword in {"enum", "const"} & node.keys():
-            yield from (_JSON_TYPES[type(value)] for value in _listed(node[keyword]))
+        if "const" in node:
+            yield _JSON_TYPES[type(node["const"])]
+        yield from (_JSON_TYPES[type(value)] for value in _listed(node.get("enum", [])))
         for keyword in ("anyOf", "oneOf", "allOf"):
             unread += _listed(node.get(keyword))
         if isinstance(reference := node.get("$ref"), str) and reference not in followed:

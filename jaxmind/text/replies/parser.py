@@ -4,7 +4,6 @@ A thought counts only at the start of the reply. A tool call comes out whole, on
 one that does not parse stays in the answer.
 """
 
-import json
 import re
 import string
 from collections.abc import Callable, Mapping
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from jaxmind.text.replies.arguments import dump_json
 from jaxmind.text.replies.formats import Call, CallFormat, Functions
 from jaxmind.text.replies.reader import NotACallError, Reader, Reading
 from jaxmind.text.replies.shipped import ShippedFormat
@@ -143,11 +143,7 @@ def without_marks(text: str) -> str:
 
 
 def _as_function(call: Call, check: SchemaCheck | None) -> dict[str, str]:
-    try:
-        arguments = json.dumps(call.arguments, ensure_ascii=False, allow_nan=False)
-        arguments.encode()  # Fails for a mark, or for half of an escaped surrogate pair.
-    except (ValueError, TypeError, RecursionError):
-        raise NotACallError from None
+    arguments = dump_json(call.arguments)
     if check and check.fault(arguments):
         raise NotACallError
     return {"name": call.name, "arguments": arguments}

@@ -51,7 +51,7 @@ def _value_of(literal: str) -> Any:
         return load_json(literal)
     try:
         return ast.literal_eval(_JsonConstants().visit(ast.parse(literal, mode="eval")))
-    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+    except (SyntaxError, ValueError, TypeError, OverflowError, MemoryError, RecursionError):
         raise NotACallError from None
 
 
