@@ -42,6 +42,8 @@ _OPTIONS = ("add_generation_prompt", "continue_final_message", "chat_template")
 # A sentinel is appended to a message's text or to a called function's name. If it appears in the
 # prompt, the template has written that part.
 _SENTINEL = re.compile(rf"{MARKER}(\d+text|\d+call\d+)z")
+# Each search reads the whole prompt. A template writes all calls alike, so the latest few tell.
+_MAX_SEARCHED_CALLS = 64
 _MAX_WARNINGS = 100  # Bounds the set of warnings, since clients can send any variable name.
 
 
@@ -142,11 +144,8 @@ class ChatTemplate:
                 raise
         else:
             all_arguments = (function["arguments"] for function in functions)
-            has_python_repr = any(
-                isinstance(arguments, ParsedArguments) and arguments and repr(arguments) in prompt
-                for arguments in all_arguments
-            )
-            if not has_python_repr:
+            parsed = [each for each in all_arguments if isinstance(each, ParsedArguments) and each]
+            if not any(repr(arguments) in prompt for arguments in parsed[-_MAX_SEARCHED_CALLS:]):
                 return prompt
         for function in functions:
             arguments = function["arguments"]

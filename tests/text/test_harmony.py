@@ -10,6 +10,7 @@ from jaxmind import SamplingParams
 from jaxmind.response_format import read_response_format
 from jaxmind.text.chat import ChatTemplate, effort_variables
 from jaxmind.text.grammar import GrammarCompiler
+from jaxmind.text.harmony.conversation import fit_messages
 from jaxmind.text.masks import allowed_tokens
 from tests.support import tokenizers
 from tests.support.harmony import FINAL, NEXT, THINK, TURN, harmony_tokenizer
@@ -125,6 +126,14 @@ def test_each_call_is_written_before_its_own_result(replies, ids):
         for name in "fg"
     )
     assert prompt.endswith(f"Hi{NEXT}{THINK}So\nWait{NEXT}{f}{g}")
+
+
+def test_many_calls_find_their_results_in_any_order():
+    """A search for each of them takes minutes."""
+    ids = [[number] for number in range(30_000)]
+    message = {"role": "assistant", "content": "", "tool_calls": [{"id": id} for id in ids]}
+    results = [{"role": "tool", "content": "", "tool_call_id": id} for id in reversed(ids)]
+    assert fit_messages([message, *results])[1::2] == results[::-1]
 
 
 def test_reasoning_effort(replies, caplog):

@@ -4,6 +4,7 @@ That template reads a thought from `thinking`, writes only the first call of a m
 tool's result to answer the latest call.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
@@ -22,7 +23,8 @@ def fit_messages(messages: list[Message]) -> list[Message]:
         if len(message.get("tool_calls", ())) <= 1:
             fitted.append(message)
             continue
-        results = [*takewhile(lambda later: later["role"] == "tool", messages[index:])]
+        following = (messages[at] for at in range(index, len(messages)))
+        results = [*takewhile(lambda later: later["role"] == "tool", following)]
         index += len(results)
         fitted += _one_call_at_a_time(message, results)
     return fitted
@@ -52,18 +54,18 @@ def _with_thinking(message: Message) -> Message:
 def _one_call_at_a_time(message: Message, results: list[Message]) -> Iterator[Message]:
     """Each call, followed by its results. A result without a known id goes by its position."""
     calls = message["tool_calls"]
-    ids = [call.get("id") for call in calls]
-
-    def call_of(position: int, result: Message) -> int:
-        named = result.get("tool_call_id")
-        is_unique = named is not None and ids.count(named) == 1
-        return ids.index(named) if is_unique else min(position, len(calls) - 1)
-
-    answered = [call_of(position, result) for position, result in enumerate(results)]
+    numbers_by_id: dict[str, list[int]] = defaultdict(list)
+    answers: dict[int, list[Message]] = defaultdict(list)
+    for number, call in enumerate(calls):
+        if "id" in call:
+            numbers_by_id[repr(call["id"])].append(number)  # A client's id may be unhashable.
+    for position, result in enumerate(results):
+        named = numbers_by_id[repr(result.get("tool_call_id"))]
+        answers[named[0] if len(named) == 1 else min(position, len(calls) - 1)].append(result)
     for number, call in enumerate(calls):
         rest = {"role": message["role"], "content": ""} if number else message
         yield rest | {"tool_calls": [call]}
-        yield from (result for result, at in zip(results, answered, strict=True) if at == number)
+        yield from answers[number]
 
 
 def _in_full(tool: Any) -> Any:
