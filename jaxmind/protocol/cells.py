@@ -70,7 +70,9 @@ def from_arrow(value: Any) -> Any:
     """Undo Arrow's changes: it adds other rows' keys as nulls, and turns a map into pairs."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
-    if isinstance(value, list) and value and isinstance(value[0], tuple):
+    is_map = isinstance(value, list) and value and isinstance(value[0], tuple)
+    # JSON has no keys such as dates or lists, so those maps stay pairs.
+    if is_map and all(isinstance(key, str | int | float) for key, _ in value):
         value = dict(value)
     if isinstance(value, dict):
         return {key: from_arrow(item) for key, item in value.items() if item is not None}

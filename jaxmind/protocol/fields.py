@@ -15,7 +15,8 @@ class Fields:
     def __init__(self, body: object, name: str, aliases: Mapping[str, str] = {}) -> None:
         if not isinstance(body, Mapping):
             raise ApiError(f"{name} must be a JSON object, not {brief(body)}")
-        self._unread = {key: value for key, value in body.items() if value is not None}
+        # A map in Parquet may have numbers as its keys.
+        self._unread = {str(key): value for key, value in body.items() if value is not None}
         self._known: list[str] = []
         for alias in [key for key in self._unread if key in aliases]:
             value, usual = self._unread.pop(alias), aliases[alias]

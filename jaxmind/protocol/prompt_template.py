@@ -76,7 +76,7 @@ class PromptTemplate:
                 values[name] = parsed
         try:
             return self._jinja.render({k: "" if is_blank(v) else v for k, v in values.items()})
-        except (jinja2.TemplateError, TypeError, ArithmeticError, LookupError) as error:
+        except Exception as error:  # A filter can raise anything for a cell of the wrong type.
             raise ValueError(
                 f"the prompt template fails on a row that has {brief([*cells])}: {error}"
             ) from None

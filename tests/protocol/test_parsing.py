@@ -177,6 +177,7 @@ def test_every_field_of_openais_client_is_known(llm):
         (completion, {"max_tokens": 0}, "max_tokens=0"),
         (completion, {"logprobs": True}, "use an integer"),
         (completion, {"temprature": 1}, "did you mean 'temperature'"),
+        (completion, {"structured_outputs": {7: 1}}, "unknown field '7'"),  # As Parquet can give.
         (completion, {"suffix": "end"}, "suffix='end' is not supported"),
         (completion, {"best_of": 2}, "best_of=2 is not supported"),
         (completion, {"stream": "yes"}, "true or false"),

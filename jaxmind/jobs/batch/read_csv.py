@@ -28,7 +28,11 @@ def read_csv(text: TextIO, usual_delimiter: str, prompt_columns: tuple[str, ...]
     records = csv.reader(
         chain([header_line], lines), delimiter=delimiter, skipinitialspace=padded, strict=True
     )
-    header = next(records)
+    line = lines.number
+    try:
+        header = next(records)
+    except csv.Error as error:
+        raise ValueError(f"line {line}: {_quote_fault(error)}") from None
     names = column_names(header)
     while True:
         line = lines.start_row()
@@ -37,11 +41,10 @@ def read_csv(text: TextIO, usual_delimiter: str, prompt_columns: tuple[str, ...]
         except StopIteration:
             return
         except csv.Error as error:
-            fault = f"a quote is out of place ({error}): quote the cell, and double those inside"
             # The open quote took in later lines, which may be separate rows.
             if lines.number > line:
-                raise ValueError(f"line {line}: {fault}") from None
-            yield Row(line, error=fault)
+                raise ValueError(f"line {line}: {_quote_fault(error)}") from None
+            yield Row(line, error=_quote_fault(error))
         else:
             # Concatenated files repeat their header.
             repeats_header = len(header) > 1 and cells == header
@@ -110,6 +113,10 @@ def _find_header(lines: _Lines, usual_delimiter: str, wanted: tuple[str, ...]) -
     if not first:
         raise ValueError("it is empty, or starts with many blank lines")
     raise ValueError(encoding_fault(first) or no_header(wanted, first))
+
+
+def _quote_fault(error: csv.Error) -> str:
+    return f"a quote is out of place ({error}): quote the cell, and double those inside"
 
 
 def _quote_spans_rows(cells: list[str]) -> bool:

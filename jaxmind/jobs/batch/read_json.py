@@ -14,6 +14,7 @@ _SPACE, _ARRAY_START = re.compile(r"\s*"), re.compile(r'\s*\[\s*[{"\]]')
 # there would be a comma between them.
 _TWO_ROWS = re.compile(r"\s*\[.*\][^\S\n]*\n[\s\ufeff]*[{\[]")
 _PEEK_CHARS = 4096
+_STRING_BRACKET_OR_NUMBER = re.compile(r'"(?:[^"\\]|\\.)*+"?|[][{}]|[-+.\w]+')
 
 
 def read_json(text: TextIO) -> Iterator[Row]:
@@ -84,22 +85,37 @@ class _TextBuffer:
         line, start = self.line, self._position
         try:
             value, end = _DECODER.raw_decode(self._chars, start)
-        except (ValueError, RecursionError) as error:
-            error_position = getattr(error, "pos", start)
-            reach = len(self._chars) if "Unterminated string" in str(error) else error_position
+        except json.JSONDecodeError as error:
+            reach = len(self._chars) if "Unterminated string" in str(error) else error.pos
             if reach - start > MAX_ROW_SIZE:
                 raise ValueError(f"line {line}: {TOO_LARGE}") from None
-            self._move(error_position)
-            cause = _not_json(self._chars[start : error_position + 1], error)
+            self._move(error.pos)
+            cause = _not_json(self._chars[start : error.pos + 1], error)
             raise ValueError(f"line {self.line}: {cause}") from None
-        if end - start > MAX_ROW_SIZE:
-            raise ValueError(f"line {line}: {TOO_LARGE}")
+        except (ValueError, RecursionError) as error:  # Python limits digits and nesting.
+            source = self._take_row(_end_of_value(self._chars, start))
+            return Row(line, error=_not_json(source, error))
+        return _row(line, value, self._take_row(end))
+
+    def _take_row(self, end: int) -> str:
+        if len(source := self._chars[self._position : end]) > MAX_ROW_SIZE:
+            raise ValueError(f"line {self.line}: {TOO_LARGE}")
         self._move(end)
-        return _row(line, value, self._chars[start:end])
+        return source
 
     def _move(self, to: int) -> None:
         self.line += self._chars.count("\n", self._position, to)
         self._position = to
+
+
+def _end_of_value(text: str, start: int) -> int:
+    """Where its brackets close, found without parsing it."""
+    depth = 0
+    for found in _STRING_BRACKET_OR_NUMBER.finditer(text, start):
+        depth += (found[0] in "[{") - (found[0] in "]}")
+        if not depth:
+            return found.end()
+    return len(text)
 
 
 def _row(line: int, value: object, source: str) -> Row:

@@ -27,7 +27,7 @@ def read_parquet(file: IO[bytes]) -> Iterator[Row]:
                     yield Row(number, error=cells)
                 else:
                     yield Row(number, cells, layout="arrow")
-    except pyarrow.ArrowException as error:
+    except (pyarrow.ArrowException, OSError) as error:  # Arrow raises either for damage.
         raise ValueError(f"it cannot be read as Parquet: {error}") from None
 
 

@@ -11,7 +11,7 @@ from jaxmind.jobs.batch.rows import MAX_ROW_SIZE, TOO_LARGE, Row, encoding_fault
 from jaxmind.jobs.batch.table import HEADER_WITHIN
 from jaxmind.protocol.columns import PROMPT_COLUMNS
 
-_JSON_START = re.compile(r'\s*\[?\s*\{\s*"')
+_JSON_START = re.compile(r'\s*+\[?\s*+\{\s*"')
 
 
 def read_text(

@@ -22,6 +22,11 @@ from jaxmind.validation import check_choice
 
 MAX_SHARED_BYTES = 1 << 29  # A workbook keeps all its text in one part, which is read at once.
 _PADDED = re.compile("00+")  # The number format of a postal code, or of an id such as 007.
+# What zipfile and openpyxl raise for a damaged or encrypted workbook, besides ValueError.
+_DAMAGE = (
+    *(zipfile.BadZipFile, OSError, RuntimeError, SyntaxError),
+    *(LookupError, TypeError, AttributeError, OverflowError),
+)
 
 
 def read_xlsx(
@@ -33,7 +38,7 @@ def read_xlsx(
         with closing(_open(file, True)) as values, closing(_open(file, False)) as formulas:
             name = _choose_sheet(values, sheet, prompt_columns)
             yield from _rows(values[name], formulas[name], prompt_columns, for_template)
-    except (zipfile.BadZipFile, KeyError, SyntaxError, TypeError, OSError) as error:
+    except _DAMAGE as error:
         raise ValueError(
             f"it cannot be read as .xlsx ({error}): save it again, with no password"
         ) from None

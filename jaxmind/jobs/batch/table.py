@@ -5,24 +5,25 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
-from jaxmind.protocol.columns import find_columns
+from jaxmind.protocol.columns import find_columns, unclashed
 from jaxmind.validation import brief
 
 HEADER_WITHIN = 20  # The header must be within this many lines. A title or notes may be above it.
 
 
 def column_names(header: list[str]) -> list[str | None]:
-    [(name, count)] = Counter(filter(str.strip, header)).most_common(1)
+    names = [name.strip() or None for name in header]
+    [(name, count)] = Counter(filter(None, names)).most_common(1)
     if count > 1:
         raise ValueError(f"{count} columns are named {name!r}: rename all but one")
-    return [name.strip() or None for name in header]
+    return names
 
 
 def named_cells(names: list[str | None], cells: Sequence[Any]) -> dict[str, Any]:
     """A column with no name is called by its number, in the rows where it is not empty."""
-    columns = enumerate(zip_longest(names, cells), 1)
+    columns, taken = enumerate(zip_longest(names, cells), 1), set(filter(None, names))
     return {
-        name or f"column_{number}": cell
+        name or unclashed(f"column_{number}", taken, ()): cell
         for number, (name, cell) in columns
         if name or cell not in (None, "")
     }

@@ -6,11 +6,12 @@ A column whose values share no type becomes text, with JSON for the values that 
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from enum import Enum, auto
 from typing import IO, Any
 
 from jaxmind.jobs.batch.formats import Record, is_openai_record
+from jaxmind.protocol.columns import unclashed
 from jaxmind.protocol.top_logprobs import ranked
 
 logger = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ def write_parquet(lines: Callable[[], Iterator[bytes]], file: IO[bytes]) -> None
     if mixed:
         logger.info("Writing %s as text, since their values share no type", ", ".join(mixed))
     shapes |= dict.fromkeys(mixed, Scalar.STRING)
-    schema = pyarrow.schema({_encodable(name): _arrow_type(x) for name, x in shapes.items()})
+    schema = pyarrow.schema({_column_name(k, shapes): _arrow_type(x) for k, x in shapes.items()})
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
         for batch in _batches(lines()):
             columns = [
@@ -138,6 +139,11 @@ def _as_text(value: Any) -> str | None:
     if value is None:
         return None
     return _encodable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
+def _column_name(name: str, names: Collection[str]) -> str:
+    escaped = _encodable(name)
+    return name if escaped == name else unclashed(escaped, names, ())
 
 
 def _encodable(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from datetime import date
 
 import pytest
 
@@ -155,3 +156,21 @@ def test_a_folder_may_hold_the_flags_files_and_a_column_named_file(batch, shared
     _, [good, bad], _ = batch([{"prompt": "a", "file": "a.png"}], *flags)
     assert (good["input_file"], bad["input_file"]) == ("a.png", "b.png")
     assert "file" not in good and bad["file"] == str(tmp_path / "more.csv")
+
+
+def test_a_cell_of_the_wrong_type_for_a_filter_is_its_rows_fault():
+    with pytest.raises(ValueError, match="the prompt template fails on a row"):
+        PromptTemplate("{{ a | dictsort }}").render({"a": 7})
+
+
+@pytest.mark.parametrize(
+    ("pairs", "prompt"),
+    [
+        ([("k", 1)], '{"k": 1}'),
+        ([([7], 1)], "[[[7], 1]]"),
+        ([(date.min, 1)], '[["0001-01-01", 1]]'),
+    ],
+)
+def test_a_map_in_parquet_may_have_keys_of_any_type(pairs, prompt):
+    parser = JobParser.create(Columns(), False, "{a}", ChatDefaults())
+    assert parser.select({"a": pairs}, "arrow") == (prompt, {})

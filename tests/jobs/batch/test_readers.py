@@ -1,5 +1,7 @@
 import gzip
+import io
 import json
+import random
 import tracemalloc
 from datetime import date
 from decimal import Decimal
@@ -12,6 +14,7 @@ from jaxmind.jobs.batch.index import Index
 from jaxmind.jobs.batch.input_file import InputFile, InputFiles
 from jaxmind.jobs.batch.journal import Journal, as_line
 from jaxmind.jobs.batch.rows import MAX_ROW_SIZE
+from jaxmind.jobs.batch.write_parquet import write_parquet
 from jaxmind.protocol.columns import Columns
 from jaxmind.protocol.job_parser import JobParser
 
@@ -122,6 +125,9 @@ def test_a_bad_row_spoils_itself_alone(save, name, bad, cause):
         ("a.csv", "question\na", "starts with 'question'.*--prompt-column"),
         ("a.dat", "id,prompt\n1,a", "read as JSON"),
         ("a.csv", "prompt,x,x\na,1,2", "2 columns are named 'x'"),
+        ("a.csv", "prompt,x, x\na,1,2", "2 columns are named 'x'"),
+        ("a.csv", 'prompt,"x"y\na,1', "line 1: a quote is out of place"),
+        ("a.csv", 'Title\nid,"prompt\n1,a', "line 2: a quote is out of place"),
         ("a.csv", 'prompt\na\n"open\nb\nc\n', "line 3: a quote is out of place"),
         ("a.json", '[{"prompt": "a"},\n{"prompt": b}]', "line 2: .* not valid JSON"),
         ("a.json", '[{"prompt": "a"},\n{"prompt": "b"}', "line 2: .* the end of the file"),
@@ -139,6 +145,31 @@ def test_lines_that_open_with_an_array_have_one_bad_row(save, first):
     bad, *good = (task.row for task in tasks(save("a.jsonl", f"\n{first}\r\n\n{LINES}")))
     assert bad.line == 2 and "use an object" in bad.error
     assert [row.cells for row in good] == ROWS
+
+
+@pytest.mark.parametrize(
+    "bad",
+    ["9" * 5000, '{"a": "}\\"]", "b": -%s}' % ("9" * 5000), "[" * 20_000 + "]" * 20_000],
+    ids=["number", "object", "nesting"],
+)
+def test_json_past_pythons_limits_spoils_one_row_of_an_array(save, bad):
+    rows = save("a.json", f'[{{"prompt": "a"}},\n{bad},\n{{"prompt": "c"}}]').rows()
+    assert [(row.line, row.cells, bool(row.error)) for row in rows] == [
+        (1, {"prompt": "a"}, False),
+        (2, {}, True),
+        (3, {"prompt": "c"}, False),
+    ]
+
+
+def test_a_text_file_may_open_with_a_million_spaces(save):
+    """A pattern that backtracks over them takes an hour."""
+    prompt = " " * 1_000_000 + "a"
+    assert [row.cells for row in save("a.txt", prompt).rows()] == [{"prompt": prompt}]
+
+
+def test_no_column_takes_the_place_of_another(save):
+    [row] = save("a.csv", "prompt,,column_2\na,b,c").rows()
+    assert row.cells == {"prompt": "a", "input_column_2": "b", "column_2": "c"}
 
 
 def test_a_cut_gzip_is_refused(save):
@@ -263,6 +294,39 @@ def test_parquet_from_a_database(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
     rows = tasks(InputFile(tmp_path / "a.parquet"))
     assert [(t.id, bool(t.row.error)) for t in rows] == [("7", False), (2, True), ("9", False)]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("name", ["a.parquet", "a.xlsx"])
+def test_a_damaged_file_is_read_or_refused_by_name(save, name):
+    import openpyxl
+    import pyarrow.parquet
+
+    whole, rng, refused = io.BytesIO(), random.Random(0), 0
+    if name == "a.parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), whole)
+    else:
+        book = openpyxl.Workbook()
+        book.active.append(["prompt"])
+        book.save(whole)
+    for _ in range(60):
+        data = bytearray(whole.getvalue())
+        data[-rng.randrange(1, 600)] ^= 0x55  # Both formats end with their table of contents.
+        try:
+            list(save(name, bytes(data)).rows())
+        except ValueError as error:
+            refused += 1
+            assert name in str(error)
+    assert refused
+
+
+@pytest.mark.integration
+def test_names_that_parquet_cannot_hold_stay_apart():
+    import pyarrow.parquet
+
+    file = io.BytesIO()
+    write_parquet(lambda: iter([as_line({"\ud800": 1, "\\ud800": 2})]), file)
+    assert pyarrow.parquet.read_table(file).to_pylist() == [{"input_\\ud800": 1, "\\ud800": 2}]
 
 
 def test_an_output_that_is_replaced_meanwhile_stops_the_job(tmp_path):
