@@ -104,7 +104,10 @@ def plain_number(value: Any) -> Any:
 
 def brief(value: object) -> str:
     """A repr that fits in a one-line message."""
-    text = repr(value)
+    try:
+        text = repr(value)
+    except RecursionError:
+        return f"<a deeply nested {type(value).__name__}>"
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 

@@ -2,6 +2,7 @@ import gzip
 import io
 import json
 import random
+import sys
 import tracemalloc
 from datetime import date
 from decimal import Decimal
@@ -159,6 +160,13 @@ def test_json_past_pythons_limits_spoils_one_row_of_an_array(save, bad):
         (2, {}, True),
         (3, {"prompt": "c"}, False),
     ]
+
+
+def test_a_row_may_be_too_deep_to_quote_though_not_to_read(save):
+    depths = range(sys.getrecursionlimit() - 200, sys.getrecursionlimit())
+    content = ",".join(["{}", *("[" * depth + "]" * depth for depth in depths)])
+    _, *rows = save("a.json", f"[{content}]").rows()
+    assert len(rows) == len(depths) and all(row.error for row in rows)
 
 
 def test_a_text_file_may_open_with_a_million_spaces(save):
