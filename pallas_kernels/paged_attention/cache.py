@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32, Shaped, UInt16
 
 from pallas_kernels.planes import pack_planes, unpack_planes
+from pallas_kernels.target import current_target
 
 
 class QuantizedCache(NamedTuple):
@@ -45,6 +46,9 @@ def write_cache(
     cache: Cache, kv: Float[Array, "tokens kv_heads_x2 head_dim"], cells: Int32[Array, " tokens"]
 ) -> Cache:
     """Store each token at its cell. Only padding may repeat a cell, which leaves it undefined."""
+    if len(cells) == 1 and current_target().platform == "cpu":
+        # A CPU fuses a write of one cell with any reshape of the pool, and then copies all of it.
+        kv, cells = kv.repeat(2, axis=0), cells.repeat(2)
 
     def write(pool: Array, rows: Array) -> Array:
         rows = rows.view(pool.dtype)

@@ -62,6 +62,20 @@ def test_xla_memory_does_not_follow_the_page_table():
     assert scratch(wide) - scratch(table) <= 2 * wide.nbytes
 
 
+def test_one_token_is_written_in_place_through_a_reshape():
+    """As when layers whose heads differ share an array."""
+
+    def two_layers(pool, kv, cells):
+        pool = write_cache(pool, kv, cells)
+        seen = pool[cells + 1]
+        view = write_cache(pool.reshape(-1, 2, 128), seen.reshape(1, 2, 128), cells)
+        return view.reshape(pool.shape), view[cells + 1]
+
+    pool = np.zeros((4096, 4, 64), np.float32)
+    lowered = jax.jit(two_layers, donate_argnums=0).lower(pool, pool[:1], np.int32([3]))
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < pool.nbytes // 2
+
+
 @pytest.mark.parametrize("size", [1, 8, 21, 64, 128])
 def test_tiles_cover_each_token_once(size):
     plan = jax.jit(plan_ragged, static_argnames=("page_size", "tokens", "size"))
