@@ -253,6 +253,8 @@ class Programs:
         whole, pool = self._placement.sharding(), jax.tree.map(lambda x: x.sharding, caches)
         paged: dict[str, Any] = {"page_size": self._limits.page_size}
         running = {"reports_experts": self._config.enable_return_routed_experts, **paged}
+        plain: dict[str, Any] = running | {"observer": self._observer}
+        speculative: dict[str, Any] = running | {"drafter": self._drafter}
         drawing: dict[str, Any] = {"top": top, "processor": self._processor, "sharded": sharded}
         states = partial(self._hidden, layers=1 + len(layers))
         in_place = partial(jax.jit, donate_argnums=0, out_shardings=whole)
@@ -263,9 +265,7 @@ class Programs:
             case "forward" | "embedded_forward" | "decode_forward":
                 static = {"size": None if kind == "decode_forward" else size, "layers": layers}
                 outputs = pool, whole, whole, whole, whole
-                step = self._jit(
-                    steps.forward, [1, 2], outputs, **static, **running, observer=self._observer
-                )
+                step = self._jit(steps.forward, [1, 2], outputs, **static, **plain)
                 embeds = None
                 if kind == "embedded_forward":
                     embeds = steps.InputEmbeds(array(size, dtype=bool), self._hidden(size))
@@ -275,21 +275,11 @@ class Programs:
                 hidden, masks = self._hidden(num_slots), array(size, self.mask_words)
                 return step, (weights, state, rows, hidden, masks)
             case "decode":
-                static = {
-                    "burst": self._passes(key),
-                    "observer": self._observer,
-                    **drawing,
-                    **running,
-                }
+                static = {"burst": self._passes(key), **drawing, **plain}
                 step = self._jit(steps.decode, [1, 2], (pool, whole, whole), **static)
                 return step, (weights, caches, state, rows, shared)
             case "speculate":
-                static = {
-                    "rounds": self._passes(key),
-                    "drafter": self._drafter,
-                    **drawing,
-                    **running,
-                }
+                static = {"rounds": self._passes(key), **drawing, **speculative}
                 step = self._jit(speculate, [1, 2], (pool, whole, whole, whole), **static)
                 return step, (weights, caches, state, rows, array(num_slots))
             case "review":

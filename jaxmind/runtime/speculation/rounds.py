@@ -76,7 +76,7 @@ def speculate(
         logits = model.logits(hidden)
         return draw(state, slot, settings, logits, position, top, processor, drafted=drafted)
 
-    def one_round(_: Array, carry: _Carry) -> _Carry:
+    def one_round(_round: Array, carry: _Carry) -> _Carry:
         caches, state, samples, tally, kept_before = carry
         num_sampled = samples.counts_and_tokens[:, 0]
         live = num_sampled < max_samples
