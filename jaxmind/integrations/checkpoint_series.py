@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 # An engine reads these once, at its start.
 _READ_AT_START = (
     *("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.jinja", "*.tiktoken"),
-    "tekken.json",
+    *("tekken.json", "tiktoken.model"),
     *PROCESSOR_FILES,
 )
 _ABOUT_THE_SAVE = ("_name_or_path", "transformers_version", "use_cache", "_from_model_config")

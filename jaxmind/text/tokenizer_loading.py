@@ -16,6 +16,7 @@ from typing import Any
 import tokenizers
 from tokenizers import pre_tokenizers
 
+from jaxmind.text.moonshot import is_moonshot, read_moonshot
 from jaxmind.validation import brief
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,8 @@ def read_tokenizer(folder: Path, trust_remote_code: bool, *, native: bool) -> An
             hf = SentencePieceTokenizer.from_pretrained(folder, trust_remote_code=False)
         elif _has_only_tekken(folder):
             hf = _convert_tekken(folder)
+        elif is_moonshot(folder, config := _read_config(folder)):
+            hf = read_moonshot(folder, config)
         else:
             hf = _read_with_transformers(folder, trust_remote_code)
     except Exception as error:  # The tokenizers library raises bare Exceptions.
@@ -140,6 +143,10 @@ def _read_with_transformers(folder: Path, trust_remote_code: bool) -> Any:
     return exact
 
 
+def _read_config(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / _CONFIG).read_bytes()) if (folder / _CONFIG).is_file() else {}
+
+
 def _has_only_tekken(folder: Path) -> bool:
     """Whether the vocabulary is in Mistral's own format, and in none of transformers'."""
     has_another = any((folder / name).is_file() for name in _VOCABULARIES)
@@ -149,7 +156,7 @@ def _has_only_tekken(folder: Path) -> bool:
 def _convert_tekken(folder: Path) -> Any:
     from transformers.integrations.mistral import convert_tekken_tokenizer
 
-    config = json.loads((folder / _CONFIG).read_bytes()) if (folder / _CONFIG).is_file() else {}
+    config = _read_config(folder)
     has_file = (folder / "chat_template.jinja").is_file()  # That wins, and transformers reads it.
     try:
         hf = convert_tekken_tokenizer(
