@@ -44,6 +44,7 @@ _OPTIONS = ("add_generation_prompt", "continue_final_message", "chat_template")
 _SENTINEL = re.compile(rf"{MARKER}(\d+text|\d+call\d+)z")
 # Each search reads the whole prompt. A template writes all calls alike, so the latest few tell.
 _MAX_SEARCHED_CALLS = 64
+_READS_THINKING = re.compile(r"(?<![\w.])thinking is defined")
 _MAX_WARNINGS = 100  # Bounds the set of warnings, since clients can send any variable name.
 
 
@@ -105,6 +106,10 @@ class ChatTemplate:
         if tools := variables.pop("tools", None):
             variables["tools"] = [*map(describe_tool, tools)] if isinstance(tools, list) else tools
         source = self._template_source(variables)
+        # DeepSeek V3.1's switch has a name of its own.
+        is_renamed = "enable_thinking" in variables and "enable_thinking" not in source
+        if is_renamed and _READS_THINKING.search(source):
+            variables.setdefault("thinking", variables.pop("enable_thinking"))
         # `reasoning_effort` comes with `enable_thinking`, and a template needs only one of them.
         has_effort = "reasoning_effort" in variables and "reasoning_effort" in source
         implied = "enable_thinking" if has_effort else "reasoning_effort"

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
-from jaxmind.text.chat import ChatTemplate
+from jaxmind.text.chat import ChatTemplate, effort_variables
 from tests.support import tokenizers
 from tests.support.replies import TOOLS, Replies
 
@@ -143,6 +143,32 @@ def test_gemma4_thinks_calls_and_reads_the_result(version):
     opening = "" if prompt.endswith("thought\n") else "<|channel>thought\n"
     assert replies.parse(f"{opening}Hm.<channel|>Rain.", prompt) == ("Rain.", "Hm.", [], False)
     assert replies.parse("Rain.", template.render(QUESTION)) == ("Rain.", None, [], False)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("version", ["", "_v2", "_v4", "_v5", "_v6"])
+def test_deepseeks_calls_are_read_as_its_template_writes_them(version):
+    replies = Replies(published(f"deepseekv3{version}", "</s>"))
+    template = ChatTemplate(replies.tokenizer)
+    messages = [*QUESTION, assistant(CALLS, content="Wait.")]
+    whole = template.render(messages, {"add_generation_prompt": False})
+    reply = whole[whole.index("Wait.") : whole.index("<\uff5cend▁of▁sentence")]
+    assert replies.parse(reply) == ("Wait.", None, CALLS, False)
+    with pytest.raises(ValueError, match="has no place for tools"):
+        template.render(QUESTION, {"tools": TOOLS})
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("name", ["deepseekv3_v5", "glm4_7"])
+def test_reasoning_effort_turns_thinking_on_and_off(name, caplog):
+    replies = Replies(published(name, "</s>"))
+    on, off = (
+        ChatTemplate(replies.tokenizer).render(QUESTION, effort_variables(effort))
+        for effort in ("high", "none")
+    )
+    assert replies.parse("So.</think>Rain.", on) == ("Rain.", "So.", [], False)
+    assert replies.parse("Rain.", off) == ("Rain.", None, [], False)
+    assert "no use for" not in caplog.text
 
 
 @pytest.mark.integration

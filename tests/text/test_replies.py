@@ -18,10 +18,22 @@ TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_cal
 TAGS += ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>")
 TAGS += ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<function_calls>")
 TAGS += ("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>")
+DEEPSEEK_TAGS = [
+    f"<\uff5ctool▁{name}\uff5c>"
+    for name in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
+]
+TAGS += (*DEEPSEEK_TAGS,)
 OSLO, NOW = ("weather", {"city": "Oslo"}), ("now", {})
 CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 TAGGED = f"<tool_call>\n{CALL}\n</tool_call>"
 LLAMA = CALL.replace("arguments", "parameters")
+
+
+def deepseek(*calls, separator=""):
+    """A bar in a call stands for the tag within it."""
+    begin_all, begin, within, end, end_all = DEEPSEEK_TAGS
+    written = (begin + call.replace("|", within) + end for call in calls)
+    return begin_all + separator.join(written) + end_all
 
 
 @cache
@@ -121,6 +133,14 @@ def test_a_tag_within_the_answer_opens_no_thought():
             "",
             [("a.b-c", {"x y": '"}:\\n<', "7": [None, -1000, {":": True}]})],
         ),
+        ("glm47", "<tool_call>now</tool_call>", "", [NOW]),
+        (
+            "deepseek_v3",
+            "So." + deepseek('function|now\n```json\n{"a": "```"}\n```', "function|{}"),
+            "So.",
+            [("now", {"a": "```"}), ("function", {})],
+        ),
+        ("deepseek_v31", deepseek("now|{}").removesuffix(DEEPSEEK_TAGS[-1]), "", [NOW]),
         ("llama3_json", f" {LLAMA}", "", [OSLO]),
         ("llama3_json", f"So: <|python_tag|>{LLAMA}; {LLAMA}", "So:", [OSLO, OSLO]),
         ("mistral", f'[TOOL_CALLS] [{CALL}, {{"name": "now", "id": "a"}}]', "", [OSLO, NOW]),
@@ -152,6 +172,8 @@ def test_calls_are_taken_out_of_the_answer(tags, parser, text, content, calls):
         ("glm45", "Use the <tool_call> tag"),
         ("glm45", "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value>"),
         ("glm45", "<tool_call>weather<arg_key>city</arg_key></tool_call>"),
+        ("deepseek_v3", deepseek("function|now\n```json\n{}")),
+        ("deepseek_v31", deepseek("now|[1]")),
         ("gemma4", "Use the <|tool_call> tag"),
         ("gemma4", "<|tool_call>call:weather{city:Oslo}<tool_call|>"),
         ("gemma4", '<|tool_call>call:weather{city:<|"|>Oslo}<tool_call|>'),
@@ -304,6 +326,11 @@ def guide_after(replies, text, **fields):
             '<function_calls>weather({"city": "Oslo"})\nweather({"city": "Oslo"})</function_calls>',
         ),
         ("<|tool_call>call:", '<|tool_call>call:weather{"city": "Oslo"}<tool_call|>' * 2),
+        (DEEPSEEK_TAGS[0], deepseek(*['weather|{"city": "Oslo"}'] * 2)),
+        (
+            f"{DEEPSEEK_TAGS[0]}```json",
+            deepseek(*['function|weather\n```json\n{"city": "Oslo"}\n```'] * 2, separator="\n"),
+        ),
         ("[TOOL_CALLS]", f"[TOOL_CALLS][{CALL}, {CALL}]"),
         ("[TOOL_CALLS][ARGS]", '[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}' * 2),
     ],

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from jaxmind.text.harmony import markup as harmony
@@ -18,6 +18,11 @@ Functions = Mapping[str, Function]  # By name.
 _NAME_CHARACTERS = re.compile(NAME_CHARACTER + "*")
 _UP_TO_A_PARENTHESIS = re.compile(rf"(?:(?!\(){NAME_CHARACTER})*")
 _UP_TO_A_BRACKET = re.compile(r"[^<>\n]*")
+# DeepSeek's tags. Their bars are the full-width character.
+_CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR = (
+    f"<\uff5ctool▁{name}\uff5c>"
+    for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
+)
 
 
 class Call(NamedTuple):
@@ -74,14 +79,15 @@ def recognise_format(template: str) -> str | None:
         return "llama3_json"
     if "<function_calls>" in template and "<functions>" in template and "<invoke" not in template:
         return "olmo3"
+    if _CALLS_BEGIN in template:
+        return "deepseek_v3" if "```json" in template else "deepseek_v31"
     return None
 
 
 def call_format(parser: str, template: str) -> CallFormat:
     if parser == "mistral":
         return _MISTRAL_ARGS if "[ARGS]" in template else _MISTRAL_LIST
-    formats = {"llama3_json": _LLAMA, "glm45": _GLM, "olmo3": _OLMO, "gemma4": _GEMMA}
-    return formats.get(parser, TAGGED)
+    return _BY_PARSER.get(parser, TAGGED)
 
 
 def call_of(value: object) -> Call:
@@ -162,6 +168,27 @@ def _read_gemma(reader: Reader, _functions: Functions) -> Reading[list[Call]]:
     if not (yield from reader.accept("<tool_call|>")) and (yield from reader.peek()):
         raise NotACallError
     return [Call(name, arguments)]
+
+
+def _read_deepseek(reader: Reader, _functions: Functions) -> Reading[list[Call]]:
+    calls: list[Call] = []
+    while True:
+        yield from reader.expect(_CALL_BEGIN)
+        name = yield from _read_name(reader)
+        yield from reader.expect(_SEPARATOR)
+        yield from reader.space()
+        # Before V3.1, that was the tool's type. Its name comes next, and the JSON has a fence.
+        if is_fenced := name == "function" and (yield from reader.peek()) != "{":
+            name = yield from _read_name(reader)
+            yield from reader.expect("```json")
+            yield from reader.space()
+        calls.append(call_of({"name": name, "arguments": (yield from reader.json_text())}))
+        if is_fenced:
+            yield from reader.expect("```")
+        yield from reader.expect(_CALL_END)
+        yield from reader.space()
+        if (yield from reader.accept(_CALLS_END)) or not (yield from reader.peek()):
+            return calls
 
 
 def _read_olmo(reader: Reader, functions: Functions) -> Reading[list[Call]]:
@@ -284,4 +311,28 @@ _MISTRAL_ARGS = CallFormat(
     _read_mistral,
     CallLayout("[TOOL_CALLS]", "[ARGS]", "", ""),
 )
-CALL_TAGS = tuple(tag for each in (_GLM, _GEMMA, _OLMO, _LLAMA, _MISTRAL_ARGS) for tag in each.tags)
+_DEEPSEEK_V31 = CallFormat(
+    _CALLS_BEGIN,
+    (_CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR),
+    _read_deepseek,
+    CallLayout(_CALL_BEGIN, _SEPARATOR, _CALL_END, "", _CALLS_BEGIN, _CALLS_END),
+)
+_DEEPSEEK_V3 = replace(
+    _DEEPSEEK_V31,
+    layout=_DEEPSEEK_V31.layout._replace(
+        before_name=f"{_CALL_BEGIN}function{_SEPARATOR}",
+        before_arguments="\n```json\n",
+        after_arguments=f"\n```{_CALL_END}",
+        separator="\n",
+    ),
+)
+_BY_PARSER = {
+    "llama3_json": _LLAMA,
+    "glm45": _GLM,
+    "glm47": _GLM,
+    "olmo3": _OLMO,
+    "gemma4": _GEMMA,
+    "deepseek_v3": _DEEPSEEK_V3,
+    "deepseek_v31": _DEEPSEEK_V31,
+}
+CALL_TAGS = tuple(tag for each in (*_BY_PARSER.values(), _MISTRAL_ARGS) for tag in each.tags)
