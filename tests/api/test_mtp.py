@@ -17,12 +17,11 @@ from jaxmind.runtime.speculation.drafter import DraftRows
 from jaxmind.runtime.speculation.mtp import MTPDrafter
 from jaxmind.runtime.step_inputs import locate
 from tests.support.checkpoints import QWEN3_5, QWEN3_5_MOE, SMALL, shipped_spec
-from tests.support.mtp import add_head, pattern_prompts, random_head, save_trained
+from tests.support.mtp import MTP, add_head, pattern_prompts, random_head, save_trained
 from tests.support.speculation import assert_equal_outputs, drafts_of
 
-DRAFTS, PAGE = 3, 16
+DRAFTS, PAGE = MTP["num_speculative_tokens"], 16
 # Steps of three or four rows are plain.
-MTP = {"method": "mtp", "num_speculative_tokens": DRAFTS, "adaptive": False}
 SETTINGS = SMALL | {"decode_burst": 3, "speculative_config": MTP | {"disable_by_batch_size": 2}}
 PROMPTS = pattern_prompts(6, 21)
 GREEDY = SamplingParams(0, 40)

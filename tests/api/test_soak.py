@@ -31,6 +31,7 @@ from tests.support.checkpoints import (
     VOCAB,
 )
 from tests.support.harmony import TURN, harmony_tokenizer
+from tests.support.mtp import MTP, add_head
 from tests.support.speculation import ALWAYS
 
 REQUESTS = 90
@@ -271,7 +272,7 @@ def prompt_outputs(state):
         pytest.param(GEMMA3, 2, 5, None, 0, ALWAYS, marks=pytest.mark.integration),
         pytest.param(QWEN3_MOE, 2, 6, "fp8", 3, ALWAYS, marks=pytest.mark.integration),
         pytest.param(QWEN3_5, 2, 6, None, 0, ALWAYS, marks=pytest.mark.integration),
-        pytest.param(QWEN3_5, 1, 6, None, 3, None, marks=pytest.mark.integration),
+        pytest.param(QWEN3_5, 1, 6, None, 3, MTP, marks=pytest.mark.integration),
         pytest.param(WIDER_GPT_OSS, 1, 5, "mxfp4", 0, None, marks=pytest.mark.integration),
         pytest.param(DEEPSEEK_V3, 1, 6, None, 3, None, marks=pytest.mark.integration),
         pytest.param(GEMMA4_ALL, 1, 4, None, 0, None, marks=pytest.mark.integration),
@@ -281,7 +282,7 @@ def prompt_outputs(state):
         "sliding windows, tp 2",
         "whole experts in FP8, adapters, tp 2",
         "recurrent, tp 2",
-        "recurrent, adapters",
+        "recurrent, adapters, MTP",
         "sinks, MXFP4, harmony",
         "latent attention, adapters",
         "KV of two shapes, shared between layers",
@@ -291,7 +292,9 @@ def test_each_result_equals_its_solo_run(
     tiny, tmp_path, family, tp, pages, quantization, adapters, speculation
 ):
     checkpoint = tiny(family[0], **family[1])
-    folder = checkpoint.copy(tmp_path, eos_token_id=100)
+    if speculation is MTP:
+        checkpoint = add_head(checkpoint, tmp_path / "with_head")
+    folder = checkpoint.copy(tmp_path / "model", eos_token_id=100)
     tokenizer = harmony_tokenizer() if family[0] == "gpt_oss" else tokenizers.byte_level()
     tokenizer.chat_template += "{# [ARGS] #}"  # Mistral's later format, whose calls are short.
     tokenizer.save_pretrained(folder)

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.support.checkpoints import HYBRID, VOCAB, Checkpoint, save_random
 
+MTP = {"method": "mtp", "num_speculative_tokens": 3, "adaptive": False}
 # The pattern: each token most likely follows from the one LAG places before it. A run of tokens
 # comes back only after LAG * len(ALPHABET) of them, so looking one up is no use.
 ALPHABET = np.arange(5, VOCAB, 20)
