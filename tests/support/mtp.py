@@ -101,14 +101,14 @@ def pattern_prompts(*lengths, seed=0):
     return [rng.choice(ALPHABET, length).tolist() for length in lengths]
 
 
-def save_trained(folder, steps=220, seed=0):
+def save_trained(folder, steps=220, seed=0, **changes):
     """A model and its head, trained on random tokens against the pattern's probabilities. The head
     learns to draft from the model's output, and then from its own."""
     import torch
 
-    whole_rope = {"partial_rotary_factor": 1.0, "mrope_section": [4, 2, 2]}
-    shape = HYBRID | {"num_hidden_layers": 2, "layer_types": HYBRID["layer_types"][:2]}
-    shape["rope_parameters"] = HYBRID["rope_parameters"] | whole_rope
+    shape = HYBRID | {"num_hidden_layers": 2, "layer_types": HYBRID["layer_types"][:2]} | changes
+    rope = {"partial_rotary_factor": 16 / shape.get("head_dim", 16), "mrope_section": [4, 2, 2]}
+    shape["rope_parameters"] = HYBRID["rope_parameters"] | rope
     checkpoint = save_random(folder / "random", "qwen3_5_text", 0.1, **shape)
     torch.manual_seed(seed)
     model, head = checkpoint.model, ReferenceHead(checkpoint.model)
