@@ -83,7 +83,8 @@ class TensorIndex:
     def choose_rules(self, names: Collection[str]) -> dict[str, Rule]:
         """The parameters that `names` supply in full, each with the rule that reads them."""
         given = set(names) - {self.tied_head}
-        firsts = (self.targets[name] for name in given if self.targets[name].source == 0)
+        # Not in a set's order, which would give each run's program another key in JAX's cache.
+        firsts = (x for name, x in self.targets.items() if name in given and x.source == 0)
         return {path: rule for path, rule, _ in firsts if given.issuperset(rule.sources)}
 
     def missing(self, names: Collection[str]) -> set[str]:

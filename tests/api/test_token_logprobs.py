@@ -12,6 +12,8 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxmind import LLM, SamplingParams, token_logprobs
+from jaxmind.checkpoint.params import TensorIndex
+from jaxmind.models.families import read_spec
 from tests.support import tokenizers
 from tests.support.checkpoints import (
     DEEPSEEK_V3,
@@ -93,6 +95,13 @@ def test_values_and_gradients(tiny, model, monkeypatch):
     monkeypatch.setattr("jaxmind.layers.causal._CHUNK_TOKENS", 80)
     checkpoint = tiny(model[0], **model[1])
     assert_equals_transformers(checkpoint, checkpoint.params(), temperature=0.8)
+
+
+def test_parameters_are_traced_in_one_order_in_every_process(tiny):
+    """Or JAX's compilation cache would never hit."""
+    index = TensorIndex(read_spec(tiny().config))
+    in_order = dict.fromkeys(target.path for target in index.targets.values())
+    assert list(index.choose_rules(set(index.targets))) == list(in_order)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
