@@ -130,7 +130,7 @@ def read_spec(config: Mapping[str, Any]) -> ModelSpec:
 
 def overflows_float16(config: Mapping[str, Any]) -> bool:
     """Whether the family's activations outgrow float16, whatever type its weights are saved in."""
-    return config.get("model_type") == "gemma3_text"
+    return config.get("model_type") in ("gemma3_text", *gemma4.FAMILIES)
 
 
 def default_context(config: Mapping[str, Any]) -> int:

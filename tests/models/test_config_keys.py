@@ -81,6 +81,8 @@ def test_gemma_saved_in_float16_runs_in_bfloat16(tiny):
     config = gemma.config | {"dtype": "float16"}
     assert choose_dtype("auto", config, gpu) == jnp.bfloat16
     assert choose_dtype("float16", config, gpu) == jnp.float16
+    for later in ("gemma4_text", "gemma4_unified_text"):
+        assert choose_dtype("auto", config | {"model_type": later}, gpu) == jnp.bfloat16
 
     params = {name: x.astype(jnp.float16) for name, x in gemma.params().items()}
     # As in the published models, the residual stream passes float16's largest number.
