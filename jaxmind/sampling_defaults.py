@@ -4,13 +4,14 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from jaxmind.sampling_params import SamplingParams
+from jaxmind.sampling_params import MAX_BIASES, SamplingParams
 from jaxmind.settings import names_where
 from jaxmind.validation import brief
 
 logger = logging.getLogger(__name__)
 
 _FIELDS = names_where(SamplingParams, lambda each: each.model_default)
+_MOST_SUPPRESSED = MAX_BIASES // 4  # They share a table with a request's own biases and bans.
 # Keys that change what transformers draws, each with the value that changes nothing.
 _UNSUPPORTED = {
     "num_beams": 1,
@@ -39,6 +40,14 @@ def read_sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, An
     return defaults
 
 
+def read_suppressed_tokens(generation_config: Mapping[str, Any]) -> list[int]:
+    """The tokens that the model must never write. Gemma 4 12B puts them in the middle of words."""
+    ids = generation_config.get("suppress_tokens")
+    if not isinstance(ids, list) or len(ids) > _MOST_SUPPRESSED:
+        return []
+    return ids if all(type(token) is int for token in ids) else []
+
+
 def log_sampling_defaults(generation_config: Mapping[str, Any]) -> None:
     defaults = read_sampling_defaults(generation_config)
     if defaults:
@@ -47,11 +56,15 @@ def log_sampling_defaults(generation_config: Mapping[str, Any]) -> None:
             "a SamplingParams replaces them all, and generation_config='none' turns them off",
             _listed(defaults),
         )
+    applied = {
+        *defaults,
+        *(["suppress_tokens"] if read_suppressed_tokens(generation_config) else []),
+    }
     unapplied = {
         name: value
         for name, value in generation_config.items()
         if name in (*_FIELDS, *_UNSUPPORTED)
-        and name not in defaults
+        and name not in applied
         and value not in (None, _UNSUPPORTED.get(name))
     }
     if unapplied:

@@ -8,7 +8,10 @@ from jaxmind.scheduling.sequence import Sequence
 from jaxmind.text.guide import Guide
 from jaxmind.text.masks import allowed_tokens
 
-_BANS = "bad_words, bad_token_ids, allowed_token_ids and the stops that min_tokens holds back"
+_BANS = (
+    "bad_words, bad_token_ids, allowed_token_ids, generation_config.json's suppress_tokens and "
+    "the stops that min_tokens holds back"
+)
 
 
 def explain_dead_end(seq: Sequence) -> RequestError:

@@ -58,8 +58,10 @@ class InputProcessor:
         limit: LengthLimit,
         config: EngineConfig,
         adapters: Adapters,
+        suppressed_ids: abc.Iterable[int],
     ) -> None:
         self.adapters = adapters
+        self._suppressed_ids = [token for token in suppressed_ids if 0 <= token < spec.vocab]
         self.spec, self.dtype, self.tokenizer = spec, dtype, tokenizer
         self.eos_ids, self.length_limit, self._config = eos_ids, limit, config
         self._grammars: GrammarCompiler | None = None  # Takes a second to make.
@@ -363,7 +365,8 @@ class InputProcessor:
     def _constraints(
         self, request: Request, stop_tokens: frozenset[int], *, guided: bool
     ) -> Constraints | None:
-        params, bans = request.params, [Bias(token, -math.inf) for token in request.banned_ids]
+        params = request.params
+        bans = [Bias(token, -math.inf) for token in (*request.banned_ids, *self._suppressed_ids)]
         if params.min_tokens:
             until = min(len(request.prompt) + params.min_tokens, self.length_limit.tokens)
             held = stop_tokens

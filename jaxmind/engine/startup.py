@@ -32,6 +32,7 @@ from jaxmind.runtime.memory import (
     size_pools,
 )
 from jaxmind.runtime.runner import Runner
+from jaxmind.sampling_defaults import read_suppressed_tokens
 from jaxmind.text.harmony.markup import Harmony
 from jaxmind.validation import check_int
 
@@ -69,7 +70,11 @@ def start_engine(
         check_int("hidden_layers", layer, -len(spec.layers) - 1, len(spec.layers))
     if config.quant_policy == 4:
         logger.warning("quant_policy=4 costs some models most of their accuracy: compare with 8")
-    eos_ids = {*_eos_ids(hf_config), *_eos_ids(weights.generation_config())}
+    generation_config = weights.generation_config()
+    eos_ids = {*_eos_ids(hf_config), *_eos_ids(generation_config)}
+    suppressed = read_suppressed_tokens(
+        generation_config if config.generation_config == "auto" else {}
+    )
 
     knob = config.pool_sized_by
     remedy = config.with_aliases(f"free some, raise tensor_parallel_size, or adjust {knob}")
@@ -107,7 +112,14 @@ def start_engine(
     eos_ids = {token for token in eos_ids if 0 <= token < spec.vocab}
     limit = min(runner.length_limit for runner in runners)
     inputs = InputProcessor(
-        spec, placements[0].dtype, tokenizer, frozenset(eos_ids), limit, config, adapters
+        spec,
+        placements[0].dtype,
+        tokenizer,
+        frozenset(eos_ids),
+        limit,
+        config,
+        adapters,
+        suppressed,
     )
     cores = [EngineCore(runner, config) for runner in runners]
     if not group:

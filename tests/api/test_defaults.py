@@ -69,6 +69,20 @@ def test_what_cannot_be_applied_is_named(caplog):
     assert "has top_p=7, typical_p=0.5, which cannot" in caplog.text
 
 
+def test_suppressed_tokens_are_banned_whatever_a_request_sets(tiny, tmp_path, caplog):
+    usual, folder = tiny().greedy(PROMPT, 6), tiny().copy(tmp_path)
+    suppressed = tiny().greedy(PROMPT, 6, suppress_tokens=usual[:2])
+    declared = {"suppress_tokens": [*usual[:2], 10**6]}
+    (folder / "generation_config.json").write_text(json.dumps(declared))
+    for choice, expected in (("auto", suppressed), ("none", usual)):
+        with LLM(folder, generation_config=choice, **SMALL) as llm:
+            assert llm.generate([PROMPT], SamplingParams(0, 6))[0].token_ids == expected
+    assert "cannot be applied" not in caplog.text
+    for wrong in (5, ["a"], list(range(300))):
+        log_sampling_defaults({"suppress_tokens": wrong})
+    assert caplog.text.count("cannot be applied") == 3
+
+
 def test_the_pipeline_keeps_lmdeploys(folder, tiny):
     with jaxmind.pipeline(folder, small(), decode_burst=3) as pipe:
         response = pipe(PROMPT, GenerationConfig(max_new_tokens=64))
