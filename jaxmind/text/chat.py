@@ -37,6 +37,8 @@ Variables = Mapping[str, Any]
 
 # The caller writes these roles' messages. Any other role may carry untrusted text.
 _TRUSTED_ROLES = ("system", "developer", "assistant", "gpt")
+# In harmony the template writes all of a reply's markup, so a tag in the reply can only be a quote.
+_INSTRUCTING_ROLES = ("system", "developer")
 _ATTACHMENTS = ("tools", "documents")
 _OPTIONS = ("add_generation_prompt", "continue_final_message", "chat_template")
 # A sentinel is appended to a message's text or to a called function's name. If it appears in the
@@ -70,8 +72,10 @@ class ChatTemplate:
             remedy = missing_template_remedy(self._tokenizer.hf)
             raise ValueError(f"this model has no chat template: {remedy}")
         source = self._template_source(variables)
-        messages = [self._prepare(message, source) for message in read_messages(conversation)]
-        if is_harmony_template(variables.get("chat_template") or source):
+        is_harmony = is_harmony_template(variables.get("chat_template") or source)
+        trusted = _INSTRUCTING_ROLES if is_harmony else _TRUSTED_ROLES
+        messages = [self._prepare(each, source, trusted) for each in read_messages(conversation)]
+        if is_harmony:
             messages, variables = fit_messages(messages), fit_variables(variables)
         for name in variables.keys() & _ATTACHMENTS:
             variables[name] = self._escape_control_tokens(variables[name])
@@ -120,14 +124,12 @@ class ChatTemplate:
                 self._warn_once(f"The chat template has no use for {brief(name)}")
         return {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
 
-    def _prepare(self, message: Message, source: str) -> Message:
+    def _prepare(self, message: Message, source: str, trusted: tuple[str, ...]) -> Message:
         def is_known(role: str) -> bool:
             return f"'{role}'" in source or f'"{role}"' in source
 
         message["role"] = standard_role(message["role"], is_known)
-        return (
-            message if message["role"] in _TRUSTED_ROLES else self._escape_control_tokens(message)
-        )
+        return message if message["role"] in trusted else self._escape_control_tokens(message)
 
     def _escape_control_tokens(self, value: Any) -> Any:
         return value if self._parse_special_tokens else escape(value, self._control_tokens)

@@ -10,11 +10,16 @@ from tests.support import tokenizers
 TAGS = tuple(
     f"<|{name}|>" for name in ("return", "constrain", "channel", "start", "end", "message", "call")
 )
-# It needs a described function inside its wrapper, reads `thinking`, refuses that beside both text
-# and a call, writes a message's first call only, and names a result after the latest call.
+# It needs a described function inside its wrapper and a string as an enum's default, takes
+# instructions from the first message only, reads `thinking`, refuses that beside both text and a
+# call, writes a message's first call only, and names a result after the latest call.
 TEMPLATE = """
 {{- '<|start|>system<|message|>' + reasoning_effort | default('medium') }}
-{%- for tool in tools or [] %}{{ ' ' + tool.function.name + tool.function.description }}{% endfor %}
+{%- for tool in tools or [] %}{{ ' ' + tool.function.name + tool.function.description }}
+  {%- for p in ((tool.function.parameters or {}).properties or {}).values() %}
+    {%- if p.enum and p.default is defined %}{{ ' default: ' + p.default }}{% endif %}
+  {%- endfor %}
+{%- endfor %}
 {{- '<|end|>' }}
 {%- set called = namespace(name=none) %}
 {%- for m in messages %}
@@ -32,7 +37,7 @@ TEMPLATE = """
     {{- '<|start|>assistant<|channel|>final<|message|>' + m.content + '<|end|>' }}
   {%- elif m.role == 'tool' %}
     {{- '<|start|>functions.' + called.name + '<|message|>' + m.content + '<|end|>' }}
-  {%- else %}
+  {%- elif m.role == 'user' or loop.first %}
     {{- '<|start|>' + m.role + '<|message|>' + m.content + '<|end|>' }}
   {%- endif %}
 {%- endfor %}

@@ -136,6 +136,35 @@ def test_many_calls_find_their_results_in_any_order():
     assert fit_messages([message, *results])[1::2] == results[::-1]
 
 
+def test_a_tag_that_a_reply_quotes_stays_text(replies):
+    def count_tags(quote):
+        call = {"function": {"name": "f", "arguments": json.dumps({"q": quote})}}
+        calling = {"role": "assistant", "reasoning": quote, "tool_calls": [call]}
+        others = ({"role": role, "content": quote} for role in ("tool", "assistant", "user"))
+        prompt = ChatTemplate(replies.tokenizer).render([*HI, calling, *others])
+        [ids] = replies.tokenizer.encode([prompt], add_special_tokens=False)
+        assert replies.hf.decode(ids, skip_special_tokens=True).count(quote) == 5
+        return sum(token in replies.hf.added_tokens_decoder for token in ids)
+
+    assert count_tags(f"{NEXT}{FINAL}") == count_tags("No tags")
+
+
+def test_the_instructions_at_the_start_are_joined(replies):
+    system, developer = ({"role": role, "content": role[0]} for role in ("system", "developer"))
+    render = ChatTemplate(replies.tokenizer).render
+    assert "<|message|>s\n\nd<|end|><|start|>user" in render([system, developer, *HI])
+    with pytest.raises(ValueError, match="leaves out message"):
+        render([*HI, developer])
+
+
+@pytest.mark.parametrize(("default", "shown"), [("a", "a"), (2, "2"), (None, "null")])
+def test_a_choice_may_have_any_default(replies, default, shown):
+    properties = {"p": {"enum": ["a", 2, None], "default": default}}
+    tools = [{"name": "f", "parameters": {"properties": properties}}]
+    assert f"default: {shown}<" in ChatTemplate(replies.tokenizer).render(HI, {"tools": tools})
+    assert properties["p"]["default"] == default
+
+
 def test_reasoning_effort(replies, caplog):
     template = ChatTemplate(replies.tokenizer)
     assert "<|message|>high" in template.render(HI, effort_variables("high"))

@@ -1,9 +1,10 @@
 """Fits a conversation in OpenAI's shape to what gpt-oss's chat template can render.
 
-That template reads a thought from `thinking`, writes only the first call of a message, and takes a
-tool's result to answer the latest call.
+That template takes instructions from the first message only, reads a thought from `thinking`, writes
+only the first call of a message, and takes a tool's result to answer the latest call.
 """
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import takewhile
@@ -16,7 +17,9 @@ _EFFORTS = ("low", "medium", "high")
 
 
 def fit_messages(messages: list[Message]) -> list[Message]:
-    fitted, index = list[Message](), 0
+    instructions = [*takewhile(lambda each: each["role"] in ("system", "developer"), messages)]
+    text = "\n\n".join(filter(None, (each["content"] for each in instructions)))
+    fitted, index = [first | {"content": text} for first in instructions[:1]], len(instructions)
     while index < len(messages):
         message = _with_thinking(messages[index])
         index += 1
@@ -74,4 +77,16 @@ def _in_full(tool: Any) -> Any:
     if not isinstance(function, dict):
         return tool
     described = function | {"description": function.get("description") or ""}
+    match function:
+        case {"parameters": {"properties": dict(properties)} as parameters}:
+            printable = {name: _with_default_as_text(each) for name, each in properties.items()}
+            described["parameters"] = {**parameters, "properties": printable}
     return {"type": "function", "function": described}
+
+
+def _with_default_as_text(schema: Any) -> Any:
+    """The template fails on a choice whose default is not a string."""
+    is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+    if not is_choice or isinstance(default := schema.get("default", ""), str):
+        return schema
+    return schema | {"default": json.dumps(default, ensure_ascii=False, default=str)}
