@@ -24,6 +24,7 @@ from jaxmind.engine.fingerprint import digest
 from jaxmind.protocol.field_names import REQUEST_FIELDS
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.seeds import check_seed
+from jaxmind.text.replies.style import ReplyStyle
 from jaxmind.tools import TOOL_FIELDS
 from jaxmind.validation import check_int, check_names
 
@@ -105,7 +106,9 @@ class JaxmindLM(TemplateLM):
         self._add_bos, self._prefix = add_bos_token, prefix_token_id
         is_id = isinstance(think_end_token, str) and think_end_token.isdecimal()
         self._think_end = int(str(think_end_token)) if is_id else think_end_token
-        if enable_thinking and think_end_token is None:
+        # The text of such a reply has the words of its headers, which no task expects.
+        self._scores_content = think_end_token is None and ReplyStyle(self._codec).has_headers
+        if enable_thinking and think_end_token is None and not self._scores_content:
             logger.warning("Without think_end_token, the thinking counts as part of each answer")
         seed = None if seed is None else check_seed("seed", seed)
         # The harness's own --seed has seeded NumPy.
@@ -207,9 +210,12 @@ class JaxmindLM(TemplateLM):
             for output, until in zip(outputs, stops, strict=True):
                 if output.error:
                     raise RuntimeError(output.error)
-                # With think_end_token the engine gets no stops, so it can run to the length limit
-                # although the answer has already reached a stop.
-                answer, stopped = self._extract_answer(output.token_ids, until)
+                if self._scores_content:
+                    answer, stopped = output.content, False
+                else:
+                    # With think_end_token the engine gets no stops, so it can run to the length
+                    # limit although the answer has already reached a stop.
+                    answer, stopped = self._extract_answer(output.token_ids, until)
                 cut += output.finish_reason == "length" and not stopped
                 unfinished += output.reasoning_unfinished
                 yield "" if output.reasoning_unfinished else answer
@@ -293,8 +299,9 @@ class JaxmindLM(TemplateLM):
         if kind == "answers":
             cause = "by max_gen_toks: raise it in --gen_kwargs"
         elif kind == "thoughts":
+            first = "" if self._scores_content else "set think_end_token, and "
             cause = (
-                "so their answers are empty: set think_end_token, and in --gen_kwargs raise "
+                f"so their answers are empty: {first}in --gen_kwargs raise "
                 "max_gen_toks or set thinking_token_budget"
             )
         logger.warning("%d of %d %s %s, %s", cut, total, kind, effect, cause)
@@ -329,6 +336,8 @@ class JaxmindLM(TemplateLM):
         # A stop must not end the thinking, so with think_end_token the stops are applied
         # afterwards.
         stops = until if self._think_end is None else []
+        if self._scores_content:
+            given.setdefault("spare_thinking", True)
         given.setdefault("seed", next(self._seeds))
         params = SamplingParams(max_tokens=length, stop=stops, **given)
         has_bos = self.tokenizer.bos_token and context.startswith(self.tokenizer.bos_token)

@@ -3,6 +3,7 @@
 import io
 import json
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
@@ -122,6 +123,26 @@ def test_the_chat_command_prints_and_remembers_only_the_answer(oss, monkeypatch,
     main(["chat", "model", f"--response-format={json.dumps(ANSWERING)}"])
     printed = capsys.readouterr()
     assert (printed.out, printed.err, asked[-1]) == ("Oz\nOz\n", "So\nSo\n", ["a", "Oz", "b"])
+
+
+@pytest.mark.integration
+@pytest.mark.cpu_defaults
+def test_lm_eval_scores_the_answer_and_stops_only_there(folder):
+    from jaxmind.integrations.lm_eval import JaxmindLM
+
+    def ask(prompt, text, length=50):
+        said = saying(text)
+        said["lark"] += ' ". No"?'  # Optional, since a stop must leave a grammar satisfied.
+        options = {"response_format": said, "logit_bias": liking(llm, "."), "until": [".", "n"]}
+        return SimpleNamespace(args=(prompt, options | {"max_gen_toks": length}))
+
+    reply = f"{THINK}So. Then{NEXT}{FINAL}Oz"
+    with LLM(folder, **SMALL) as llm:
+        requests = [ask(TURN, reply), ask(TURN, reply, length=15), ask("Plain", "Oz")]
+        for think_end_token in (None, "<|message|>"):
+            lm = JaxmindLM(llm, think_end_token=think_end_token)
+            assert lm.generate_until(requests) == ["Oz", "", "Oz"]
+            assert lm.truncated["thoughts"] == 1
 
 
 @pytest.mark.integration
