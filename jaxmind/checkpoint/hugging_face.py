@@ -134,7 +134,10 @@ class HuggingFaceCheckpoint:
         if not quantized:
             message = f"the checkpoint is said to be {weight_format}, and no layer of it is"
             if isinstance(weight_format, OnlineFormat):
-                message += f": to quantize it, set only quantization={weight_format.name!r}"
+                message += (
+                    f": to quantize it, set only quantization={weight_format.name!r}, and take any "
+                    "quantization_config out of its config.json"
+                )
             raise ValueError(message)
         return quantized
 

@@ -82,6 +82,6 @@ def _is_a_copy(name: str, source: Source) -> bool:
     be a fine-tune that was saved over its base."""
     if source.repo and ".safetensors" not in name and not name.endswith(ORBAX_MARKER):
         return True
-    if name.startswith("original/"):  # Where gpt-oss keeps the files for OpenAI's own code.
+    if name.startswith(("original/", "metal/")):  # gpt-oss's files for OpenAI's own code.
         return True
     return bool(_OTHER_RUNTIME.fullmatch(PurePosixPath(name).name))

@@ -1,6 +1,7 @@
 """Unquantized weights, in the model's dtype."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -145,7 +146,7 @@ class DenseTensor(StoredWeight):
 
 
 class TransposedTensor(DenseTensor):
-    """A tensor that is stored inputs by outputs. `shape` is outputs by inputs."""
+    """Stacked matrices that are stored inputs by outputs. `shape` is outputs by inputs."""
 
     def __init__(self, name: str, shape: Shape) -> None:
         super().__init__(name, swap_last_axes(shape))
@@ -154,7 +155,10 @@ class TransposedTensor(DenseTensor):
         [array] = tensors.values()
         # NumPy moves integers several times faster than bfloat16, which is not one of its own.
         bits = array.view(f"u{array.itemsize}")
-        return DenseArray(np.ascontiguousarray(bits.mT).view(array.dtype))
+        transposed = np.empty(bits.mT.shape, bits.dtype)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(np.copyto, transposed, bits.mT))
+        return DenseArray(transposed.view(array.dtype))
 
     def decode_part(self, tensors: Mapping[str, np.ndarray], part: ShardLayout) -> DenseArray:
         [array] = tensors.values()
