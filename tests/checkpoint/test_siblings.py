@@ -129,9 +129,9 @@ def test_other_weights_are_named_and_a_trainers_state_is_not(tiny, tmp_path, pub
     tuned(tiny()).save_pretrained(tiny().copy(tmp_path) / "checkpoint-9")
     for name in ("training_args.bin", "optimizer.pt", "rng_state_0.pth", "model.gguf"):
         (tmp_path / name).touch()
-    for copy in (tmp_path / "original" / SINGLE, tmp_path / "metal" / "model.bin"):
-        copy.parent.mkdir()
-        copy.touch()
+    for other in (tmp_path / "original" / SINGLE, tmp_path / "metal" / "model.bin"):
+        other.parent.mkdir()
+        other.touch()
     (tmp_path / "pytorch_model.bin").touch()
     name = publish(tmp_path)
     assert_loads_what_transformers_loads(name, tmp_path)

@@ -1,7 +1,7 @@
 """Fits a conversation in OpenAI's shape to what gpt-oss's chat template can render.
 
-That template takes instructions from the first message only, reads a thought from `thinking`, writes
-only the first call of a message, and takes a tool's result to answer the latest call.
+That template takes instructions from the first message only, reads a thought from `thinking`,
+writes only the first call of a message, and takes a tool's result to answer the latest call.
 """
 
 import json
