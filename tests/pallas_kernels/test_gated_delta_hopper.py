@@ -28,9 +28,12 @@ def test_drafts_in_the_interpreter(drafts, interpreted):
     drafts.check("hopper")
 
 
-@pytest.mark.parametrize(("key_heads", "group", "width"), [(16, 1, 2), (16, 2, 5), (4, 3, 8)])
-def test_verifying_and_committing_lower_to_one_kernel_each(key_heads, group, width):
+@pytest.mark.parametrize(
+    ("key_heads", "group", "width", "kernels"),
+    [(16, 1, 2, 2), (16, 2, 5, 2), (4, 3, 8, 2), (2, 4, 16, 2), (2, 5, 16, 0)],
+)
+def test_verifying_and_committing_are_one_kernel_each_if_they_fit(key_heads, group, width, kernels):
     drafts = Drafts((((width, 1),) * 2,), Case((), key_heads=key_heads, group=group))
     lowered = jax.jit(drafts.burst("hopper")).trace(*drafts.build())
     text = lowered.lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("custom_call @mosaic_gpu") == 2
+    assert text.count("custom_call @mosaic_gpu") == kernels

@@ -8,19 +8,20 @@ Rows of one token take one kernel, `recurrent`. Longer rows go through four more
     finish    the gated norm, which also puts the tokens back in the batch's order
 
 Every thread block of these is a single warpgroup, and no two write to the same place.
-Drafts take one kernel of their own, `verify`.
+Drafts take one kernel of their own, `verify`, or XLA if its shared memory cannot hold them.
 """
 
 import jax
 from jaxtyping import Array, Float
 
+from pallas_kernels.gated_delta import xla
 from pallas_kernels.gated_delta.hopper.convolve import convolve_chunks
 from pallas_kernels.gated_delta.hopper.finish import finish_chunks
 from pallas_kernels.gated_delta.hopper.recurrent import advance_singles
 from pallas_kernels.gated_delta.hopper.scan import scan_chunks
 from pallas_kernels.gated_delta.hopper.solve import solve_chunks
 from pallas_kernels.gated_delta.hopper.vectors import DIM, Pools
-from pallas_kernels.gated_delta.hopper.verify import verify_rows
+from pallas_kernels.gated_delta.hopper.verify import fits_shared_memory, verify_rows
 from pallas_kernels.gated_delta.operands import DeltaState, DeltaWeights, Pending
 from pallas_kernels.gated_delta.plan import DeltaPlan, VerifyPlan
 
@@ -51,6 +52,8 @@ def verify_delta(
     pending: Pending,
     plan: VerifyPlan,
 ) -> tuple[Float[Array, "tokens values"], DeltaState, Pending]:
+    if not fits_shared_memory(pending):
+        return xla.verify_delta(qkvz, ba, weights, state, pending, plan)
     qkvz, taps, pools = _by_member(qkvz, weights, state)
     out, pending = verify_rows(qkvz, ba, taps, weights, pools, pending, plan)
     return out.reshape(len(out), -1), _freeze(pools, state), pending

@@ -33,6 +33,7 @@ from pallas_kernels.jax_internals import writing_refs
 from pallas_kernels.mosaic import Ref
 
 _TOKENS_AT_ONCE = 4  # In the convolution, where each warp takes one.
+_BUFFER_BYTES = 222 * 1024  # The shared memory that gates, barriers and alignment leave.
 
 
 class _Inputs(NamedTuple):
@@ -72,6 +73,18 @@ class _Block(NamedTuple):
     pending_gates: Ref  # [width, 2 x group]
 
 
+def fits_shared_memory(pending: Pending) -> bool:
+    """Every width up to 16 does, with up to four value heads for each key head."""
+    places, channels = _places(pending.qkv.shape[1]), pending.qkv.shape[3]
+    window = (HISTORY + places) * channels * pending.qkv.dtype.itemsize
+    return window + 4 * (BANDS * BAND * DIM + places * channels) <= _BUFFER_BYTES
+
+
+def _places(width: int) -> int:
+    """For the accepted tokens and the new ones."""
+    return pl.cdiv(2 * width, _TOKENS_AT_ONCE) * _TOKENS_AT_ONCE
+
+
 def verify_rows(
     qkvz: Float[Array, "tokens key_heads members dim"],
     ba: Float[Array, "tokens key_heads group_x2"],
@@ -82,7 +95,7 @@ def verify_rows(
     plan: VerifyPlan,
 ) -> tuple[Float[Array, "tokens key_heads group dim"], Pending]:
     (rows, width, key_heads, _), tokens, group = pending.qkv.shape, len(qkvz), ba.shape[2] // 2
-    members, places = FIRST_V + group, pl.cdiv(2 * width, _TOKENS_AT_ONCE) * _TOKENS_AT_ONCE
+    members, places = FIRST_V + group, _places(width)
     plain = partial(plgpu.SMEM, transforms=())
     shared = _Shared(
         bands=plain((BANDS, BAND, DIM), jnp.float32),
