@@ -64,9 +64,11 @@ class ExpertRecorder:
             cells = self._cells(np.repeat(step.slots, sizes), positions)
             self._by_page[cells] = experts[: len(positions)]
 
+        if step.speculates:  # From a failed sample on, the sequence is computed again.
+            sizes = flight.read().counts
         columns = step.seq_ids, step.slots, starts, offsets, sizes
         for seq_id, slot, start, offset, size in zip(*(x.tolist() for x in columns), strict=True):
-            if (seq := seqs.get(seq_id)) and (log := seq.routed_experts):
+            if (seq := seqs.get(seq_id)) and (log := seq.routed_experts) and not seq.drops_samples:
                 # A recomputation leaves a position the experts that it had first.
                 end = log.first + len(log.rows)
                 if end < start:

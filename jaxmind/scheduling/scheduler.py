@@ -151,7 +151,10 @@ class Scheduler:
         for row in np.flatnonzero(~has_slot).tolist():
             if not (seq := self.seqs.get(step.seq_ids[row])):
                 counts[row] = 0  # It has ended meanwhile, so these tokens are surplus.
-            elif counts[row]:  # It has been preempted, and waits for them.
+            elif step.max_samples[row]:  # It has been preempted, and waits for them.
+                if seq.drops_samples:
+                    counts[row] = 0
+                    ends.pop(row, None)
                 seq.tokens += output.tokens[row, : counts[row]].tolist()
                 seq.num_in_flight -= int(step.max_samples[row])
                 if len(seq.tokens) == seq.pause_len:
@@ -159,6 +162,8 @@ class Scheduler:
 
         self._note_prompt_outputs(step)
         finishes = {int(step.seq_ids[row]): finish for row, finish in ends.items()}
+        if step.speculates:
+            finishes = self._retry_failures(finishes)
         return self._finish(finishes, at_limit_ids)
 
     # Scheduling.
@@ -331,6 +336,16 @@ class Scheduler:
         stops = seq.stop_tokens if (seq := self.seqs.get(seq_id)) else frozenset()
         return next((i + 1 for i, token in enumerate(tokens.tolist()) if token in stops), 0)
 
+    def _retry_failures(self, finishes: dict[int, Finish]) -> dict[int, Finish]:
+        """A draft's NaN spreads to the earlier tokens of its pass, since a zero weight does not
+        hide it. So only a plain step can fail a sequence. Returns the other finishes."""
+        for seq_id, finish in finishes.items():
+            if finish.reason == "error" and (seq := self.seqs.get(seq_id)):
+                seq.shuns_drafts = True
+                if seq.slot != NO_SLOT:
+                    self._requeue(seq, tainted=True)
+        return {seq_id: finish for seq_id, finish in finishes.items() if finish.reason != "error"}
+
     def _note_prompt_outputs(self, step: SchedulerOutput) -> None:
         for part in step.output_ranges:
             if seq := self.seqs.get(part.seq_id):
@@ -369,8 +384,8 @@ class Scheduler:
         if seq.scheduled_at is None:
             seq.scheduled_at, seq.num_cached_tokens = time.time(), hit.length
 
-    def _requeue(self, seq: Sequence) -> None:
-        self._vacate(seq)
+    def _requeue(self, seq: Sequence, *, tainted: bool = False) -> None:
+        self._vacate(seq, tainted=tainted)
         self.waiting[seq] = None
         self.waiting.move_to_end(seq, last=False)
 

@@ -68,6 +68,8 @@ class Sequence:
     admitted_len: int = field(default=0, init=False)  # Its tokens at its latest admission.
     # Whether the weights have changed since then. No other sequence may then take its KV.
     has_stale_kv: bool = field(default=False, init=False)
+    # Whether it has failed in a speculative step. It then gets a second try, without drafts.
+    shuns_drafts: bool = field(default=False, init=False)
     # Equal for sequences that can fork from each other: samples, duplicates, and continuations of
     # one context.
     shared_prefix_key: Hashable = field(init=False)
@@ -91,6 +93,11 @@ class Sequence:
     def is_shareable(self) -> bool:
         """Whether its tokens, its adapter and its RoPE scale alone decide its KV."""
         return not self.request.input_embeds
+
+    @property
+    def drops_samples(self) -> bool:
+        """Whether its unread samples may follow a failed one, and so do not count."""
+        return self.shuns_drafts and self.num_in_flight > 0
 
     @property
     def pause_len(self) -> int:

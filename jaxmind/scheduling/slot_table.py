@@ -45,6 +45,7 @@ class SlotTable:
         self._recent = np.zeros((limits.slots, size + limits.longest_burst), np.int32)
         self._num_recent = column()
 
+        self._speculates = limits.speculation is not None
         self._seqs: dict[int, Sequence] = {}  # By slot, oldest first.
         self._order: np.ndarray | None = None
         self._free = list(reversed(range(limits.seats)))
@@ -108,7 +109,10 @@ class SlotTable:
 
     def num_reusable(self, slots: Slots) -> np.ndarray:
         """Positions whose KV is sure to come from tokens that the host knows."""
-        return np.minimum(self.num_confirmed[slots], self.num_known[slots])
+        num_known = self.num_known[slots]
+        if self._speculates:  # The last sample's KV may yet be spoilt by a draft that is NaN.
+            num_known = np.maximum(num_known - 1, self.prompt_len[slots])
+        return np.minimum(self.num_confirmed[slots], num_known)
 
     def reserve(self, slots: Slots, num_tokens: int | np.ndarray) -> None:
         """A step computes these tokens. Each sequence that catches up also samples one."""

@@ -26,6 +26,7 @@ class Speculator:
         self._accepted = np.zeros(slots)  # Each slot's moving average, for one round.
         # Equal for samples of one prompt. A finished one keeps its group until its slot is reused.
         self._groups = np.zeros(slots, np.int32)
+        self._shuns_drafts = np.zeros(slots, bool)
         self.forget()
 
     def forget(self) -> None:
@@ -34,7 +35,7 @@ class Speculator:
         self._wait, self._waited = _SHORTEST_WAIT, 0
 
     def seat(self, seq: Sequence) -> None:
-        self._accepted[seq.slot] = _FIRST_GUESS
+        self._accepted[seq.slot], self._shuns_drafts[seq.slot] = _FIRST_GUESS, seq.shuns_drafts
         group = hash(seq.shared_prefix_key) % 2**31 if seq.is_shareable else NO_GROUP
         self._groups[seq.slot] = group
 
@@ -45,7 +46,7 @@ class Speculator:
     def should_speculate(self, slots: np.ndarray) -> bool:
         """For a step in which all these rows decode."""
         speculation = self._speculation
-        if len(slots) > speculation.max_rows:
+        if len(slots) > speculation.max_rows or self._shuns_drafts[slots].any():
             return False
         if not speculation.adaptive or self._pays(self._accepted[slots].mean(), len(slots)):
             return True

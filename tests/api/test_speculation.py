@@ -4,11 +4,13 @@ import itertools
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from jaxmind import LLM, SamplingParams
 from jaxmind.runtime.programs import Key
-from tests.support.checkpoints import SMALL, VOCAB, random_prompts
+from tests.support.checkpoints import QWEN2_MOE, SMALL, VOCAB, random_prompts
 from tests.support.compiles import compilations
+from tests.support.routers import chosen_experts
 from tests.support.speculation import ALWAYS, assert_equal_outputs, drafts_of, run_staggered
 
 # With so few tokens to choose from, a random model repeats itself, but not for long.
@@ -144,6 +146,36 @@ def test_a_failed_speculative_step_costs_nobody_a_token(always, llm, monkeypatch
     monkeypatch.setattr(runner, "_speculate", fail_once)
     assert_equal_outputs(always.generate(prompts, params), llm.generate(prompts, params))
     assert next(calls) > 10
+
+
+@pytest.mark.parametrize("has_experts", [False, pytest.param(True, marks=pytest.mark.integration)])
+def test_a_draft_that_is_nan_fails_only_a_sequence_that_samples_it(tiny, tmp_path, has_experts):
+    """Attention gives later tokens a weight of zero, which does not hide their NaN."""
+    checkpoint, bad = tiny(QWEN2_MOE[0], **QWEN2_MOE[1]) if has_experts else tiny(), 5
+    file = checkpoint.copy(tmp_path) / "model.safetensors"
+    weights = load_file(file)
+    weights["model.embed_tokens.weight"][bad] = np.nan
+    save_file(weights, file)
+
+    def sevens(count, then, **fields):
+        fields |= {"min_tokens": count, "logit_bias": {then: 100}, "logprobs": 0}
+        return SamplingParams(0, 30, allowed_token_ids=[7, then], stop_token_ids=[then], **fields)
+
+    settings = SMALL | {"decode_burst": 3, "enable_return_routed_experts": has_experts}
+    with LLM(tmp_path, speculative_config=ALWAYS, **settings) as llm:
+        # The second request drafts the token at which the first has stopped.
+        prompt = list(range(10, 19))
+        _, output = run_staggered(llm, prompt, [sevens(6, bad), sevens(20, 8)], head_start=1)
+        assert (output.token_ids, output.finish_reason) == ([7] * 20 + [8], "stop")
+        tokens = prompt + output.token_ids
+        exact = checkpoint.logprobs(tokens)[range(8, 29), output.token_ids]
+        np.testing.assert_allclose(output.logprobs, exact, atol=1e-4)
+        if has_experts:
+            expected = chosen_experts(checkpoint, tokens[:-1])
+            np.testing.assert_array_equal(np.sort(output.routed_experts), expected)
+
+        [output] = llm.generate([prompt], SamplingParams(0, 30, logit_bias={bad: 100}))
+        assert (output.token_ids, output.finish_reason) == ([bad], "error")
 
 
 @pytest.mark.integration
