@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxmind.scheduling.limits import Limits, Speculation
 from jaxmind.scheduling.scheduler import Scheduler
-from jaxmind.scheduling.step import DraftTally
+from jaxmind.scheduling.step import DraftTally, Finish
 from tests.support.scheduling import bursts_of, output_of, sequence
 
 DRAFTS, ROUNDS, BURST, COST = 4, 4, 8, 1.15
@@ -94,3 +94,25 @@ def test_samples_of_a_prompt_are_siblings_even_once_ended_but_not_for_a_later_ca
     scheduler.add(sequence([1, 2, 3], 60))
     *_, last = (step for _, step in run(scheduler, lambda _: 4) if step.speculates)
     assert (last.draft_groups >= 0).sum() == 1
+
+
+def test_only_a_plain_step_fails_a_sequence():
+    """Its prompt is one token, so even its recomputation could speculate."""
+    scheduler = scheduler_with([1], adaptive=False)
+    [seq] = scheduler.seqs.values()
+    failure = output_of([[]])._replace(failed=np.ones(1, bool))
+    first, second = scheduler.schedule(), scheduler.schedule()
+    assert first.speculates and scheduler.update(first, failure, {}) == {}
+    assert scheduler.update(second, output_of([[7] * ROUNDS]), {}) == {} and seq.tokens == [1]
+    retry = scheduler.schedule()
+    assert not retry.speculates
+    assert scheduler.update(retry, failure, {}) == {seq.id: Finish("error")}
+
+
+def test_kv_from_a_pass_that_is_never_read_is_not_kept():
+    """That pass computes the stop token, beside drafts that may be NaN."""
+    scheduler = scheduler_with(adaptive=False)
+    scheduler.add(seq := sequence([1], 99, stop_tokens=[9], keeps_session_kv=True))
+    first, _ = scheduler.schedule(), scheduler.schedule()
+    scheduler.update(first, output_of([[9]]), {})
+    assert (seq.tokens, seq.session_kv.length) == ([1, 9], 1)
