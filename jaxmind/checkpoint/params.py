@@ -1,5 +1,6 @@
 """Weights that a caller hands over under Hugging Face's names, and what each one is for."""
 
+import logging
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -23,6 +24,8 @@ from jaxmind.models.multimodal import is_in_tower, usual_name
 from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import brief, check_names, some
 
+logger = logging.getLogger(__name__)
+
 Params = Mapping[Any, Any] | Iterable[tuple[str, Any]] | str | os.PathLike[str]
 
 
@@ -38,7 +41,7 @@ class TensorIndex:
     """Every name that a model's tensors may have."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        self.spec = spec
+        self.spec, self._has_warned = spec, False
         untied = replace(spec, tied_head=False)
         layouts = [weight_rules(untied, stacked=stacked) for stacked in (False, True)]
         [self.embedding], [head] = layouts[0][EMBEDDING].sources, layouts[0][HEAD].sources
@@ -63,6 +66,14 @@ class TensorIndex:
         if self.spec.is_in_unused_module(name) or name.startswith(draft_prefixes(self.spec)):
             return True
         return name.endswith("inv_freq") or is_in_tower(name, self.spec.unused_towers)
+
+    def note_unused(self, name: str) -> None:
+        """Layers for multi-token prediction are named like any other, so one may be a mistake."""
+        if name.startswith(draft_prefixes(self.spec)) and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "Not using %s, or any other tensor of the layers for multi-token prediction", name
+            )
 
     def check(self, name: str, header: Any) -> None:
         """`header` is an array, or has the shape and dtype of one."""
@@ -145,7 +156,9 @@ class CallerTensors:
     def _checked(self, pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         index = self._index
         for name, header in _once_each((index.usual_name(name), x) for name, x in pairs):
-            if not index.is_unused(name):
+            if index.is_unused(name):
+                index.note_unused(name)
+            else:
                 index.check(name, header)
                 yield name, header
 

@@ -98,13 +98,14 @@ def test_the_layer_for_drafts_is_skipped(deepseek, tmp_path, caplog):
         quantized.opened(tmp_path, hf_overrides={"num_nextn_predict_layers": 0})
 
 
-def test_live_weights_and_adapters_on_every_projection(deepseek, tmp_path):
+def test_live_weights_and_adapters_on_every_projection(deepseek, tmp_path, caplog):
     """Three heads on two devices, so that one is padding."""
     every = save_adapter(deepseek, tmp_path / "every", target_modules=ATTENTION)
     one = save_adapter(deepseek, tmp_path / "one", 1, target_modules=["kv_b_proj"], r=3)
     halved = {name: x / 2 for name, x in deepseek.params().items()}
     with LLM.from_params(deepseek.config, halved, tensor_parallel_size=2, **WITH_LORA) as llm:
         llm.update_weights(deepseek.params() | {"model.layers.2.enorm.weight": np.ones(48)})
+        assert caplog.text.count("Not using model.layers.2.enorm.weight") == 1
         assert_each_follows(llm, [every.request, None, one.request], [every, deepseek, one])
 
 
