@@ -211,7 +211,7 @@ def time_latent(backend: Backend, heads: int, seqs: int, keys: int, queries: int
 def report_latent_attention(backends: list[Backend]) -> None:
     ceilings = measure_ceilings(jax.devices()[0], jnp.dtype("bfloat16"))
     for backend, (name, heads) in product(backends, LATENT_HEADS.items()):
-        for seqs, keys in ((128, 2000), (128, 500), (16, 4000), (1, 8000)):
+        for seqs, keys in ((128, 2000), (128, 500), (16, 4000), (1, 8000), (1, 64000)):
             took = time_latent(backend, heads, seqs, keys)
             rate = 2 * seqs * keys * (LATENT_RANK + LATENT_ROPE) / took * 1e6
             print(

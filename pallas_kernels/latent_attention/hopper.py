@@ -23,6 +23,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels import mosaic
 from pallas_kernels.latent_attention.tiling import (
+    MAX_SPLITS,
     ROW_ALIGNMENT,
     aligned,
     heads_per_tile,
@@ -32,7 +33,7 @@ from pallas_kernels.mosaic import COLUMN, Ref, per_row, swizzled
 from pallas_kernels.paged_attention.hopper.rows import Softmax, keep_columns
 from pallas_kernels.paged_attention.hopper.streams import keep_rows
 from pallas_kernels.paged_attention.hopper.work import Shape, Tile, cells, locate
-from pallas_kernels.paged_attention.splits import count_splits, merge_splits
+from pallas_kernels.paged_attention.splits import count_splits, merge_any_splits
 from pallas_kernels.paged_attention.tiles import TILE_ROWS, Tiles
 
 _SCORER, _FETCHER = 0, 1  # A warpgroup's index is also that of its half.
@@ -64,7 +65,7 @@ def latent_attention(
     head_tiles = all_heads // heads
     shape = Shape(tiles.size, heads, all_heads, tiles.page_size, None, scale / math.log(2), False)
     # A thread block takes the room of two ordinary ones.
-    splits = count_splits(tiles, 2 * head_tiles, None, shape.block)
+    splits = count_splits(tiles, 2 * head_tiles, None, shape.block, MAX_SPLITS)
     shape = replace(shape, splits=splits)
 
     def as_rows(q: Array) -> Array:
@@ -86,10 +87,8 @@ def latent_attention(
         compiler_params=mosaic.options(reduction_scratch_bytes=0),
         kernel_name="latent_attention",
     )(as_rows(q_latent), as_rows(q_rope), cache, tiles.page_table, tiles.table())
-    results = results.reshape(splits, *q_latent.shape)
-    if splits == 1:
-        return results[0]
-    return merge_splits(results, [_by_token(shape, split, tiles) for split in log_totals])
+    logs = jax.vmap(lambda split: _by_token(shape, split, tiles))(log_totals)
+    return merge_any_splits(results.reshape(splits, *q_latent.shape), logs)
 
 
 def _scratch(shape: Shape, rank: int, rope_dim: int, dtype: Any) -> list[Any]:

@@ -14,8 +14,9 @@ import triton.language as tl
 from jaxtyping import Array
 
 from pallas_kernels.jax_internals import triton_call
+from pallas_kernels.latent_attention.tiling import MAX_SPLITS
 from pallas_kernels.paged_attention.portable import block_cells, own_share
-from pallas_kernels.paged_attention.splits import count_splits, merge_splits
+from pallas_kernels.paged_attention.splits import count_splits, merge_any_splits
 from pallas_kernels.paged_attention.tiles import NO_SCORE, Tiles
 
 # Ada has only 99 KiB of shared memory for a program, and a query or a cell takes over one.
@@ -30,7 +31,7 @@ def latent_attention(
     tokens, heads, rank = q_latent.shape
     rows = _FEW_ROWS if tiles.size * heads <= _FEW_ROWS else _MOST_ROWS
     runs = math.ceil(tiles.size * heads / rows)
-    splits = count_splits(tiles, runs, None, _BLOCK)
+    splits = count_splits(tiles, runs, None, _BLOCK, MAX_SPLITS)
     results, log_totals = triton_call(
         q_latent,
         q_rope,
@@ -58,7 +59,7 @@ def latent_attention(
         BLOCK=_BLOCK,
         SCALE=scale * math.log2(math.e),
     )
-    return results[0] if splits == 1 else merge_splits(results, list(log_totals))
+    return merge_any_splits(results, log_totals)
 
 
 @triton.jit

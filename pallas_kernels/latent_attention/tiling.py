@@ -9,6 +9,8 @@ from pallas_kernels.paged_attention.tiles import TILE_ROWS
 
 ROW_ALIGNMENT = 8
 PANEL = 64  # The side of the squares in which a single token's queries are absorbed.
+# With a single KV head, nothing but splits spreads one sequence over the multiprocessors.
+MAX_SPLITS = 64
 
 
 def tile_size(heads: int) -> int:

@@ -17,6 +17,7 @@ MIXED = Case((700, 900, 333, 1200), (700, 1, 200, 1), padding=122, rank=512)
 LARGE = {
     "128 decodes": Case(tuple(range(1, 1409, 11)), rank=512),
     "one long decode": Case((9000,), rank=512, heads=16),
+    "a long and a short decode, in 64 splits": Case((40000, 300), rank=512),
     "DeepSeek V3's decodes": Case(tuple(range(5, 900, 90)), rank=512, heads=128),
     "large mixed": MIXED,
     "large mixed, three heads, half precision": replace(MIXED, heads=3, dtype="float16"),

@@ -14,7 +14,10 @@ from jaxmind.layers.rope import Rope
 from jaxmind.layers.sharding import Placement
 from jaxmind.layers.sublayer import BuildContext
 from pallas_kernels.latent_attention import latent_attention
-from pallas_kernels.paged_attention import plan_ragged
+from pallas_kernels.latent_attention.tiling import MAX_SPLITS
+from pallas_kernels.paged_attention import plan_decode, plan_ragged
+from pallas_kernels.paged_attention.splits import count_splits, merge_any_splits
+from pallas_kernels.paged_attention.tiles import NO_SCORE
 from tests.support.attention import assert_close
 from tests.support.latent import CASES, PUBLISHED_ROWS, ROW_CASES, Case
 from tests.support.triton import CARDS, interpreting, lowering_for
@@ -43,6 +46,29 @@ def test_a_tile_with_too_many_rows_is_refused():
     tiles = plan_ragged(query_lens, kv_lens, table, page_size=32, tokens=9, size=4)
     with pytest.raises(AssertionError, match=r"must be in \[1, 3\]"):
         latent_attention(*operands, tiles, scale=1.0)
+
+
+@pytest.mark.parametrize(
+    ("seqs", "capacity", "splits"),
+    [(1, 4096, 8), (1, 8192, 16), (1, 202752, 64), (4, 202752, 32), (128, 202752, 1)],
+)
+def test_few_long_sequences_are_spread_over_the_gpu(seqs, capacity, splits):
+    table = np.zeros((seqs, capacity // 32), np.int32)
+    tiles = plan_decode(table[:, 0], table, page_size=32)
+    assert count_splits(tiles, 2, None, 64, MAX_SPLITS) == splits
+    assert count_splits(tiles, 2, None, 64) == min(splits, 16)
+
+
+@pytest.mark.parametrize("splits", [8, 64])
+def test_splits_without_keys_add_nothing_to_the_merge(splits):
+    rng = np.random.default_rng(0)
+    parts, logs = rng.normal(size=(splits, 3, 2, 8)), rng.normal(200, 5, (splits, 3, 2, 1))
+    is_live = np.arange(splits)[:, None, None, None] < np.array([splits, 5, 0])[:, None, None]
+    weights = np.exp2(logs) * is_live
+    expected = (parts * weights).sum(0) / np.maximum(weights.sum(0), 1)
+    operands = parts * is_live, np.where(is_live, logs, NO_SCORE)
+    merged = jax.jit(merge_any_splits)(*map(np.float32, operands))
+    np.testing.assert_allclose(merged, expected, atol=2e-4)
 
 
 @pytest.mark.mosaic
