@@ -273,9 +273,9 @@ def prompt_outputs(state):
         pytest.param(QWEN3_MOE, 2, 6, "fp8", 3, ALWAYS, marks=pytest.mark.integration),
         pytest.param(QWEN3_5, 2, 6, None, 0, ALWAYS, marks=pytest.mark.integration),
         pytest.param(QWEN3_5, 1, 6, None, 3, MTP, marks=pytest.mark.integration),
-        pytest.param(WIDER_GPT_OSS, 1, 5, "mxfp4", 0, None, marks=pytest.mark.integration),
-        pytest.param(DEEPSEEK_V3, 1, 6, None, 3, None, marks=pytest.mark.integration),
-        pytest.param(GEMMA4_ALL, 1, 4, None, 0, None, marks=pytest.mark.integration),
+        pytest.param(WIDER_GPT_OSS, 1, 5, "mxfp4", 0, ALWAYS, marks=pytest.mark.integration),
+        pytest.param(DEEPSEEK_V3, 1, 6, None, 3, ALWAYS, marks=pytest.mark.integration),
+        pytest.param(GEMMA4_ALL, 1, 4, None, 0, ALWAYS, marks=pytest.mark.integration),
     ],
     ids=[
         "full attention",
@@ -309,8 +309,7 @@ def test_each_result_equals_its_solo_run(
     requests = REQUESTS * (2 if family in (GEMMA3, GEMMA4_ALL) else 1)  # They are seldom preempted.
 
     results, admissions = {}, defaultdict(set)
-    soaks = [(None, requests), (speculation, 2 * len(FEATURES))]
-    for config, count in soaks if speculation else soaks[:1]:
+    for config, count in (None, requests), (speculation, 2 * len(FEATURES)):
         with LLM(folder, speculative_config=config, **shared | busy) as llm:
             for seed in range(adapters):  # One more than there are places.
                 llm.update_adapter(str(seed), random_adapter(llm, seed), {"lora_alpha": 4})
