@@ -180,6 +180,15 @@ def test_a_small_pool_caps_the_context(talker, cramped_llm, caplog):
     assert "Capping max_model_len from 4096 to 256" in caplog.text
 
 
+@pytest.fixture
+def no_garbage_collection():
+    """Python drops a Ctrl-C that lands in one of the collector's callbacks."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_garbage_collection")
 def test_ctrl_c_during_a_step_loses_nothing(llm, expected, monkeypatch):
     request, append = llm.add_request(PROMPTS[0], GREEDY), RequestState.append
 
