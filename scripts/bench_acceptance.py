@@ -49,30 +49,45 @@ WORKLOADS = {
 def run(llm: LLM, prompts: list[str], params: SamplingParams) -> tuple[list[list[int]], float]:
     """One prompt at a time. Returns each sample's tokens, and the seconds for all."""
     llm.reset_prefix_cache()
-    start = time.perf_counter()
+    began = time.perf_counter()
     chats = ([{"role": "user", "content": prompt}] for prompt in prompts)
     outputs = [output for chat in chats for output in llm.chat(chat, params, use_tqdm=False)]
-    seconds = time.perf_counter() - start
+    seconds = time.perf_counter() - began
     return [list(sample.token_ids) for output in outputs for sample in output.samples], seconds
 
 
+def start(model: str, **speculative_config: object) -> LLM:
+    config = speculative_config or None
+    return LLM(model, max_model_len=2048, max_num_seqs=8, speculative_config=config)
+
+
+def report_acceptance(model: str, method: str) -> None:
+    """Without the back-off, which would count only the drafts that are likely to be accepted."""
+    with start(model, method=method, adaptive=False) as llm:
+        for name, workload in WORKLOADS.items():
+            before = llm.metrics()
+            tokens = sum(map(len, run(llm, *workload)[0]))
+            drafts = llm.metrics().draft_tokens - before.draft_tokens
+            accepted = llm.metrics().accepted_draft_tokens - before.accepted_draft_tokens
+            print(
+                f"{name}: {accepted} of {drafts} drafts accepted, "
+                f"{tokens / (tokens - accepted):.2f} tokens for each pass of a sequence"
+            )
+
+
+def report_speed(model: str, method: str) -> None:
+    with start(model) as plain, start(model, method=method) as drafting:
+        for name, workload in WORKLOADS.items():
+            is_same = run(drafting, *workload)[0] == run(plain, *workload)[0]  # This compiles.
+            gains = [run(plain, *workload)[1] / run(drafting, *workload)[1] for _ in range(ROUNDS)]
+            spread = f"{min(gains):.2f} to {max(gains):.2f}"
+            tokens = "the same tokens" if is_same else "other tokens"
+            print(f"{name}: {statistics.median(gains):.2f}x as fast ({spread}), {tokens}")
+
+
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", method: str = "suffix") -> None:
-    config = {"method": method, "num_speculative_tokens": 4}
-    plain = LLM(model, max_model_len=2048, max_num_seqs=8)
-    speculating = LLM(model, max_model_len=2048, max_num_seqs=8, speculative_config=config)
-    for name, workload in WORKLOADS.items():
-        before = speculating.metrics()
-        tokens, _ = run(speculating, *workload)  # This round also compiles.
-        after = speculating.metrics()
-        is_same = tokens == run(plain, *workload)[0]
-        drafts = after.draft_tokens - before.draft_tokens
-        accepted = after.accepted_draft_tokens - before.accepted_draft_tokens
-        gains = [run(plain, *workload)[1] / run(speculating, *workload)[1] for _ in range(ROUNDS)]
-        print(
-            f"{name}: {sum(map(len, tokens))} tokens, {accepted} of {drafts} drafts accepted, "
-            f"{statistics.median(gains):.2f}x as fast ({min(gains):.2f} to {max(gains):.2f}), "
-            f"{'the same' if is_same else 'other'} tokens"
-        )
+    report_acceptance(model, method)
+    report_speed(model, method)
 
 
 if __name__ == "__main__":
