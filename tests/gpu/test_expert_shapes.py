@@ -2,12 +2,11 @@
 
 import pytest
 
-from jaxmind.runtime.devices import start_backend
 from pallas_kernels.gates import ClampedGate
 from tests.gpu.test_kernels import assert_right_and_steady
 from tests.support import fused, grouped, int4, matvec, routing
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("engine_sized_allocator")]
 
 OSS_GATE = {"gate": ClampedGate(7.0, 1.702), "biased": True}
 # For eight experts, of which each token takes two, these fill tiles of 8, 32 and 128 rows.
@@ -60,18 +59,6 @@ LINEAR = {
     "gpt-oss, one row": matvec.Case(5120, 2880, normed=True, added=True),
     "Gemma 4, one row": matvec.Case(2816, 2112),
 }
-
-
-@pytest.fixture(params=["hopper", "portable"])
-def backend(request):
-    if request.param == "portable":
-        pytest.importorskip("jax_triton")
-    return request.param
-
-
-@pytest.fixture(autouse=True)
-def engine_sized_allocator():
-    start_backend(0.9)
 
 
 @pytest.mark.parametrize("case", GROUPED.values(), ids=GROUPED)

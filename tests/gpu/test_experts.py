@@ -3,13 +3,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxmind.runtime.devices import start_backend
 from pallas_kernels.fp8_matmul import FP8
 from pallas_kernels.grouped_matmul.quantize import quantize_tiles
 from tests.gpu.test_kernels import assert_right_and_steady
 from tests.support import grouped, routing
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("engine_sized_allocator")]
 
 ROUTING = routing.CASES | {
     f"{tokens} tokens": routing.Case(tokens, 128, 8, hidden=2048, padding=tokens // 5, popular=3)
@@ -25,11 +24,6 @@ MANY_JOBS = {
     "FP8 blocks, small tiles": grouped.Fp8Case(100, 64, 4, outputs=1024, inputs=768, groups=6),
     "FP8 blocks": grouped.Fp8Case(600, 16, 4, outputs=768, inputs=2048, gated=True, groups=16),
 }
-
-
-@pytest.fixture(autouse=True)
-def engine_sized_allocator():
-    start_backend(0.9)
 
 
 @pytest.mark.parametrize("backend", ["hopper", "portable"])

@@ -1,13 +1,12 @@
 import jax
 import pytest
 
-from jaxmind.runtime.devices import start_backend
 from pallas_kernels.fp8_matmul import fp8_matmul
 from tests.gpu.test_kernels import assert_right_and_steady
 from tests.support.attention import assert_close
 from tests.support.fused import CASES, Case
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("engine_sized_allocator")]
 
 LARGE = {
     "a deep layer in decoding": Case(64, 4096, 12288, "row", added=True),
@@ -21,11 +20,6 @@ LARGE = {
     "a prompt, in blocks": Case(1800, 3072, 1024, "block", normed=True, gate="silu"),
     "a deep layer in blocks": Case(256, 1024, 11008, "block", added=True, dtype="float16"),
 }
-
-
-@pytest.fixture(autouse=True)
-def engine_sized_allocator():
-    start_backend(0.9)
 
 
 @pytest.mark.parametrize("case", (CASES | LARGE).values(), ids=CASES | LARGE)

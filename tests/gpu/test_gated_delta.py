@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxmind.runtime.devices import start_backend
 from pallas_kernels.gated_delta import DeltaShape, gated_delta_sequences, state_shapes
 from tests.support.delta import (
     CASES,
@@ -18,7 +17,7 @@ from tests.support.delta import (
     recurrence,
 )
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("engine_sized_allocator")]
 
 LARGE = {
     "many decodes": Case((1, 1, 1, 0) * 20, is_decode=True, fresh=(5,), key_heads=16),
@@ -45,11 +44,6 @@ def backend(request):
     if request.param == "portable":
         pytest.importorskip("jax_triton")
     return request.param
-
-
-@pytest.fixture(autouse=True)
-def engine_sized_allocator():
-    start_backend(0.9)
 
 
 @pytest.mark.parametrize("case", (CASES | LARGE).values(), ids=CASES | LARGE)

@@ -5,12 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxmind.runtime.devices import start_backend
 from pallas_kernels.paged_attention import write_cache
 from tests.support import grouped, int4, matvec, qkv
 from tests.support.attention import CASES, QUANTIZED_CASES, Case, assert_close
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("engine_sized_allocator")]
 
 LARGE = {
     "many decodes": Case(tuple(range(1, 900, 11)), kv_heads=8, head_dim=128, page_size=256),
@@ -84,18 +83,6 @@ GROUPED = grouped.CASES | {
     "a real layer": grouped.Case(600, 16, 4, outputs=768, inputs=2048, gated=True),
     "64 rows to a tile": grouped.Case(100, 16, 4, outputs=2048, inputs=768),
 }
-
-
-@pytest.fixture(params=["hopper", "portable"])
-def backend(request):
-    if request.param == "portable":
-        pytest.importorskip("jax_triton")
-    return request.param
-
-
-@pytest.fixture(autouse=True)
-def engine_sized_allocator():
-    start_backend(0.9)
 
 
 def assert_right_and_steady(function, arguments, expected, dtype):

@@ -5,13 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxmind.runtime.devices import start_backend
 from pallas_kernels.paged_attention import write_cache
 from tests.gpu.test_kernels import assert_right_and_steady
 from tests.support.attention import assert_close
 from tests.support.latent import CASES, PUBLISHED_ROWS, ROW_CASES, Case
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("engine_sized_allocator")]
 
 MIXED = Case((700, 900, 333, 1200), (700, 1, 200, 1), padding=122, rank=512)
 LARGE = {
@@ -24,18 +23,6 @@ LARGE = {
     "many drafts": Case(tuple(range(5, 645, 40)), (5,) * 16, rank=512, max_query_len=5),
 }
 ROWS = ROW_CASES | PUBLISHED_ROWS
-
-
-@pytest.fixture(params=["hopper", "portable"])
-def backend(request):
-    if request.param == "portable":
-        pytest.importorskip("jax_triton")
-    return request.param
-
-
-@pytest.fixture(autouse=True)
-def engine_sized_allocator():
-    start_backend(0.9)
 
 
 @pytest.mark.parametrize("case", (CASES | LARGE).values(), ids=CASES | LARGE)
