@@ -85,13 +85,8 @@ def gemma4_unified_text(hf: HFConfig) -> ModelSpec:
 
 
 def _layer_types(hf: HFConfig) -> list[str]:
-    layers = hf.size("num_hidden_layers")
-    types = hf.get("layer_types") or [_SLIDING if (i + 1) % 6 else _FULL for i in range(layers)]
-    is_complete = isinstance(types, list) and len(types) == layers
-    if not is_complete or any(kind not in _LAYER_TYPES for kind in types):
-        raise ValueError(
-            f"config.json's layer_types must name one of {_LAYER_TYPES} for {layers} layers"
-        )
+    usual = [_SLIDING if (i + 1) % 6 else _FULL for i in range(hf.size("num_hidden_layers"))]
+    types = hf.layer_types("layer_types", _LAYER_TYPES, usual)
     return [*types[:-1], _FULL]  # transformers makes the last layer global, whatever it is called.
 
 
@@ -176,6 +171,3 @@ def _per_layer_embeddings(hf: HFConfig) -> PerLayerEmbeddingsSpec | None:
     pad = hf.get("pad_token_id") or 0
     stand_in = check_int("config.json's pad_token_id", pad, 0, rows - 1)
     return PerLayerEmbeddingsSpec(rows, hf.size("num_hidden_layers"), width, stand_in)
-
-
-FAMILIES = {"gemma4_text": gemma4_text, "gemma4_unified_text": gemma4_unified_text}

@@ -1,9 +1,10 @@
-"""What sets gpt-oss apart from Llama: attention sinks, and experts with biases and a clamp."""
+"""gpt-oss: attention sinks, and experts with biases and a clamp."""
 
 from dataclasses import replace
 
 from jaxmind.layers.experts import ExpertsSpec
 from jaxmind.models.hf_config import HFConfig
+from jaxmind.models.llama import llama, read_expert_counts, with_windows
 from jaxmind.models.spec import ModelSpec
 from pallas_kernels.gates import ClampedGate
 
@@ -26,15 +27,14 @@ _DEFAULT_ROPE = {
 }
 
 
-def with_gpt_oss_defaults(hf: HFConfig) -> HFConfig:
-    has_rope = hf.get("rope_parameters") or hf.get("rope_scaling")
-    return HFConfig(_DEFAULTS | hf | ({} if has_rope else {"rope_parameters": _DEFAULT_ROPE}))
-
-
-def with_sinks_and_experts(spec: ModelSpec, hf: HFConfig, count: int, top_k: int) -> ModelSpec:
+def gpt_oss(hf: HFConfig) -> ModelSpec:
+    """Llama with attention sinks, a window in every other layer, and experts with biases."""
+    hf = HFConfig(_DEFAULTS | hf)
+    if not (hf.get("rope_parameters") or hf.get("rope_scaling")):
+        hf["rope_parameters"] = _DEFAULT_ROPE
+    spec = with_windows(llama(hf), hf, lambda layer: layer % 2 == 0)
     experts = ExpertsSpec(
-        count,
-        top_k,
+        *read_expert_counts(hf),
         hf.size("intermediate_size"),
         normalised=True,
         gate=ClampedGate(hf.number("swiglu_limit", 7.0), hf.number("swiglu_alpha", 1.702)),

@@ -36,6 +36,14 @@ class HFConfig(dict[str, Any]):
             raise ValueError(f"config.json's {key} must list {count} numbers")
         return tuple(HFConfig({key: value}).number(key) for value in values)
 
+    def layer_types(self, key: str, kinds: tuple[str, ...], default: list[str]) -> list[str]:
+        """One of `kinds` for each layer, as `default` has."""
+        types, layers = self.get(key) or default, len(default)
+        is_complete = isinstance(types, list) and len(types) == layers
+        if not is_complete or any(kind not in kinds for kind in types):
+            raise ValueError(f"config.json's {key} must name one of {kinds} for {layers} layers")
+        return types
+
     def table(self, key: str) -> dict[str, Any]:
         if not isinstance(value := self._value(key, {}), Mapping):
             raise ValueError(f"config.json's {key}={brief(value)} is invalid: use a dict")

@@ -1,16 +1,19 @@
-"""What sets Qwen3.5 apart from Qwen3: most of its mixers are Gated DeltaNet."""
+"""Qwen3.5, most of whose mixers are Gated DeltaNet."""
 
 from dataclasses import replace
 
 from jaxmind.layers.delta_net import DeltaNetSpec
+from jaxmind.layers.experts import ExpertsSpec
+from jaxmind.layers.mlp import GatedMLPSpec
 from jaxmind.models.hf_config import HFConfig
-from jaxmind.models.rope_config import read_partial_rope
+from jaxmind.models.llama import llama, read_expert_counts
+from jaxmind.models.rope_config import NO_SCALING, read_partial_rope
 from jaxmind.models.spec import ModelSpec
 from jaxmind.validation import check_choice
 from pallas_kernels.gated_delta import DeltaShape
 
-DEFAULTS = {"num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 32768}
-MOE_DEFAULTS = {
+_DEFAULTS = {"num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 32768}
+_MOE_DEFAULTS = {
     "num_key_value_heads": 2,
     "num_experts": 256,
     "num_experts_per_tok": 8,
@@ -20,9 +23,14 @@ MOE_DEFAULTS = {
 _LAYER_TYPES = _LINEAR, _FULL = "linear_attention", "full_attention"
 
 
-def with_hybrid_layers(spec: ModelSpec, hf: HFConfig) -> ModelSpec:
-    """Turns a Llama into a Qwen3.5. M-RoPE's sections are not read: they share out the frequencies
-    among three positions, which for text are equal."""
+def qwen3_5_text(hf: HFConfig) -> ModelSpec:
+    """Qwen3 with gated attention and a partial RoPE, between layers of Gated DeltaNet.
+
+    M-RoPE's sections are not read: they share out the frequencies among three positions, which for
+    text are equal.
+    """
+    hf = HFConfig(_DEFAULTS | hf)
+    spec = llama(HFConfig(hf | NO_SCALING))
     # The published configs have these keys, and transformers assumes their values.
     check_choice("config.json's attn_output_gate", hf.flag("attn_output_gate", True), (True,))
     gate = hf.get("output_gate_type") or "silu"
@@ -36,6 +44,17 @@ def with_hybrid_layers(spec: ModelSpec, hf: HFConfig) -> ModelSpec:
         for layer, kind in zip(spec.layers, _layer_types(hf, len(spec.layers)), strict=True)
     )
     return replace(spec, max_len=max_len, norm=spec.norm._replace(offset=1.0))
+
+
+def qwen3_5_moe_text(hf: HFConfig) -> ModelSpec:
+    """Qwen3.5 with Qwen2's experts in every layer."""
+    hf = HFConfig(_MOE_DEFAULTS | hf)
+    width, shared = hf.size("moe_intermediate_size"), hf.size("shared_expert_intermediate_size")
+    experts = ExpertsSpec(
+        *read_expert_counts(hf), width, normalised=True, shared=GatedMLPSpec(shared)
+    )
+    spec = qwen3_5_text(HFConfig(hf, intermediate_size=width))
+    return spec.with_layers(replace(layer, mlp=experts) for layer in spec.layers)
 
 
 def _delta_shape(hf: HFConfig) -> DeltaShape:
@@ -56,10 +75,5 @@ def _delta_shape(hf: HFConfig) -> DeltaShape:
 
 def _layer_types(hf: HFConfig, layers: int) -> list[str]:
     period = hf.size("full_attention_interval", 4)
-    types = hf.get("layer_types") or [_LINEAR if (i + 1) % period else _FULL for i in range(layers)]
-    is_complete = isinstance(types, list) and len(types) == layers
-    if not is_complete or any(kind not in _LAYER_TYPES for kind in types):
-        raise ValueError(
-            f"config.json's layer_types must name one of {_LAYER_TYPES} for {layers} layers"
-        )
-    return types
+    usual = [_LINEAR if (i + 1) % period else _FULL for i in range(layers)]
+    return hf.layer_types("layer_types", _LAYER_TYPES, usual)

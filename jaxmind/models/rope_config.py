@@ -101,7 +101,7 @@ def read_olmo3_ropes(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, R
 
 
 def read_query_scaling(hf: HFConfig) -> QueryScaling | None:
-    keys = HFConfig(hf.table("rope_parameters") | hf.table("rope_scaling"))
+    keys = rope_settings(hf)
     if not keys.get("llama_4_scaling_beta"):
         return None
     period = (hf if hf.get(_TRAINED_LEN) else keys).size(_TRAINED_LEN)
@@ -110,7 +110,7 @@ def read_query_scaling(hf: HFConfig) -> QueryScaling | None:
 
 def read_phi3_rope(hf: HFConfig, head_dim: int, max_len: int) -> tuple[Rope, int]:
     """Phi-3 may rotate only part of each head, and has its trained length at the top level."""
-    keys = HFConfig(hf.table("rope_parameters") | hf.table("rope_scaling"))
+    keys = rope_settings(hf)
     if keys.get("rope_type", keys.get("type")) in ("su", "yarn"):  # LongRoPE's former names.
         if "short_factor" not in keys:
             raise ValueError("in a phi3 config, RoPE scaling is LongRoPE: give short_factor")
@@ -123,12 +123,17 @@ def read_partial_rope(
     hf: HFConfig, head_dim: int, max_len: int, default_share: float
 ) -> tuple[Rope, int]:
     """`read_rope`, for a family that rotates only a share of each head."""
-    keys = HFConfig(hf.table("rope_parameters") | hf.table("rope_scaling"))
+    keys = rope_settings(hf)
     share = keys.number("partial_rotary_factor", hf.number("partial_rotary_factor", default_share))
     if not 0 < (turning := int(head_dim * share)) <= head_dim or turning % 2:
         raise ValueError(f"config.json's partial_rotary_factor={share} turns no whole pairs")
     keys["partial_rotary_factor"] = 1
     return read_rope(HFConfig(hf, rope_scaling=keys), turning, max_len)
+
+
+def rope_settings(hf: HFConfig) -> HFConfig:
+    """A copy of the nested RoPE settings, under whichever key the config has them."""
+    return HFConfig(hf.table("rope_parameters") | hf.table("rope_scaling"))
 
 
 def _two_ropes(
