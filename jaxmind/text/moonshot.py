@@ -10,6 +10,8 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
+from jaxmind.validation import brief
+
 VOCABULARY = "tiktoken.model"
 _CLASSES = "tokenization_moonshot.TikTokenTokenizer", "tokenization_kimi.TikTokenTokenizer"
 _ROLES = "bos_token", "eos_token", "pad_token", "unk_token"
@@ -33,8 +35,10 @@ def is_moonshot(folder: Path, config: dict[str, Any]) -> bool:
 def read_moonshot(folder: Path, config: dict[str, Any]) -> Any:
     from transformers import PreTrainedTokenizerFast
 
-    backend = _byte_pair_tokenizer(folder / VOCABULARY)
-    _add_tokens(backend, config.get("added_tokens_decoder") or {})
+    ranks, added = _read_ranks(folder / VOCABULARY), config.get("added_tokens_decoder") or {}
+    _check_whole(ranks, first_added=min(map(int, added), default=len(ranks)))
+    backend = _byte_pair_tokenizer(ranks)
+    _add_tokens(backend, added)
     roles = {role: config[role] for role in _ROLES if config.get(role)}
     roles = {role: x["content"] if isinstance(x, dict) else x for role, x in roles.items()}
     if unlisted := [text for text in roles.values() if backend.token_to_id(text) is None]:
@@ -48,14 +52,41 @@ def read_moonshot(folder: Path, config: dict[str, Any]) -> Any:
     )
 
 
-def _byte_pair_tokenizer(path: Path) -> Tokenizer:
-    """Each line has a token and its id. tiktoken joins the two neighbours that give the lowest id,
-    so every cut of a token into two others is a merge, in the order of the ids."""
+def _read_ranks(path: Path) -> dict[bytes, int]:
+    """Each line has a token in base64, and its id."""
+    ranks = {}
+    for number, line in enumerate(path.read_text("utf-8-sig", "replace").splitlines(), 1):
+        if not line.strip():
+            continue
+        try:
+            token, rank = line.split()
+            ranks[base64.b64decode(token, validate=True)] = int(rank)
+        except ValueError:
+            raise _damaged(f"line {number} is {brief(line)}, not a token and its id") from None
+    return ranks
+
+
+def _check_whole(ranks: dict[bytes, int], first_added: int) -> None:
+    """A file that was cut short still parses, and would split text into other tokens."""
+    if len(ranks) != first_added:
+        raise _damaged(
+            f"it has {len(ranks):,} tokens, and the added tokens start at id {first_added:,}"
+        )
+    if missing := set(range(len(ranks))).difference(ranks.values()):
+        raise _damaged(f"no token has the id {min(missing)}")
+
+
+def _damaged(cause: str) -> ValueError:
+    return ValueError(f"{VOCABULARY} is damaged or incomplete: {cause}; download it again")
+
+
+def _byte_pair_tokenizer(ranks: dict[bytes, int]) -> Tokenizer:
+    """tiktoken joins the two neighbours that give the lowest id, so every cut of a token into two
+    others is a merge, in the order of the ids."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     characters = bytes_to_unicode()
-    lines = (line.split() for line in path.read_bytes().splitlines() if line)
-    vocab = {base64.b64decode(x).decode("latin-1").translate(characters): int(i) for x, i in lines}
+    vocab = {token.decode("latin-1").translate(characters): i for token, i in ranks.items()}
     merges = [
         (token[:cut], token[cut:])
         for token in sorted(vocab, key=vocab.__getitem__)

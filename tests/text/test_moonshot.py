@@ -21,11 +21,11 @@ CONFIG = {
     "eos_token": "[EOS]",
     "chat_template": "{{ messages[0].content }}<|im_end|>",
 }
+FILE = b"".join(b"%s %d\n" % (base64.b64encode(piece), i) for i, piece in enumerate(PIECES))
 
 
-def load(folder, **changes):
-    lines = (b"%s %d\n" % (base64.b64encode(piece), i) for i, piece in enumerate(PIECES))
-    (folder / "tiktoken.model").write_bytes(b"".join(lines))
+def load(folder, file=FILE, **changes):
+    (folder / "tiktoken.model").write_bytes(file)
     (folder / "tokenizer_config.json").write_text(json.dumps(CONFIG | changes))
     return Tokenizer.load(folder, trust_remote_code=False)
 
@@ -48,3 +48,24 @@ def test_a_message_cannot_end_its_turn(tmp_path):
 def test_a_special_token_without_an_id_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"added_tokens_decoder gives no id for \[PAD\]"):
         load(tmp_path, pad_token="[PAD]")
+
+
+def test_a_vocabulary_that_an_editor_saved_reads_the_same(tmp_path):
+    saved = b"\xef\xbb\xbf" + FILE.replace(b"\n", b" \r\n") + b"  \r\n\r\n"
+    assert load(tmp_path, saved).encode(["\0abc[EOS]"]) == [[0, PIECES.index(b"abc"), EOS]]
+
+
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [
+        (b"", "it has 0 tokens, and the added tokens start at id 264"),
+        (FILE.removesuffix(b"Ci8= 263\n"), "it has 263 tokens"),
+        (FILE.removesuffix(b"3\n"), "no token has the id 263"),
+        (FILE.removesuffix(b"= 263\n"), "line 264 is 'Ci8'"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "line 1 is 'version"),
+    ],
+    ids=["empty", "cut after a line", "cut in an id", "cut in a token", "a pointer of Git LFS"],
+)
+def test_an_incomplete_vocabulary_is_refused(tmp_path, file, cause):
+    with pytest.raises(ValueError, match=f"tiktoken.model is damaged or incomplete: {cause}"):
+        load(tmp_path, file)
