@@ -25,7 +25,8 @@ def find_model_or_base(
 ) -> tuple[Source, dict[str, Any], EngineConfig]:
     """`model` may also be an adapter. That gives its base, and settings that apply it."""
     named = Source.find(model, config.revision, config.download_dir)
-    source, config = base_and_adapter(named, config)
+    # A converted model may hold a copy of the adapter_config.json that lay beside its original.
+    source, config = (named, config) if is_converted(named) else base_and_adapter(named, config)
     return source, _read_config(source, config), config
 
 

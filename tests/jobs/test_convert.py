@@ -8,7 +8,9 @@ import pytest
 
 from jaxmind import LLM, SamplingParams
 from jaxmind.checkpoint import converted
+from jaxmind.checkpoint.finding import find_model_or_base
 from jaxmind.cli import main
+from jaxmind.config import EngineConfig
 from jaxmind.layers.formats.int4.rounding import quantize
 from tests.support.checkpoints import SMALL, random_prompts
 from tests.support.quantized import SHAPE, gptq, pack_checkpoint
@@ -161,3 +163,11 @@ def test_a_version_1_checkpoint_still_opens():
     with start(VERSION_1, tp=2) as engine:
         output = run(engine, expected["prompt"], 1, output_logits="generation")
     np.testing.assert_allclose(output.tensors["logits"][0], expected["logits"], atol=3e-4)
+
+
+def test_a_converted_model_with_an_adapters_config_is_no_adapter(tmp_path):
+    """0.1.0 copied that file along with the tokenizer's, as from a folder with a merged adapter."""
+    folder = shutil.copytree(VERSION_1, tmp_path / "model")
+    (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "./absent"}')
+    source, _, config = find_model_or_base(folder, EngineConfig())
+    assert (source.folder, config.lora_path) == (folder, None)
