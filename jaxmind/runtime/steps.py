@@ -89,9 +89,7 @@ def forward(
         tokens = jnp.where(embeds.is_given, EMBEDDED, tokens)
         hidden, caches = adapted(tokens, caches, batch, embeds.vectors, choices)
     if observer:
-        caches, state = observer.observe(
-            model, caches, state, slot, batch, tokens, hidden[-1], num_tokens
-        )
+        caches, state = observer.observe(model, caches, state, slot, batch, hidden[-1], num_tokens)
     last = jnp.pad(jnp.cumsum(num_tokens) - 1, (0, len(state.history) - len(rows)))
     states = jnp.hstack([hidden[layer] for layer in (-1, *layers)])
     experts = table_of(choices) if choices else None
@@ -165,7 +163,7 @@ def decode(
         state, (tokens, logprobs) = record(state, slot, following, live, *drawn)
         if observer:
             caches, state = observer.observe(
-                model, caches, state, slot, batch, inputs, hidden[-1], live.astype(jnp.int32)
+                model, caches, state, slot, batch, hidden[-1], live.astype(jnp.int32)
             )
         # A write at offset i would make XLA patch its CUDA graph on every turn; a select does not.
         samples = Samples(

@@ -32,11 +32,6 @@ class Tiles:
     # The most tiles that see keys, if every sequence is known to have only a few tokens.
     max_live: int | None = field(default=None, metadata={"static": True})
 
-    @property
-    def decodes(self) -> bool:
-        """Whether tiles have so few tokens that reading their keys is what takes the time."""
-        return self.size == 1 or self.max_live is not None
-
     def table(self) -> Int32[Array, "tiles 7"]:
         """What a kernel reads: a tile's `seq`, `start`, `count` and `end`, then its first key, its
         earliest token's position, and how many shared parts it merges."""

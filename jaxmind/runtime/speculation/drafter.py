@@ -51,7 +51,6 @@ class Drafter(ABC):
         state: SlotState,
         slot: Int32[Array, " rows"],
         batch: PagedBatch,
-        tokens: Int32[Array, " tokens"],
         hidden: Float[Array, "tokens hidden"],
         num_kept: Int32[Array, " rows"],
     ) -> tuple[list[Cache], SlotState]:

@@ -65,7 +65,6 @@ class MTPDrafter(Drafter):
         state: SlotState,
         slot: Int32[Array, " rows"],
         batch: PagedBatch,
-        tokens: Int32[Array, " tokens"],
         hidden: Float[Array, "tokens hidden"],
         num_kept: Int32[Array, " rows"],
     ) -> tuple[list[Cache], SlotState]:

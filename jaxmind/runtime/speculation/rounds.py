@@ -111,9 +111,7 @@ def speculate(
         num_kept = live + num_accepted
         is_kept = batch.live & (offset < num_kept[batch.row])
         state, _ = record(state, token_slot, following, is_kept, tokens, logprobs)
-        caches, state = drafter.observe(
-            model, caches, state, slot, batch, inputs, hidden[-1], num_kept
-        )
+        caches, state = drafter.observe(model, caches, state, slot, batch, hidden[-1], num_kept)
         append = partial(_append, first, num_kept, num_sampled)
         all_tokens = append(tokens, samples.counts_and_tokens[:, 1:])
         samples = Samples(
