@@ -66,6 +66,10 @@ class InFlight:
         if self.step.num_logprobs is not None:
             jax.copy_to_host_async(logprobs)
 
+    def set_tally(self, tally: jax.Array) -> None:
+        self.tally = tally
+        tally.copy_to_host_async()
+
     def read(self) -> StepOutput:
         assert not self.awaits_sampling
         rows, logprobs = len(self.step.slots), None
@@ -152,31 +156,13 @@ class Runner:
             self._copy("copy_state", step.state_copies.before)
         flight = InFlight(step, self.weight_version)
         if step.speculates:
-            size, top = self.programs.draft_rows.fit(len(step.slots)), top_width(step.num_logprobs)
-            key = Key("speculate", size, top, sharded=self._stays_sharded(step))
-            samples, flight.tally = self._speculate(key, self._rows(step, size), step.draft_groups)
-            flight.set_samples(samples)
-            flight.experts = samples.experts
+            self._start_rounds(flight)
         elif step.is_burst:
-            key = self.programs.step_key("decode", len(step.slots), shares=bool(step.shared))
-            key = key._replace(top=top_width(step.num_logprobs), sharded=self._stays_sharded(step))
-            samples = self._decode(key, self._rows(step, key.size), step.shared)
-            flight.set_samples(samples)
-            flight.experts = samples.experts
+            self._start_burst(flight)
         else:
-            inputs = self._forward_inputs(step)
-            hidden, last_hidden, flight.experts = self._forward(*inputs, step.shared)
-            if step.max_samples.any():
-                flight.last_hidden = last_hidden
-                if not len(step.guided_rows):
-                    self.sample(flight)
-            if ranges := step.output_ranges:
-                flight.prompt_outputs = self._prompt_outputs(hidden, ranges)
+            self._start_pass(flight)
         if step.reviews:
-            key = Key("review", self.programs.draft_rows.fit(len(step.slots)))
-            flight.tally = self._review(key, self._rows(step, key.size), step.draft_groups)
-        if flight.tally is not None:
-            flight.tally.copy_to_host_async()
+            self._start_review(flight)
         self._copy("copy_page", step.copies_after)
         if step.state_copies:
             self._copy("copy_state", step.state_copies.after)
@@ -251,6 +237,41 @@ class Runner:
             elif key.kind == "review":
                 self._review(key, rows, groups)
         jax.block_until_ready(self.caches)
+
+    # The kinds of step. Each leaves its results in the flight.
+
+    def _start_pass(self, flight: InFlight) -> None:
+        step = flight.step
+        inputs = self._forward_inputs(step)
+        hidden, last_hidden, flight.experts = self._forward(*inputs, step.shared)
+        if step.max_samples.any():
+            flight.last_hidden = last_hidden
+            if not len(step.guided_rows):
+                self.sample(flight)
+        if ranges := step.output_ranges:
+            flight.prompt_outputs = self._prompt_outputs(hidden, ranges)
+
+    def _start_burst(self, flight: InFlight) -> None:
+        step = flight.step
+        key = self.programs.step_key("decode", len(step.slots), shares=bool(step.shared))
+        key = key._replace(top=top_width(step.num_logprobs), sharded=self._stays_sharded(step))
+        samples = self._decode(key, self._rows(step, key.size), step.shared)
+        flight.set_samples(samples)
+        flight.experts = samples.experts
+
+    def _start_rounds(self, flight: InFlight) -> None:
+        step = flight.step
+        size, top = self.programs.draft_rows.fit(len(step.slots)), top_width(step.num_logprobs)
+        key = Key("speculate", size, top, sharded=self._stays_sharded(step))
+        samples, tally = self._speculate(key, self._rows(step, size), step.draft_groups)
+        flight.set_samples(samples)
+        flight.experts = samples.experts
+        flight.set_tally(tally)
+
+    def _start_review(self, flight: InFlight) -> None:
+        step = flight.step
+        key = Key("review", self.programs.draft_rows.fit(len(step.slots)))
+        flight.set_tally(self._review(key, self._rows(step, key.size), step.draft_groups))
 
     # What the host sends.
 
