@@ -1,10 +1,9 @@
 """`LLM`: offline generation, as nano-vllm and vLLM offer it."""
 
-import logging
 import os
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property, partial
 from itertools import count, islice
@@ -17,8 +16,9 @@ from tqdm import tqdm
 from jaxmind.api import chats, scoring, submission
 from jaxmind.api.controls import EngineControls
 from jaxmind.api.listeners import Listening
-from jaxmind.api.results import delta_of, output_of, raise_engine_error
+from jaxmind.api.results import delta_of, outputs_of, raise_engine_error
 from jaxmind.api.stats import log_stats
+from jaxmind.api.stepping import Stepper
 from jaxmind.checkpoint.finding import configured, find_model_or_base
 from jaxmind.checkpoint.params import Params
 from jaxmind.config import EngineConfig
@@ -26,14 +26,13 @@ from jaxmind.engine.adapters import AdapterChoice
 from jaxmind.engine.callbacks import Callbacks
 from jaxmind.engine.client import total
 from jaxmind.engine.cluster.group import ProcessGroup, starting_together
-from jaxmind.engine.collector import Collector
+from jaxmind.engine.collector import Collector, SampleGroups
 from jaxmind.engine.fingerprint import digest, engine_fingerprint
 from jaxmind.engine.input_processor import Prompt
-from jaxmind.engine.request_state import RequestState, RequestUpdate
+from jaxmind.engine.request_state import RequestState
 from jaxmind.engine.startup import start_engine
 from jaxmind.engine.weight_source import ArrayWeights, FileWeights, WeightSource
 from jaxmind.inputs import bare_prompt, read_tokenization, text_of
-from jaxmind.interrupts import uninterrupted
 from jaxmind.models.hf_config import as_dict
 from jaxmind.outputs import Delta, Metrics, Output, Score
 from jaxmind.request import Request
@@ -46,8 +45,6 @@ from jaxmind.text.messages import Conversation
 from jaxmind.text.tokenizer import Tokenizer
 from jaxmind.tools import ToolChoice
 from jaxmind.vllm_keywords import METHODS, refuse_keywords
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Sampling = SamplingParams | Sequence[SamplingParams] | None
@@ -106,10 +103,9 @@ class LLM(EngineControls):
         self._client.start()
         self._callbacks = Callbacks()
         self._request_ids, self._output_ids = count(), count()
-        self._stepped = Collector(self._client)  # For add_request and step.
-        self._unreported: list[tuple[int, list[int]]] = []  # Outlasts a step that raises.
+        self._stepper = Stepper(self._client)
         # Open requests keep the engine alive, and nobody could step these any more.
-        weakref.finalize(self, self._stepped.cancel)
+        weakref.finalize(self, self._stepper.cancel)
 
     @property
     def tokenizer(self) -> Any:
@@ -171,30 +167,14 @@ class LLM(EngineControls):
         self._client.agree("generate() or chat()", prompts=len(pairs))
         started, spell = time.perf_counter(), self.codec.spell if self.codec else None
         request_ids = list(islice(self._output_ids, len(pairs)))
-        batches = submission.request_batches(
-            self._inputs,
-            self.config.data_parallel_size,
-            pairs,
-            self._adapters.resolve_each(lora_request, len(pairs)),
-            add_special_tokens=add_special_tokens,
-        )
+        batches = self._batches(pairs, lora_request, add_special_tokens=add_special_tokens)
         progress = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
-        results: list[dict[int, RequestUpdate]] = [{} for _ in pairs]
-        outputs: list[Any] = [None] * len(pairs)
         expected = sum(params.n for _, params in pairs)
         with (
             closing(Collector(self._client).run(batches)) as finished,
             progress(finished, desc="Generating", total=expected, unit="seq") as bar,
         ):
-            for update in bar:
-                raise_engine_error(update)
-                request = update.state.request
-                samples = results[request.index]
-                samples[update.state.sample] = update
-                if len(samples) == request.params.n:  # Converted now, while the device works.
-                    index = request.index
-                    outputs[index] = output_of(samples, texts[index], request_ids[index], spell)
-                    samples.clear()
+            outputs = outputs_of(bar, texts, request_ids, spell)
         if not self.config.disable_log_stats:
             log_stats(outputs, time.perf_counter() - started, self.metrics())
         return outputs
@@ -278,15 +258,10 @@ class LLM(EngineControls):
     def _stream(
         self, prompts: Any, params: Sampling, lora_request: AdapterChoices
     ) -> Generator[Delta, None, None]:
-        pairs = self._pair(prompts, params)
+        given = submission.as_prompts(prompts)
+        pairs = self._paired([bare_prompt(prompt) for prompt in given], params)
         self._client.agree("stream()", prompts=len(pairs))
-        batches = submission.request_batches(
-            self._inputs,
-            self.config.data_parallel_size,
-            pairs,
-            self._adapters.resolve_each(lora_request, len(pairs)),
-            streaming=True,
-        )
+        batches = self._batches(pairs, lora_request, streaming=True)
         with closing(Collector(self._client).run(batches, lazy=True)) as updates:
             for update in updates:
                 raise_engine_error(update)
@@ -324,22 +299,11 @@ class LLM(EngineControls):
         self._client.check_open()
         pairs = scoring.encode_pairs(self._inputs, contexts, continuations)
         adapters = self._adapters.resolve_each(lora_request, len(pairs))
-        groups, scores = list(scoring.in_groups(pairs)), [Score(0.0, [], True) for _ in pairs]
-        self._client.agree("score()", pairs=len(pairs), contexts=len(groups))
-        batches = (
-            [scoring.process_group(self._inputs, group, adapters) for group in batch]
-            for batch in submission.in_batches(groups)
-        )
-        # A pair in the engine has a copy of its context, so the rest wait here.
+        # A pair in the engine has a copy of its context, so the rest wait outside.
         backlog = 4 * self.config.slots * self.config.data_parallel_size
-        with (
-            closing(Collector(self._client).run(batches, backlog=backlog)) as finished,
-            tqdm(finished, "Scoring", sum(map(len, groups)), disable=not use_tqdm) as bar,
-        ):
-            for update in bar:
-                raise_engine_error(update)
-                scores[update.state.request.index] = scoring.score_of(update.state)
-        return scores
+        return scoring.score_pairs(
+            self._inputs, self._client, pairs, adapters, backlog=backlog, use_tqdm=use_tqdm
+        )
 
     def add_request(
         self,
@@ -353,28 +317,17 @@ class LLM(EngineControls):
         if self._client.spans_processes:  # Each would hear of finishes at other steps.
             raise ValueError("add_request and step run within one process: use generate or submit")
         request_id = next(self._request_ids)
-        states = self._process_one(prompt, sampling_params, lora_request, request_id)
-        with uninterrupted():  # Or `is_finished` might wait for a request that never ran.
-            self._stepped.submit([states], background=False)
+        self._stepper.add(self._process_one(prompt, sampling_params, lora_request, request_id))
         return request_id
 
     def step(self) -> tuple[list[tuple[int, list[int]]], int]:
         """Run one step. Returns `(id, token ids)` for each completion that has finished, and
         the tokens computed if the step had a prompt to read, else minus the tokens sampled."""
-        stats = self._client.step()
-        with uninterrupted():
-            for update in self._stepped.ready():
-                raise_engine_error(update)
-                request_id = update.state.request.index
-                if update.error:
-                    logger.error("Request %d failed: %s", request_id, update.error)
-                self._unreported.append((request_id, update.token_ids))
-        finished, self._unreported = self._unreported, []
-        return finished, stats.num_computed if stats.has_prefill else -stats.num_sampled
+        return self._stepper.step()
 
     def is_finished(self) -> bool:
         """Whether `step` has reported everything that `add_request` queued."""
-        return not (self._stepped.unfinished or self._unreported)
+        return self._stepper.is_finished
 
     def get_tokenizer(self) -> Any:
         return self._inputs.require_tokenizer("get_tokenizer").hf
@@ -430,9 +383,21 @@ class LLM(EngineControls):
             Request(ids, params, index, streaming=streaming, adapter=adapter)
         )
 
-    def _pair(self, prompts: Any, params: Sampling) -> list[tuple[Prompt, SamplingParams]]:
-        return self._paired(
-            [bare_prompt(prompt) for prompt in submission.as_prompts(prompts)], params
+    def _batches(
+        self,
+        pairs: list[tuple[Prompt, SamplingParams]],
+        lora_request: AdapterChoices,
+        *,
+        streaming: bool = False,
+        add_special_tokens: bool = True,
+    ) -> Iterator[SampleGroups]:
+        return submission.request_batches(
+            self._inputs,
+            self.config.data_parallel_size,
+            pairs,
+            self._adapters.resolve_each(lora_request, len(pairs)),
+            streaming=streaming,
+            add_special_tokens=add_special_tokens,
         )
 
     def _paired(

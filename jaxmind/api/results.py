@@ -1,5 +1,6 @@
 """Turns the engine's updates into the records that `LLM` returns, in the reader's thread."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,26 @@ def delta_of(update: RequestUpdate) -> Delta:
         index=state.request.index,
         sample=state.sample,
     )
+
+
+def outputs_of(
+    updates: Iterable[RequestUpdate],
+    prompts: Sequence[str | None],
+    request_ids: Sequence[int],
+    spell: Spell | None,
+) -> list[Output]:
+    """In the order of `prompts`. `updates` has the only update of each sample, in any order."""
+    arrived: list[dict[int, RequestUpdate]] = [{} for _ in prompts]
+    outputs: list[Any] = [None] * len(prompts)
+    for update in updates:
+        raise_engine_error(update)
+        index = update.state.request.index
+        samples = arrived[index]
+        samples[update.state.sample] = update
+        if len(samples) == update.state.request.params.n:  # Converted now, while the device works.
+            outputs[index] = output_of(samples, prompts[index], request_ids[index], spell)
+            samples.clear()
+    return outputs
 
 
 def output_of(

@@ -1,10 +1,17 @@
-"""Turns contexts and continuations into requests that only score their prompts."""
+"""Scores continuations after their contexts, with requests that only score their prompts."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
+from tqdm import tqdm
+
+from jaxmind.api import submission
+from jaxmind.api.results import raise_engine_error
+from jaxmind.engine.client import EngineClient
+from jaxmind.engine.collector import Collector
 from jaxmind.engine.input_processor import InputProcessor, Prompt
 from jaxmind.engine.request_state import RequestState
 from jaxmind.outputs import Score
@@ -41,6 +48,32 @@ def encode_pairs(inputs: InputProcessor, contexts: object, continuations: object
         some = slice(first, first + _ENCODED_AT_ONCE)
         pairs += encoder.encode(list(zip(lefts[some], rights[some], strict=True)), first)
     return pairs
+
+
+def score_pairs(
+    inputs: InputProcessor,
+    client: EngineClient,
+    pairs: list[Pair],
+    adapters: Sequence[Adapter | None],
+    *,
+    backlog: int,
+    use_tqdm: bool,
+) -> list[Score]:
+    """A score for each pair. No further batch is submitted while `backlog` pairs are open."""
+    groups, scores = list(in_groups(pairs)), [Score(0.0, [], True) for _ in pairs]
+    client.agree("score()", pairs=len(pairs), contexts=len(groups))
+    batches = (
+        [process_group(inputs, group, adapters) for group in batch]
+        for batch in submission.in_batches(groups)
+    )
+    with (
+        closing(Collector(client).run(batches, backlog=backlog)) as finished,
+        tqdm(finished, "Scoring", sum(map(len, groups)), disable=not use_tqdm) as bar,
+    ):
+        for update in bar:
+            raise_engine_error(update)
+            scores[update.state.request.index] = score_of(update.state)
+    return scores
 
 
 def in_groups(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
