@@ -6,10 +6,7 @@ bad grammar makes states that have already failed.
 
 import math
 import secrets
-import threading
 from collections import abc
-from contextlib import suppress
-from functools import cached_property, partial
 from itertools import count
 from typing import Any
 
@@ -20,26 +17,21 @@ from jaxmind.config import EngineConfig
 from jaxmind.engine.adapters import Adapters
 from jaxmind.engine.bad_words import tokenize_bad_words
 from jaxmind.engine.logs import RowLog
+from jaxmind.engine.reply_setup import ReplySetup
 from jaxmind.engine.request_state import RequestState
 from jaxmind.errors import GrammarError, RequestError
 from jaxmind.inputs import TextPrompt, TokensPrompt, bare_prompt
 from jaxmind.models.routed_experts import require_experts, row_shape
 from jaxmind.models.spec import ModelSpec
 from jaxmind.request import OutputKind, Request
-from jaxmind.response_format import Grammar, read_response_format
 from jaxmind.runtime.length_limit import LengthLimit
 from jaxmind.sampling.constraints import Bias, Constraints
 from jaxmind.sampling.translation import constraints_for, settings_for
 from jaxmind.sampling_params import SamplingParams
 from jaxmind.scheduling.sequence import RopeSwitch, Sequence
-from jaxmind.text.grammar import GrammarCompiler
-from jaxmind.text.guide import BudgetGuide, Guide
-from jaxmind.text.harmony.preamble import HarmonyTurn
 from jaxmind.text.replies.parser import ReplyParser
-from jaxmind.text.replies.style import ReplyStyle
 from jaxmind.text.thinking import Thought
-from jaxmind.text.tokenizer import Tokenizer
-from jaxmind.text.transcript import Transcript
+from jaxmind.text.tokenizer import Tokenizer, require_tokenizer
 from jaxmind.validation import as_array, brief, check_int
 
 Prompt = str | abc.Sequence[int] | np.ndarray | TextPrompt | TokensPrompt
@@ -64,8 +56,7 @@ class InputProcessor:
         self._suppressed_ids = [token for token in suppressed_ids if 0 <= token < spec.vocab]
         self.spec, self.dtype, self.tokenizer = spec, dtype, tokenizer
         self.eos_ids, self.length_limit, self._config = eos_ids, limit, config
-        self._grammars: GrammarCompiler | None = None  # Takes a second to make.
-        self._making_grammars = threading.Lock()
+        self._replies = ReplySetup(tokenizer, spec.vocab, eos_ids)
         self.unseeded = count()  # Numbers the requests that take their seed from the engine's.
 
     def encode(
@@ -121,25 +112,22 @@ class InputProcessor:
         prompt, params = request.prompt, request.params
         self._check_hooks(params)
         stop_tokens = self._stop_tokens(params)
-        if params.tools or params.tool_choice != "auto":
-            tools, grammar = self._style("tools").tool_use(params)
-        else:
-            tools, grammar = None, read_response_format(params.response_format)
+        tools, grammar = self._replies.tools_and_grammar(params)
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("allowed_token_ids", [max(params.allowed_token_ids or [0])])
         self._check_ids("bad_token_ids", request.banned_ids)
         constraints = self._constraints(request, stop_tokens, guided=grammar is not None)
         known_tokens = self.tokenizer.size if self.tokenizer else self.spec.vocab
-        thought, error = self._guided_thought(request, grammar, bool(tools)), None
+        thought, error = self._replies.guided_thought(request, grammar, bool(tools)), None
         try:
-            guides = [self._guide(params, grammar, thought) for _ in range(params.n)]
+            guides = [self._replies.guide(params, grammar, thought) for _ in range(params.n)]
         except GrammarError as fault:
             guides, error = [None] * params.n, fault.with_traceback(None)
         settings = settings_for(params, len(prompt), min(self.spec.vocab, known_tokens))._replace(
             constrained=constraints is not None, guided=guides[0] is not None
         )
-        style = self._reply_style if params.detokenize else None
-        new_parser = style.parsers(prompt, shows_tags=_shows_tags(request)) if style else None
+        before_grammar = thought if grammar and isinstance(thought, Thought) else None
+        new_readers = self._replies.readers(request, tools, before_grammar)
 
         room = max(1, self.length_limit.tokens - len(prompt))
         seed, states = self._seed(request), []
@@ -167,12 +155,8 @@ class InputProcessor:
                 for kind, first in outputs.items()
                 if kind != "logprobs"
             }
-            spared = new_parser() if new_parser and params.spare_thinking else None
-            before_grammar = thought if grammar and isinstance(thought, Thought) else None
-            transcript = self._transcript(request, before_grammar, spared)
             # The prompt's length keeps the turns of a seeded conversation from sharing ids.
-            id_seed, separates = f"{key.hex()} {len(prompt)}", params.separate_reasoning
-            reply = new_parser(tools, id_seed, finds_thought=separates) if new_parser else None
+            transcript, reply = new_readers(f"{key.hex()} {len(prompt)}")
             layers = self._config.hidden_layers
             states.append(RequestState(seq, sample, transcript, logs, layers, reply))
             if error:
@@ -181,60 +165,13 @@ class InputProcessor:
 
     @property
     def replies_have_headers(self) -> bool:
-        return bool(self._reply_style and self._reply_style.has_headers)
+        return bool(self._replies.style and self._replies.style.has_headers)
 
     def reply_parser(self, request: Request, tools: Any) -> ReplyParser | None:
-        """For an API whose `tools` reach the chat template, but not the request."""
-        if (style := self._reply_style) is None:
-            return None
-        tool_use = None
-        # The template has accepted them. If we cannot read them, calls stay in the answer.
-        with suppress(ValueError):
-            tool_use = style.tool_use(SamplingParams(tools=tools))[0] if tools else None
-        new_parser = style.parsers(request.prompt, shows_tags=_shows_tags(request))
-        return new_parser(tool_use, f"{request.params.seed} {request.index} {len(request.prompt)}")
+        return self._replies.parser(request, tools)
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise ValueError(f"{purpose} needs a tokenizer, and this model has none: use token ids")
-        return self.tokenizer
-
-    @cached_property
-    def _reply_style(self) -> ReplyStyle | None:
-        return ReplyStyle(self.tokenizer) if self.tokenizer else None
-
-    def _style(self, purpose: str) -> ReplyStyle:
-        self.require_tokenizer(purpose)
-        assert self._reply_style
-        return self._reply_style
-
-    def _guided_thought(
-        self, request: Request, grammar: Grammar | None, has_tools: bool
-    ) -> Thought | HarmonyTurn | None:
-        """The thought that the request's guides must follow, if there can be one."""
-        has_budget = request.params.thinking_token_budget is not None
-        if grammar is None and not has_budget:
-            return None
-        if harmony := self._reply_style and self._reply_style.harmony:
-            compiler = self._grammar_compiler()
-            return compiler.harmony_turn(harmony, grammar, request.prompt, has_tools=has_tools)
-        if grammar is None:
-            return self._style("thinking_token_budget").thoughts.next_thought(request.prompt)
-        may_open = has_budget or request.params.spare_thinking
-        if grammar.language == "calls":  # A model that thinks does so before it calls a tool.
-            may_open |= self._style("tools").thoughts.own_tag is not None
-        return self._grammar_compiler().thought_before(grammar, request.prompt, may_open=may_open)
-
-    def _guide(
-        self, params: SamplingParams, grammar: Grammar | None, thought: Thought | HarmonyTurn | None
-    ) -> Guide | BudgetGuide | None:
-        budget = params.thinking_token_budget
-        if grammar:
-            least = math.inf if params.ignore_eos else params.min_tokens
-            return self._grammar_compiler().guide(grammar, least, thought, budget)
-        if thought and budget is not None:
-            return self._grammar_compiler().budget_guide(thought, budget)
-        return None
+        return require_tokenizer(self.tokenizer, purpose)
 
     @property
     def _max_characters(self) -> int:
@@ -315,41 +252,6 @@ class InputProcessor:
             if not 0 <= token < self.spec.vocab:
                 raise ValueError(f"{where} has token id {token}: use 0 to {self.spec.vocab - 1}")
 
-    def _transcript(
-        self, request: Request, thought: Thought | None, spared: ReplyParser | None
-    ) -> Transcript | None:
-        params = request.params
-        if self.tokenizer is None or self._reply_style is None or not params.detokenize:
-            return None
-        decode: abc.Callable[[list[int]], str] = self.tokenizer.decode
-        if not params.skip_special_tokens:
-            spaced = params.spaces_between_special_tokens
-            decode = partial(self.tokenizer.decode_with_special, spaced=spaced)
-        elif thought and thought.text is not None and thought.end_tag in self.tokenizer.special_ids:
-            # Without the tag, nothing in the text would tell the answer from the thought.
-            decode = partial(self._decode_showing, self.tokenizer, thought.end_tag)
-        stops = request.params.stop or ()
-        special, marks = self._special_tokens, self._reply_style.marks
-        return Transcript(request.decode or decode, request.prompt, stops, special, marks, spared)
-
-    def _decode_showing(self, tokenizer: Tokenizer, tag: str, ids: list[int]) -> str:
-        """Without special tokens, except for `tag`."""
-        special = self._special_tokens
-        return tokenizer.decode_with_special([i for i in ids if special.get(i, tag) == tag])
-
-    @cached_property
-    def _special_tokens(self) -> dict[int, str]:
-        """The spelling of each special token that the model can draw."""
-        ids = self.tokenizer.special_ids if self.tokenizer else {}
-        return {token: text for text, token in ids.items() if token < self.spec.vocab}
-
-    def _grammar_compiler(self) -> GrammarCompiler:
-        with self._making_grammars:
-            if self._grammars is None:
-                tokenizer = self.require_tokenizer("response_format")
-                self._grammars = GrammarCompiler(tokenizer, self.spec.vocab, self.eos_ids)
-        return self._grammars
-
     def _row_log(self, kind: OutputKind, first: int) -> RowLog:
         layers = len(self._config.hidden_layers) if kind == "hidden_states" else 1
         width = self.spec.vocab if kind == "logits" else layers * self.spec.hidden
@@ -371,7 +273,8 @@ class InputProcessor:
             until = min(len(request.prompt) + params.min_tokens, self.length_limit.tokens)
             held = stop_tokens
             if request.bans_special_stops and params.stop:
-                held |= {t for t, text in self._special_tokens.items() if text in params.stop}
+                special = self._replies.special_tokens
+                held |= {t for t, text in special.items() if text in params.stop}
             # A guide holds back the end itself, since only it knows when nothing else is left.
             if guided:
                 held -= self.eos_ids
@@ -381,11 +284,6 @@ class InputProcessor:
             words = tokenize_bad_words(self.require_tokenizer("bad_words"), params.bad_words)
         processed = bool(self._config.logits_processor)
         return constraints_for(params, bans, words, self.spec.vocab, processed=processed)
-
-
-def _shows_tags(request: Request) -> bool:
-    """A request brings its own `decode` only to show special tokens."""
-    return request.decode is not None or not request.params.skip_special_tokens
 
 
 def _wanted_outputs(request: Request, sample: int) -> dict[OutputKind, int]:

@@ -165,3 +165,9 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
         if a != b:
             return index
     return min(len(first), len(second))
+
+
+def require_tokenizer(tokenizer: Tokenizer | None, purpose: str) -> Tokenizer:
+    if tokenizer is None:
+        raise ValueError(f"{purpose} needs a tokenizer, and this model has none: use token ids")
+    return tokenizer
