@@ -206,6 +206,9 @@ def test_one_sequence_in_bfloat16(tiny):
     [
         ({"tokens": [1, 331]}, "token id 331: use 0 to 330"),
         ({"tokens": [1.0, 2.0]}, "use integers"),
+        ({"tokens": [[1, 2], [3]]}, "tokens has rows of different lengths: pad them"),
+        ({"attention_mask": [[1, 1], [1]]}, "attention_mask has rows of different lengths"),
+        ({"segment_ids": [[1, 1], [1]]}, "segment_ids has rows of different lengths"),
         ({"attention_mask": [1]}, r"attention_mask has shape \(1,\)"),
         ({"attention_mask": [1, 2]}, "holds 2: use 1 for a token and 0 for padding"),
         ({"attention_mask": [-np.inf, 0]}, "holds -inf"),

@@ -15,13 +15,14 @@ from jaxmind.validation import brief, check_float, check_int
 
 def checked_tokens(tokens: Any, mask: Any, segment_ids: Any, vocab: int) -> tuple[Any, Any, Any]:
     """Each as an array of the tokens' shape."""
-    ids = _as_array(tokens)
+    ids = _as_array("tokens", tokens)
     if ids.ndim not in (1, 2) or ids.dtype.kind not in "iu" or not ids.size:
         raise ValueError(
             f"tokens={brief(tokens)} is invalid: use integers, [length] or [seqs, length]"
         )
     mask = np.ones(ids.shape, bool) if mask is None else _checked_mask(mask)
-    segments = np.ones(ids.shape, np.int32) if segment_ids is None else _as_array(segment_ids)
+    segments = np.ones(ids.shape, np.int32) if segment_ids is None else segment_ids
+    segments = _as_array("segment_ids", segments)
     if segments.dtype.kind not in "iu":
         raise ValueError(f"segment_ids is {segments.dtype}: use integers, with 0 for padding")
     for name, array in (("attention_mask", mask), ("segment_ids", segments)):
@@ -38,7 +39,8 @@ def checked_experts(routed_experts: Any, spec: ModelSpec, mask: Any, segments: A
     if routed_experts is None:
         return None
     require_experts(spec, "routed_experts")
-    table, (*seqs, length), row = _as_array(routed_experts), mask.shape, row_shape(spec)
+    table = _as_array("routed_experts", routed_experts)
+    (*seqs, length), row = mask.shape, row_shape(spec)
     if table.dtype.kind not in "iu":
         raise ValueError(f"routed_experts is {table.dtype}: use integers")
     if table.shape not in (shapes := [(*seqs, size, *row) for size in (length, length - 1)]):
@@ -73,8 +75,16 @@ def checked_filters(top_k: Any, top_p: Any, min_p: Any, vocab: int) -> Filters |
     return Filters(jnp.int32(top_k), jnp.float32(top_p), jnp.float32(min_p))
 
 
-def _as_array(value: Any) -> Any:
-    return value if isinstance(value, jax.Array) else np.asarray(value)
+def _as_array(name: str, value: Any) -> Any:
+    if isinstance(value, jax.Array):
+        return value
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} has rows of different lengths: pad them to one length, and mark the padding "
+            "with 0 in attention_mask"
+        ) from error
 
 
 def _is_array(name: str, number: Any) -> bool:
@@ -92,7 +102,7 @@ def _checked_mask(mask: Any) -> Any:
         mask.dtype == bool or isinstance(mask, jax.core.Tracer) or not mask.is_fully_addressable
     ):
         return mask
-    values = np.asarray(jax.device_get(mask))
+    values = _as_array("attention_mask", jax.device_get(mask))
     remedy = (
         "use 1 for a token and 0 for padding. Packed sequences take segment_ids, and additive "
         "masks are not supported"
