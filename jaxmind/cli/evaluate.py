@@ -18,6 +18,8 @@ from jaxmind.extras import require_extra
 if TYPE_CHECKING:
     from jaxmind.api.llm import LLM
 
+_USAGE = "jaxmind eval MODEL --tasks gsm8k, with no --model and no pretrained= in --model_args"
+
 
 @click.command("eval", context_settings={"ignore_unknown_options": True})
 @click.argument("model")
@@ -31,7 +33,7 @@ def evaluate(model: str, harness_arguments: tuple[str, ...], **given: Any) -> No
     Flags that are not listed here go to `lm-eval run`, as in --tasks gsm8k --num_fewshot 5.
     """
     if model.startswith("-"):
-        raise ValueError("name the model first, as in: jaxmind eval MODEL --tasks gsm8k")
+        raise ValueError(f"name the model first, as in: {_USAGE}")
     settings, sampling = resolve(**given)
     if sampling:
         raise ValueError(
@@ -45,7 +47,7 @@ def evaluate(model: str, harness_arguments: tuple[str, ...], **given: Any) -> No
         if others:
             _compare([model, *others], settings, flags_of_harness, start_engine)
         else:
-            with _starting_engines_with(start_engine):
+            with _starting_engines_with(start_engine, [model]):
                 _run_harness(model, settings, flags_of_harness)
 
 
@@ -62,7 +64,7 @@ def _compare(
     for model in models:  # A mistyped name must not wait for the runs before it.
         find_model_or_base(model, EngineConfig(**settings))
     series = EngineSeries(start_engine)
-    with _starting_engines_with(series.start) as runs:
+    with _starting_engines_with(series.start, models) as runs:
         try:
             with closing(series), redirect_stdout(sys.stderr):
                 for model in models:
@@ -73,17 +75,23 @@ def _compare(
 
 
 @contextmanager
-def _starting_engines_with(start_engine: Callable[..., "LLM"]) -> Iterator[list[tuple[str, Any]]]:
-    """Yields a list that gets each run's model and scores. The harness's command has no other way
-    to take a running engine, or to give back its results."""
+def _starting_engines_with(
+    start_engine: Callable[..., "LLM"], models: Sequence[str]
+) -> Iterator[list[tuple[str, Any]]]:
+    """The harness must run once for each of `models`, in order. Yields a list that gets each run's
+    model and scores. The harness's command has no other way to take a running engine, or to give
+    back its results."""
     import lm_eval
 
     runs: list[tuple[str, Any]] = []
-    simple_evaluate = lm_eval.simple_evaluate
+    simple_evaluate, expected = lm_eval.simple_evaluate, iter(models)
 
-    def on_our_engine(*, model_args: dict[str, Any], **keywords: Any) -> Any:
+    def on_our_engine(*, model: str, model_args: dict[str, Any], **keywords: Any) -> Any:
+        # The user's flags come after ours, so those copied from an lm-eval command would win.
+        if model != "jaxmind" or model_args["pretrained"] != next(expected):
+            raise ValueError(f"another flag replaces the model: use {_USAGE}")
         results = simple_evaluate(
-            model_args=model_args | {"start_engine": start_engine}, **keywords
+            model=model, model_args=model_args | {"start_engine": start_engine}, **keywords
         )
         if results:  # The harness gives none where LOCAL_RANK is set, and is not 0.
             results["config"]["model_args"] = model_args

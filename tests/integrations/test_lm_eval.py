@@ -193,3 +193,22 @@ def test_the_entry_point_names_the_backend():
     [point] = metadata.entry_points(group="lm_eval.models", name="jaxmind")
     assert point.load() is get_model("jaxmind")
     assert get_model("dummy")
+
+
+@pytest.mark.parametrize("copied", ["--model vllm", "-a pretrained=other", "-a pretrained=first"])
+def test_flags_copied_from_an_lm_eval_command_cannot_replace_the_model(
+    talker, tmp_path, monkeypatch, capsys, copied
+):
+    from lm_eval.tasks import TaskManager
+
+    evaluated = []
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", partial(TaskManager, include_defaults=False))
+    monkeypatch.setattr("lm_eval.simple_evaluate", lambda **given: evaluated.append(given))
+    monkeypatch.chdir(tmp_path)
+    write_tasks(tmp_path, documents=1)
+    for name in ("first", "second"):
+        shutil.copytree(talker, name)
+    with pytest.raises(SystemExit, match="1"):
+        main(["eval", "first", "second", "--tasks=choices", "--include_path=.", *copied.split()])
+    assert "another flag replaces the model" in capsys.readouterr().err
+    assert len(evaluated) == copied.endswith("first")
