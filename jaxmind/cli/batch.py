@@ -82,6 +82,9 @@ class _Command(click.Command):
 )
 @click.option("--prompt-column", metavar="NAME", help="The column that holds the prompts.", **ONCE)
 @click.option(
+    "--id-column", metavar="NAME", help="The column that holds the ids.  [default: id]", **ONCE
+)
+@click.option(
     "--prompt-template",
     type=Text(),
     help="Builds each prompt from the row's columns, as in 'Translate: {text}', or in Jinja.",
@@ -124,6 +127,7 @@ def batch(
     inputs: tuple[str, ...],
     output: Path,
     prompt_column: str | None,
+    id_column: str | None,
     prompt_template: str | None,
     sheet: str | None,
     data_columns: tuple[str, ...],
@@ -162,6 +166,7 @@ def batch(
             sorted(setting_columns),
             sheet,
             prompt_template,
+            id_column,
         )
         files = find_inputs(inputs, output, files_read(click.get_current_context()))
         job = Job(

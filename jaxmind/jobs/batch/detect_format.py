@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from jaxmind.jobs.batch.formats import Format
@@ -25,6 +26,7 @@ def choose_format(
     sampling: Mapping[str, Any],
     model: str,
     version: int = FORMAT_VERSION,
+    id_column: str | None = None,
 ) -> Format:
     # Data that is saved in parts often has some empty ones.
     nonempty = [file for file in source.files if any(file.rows())]
@@ -35,7 +37,7 @@ def choose_format(
     for file in nonempty:
         if row := _first_plain_row(file, parser):
             if (names := tuple(row.cells)) not in logged:
-                _log_columns(row, file, parser)
+                _log_columns(row, file, parser, id_column or "id")
                 logged.add(names)
             plain_path = file.path
         else:
@@ -45,9 +47,11 @@ def choose_format(
             f"{openai_path} is in OpenAI's batch format, and {plain_path} is not: "
             "give each its own job"
         )
+    if id_column is not None:
+        _check_id_column(id_column, nonempty, openai_path)
     if plain_path:
         parser = replace(parser, chat=parser.chat or bool(sampling.get("tools")))
-        return PlainFormat({"max_tokens": None, **sampling}, parser, version)
+        return PlainFormat({"max_tokens": None, **sampling}, parser, version, id_column or "id")
     return OpenAIFormat(sampling, model, parser.chat_defaults)
 
 
@@ -70,6 +74,15 @@ def _first_plain_row(file: InputFile, parser: JobParser) -> Row | None:
     raise ValueError(f"{file.path} has no row with a prompt; {cause}")
 
 
+def _check_id_column(name: str, files: list[InputFile], openai_path: Path | None) -> None:
+    """With a mistyped name, every row would silently get its number as its id."""
+    if openai_path:
+        raise ValueError(f"{openai_path} is in OpenAI's batch format: leave out --id-column")
+    for file in files:
+        if not any(find_columns(row.cells, (name,)) for row in file.rows()):
+            raise ValueError(f"no row of {file.path} has the column {name!r}: correct --id-column")
+
+
 def _template_fault(row: Row, parser: JobParser) -> str | None:
     try:
         if parser.template:
@@ -79,10 +92,10 @@ def _template_fault(row: Row, parser: JobParser) -> str | None:
     return None
 
 
-def _log_columns(row: Row, file: InputFile, parser: JobParser) -> None:
+def _log_columns(row: Row, file: InputFile, parser: JobParser, id_column: str) -> None:
     """Log which columns are used and which are only copied, so that a mistyped name is noticed."""
     used = [
-        *find_columns(row.cells, ("id", *parser.prompt_sources)).values(),
+        *find_columns(row.cells, (id_column, *parser.prompt_sources)).values(),
         *parser.columns.settings(row.cells).values(),
     ]
     others = [name for name in row.cells if name not in used]

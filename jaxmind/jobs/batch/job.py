@@ -68,7 +68,9 @@ def run_job(job: Job, start_engine: Callable[..., "LLM"]) -> Summary:
     config = EngineConfig.from_keywords(settings)
     rows = job.reading.open(job.inputs)
     parser = job.reading.parser(job.chat_defaults)
-    row_format = choose_format(rows, parser, job.sampling, job.model, version)
+    row_format = choose_format(
+        rows, parser, job.sampling, job.model, version, job.reading.id_column
+    )
     index = Index(rows, row_format)
     source, hf_config, applied = find_model_or_base(job.model, config)
     fingerprint = _fingerprint(job, rows, source, config, row_format, version)

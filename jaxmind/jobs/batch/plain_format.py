@@ -28,6 +28,7 @@ class PlainFormat:
     sampling: Mapping[str, Any]
     parser: JobParser
     version: int = FORMAT_VERSION  # A resumed job's records keep the shape that they began with.
+    id_column: str = "id"
 
     def check(self, row: Row) -> None:
         try:
@@ -36,7 +37,7 @@ class PlainFormat:
             raise ValueError(f"{row.place}: {error}") from None
 
     def own_id(self, row: Row) -> object:
-        name = find_columns(row.cells, ("id",)).get("id")
+        name = find_columns(row.cells, (self.id_column,)).get(self.id_column)
         cell = row.cells[name] if name else None
         return None if is_blank(cell) else cell
 

@@ -21,6 +21,7 @@ class ReadOptions:
     setting_columns: list[str] = field(default_factory=list)
     sheet: str | None = None
     prompt_template: str | None = None
+    id_column: str | None = None
 
     def open(self, paths: tuple[Path, ...]) -> InputFiles:
         template = self.parser(ChatDefaults()).template

@@ -174,3 +174,31 @@ def test_a_cell_of_the_wrong_type_for_a_filter_is_its_rows_fault():
 def test_a_map_in_parquet_may_have_keys_of_any_type(pairs, prompt):
     parser = JobParser.create(Columns(), False, "{a}", ChatDefaults())
     assert parser.select({"a": pairs}, "arrow") == (prompt, {})
+
+
+def test_an_id_column_gives_the_ids_and_seeds_that_a_column_named_id_would(batch, shared_engine):
+    flags, ids = ["--seed=1", "--max-tokens=4"], ["b", "a", "b"]
+    rows = [{"Custom ID": name, "id": 9, "prompt": "a"} for name in ids]
+    status, records, _ = batch(rows, *flags, "--id-column=custom_id")
+    named = batch([{"id": name, "prompt": "a"} for name in ids], *flags, out="named.jsonl")
+    assert status == 3 and "duplicate id: 'b'" in records[2]["error"]
+    assert records == [
+        record | {"Custom ID": name, "input_id": 9}
+        for record, name in zip(named.records, ids, strict=True)
+    ]
+    assert batch(rows, *flags, "--id-column=custom_id").records == records
+    changed = batch(rows, *flags)
+    assert changed.status == 1 and "id_column was 'custom_id'" in changed.log
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"custom_id": "a", "prompt": "a"}, "has the column 'key': correct --id-column"),
+        ({"custom_id": "a", "key": "b", "body": {}}, "leave out --id-column"),
+    ],
+)
+def test_an_id_column_that_would_be_ignored_is_refused(batch, forbid_loading, row, cause):
+    forbid_loading()
+    status, _, log = batch([row], "--id-column=key")
+    assert status == 1 and cause in log
