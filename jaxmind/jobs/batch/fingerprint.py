@@ -28,6 +28,7 @@ _SIDE_FILES = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "merges.txt"),
 )
+_VOCABULARIES = ("tekken.json", "tiktoken.model")  # Listed from format version 3 on.
 _CHUNK_BYTES = 1 << 20
 _WINDOWS, _WINDOW_BYTES = 16, 4096  # What format version 1 reads of each tensor.
 
@@ -35,7 +36,8 @@ _WINDOWS, _WINDOW_BYTES = 16, 4096  # What format version 1 reads of each tensor
 def describe_model(source: Source, config: EngineConfig, format_version: int) -> dict[str, str]:
     # Stored jobs of text-only models do not list the processor's files.
     has_processor = is_multimodal(source.read_json("config.json", optional=True))
-    paths = [source.folder / name for name in _SIDE_FILES + PROCESSOR_FILES * has_processor]
+    names = _SIDE_FILES + PROCESSOR_FILES * has_processor + _VOCABULARIES * (format_version >= 3)
+    paths = [source.folder / name for name in names]
     files = {path.name: digest_file(path) for path in paths if path.is_file()}
     if config.load_format == "dummy":
         return files | {"weights": "dummy"}
@@ -55,7 +57,7 @@ def describe_adapters(config: EngineConfig) -> dict[str, str]:
     if default := config.lora_path:
         paths["adapter"] = default
         if config.tokenizer == default:
-            files = (Path(default, name) for name in _SIDE_FILES)
+            files = (Path(default, name) for name in _SIDE_FILES + _VOCABULARIES)
             found = {
                 f"adapter's {path.name}": digest_file(path) for path in files if path.is_file()
             }

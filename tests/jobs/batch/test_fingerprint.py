@@ -5,8 +5,11 @@ The expected descriptions are those that the release of format version 2 stored.
 
 import json
 
+import pytest
+
+from jaxmind.checkpoint.source import Source
 from jaxmind.config import EngineConfig
-from jaxmind.jobs.batch.fingerprint import describe_settings
+from jaxmind.jobs.batch.fingerprint import describe_model, describe_settings
 
 STORED_DEFAULTS = {
     "max_model_len": 4096,
@@ -76,3 +79,13 @@ def test_given_values_are_stored_as_they_were():
     stored = {"stop": ["END"], "stop_token_ids": [0, 1], "bad_words": ["b", "a", "b"]}
     stored |= {"logit_bias": {"7": 100.0, "8": 1.0}, "top_k": 0, "processor_args": [1.0]}
     assert_described(EngineConfig(**engine), plain | given, engine | plain | stored)
+
+
+@pytest.mark.parametrize("name", ["tekken.json", "tiktoken.model"])
+def test_a_changed_vocabulary_is_another_model_unless_the_job_never_listed_it(tmp_path, name):
+    def described(content, version):
+        (tmp_path / name).write_text(content)
+        return describe_model(Source(tmp_path), EngineConfig(load_format="dummy"), version)
+
+    assert described("a", 3) != described("b", 3)
+    assert described("a", 1) == {"weights": "dummy"}
