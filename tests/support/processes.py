@@ -71,6 +71,7 @@ def _serve(path, name, folder, address, count, index, arguments):
         index,
         coordinator_bind_address=address,
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        shutdown_timeout_seconds=850,  # One may have more to do than the other.
     )
     with engine_defaults({"cpu_defaults"}):  # For its fewer buckets.
         result = runpy.run_path(path)[name](*arguments)

@@ -1,0 +1,70 @@
+"""A long soak, which also watches memory: python -m tests.support.soak --requests 100000
+
+The requests are shared among the cases of one process, and in each between an engine that
+speculates and one that does not.
+"""
+
+import argparse
+import gc
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+
+from tests.support.checkpoints import save_random
+from tests.support.engines import engine_defaults
+from tests.support.soak.busy import BusyEngine
+from tests.support.soak.cases import CASES, Model
+from tests.support.soak.solo import SoloEngine
+
+ROUND = 625  # Requests. After each round the engines drain, and are checked.
+
+
+class Memory(NamedTuple):
+    resident_kib: int
+    python_blocks: int
+    arrays: int
+
+    @classmethod
+    def now(cls):
+        gc.collect()
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        resident = pages * os.sysconf("SC_PAGE_SIZE") // 1024
+        return cls(resident, sys.getallocatedblocks(), len(jax.live_arrays()))
+
+
+def soak(name, requests, seed, scratch):
+    family, config = CASES[name].family
+    model = Model.save(CASES[name], save_random(scratch / "random", family, **config), scratch)
+    engines = [BusyEngine(model, speculation) for speculation in (None, model.case.speculation)]
+    solo = SoloEngine(model)
+    with engines[0].llm, engines[1].llm, solo.llm:
+        for number, first in enumerate(range(0, requests, ROUND)):
+            busy, indices = engines[number % 2], range(first, min(first + ROUND, requests))
+            solo.check(busy.run(f"{seed} {number}", indices))
+            busy.assert_nothing_is_held()
+            print(f"{name}: {indices.stop} requests, {Memory.now()}", flush=True)
+        preemptions = sum(busy.llm.metrics().preemptions for busy in engines)
+    print(f"{name}: {preemptions} preemptions, and of the samples {dict(solo.seen)}", flush=True)
+
+
+def main():
+    names = [name for name, case in CASES.items() if case.processes == 1]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, required=True)
+    parser.add_argument("--case", action="append", choices=names, help="by default, all of them")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    names = options.case or names
+    for name in names:
+        with tempfile.TemporaryDirectory() as scratch, engine_defaults({"shares_prefixes"}):
+            soak(name, -(-options.requests // len(names)), options.seed, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

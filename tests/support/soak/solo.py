@@ -1,0 +1,123 @@
+"""Runs each sample again by itself, and compares."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from jaxmind import LLM
+from jaxmind.api.results import delta_of
+from jaxmind.engine.collector import Collector
+from tests.support.soak.trainer import Trainer
+
+QUIET = {
+    "max_num_batched_tokens": 64,
+    "max_num_seqs": 1,
+    "decode_burst": 1,
+    "async_scheduling": False,
+    "enable_prefix_caching": False,
+}
+
+
+class SoloEngine:
+    def __init__(self, model):
+        self.llm = LLM(model.folder, **model.settings | QUIET)
+        self._trainer = Trainer(self.llm, model)
+        self.seen = Counter()  # Samples by their finish, and by how they met weight updates.
+
+    def check(self, samples):
+        for updates, admissions in samples:
+            self._check_one(updates, admissions)
+
+    def _check_one(self, updates, admissions):
+        state = updates[0].state
+        self.seen[state.finish_reason] += 1
+        if not (versions := [v for update in updates for v in update.token_versions]):
+            assert state.finish_reason in ("abort", "error")
+            return
+        assert versions == sorted(versions)
+        switches = set(np.flatnonzero(np.diff(versions) % 2) + 1)
+        self.seen["spanning updates"] += len(set(versions)) > 1
+        self.seen["keeping KV"] += bool(switches - admissions)
+        alone = self._run(state, versions, admissions)
+        assert_same(updates, alone)
+        # A prompt may have been read partly before an update, and partly after it.
+        for kind, rows in prompt_outputs(state).items():
+            runs = alone, self._run(state, [versions[0] + 1])
+            errors = [abs(rows - prompt_outputs(run[0].state)[kind]) for run in runs]
+            assert (np.minimum(*(e.max(axis=1) for e in errors)) < 3e-4).all()
+
+    def _run(self, state, versions, admissions=()):
+        """The updates of that sample, with weights like these versions for its tokens."""
+        request = replace(
+            state.request,
+            params=replace(state.request.params, n=1),
+            streams_used=state.sample,
+            streaming=True,
+            session_kv=None,
+            keeps_session_kv=False,
+        )
+        llm, updates = self.llm, []
+        self._trainer.match(versions[0])
+        for update in Collector(llm._client).run([[llm._inputs.process(request)]], lazy=True):
+            updates.append(update)
+            if upcoming := versions[len(update.state.tokens) :]:
+                self._trainer.match(upcoming[0])
+                if len(update.state.tokens) in admissions:
+                    llm.reset_prefix_cache()
+            elif state.finish_reason == "abort":
+                break
+        return updates
+
+
+def reply_parts(updates):
+    deltas = [*map(delta_of, updates)]
+    return (
+        "".join(delta.content for delta in deltas),
+        "".join(delta.reasoning or "" for delta in deltas),
+        [call for delta in deltas for call in delta.tool_calls],
+        deltas[-1].reasoning_unfinished,
+    )
+
+
+def assert_same(updates, alone):
+    state, solo = updates[0].state, alone[0].state
+    assert [bool(update.finish_reason) for update in updates].count(True) == 1
+    assert [token for update in updates for token in update.token_ids] == solo.tokens
+    if state.finish_reason != "abort":
+        assert (state.finish_reason, str(state.error)) == (solo.finish_reason, str(solo.error))
+        assert "".join(u.text for u in updates) == "".join(u.text for u in alone)
+        assert reply_parts(updates) == reply_parts(alone)
+    ours, theirs = (
+        [top for u in each if u.logprobs for top in u.logprobs.alternatives(u.token_ids)]
+        for each in (updates, alone)
+    )
+    assert ours == [pytest.approx(top, abs=1e-4) for top in theirs]
+    for kind, log in state.row_logs.items():  # Those that the tokens were drawn from.
+        first = len(state.request.prompt) - 1 - log.first
+        drawn = slice(first, first + len(state.tokens))
+        np.testing.assert_allclose(log.rows[drawn], solo.row_logs[kind].rows[drawn], atol=3e-4)
+    if state.seq.routed_experts:
+        first = len(state.request.prompt) - 1
+        drawn = slice(first, first + len(state.tokens))
+        np.testing.assert_array_equal(routed_experts(state)[drawn], routed_experts(solo)[drawn])
+
+
+def routed_experts(state):
+    rows = state.seq.routed_experts.rows
+    assert len(rows) >= len(state.request.prompt) - 1 + len(state.tokens)
+    return np.sort(rows).reshape(len(rows), -1)
+
+
+def prompt_outputs(state):
+    """For each kind, a row for each position but the prompt's last."""
+    outputs = {
+        kind: log.rows[: len(state.request.prompt) - 1 - log.first]
+        for kind, log in state.row_logs.items()
+    }
+    if state.prompt_logprobs:
+        outputs["logprobs"] = np.array(state.prompt_logprobs.chosen())[:, None]
+    if state.seq.routed_experts:
+        outputs["experts"] = routed_experts(state)[: len(state.request.prompt) - 1]
+    return outputs
