@@ -123,6 +123,16 @@ def test_the_shards_equal_those_of_the_whole_load(tiny, tmp_path):
         "converted int4": as_converted(tmp_path / "awq", tmp_path / "c2"),
         "converted fp8": as_converted(tmp_path / "blocks", tmp_path / "c3"),
     }
+    # The second process holds nothing of these MLPs but padding.
+    narrow = tiny("qwen3", **quantized.SHAPE | {"intermediate_size": 64, "num_hidden_layers": 1})
+    for pack in (awq, gptq, compressed):
+        name = f"narrow {pack.__name__}"
+        folders[name] = quantized.pack_checkpoint(narrow, tmp_path / name, pack, 32).folder
+    folders["narrow fp8"] = fp8.pack_checkpoint(
+        narrow, tmp_path / "n8", fp8.SCHEMES["block"]
+    ).folder
+    folders["narrow converted int4"] = as_converted(tmp_path / "narrow awq", tmp_path / "c5")
+    folders["narrow converted fp8"] = as_converted(tmp_path / "n8", tmp_path / "c6")
     cases = {name: (folder, {}, {}) for name, folder in folders.items()}
     cases["quantized at load"] = tiny().folder, {"quantization": "fp8"}, {"order": [3, 0, 2, 1]}
     cases["mxfp4 at load"] = for_int4.folder, {"quantization": "mxfp4"}, {}

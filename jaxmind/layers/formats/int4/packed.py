@@ -191,4 +191,4 @@ def _unpack_rows(words: np.ndarray, nibbles: tuple[int, ...] | range) -> np.ndar
     """Eight rows of codes from each row of words."""
     words = np.ascontiguousarray(words)
     rows = [((words >> 4 * nibble) & 15).astype(np.uint8) for nibble in nibbles]
-    return np.stack(rows, axis=1).reshape(-1, words.shape[1])
+    return np.stack(rows, axis=1).reshape(8 * len(words), words.shape[1])
