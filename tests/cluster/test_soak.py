@@ -25,7 +25,7 @@ def soak(name, scratch):
             assert_equal_to_solo_runs(model, samples)
     return [
         [(each.token_ids, each.token_versions, each.text, each.finish_reason) for each in updates]
-        for updates, _ in samples
+        for updates, *_ in samples
     ]
 
 

@@ -9,6 +9,7 @@ import gc
 import os
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,19 +37,35 @@ class Memory(NamedTuple):
         return cls(resident, sys.getallocatedblocks(), len(jax.live_arrays()))
 
 
+def matches(solo, sample):
+    """A mismatch does not end the run: among a million tokens, rounding may decide a near tie."""
+    try:
+        solo.check(sample)
+    except AssertionError:
+        state = sample.updates[0].state
+        print(f"Sample {state.sample} of {state.request} gave {state.tokens}")
+        traceback.print_exc(file=sys.stdout)
+        return False
+    return True
+
+
 def soak(name, requests, seed, scratch):
+    """Returns the number of mismatches."""
     family, config = CASES[name].family
     model = Model.save(CASES[name], save_random(scratch / "random", family, **config), scratch)
     engines = [BusyEngine(model, speculation) for speculation in (None, model.case.speculation)]
-    solo = SoloEngine(model)
+    solo, mismatches = SoloEngine(model), 0
     with engines[0].llm, engines[1].llm, solo.llm:
         for number, first in enumerate(range(0, requests, ROUND)):
             busy, indices = engines[number % 2], range(first, min(first + ROUND, requests))
-            solo.check(busy.run(f"{seed} {number}", indices))
+            samples = busy.run(f"{seed} {number}", indices)
+            mismatches += sum(not matches(solo, sample) for sample in samples)
+            del samples
             busy.assert_nothing_is_held()
             print(f"{name}: {indices.stop} requests, {Memory.now()}", flush=True)
         preemptions = sum(busy.llm.metrics().preemptions for busy in engines)
-    print(f"{name}: {preemptions} preemptions, and of the samples {dict(solo.seen)}", flush=True)
+    print(f"{name}: {mismatches} mismatches, {preemptions} preemptions, {dict(solo.seen)}")
+    return mismatches
 
 
 def main():
@@ -60,11 +77,13 @@ def main():
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
-    names = options.case or names
+    names, mismatches = options.case or names, 0
+    each = -(-options.requests // len(names))
     for name in names:
         with tempfile.TemporaryDirectory() as scratch, engine_defaults({"shares_prefixes"}):
-            soak(name, -(-options.requests // len(names)), options.seed, Path(scratch))
+            mismatches += soak(name, each, options.seed, Path(scratch))
+    return bool(mismatches)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -4,9 +4,7 @@ import random
 from collections import defaultdict
 from typing import NamedTuple
 
-from jaxmind import LLM
 from jaxmind.engine.collector import Collector
-from tests.support.adapters import random_adapter
 from tests.support.soak.requests import fitted, random_request
 from tests.support.soak.trainer import Trainer
 
@@ -17,13 +15,19 @@ EVENTS = {"nothing": 85, "cancel": 3, "abort all": 0.5, "sleep": 3, "recompute":
 class Sample(NamedTuple):
     updates: list
     admissions: set  # The numbers of output tokens that it had whenever it was admitted.
+    adapter_name: str | None
 
 
 class BusyEngine:
     def __init__(self, model, speculation):
-        self.llm = llm = LLM(model.folder, speculative_config=speculation, **model.busy_settings)
-        for seed in range(model.case.adapters):
-            llm.update_adapter(str(seed), random_adapter(llm, seed), {"lora_alpha": 4})
+        self.llm = llm = model.start(
+            speculative_config=speculation,
+            num_kvcache_blocks=model.case.pages,
+            decode_burst=3,
+            tensor_parallel_size=model.case.tp,
+            enable_expert_parallel="num_experts" in model.case.family[1],
+        )
+        self._adapter_names = {each: name for name, each in llm._inputs.adapters.named.items()}
         self._trainer, self._speculates = Trainer(llm, model), speculation is not None
         self._admissions, self._sessions = defaultdict(set), []
         for core in llm._client.cores:
@@ -47,7 +51,14 @@ class BusyEngine:
                 self._note_session(update)
         for update in collector.wait():
             updates[update.state].append(update)
-        return [Sample(updates[s], self._admissions.pop(s.seq, set())) for s in states.values()]
+        return [
+            Sample(
+                updates[state],
+                self._admissions.pop(state.seq, set()),
+                self._adapter_names.get(state.request.adapter),
+            )
+            for state in states.values()
+        ]
 
     def assert_nothing_is_held(self):
         with self.llm._client.paused():
@@ -67,7 +78,7 @@ class BusyEngine:
             assert metrics.draft_tokens - 50 > metrics.accepted_draft_tokens > 50
 
     def _request(self, rng, index):
-        adapters = list(self.llm._inputs.adapters.named.values())
+        adapters = list(self._adapter_names)
         request = random_request(rng, index, self._sessions, adapters, self._speculates)
         return fitted(request, self.llm)
 

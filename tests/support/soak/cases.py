@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxmind import LLM
 from tests.support import quantized, tokenizers
-from tests.support.adapters import WITH_LORA
+from tests.support.adapters import WITH_LORA, random_adapter
 from tests.support.checkpoints import (
     DEEPSEEK_V3,
     GEMMA3,
@@ -106,25 +107,18 @@ class Model:
         with np.load(self.scratch / "trainer.npz") as saved:
             return dict(saved)
 
-    @property
-    def settings(self):
-        """Those that the solo runs have too."""
+    def start(self, **changes):
         case = self.case
-        return (WITH_LORA if case.adapters else SMALL) | {
+        settings = (WITH_LORA if case.adapters else SMALL) | {
             "logits_processor": favour_the_first_token,
             "hidden_layers": [1],
             "quantization": None if case.weights == "int4" else case.weights,
             "enable_return_routed_experts": "num_experts" in case.family[1],
         }
-
-    @property
-    def busy_settings(self):
-        return self.settings | {
-            "num_kvcache_blocks": self.case.pages,
-            "decode_burst": 3,
-            "tensor_parallel_size": self.case.tp,
-            "enable_expert_parallel": "num_experts" in self.case.family[1],
-        }
+        llm = LLM(self.folder, **settings | changes)
+        for seed in range(case.adapters):
+            llm.update_adapter(str(seed), random_adapter(llm, seed), {"lora_alpha": 4})
+        return llm
 
 
 def _is_large(layer):

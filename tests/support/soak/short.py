@@ -20,6 +20,7 @@ def run_busy(model):
 def assert_equal_to_solo_runs(model, samples):
     solo = SoloEngine(model)
     with solo.llm:
-        solo.check(samples)
+        for sample in samples:
+            solo.check(sample)
     assert solo.seen["stop"] and solo.seen["length"] and solo.seen["abort"]
     assert solo.seen["spanning updates"] > solo.seen["keeping KV"] > 5

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from jaxmind import LLM
 from jaxmind.api.results import delta_of
 from jaxmind.engine.collector import Collector
 from tests.support.soak.trainer import Trainer
@@ -22,15 +21,12 @@ QUIET = {
 
 class SoloEngine:
     def __init__(self, model):
-        self.llm = LLM(model.folder, **model.settings | QUIET)
+        self.llm = model.start(**QUIET)
         self._trainer = Trainer(self.llm, model)
         self.seen = Counter()  # Samples by their finish, and by how they met weight updates.
 
-    def check(self, samples):
-        for updates, admissions in samples:
-            self._check_one(updates, admissions)
-
-    def _check_one(self, updates, admissions):
+    def check(self, sample):
+        updates, admissions = sample.updates, sample.admissions
         state = updates[0].state
         self.seen[state.finish_reason] += 1
         if not (versions := [v for update in updates for v in update.token_versions]):
@@ -40,25 +36,26 @@ class SoloEngine:
         switches = set(np.flatnonzero(np.diff(versions) % 2) + 1)
         self.seen["spanning updates"] += len(set(versions)) > 1
         self.seen["keeping KV"] += bool(switches - admissions)
-        alone = self._run(state, versions, admissions)
+        alone = self._run(sample, versions, admissions)
         assert_same(updates, alone)
         # A prompt may have been read partly before an update, and partly after it.
         for kind, rows in prompt_outputs(state).items():
-            runs = alone, self._run(state, [versions[0] + 1])
+            runs = alone, self._run(sample, [versions[0] + 1])
             errors = [abs(rows - prompt_outputs(run[0].state)[kind]) for run in runs]
             assert (np.minimum(*(e.max(axis=1) for e in errors)) < 3e-4).all()
 
-    def _run(self, state, versions, admissions=()):
+    def _run(self, sample, versions, admissions=()):
         """The updates of that sample, with weights like these versions for its tokens."""
+        llm, state, updates = self.llm, sample.updates[0].state, []
         request = replace(
             state.request,
             params=replace(state.request.params, n=1),
             streams_used=state.sample,
+            adapter=llm._inputs.adapters.resolve(sample.adapter_name),
             streaming=True,
             session_kv=None,
             keeps_session_kv=False,
         )
-        llm, updates = self.llm, []
         self._trainer.match(versions[0])
         for update in Collector(llm._client).run([[llm._inputs.process(request)]], lazy=True):
             updates.append(update)
@@ -84,7 +81,7 @@ def reply_parts(updates):
 def assert_same(updates, alone):
     state, solo = updates[0].state, alone[0].state
     assert [bool(update.finish_reason) for update in updates].count(True) == 1
-    assert [token for update in updates for token in update.token_ids] == solo.tokens
+    assert [token for update in updates for token in update.token_ids] == solo.tokens, solo.tokens
     if state.finish_reason != "abort":
         assert (state.finish_reason, str(state.error)) == (solo.finish_reason, str(solo.error))
         assert "".join(u.text for u in updates) == "".join(u.text for u in alone)
