@@ -19,7 +19,7 @@ from tests.support.checkpoints import save_random
 from tests.support.engines import engine_defaults
 from tests.support.soak.busy import BusyEngine
 from tests.support.soak.cases import CASES, Model
-from tests.support.soak.solo import SoloEngine
+from tests.support.soak.solo import SoloEngine, versions_of
 
 ROUND = 625  # Requests. After each round the engines drain, and are checked.
 
@@ -38,12 +38,16 @@ class Memory(NamedTuple):
 
 
 def matches(solo, sample):
-    """A mismatch does not end the run: among a million tokens, rounding may decide a near tie."""
+    """Among a million tokens, rounding decides a few near ties. They are counted apart."""
     try:
         solo.check(sample)
     except AssertionError:
+        if solo.is_near_tie(sample):
+            solo.seen["near ties"] += 1
+            return True
         state = sample.updates[0].state
         print(f"Sample {state.sample} of {state.request} gave {state.tokens}")
+        print(f"It had the versions {versions_of(sample)}, and admissions at {sample.admissions}")
         traceback.print_exc(file=sys.stdout)
         return False
     return True

@@ -8,8 +8,10 @@ import pytest
 
 from jaxmind.api.results import delta_of
 from jaxmind.engine.collector import Collector
+from jaxmind.text.tokenizer import shared_length
 from tests.support.soak.trainer import Trainer
 
+TOLERANCE = 3e-4  # Of logits and hidden states.
 QUIET = {
     "max_num_batched_tokens": 64,
     "max_num_seqs": 1,
@@ -29,7 +31,7 @@ class SoloEngine:
         updates, admissions = sample.updates, sample.admissions
         state = updates[0].state
         self.seen[state.finish_reason] += 1
-        if not (versions := [v for update in updates for v in update.token_versions]):
+        if not (versions := versions_of(sample)):
             assert state.finish_reason in ("abort", "error")
             return
         assert versions == sorted(versions)
@@ -42,14 +44,26 @@ class SoloEngine:
         for kind, rows in prompt_outputs(state).items():
             runs = alone, self._run(sample, [versions[0] + 1])
             errors = [abs(rows - prompt_outputs(run[0].state)[kind]) for run in runs]
-            assert (np.minimum(*(e.max(axis=1) for e in errors)) < 3e-4).all()
+            assert (np.minimum(*(e.max(axis=1) for e in errors)) < TOLERANCE).all()
 
-    def _run(self, sample, versions, admissions=()):
+    def is_near_tie(self, sample):
+        """Whether the first token that differs wins alone too, with a slightly higher logit."""
+        state, versions = sample.updates[0].state, versions_of(sample)
+        alone = self._run(sample, versions, sample.admissions)[0].state.tokens
+        at = shared_length(state.tokens, alone)
+        if at == min(len(state.tokens), len(alone)):
+            return False
+        bias = Counter(state.request.params.logit_bias)
+        bias[state.tokens[at]] += TOLERANCE
+        nudged = self._run(sample, versions, sample.admissions, logit_bias=dict(bias))
+        return shared_length(state.tokens, nudged[0].state.tokens) > at
+
+    def _run(self, sample, versions, admissions=(), **params):
         """The updates of that sample, with weights like these versions for its tokens."""
         llm, state, updates = self.llm, sample.updates[0].state, []
         request = replace(
             state.request,
-            params=replace(state.request.params, n=1),
+            params=replace(state.request.params, n=1, **params),
             streams_used=state.sample,
             adapter=llm._inputs.adapters.resolve(sample.adapter_name),
             streaming=True,
@@ -66,6 +80,10 @@ class SoloEngine:
             elif state.finish_reason == "abort":
                 break
         return updates
+
+
+def versions_of(sample):
+    return [version for update in sample.updates for version in update.token_versions]
 
 
 def reply_parts(updates):
@@ -94,7 +112,7 @@ def assert_same(updates, alone):
     for kind, log in state.row_logs.items():  # Those that the tokens were drawn from.
         first = len(state.request.prompt) - 1 - log.first
         drawn = slice(first, first + len(state.tokens))
-        np.testing.assert_allclose(log.rows[drawn], solo.row_logs[kind].rows[drawn], atol=3e-4)
+        np.testing.assert_allclose(log.rows[drawn], solo.row_logs[kind].rows[drawn], atol=TOLERANCE)
     if state.seq.routed_experts:
         first = len(state.request.prompt) - 1
         drawn = slice(first, first + len(state.tokens))
