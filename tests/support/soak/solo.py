@@ -47,12 +47,17 @@ class SoloEngine:
             assert (np.minimum(*(e.max(axis=1) for e in errors)) < TOLERANCE).all()
 
     def is_near_tie(self, sample):
-        """Whether the first token that differs wins alone too, with a slightly higher logit."""
+        """Whether the first token that differs wins alone too, with a slightly higher logit. Or,
+        if none differs, whether other alternatives are listed with the same logprobs."""
         state, versions = sample.updates[0].state, versions_of(sample)
-        alone = self._run(sample, versions, sample.admissions)[0].state.tokens
-        at = shared_length(state.tokens, alone)
-        if at == min(len(state.tokens), len(alone)):
-            return False
+        alone = self._run(sample, versions, sample.admissions)
+        at = shared_length(state.tokens, alone[0].state.tokens)
+        if at == min(len(state.tokens), len(alone[0].state.tokens)):
+            pairs = list(zip(alternatives(sample.updates), alternatives(alone), strict=False))
+            return any(ours.keys() != theirs.keys() for ours, theirs in pairs) and all(
+                sorted(ours.values()) == pytest.approx(sorted(theirs.values()), abs=1e-4)
+                for ours, theirs in pairs
+            )
         bias = Counter(state.request.params.logit_bias)
         bias[state.tokens[at]] += TOLERANCE
         nudged = self._run(sample, versions, sample.admissions, logit_bias=dict(bias))
@@ -86,6 +91,10 @@ def versions_of(sample):
     return [version for update in sample.updates for version in update.token_versions]
 
 
+def alternatives(updates):
+    return [top for u in updates if u.logprobs for top in u.logprobs.alternatives(u.token_ids)]
+
+
 def reply_parts(updates):
     deltas = [*map(delta_of, updates)]
     return (
@@ -104,11 +113,7 @@ def assert_same(updates, alone):
         assert (state.finish_reason, str(state.error)) == (solo.finish_reason, str(solo.error))
         assert "".join(u.text for u in updates) == "".join(u.text for u in alone)
         assert reply_parts(updates) == reply_parts(alone)
-    ours, theirs = (
-        [top for u in each if u.logprobs for top in u.logprobs.alternatives(u.token_ids)]
-        for each in (updates, alone)
-    )
-    assert ours == [pytest.approx(top, abs=1e-4) for top in theirs]
+    assert alternatives(updates) == [pytest.approx(top, abs=1e-4) for top in alternatives(alone)]
     for kind, log in state.row_logs.items():  # Those that the tokens were drawn from.
         first = len(state.request.prompt) - 1 - log.first
         drawn = slice(first, first + len(state.tokens))
