@@ -84,7 +84,7 @@ class PlainFormat:
             left_out = [*find_columns(cells, ("id", *self.parser.prompt_sources)).values()]
         else:
             is_the_id = is_blank(own := cells.get("id")) or str(own) == str(task.id)
-            left_out = ["id"] if is_the_id else []
+            left_out = ["id"] if is_the_id and find_columns(["id"], (self.id_column,)) else []
         return {name: value for name, value in cells.items() if name not in left_out}
 
     def _reported(self, sample: Delta, *names: str) -> Record:

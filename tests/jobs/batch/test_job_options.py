@@ -178,12 +178,12 @@ def test_a_map_in_parquet_may_have_keys_of_any_type(pairs, prompt):
 
 def test_an_id_column_gives_the_ids_and_seeds_that_a_column_named_id_would(batch, shared_engine):
     flags, ids = ["--seed=1", "--max-tokens=4"], ["b", "a", "b"]
-    rows = [{"Custom ID": name, "id": 9, "prompt": "a"} for name in ids]
+    rows = [{"Custom ID": name, "id": "a", "prompt": "a"} for name in ids]
     status, records, _ = batch(rows, *flags, "--id-column=custom_id")
     named = batch([{"id": name, "prompt": "a"} for name in ids], *flags, out="named.jsonl")
     assert status == 3 and "duplicate id: 'b'" in records[2]["error"]
     assert records == [
-        record | {"Custom ID": name, "input_id": 9}
+        record | {"Custom ID": name, "input_id": "a"}
         for record, name in zip(named.records, ids, strict=True)
     ]
     assert batch(rows, *flags, "--id-column=custom_id").records == records
