@@ -62,6 +62,7 @@ CASES = {
     # Sliding windows are seldom preempted, so they get more requests.
     "sliding windows, tp 2": Case(GEMMA3, pages=5, tp=2, requests=180),
     "whole experts in FP8, adapters, tp 2": Case(QWEN3_MOE, weights="fp8", adapters=3, tp=2),
+    "recurrent, tp 2": Case(QWEN3_5, tp=2),
     "recurrent in int4, adapters, tp 2": Case(WIDER_QWEN3_5, weights="int4", adapters=3, tp=2),
     "recurrent, adapters, MTP": Case(QWEN3_5, adapters=3, speculation=MTP),
     "sinks, MXFP4, harmony": Case(WIDER_GPT_OSS, pages=5, weights="mxfp4"),
