@@ -276,6 +276,7 @@ def test_wake_without_room_leaves_the_engine_asleep(llm, base, monkeypatch):
     assert_follows(llm, base)
 
 
+@pytest.mark.integration
 def test_a_trainers_mesh_and_shardings(base, monkeypatch):
     def refuse(array):
         assert not array.shape, f"an array of shape {array.shape} went to the host"

@@ -64,8 +64,8 @@ def count_fp8(params):
     ("family", "settings", "count"),
     [
         (("qwen3", {"attention_bias": True}), {"data_parallel_size": 2}, 8),
-        (PHI3, {"tensor_parallel_size": 2}, 8),
-        (QWEN2_MOE, {"tensor_parallel_size": 4}, 16),
+        pytest.param(PHI3, {"tensor_parallel_size": 2}, 8, marks=pytest.mark.integration),
+        pytest.param(QWEN2_MOE, {"tensor_parallel_size": 4}, 16, marks=pytest.mark.integration),
     ],
 )
 def test_a_dense_model_is_quantized_at_load_and_on_updates(tiny, family, settings, count):

@@ -37,9 +37,10 @@ def sharing_steps(monkeypatch):
     ("family", "settings"),
     [
         (("llama", {}), {"num_kvcache_blocks": 14}),
-        (
+        pytest.param(
             (GEMMA3[0], GEMMA3[1] | {"sliding_window": 40}),
             {"num_kvcache_blocks": 13, "tensor_parallel_size": 2},
+            marks=pytest.mark.integration,
         ),
     ],
     ids=["full attention", "sliding windows, tp 2"],

@@ -98,6 +98,7 @@ def test_the_layer_for_drafts_is_skipped(deepseek, tmp_path, caplog):
         quantized.opened(tmp_path, hf_overrides={"num_nextn_predict_layers": 0})
 
 
+@pytest.mark.integration
 def test_live_weights_and_adapters_on_every_projection(deepseek, tmp_path, caplog):
     """Three heads on two devices, so that one is padding."""
     every = save_adapter(deepseek, tmp_path / "every", target_modules=ATTENTION)

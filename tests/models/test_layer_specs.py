@@ -38,7 +38,7 @@ def assert_matches(llm, weights, prompts=PROMPTS):
         np.testing.assert_allclose(output.logprobs, exact.max(axis=1), atol=1e-4)
 
 
-@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("tp", [pytest.param(1, marks=pytest.mark.integration), 2])
 def test_unlike_layers_through_the_paged_cache_and_after_an_update(tmp_path, tp):
     with LLM(mixed_layers.save(tmp_path, WEIGHTS), tensor_parallel_size=tp, **SMALL) as llm:
         assert_matches(llm, WEIGHTS)

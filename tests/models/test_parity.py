@@ -67,7 +67,10 @@ MODELS = {
 # Its norms must count neither the repeats of a KV head, nor heads and elements of zeros.
 PADDED_OLMO3 = OLMO3[0], OLMO3[1] | {"head_dim": 72}
 SLOW_VARIANT = [pytest.mark.cpu_defaults, pytest.mark.integration]
-IN_BURSTS = "llama", "qwen3", "qwen2_moe", "gemma3", "phi3", "qwen3_5"
+# The marks of the models that decode in bursts. The main suite runs the slow ones at tp 2.
+IN_BURSTS = {"llama": (), "qwen3": (), "qwen3_5": ()} | dict.fromkeys(
+    ("qwen2_moe", "gemma3", "phi3"), pytest.mark.integration
+)
 
 
 def assert_matches(llm, checkpoint, prompts=PROMPTS, count=14):
@@ -91,7 +94,7 @@ def without_bursts(*values, **keywords):
 @pytest.mark.parametrize(
     ("family", "config"),
     [
-        (pytest.param if name in IN_BURSTS else without_bursts)(*model, id=name)
+        pytest.param(*model, id=name, marks=IN_BURSTS.get(name, pytest.mark.cpu_defaults))
         for name, model in MODELS.items()
     ],
 )
@@ -104,8 +107,8 @@ def test_families(tiny, family, config):
     ("tp", "family", "config"),
     [
         (2, *MODELS["qwen3"]),
-        *(without_bursts(2, *model) for model in (QWEN3_MOE, QWEN2_MOE, MIXTRAL, GEMMA3, PHI3)),
-        without_bursts(2, *QWEN3_5_MOE),
+        *(without_bursts(2, *model) for model in (QWEN2_MOE, GEMMA3, PHI3, QWEN3_5_MOE)),
+        *(pytest.param(2, *model, marks=SLOW_VARIANT) for model in (QWEN3_MOE, MIXTRAL)),
         pytest.param(2, *QWEN3_5, marks=pytest.mark.integration),
         without_bursts(4, *MODELS["qwen2"]),
         without_bursts(8, *MODELS["llama with biases, tied"]),
@@ -126,7 +129,10 @@ def test_tensor_parallelism(tiny, tp, family, config):
 @pytest.mark.parametrize(
     "settings",
     [
-        pytest.param({"max_num_batched_tokens": 128}, marks=pytest.mark.all_buckets),
+        pytest.param(
+            {"max_num_batched_tokens": 128},
+            marks=[pytest.mark.all_buckets, pytest.mark.integration],
+        ),
         {"max_num_batched_tokens": 3},
         pytest.param({"async_scheduling": False}, marks=pytest.mark.warm_up),
         pytest.param({"enforce_eager": True}, marks=pytest.mark.warm_up),
@@ -186,11 +192,11 @@ def test_pages_that_leave_the_window_make_room(tiny):
             for tp, model in [(2, DEEPSEEK_V3), (1, MOONLIGHT), (2, MOONLIGHT), (1, GLM4_MOE_LITE)]
         ),
         without_bursts(2, *GEMMA4_E, id="gemma4 E, tp 2"),
-        without_bursts(1, *GEMMA4_MOE, id="gemma4 MoE, tp 1"),
         *(
             pytest.param(tp, *model, id=f"gemma4 {name}, tp {tp}", marks=SLOW_VARIANT)
             for name, model, tp in [
                 ("E", GEMMA4_E, 1),
+                ("MoE", GEMMA4_MOE, 1),
                 ("MoE", GEMMA4_MOE, 2),
                 ("dense", GEMMA4_DENSE, 2),
                 ("unified", GEMMA4_UNIFIED, 1),
@@ -242,7 +248,10 @@ def test_dynamic_ntk_fixes_its_base_at_admission(tiny):
     assert llm.metrics().prefix_hit_tokens == 0
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.25), ("float16", 0.03)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [("bfloat16", 0.25), pytest.param("float16", 0.03, marks=pytest.mark.integration)],
+)
 @pytest.mark.optimised
 @pytest.mark.cpu_defaults
 def test_half_precision_past_position_256(tiny, dtype, tolerance):

@@ -51,7 +51,11 @@ def test_buckets_cover_every_step(seqs, tokens):
 
 @pytest.mark.fused
 @pytest.mark.parametrize(
-    ("dtype", "tp"), [("float32", 2), pytest.param("bfloat16", 1, marks=pytest.mark.all_buckets)]
+    ("dtype", "tp"),
+    [
+        ("float32", 2),
+        pytest.param("bfloat16", 1, marks=[pytest.mark.all_buckets, pytest.mark.integration]),
+    ],
 )
 def test_after_warm_up_nothing_compiles_and_the_pool_is_never_copied(tiny, dtype, tp):
     settings = SMALL | {"num_kvcache_blocks": 4096, "max_num_seqs": 3, "decode_burst": 2}

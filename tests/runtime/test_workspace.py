@@ -44,7 +44,9 @@ def test_a_layer_in_another_format_is_a_kind_of_its_own():
 
 
 @pytest.mark.fused
-@pytest.mark.parametrize(("tp", "hidden_layers"), [(1, ()), (2, (1, 4, 5))])
+@pytest.mark.parametrize(
+    ("tp", "hidden_layers"), [(1, ()), pytest.param(2, (1, 4, 5), marks=pytest.mark.integration)]
+)
 def test_it_bounds_a_step_of_the_whole_model(monkeypatch, tp, hidden_layers):
     monkeypatch.setattr(workspace, "_RESERVE_BYTES", 0)  # It would dwarf a tiny model.
     model = model_of(QWEN2_MOE[0], QWEN2_MOE[1] | {"num_hidden_layers": 6}, tp)
