@@ -53,10 +53,10 @@ class SoloEngine:
         alone = self._run(sample, versions, sample.admissions)
         at = shared_length(state.tokens, alone[0].state.tokens)
         if at == min(len(state.tokens), len(alone[0].state.tokens)):
-            pairs = list(zip(alternatives(sample.updates), alternatives(alone), strict=False))
-            return any(ours.keys() != theirs.keys() for ours, theirs in pairs) and all(
-                sorted(ours.values()) == pytest.approx(sorted(theirs.values()), abs=1e-4)
-                for ours, theirs in pairs
+            steps = list(zip(alternatives(sample.updates), alternatives(alone), strict=False))
+            count = state.request.params.logprobs
+            return any(ours.keys() != theirs.keys() for ours, theirs in steps) and all(
+                are_tied(ours, theirs, count) for ours, theirs in steps
             )
         bias = Counter(state.request.params.logit_bias)
         bias[state.tokens[at]] += TOLERANCE
@@ -93,6 +93,16 @@ def versions_of(sample):
 
 def alternatives(updates):
     return [top for u in updates if u.logprobs for top in u.logprobs.alternatives(u.token_ids)]
+
+
+def are_tied(ours, theirs, count):
+    """Two lists of the `count` best tokens, and of the sampled one if it is not among them."""
+    both = ours.keys() & theirs.keys()
+
+    def values(top):
+        return sorted(top.values(), reverse=True)[:count] + [top[token] for token in both]
+
+    return values(ours) == pytest.approx(values(theirs), abs=1e-4)
 
 
 def reply_parts(updates):
