@@ -21,7 +21,7 @@ QUICK = "full attention"
     ],
 )
 def test_each_result_equals_its_solo_run(tiny, tmp_path, case):
-    model = Model.save(case, tiny(case.family[0], **case.family[1]), tmp_path)
+    model = Model.save(case, tiny, tmp_path)
     assert_equal_to_solo_runs(model, run_busy(model))
 
 
@@ -32,7 +32,6 @@ def test_each_pair_of_features_is_soaked_or_refused():
 
 
 def test_int4_weights_are_not_rounded_to_fp8(tiny, tmp_path):
-    case = CASES["int4, two processes"]
-    model = Model.save(case, tiny(case.family[0], **case.family[1]), tmp_path)
+    model = Model.save(CASES["int4, two processes"], tiny, tmp_path)
     with pytest.raises(ValueError, match=r"quantization='fp8'.*int4"):
         LLM(model.folder, quantization="fp8")

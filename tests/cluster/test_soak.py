@@ -31,7 +31,6 @@ def soak(name, scratch):
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.processes > 1])
 def test_each_result_equals_its_solo_run_in_every_process(tiny, tmp_path, name):
-    family, config = CASES[name].family
-    model = Model.save(CASES[name], tiny(family, **config), tmp_path)
+    model = Model.save(CASES[name], tiny, tmp_path)
     leader, follower = results_of(soak, tmp_path, name, model.scratch, devices=1)
     assert leader == follower

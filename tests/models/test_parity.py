@@ -68,9 +68,14 @@ MODELS = {
 PADDED_OLMO3 = OLMO3[0], OLMO3[1] | {"head_dim": 72}
 SLOW_VARIANT = [pytest.mark.cpu_defaults, pytest.mark.integration]
 # The marks of the models that decode in bursts. The main suite runs the slow ones at tp 2.
-IN_BURSTS = {"llama": (), "qwen3": (), "qwen3_5": ()} | dict.fromkeys(
-    ("qwen2_moe", "gemma3", "phi3"), pytest.mark.integration
-)
+IN_BURSTS = {
+    "llama": (),
+    "qwen3": (),
+    "qwen3_5": (),
+    "qwen2_moe": pytest.mark.integration,
+    "gemma3": pytest.mark.integration,
+    "phi3": pytest.mark.integration,
+}
 
 
 def assert_matches(llm, checkpoint, prompts=PROMPTS, count=14):

@@ -10,6 +10,7 @@ import os
 import sys
 import tempfile
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,8 +56,7 @@ def matches(solo, sample):
 
 def soak(name, requests, seed, scratch):
     """Returns the number of mismatches."""
-    family, config = CASES[name].family
-    model = Model.save(CASES[name], save_random(scratch / "random", family, **config), scratch)
+    model = Model.save(CASES[name], partial(save_random, scratch / "random"), scratch)
     engines = [BusyEngine(model, speculation) for speculation in (None, model.case.speculation)]
     solo, mismatches = SoloEngine(model), 0
     with engines[0].llm, engines[1].llm, solo.llm:

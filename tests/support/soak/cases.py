@@ -84,8 +84,10 @@ class Model:
     scratch: Path
 
     @classmethod
-    def save(cls, case, checkpoint, scratch):
-        """`checkpoint` is a random one of the case's family."""
+    def save(cls, case, make, scratch):
+        """`make` gives a random checkpoint, as the fixture `tiny` does."""
+        family, config = case.family
+        checkpoint = make(family, **config)
         if case.speculation == MTP:
             checkpoint = add_head(checkpoint, scratch / "with_head")
         if case.weights == "int4":
@@ -93,7 +95,7 @@ class Model:
                 checkpoint, scratch / "packed", quantized.awq, 32, wanted=_is_large
             )
         folder = checkpoint.copy(scratch / "model", eos_token_id=100)
-        tokenizer = harmony_tokenizer() if case.family[0] == "gpt_oss" else tokenizers.byte_level()
+        tokenizer = harmony_tokenizer() if family == "gpt_oss" else tokenizers.byte_level()
         tokenizer.chat_template += "{# [ARGS] #}"  # Mistral's later format, whose calls are short.
         tokenizer.save_pretrained(folder)
         np.savez(scratch / "trainer.npz", **checkpoint.params())
