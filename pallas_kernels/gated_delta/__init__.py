@@ -22,6 +22,7 @@ from types import ModuleType
 import chex
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backends import Backend
@@ -79,7 +80,10 @@ def gated_delta(
     they hold. No row affects another, and entries that no row names stay as they are.
     """
     shape = _check(qkvz, ba, weights, state, plan.is_live)
-    return _module(backend, shape).gated_delta(qkvz, ba, weights, state, plan)
+    out, state = _module(backend, shape).gated_delta(qkvz, ba, weights, state, plan)
+    # The last kernel completes `out` in place. In a `lax.scan`, XLA would have it write straight
+    # into the stacked results, without what the earlier kernels wrote.
+    return lax.optimization_barrier(out), state
 
 
 def verify_delta(
