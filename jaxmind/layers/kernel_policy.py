@@ -13,6 +13,7 @@ from pallas_kernels import fused_matmul, grouped_matmul, paged_attention
 from pallas_kernels.backends import Backend
 
 _FEW_CPU_ROWS = 128
+_MOST_SKINNY_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,12 @@ def uses_matvec(placement: Placement, rows: int, outputs: int, inputs: int) -> b
     """Whether a dense matmul runs in the kernel that also does the small operations around it."""
     is_one_row = rows == 1 and placement.tp == 1
     return placement.backend == "hopper" and is_one_row and outputs % 8 == 0 and inputs % 64 == 0
+
+
+def uses_skinny_matmul(placement: Placement, rows: int, outputs: int, inputs: int) -> bool:
+    """The same for a few rows."""
+    has_few_rows = rows <= _MOST_SKINNY_ROWS and placement.tp == 1
+    return placement.backend == "hopper" and has_few_rows and outputs % 32 == 0 and inputs % 256 == 0
 
 
 def fuses_dense_gate(placement: Placement, rows: int, outputs: int, inputs: int) -> bool:

@@ -25,7 +25,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.compiles import assert_pool_stays_in_place, compilations
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.warm_up]
 
 SHAPE = {"hidden_size": 256, "head_dim": 128, "max_position_embeddings": 1024, "spread": 0.05}
 SETTINGS = {"max_num_batched_tokens": 64, "max_num_seqs": 2, "kvcache_block_size": 16}

@@ -3,6 +3,7 @@ import pytest
 
 from pallas_kernels.fp8_matmul import fp8_matmul
 from tests.gpu.test_kernels import assert_right_and_steady
+from tests.support import skinny
 from tests.support.attention import assert_close
 from tests.support.fused import CASES, Case
 
@@ -20,10 +21,21 @@ LARGE = {
     "a prompt, in blocks": Case(1800, 3072, 1024, "block", normed=True, gate="silu"),
     "a deep layer in blocks": Case(256, 1024, 11008, "block", added=True, dtype="float16"),
 }
+SKINNY = skinny.CASES | {
+    "two blocks on a multiprocessor": skinny.Case(8, 6144, 4096, normed=True),
+    "three, gated": skinny.Case(16, 24576, 1024, normed=True, gate="silu"),
+    "a deep layer": skinny.Case(4, 4096, 6144, added=True),
+    "a head": skinny.Case(8, 49152, 512),
+}
 
 
 @pytest.mark.parametrize("case", (CASES | LARGE).values(), ids=CASES | LARGE)
 def test_fused_matmul(case):
+    assert_right_and_steady(case.multiply(), *case.build(), case.dtype)
+
+
+@pytest.mark.parametrize("case", SKINNY.values(), ids=SKINNY)
+def test_skinny_matmul(case):
     assert_right_and_steady(case.multiply(), *case.build(), case.dtype)
 
 

@@ -11,7 +11,7 @@ from tests.api.test_updates_in_flight import switching_logprobs
 from tests.support.checkpoints import GPU_SHAPE, random_prompts
 from tests.support.compiles import compilations
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.warm_up]
 
 SETTINGS = {"max_num_batched_tokens": 64, "max_num_seqs": 2, "num_kvcache_blocks": 16}
 

@@ -12,7 +12,7 @@ from tests.support.checkpoints import GPU_SHAPE, random_prompts
 from tests.support.compiles import compilations
 from tests.support.fp8_checkpoints import SCHEMES, pack_checkpoint
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.warm_up]
 
 [PROMPT] = random_prompts(274)
 PARAMS = SamplingParams(0, 24, True, logprobs=0, prompt_logprobs=0)

@@ -8,7 +8,7 @@ from tests.support.checkpoints import GPU_SHAPE, random_prompts
 from tests.support.compiles import assert_pool_stays_in_place, compilations
 from tests.support.lowering import program_text, watch_lowering
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.warm_up]
 
 SETTINGS = {
     "max_num_batched_tokens": 64,

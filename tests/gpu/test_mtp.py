@@ -7,7 +7,7 @@ from tests.support.compiles import compilations
 from tests.support.mtp import MTP, pattern_prompts, save_trained
 from tests.support.speculation import drafts_of
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.warm_up]
 
 KERNEL_HEADS = {"head_dim": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 SETTINGS = {"max_num_batched_tokens": 32, "max_num_seqs": 4, "max_model_len": 128}

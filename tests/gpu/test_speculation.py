@@ -33,6 +33,7 @@ def mean_error(checkpoint, outputs):
     return np.abs(errors).mean()
 
 
+@pytest.mark.warm_up
 @pytest.mark.parametrize("quant_policy", [0, 8])
 def test_logprobs_are_as_accurate_as_without_speculation(checkpoint, quant_policy):
     """A draft's KV that stayed, or a token that saw a later one, would show as a large error."""
@@ -61,6 +62,7 @@ def test_float32_output_is_the_same(checkpoint):
         assert llm.metrics().accepted_draft_tokens > 20
 
 
+@pytest.mark.warm_up
 def test_it_backs_off_and_resumes_without_compiling(checkpoint):
     with LLM(checkpoint.folder, speculative_config={"method": "suffix"}, **SETTINGS) as llm:
         with compilations() as seen, drafts_of(llm) as failing:

@@ -1,5 +1,7 @@
 """Counts what XLA compiles, without trusting the engine's own count."""
 
+import math
+import re
 from contextlib import contextmanager
 
 import jax
@@ -21,9 +23,13 @@ def compilations():
 
 
 def assert_pool_stays_in_place(llm):
-    """Every compiled program updates the pool in place, and has no scratch as big as a layer's."""
+    """Every compiled program updates the pools in place, and has no scratch as big as a layer's KV.
+    Pools of recurrent state are smaller than other scratch, so their copies are looked for."""
     runner = llm._client.cores[0].runner
-    sizes = [pool.addressable_shards[0].data.nbytes for pool in jax.tree.leaves(runner.caches)]
+    paged, states = (
+        [pool.addressable_shards[0].data for pool in jax.tree.leaves(runner.caches[part])]
+        for part in runner.programs.copied_pools.values()
+    )
     kinds = {
         "forward",
         "decode",
@@ -34,5 +40,10 @@ def assert_pool_stays_in_place(llm):
     assert {key.kind for key in keys} == kinds
     for key in keys:
         memory = runner.programs[key].memory_analysis()
-        assert memory.alias_size_in_bytes >= sum(sizes), key
-        assert memory.temp_size_in_bytes < min(sizes), key
+        touched = paged if key.kind == "copy_page" else paged + states
+        assert memory.alias_size_in_bytes >= sum(pool.nbytes for pool in touched), key
+        assert memory.temp_size_in_bytes < min(pool.nbytes for pool in paged), key
+        if states:
+            copied = re.findall(r"\[([\d,]+)\]\S* copy\(", runner.programs[key].as_text())
+            sizes = {math.prod(map(int, shape.split(","))) for shape in copied}
+            assert sizes.isdisjoint(pool.size for pool in states), key

@@ -54,6 +54,8 @@ class DenseWeight(DeviceWeight):
         if kernel_policy.uses_matvec(placement, rows, *self.matrix.shape) and not has_gated_bias:
             return self._matvec(x, dtype, epilogue)
         sizes = rows, *self.matrix.local_shape
+        if kernel_policy.uses_skinny_matmul(placement, *sizes):
+            return self._skinny_matmul(x, dtype, epilogue)
         if epilogue.gate and kernel_policy.fuses_dense_gate(placement, *sizes):
             return fused_linear(self.matrix, *self.operands(), x, dtype, epilogue)
         y = self._einsum(x.value() if isinstance(x, Normed) else x, dtype)
@@ -101,6 +103,16 @@ class DenseWeight(DeviceWeight):
         dtype = dtype or rows.dtype
         y = matvec(rows[0], parts, dtype, norm_scale=scale, norm_eps=eps, gate=gate, addend=addend)
         return y[None]
+
+    def _skinny_matmul(self, x: Array | Normed, dtype: DTypeLike | None, epilogue: Epilogue) -> Array:
+        from pallas_kernels.skinny_matmul import skinny_matmul  # Mosaic GPU is slow to import.
+
+        rows, scale, eps = x if isinstance(x, Normed) else (x, None, 0.0)
+        bias, gate, residual = epilogue
+        parts = self.array[...].reshape(2 if gate else 1, -1, self.matrix.shape[1])
+        bias = None if bias is None else bias.reshape(parts.shape[:2])
+        fused = {"norm_scale": scale, "bias": bias, "residual": residual}
+        return skinny_matmul(rows, parts, dtype or rows.dtype, norm_eps=eps, gate=gate, **fused)
 
 
 @dataclass(frozen=True)

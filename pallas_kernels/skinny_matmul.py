@@ -1,0 +1,222 @@
+"""A few rows times a dense matrix, for sm_90, in Pallas (Mosaic GPU).
+
+Such a product waits for its weights, and each small operation around it would add a launch during
+which none are read. So this kernel takes over the norm, the bias, the gate and the residual.
+
+The weights are wgmma's 64 rows, and the activations its columns. With 64 outputs for each thread
+block, most matrices would leave multiprocessors idle. So a block takes fewer, and fills the rows
+with several *segments* of their inputs. Each segment's activations are columns of their own, and
+only the products of equal segments are kept.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from pallas_kernels import mosaic
+from pallas_kernels.gates import Gate, apply_gate
+from pallas_kernels.mosaic import Ref, swizzled
+
+_SIDE = 64
+_SHARED_BYTES = 226 * 1024
+
+
+class Tiling(NamedTuple):
+    width: int  # The results of a thread block.
+    segments: int
+    depth: int  # The inputs of a segment, in one step.
+    stages: int
+
+
+class _Operands(NamedTuple):
+    """Arrays, or the kernel's refs to them. All but the first two may be None."""
+
+    x: Any
+    weights: Any
+    norm_scale: Any
+    bias: Any
+    residual: Any
+
+
+class _Shared(NamedTuple):
+    weights: Ref  # This and the next four have a slot for each stage.
+    x: Ref
+    norm_scale: Ref
+    weights_ready: Ref
+    x_ready: Ref
+    columns: Ref  # A step's activations, as wgmma reads them.
+    sums: Ref
+    squares: Ref
+
+
+def skinny_matmul(
+    x: Float[Array, "rows inputs"],
+    weights: Float[Array, "parts outputs inputs"],
+    dtype: DTypeLike,
+    *,
+    norm_scale: Float[Array, " inputs"] | None = None,
+    norm_eps: float = 0,
+    bias: Float[Array, "parts outputs"] | None = None,
+    gate: Gate | None = None,
+    residual: Float[Array, "rows outputs"] | None = None,
+    tiling: Tiling | None = None,
+) -> Float[Array, "rows outputs"]:
+    """With a `norm_scale`, x is RMS-normalised first. With a `gate` there are two parts."""
+    rows, (parts, outputs, inputs) = len(x), weights.shape
+    tiling = tiling or choose_tiling(rows, parts, outputs, inputs)
+    width, segments, depth, stages = tiling
+    padded, is_normed = pl.cdiv(rows, 8) * 8, norm_scale is not None
+    plain = partial(plgpu.SMEM, transforms=())
+    shared = _Shared(
+        weights=swizzled((stages, _SIDE, depth), weights.dtype),
+        x=plain((stages, padded, segments, depth), x.dtype),
+        norm_scale=plain((stages, segments, depth), norm_scale.dtype) if is_normed else None,
+        weights_ready=plgpu.Barrier(num_arrivals=parts * segments, num_barriers=stages),
+        x_ready=plgpu.Barrier(num_arrivals=1 + is_normed, num_barriers=stages),
+        columns=swizzled((segments * padded, depth), x.dtype),
+        sums=plain((segments * padded, _SIDE), jnp.float32),
+        squares=plain((padded,), jnp.float32),
+    )
+    norm_scale = norm_scale.reshape(-1, depth) if is_normed else None
+    return plgpu.kernel(
+        lambda *refs: _Block(tiling, norm_eps, gate, *refs).run(),
+        out_type=jax.ShapeDtypeStruct((rows, outputs), dtype),
+        grid=(outputs // width,),
+        grid_names=("block",),
+        scratch_types=[shared],
+        compiler_params=mosaic.options(unsafe_no_auto_barriers=True, reduction_scratch_bytes=0),
+        kernel_name="skinny_matmul",
+    )(_Operands(x.reshape(rows, -1, depth), weights, norm_scale, bias, residual))
+
+
+def choose_tiling(
+    rows: int, parts: int, outputs: int, inputs: int, least_blocks: int = 96, most_depth: int = 256,
+    most_resident: int = 3, most_bytes: int = _SHARED_BYTES,
+) -> Tiling:
+    count, padded = mosaic.multiprocessors(), pl.cdiv(rows, 8) * 8
+    width = _SIDE // parts
+    while width > 16 and (outputs // width < least_blocks or outputs % width):
+        width //= 2
+    segments = _SIDE // parts // width
+    room = min(most_bytes, _SHARED_BYTES // min(pl.cdiv(outputs // width, count), most_resident)) - 2048
+    for depth in (256, 128, 64):
+        if depth > most_depth or inputs % (segments * depth):
+            continue
+        steps, columns = inputs // (segments * depth), segments * padded
+        stage = 2 * depth * (_SIDE + columns + 2 * segments)
+        stages = min(steps, (room - columns * (2 * depth + 4 * _SIDE)) // stage)
+        if stages >= min(steps, 3):
+            break
+    return Tiling(width, segments, depth, stages)
+
+
+@dataclass(frozen=True)
+class _Block:
+    """What one thread block does."""
+
+    tiling: Tiling
+    eps: float
+    gate: Gate | None
+    refs: _Operands
+    out_ref: Ref
+    smem: _Shared
+
+    @property
+    def _steps(self) -> int:
+        return self.refs.x.shape[1] // self.tiling.segments
+
+    @property
+    def _own(self) -> Any:
+        return pl.ds(lax.axis_index("block") * self.tiling.width, self.tiling.width)
+
+    def run(self) -> None:
+        refs, smem, (width, segments, _, stages) = self.refs, self.smem, self.tiling
+        rows, padded, parts = refs.x.shape[0], smem.x.shape[1], refs.weights.shape[0]
+        pl.loop(0, stages)(self._fetch)
+        layout = mosaic.rows_in_warps(rows, lanes=16, run=width // 16)
+        # Loaded now, so that they arrive during the products.
+        results = [0] * parts
+        if refs.bias is not None:
+            results = [
+                mosaic.load_row(refs.bias.at[part, self._own], (rows, width), layout)
+                for part in range(parts)
+            ]
+        residual = 0
+        if refs.residual is not None:
+            residual = mosaic.load_wide(refs.residual.at[:, self._own], layout)
+
+        sums = pl.run_scoped(self._multiply, plgpu.ACC((_SIDE, segments * padded), jnp.float32))
+        mosaic.store_transposed(smem.sums, sums)
+        plgpu.commit_smem()
+
+        for part in range(parts):
+            y = sum(
+                mosaic.load_wide(
+                    smem.sums.at[pl.ds(segment * padded, rows), self._place(part, segment)], layout
+                )
+                for segment in range(segments)
+            )
+            if refs.norm_scale is not None:
+                squares = mosaic.load_wide(smem.squares.at[pl.ds(0, rows)], layout.reduce(1))
+                factor = lax.rsqrt(squares / refs.weights.shape[2] + self.eps)
+                y *= plgpu.layout_cast(mosaic.per_row(factor, y), layout)
+            results[part] += y
+        y = apply_gate(self.gate, *results) if self.gate else results[0]
+        mosaic.store(self.out_ref.at[:, self._own], y + residual)
+
+    def _place(self, part: int, segment: int) -> Any:
+        """Among the rows of the product."""
+        return pl.ds((part * self.tiling.segments + segment) * self.tiling.width, self.tiling.width)
+
+    def _fetch(self, step: Array) -> None:
+        refs, smem, (_, segments, depth, stages) = self.refs, self.smem, self.tiling
+        stage, own_segments = lax.rem(step, stages), pl.ds(step * segments, segments)
+        copy = partial(plgpu.copy_gmem_to_smem, barrier=smem.x_ready.at[stage])
+        # The rows past the last stay as they are. Their results are never read.
+        copy(refs.x.at[:, own_segments], smem.x.at[stage, pl.ds(0, refs.x.shape[0])])
+        if refs.norm_scale is not None:
+            copy(refs.norm_scale.at[own_segments], smem.norm_scale.at[stage])
+        for part in range(refs.weights.shape[0]):
+            for segment in range(segments):
+                inputs = pl.ds((step * segments + segment) * depth, depth)
+                plgpu.copy_gmem_to_smem(
+                    refs.weights.at[part, self._own, inputs],
+                    smem.weights.at[stage, self._place(part, segment)],
+                    smem.weights_ready.at[stage],
+                )
+
+    def _multiply(self, acc: Ref) -> Array:
+        smem, (_, segments, depth, stages) = self.smem, self.tiling
+        padded = smem.x.shape[1]
+        layout = mosaic.rows_in_warps(padded, lanes=16, run=min(8, depth // 16))
+
+        def take_step(step: Array, squares: Array) -> Array:
+            stage = lax.rem(step, stages)
+            plgpu.barrier_wait(smem.x_ready.at[stage])
+            for segment in range(segments):
+                x = plgpu.load(smem.x.at[stage, :, segment], layout=layout, optimized=False)
+                if smem.norm_scale is not None:
+                    # The norm's factor is the same along a row, so it waits for the sums.
+                    x = x.astype(jnp.float32)
+                    squares += (x * x).sum(axis=1)
+                    x *= mosaic.load_row(smem.norm_scale.at[stage, segment], x.shape, layout)
+                mosaic.store(smem.columns.at[pl.ds(segment * padded, padded)], x)
+            plgpu.commit_smem()
+            plgpu.barrier_wait(smem.weights_ready.at[stage])
+            plgpu.wgmma(acc, smem.weights.at[stage], smem.columns.transpose((1, 0)))
+            plgpu.wgmma_wait(0)
+            plgpu.commit_smem()  # Every warp is now done with the stage and the columns.
+            pl.when(step + stages < self._steps)(lambda: self._fetch(step + stages))
+            return squares
+
+        zeros = plgpu.layout_cast(jnp.zeros(padded, jnp.float32), layout.reduce(1))
+        mosaic.store(smem.squares, lax.fori_loop(0, self._steps, take_step, zeros))
+        return acc[...]
