@@ -1,5 +1,6 @@
 """Owns the weights and the device state. `execute` starts a step; only `InFlight.read` waits."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
@@ -117,6 +118,7 @@ class Runner:
         limit = length_limit(model.spec, config)
         self.limits = engine_limits(model, config, *pools)
         self.followers: Followers | None = None
+        self.after_launch: Callable[[], None] | None = None  # Ends `execute` and `sample`.
         if adapters:
             self.limits = replace(self.limits, adapter_places=adapters.room.places)
         # A second way to size the pool would clash with the one that was given.
@@ -166,6 +168,8 @@ class Runner:
         self._copy("copy_page", step.copies_after)
         if step.state_copies:
             self._copy("copy_state", step.state_copies.after)
+        if self.after_launch:
+            self.after_launch()
         return flight
 
     def mask_buffer(self, flight: InFlight) -> np.ndarray:
@@ -184,6 +188,8 @@ class Runner:
         size, top = self._sample_bucket(step), top_width(step.num_logprobs)
         key = Key("sample", size, top, sharded=self._stays_sharded(step))
         flight.set_samples(self._sample(key, self._rows(step, size), last_hidden, flight.masks))
+        if self.after_launch:
+            self.after_launch()
 
     def take_weights(self) -> None:
         """Follow the model's parameters, which an update has replaced."""

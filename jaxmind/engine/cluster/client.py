@@ -15,6 +15,7 @@ from typing import Any
 from jaxmind.engine import engine_thread as commands
 from jaxmind.engine.client import EngineClient
 from jaxmind.engine.cluster import mirror
+from jaxmind.engine.cluster.fences import Fences
 from jaxmind.engine.cluster.group import ProcessGroup
 from jaxmind.engine.cluster.lockstep import StepFollower, StepSender
 from jaxmind.engine.cluster.samples import OpenSamples, Sample
@@ -53,7 +54,10 @@ class ClusterClient(EngineClient):
             else:
                 followers[replica] = StepFollower(core.runner, inputs.adapters.by_key)
         leaders = [processes[0] for processes in members]
-        self._samples = OpenSamples(group, leaders, lambda replica: cores[replica].metrics)
+        self._fences = Fences([core.runner for core in self.cores], group)
+        self._samples = OpenSamples(
+            group, leaders, lambda replica: cores[replica].metrics, self._fences.await_steps
+        )
         self._numbers, self._is_led = count(), False
         self._has_told = False  # After `lead`, of the call that is about to pause.
         self._calls: SimpleQueue[tuple[Any, ...] | None] = SimpleQueue()
@@ -121,6 +125,8 @@ class ClusterClient(EngineClient):
         with self._lock:
             if self._closed:
                 return super().submit(groups, receiver)
+            if not self.has_requests:  # Only then may the caller have run programs of its own.
+                self._fences.await_caller()
             # They are known before any other process can send word of them.
             samples = [
                 [self._samples.add(Sample(next(self._numbers), state, receiver)) for state in group]
@@ -218,6 +224,8 @@ class ClusterClient(EngineClient):
         with super().paused(when):
             # A leader's word comes after its steps, so its followers have started them all.
             self._group.exchange("a pause")
+            self._fences.await_steps()
+            self._group.check_whole()
             try:
                 yield
             except Exception as error:
@@ -231,6 +239,8 @@ class ClusterClient(EngineClient):
 
     def _finish_together(self, call: str, error: Exception | None = None) -> None:
         """The engine outlives an error only if every process has had one, as from bad input."""
+        if not error:  # After one, the others may not have started the same programs.
+            self._fences.await_caller()
         for core in self.cores:
             core.measure()
         own, patience = self._own_metrics(), _PATIENCE if error else None

@@ -25,10 +25,15 @@ class Sample:
 
 class OpenSamples:
     def __init__(
-        self, group: ProcessGroup, leaders: list[int], measure: Callable[[int], Metrics]
+        self,
+        group: ProcessGroup,
+        leaders: list[int],
+        measure: Callable[[int], Metrics],
+        await_steps: Callable[[], None],
     ) -> None:
         """`leaders` has each replica's. `measure` gives the metrics of one that is led here."""
         self._group, self._leaders, self._measure = group, leaders, measure
+        self._await_steps = await_steps
         self.audience = group.peers  # Who gets the updates of the samples that run here.
         self.by_number: dict[int, Sample] = {}
         self.by_state: dict[RequestState, Sample] = {}
@@ -106,5 +111,10 @@ class OpenSamples:
     def _deliver(self, sample: Sample, update: RequestUpdate) -> None:
         if update.finish_reason:
             self.remove(sample)
+            # The caller may now run its own programs, and a surplus step may still be under way.
+            # One that has failed would never end.
+            has_failed = update.error and update.error.code == "engine_error"
+            if not (self.by_number or has_failed):
+                self._await_steps()
         if sample.receiver:
             sample.receiver.receive(update)
