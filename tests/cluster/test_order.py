@@ -5,7 +5,6 @@ comes first, so its second would otherwise begin too soon.
 """
 
 import threading
-import time
 from queue import SimpleQueue
 from unittest.mock import patch
 
@@ -22,41 +21,33 @@ from tests.support.processes import results_of
 pytestmark = pytest.mark.integration
 
 [PROMPT] = random_prompts(9)
-LAG_SECONDS = 0.2
+MATRIX = np.eye(256, dtype=np.float32)
+
+
+def late_gather(x):
+    """A sleep would need a callback, and programs with those run in the calling thread."""
+    turns = 1000 * jax.lax.axis_index("all")
+    return jax.lax.all_gather(jax.lax.fori_loop(0, turns, lambda _, x: x @ x, x), "all")
 
 
 class SlowGather:
     """A collective that process 1 comes to late. Calling it does not wait."""
 
     def __init__(self):
+        mesh, whole = Mesh(np.array(jax.devices()), ("all",)), PartitionSpec()
         self._gather = jax.jit(
-            jax.shard_map(
-                self._on_each_device,
-                mesh=Mesh(np.array(jax.devices()), ("all",)),
-                in_specs=PartitionSpec(),
-                out_specs=PartitionSpec(),
-                check_vma=False,
-            )
+            jax.shard_map(late_gather, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
         )
-        self._gather(np.eye(64, dtype=np.float32)).block_until_ready()
-        self.results, self.has_started = [], threading.Event()
+        self._gather(MATRIX).block_until_ready()
+        self._results, self.has_started = [], threading.Event()
 
     def __call__(self):
-        self.results.append(self._gather(np.eye(64, dtype=np.float32)))
+        self._results.append(self._gather(MATRIX))
         self.has_started.set()
 
     @property
     def is_over(self):
-        return all(result.is_ready() for result in self.results)
-
-    @staticmethod
-    def _on_each_device(x):
-        def lag(x):
-            time.sleep(LAG_SECONDS * jax.process_index())
-            return x
-
-        # The product is too large for XLA to run the program in the calling thread.
-        return jax.lax.all_gather(jax.pure_callback(lag, x, x @ x), "all")
+        return all(result.is_ready() for result in self._results)
 
 
 def after_each_step(function):
@@ -67,8 +58,7 @@ def after_each_step(function):
 
 def steps_before_a_pause(llm, slow, tokens):
     with after_each_step(slow):
-        finished = SimpleQueue()
-        llm.submit(PROMPT, SamplingParams(0, 100), finished.put)
+        llm.submit(PROMPT, SamplingParams(0, 100), lambda _: None)
         slow.has_started.wait()
         with llm._client.paused():
             is_over = slow.is_over
