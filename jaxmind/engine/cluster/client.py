@@ -74,6 +74,7 @@ class ClusterClient(EngineClient):
         group.on_departure, group.on_difference = self._end_what_is_lost, self._count_anew
         for replica_thread in self.replicas:
             replica_thread.on_death = lambda error: group.leave(f"has failed: {error!r}")
+        self._fences.await_caller()
         self._finish_together("LLM()")
         atexit.register(self.close)
 
@@ -224,10 +225,11 @@ class ClusterClient(EngineClient):
         with super().paused(when):
             # A leader's word comes after its steps, so its followers have started them all.
             self._group.exchange("a pause")
-            self._fences.await_steps()
-            self._group.check_whole()
             try:
+                self._fences.await_steps()
+                self._group.check_whole()
                 yield
+                self._fences.await_caller()
             except Exception as error:
                 with suppress(TimeoutError, RuntimeError, ValueError):
                     self._finish_together("the end of a pause", error)
@@ -239,8 +241,6 @@ class ClusterClient(EngineClient):
 
     def _finish_together(self, call: str, error: Exception | None = None) -> None:
         """The engine outlives an error only if every process has had one, as from bad input."""
-        if not error:  # After one, the others may not have started the same programs.
-            self._fences.await_caller()
         for core in self.cores:
             core.measure()
         own, patience = self._own_metrics(), _PATIENCE if error else None

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -50,7 +51,7 @@ class Fences:
     def _follow_step(self, runner: Runner, own: Placement) -> None:
         self._after_steps[runner] = _fence(own)
 
-    def _await(self, fences: list[jax.Array]) -> None:
+    def _await(self, fences: list[Any]) -> None:
         """It polls, since a program never ends if a process has left without starting it."""
         while not (all(fence.is_ready() for fence in fences) or self._group.departed):
             time.sleep(_POLL_SECONDS)
