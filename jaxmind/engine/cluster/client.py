@@ -15,6 +15,7 @@ from typing import Any
 from jaxmind.engine import engine_thread as commands
 from jaxmind.engine.client import EngineClient
 from jaxmind.engine.cluster import mirror
+from jaxmind.engine.cluster.fences import Fences
 from jaxmind.engine.cluster.group import ProcessGroup
 from jaxmind.engine.cluster.lockstep import StepFollower, StepSender
 from jaxmind.engine.cluster.samples import OpenSamples, Sample
@@ -53,7 +54,10 @@ class ClusterClient(EngineClient):
             else:
                 followers[replica] = StepFollower(core.runner, inputs.adapters.by_key)
         leaders = [processes[0] for processes in members]
-        self._samples = OpenSamples(group, leaders, lambda replica: cores[replica].metrics)
+        self._fences = Fences([core.runner for core in self.cores], group)
+        self._samples = OpenSamples(
+            group, leaders, lambda replica: cores[replica].metrics, self._fences.await_steps
+        )
         self._numbers, self._is_led = count(), False
         self._has_told = False  # After `lead`, of the call that is about to pause.
         self._calls: SimpleQueue[tuple[Any, ...] | None] = SimpleQueue()
@@ -70,6 +74,7 @@ class ClusterClient(EngineClient):
         group.on_departure, group.on_difference = self._end_what_is_lost, self._count_anew
         for replica_thread in self.replicas:
             replica_thread.on_death = lambda error: group.leave(f"has failed: {error!r}")
+        self._fences.await_caller()
         self._finish_together("LLM()")
         atexit.register(self.close)
 
@@ -121,6 +126,8 @@ class ClusterClient(EngineClient):
         with self._lock:
             if self._closed:
                 return super().submit(groups, receiver)
+            if not self.has_requests:  # Only then may the caller have run programs of its own.
+                self._fences.await_caller()
             # They are known before any other process can send word of them.
             samples = [
                 [self._samples.add(Sample(next(self._numbers), state, receiver)) for state in group]
@@ -219,7 +226,10 @@ class ClusterClient(EngineClient):
             # A leader's word comes after its steps, so its followers have started them all.
             self._group.exchange("a pause")
             try:
+                self._fences.await_steps()
+                self._group.check_whole()
                 yield
+                self._fences.await_caller()
             except Exception as error:
                 with suppress(TimeoutError, RuntimeError, ValueError):
                     self._finish_together("the end of a pause", error)
