@@ -52,6 +52,8 @@ def grouped_matmul(
     gate: Gate | None,
     bias: Array | None,
 ) -> Array:
+    if x.shape[2] == SIDE:  # Mosaic GPU ignores the index of an only tile, even one past the end.
+        x = jnp.pad(x, ((0, 0), (0, 0), (0, PANEL - SIDE)))
     outputs = weights.shape[0] // experts
     tiling = tile_experts(x.shape[1], outputs, weights.group_size, gate is not None)
     return _launch(x, weights, expert, bias, experts, gate, tiling)[0]
