@@ -24,12 +24,11 @@ def compilations():
 
 def assert_pool_stays_in_place(llm):
     """Every compiled program updates the pools in place, and has no scratch as big as a layer's KV.
-    Pools of recurrent state are smaller than other scratch, so their copies are looked for."""
+    Scales and recurrent states may be smaller than other scratch, so their copies are sought."""
     runner = llm._client.cores[0].runner
-    paged, states = (
-        [pool.addressable_shards[0].data for pool in jax.tree.leaves(runner.caches[part])]
-        for part in runner.programs.copied_pools.values()
-    )
+    shards = jax.tree.map(lambda pool: pool.addressable_shards[0].data, runner.caches)
+    paged = shards[runner.programs.copied_pools["copy_page"]]
+    least_kv = min(max(pool.nbytes for pool in jax.tree.leaves(layer)) for layer in paged)
     kinds = {
         "forward",
         "decode",
@@ -40,10 +39,13 @@ def assert_pool_stays_in_place(llm):
     assert {key.kind for key in keys} == kinds
     for key in keys:
         memory = runner.programs[key].memory_analysis()
-        touched = paged if key.kind == "copy_page" else paged + states
-        assert memory.alias_size_in_bytes >= sum(pool.nbytes for pool in touched), key
-        assert memory.temp_size_in_bytes < min(pool.nbytes for pool in paged), key
-        if states:
-            copied = re.findall(r"\[([\d,]+)\]\S* copy\(", runner.programs[key].as_text())
-            sizes = {math.prod(map(int, shape.split(","))) for shape in copied}
-            assert sizes.isdisjoint(pool.size for pool in states), key
+        pools = jax.tree.leaves(paged if key.kind == "copy_page" else shards)
+        assert memory.alias_size_in_bytes >= sum(pool.nbytes for pool in pools), key
+        assert memory.temp_size_in_bytes < least_kv, key
+        if small := {pool.size for pool in pools if pool.nbytes <= memory.temp_size_in_bytes}:
+            assert small.isdisjoint(_sizes_of_copies(runner.programs[key])), key
+
+
+def _sizes_of_copies(program):
+    shapes = re.findall(r"\[([\d,]+)\]\S* copy\(", program.as_text())
+    return {math.prod(map(int, shape.split(","))) for shape in shapes}
