@@ -98,15 +98,24 @@ def skinny_matmul(
 
 
 def choose_tiling(
-    rows: int, parts: int, outputs: int, inputs: int, least_blocks: int = 96, most_depth: int = 256,
-    most_resident: int = 3, most_bytes: int = _SHARED_BYTES,
+    rows: int,
+    parts: int,
+    outputs: int,
+    inputs: int,
+    least_blocks: int = 96,
+    most_depth: int = 256,
+    most_resident: int = 3,
+    most_bytes: int = _SHARED_BYTES,
 ) -> Tiling:
     count, padded = mosaic.multiprocessors(), pl.cdiv(rows, 8) * 8
     width = _SIDE // parts
     while width > 16 and (outputs // width < least_blocks or outputs % width):
         width //= 2
     segments = _SIDE // parts // width
-    room = min(most_bytes, _SHARED_BYTES // min(pl.cdiv(outputs // width, count), most_resident)) - 2048
+    room = (
+        min(most_bytes, _SHARED_BYTES // min(pl.cdiv(outputs // width, count), most_resident))
+        - 2048
+    )
     for depth in (256, 128, 64):
         if depth > most_depth or inputs % (segments * depth):
             continue

@@ -79,7 +79,9 @@ def uses_matvec(placement: Placement, rows: int, outputs: int, inputs: int) -> b
 def uses_skinny_matmul(placement: Placement, rows: int, outputs: int, inputs: int) -> bool:
     """The same for a few rows."""
     has_few_rows = rows <= _MOST_SKINNY_ROWS and placement.tp == 1
-    return placement.backend == "hopper" and has_few_rows and outputs % 32 == 0 and inputs % 256 == 0
+    return (
+        placement.backend == "hopper" and has_few_rows and outputs % 32 == 0 and inputs % 256 == 0
+    )
 
 
 def fuses_dense_gate(placement: Placement, rows: int, outputs: int, inputs: int) -> bool:

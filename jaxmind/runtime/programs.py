@@ -25,6 +25,7 @@ from jaxmind.runtime.host import usable_cores
 from jaxmind.runtime.lowering_pool import LoweringPool
 from jaxmind.runtime.platforms import platform_defaults
 from jaxmind.runtime.program_store import ProgramStore
+from jaxmind.runtime.reserved import SPARE_ROWS
 from jaxmind.runtime.shared_tiles import PackedPrefixes, packed_shapes
 from jaxmind.runtime.slot_state import ADMISSION_WIDTH, SlotState
 from jaxmind.runtime.speculation.rounds import speculate, verify_size
@@ -272,7 +273,7 @@ class Programs:
                 return step, (weights, caches, state, rows, embeds, shared)
             case "sample":
                 step = self._jit(steps.sample, [1], whole, **drawing)
-                hidden, masks = self._hidden(num_slots), array(size, self.mask_words)
+                hidden, masks = self._hidden(num_slots + SPARE_ROWS), array(size, self.mask_words)
                 return step, (weights, state, rows, hidden, masks)
             case "decode":
                 static = {"burst": self._passes(key), **drawing, **plain}
@@ -291,7 +292,8 @@ class Programs:
                 return step, (weights, states(scored), array(size))
             case "gather" | "gather_scored":
                 step = jax.jit(steps.gather, out_shardings=whole)
-                return step, (states(size), array(chunk if kind == "gather" else scored))
+                places = array(chunk if kind == "gather" else scored)
+                return step, (states(size + SPARE_ROWS), places)
             case "logits":
                 step = self._jit(steps.logits, [], whole, rows=size)
                 return step, (weights, states(chunk))

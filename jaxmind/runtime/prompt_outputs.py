@@ -13,6 +13,7 @@ import numpy as np
 from jaxmind.request import OutputKind
 from jaxmind.runtime.buckets import REPORT_ROWS
 from jaxmind.runtime.programs import Key, Programs, score_key
+from jaxmind.runtime.reserved import SPARE_ROWS
 from jaxmind.sampling.logprobs import Logprobs
 from jaxmind.scheduling.step import OutputRange
 
@@ -38,10 +39,11 @@ class PromptOutputs:
         by_kind: dict[OutputKind, list[OutputRange]] = {}
         for part in ranges:
             by_kind.setdefault(part.kind, []).append(part)
+        tokens = len(hidden) - SPARE_ROWS
         for kind, alike in by_kind.items():
-            ladder, gather = REPORT_ROWS, Key("gather", len(hidden))
+            ladder, gather = REPORT_ROWS, Key("gather", tokens)
             if kind == "logprobs":
-                ladder, gather = programs.buckets.score_rows, Key("gather_scored", len(hidden))
+                ladder, gather = programs.buckets.score_rows, Key("gather_scored", tokens)
             for i, parts in enumerate(_in_chunks(alike, ladder.sizes[-1])):
                 places = [np.arange(part.offset, part.offset + part.size) for part in parts]
                 result: Any = programs[gather](hidden, _padded(places, ladder.sizes[-1]))

@@ -19,6 +19,7 @@ from jaxmind.layers.sharding import TP, partition
 from jaxmind.models.decoder import EMBEDDED, Decoder
 from jaxmind.models.routed_experts import choices_by_layer, row_shape, table_of
 from jaxmind.runtime.drawing import draw, draw_sharded, record
+from jaxmind.runtime.reserved import fill, reserve
 from jaxmind.runtime.shared_tiles import PackedPrefixes
 from jaxmind.runtime.slot_state import SlotState
 from jaxmind.runtime.speculation.drafter import Drafter
@@ -40,6 +41,10 @@ class Samples(NamedTuple):
     counts_and_tokens: Int32[Array, "rows width"]
     logprobs: Logprobs
     experts: Int16[Array, "rows burst layers top_k"] | None = None  # Of a burst's input tokens.
+
+    @classmethod
+    def zeros(cls, rows: int, burst: int, top: int) -> "Samples":
+        return cls(jnp.zeros((rows, 1 + burst), jnp.int32), Logprobs.zeros(rows, burst, top=top))
 
 
 class InputEmbeds(NamedTuple):
@@ -63,16 +68,22 @@ def forward(
 ) -> tuple[
     list[Cache],
     SlotState,
-    Float[Array, "tokens states"],
-    Float[Array, "slots hidden"],
+    Float[Array, "more_tokens states"],
+    Float[Array, "more_slots hidden"],
     Int16[Array, "tokens layers top_k"] | None,
 ]:
     """Run a ragged batch, padded to `size` tokens. None means one token for each row, and takes
     the decode kernel.
 
     Returns every token's final hidden state with those of `layers` beside it, each row's last,
-    and every token's experts if it `reports_experts`.
+    and every token's experts if it `reports_experts`. The first two are reserved.
     """
+    like, width = partial(jax.ShapeDtypeStruct, dtype=model.placement.dtype), model.spec.hidden
+    outputs = (
+        like((size or len(rows), (1 + len(layers)) * width)),
+        like((len(state.history), width)),
+    )
+    reserved, rows = reserve(outputs, rows)
     slot, num_tokens, _ = rows.T
     start, rope_scale, tables = locate(model, state, slot)
     if size is None:
@@ -90,17 +101,17 @@ def forward(
         hidden, caches = adapted(tokens, caches, batch, embeds.vectors, choices)
     if observer:
         caches, state = observer.observe(model, caches, state, slot, batch, hidden[-1], num_tokens)
-    last = jnp.pad(jnp.cumsum(num_tokens) - 1, (0, len(state.history) - len(rows)))
     states = jnp.hstack([hidden[layer] for layer in (-1, *layers)])
+    states, last = fill(reserved, (states, hidden[-1][jnp.cumsum(num_tokens) - 1]))
     experts = table_of(choices) if choices else None
-    return caches, advance(state, slot, num_tokens), states, hidden[-1][last], experts
+    return caches, advance(state, slot, num_tokens), states, last, experts
 
 
 def sample(
     model: Decoder,
     state: SlotState,
     rows: Int32[Array, "rows 3"],
-    last_hidden: Float[Array, "slots hidden"],
+    last_hidden: Float[Array, "more_slots hidden"],
     masks: Int32[Array, "rows words"],
     *,
     top: int,
@@ -108,7 +119,8 @@ def sample(
     sharded: bool,
 ) -> tuple[SlotState, Samples]:
     """After `forward`, sample a token for each row that has caught up. If all of those are plain,
-    the logits may stay `sharded`."""
+    the logits may stay `sharded`. The samples are reserved."""
+    reserved, rows = reserve(Samples.zeros(len(rows), 1, top), rows)
     slot, _, max_samples = rows.T
     live, position = max_samples > 0, state.num_computed[slot]
     head = model.sharded_logits if sharded else model.logits
@@ -119,7 +131,8 @@ def sample(
         drawn = draw(state, slot, settings, logits, position, top, processor, masks)
     state, drawn = record(state, slot, position, live, *drawn)
     tokens, logprobs = jax.tree.map(lambda column: column[:, None], drawn)
-    return state, Samples(jnp.column_stack([live.astype(jnp.int32), tokens]), logprobs)
+    samples = Samples(jnp.column_stack([live.astype(jnp.int32), tokens]), logprobs)
+    return state, fill(reserved, samples)
 
 
 def decode(
@@ -173,12 +186,10 @@ def decode(
         )
         return caches, state, samples
 
-    # Every output goes through the loop. XLA would otherwise lend its buffer to the layers, and
-    # patch all their kernels in the CUDA graph on each call, since outputs get new addresses.
+    # Every output goes through the loop, which reserves it.
     counts = jnp.minimum(max_samples, burst)
-    empty = Samples(
-        jnp.pad(counts[:, None], ((0, 0), (0, burst))), Logprobs.zeros(len(rows), burst, top=top)
-    )
+    empty = Samples.zeros(len(rows), burst, top)
+    empty = empty._replace(counts_and_tokens=empty.counts_and_tokens.at[:, 0].set(counts))
     if reports_experts:
         experts = jnp.zeros((len(rows), burst, *row_shape(model.spec)), jnp.int16)
         empty = empty._replace(experts=experts)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, Float, Int32
 
 from jaxmind.sampling.blocks import in_blocks, largest
 from jaxmind.sampling.constraints import unpack_bits
@@ -34,6 +34,9 @@ def sample(
     filtered = _is_filtered(settings)
     wants_logprobs = jnp.any(settings.logprobs != NO_LOGPROBS)
     unreported = Logprobs.zeros(len(logits), top=top)
+    if masks is not None:
+        # Not in a branch: each upload has a new address, and XLA would patch all their kernels.
+        masks = lax.optimization_barrier(jnp.where(settings.guided[:, None] == 0, -1, masks))
 
     def cool(x: Array) -> Array:
         return jnp.where(
@@ -51,7 +54,7 @@ def sample(
     def full() -> tuple[Array, Logprobs]:
         def finish(x: Array) -> Array:
             if masks is not None:
-                x = jnp.where(_allowed(masks, settings.guided, x.shape[1]), x, -jnp.inf)
+                x = jnp.where(unpack_bits(masks, x.shape[1]), x, -jnp.inf)
             return cool(x)
 
         final = lax.cond(
@@ -96,12 +99,6 @@ def _is_filtered(settings: Settings[Any]) -> Any:
 def _is_special(settings: Settings[Any], filtered: Any) -> Any:
     special = filtered | (settings.constrained + settings.guided + settings.top_logprobs > 0)
     return special | (settings.logprobs == SAMPLED_LOGPROBS)
-
-
-def _allowed(
-    masks: Int32[Array, "rows words"], guided: Int32[Array, " rows"], vocab: int
-) -> Bool[Array, "rows vocab"]:
-    return unpack_bits(masks, vocab) | (guided[:, None] == 0)
 
 
 @jax.jit

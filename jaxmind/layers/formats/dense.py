@@ -104,7 +104,9 @@ class DenseWeight(DeviceWeight):
         y = matvec(rows[0], parts, dtype, norm_scale=scale, norm_eps=eps, gate=gate, addend=addend)
         return y[None]
 
-    def _skinny_matmul(self, x: Array | Normed, dtype: DTypeLike | None, epilogue: Epilogue) -> Array:
+    def _skinny_matmul(
+        self, x: Array | Normed, dtype: DTypeLike | None, epilogue: Epilogue
+    ) -> Array:
         from pallas_kernels.skinny_matmul import skinny_matmul  # Mosaic GPU is slow to import.
 
         rows, scale, eps = x if isinstance(x, Normed) else (x, None, 0.0)
