@@ -58,7 +58,7 @@ def paged_attention(
         out_type=(
             jax.ShapeDtypeStruct((splits, *q.shape), q.dtype),
             jax.ShapeDtypeStruct(
-                (splits, head_tiles, len(tiles.seq), method.lanes(shape)), jnp.float32
+                (splits, len(tiles.seq), head_tiles, method.lanes(shape)), jnp.float32
             ),
         ),
         # Only CUDA's first grid dimension can exceed 65,535.
@@ -70,7 +70,8 @@ def paged_attention(
     )(q, pages, tiles.table(), parts, sinks)
     if splits == 1:
         return results[0]
-    logs = (method.by_token(shape, split, tiles, tokens).swapaxes(0, 1) for split in log_totals)
+    by_head = log_totals.swapaxes(1, 2)  # In decoding the two swaps cancel, which saves a launch.
+    logs = (method.by_token(shape, split, tiles, tokens).swapaxes(0, 1) for split in by_head)
     return merge_splits(results, [log.reshape(tokens, all_heads, 1) for log in logs])
 
 
@@ -87,10 +88,10 @@ def _kernel(
     staging: Staging,
     scratch: Any,
 ) -> None:
-    rest, head_tile = mosaic.divide(lax.axis_index("block"), log_totals_ref.shape[1])
+    rest, head_tile = mosaic.divide(lax.axis_index("block"), log_totals_ref.shape[2])
     index, split = mosaic.divide(rest, shape.splits)
     tile = locate(shape, tiles_ref, index, head_tile, split)
-    outputs = results_ref.at[split], log_totals_ref.at[split, head_tile]
+    outputs = results_ref.at[split], log_totals_ref.at[split, :, head_tile]
 
     @pl.when(tile.tokens > 0)
     def run() -> None:
