@@ -27,6 +27,10 @@ from pallas_kernels.mosaic import Ref, swizzled
 
 _SIDE = 64
 _SHARED_BYTES = 226 * 1024
+_SPARE_BYTES = 2048  # Of each thread block, for barriers and alignment.
+_MOST_RESIDENT = 3  # Thread blocks that share a multiprocessor.
+_LEAST_STAGES = 3
+_LEAST_BUSY = 0.7  # The share of the multiprocessors that it takes to saturate the memory.
 
 
 class Tiling(NamedTuple):
@@ -41,6 +45,7 @@ class _Operands(NamedTuple):
 
     x: Any
     weights: Any
+    more_weights: Any
     norm_scale: Any
     bias: Any
     residual: Any
@@ -59,70 +64,76 @@ class _Shared(NamedTuple):
 
 def skinny_matmul(
     x: Float[Array, "rows inputs"],
-    weights: Float[Array, "parts outputs inputs"],
+    weights: Float[Array, "outputs inputs"],
     dtype: DTypeLike,
     *,
     norm_scale: Float[Array, " inputs"] | None = None,
     norm_eps: float = 0,
-    bias: Float[Array, "parts outputs"] | None = None,
+    bias: Float[Array, " outputs"] | None = None,
     gate: Gate | None = None,
-    residual: Float[Array, "rows outputs"] | None = None,
-    tiling: Tiling | None = None,
-) -> Float[Array, "rows outputs"]:
-    """With a `norm_scale`, x is RMS-normalised first. With a `gate` there are two parts."""
-    rows, (parts, outputs, inputs) = len(x), weights.shape
-    tiling = tiling or choose_tiling(rows, parts, outputs, inputs)
-    width, segments, depth, stages = tiling
-    padded, is_normed = pl.cdiv(rows, 8) * 8, norm_scale is not None
-    plain = partial(plgpu.SMEM, transforms=())
+    residual: Float[Array, "rows results"] | None = None,
+    more_weights: Float[Array, "more inputs"] | None = None,
+) -> Float[Array, "padded_rows results"]:
+    """Takes what `fused_matmul` does. x meets the norm's scales before its factor, so a norm needs
+    the range of bfloat16. With `more_weights`, any values pad the rows to a multiple of 8."""
+    (rows, inputs), outputs, parts = x.shape, len(weights), 2 if gate else 1
+    more, is_normed = 0 if more_weights is None else len(more_weights), norm_scale is not None
+    assert x.dtype == jnp.bfloat16 or not is_normed
+    assert not more or (gate is None and residual is None)
+    tiling = choose_tiling(rows, outputs, inputs, parts, more)
+    (width, segments, depth, stages), padded = tiling, pl.cdiv(rows, 8) * 8
+    blocks, plain = (
+        outputs // parts // width + pl.cdiv(more, width),
+        partial(plgpu.SMEM, transforms=()),
+    )
+    if norm_scale is not None:
+        norm_scale = norm_scale.reshape(-1, depth)
+    if bias is not None:
+        bias = jnp.pad(bias, (0, parts * blocks * width - outputs)).reshape(parts, -1)
     shared = _Shared(
         weights=swizzled((stages, _SIDE, depth), weights.dtype),
         x=plain((stages, padded, segments, depth), x.dtype),
-        norm_scale=plain((stages, segments, depth), norm_scale.dtype) if is_normed else None,
+        norm_scale=None
+        if norm_scale is None
+        else plain((stages, segments, depth), norm_scale.dtype),
         weights_ready=plgpu.Barrier(num_arrivals=parts * segments, num_barriers=stages),
         x_ready=plgpu.Barrier(num_arrivals=1 + is_normed, num_barriers=stages),
         columns=swizzled((segments * padded, depth), x.dtype),
         sums=plain((segments * padded, _SIDE), jnp.float32),
         squares=plain((padded,), jnp.float32),
     )
-    norm_scale = norm_scale.reshape(-1, depth) if is_normed else None
+    shape = (padded, pl.cdiv(blocks * width, 64) * 64) if more else (rows, blocks * width)
+    x, weights = x.reshape(rows, -1, depth), weights.reshape(parts, -1, inputs)
     return plgpu.kernel(
         lambda *refs: _Block(tiling, norm_eps, gate, *refs).run(),
-        out_type=jax.ShapeDtypeStruct((rows, outputs), dtype),
-        grid=(outputs // width,),
+        out_type=jax.ShapeDtypeStruct(shape, dtype),
+        grid=(blocks,),
         grid_names=("block",),
         scratch_types=[shared],
         compiler_params=mosaic.options(unsafe_no_auto_barriers=True, reduction_scratch_bytes=0),
         kernel_name="skinny_matmul",
-    )(_Operands(x.reshape(rows, -1, depth), weights, norm_scale, bias, residual))
+    )(_Operands(x, weights, more_weights, norm_scale, bias, residual))
 
 
-def choose_tiling(
-    rows: int,
-    parts: int,
-    outputs: int,
-    inputs: int,
-    least_blocks: int = 96,
-    most_depth: int = 256,
-    most_resident: int = 3,
-    most_bytes: int = _SHARED_BYTES,
-) -> Tiling:
-    count, padded = mosaic.multiprocessors(), pl.cdiv(rows, 8) * 8
-    width = _SIDE // parts
-    while width > 16 and (outputs // width < least_blocks or outputs % width):
-        width //= 2
-    segments = _SIDE // parts // width
-    room = (
-        min(most_bytes, _SHARED_BYTES // min(pl.cdiv(outputs // width, count), most_resident))
-        - 2048
-    )
-    for depth in (256, 128, 64):
-        if depth > most_depth or inputs % (segments * depth):
-            continue
-        steps, columns = inputs // (segments * depth), segments * padded
-        stage = 2 * depth * (_SIDE + columns + 2 * segments)
-        stages = min(steps, (room - columns * (2 * depth + 4 * _SIDE)) // stage)
-        if stages >= min(steps, 3):
+def choose_tiling(rows: int, outputs: int, inputs: int, parts: int, more: int) -> Tiling:
+    """The widest results that still make enough thread blocks, and then the deepest steps."""
+    multiprocessors = mosaic.multiprocessors()
+
+    def suits(width: int) -> bool:
+        is_whole = outputs % (parts * width) == 0 and (more < width or more % width == 0)
+        return is_whole and outputs // (parts * width) >= _LEAST_BUSY * multiprocessors
+
+    width = next((width for width in (64 // parts, 32) if suits(width)), 16)
+    segments = _SIDE // (parts * width)
+    columns, blocks = segments * pl.cdiv(rows, 8) * 8, pl.cdiv(outputs // parts + more, width)
+    room = _SHARED_BYTES // min(pl.cdiv(blocks, multiprocessors), _MOST_RESIDENT) - _SPARE_BYTES
+    for depth in (depth for depth in (256, 128, 64) if inputs % (segments * depth) == 0):
+        steps, stage_bytes = (
+            inputs // (segments * depth),
+            2 * depth * (_SIDE + columns + 2 * segments),
+        )
+        stages = min(steps, (room - columns * (2 * depth + 4 * _SIDE)) // stage_bytes)
+        if stages >= min(steps, _LEAST_STAGES):
             break
     return Tiling(width, segments, depth, stages)
 
@@ -148,7 +159,7 @@ class _Block:
 
     def run(self) -> None:
         refs, smem, (width, segments, _, stages) = self.refs, self.smem, self.tiling
-        rows, padded, parts = refs.x.shape[0], smem.x.shape[1], refs.weights.shape[0]
+        rows, padded, parts = self.out_ref.shape[0], smem.x.shape[1], refs.weights.shape[0]
         pl.loop(0, stages)(self._fetch)
         layout = mosaic.rows_in_warps(rows, lanes=16, run=width // 16)
         # Loaded now, so that they arrive during the products.
@@ -186,21 +197,29 @@ class _Block:
         return pl.ds((part * self.tiling.segments + segment) * self.tiling.width, self.tiling.width)
 
     def _fetch(self, step: Array) -> None:
-        refs, smem, (_, segments, depth, stages) = self.refs, self.smem, self.tiling
+        refs, smem, (width, segments, depth, stages) = self.refs, self.smem, self.tiling
         stage, own_segments = lax.rem(step, stages), pl.ds(step * segments, segments)
         copy = partial(plgpu.copy_gmem_to_smem, barrier=smem.x_ready.at[stage])
         # The rows past the last stay as they are. Their results are never read.
         copy(refs.x.at[:, own_segments], smem.x.at[stage, pl.ds(0, refs.x.shape[0])])
         if refs.norm_scale is not None:
             copy(refs.norm_scale.at[own_segments], smem.norm_scale.at[stage])
-        for part in range(refs.weights.shape[0]):
+
+        def copy_weights(ref: Ref, first: Array, part: int = 0) -> None:
+            count = min(width, ref.shape[0])
             for segment in range(segments):
                 inputs = pl.ds((step * segments + segment) * depth, depth)
-                plgpu.copy_gmem_to_smem(
-                    refs.weights.at[part, self._own, inputs],
-                    smem.weights.at[stage, self._place(part, segment)],
-                    smem.weights_ready.at[stage],
-                )
+                target = smem.weights.at[stage, pl.ds(self._place(part, segment).start, count)]
+                source = ref.at[pl.ds(first, count), inputs]
+                plgpu.copy_gmem_to_smem(source, target, smem.weights_ready.at[stage])
+
+        first, (parts, outputs, _) = self._own.start, refs.weights.shape
+        if refs.more_weights is None:
+            for part in range(parts):
+                copy_weights(refs.weights.at[part], first, part)
+        else:
+            pl.when(first < outputs)(lambda: copy_weights(refs.weights.at[0], first))
+            pl.when(first >= outputs)(lambda: copy_weights(refs.more_weights, first - outputs))
 
     def _multiply(self, acc: Ref) -> Array:
         smem, (_, segments, depth, stages) = self.smem, self.tiling

@@ -14,6 +14,10 @@ from pallas_kernels.backends import Backend
 
 _FEW_CPU_ROWS = 128
 _MOST_SKINNY_ROWS = 16
+_MOST_FUSED_ROWS = 64
+_MOST_ADAPTED_ROWS = 256
+_MOST_RANKS_READ = 768
+_SPLIT_INPUTS = 512
 
 
 @dataclass(frozen=True)
@@ -84,14 +88,36 @@ def uses_skinny_matmul(placement: Placement, rows: int, outputs: int, inputs: in
     )
 
 
-def fuses_dense_gate(placement: Placement, rows: int, outputs: int, inputs: int) -> bool:
-    """Whether a gated 16-bit matmul runs in the fused kernel. That multiplies only as fast as
-    cuBLAS, so it wins where it saves a pass over many rows, and leaves few multiprocessors idle."""
+def fuses_dense(placement: Placement, rows: int, outputs: int, inputs: int, gated: bool) -> bool:
+    """Whether a 16-bit matmul runs in the fused kernel. With many rows that is only as fast as
+    cuBLAS, so it wins where it saves a gate's pass, and leaves few multiprocessors idle."""
     if placement.backend != "hopper" or not fused_matmul.kernels_take(outputs, inputs):
         return False
+    if rows <= _MOST_FUSED_ROWS:
+        return placement.tp == 1 and rows % 8 == 0  # Others would take a launch to be padded.
     # The sizes at which it measured faster.
-    is_measured = (rows in (128, 256) or rows >= 512) and inputs % 128 == 0
+    is_measured = gated and (rows in (128, 256) or rows >= 512) and inputs % 128 == 0
     return is_measured and fused_matmul.gated_utilization(rows, outputs, inputs) > 0.9
+
+
+def fuses_adapters(
+    placement: Placement, rows: int, outputs: int, inputs: int, ranks: int, bands: int
+) -> bool:
+    """Whether a dense matmul also multiplies by the adapters' A, and one more kernel does the rest.
+    `ranks` are a band's. That kernel reads them anew for every 64 rows."""
+    if placement.backend != "hopper" or placement.tp > 1 or rows > _MOST_ADAPTED_ROWS:
+        return False
+    if rows % 8 and not uses_skinny_matmul(placement, rows, outputs, inputs):
+        return False
+    is_whole = outputs % (64 * math.lcm(2, bands)) == 0 and inputs % 64 == 0 and ranks % 16 == 0
+    return is_whole and -(-rows // 64) * bands * ranks <= _MOST_RANKS_READ
+
+
+def shrink_splits(placement: Placement, rows: int, inputs: int) -> int:
+    """Into how many parts to cut the inputs of the adapters' A. With so few outputs, cuBLAS would
+    give all the inputs to a handful of multiprocessors."""
+    is_few = placement.backend != "xla" and placement.tp == 1 and rows <= 2 * _MOST_ADAPTED_ROWS
+    return inputs // _SPLIT_INPUTS if is_few and inputs % _SPLIT_INPUTS == 0 else 1
 
 
 def puts_weight_first(placement: Placement, rows: int) -> bool:

@@ -37,11 +37,7 @@ class Linear(nnx.Module):
         bias = None if self.bias is None else self.bias[...]
         if self.lora is None:
             return self.weight.matmul(x, dtype, Epilogue(bias, gate, residual))
-        # The delta comes before the gate and the residual, so the matmul cannot take those over.
-        y = self.weight.matmul(x, dtype, Epilogue(bias, None, None))
-        rows = x.value() if isinstance(x, Normed) else x
-        y = self.lora.add_to(y, rows, has_epilogue=gate is not None or residual is not None)
-        return Epilogue(None, gate, residual).apply(y, self.weight.matrix.placement.tp)
+        return self.lora.multiply(self.weight, x, dtype, Epilogue(bias, gate, residual))
 
 
 class Embedding(Linear):

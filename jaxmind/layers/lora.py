@@ -11,7 +11,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.lax import optimization_barrier as barrier
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
+
+from jaxmind.layers import kernel_policy
+from jaxmind.layers.formats.base import DeviceWeight, Epilogue
+from jaxmind.layers.formats.dense import DenseWeight
+from jaxmind.layers.norm import Normed
+from jaxmind.layers.sharding import Placement
 
 Tree = TypeVar("Tree")
 
@@ -43,23 +50,57 @@ class LoRA(nnx.Module):
         self.a, self.b, self.places = nnx.data(a), nnx.data(b), nnx.data(places)
         self.bands, self.shards, self.num_places = bands, shards, num_places
 
-    def add_to(
+    def multiply(
+        self,
+        weight: DeviceWeight,
+        x: Float[Array, "tokens inputs"] | Normed,
+        dtype: DTypeLike | None,
+        epilogue: Epilogue,
+    ) -> Float[Array, "tokens results"]:
+        """The whole layer. The delta comes before the gate and the residual, so the weight's own
+        matmul cannot take those over."""
+        (bias, gate, residual), placement = epilogue, weight.matrix.placement
+        tokens, b = len(x.x if isinstance(x, Normed) else x), self.b[...]
+        sizes = tokens, *weight.matrix.shape, b.shape[1], self.bands
+        is_plain = isinstance(weight, DenseWeight) and dtype is None
+        if is_plain and self.places is not None and kernel_policy.fuses_adapters(placement, *sizes):
+            from pallas_kernels.lora_expand import lora_expand  # Mosaic GPU is slow to import.
+
+            products = weight.matmul_with(x, bias, self.a[...])
+            layout = {"num_places": self.num_places, "bands": self.bands}
+            return lora_expand(products, b, self.places, gate=gate, residual=residual, **layout)
+        y = weight.matmul(x, dtype, Epilogue(bias, None, None))
+        low = self._shrink(x.value() if isinstance(x, Normed) else x, placement)
+        y = self._add_to(y, low, has_epilogue=gate is not None or residual is not None)
+        return Epilogue(None, gate, residual).apply(y, placement.tp)
+
+    def _shrink(
+        self, x: Float[Array, "tokens inputs"], placement: Placement
+    ) -> Float[Array, "tokens bands ranks"]:
+        # XLA would merge this with the layer's own matmul, and so copy its weight on every step.
+        x, a = barrier(x), self.a[...]
+        if (splits := kernel_policy.shrink_splits(placement, *x.shape)) == 1:
+            return _einsum("ti,ri->tr", x, a).reshape(len(x), self.bands, -1)
+        x, a = x.reshape(len(x), splits, -1), a.reshape(len(a), splits, -1)
+        parts = jnp.einsum("tsi,rsi->str", x, a, preferred_element_type=jnp.float32)
+        return barrier(parts).sum(axis=0).astype(x.dtype).reshape(len(x), self.bands, -1)
+
+    def _add_to(
         self,
         y: Float[Array, "tokens outputs"],
-        x: Float[Array, "tokens inputs"],
+        low: Float[Array, "tokens bands ranks"],
         *,
         has_epilogue: bool,
     ) -> Float[Array, "tokens outputs"]:
         """`has_epilogue` says that an elementwise pass over the result follows."""
-        # XLA would merge this with the layer's own matmul, and so copy its weight on every step.
-        low = _einsum("ti,ri->tr", barrier(x), self.a[...])
-        low = low.reshape(len(x), self.bands, -1)
         if self.places is None:
             return y + self._expand(low)
         if self.num_places == 1 and has_epilogue:
             # The mask and the sum join that pass, which saves a launch, unless XLA moves the sum
             # into the layer's matmul.
             return barrier(y) + jnp.where(self.places[:, None] == 0, self._expand(low), 0)
+        if self.bands > 1:  # A sum inside the matmul would need a pass that lays them side by side.
+            y = barrier(y)
         return y + self._expand(self.keep_own(low))
 
     def keep_own(
@@ -76,7 +117,9 @@ class LoRA(nnx.Module):
         if self.bands == 1:
             return _einsum("tr,or->to", low[:, 0], self.b[...])
         by_band = self.b[...].reshape(self.shards, self.bands, -1, low.shape[2])
-        return _einsum("tbr,sbor->tsbo", low, by_band).reshape(len(low), -1)
+        # In the order in which a matmul makes them, or XLA would transpose every element.
+        deltas = _einsum("tbr,sbor->btso", low, by_band)
+        return deltas.transpose(1, 2, 0, 3).reshape(len(low), -1)
 
 
 def _einsum(subscripts: str, x: Array, factor: Array) -> Array:

@@ -37,6 +37,7 @@ class Operands(NamedTuple):
     weight_scales: Any
     bias: Any
     residual: Any
+    more_weights: Any
 
 
 class _Shared(NamedTuple):
@@ -62,9 +63,12 @@ class _Tile(NamedTuple):
 def multiply(operands: Operands, tiling: Tiling, dtype: DTypeLike, gate: Gate | None) -> Array:
     matmul = tiling.matmul
     blocks = min(tiling.tiles, mosaic.multiprocessors())
+    results = tiling.grid[1] * tiling.width
+    if matmul.more_outputs:
+        results += -results % 64
     return plgpu.kernel(
         lambda *refs: _Block(tiling, blocks, gate, *refs).run(),
-        out_type=jax.ShapeDtypeStruct((matmul.rows, matmul.outputs // matmul.panels), dtype),
+        out_type=jax.ShapeDtypeStruct((matmul.rows, results), dtype),
         grid=(blocks,),
         grid_names=("block",),
         num_threads=tiling.consumers + 1,
@@ -170,9 +174,19 @@ class _Block:
     def _fetch_weights(self, tile: _Tile, step: Array, stage: Array) -> None:
         refs, smem, width, depth = self.refs, self.smem, self.tiling.width, self.smem.x.shape[2]
         copy = partial(plgpu.copy_gmem_to_smem, barrier=smem.filled.at[stage])
+
+        def copy_weights(ref: Ref, first: Array, panel: int = 0) -> None:
+            count = min(width, ref.shape[0])
+            weights = ref.at[pl.ds(first, count), pl.ds(step * depth, depth)]
+            copy(weights, smem.weights.at[stage, pl.ds(panel * width, count)])
+
+        if refs.more_weights is not None:
+            [first], outputs = tile.first_outputs, refs.weights.shape[0]
+            pl.when(first < outputs)(lambda: copy_weights(refs.weights, first))
+            pl.when(first >= outputs)(lambda: copy_weights(refs.more_weights, first - outputs))
+            return
         for panel, first in enumerate(tile.first_outputs):
-            weights = refs.weights.at[pl.ds(first, width), pl.ds(step * depth, depth)]
-            copy(weights, smem.weights.at[stage, pl.ds(panel * width, width)])
+            copy_weights(refs.weights, first, panel)
             if self.tiling.matmul.groups > 1:
                 scales = refs.weight_scales.at[step, pl.ds(first, self.tiling.scales_width)]
                 copy(scales, smem.weight_scales.at[stage, panel])

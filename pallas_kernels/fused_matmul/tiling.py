@@ -16,6 +16,7 @@ _MAX_STAGES = 16
 _MOST_STEP_BYTES = 128  # In FP8 this is one block of scales.
 # What a multiprocessor does in a cycle: products of one byte of each operand, and loads from L2.
 _PRODUCT_BYTES, _LOAD_BYTES = 4096, 60
+_PAD_CYCLES = 6000  # A launch that pads the activations.
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Matmul:
     row_bytes: int  # Of the weights, and of the activations.
     groups: int  # Of FP8 scales. 0 for 16-bit weights.
     panels: int  # 2 for a gate and what it gates.
+    more_outputs: int = 0  # Of a second matrix, which has tiles of its own.
 
     @property
     def step_bytes(self) -> int:
@@ -61,7 +63,8 @@ class Tiling:
 
     @property
     def grid(self) -> tuple[int, int]:
-        return math.ceil(self.matmul.rows / self.rows), self.matmul.outputs // self.columns
+        outputs = self.matmul.outputs + self.matmul.more_outputs
+        return math.ceil(self.matmul.rows / self.rows), math.ceil(outputs / self.columns)
 
     @property
     def padded_rows(self) -> int:
@@ -107,7 +110,9 @@ def choose_tiling(matmul: Matmul, multiprocessors: int) -> Tiling:
         loading = (min(tiling.rows, matmul.rows) + tiling.columns) * matmul.step_bytes / _LOAD_BYTES
         # The two overlap, but not perfectly.
         step = max(multiplying, loading) + min(multiplying, loading) / 4
-        return tiling.turns(multiprocessors) * step
+        # Only FP8 has a kernel before this one in every case, and that pads for free.
+        is_padded = not matmul.groups and tiling.padded_rows > matmul.rows
+        return tiling.turns(multiprocessors) * step + is_padded * _PAD_CYCLES / tiling.steps
 
     # In a tie two consumers win, since one can multiply while the other scales or stores.
     tilings = (Tiling(matmul, n, columns) for n in (2, 1, 3) for columns in _COLUMNS)
@@ -117,6 +122,7 @@ def choose_tiling(matmul: Matmul, multiprocessors: int) -> Tiling:
 def _is_possible(tiling: Tiling) -> bool:
     matmul = tiling.matmul
     divides = matmul.outputs % tiling.columns == 0 and tiling.width % NARROWEST == 0
+    divides &= matmul.more_outputs < tiling.columns or matmul.more_outputs % tiling.columns == 0
     fits = tiling.sum_registers <= (192 if tiling.consumers < 3 else 128)
     # A tile of 192 x 192 serves only to cut 192 or 384 rows evenly.
     largest = 192 * 192 if matmul.rows <= 384 else 128 * 256

@@ -10,7 +10,9 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmind import LLM, LoRARequest, SamplingParams, token_logprobs
+from jaxmind.layers.linear import Linear
 from jaxmind.layers.lora import LoRA
+from jaxmind.layers.sharding import Unplaced
 from tests.support import fp8_checkpoints, quantized, tokenizers
 from tests.support.adapters import WITH_LORA, assert_each_follows, peft_model, save_adapter
 from tests.support.checkpoints import GEMMA3, OLMO3, PHI3, QWEN3_5, SMALL, random_prompts
@@ -132,7 +134,10 @@ def test_xla_cannot_merge_the_factors_into_the_weight():
     """On a GPU it joins matmuls that share an operand, which would copy the weight in each step."""
 
     def layer(x, weight, a, b):
-        return LoRA(a, b, bands=1).add_to(jnp.einsum("ti,oi->to", x, weight), x, has_epilogue=False)
+        linear = Linear(Unplaced(jnp.float32), mlp=8, hidden=8)
+        linear.weight.array.set_value(weight)
+        linear.lora = LoRA(a, b, bands=1)
+        return linear(x)
 
     lines = jax.jit(layer).lower(*np.ones((4, 8, 8), np.float32)).as_text().splitlines()
     assert ["%arg0" in line for line in lines if "dot_general" in line] == [True, False, False]

@@ -3,7 +3,7 @@ import pytest
 
 from pallas_kernels.fp8_matmul import fp8_matmul
 from tests.gpu.test_kernels import assert_right_and_steady
-from tests.support import skinny
+from tests.support import adapted, skinny
 from tests.support.attention import assert_close
 from tests.support.fused import CASES, Case
 
@@ -27,6 +27,13 @@ SKINNY = skinny.CASES | {
     "a deep layer": skinny.Case(4, 4096, 6144, added=True),
     "a head": skinny.Case(8, 49152, 512),
 }
+ADAPTED = adapted.CASES | {
+    "Q, K and V of four rows": adapted.Case(4, 6144, 1024, 96, normed=True),
+    "a wide gate": adapted.Case(16, 24576, 512, 32, bands=2, normed=True, gate="silu"),
+    "the most ranks": adapted.Case(64, 6144, 1024, 96, places=8, normed=True),
+    "the most ranks, gated": adapted.Case(32, 4096, 512, 48, places=8, bands=2, gate="silu"),
+    "the most rows": adapted.Case(256, 4096, 2048, 32, added=True),
+}
 
 
 @pytest.mark.parametrize("case", (CASES | LARGE).values(), ids=CASES | LARGE)
@@ -36,6 +43,11 @@ def test_fused_matmul(case):
 
 @pytest.mark.parametrize("case", SKINNY.values(), ids=SKINNY)
 def test_skinny_matmul(case):
+    assert_right_and_steady(case.multiply(), *case.build(), case.dtype)
+
+
+@pytest.mark.parametrize("case", ADAPTED.values(), ids=ADAPTED)
+def test_adapters(case):
     assert_right_and_steady(case.multiply(), *case.build(), case.dtype)
 
 

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from jaxmind.layers.formats.base import Epilogue, MatrixSpec
 from jaxmind.layers.formats.fp8.device import Fp8Weight
-from jaxmind.layers.kernel_policy import fuses_dense_gate
+from jaxmind.layers.kernel_policy import fuses_dense
 from jaxmind.layers.linear import Linear
 from jaxmind.layers.norm import Normed
 from jaxmind.layers.sharding import TP, Placement, fill_param
@@ -79,13 +79,19 @@ def test_xla_rounds_activations_for_a_shape_without_a_kernel(scales):
 
 
 @pytest.mark.mosaic
-def test_a_dense_gate_is_fused_only_for_many_rows_that_fill_a_hopper_gpu():
-    hopper = placement(1)
-    fused = [n for n in (4, 64, 128, 192, 256, 16384) if fuses_dense_gate(hopper, n, 24576, 4096)]
-    assert fused == [128, 256, 16384]
-    assert not fuses_dense_gate(hopper, 256, 512, 4096)
-    assert not fuses_dense_gate(hopper, 256, 24576, 576)
-    assert not fuses_dense_gate(placement(1, "portable"), 256, 24576, 4096)
+def test_a_dense_matmul_is_fused_for_few_rows_and_a_gate_for_many_that_fill_a_hopper_gpu():
+    hopper, sizes = placement(1), (20, 32, 64, 128, 192, 256, 16384)
+    assert [n for n in sizes if fuses_dense(hopper, n, 24576, 4096, False)] == [32, 64]
+    assert [n for n in sizes if fuses_dense(hopper, n, 24576, 4096, True)] == [
+        32,
+        64,
+        128,
+        256,
+        16384,
+    ]
+    assert not fuses_dense(hopper, 256, 512, 4096, True)
+    assert not fuses_dense(hopper, 256, 24576, 576, True)
+    assert not fuses_dense(placement(1, "portable"), 256, 24576, 4096, True)
 
 
 @pytest.mark.mosaic
@@ -93,7 +99,7 @@ def test_a_dense_gate_on_two_devices():
     case = Case(256, 4096, 128, normed=True, gate="gelu")
     (x, weights, scale, _, _), expected = case.build()
     linear = Linear(placement(2), mlp=case.outputs, hidden=case.inputs)
-    assert fuses_dense_gate(placement(2), case.rows, *linear.weight.matrix.local_shape)
+    assert fuses_dense(placement(2), case.rows, *linear.weight.matrix.local_shape, True)
     by_device = weights.reshape(2, 2, -1, case.inputs).swapaxes(0, 1)
     fill_param(linear.weight.array, by_device.reshape(weights.shape))
     y = jax.jit(lambda linear: linear(Normed(x, scale, EPS), gate=case.gate))(linear)

@@ -10,10 +10,10 @@ class Case(fused.Case):
         from pallas_kernels.skinny_matmul import skinny_matmul
 
         def call(x, weights, scale, bias, residual):
-            parts = weights.reshape(2 if self.gate else 1, -1, self.inputs)
-            bias = None if bias is None else bias.reshape(parts.shape[:2])
             around = {"bias": bias, "gate": self.gate, "residual": residual}
-            return skinny_matmul(x, parts, x.dtype, norm_scale=scale, norm_eps=fused.EPS, **around)
+            return skinny_matmul(
+                x, weights, x.dtype, norm_scale=scale, norm_eps=fused.EPS, **around
+            )
 
         return jax.jit(call)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import optimization_barrier as barrier
 from jax.typing import DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jaxmind.layers import kernel_policy
 from jaxmind.layers.formats.base import (
@@ -28,6 +28,7 @@ from jaxmind.layers.norm import Normed
 from jaxmind.layers.rules import Rule, Shape, swap_last_axes
 from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.layers.sharding import Fill, fill_param, partition
+from pallas_kernels.fused_matmul import fused_matmul
 from pallas_kernels.gates import Gate
 from pallas_kernels.grouped_matmul import grouped_matmul
 
@@ -55,11 +56,23 @@ class DenseWeight(DeviceWeight):
             return self._matvec(x, dtype, epilogue)
         sizes = rows, *self.matrix.local_shape
         if kernel_policy.uses_skinny_matmul(placement, *sizes):
-            return self._skinny_matmul(x, dtype, epilogue)
-        if epilogue.gate and kernel_policy.fuses_dense_gate(placement, *sizes):
+            return self._skinny_matmul(x, dtype, **epilogue._asdict())
+        # The fused kernel rounds its results to 16 bits.
+        if dtype is None and kernel_policy.fuses_dense(placement, *sizes, bool(epilogue.gate)):
             return fused_linear(self.matrix, *self.operands(), x, dtype, epilogue)
         y = self._einsum(x.value() if isinstance(x, Normed) else x, dtype)
         return epilogue.apply(y, placement.tp)
+
+    def matmul_with(
+        self, x: Array | Normed, bias: Array | None, more_weights: Array
+    ) -> Float[Array, "tokens all_outputs"]:
+        """In the same launch, so on one Hopper GPU only. The products of `more_weights` follow
+        the outputs."""
+        rows, scale, eps = x if isinstance(x, Normed) else (x, None, 0.0)
+        operands: dict[str, Any] = {"bias": bias, "more_weights": more_weights}
+        if kernel_policy.uses_skinny_matmul(self.matrix.placement, len(rows), *self.matrix.shape):
+            return self._skinny_matmul(x, None, **operands)
+        return fused_matmul(rows, self.array[...], norm_scale=scale, norm_eps=eps, **operands)
 
     def operands(self) -> tuple[Any, Any]:
         return self.array[...], partition(*self.matrix.axes)
@@ -104,17 +117,14 @@ class DenseWeight(DeviceWeight):
         y = matvec(rows[0], parts, dtype, norm_scale=scale, norm_eps=eps, gate=gate, addend=addend)
         return y[None]
 
-    def _skinny_matmul(
-        self, x: Array | Normed, dtype: DTypeLike | None, epilogue: Epilogue
-    ) -> Array:
+    def _skinny_matmul(self, x: Array | Normed, dtype: DTypeLike | None, **operands: Any) -> Array:
         from pallas_kernels.skinny_matmul import skinny_matmul  # Mosaic GPU is slow to import.
 
+        if isinstance(x, Normed) and x.x.dtype == jnp.float16:  # Too narrow for the kernel's norm.
+            x = x.value()
         rows, scale, eps = x if isinstance(x, Normed) else (x, None, 0.0)
-        bias, gate, residual = epilogue
-        parts = self.array[...].reshape(2 if gate else 1, -1, self.matrix.shape[1])
-        bias = None if bias is None else bias.reshape(parts.shape[:2])
-        fused = {"norm_scale": scale, "bias": bias, "residual": residual}
-        return skinny_matmul(rows, parts, dtype or rows.dtype, norm_eps=eps, gate=gate, **fused)
+        operands |= {"norm_scale": scale, "norm_eps": eps}
+        return skinny_matmul(rows, self.array[...], dtype or rows.dtype, **operands)
 
 
 @dataclass(frozen=True)
