@@ -14,7 +14,6 @@ from pallas_kernels.backends import Backend
 
 _FEW_CPU_ROWS = 128
 _MOST_SKINNY_ROWS = 16
-_MOST_FUSED_ROWS = 64
 _MOST_ADAPTED_ROWS = 256
 _MOST_RANKS_READ = 768
 _SPLIT_INPUTS = 512
@@ -93,9 +92,10 @@ def fuses_dense(placement: Placement, rows: int, outputs: int, inputs: int, gate
     cuBLAS, so it wins where it saves a gate's pass, and leaves few multiprocessors idle."""
     if placement.backend != "hopper" or not fused_matmul.kernels_take(outputs, inputs):
         return False
-    if rows <= _MOST_FUSED_ROWS:
-        return placement.tp == 1 and rows % 8 == 0  # Others would take a launch to be padded.
-    # The sizes at which it measured faster.
+    # The sizes at which it measured faster. Others would take a launch to be padded, or are too
+    # many for each multiprocessor to read by itself.
+    if placement.tp == 1 and ((rows <= 64 and rows % 8 == 0) or rows == 128):
+        return True
     is_measured = gated and (rows in (128, 256) or rows >= 512) and inputs % 128 == 0
     return is_measured and fused_matmul.gated_utilization(rows, outputs, inputs) > 0.9
 

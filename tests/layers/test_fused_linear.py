@@ -81,7 +81,7 @@ def test_xla_rounds_activations_for_a_shape_without_a_kernel(scales):
 @pytest.mark.mosaic
 def test_a_dense_matmul_is_fused_for_few_rows_and_a_gate_for_many_that_fill_a_hopper_gpu():
     hopper, sizes = placement(1), (20, 32, 64, 128, 192, 256, 16384)
-    assert [n for n in sizes if fuses_dense(hopper, n, 24576, 4096, False)] == [32, 64]
+    assert [n for n in sizes if fuses_dense(hopper, n, 24576, 4096, False)] == [32, 64, 128]
     assert [n for n in sizes if fuses_dense(hopper, n, 24576, 4096, True)] == [
         32,
         64,
