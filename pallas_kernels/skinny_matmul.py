@@ -163,13 +163,13 @@ class _Block:
         pl.loop(0, stages)(self._fetch)
         layout = mosaic.rows_in_warps(rows, lanes=16, run=width // 16)
         # Loaded now, so that they arrive during the products.
-        results = [0] * parts
+        results: list[Any] = [0] * parts
         if refs.bias is not None:
             results = [
                 mosaic.load_row(refs.bias.at[part, self._own], (rows, width), layout)
                 for part in range(parts)
             ]
-        residual = 0
+        residual: Any = 0
         if refs.residual is not None:
             residual = mosaic.load_wide(refs.residual.at[:, self._own], layout)
 
@@ -178,7 +178,7 @@ class _Block:
         plgpu.commit_smem()
 
         for part in range(parts):
-            y = sum(
+            y: Any = sum(
                 mosaic.load_wide(
                     smem.sums.at[pl.ds(segment * padded, rows), self._place(part, segment)], layout
                 )

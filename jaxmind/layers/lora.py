@@ -62,8 +62,8 @@ class LoRA(nnx.Module):
         (bias, gate, residual), placement = epilogue, weight.matrix.placement
         tokens, b = len(x.x if isinstance(x, Normed) else x), self.b[...]
         sizes = tokens, *weight.matrix.shape, b.shape[1], self.bands
-        is_plain = isinstance(weight, DenseWeight) and dtype is None
-        if is_plain and self.places is not None and kernel_policy.fuses_adapters(placement, *sizes):
+        fits = dtype is None and kernel_policy.fuses_adapters(placement, *sizes)
+        if fits and isinstance(weight, DenseWeight) and self.places is not None:
             from pallas_kernels.lora_expand import lora_expand  # Mosaic GPU is slow to import.
 
             products = weight.matmul_with(x, bias, self.a[...])
