@@ -15,8 +15,8 @@ from pallas_kernels.backends import Backend
 _FEW_CPU_ROWS = 128
 _MOST_SKINNY_ROWS = 16
 _MOST_ADAPTED_ROWS = 256
-_MOST_RANKS_READ = 768
-_SPLIT_INPUTS = 512
+_MOST_RANKS_READ = 768  # More are slower than XLA, and one tile's would overflow shared memory.
+_MOST_SPLIT_ROWS, _SPLIT_INPUTS = 512, 512
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def uses_matvec(placement: Placement, rows: int, outputs: int, inputs: int) -> b
 
 
 def uses_skinny_matmul(placement: Placement, rows: int, outputs: int, inputs: int) -> bool:
-    """The same for a few rows."""
+    """Whether a dense matmul runs in the kernel that does for a few rows what `matvec` does."""
     has_few_rows = rows <= _MOST_SKINNY_ROWS and placement.tp == 1
     return (
         placement.backend == "hopper" and has_few_rows and outputs % 32 == 0 and inputs % 256 == 0
@@ -101,22 +101,23 @@ def fuses_dense(placement: Placement, rows: int, outputs: int, inputs: int, gate
 
 
 def fuses_adapters(
-    placement: Placement, rows: int, outputs: int, inputs: int, ranks: int, bands: int
+    placement: Placement, rows: int, outputs: int, inputs: int, ranks: int, bands: int, gated: bool
 ) -> bool:
     """Whether a dense matmul also multiplies by the adapters' A, and one more kernel does the rest.
-    `ranks` are a band's. That kernel reads them anew for every 64 rows."""
+    `ranks` are a band's. That kernel reads them anew for every 64 rows, and for both
+    halves of a gate."""
     if placement.backend != "hopper" or placement.tp > 1 or rows > _MOST_ADAPTED_ROWS:
         return False
     if rows % 8 and not uses_skinny_matmul(placement, rows, outputs, inputs):
         return False
     is_whole = outputs % (64 * math.lcm(2, bands)) == 0 and inputs % 64 == 0 and ranks % 16 == 0
-    return is_whole and -(-rows // 64) * bands * ranks <= _MOST_RANKS_READ
+    return is_whole and -(-rows // 64) * max(bands, 1 + gated) * ranks <= _MOST_RANKS_READ
 
 
 def shrink_splits(placement: Placement, rows: int, inputs: int) -> int:
     """Into how many parts to cut the inputs of the adapters' A. With so few outputs, cuBLAS would
     give all the inputs to a handful of multiprocessors."""
-    is_few = placement.backend != "xla" and placement.tp == 1 and rows <= 2 * _MOST_ADAPTED_ROWS
+    is_few = placement.backend != "xla" and placement.tp == 1 and rows <= _MOST_SPLIT_ROWS
     return inputs // _SPLIT_INPUTS if is_few and inputs % _SPLIT_INPUTS == 0 else 1
 
 

@@ -2,7 +2,7 @@
 
 The factors of all adapters lie side by side in two matrices. Every token is multiplied by all of
 them, and a mask in between keeps its own adapter's ranks. So any mix of adapters costs two plain
-matmuls, with no sorting of tokens.
+matmuls, with no sorting of tokens. With few rows on Hopper, the first joins the layer's own matmul.
 """
 
 from typing import Any, TypeVar
@@ -61,7 +61,7 @@ class LoRA(nnx.Module):
         matmul cannot take those over."""
         (bias, gate, residual), placement = epilogue, weight.matrix.placement
         tokens, b = len(x.x if isinstance(x, Normed) else x), self.b[...]
-        sizes = tokens, *weight.matrix.shape, b.shape[1], self.bands
+        sizes = tokens, *weight.matrix.shape, b.shape[1], self.bands, gate is not None
         fits = dtype is None and kernel_policy.fuses_adapters(placement, *sizes)
         if fits and isinstance(weight, DenseWeight) and self.places is not None:
             from pallas_kernels.lora_expand import lora_expand  # Mosaic GPU is slow to import.

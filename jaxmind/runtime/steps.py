@@ -213,7 +213,7 @@ def score(
 
 
 def gather(
-    hidden: Float[Array, "tokens states"], at: Int32[Array, " chunk"]
+    hidden: Float[Array, "more_tokens states"], at: Int32[Array, " chunk"]
 ) -> Float[Array, "chunk states"]:
     return hidden[at]
 

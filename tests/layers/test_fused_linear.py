@@ -1,5 +1,7 @@
 """Linear layers in Hopper's fused matmul, on one device and on several."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,12 +10,14 @@ from jax.sharding import Mesh
 
 from jaxmind.layers.formats.base import Epilogue, MatrixSpec
 from jaxmind.layers.formats.fp8.device import Fp8Weight
-from jaxmind.layers.kernel_policy import fuses_dense
+from jaxmind.layers.kernel_policy import fuses_dense, shrink_splits
 from jaxmind.layers.linear import Linear
+from jaxmind.layers.lora import LoRA
 from jaxmind.layers.norm import Normed
 from jaxmind.layers.sharding import TP, Placement, fill_param
 from pallas_kernels.fp8_matmul import Fp8Weights
 from pallas_kernels.fp8_matmul.xla import rounded_matmul
+from tests.support import adapted
 from tests.support.attention import assert_close
 from tests.support.fused import EPS, Case
 
@@ -104,3 +108,35 @@ def test_a_dense_gate_on_two_devices():
     fill_param(linear.weight.array, by_device.reshape(weights.shape))
     y = jax.jit(lambda linear: linear(Normed(x, scale, EPS), gate=case.gate))(linear)
     assert_close(y, expected, case.dtype)
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("rows", [4, 64])
+@pytest.mark.parametrize(
+    ("gate", "bands", "most_ranks"), [(None, 1, 768), ("silu", 2, 384), ("silu", 1, 384)]
+)
+def test_the_most_ranks_that_adapters_fuse_fit_in_shared_memory(rows, gate, bands, most_ranks):
+    def lowered(ranks):
+        like = partial(jax.ShapeDtypeStruct, dtype=jnp.bfloat16)
+        linear = Linear(placement(1), mlp=16384, hidden=3072)
+        factors, places = (
+            (like((bands * ranks, 3072)), like((16384, ranks))),
+            np.zeros(rows, "int32"),
+        )
+        linear.lora = LoRA(*factors, bands=bands, num_places=2, places=places)
+        traced = jax.jit(lambda linear, x: linear(x, gate=gate)).trace(linear, like((rows, 3072)))
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    assert "lora_expand" in lowered(most_ranks)
+    assert "lora_expand" not in lowered(most_ranks + 64)
+
+
+def test_adapters_with_split_inputs():
+    case = adapted.Case(12, 128, 1536, 8, places=4, bands=2, gate="silu")
+    (x, weights, a, b, places, *_), expected = case.build()
+    portable = placement(1, "portable")
+    assert shrink_splits(portable, case.rows, case.inputs) == 3
+    linear = Linear(portable, mlp=case.outputs, hidden=case.inputs)
+    fill_param(linear.weight.array, weights)
+    linear.lora = LoRA(a, b, bands=case.bands, num_places=case.places, places=places)
+    assert_close(jax.jit(lambda linear: linear(x, gate=case.gate))(linear), expected, case.dtype)
