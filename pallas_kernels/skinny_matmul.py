@@ -77,42 +77,30 @@ def skinny_matmul(
     """Takes what `fused_matmul` does. x meets the norm's scales before its factor, so a norm needs
     the range of bfloat16. With `more_weights`, any values pad the rows to a multiple of 8."""
     (rows, inputs), outputs, parts = x.shape, len(weights), 2 if gate else 1
-    more, is_normed = 0 if more_weights is None else len(more_weights), norm_scale is not None
-    assert x.dtype == jnp.bfloat16 or not is_normed
+    more = 0 if more_weights is None else len(more_weights)
+    assert outputs % 32 == 0 and inputs % 256 == 0 and more % 16 == 0
+    assert norm_scale is None or x.dtype == jnp.bfloat16
     assert not more or (gate is None and residual is None)
     tiling = choose_tiling(rows, outputs, inputs, parts, more)
-    (width, segments, depth, stages), padded = tiling, pl.cdiv(rows, 8) * 8
-    blocks, plain = (
-        outputs // parts // width + pl.cdiv(more, width),
-        partial(plgpu.SMEM, transforms=()),
-    )
+    blocks = pl.cdiv(outputs // parts + more, tiling.width)
+    results = blocks * tiling.width
+
     if norm_scale is not None:
-        norm_scale = norm_scale.reshape(-1, depth)
+        norm_scale = norm_scale.reshape(-1, tiling.depth)
     if bias is not None:
-        bias = jnp.pad(bias, (0, parts * blocks * width - outputs)).reshape(parts, -1)
-    shared = _Shared(
-        weights=swizzled((stages, _SIDE, depth), weights.dtype),
-        x=plain((stages, padded, segments, depth), x.dtype),
-        norm_scale=None
-        if norm_scale is None
-        else plain((stages, segments, depth), norm_scale.dtype),
-        weights_ready=plgpu.Barrier(num_arrivals=parts * segments, num_barriers=stages),
-        x_ready=plgpu.Barrier(num_arrivals=1 + is_normed, num_barriers=stages),
-        columns=swizzled((segments * padded, depth), x.dtype),
-        sums=plain((segments * padded, _SIDE), jnp.float32),
-        squares=plain((padded,), jnp.float32),
-    )
-    shape = (padded, pl.cdiv(blocks * width, 64) * 64) if more else (rows, blocks * width)
-    x, weights = x.reshape(rows, -1, depth), weights.reshape(parts, -1, inputs)
+        bias = jnp.pad(bias, (0, parts * results - outputs)).reshape(parts, -1)
+    x, weights = x.reshape(rows, -1, tiling.depth), weights.reshape(parts, -1, inputs)
+    operands = _Operands(x, weights, more_weights, norm_scale, bias, residual)
+    shape = (_padded(rows), pl.cdiv(results, 64) * 64) if more else (rows, results)
     return plgpu.kernel(
         lambda *refs: _Block(tiling, norm_eps, gate, *refs).run(),
         out_type=jax.ShapeDtypeStruct(shape, dtype),
         grid=(blocks,),
         grid_names=("block",),
-        scratch_types=[shared],
+        scratch_types=[_shared_memory(tiling, operands)],
         compiler_params=mosaic.options(unsafe_no_auto_barriers=True, reduction_scratch_bytes=0),
         kernel_name="skinny_matmul",
-    )(_Operands(x, weights, more_weights, norm_scale, bias, residual))
+    )(operands)
 
 
 def choose_tiling(rows: int, outputs: int, inputs: int, parts: int, more: int) -> Tiling:
@@ -125,17 +113,37 @@ def choose_tiling(rows: int, outputs: int, inputs: int, parts: int, more: int) -
 
     width = next((width for width in (64 // parts, 32) if suits(width)), 16)
     segments = _SIDE // (parts * width)
-    columns, blocks = segments * pl.cdiv(rows, 8) * 8, pl.cdiv(outputs // parts + more, width)
+    columns, blocks = segments * _padded(rows), pl.cdiv(outputs // parts + more, width)
     room = _SHARED_BYTES // min(pl.cdiv(blocks, multiprocessors), _MOST_RESIDENT) - _SPARE_BYTES
     for depth in (depth for depth in (256, 128, 64) if inputs % (segments * depth) == 0):
-        steps, stage_bytes = (
-            inputs // (segments * depth),
-            2 * depth * (_SIDE + columns + 2 * segments),
-        )
-        stages = min(steps, (room - columns * (2 * depth + 4 * _SIDE)) // stage_bytes)
+        steps = inputs // (segments * depth)
+        stage_bytes = 2 * depth * (_SIDE + columns + 2 * segments)  # Weights, x and float32 scales.
+        other_bytes = columns * (2 * depth + 4 * _SIDE)  # The columns, and the sums.
+        stages = min(steps, (room - other_bytes) // stage_bytes)
         if stages >= min(steps, _LEAST_STAGES):
             break
     return Tiling(width, segments, depth, stages)
+
+
+def _padded(rows: int) -> int:
+    return pl.cdiv(rows, 8) * 8  # A wgmma's columns come in eights.
+
+
+def _shared_memory(tiling: Tiling, operands: _Operands) -> _Shared:
+    (_, segments, depth, stages), scale = tiling, operands.norm_scale
+    rows, dtype = _padded(len(operands.x)), operands.x.dtype
+    plain = partial(plgpu.SMEM, transforms=())
+    per_stage = partial(plgpu.Barrier, num_barriers=stages)
+    return _Shared(
+        weights=swizzled((stages, _SIDE, depth), dtype),
+        x=plain((stages, rows, segments, depth), dtype),
+        norm_scale=None if scale is None else plain((stages, segments, depth), scale.dtype),
+        weights_ready=per_stage(num_arrivals=len(operands.weights) * segments),
+        x_ready=per_stage(num_arrivals=1 if scale is None else 2),
+        columns=swizzled((segments * rows, depth), dtype),
+        sums=plain((segments * rows, _SIDE), jnp.float32),
+        squares=plain((rows,), jnp.float32),
+    )
 
 
 @dataclass(frozen=True)
