@@ -28,6 +28,11 @@ class Normed(NamedTuple):
         return (wide * self.scale).astype(self.x.dtype)
 
 
+def split_norm(x: Array | Normed) -> tuple[Array, Array | None, float]:
+    """The rows, and the scales and eps of any norm that they are yet to have."""
+    return x if isinstance(x, Normed) else (x, None, 0.0)
+
+
 class RMSNorm(nnx.Module):
     def __init__(self, spec: NormSpec, placement: Placement, **sizes: int) -> None:
         self.eps, self.offset = spec

@@ -8,9 +8,8 @@ import numpy as np
 
 from pallas_kernels.fused_matmul import fused_matmul
 from tests.support.attention import assert_close
+from tests.support.fused import EPS
 from tests.support.matvec import GATES
-
-EPS = 0.5
 
 
 @dataclass(frozen=True)

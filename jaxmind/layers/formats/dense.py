@@ -24,7 +24,7 @@ from jaxmind.layers.formats.base import (
     WeightFormat,
 )
 from jaxmind.layers.formats.fused import fused_linear
-from jaxmind.layers.norm import Normed
+from jaxmind.layers.norm import Normed, split_norm
 from jaxmind.layers.rules import Rule, Shape, swap_last_axes
 from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.layers.sharding import Fill, fill_param, partition
@@ -68,7 +68,7 @@ class DenseWeight(DeviceWeight):
     ) -> Float[Array, "tokens all_outputs"]:
         """In the same launch, so on one Hopper GPU only. The products of `more_weights` follow
         the outputs."""
-        rows, scale, eps = x if isinstance(x, Normed) else (x, None, 0.0)
+        rows, scale, eps = split_norm(x)
         operands: dict[str, Any] = {"bias": bias, "more_weights": more_weights}
         if kernel_policy.uses_skinny_matmul(self.matrix.placement, len(rows), *self.matrix.shape):
             return self._skinny_matmul(x, None, **operands)
@@ -107,7 +107,7 @@ class DenseWeight(DeviceWeight):
     def _matvec(self, x: Array | Normed, dtype: DTypeLike | None, epilogue: Epilogue) -> Array:
         from pallas_kernels.matvec import matvec  # Mosaic GPU is slow to import.
 
-        rows, scale, eps = x if isinstance(x, Normed) else (x, None, 0.0)
+        rows, scale, eps = split_norm(x)
         bias, gate, residual = epilogue
         addend = None if residual is None else residual[0]
         if bias is not None:
@@ -122,7 +122,7 @@ class DenseWeight(DeviceWeight):
 
         if isinstance(x, Normed) and x.x.dtype == jnp.float16:  # Too narrow for the kernel's norm.
             x = x.value()
-        rows, scale, eps = x if isinstance(x, Normed) else (x, None, 0.0)
+        rows, scale, eps = split_norm(x)
         operands |= {"norm_scale": scale, "norm_eps": eps}
         return skinny_matmul(rows, self.array[...], dtype or rows.dtype, **operands)
 

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxmind.layers.formats.base import Epilogue, MatrixSpec
-from jaxmind.layers.norm import Normed
+from jaxmind.layers.norm import Normed, split_norm
 from jaxmind.layers.sharding import TP, partition
 from pallas_kernels.fused_matmul import fused_matmul
 
@@ -33,7 +33,7 @@ def fused_linear(
         y = placement.on_each_device(multiply_and_add, (inputs, partitions), outputs)(rows, weights)
         return epilogue.apply(y.astype(dtype or y.dtype), placement.tp)
 
-    rows, scale, eps = x if isinstance(x, Normed) else (x, None, 0.0)
+    rows, scale, eps = split_norm(x)
     bias, gate, residual = epilogue
 
     def multiply(rows: Array, weights: Any, scale: Any, bias: Any, residual: Any) -> Array:

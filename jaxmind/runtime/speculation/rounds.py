@@ -123,9 +123,7 @@ def speculate(
         return _Carry(caches, advance(state, slot, num_kept), samples, tally, num_kept)
 
     shape = len(rows), rounds * width
-    empty = Samples(
-        jnp.zeros((len(rows), 1 + shape[1]), jnp.int32), Logprobs.zeros(*shape, top=top)
-    )
+    empty = Samples.zeros(*shape, top)
     if reports_experts:
         empty = empty._replace(experts=jnp.zeros((*shape, *row_shape(model.spec)), jnp.int16))
     caches = pending_tokens.begin(model, caches, rows=len(rows), width=width)
