@@ -327,8 +327,12 @@ class Programs:
     def _options(self, key: Key) -> dict[str, Any]:
         if self._placement.platform == "cpu":
             return {}
-        # Our sorts are small, and XLA's own sort kernel is sure to fit in a CUDA graph.
-        options: dict[str, Any] = {"xla_gpu_enable_cub_radix_sort": False}
+        options: dict[str, Any] = {
+            # Our sorts are small, and XLA's own sort kernel is sure to fit in a CUDA graph.
+            "xla_gpu_enable_cub_radix_sort": False,
+            # It counts a loop's weights twice, and then recomputes and warns to no purpose.
+            "xla_disable_hlo_passes": "rematerialization",
+        }
         # Processes that each tuned for themselves could round, and so choose experts, differently.
         if not self._multiplies_few_rows(key) or len(self._placement.processes) > 1:
             options |= {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
