@@ -40,7 +40,7 @@ ACCELERATOR = PlatformDefaults(
     most_scored=1024,
     sharing=Sharing(),
     ridge=256,
-    verify=VerifyCost(1.1, 512),  # An estimate. scripts/bench_speculation.py measures it.
+    verify=VerifyCost(1.08, 512),  # Fitted to scripts/bench_speculation.py, at the 8b shape.
 )
 
 
