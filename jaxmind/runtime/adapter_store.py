@@ -4,7 +4,7 @@ They are arrays of the model, so every program takes them with its weights, and 
 compiles nothing. They are only a cache: the scheduler says what to write where.
 """
 
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -61,6 +61,8 @@ class AdapterStore:
         nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, AdapterArray))
         self._indexes = {id(node): index for index, node in enumerate(nodes)}  # In `weights`.
         self._arrays = [(x, x.get_value()) for x in nodes if isinstance(x, AdapterArray)]
+        # Uploading its indexes would take longer than a layer's write.
+        self._number = cache(lambda n: upload(np.array(n, np.int32), model.placement.sharding()))
         self.restore([])
 
     def restore(self, weights: list[jax.Array]) -> None:
@@ -99,7 +101,7 @@ class AdapterStore:
             arrays = fused.widened(self.room.rank), group.part_of_output
             fused, part_of_output = jax.tree.map(lambda x: put(x, placement.sharding()), arrays)
             for layer, path in enumerate(group.modules):
-                lora, at = self._model.module(path).lora, np.array([layer, place], np.int32)
+                lora, at = self._model.module(path).lora, (self._number(layer), self._number(place))
                 old = weights[self._indexes[id(lora.a)]], weights[self._indexes[id(lora.b)]]
                 a, b = _put(old, fused, part_of_output, at, group.bands, shardings)
                 self._set(lora.a, a, weights)
@@ -116,7 +118,7 @@ def _put(
     stacks: tuple[jax.Array, jax.Array],
     fused: FusedFactors,
     part_of_output: jax.Array,
-    at: jax.Array,
+    at: tuple[jax.Array, jax.Array],
     bands: int,
     shardings: Any,
 ) -> tuple[jax.Array, jax.Array]:
