@@ -33,14 +33,43 @@ def canonical_layout(tiling: Any, **dims: Any) -> Any:
 def map_registers(array: Any, ptx: str) -> Any:
     """Run PTX, which reads $1 and writes $0, on each 32-bit register of a Mosaic GPU array."""
     with _private_api("inline PTX"):
-        from jax.experimental.mosaic import gpu as mgpu
+        from jaxlib.mlir.dialects import llvm
+
+        result = array.copy()
+        for index, vector in np.ndenumerate(array.registers):
+            words = [llvm.inline_asm(word.type, [word], ptx, "=r,r") for word in _unpack(vector)]
+            result.registers[index] = _pack(words, vector.type)
+        return result
+
+
+def multiply_in_warps(sums: Any, matrices: Any, vectors: Any) -> Any:
+    """Adds to `sums`, for Mosaic GPU arrays in the layouts of `matvec/fragments.py`. Pallas has
+    this instruction only for warps that share their right operand."""
+    with _private_api("inline PTX"):
         from jaxlib.mlir import ir
         from jaxlib.mlir.dialects import llvm
 
-        int32, result = ir.IntegerType.get_signless(32), array.copy()
-        for index, register in np.ndenumerate(array.registers):
-            bits = llvm.inline_asm(int32, [mgpu.utils.bitcast(register, int32)], ptx, "=r,r")
-            result.registers[index] = mgpu.utils.bitcast(bits, register.type)
+        def words_of(registers: Any) -> list[Any]:
+            return [word for vector in registers.flat for word in _unpack(vector)]
+
+        types = f"f32.{vectors.mlir_dtype}.{vectors.mlir_dtype}.f32"
+        registers = "{$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13}"
+        ptx = f"mma.sync.aligned.m16n8k16.row.col.{types} {registers};"
+        constraints = ",".join(["=r"] * 4 + ["r"] * 10)
+        four_words = ir.Type.parse("!llvm.struct<(i32, i32, i32, i32)>")
+        result, x = sums.copy(), words_of(vectors.registers)
+        for first in range(0, len(sums.registers), 2):  # Each index stands for eight outputs.
+            halves = [words_of(matrices.registers[first + half]) for half in range(2)]
+            own = words_of(sums.registers[first : first + 2])
+            for at in range(0, len(x), 2):
+                weights = [half[word] for word in (at, at + 1) for half in halves]
+                four = llvm.inline_asm(
+                    four_words, [*weights, *x[at : at + 2], *own], ptx, constraints
+                )
+                own = [llvm.extractvalue(word.type, four, [i]) for i, word in enumerate(own)]
+            for half in range(2):
+                pair = _pack(own[2 * half : 2 * half + 2], sums.registers.flat[0].type)
+                result.registers.flat[first + half] = pair
         return result
 
 
@@ -48,6 +77,25 @@ def writing_refs(kernel: Any) -> Any:
     """The result of `plgpu.kernel`, for a kernel that writes to a `jax.new_ref`. In JAX 0.11.0, the
     newest that Tunix allows, refs cannot pass through the `custom_vmap` that wraps it."""
     return kernel.fun if jax.__version_info__ < (0, 11, 1) else kernel
+
+
+def _unpack(vector: Any) -> list[Any]:
+    """An MLIR vector's 32-bit words."""
+    from jax.experimental.mosaic import gpu as mgpu
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import vector as ops
+
+    count = mgpu.utils.bitwidth(vector.type) // 32
+    words = ops.bitcast(ir.VectorType.get((count,), ir.IntegerType.get_signless(32)), vector)
+    return [ops.extract(words, [], [index]) for index in range(count)]
+
+
+def _pack(words: list[Any], vector_type: Any) -> Any:
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import vector as ops
+
+    packed = ops.from_elements(ir.VectorType.get((len(words),), words[0].type), words)
+    return ops.bitcast(vector_type, packed)
 
 
 @cache

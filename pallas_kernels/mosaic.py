@@ -132,41 +132,52 @@ def load_column(table: Ref, rows: int, index: Array) -> Array:
     return plgpu.load(column, layout=COLUMN, optimized=False)
 
 
+def along_rows(values: Array, like: Array, layout: Any) -> Array:
+    """Repeat each value along the last axis of `like`, which has this layout."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(values, like.shape, range(values.ndim)), layout)
+
+
 def decode_plane(
-    words: UInt16[Array, "rows words"], plane: int, bits: int, zero: Float[Array, " rows"]
-) -> Float[Array, "rows words"]:
+    words: UInt16[Array, "*rows words"],
+    plane: int,
+    bits: int,
+    zero: Float[Array, " *rows"],
+    layout: Any = MATRIX,
+) -> Float[Array, "*rows words"]:
     """code - zero, which is exact if `zero` is a whole number. Converting integers to floats is
     slow, so the codes' bits are placed in floats directly."""
     limits, shift, mask = jnp.finfo(zero.dtype), plane * bits, 2**bits - 1
     if bits <= limits.nmant:
         # In the mantissa of 2 ** nmant, each bit counts what it does in an integer.
         base = np.array(2**limits.nmant, zero.dtype)
-        codes = _select_bits(words, shift, mask, int(base.view(np.uint16)))
-        return lax.bitcast_convert_type(codes, zero.dtype) - per_row(zero + base.item(), words)
+        codes = _map_words(words, _selecting_ptx(shift, mask, int(base.view(np.uint16))), layout)
+        offset = along_rows(zero + base.item(), words, layout)
+        return lax.bitcast_convert_type(codes, zero.dtype) - offset
     # Read as a bfloat16, a byte b is b x 2 ** -133. Since 2 ** 133 overflows, it takes two factors.
-    codes = lax.bitcast_convert_type(_select_bits(words, shift, mask, 0), zero.dtype)
-    return codes * 2.0**125 * 256 - per_row(zero, words)
+    codes = _map_words(words, _selecting_ptx(shift, mask, 0), layout)
+    codes = lax.bitcast_convert_type(codes, zero.dtype)
+    return codes * 2.0**125 * 256 - along_rows(zero, words, layout)
 
 
 def scale_plane(
-    words: UInt16[Array, "rows words"], ptx: str, factor: Float[Array, " rows"]
-) -> Float[Array, "rows words"]:
+    words: UInt16[Array, "*rows words"], ptx: str, factor: Float[Array, " *rows"], layout: Any
+) -> Float[Array, "*rows words"]:
     """The floats that `ptx` makes of the words, times a factor for each row."""
-    return lax.bitcast_convert_type(_map_words(words, ptx), factor.dtype) * per_row(factor, words)
+    floats = lax.bitcast_convert_type(_map_words(words, ptx, layout), factor.dtype)
+    return floats * along_rows(factor, words, layout)
 
 
-def _select_bits(words: Array, shift: int, mask: int, background: int) -> Array:
+def _selecting_ptx(shift: int, mask: int, background: int) -> str:
     """words >> shift & mask | background, for two words at once. LLVM would take them apart and
     put them together again, which slows an int4 matmul by a quarter."""
     operands = f"{mask * 0x10001}, {background * 0x10001}"
-    ptx = f"shr.u32 $0, $1, {shift}; lop3.b32 $0, $0, {operands}, (0xf0 & 0xcc) | 0xaa;"
-    return _map_words(words, ptx)
+    return f"shr.u32 $0, $1, {shift}; lop3.b32 $0, $0, {operands}, (0xf0 & 0xcc) | 0xaa;"
 
 
-def _map_words(words: Array, ptx: str) -> Array:
-    result = plgpu.ShapeDtypeStruct(words.shape, words.dtype, layout=MATRIX)
+def _map_words(words: Array, ptx: str, layout: Any) -> Array:
+    result = plgpu.ShapeDtypeStruct(words.shape, words.dtype, layout=layout)
 
-    @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=result)
     def run(_: Any, array: Any) -> Any:
         return map_registers(array, ptx)
 

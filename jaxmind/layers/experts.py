@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxmind.layers.formats.base import DeviceWeight, MatrixSpec
+from jaxmind.layers.formats.base import DeviceWeight, Epilogue, MatrixSpec
 from jaxmind.layers.formats.dense import DenseWeight
+from jaxmind.layers.formats.matvec import run_matvec, suits_matvec
 from jaxmind.layers.kernel_policy import padded_expert_width
 from jaxmind.layers.linear import Linear
 from jaxmind.layers.mlp import GatedMLP, GatedMLPSpec, gate_up_layout
@@ -23,6 +25,7 @@ from jaxmind.layers.sigmoid_routing import SigmoidRouting
 from jaxmind.layers.sublayer import MLP, BuildContext, Input, MLPSpec
 from pallas_kernels import routing
 from pallas_kernels.gates import Gate
+from pallas_kernels.matvec import Choices
 
 
 @dataclass(frozen=True)
@@ -146,7 +149,10 @@ class Experts(MLP):
         if self.spec.sigmoid and self.router_bias is not None:
             scores = jax.nn.sigmoid(logits)
             logits = self.spec.sigmoid.priorities(scores, self.router_bias[...])
-        scales = None if self.expert_scales is None else self.expert_scales[...]
+        if self._suits_matvec(x, choices):
+            if self.shared is not None:
+                residual = self._run_shared(self.shared, x, rows, residual)
+            return self._mix_for_one_token(x, logits, scores, residual, choices)
         projections, partitions = self._projections()
         whole, live = partition(), jnp.ones(len(rows), bool) if live is None else live
         # With no all-reduce to wait for, the kernel that sums the experts can add the residual.
@@ -155,14 +161,14 @@ class Experts(MLP):
             self._mix_locally,
             (whole, whole, whole, whole, whole, whole, *partitions, whole),
             (partition("mlp"), whole),
-        )(rows, logits, scores, scales, live, early, *projections, choices)
+        )(rows, logits, scores, _value(self.expert_scales), live, early, *projections, choices)
         if choices:
             choices.made = made
         # The all-reduce. XLA makes one of this and the shared expert's if their dtypes agree.
         merges = self.shared is not None and self.placement.tp > 1
         y = by_device.sum(axis=0, dtype=by_device.dtype if merges else None)
         if self.shared is not None:
-            y += self._run_shared(self.shared, x, rows)
+            y = self._run_shared(self.shared, x, rows, y)
         return y if late is None else late + y
 
     def shard_layouts(self) -> dict[str, ShardLayout]:
@@ -188,18 +194,54 @@ class Experts(MLP):
         weights, biases = (self.gate_up, self.down), (self.gate_up_bias, self.down_bias)
         for weight, bias, bias_axes in zip(weights, biases, self._bias_axes, strict=True):
             operands, operand_partitions = weight.operands()
-            arrays.append(_Projection(operands, None if bias is None else bias[...]))
+            arrays.append(_Projection(operands, _value(bias)))
             partitions.append(_Projection(operand_partitions, partition(*bias_axes)))
         return arrays, partitions
 
-    def _run_shared(self, shared: GatedMLP, x: Input, rows: Array) -> Array:
+    def _run_shared(self, shared: GatedMLP, x: Input, rows: Array, addend: Array | None) -> Array:
         if self.shared_gate is None:
-            return shared(x, None)
+            return shared(x, addend)
         weight = jax.nn.sigmoid(self.shared_gate(rows))
-        if self.placement.tp == 1:
-            return weight * shared(x, None)
-        # With nothing between its all-reduce and the experts', XLA on a GPU makes one of the two.
-        return shared.down(weight * shared.gate_up(x, gate=shared.spec.gate))
+        if self.placement.tp > 1:
+            # With nothing between its all-reduce and the experts', XLA on a GPU merges the two.
+            return shared.down(weight * shared.gate_up(x, gate=shared.spec.gate), residual=addend)
+        y = weight * shared(x, None)
+        return y if addend is None else addend + y
+
+    def _suits_matvec(self, x: Input, choices: ExpertChoices | None) -> bool:
+        top_k, is_replayed = self.spec.top_k, choices is not None and choices.replayed is not None
+        return (
+            not is_replayed
+            and routing.kernel_chooses(self.spec.count)
+            and suits_matvec(self.gate_up, x, gated=True)
+            and suits_matvec(self.down, x, gated=False, top_k=top_k)
+        )
+
+    def _mix_for_one_token(
+        self,
+        x: Input,
+        logits: Float[Array, "1 experts"],
+        scores: Float[Array, "1 experts"] | None,
+        residual: Float[Array, "1 hidden"] | None,
+        choices: ExpertChoices | None,
+    ) -> Float[Array, "1 hidden"]:
+        """One token needs no tiles, so the matmuls do all but choose."""
+        spec = self.spec
+        chosen, weight = routing.choose_for_one(
+            logits, top_k=spec.top_k, normalised=spec.normalised, scores=scores
+        )
+        if choices:
+            choices.made = chosen[None]
+        mix = Choices(chosen, self._scaled(weight, chosen, _value(self.expert_scales)))
+        biases = jax.tree.map(jnp.ravel, (_value(self.gate_up_bias), _value(self.down_bias)))
+        y = run_matvec(self.gate_up, x, None, Epilogue(biases[0], spec.gate, None), Choices(chosen))
+        return run_matvec(self.down, y, None, Epilogue(biases[1], None, residual), mix)
+
+    def _scaled(self, weight: Array, chosen: Array, scales: Array | None) -> Array:
+        """Routing weights, times any factors of the layer and of their experts."""
+        if self.spec.sigmoid and self.spec.sigmoid.scale != 1:
+            weight *= self.spec.sigmoid.scale
+        return weight if scales is None else weight * scales.at[chosen].get(mode="clip")
 
     def _mix_locally(
         self,
@@ -229,11 +271,7 @@ class Experts(MLP):
             backend=backend,
         )
         made = routes.chosen if choices else None
-        if spec.sigmoid and spec.sigmoid.scale != 1:
-            routes = routes._replace(weight=routes.weight * spec.sigmoid.scale)
-        if scales is not None:
-            chosen_scales = scales.at[routes.chosen].get(mode="clip")
-            routes = routes._replace(weight=routes.weight * chosen_scales)
+        routes = routes._replace(weight=self._scaled(routes.weight, routes.chosen, scales))
         first_bias, last_bias = jax.tree.map(jnp.ravel, (gate_up.bias, down.bias))
         if last_bias is not None and held is None and self.placement.tp > 1:
             # The devices' results are summed, and the sum must have the bias only once.
@@ -243,6 +281,10 @@ class Experts(MLP):
         )
         y = self.down.grouped_matmul(y, down.operands, routes.expert, bias=last_bias)
         return routing.combine(y, routes, residual, backend=backend)[None], made
+
+
+def _value(param: nnx.Param | None) -> Array | None:
+    return None if param is None else param[...]
 
 
 def _merge_first_axes(tensor: Any) -> Any:

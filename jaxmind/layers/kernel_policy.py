@@ -73,10 +73,10 @@ def padded_expert_width(placement: Placement, width: int, multiple: int) -> int:
     return round_up(width, slices * math.lcm(panel, multiple))
 
 
-def uses_matvec(placement: Placement, rows: int, outputs: int, inputs: int) -> bool:
-    """Whether a dense matmul runs in the kernel that also does the small operations around it."""
-    is_one_row = rows == 1 and placement.tp == 1
-    return placement.backend == "hopper" and is_one_row and outputs % 8 == 0 and inputs % 64 == 0
+def uses_matvec(placement: Placement, rows: int) -> bool:
+    """Whether a matmul runs in a kernel that also does the small operations around it, provided
+    that one takes its weights."""
+    return placement.backend == "hopper" and placement.tp == 1 and rows == 1
 
 
 def uses_skinny_matmul(placement: Placement, rows: int, outputs: int, inputs: int) -> bool:

@@ -24,7 +24,7 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels import mosaic
 from pallas_kernels.gates import Gate, apply_gate
-from pallas_kernels.int4_matmul import mxfp4
+from pallas_kernels.int4_matmul.decoding import decode, shortfall
 from pallas_kernels.int4_matmul.mxfp4 import Mxfp4Weights
 from pallas_kernels.int4_matmul.tiling import SIDE, Tiling, tile_experts, tile_linear
 from pallas_kernels.int4_matmul.weights import PANEL, Int4Weights
@@ -157,8 +157,8 @@ def _kernel(
         bias = None if bias_ref is None else load_bias()
         multiply = partial(pipeline.multiply, warpgroup)
         sums = pl.run_scoped(multiply, plgpu.ACC((SIDE, tiling.size), jnp.float32))
-        if isinstance(weights, Mxfp4Weights) and x_ref.dtype == jnp.bfloat16:
-            sums *= mxfp4.SHORTFALL
+        if (factor := shortfall(scratch.tables, x_ref.dtype)) != 1:
+            sums *= factor
         if bias is not None:
             sums += per_row(bias, sums)
         _write(sums, gate, scratch, out_ref.at[split, tile], first_result, repeated, warpgroup)
@@ -247,21 +247,10 @@ class _Pipeline:
                 ]
             panel, plane = divmod(start // _PLANE, 4)
             own = words[:, panel * _PLANE : (panel + 1) * _PLANE]
-            planes.append(self._decode(own, plane, *own_tables))
+            planes.append(decode(own, plane, own_tables, self.x.dtype, MATRIX))
             if len(planes) == SIDE // _PLANE:
                 yield jnp.concatenate(planes, axis=1)
                 planes = []
-
-    def _decode(self, words: Array, plane: int, scale: Array, zero: Array | None = None) -> Array:
-        if zero is not None:
-            return mosaic.decode_plane(words, plane, 4, zero) * per_row(scale, words)
-        bits = (scale.astype(jnp.uint16) + mxfp4.SCALE_OFFSET) << 7
-        factor = lax.bitcast_convert_type(bits, jnp.bfloat16)
-        weights = mosaic.scale_plane(words, mxfp4.placing_ptx(plane), factor)
-        if self.x.dtype == jnp.bfloat16:
-            return weights
-        # Float16 has no room for the shortfall.
-        return (weights.astype(jnp.float32) * mxfp4.SHORTFALL).astype(self.x.dtype)
 
     def _stage(self, step: Array) -> Array:
         return lax.rem(step, self.tiling.stages)

@@ -5,13 +5,13 @@ from types import ModuleType
 
 import chex
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.backends import Backend
 from pallas_kernels.routing import xla
 from pallas_kernels.routing.routes import HeldExperts, Routes
 
-__all__ = ["HeldExperts", "Routes", "combine", "dispatch"]
+__all__ = ["HeldExperts", "Routes", "choose_for_one", "combine", "dispatch", "kernel_chooses"]
 
 
 def dispatch(
@@ -44,9 +44,25 @@ def dispatch(
     if replayed is not None:
         tiles, routes = xla.dispatch(*arguments, replayed)
     else:
-        module = _module(backend, _takes_hidden(x.shape[1]) and logits.shape[1] % 32 == 0)
+        module = _module(backend, _takes_hidden(x.shape[1]) and kernel_chooses(logits.shape[1]))
         tiles, routes = module.dispatch(*arguments)
     return tiles, _close_gaps(routes, len(tiles) * tiles.shape[1]) if held else routes
+
+
+def choose_for_one(
+    logits: Float[Array, "1 experts"],
+    *,
+    top_k: int,
+    normalised: bool,
+    scores: Float[Array, "1 experts"] | None = None,
+) -> tuple[Int32[Array, " top_k"], Float32[Array, " top_k"]]:
+    """The experts that `dispatch` gives a single token, and their weights. Only on Hopper."""
+    chosen, weight, _ = _module("hopper", True).choose(logits, None, scores, top_k, normalised)
+    return chosen[:, 0], weight[:, 0]
+
+
+def kernel_chooses(experts: int) -> bool:
+    return experts % 32 == 0
 
 
 def combine(

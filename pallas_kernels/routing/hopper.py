@@ -40,15 +40,7 @@ def dispatch(
 ) -> tuple[Array, Routes]:
     (tokens, hidden), experts = x.shape, logits.shape[1]
     tiles, size = tile_shape(tokens, top_k, experts, backend)
-    together = math.gcd(tokens, _WARPS)
-    chosen, weight, is_chosen = _launch(
-        partial(_choose_experts, together, normalised),
-        "choose_experts",
-        tokens // together,
-        jax.ShapeDtypeStruct((top_k, tokens), jnp.int32),
-        jax.ShapeDtypeStruct((top_k, tokens), jnp.float32),
-        jax.ShapeDtypeStruct((tokens, experts), jnp.int16),
-    )(logits, live.astype(jnp.int32) if tokens > 1 else None, scores)
+    chosen, weight, is_chosen = choose(logits, live, scores, top_k, normalised)
     own = chosen
     if held:
         own = held.renumber(chosen, experts)
@@ -58,7 +50,7 @@ def dispatch(
     if tokens == 1:  # XLA fuses this copy with the norm before it.
         expert, _, row = plan_groups(own.T, experts, backend, has_gaps=bool(held))
         y = jnp.broadcast_to(x, copies.shape)
-    elif tokens <= _FEW_TOKENS and together == _WARPS:
+    elif tokens <= _FEW_TOKENS and tokens % _WARPS == 0:
         tables = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((tiles,), (tokens, top_k))]
         kernel = _launch(_plan_and_dispatch, "plan_and_dispatch", tokens, copies, *tables)
         y, expert, row = kernel(x, own, is_chosen)
@@ -66,6 +58,22 @@ def dispatch(
         expert, _, row = plan_groups(own.T, experts, backend)
         [y] = _launch(_dispatch, "dispatch", tokens, copies)(x, row)
     return y.reshape(tiles, size, hidden), Routes(expert, row, weight.T, chosen.T)
+
+
+def choose(
+    logits: Array, live: Array | None, scores: Array | None, top_k: int, normalised: bool
+) -> tuple[Array, Array, Array]:
+    """The experts and their weights, both [top_k, tokens], and a mark for each token and expert."""
+    tokens, experts = logits.shape
+    together = math.gcd(tokens, _WARPS)
+    return _launch(
+        partial(_choose_experts, together, normalised),
+        "choose_experts",
+        tokens // together,
+        jax.ShapeDtypeStruct((top_k, tokens), jnp.int32),
+        jax.ShapeDtypeStruct((top_k, tokens), jnp.float32),
+        jax.ShapeDtypeStruct((tokens, experts), jnp.int16),
+    )(logits, live.astype(jnp.int32) if live is not None and tokens > 1 else None, scores)
 
 
 def combine(y: Array, routes: Routes, residual: Array | None) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from pallas_kernels.fused_matmul import fused_matmul
 from tests.support.attention import assert_close
 from tests.support.fused import EPS
-from tests.support.matvec import GATES
+from tests.support.gates import gated
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Case:
             y[row] += np.einsum("bor,br->bo", b[:, :, places[row]], low).ravel()
         if self.gate:
             gate, up = np.split(y, 2, axis=1)
-            y = GATES[self.gate](gate) * up
+            y = gated(self.gate, gate, up)
         residual = draw(*y.shape)
 
         floats = x, weights, a.reshape(-1, self.inputs), b.reshape(self.outputs, -1)

@@ -9,7 +9,7 @@ import numpy as np
 from pallas_kernels.fp8_matmul import Fp8Weights
 from pallas_kernels.fused_matmul import fused_matmul
 from tests.support.attention import assert_close
-from tests.support.matvec import GATES
+from tests.support.gates import gated
 
 E4M3 = jnp.float8_e4m3fn
 EPS = 0.5
@@ -53,7 +53,7 @@ class Case:
             y += bias.astype(float)
         if self.gate:
             gate, up = np.split(y, 2, axis=1)
-            y = GATES[self.gate](gate) * up
+            y = gated(self.gate, gate, up)
         if self.added:
             residual = rng.normal(size=y.shape).astype(dtype)
             y += residual.astype(float)

@@ -24,6 +24,7 @@ from jaxmind.layers.rules import Rule, Shape, stack_rows
 from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.layers.sharding import Fill, Placement, fill_param
 from pallas_kernels.gates import Gate, apply_gate
+from pallas_kernels.matvec import Weights
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,10 @@ class DeviceWeight(nnx.Module):
     @abstractmethod
     def operands(self) -> tuple[Any, Any]:
         """The arrays that a kernel reads, and a tree of their PartitionSpecs, for `shard_map`."""
+
+    def for_matvec(self) -> Weights | None:
+        """The whole matrix as `matvec` reads it. None if that kernel does not know the format."""
+        return None
 
     @abstractmethod
     def grouped_matmul(

@@ -24,6 +24,7 @@ from jaxmind.layers.formats.base import (
     WeightFormat,
 )
 from jaxmind.layers.formats.fused import fused_linear
+from jaxmind.layers.formats.matvec import run_matvec, suits_matvec
 from jaxmind.layers.norm import Normed, split_norm
 from jaxmind.layers.rules import Rule, Shape, swap_last_axes
 from jaxmind.layers.shard_layout import ShardLayout
@@ -50,10 +51,8 @@ class DenseWeight(DeviceWeight):
 
     def matmul(self, x: Array | Normed, dtype: DTypeLike | None, epilogue: Epilogue) -> Array:
         placement, rows = self.matrix.placement, len(x.x if isinstance(x, Normed) else x)
-        # The matvec kernel can add a bias only after its gate.
-        has_gated_bias = epilogue.gate and epilogue.bias is not None
-        if kernel_policy.uses_matvec(placement, rows, *self.matrix.shape) and not has_gated_bias:
-            return self._matvec(x, dtype, epilogue)
+        if suits_matvec(self, x, gated=epilogue.gate is not None):
+            return run_matvec(self, x, dtype, epilogue)
         sizes = rows, *self.matrix.local_shape
         if kernel_policy.uses_skinny_matmul(placement, *sizes):
             return self._skinny_matmul(x, dtype, **epilogue._asdict())
@@ -76,6 +75,9 @@ class DenseWeight(DeviceWeight):
 
     def operands(self) -> tuple[Any, Any]:
         return self.array[...], partition(*self.matrix.axes)
+
+    def for_matvec(self) -> Array:
+        return self.array[...]
 
     def grouped_matmul(
         self,
@@ -103,19 +105,6 @@ class DenseWeight(DeviceWeight):
             # The barriers stop XLA from swapping the operands back.
             return barrier(product("oi,it->ot", self.array[...], barrier(x.T))).T
         return product("ti,oi->to", x, self.array[...])
-
-    def _matvec(self, x: Array | Normed, dtype: DTypeLike | None, epilogue: Epilogue) -> Array:
-        from pallas_kernels.matvec import matvec  # Mosaic GPU is slow to import.
-
-        rows, scale, eps = split_norm(x)
-        bias, gate, residual = epilogue
-        addend = None if residual is None else residual[0]
-        if bias is not None:
-            addend = bias if addend is None else addend + bias
-        parts = self.array[...].reshape(2 if gate else 1, -1, self.matrix.shape[1])
-        dtype = dtype or rows.dtype
-        y = matvec(rows[0], parts, dtype, norm_scale=scale, norm_eps=eps, gate=gate, addend=addend)
-        return y[None]
 
     def _skinny_matmul(self, x: Array | Normed, dtype: DTypeLike | None, **operands: Any) -> Array:
         from pallas_kernels.skinny_matmul import skinny_matmul  # Mosaic GPU is slow to import.

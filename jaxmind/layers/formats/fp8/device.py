@@ -11,6 +11,7 @@ from jaxtyping import Array
 from jaxmind.layers import kernel_policy
 from jaxmind.layers.formats.base import DeviceWeight, Epilogue, MatrixSpec
 from jaxmind.layers.formats.fused import fused_linear
+from jaxmind.layers.formats.matvec import run_matvec, suits_matvec
 from jaxmind.layers.norm import Normed
 from jaxmind.layers.sharding import TP, is_sharded, partition
 from pallas_kernels.fp8_matmul import FP8, Fp8Weights, fp8_matmul
@@ -34,6 +35,8 @@ class Fp8Weight(DeviceWeight):
         self.scales = placement.param(jnp.float32, **{self._group_axis: groups, out_axis: outputs})
 
     def matmul(self, x: Array | Normed, dtype: DTypeLike | None, epilogue: Epilogue) -> Array:
+        if suits_matvec(self, x, gated=epilogue.gate is not None):
+            return run_matvec(self, x, dtype, epilogue)
         placement, (out_axis, in_axis) = self.matrix.placement, self.matrix.axes
         operands, partitions = self.operands()
         if self.kernel.backend == "hopper":
@@ -51,6 +54,9 @@ class Fp8Weight(DeviceWeight):
         out_axis, in_axis = self.matrix.axes
         partitions = partition(out_axis, in_axis), partition(self._group_axis, out_axis)
         return (self.values[...], self.scales[...]), partitions
+
+    def for_matvec(self) -> Fp8Weights:
+        return Fp8Weights(self.values[...], self.scales[...])
 
     def grouped_matmul(
         self,

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxmind.layers.formats.base import DeviceWeight, Epilogue, MatrixSpec
+from jaxmind.layers.formats.matvec import run_matvec, suits_matvec
 from jaxmind.layers.kernel_policy import choose_kernel
 from jaxmind.layers.norm import Normed
 from jaxmind.layers.sharding import TP, is_sharded, partition, round_up
@@ -57,6 +58,8 @@ class Int4Weight(DeviceWeight):
         self.order = placement.param(jnp.int32, **axes) if reordered else None
 
     def matmul(self, x: Array | Normed, dtype: DTypeLike | None, epilogue: Epilogue) -> Array:
+        if suits_matvec(self, x, gated=epilogue.gate is not None):
+            return run_matvec(self, x, dtype, epilogue)
         placement, (out_axis, in_axis) = self.matrix.placement, self.matrix.axes
         rows = x.value() if isinstance(x, Normed) else x
         if self.order is not None:
@@ -81,6 +84,9 @@ class Int4Weight(DeviceWeight):
             arrays.append(self.order[...])
             partitions.append(partition(self._expert_axis, in_axis))
         return arrays, partitions
+
+    def for_matvec(self) -> Int4Weights | None:
+        return Int4Weights(*self.operands()[0]) if self.order is None else None
 
     def grouped_matmul(
         self,

@@ -40,6 +40,9 @@ class Mxfp4Weight(DeviceWeight):
         partitions = partition(out_axis, in_axis), partition(in_axis, out_axis)
         return (self.codes[...], self.scales[...]), partitions
 
+    def for_matvec(self) -> Mxfp4Weights:
+        return Mxfp4Weights(self.codes[...], self.scales[...])
+
     def grouped_matmul(
         self,
         x: Array,
