@@ -330,7 +330,8 @@ class Programs:
         options: dict[str, Any] = {
             # Our sorts are small, and XLA's own sort kernel is sure to fit in a CUDA graph.
             "xla_gpu_enable_cub_radix_sort": False,
-            # It counts a loop's weights twice, and then recomputes and warns to no purpose.
+            # The pool leaves room for all temporaries. This pass counts a loop's weights twice,
+            # so on a large model it would recompute values and print warnings.
             "xla_disable_hlo_passes": "rematerialization",
         }
         # Processes that each tuned for themselves could round, and so choose experts, differently.

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.gates import Gate
-from pallas_kernels.matvec.operands import Choices, Operands, Weights, kernels_take
+from pallas_kernels.matvec.operands import Choices, Operands, Quantized, Weights, kernels_take
 
 __all__ = ["Choices", "Weights", "kernels_take", "matvec"]
 
@@ -47,5 +47,5 @@ def matvec(
         rows = top_k
     results = weights.shape[0] // experts // (2 if gate else 1)
     assert kernels_take(weights, results, x.shape[1], len(x))
-    kernel = quantized if isinstance(weights, tuple) else dense
+    kernel = quantized if isinstance(weights, Quantized) else dense
     return kernel.multiply(operands, jax.ShapeDtypeStruct((rows, results), dtype), norm_eps, gate)

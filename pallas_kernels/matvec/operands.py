@@ -9,7 +9,8 @@ from pallas_kernels.fp8_matmul.weights import Fp8Weights
 from pallas_kernels.int4_matmul import Int4Weights, Mxfp4Weights
 from pallas_kernels.int4_matmul.weights import PANEL
 
-Weights = Array | Fp8Weights | Int4Weights | Mxfp4Weights
+Quantized = Fp8Weights | Int4Weights | Mxfp4Weights
+Weights = Array | Quantized
 
 WARPS = 4  # Of a warpgroup. With quantized weights, each takes one panel at a time.
 TILE = 16  # The outputs of a warp's matrix instruction.
@@ -38,7 +39,7 @@ class Operands(NamedTuple):
 
 
 def kernels_take(weights: Weights, results: int, inputs: int, top_k: int = 1) -> bool:
-    """`results` are the outputs of one part of one expert. `top_k` is for a weighted sum."""
+    """`results` are the outputs of one part of one expert. A weighted sum has `top_k` rows of x."""
     match weights:
         case Fp8Weights():
             has_panels = inputs % PANEL == 0 and weights.groups in (1, inputs // PANEL)

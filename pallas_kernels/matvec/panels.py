@@ -8,13 +8,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32
 
 from pallas_kernels import mosaic
-from pallas_kernels.fp8_matmul.weights import Fp8Weights
+from pallas_kernels.fp8_matmul.weights import FP8
 from pallas_kernels.int4_matmul.decoding import decode, shortfall
-from pallas_kernels.int4_matmul.mxfp4 import Mxfp4Weights
-from pallas_kernels.int4_matmul.weights import PANEL, Int4Weights
+from pallas_kernels.int4_matmul.weights import PANEL
 from pallas_kernels.matvec import fragments
 from pallas_kernels.matvec.fragments import COLUMNS, SUMS
-from pallas_kernels.matvec.operands import WARPS
+from pallas_kernels.matvec.operands import WARPS, Quantized
 from pallas_kernels.mosaic import Ref
 
 _PLANES = 4
@@ -33,7 +32,7 @@ class Loaded(NamedTuple):
     tables: list[list[Array]]  # For each group of a panel.
 
 
-def fold(weights: Fp8Weights | Int4Weights | Mxfp4Weights) -> Folded:
+def fold(weights: Quantized) -> Folded:
     (codes, *tables), (outputs, inputs) = weights, weights.shape
     panels = inputs // PANEL
     return Folded(
@@ -67,7 +66,7 @@ def multiply(
         x = fragments.load_vectors(x_ref, panels, inputs, run)
         return [fragments.add_product(*both, x, run) for both in zip(sums, matrices, strict=True)]
 
-    if parts[0].codes.dtype != jnp.uint16:
+    if parts[0].codes.dtype == FP8:
         # The hardware converts FP8 to float16 alone.
         halves = [part.codes.astype(jnp.float16) for part in parts]
         if dtype != jnp.float16:

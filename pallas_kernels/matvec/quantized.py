@@ -143,8 +143,8 @@ class _Block:
         return [pl.ds(first + part * self.out_ref.shape[1], self.tiling.width) for part in parts]
 
     def _locate(self, step: Array) -> tuple[Array | int, Any, Array]:
-        """A step's row of x and its panels. Those cannot pass the end, so the last steps go back,
-        and repeat so many of them."""
+        """A step's row of x, its panels, and how many of those an earlier step has taken. The last
+        steps move back, so as not to read past the end."""
         rows, count = self.refs.x.shape[0], self.refs.weights.codes.shape[1]
         index, row = mosaic.divide(step, rows) if rows > 1 else (step, 0)
         first = lax.min(index * WARPS, count - WARPS)
