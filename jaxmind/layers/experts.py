@@ -213,7 +213,7 @@ class Experts(MLP):
         return (
             not is_replayed
             and routing.kernel_chooses(self.spec.count)
-            and suits_matvec(self.gate_up, x, gated=True)
+            and suits_matvec(self.gate_up, x, gated=True, top_k=top_k)
             and suits_matvec(self.down, x, gated=False, top_k=top_k)
         )
 

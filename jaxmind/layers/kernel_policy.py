@@ -14,6 +14,7 @@ from pallas_kernels.backends import Backend
 
 _FEW_CPU_ROWS = 128
 _MOST_SKINNY_ROWS = 16
+_MOST_DECODED = 2**27  # On more weights, wgmma gains more time than the added launches take.
 _MOST_ADAPTED_ROWS = 256
 _MOST_RANKS_READ = 768  # More are slower than XLA, and one tile's would overflow shared memory.
 _MOST_SPLIT_ROWS, _SPLIT_INPUTS = 512, 512
@@ -73,10 +74,11 @@ def padded_expert_width(placement: Placement, width: int, multiple: int) -> int:
     return round_up(width, slices * math.lcm(panel, multiple))
 
 
-def uses_matvec(placement: Placement, rows: int) -> bool:
-    """Whether a matmul runs in a kernel that also does the small operations around it, provided
-    that one takes its weights."""
-    return placement.backend == "hopper" and placement.tp == 1 and rows == 1
+def uses_matvec(placement: Placement, rows: int, quantized_weights: int) -> bool:
+    """Whether a matmul that reads so many quantized weights runs in a kernel that also does the
+    small operations around it, provided that one takes its shape."""
+    is_one_row = rows == 1 and placement.tp == 1
+    return placement.backend == "hopper" and is_one_row and quantized_weights <= _MOST_DECODED
 
 
 def uses_skinny_matmul(placement: Placement, rows: int, outputs: int, inputs: int) -> bool:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.gates import Gate
 from pallas_kernels.matvec.operands import Choices, Operands, Quantized, Weights, kernels_take
 
-__all__ = ["Choices", "Weights", "kernels_take", "matvec"]
+__all__ = ["Choices", "Quantized", "Weights", "kernels_take", "matvec"]
 
 
 def matvec(

@@ -68,6 +68,16 @@ def test_one_tokens_experts_match_xla(spec, interpreted, monkeypatch):
     assert_close(y, np.asarray(expected, float), "float16")
 
 
+def lowered_mlp(family, quantization, width):
+    sizes = {"hidden_size": 1024, "intermediate_size": width, "moe_intermediate_size": width}
+    config = {"model_type": family, "num_hidden_layers": 1, "num_attention_heads": 8, **sizes}
+    spec = read_spec(config | {"vocab_size": 8, "quantization_config": quantization})
+    layer = declared_decoder(spec, placement("bfloat16", "hopper")).blocks[0]
+    call = jax.jit(lambda layer, x: layer.feed_forward(layer.mlp_norm(x), residual=x))
+    traced = call.trace(layer, jax.ShapeDtypeStruct((1, 1024), jnp.bfloat16))
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
 @pytest.mark.parametrize(
     ("family", "quantization", "launches"),
     [
@@ -78,12 +88,11 @@ def test_one_tokens_experts_match_xla(spec, interpreted, monkeypatch):
     ],
 )
 def test_an_mlp_has_no_launch_for_its_small_operations(family, quantization, launches):
-    sizes = {"hidden_size": 1024, "intermediate_size": 512, "moe_intermediate_size": 768}
-    config = {"model_type": family, "num_hidden_layers": 1, "num_attention_heads": 8, **sizes}
-    spec = read_spec(config | {"vocab_size": 8, "quantization_config": quantization})
-    layer = declared_decoder(spec, placement("bfloat16", "hopper")).blocks[0]
-    call = jax.jit(lambda layer, x: layer.feed_forward(layer.mlp_norm(x), residual=x))
-    traced = call.trace(layer, jax.ShapeDtypeStruct((1, 1024), jnp.bfloat16))
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    text = lowered_mlp(family, quantization, 768)
     assert text.count("custom_call @mosaic_gpu") == launches
     assert "matvec" in text and "stablehlo.rsqrt" not in text
+
+
+def test_large_quantized_matrices_keep_the_tiled_kernels():
+    assert "quantized_matvec" not in lowered_mlp("qwen3_moe", own_config("fp8", None), 32768)
+    assert "quantized_matvec" in lowered_mlp("qwen3_moe", own_config("fp8", None), 4096)

@@ -6,16 +6,19 @@ from jaxtyping import Array
 from jaxmind.layers import kernel_policy
 from jaxmind.layers.formats.base import DeviceWeight, Epilogue
 from jaxmind.layers.norm import Normed, split_norm
-from pallas_kernels.matvec import Choices, kernels_take, matvec
+from pallas_kernels.matvec import Choices, Quantized, kernels_take, matvec
 
 
 def suits_matvec(weight: DeviceWeight, x: Array | Normed, *, gated: bool, top_k: int = 1) -> bool:
-    matrix = weight.matrix
-    if not kernel_policy.uses_matvec(matrix.placement, len(split_norm(x)[0])):
-        return False
-    (outputs, inputs), weights = matrix.shape, weight.for_matvec()
-    results = outputs // max(matrix.experts, 1) // (2 if gated else 1)
-    return weights is not None and kernels_take(weights, results, inputs, top_k)
+    """`top_k` counts the experts that a token chooses."""
+    matrix, weights = weight.matrix, weight.for_matvec()
+    outputs, inputs = matrix.shape[0] // max(matrix.experts, 1), matrix.shape[1]
+    decoded = top_k * outputs * inputs if isinstance(weights, Quantized) else 0
+    return (
+        weights is not None
+        and kernel_policy.uses_matvec(matrix.placement, len(split_norm(x)[0]), decoded)
+        and kernels_take(weights, outputs // (2 if gated else 1), inputs, top_k)
+    )
 
 
 def run_matvec(
