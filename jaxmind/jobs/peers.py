@@ -15,6 +15,7 @@ from jaxmind.jobs.workloads import TEMPERATURE, Run, Workload
 from jaxmind.models.multimodal import is_multimodal
 
 _STATIC_BATCH = 32
+_ROUTER_GAIN = 2**16  # Brings the logits of vLLM's random routers to about 1.
 
 
 class Peer(NamedTuple):
@@ -67,6 +68,19 @@ def _open_nano_vllm(folder: str, settings: Mapping[str, Any]) -> Iterator[Run]:
     yield run
 
 
+class VllmWorker:
+    """Methods that vLLM adds to its workers."""
+
+    get_model: Callable[[], Any]
+
+    def spread_routers(self) -> None:
+        """vLLM draws weights so small that a router's bias outweighs its input. All tokens would
+        choose the same few experts, and a step would read only those."""
+        for name, weight in self.get_model().named_parameters():
+            if name.endswith((".gate.weight", ".router.weight")):
+                weight.data *= _ROUTER_GAIN
+
+
 @contextmanager
 def _open_vllm(folder: str, settings: Mapping[str, Any]) -> Iterator[Run]:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
@@ -84,9 +98,13 @@ def _open_vllm(folder: str, settings: Mapping[str, Any]) -> Iterator[Run]:
     config = Path(folder, "config.json")
     if config.is_file() and is_multimodal(json.loads(config.read_bytes())):
         settings = {"language_model_only": True, **settings}  # As jaxmind, it loads no tower.
+    if is_random := settings.get("load_format") == "dummy":
+        settings = {"worker_extension_cls": f"{__name__}.{VllmWorker.__name__}", **settings}
     # Like jaxmind, it turns tokens into text only if the model has a tokenizer.
     llm = LLM(folder, skip_tokenizer_init=not any(Path(folder).glob("tokenizer*")), **settings)
     try:
+        if is_random:
+            llm.collective_rpc(VllmWorker.spread_routers.__name__)
         yield run
     finally:
         # Its engine is a process, which ours would otherwise wait for as it exits.

@@ -8,6 +8,7 @@ import pytest
 
 from jaxmind._package import CONFIGS
 from jaxmind.jobs.bench_peer import run_peer
+from jaxmind.jobs.peers import VllmWorker
 
 pytestmark = pytest.mark.integration
 
@@ -29,6 +30,9 @@ class LLM:
         core.start()
         self.llm_engine = Record(engine_core=Record(shutdown=lambda: (core.kill(), core.join())))
         note(model=model, settings=settings, core=core.pid)
+
+    def collective_rpc(self, method):
+        note(method=method)
 
     def generate(self, prompts, params, use_tqdm):
         note(requests=len(prompts), sampling=vars(params[0]))
@@ -55,6 +59,27 @@ def test_vllm_loads_no_tower_either(calls):
     assert calls()[0]["settings"]["language_model_only"] is True
 
 
+def test_tokens_spread_over_the_experts_of_vllms_random_weights():
+    import torch
+
+    def tiny_values(*shape):
+        return torch.empty(shape).uniform_(-1e-3, 1e-3)
+
+    torch.manual_seed(0)
+    router = torch.nn.Linear(2048, 64, bias=False)
+    router.weight.data, bias = tiny_values(64, 2048), tiny_values(64)
+    x = torch.randn(128, 2048) * tiny_values(2048)  # After a norm with such scales.
+
+    def experts_read():
+        return len((router(x).sigmoid() + bias).topk(4).indices.unique())
+
+    assert experts_read() < 8
+    worker = VllmWorker()
+    worker.get_model = lambda: torch.nn.ModuleDict({"mlp": torch.nn.ModuleDict({"gate": router})})
+    worker.spread_routers()
+    assert experts_read() > 60
+
+
 def test_vllm_gets_each_shape_and_workload_and_is_shut_down(calls, capfd):
     names = ["filtered-8b-fp8", "long-8b-fp8"]
     results = list(run_peer("vllm", names, None, {"gpu_memory_utilization": 0.9}))
@@ -62,10 +87,12 @@ def test_vllm_gets_each_shape_and_workload_and_is_shut_down(calls, capfd):
         ("filtered-8b-fp8", 133966, 32768),
         ("long-8b-fp8", 512, 32768),
     ]
-    start, _, filtered, _, _ = calls()
+    start, spread, _, filtered, _, _ = calls()
+    assert spread == {"method": "spread_routers"}
     assert Path(start["model"]) == CONFIGS / "models" / "8b"
     assert start["settings"] == {
         "skip_tokenizer_init": True,
+        "worker_extension_cls": "jaxmind.jobs.peers.VllmWorker",
         "load_format": "dummy",
         "quantization": "fp8",
         "max_model_len": 32768,
