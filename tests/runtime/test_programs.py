@@ -342,6 +342,9 @@ def test_fp8_steps_lower_for_cuda(tmp_path, monkeypatch, tp, blocks):
     shape = {"hidden_size": 256, "intermediate_size": 384, "quantization_config": declared}
     runner = as_if_on_a_gpu(tmp_path, monkeypatch, shape, tensor_parallel_size=tp)
     assert not runner.model.layers_without_kernels()
-    for key in (Key("decode", 1), Key("forward", 512)):
+    # Only the output projection has enough inputs for `matvec`, which saves a launch.
+    for key, matvecs in ((Key("decode", 1), int(tp == 1)), (Key("forward", 512), 0)):
         text = runner.programs.lower(key, "cuda").as_text()
-        assert text.count("@mosaic_gpu") == 2 + 2 * 4  # Attention has two, as does each matmul.
+        assert ("quantized_matvec" in text) == bool(matvecs)
+        # Attention has two, as does each other matmul.
+        assert text.count("@mosaic_gpu") == 2 + 2 * 4 - matvecs
