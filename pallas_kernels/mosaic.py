@@ -75,6 +75,12 @@ def unhoisted(smem: Ref) -> Ref:
     return smem.at[pl.ds(pl.multiple_of(zero, 8), smem.shape[0])]
 
 
+def tiled_layout(tiles: tuple[tuple[int, ...], ...], **dims: Any) -> Any:
+    """A thread holds the last tile in one vector."""
+    tiled = canonical_layout(plgpu.Tiling(tiles), **dims, vector_dim=-1)
+    return plgpu.Layout.TILED(tiled.tiling, tiled.warp_dims, tiled.lane_dims, tiled.vector_dim)
+
+
 def rows_in_warps(rows: int, *, lanes: int, run: int) -> Any:
     """A layout in which `lanes` threads share a row, and hold runs of neighbours. A row's sum then
     needs no shared memory. Where rows run out, threads repeat each other's work."""
@@ -85,13 +91,11 @@ def rows_in_warps(rows: int, *, lanes: int, run: int) -> Any:
         # Given a Replicated(1), Mosaic GPU would sum a column over only two of the four warps.
         return [plgpu.Replicated(times)] if times > 1 else []
 
-    tiled = canonical_layout(
-        plgpu.Tiling(((warps * per_warp, lanes * run), (per_warp, lanes * run), (run,))),
+    return tiled_layout(
+        ((warps * per_warp, lanes * run), (per_warp, lanes * run), (run,)),
         warp_dims=(-5, *repeated(4 // warps)),
         lane_dims=(*repeated(32 // lanes // per_warp), -3, -2),
-        vector_dim=-1,
     )
-    return plgpu.Layout.TILED(tiled.tiling, tiled.warp_dims, tiled.lane_dims, tiled.vector_dim)
 
 
 def load_wide(source: Ref, layout: Any) -> Array:

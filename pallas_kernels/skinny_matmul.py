@@ -195,7 +195,7 @@ class _Block:
             if refs.norm_scale is not None:
                 squares = mosaic.load_wide(smem.squares.at[pl.ds(0, rows)], layout.reduce(1))
                 factor = lax.rsqrt(squares / refs.weights.shape[2] + self.eps)
-                y *= plgpu.layout_cast(mosaic.per_row(factor, y), layout)
+                y *= mosaic.along_rows(factor, y, layout)
             results[part] += y
         y = apply_gate(self.gate, *results) if self.gate else results[0]
         mosaic.store(self.out_ref.at[:, self._own], y + residual)

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int32
 from jaxmind.layers import kernel_policy
 from jaxmind.layers.formats.base import DeviceWeight, Epilogue
 from jaxmind.layers.formats.dense import DenseWeight
-from jaxmind.layers.norm import Normed
+from jaxmind.layers.norm import Normed, split_norm
 from jaxmind.layers.sharding import Placement
 
 Tree = TypeVar("Tree")
@@ -60,7 +60,7 @@ class LoRA(nnx.Module):
         """The whole layer. The delta comes before the gate and the residual, so the weight's own
         matmul cannot take those over."""
         (bias, gate, residual), placement = epilogue, weight.matrix.placement
-        tokens, b = len(x.x if isinstance(x, Normed) else x), self.b[...]
+        tokens, b = len(split_norm(x)[0]), self.b[...]
         sizes = tokens, *weight.matrix.shape, b.shape[1], self.bands, gate is not None
         fits = dtype is None and kernel_policy.fuses_adapters(placement, *sizes)
         if fits and isinstance(weight, DenseWeight) and self.places is not None:

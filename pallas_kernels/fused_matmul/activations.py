@@ -61,5 +61,5 @@ def _kernel(eps: float, x_ref: Ref, norm_ref: Ref, out_ref: Ref, scales_ref: Ref
         mosaic.store(out_ref.at[row], x * (1 / scale))
         scales_ref[0, row] = scale * factor
     else:
-        mosaic.store(out_ref.at[row], x * plgpu.layout_cast(mosaic.per_row(1 / scales, x), layout))
+        mosaic.store(out_ref.at[row], x * mosaic.along_rows(1 / scales, x, layout))
         mosaic.store(scales_ref.at[:, row], scales * factor)

@@ -51,6 +51,6 @@ def _kernel(experts: int, x_ref: Ref, expert_ref: Ref, values_ref: Ref, scales_r
         runs = [mosaic.load_wide(x_ref.at[tile, rows, span], layout) for span in spans]
         for group, (span, run) in enumerate(zip(spans, runs, strict=True)):
             scale = jnp.maximum(abs(run).max(axis=1) / FP8_MAX, SMALLEST_SCALE)
-            inverse = plgpu.layout_cast(mosaic.per_row(1 / scale, run), layout)
+            inverse = mosaic.along_rows(1 / scale, run, layout)
             mosaic.store(values_ref.at[tile, rows, span], run * inverse)
             mosaic.store(scales_ref.at[tile, group, rows], scale)

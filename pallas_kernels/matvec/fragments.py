@@ -11,21 +11,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.int4_matmul.weights import PANEL
-from pallas_kernels.jax_internals import canonical_layout, multiply_in_warps
+from pallas_kernels.jax_internals import multiply_in_warps
 from pallas_kernels.matvec.operands import WARPS
-from pallas_kernels.mosaic import Ref
+from pallas_kernels.mosaic import Ref, tiled_layout
 
 COLUMNS = 8  # The instruction makes so many, and with one row they are all equal.
 
 
 def layout(run: int) -> Any:
-    tiled = canonical_layout(
-        plgpu.Tiling(((8, WARPS, 4 * run), (run,))),
-        warp_dims=(-3,),
-        lane_dims=(-4, -2),
-        vector_dim=-1,
-    )
-    return plgpu.Layout.TILED(tiled.tiling, tiled.warp_dims, tiled.lane_dims, tiled.vector_dim)
+    return tiled_layout(((8, WARPS, 4 * run), (run,)), warp_dims=(-3,), lane_dims=(-4, -2))
 
 
 SUMS = layout(COLUMNS // 4)

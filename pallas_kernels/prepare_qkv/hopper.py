@@ -65,7 +65,7 @@ def _kernel(
     if norm is not None:
         scales = [mosaic.load_row(norm.scales.at[member, half], shape, layout) for half in halves]
         factor = lax.rsqrt((low * low + high * high).sum(axis=1) / head_dim + norm.eps)
-        factor = plgpu.layout_cast(mosaic.per_row(factor, low), layout)
+        factor = mosaic.along_rows(factor, low, layout)
         if norm.values:
             plain = [low * factor, high * factor]
         low, high = low * factor * scales[0], high * factor * scales[1]

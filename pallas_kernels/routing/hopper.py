@@ -102,7 +102,7 @@ def _choose_experts(
     index = plgpu.broadcasted_iota(jnp.int32, logits.shape, 1, layout=layout)
 
     def spread(column: Array) -> Array:
-        return plgpu.layout_cast(mosaic.per_row(column, logits), layout)
+        return mosaic.along_rows(column, logits, layout)
 
     def store(target: Ref, choice: int, column: Array) -> None:
         if together == 1:  # JAX 0.12 cannot store a vector of one element.

@@ -11,9 +11,8 @@ from pallas_kernels.gates import Gate
 from pallas_kernels.matvec import Choices, matvec
 from tests.support import int4
 from tests.support.attention import assert_close
+from tests.support.fused import EPS
 from tests.support.gates import CLAMPED, gated
-
-EPS = 0.5
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Case:
     gate: Gate | None = None
     added: bool = False
     dtype: str = "bfloat16"
-    chosen: tuple[int, ...] = ()  # Experts, of which the last is the largest that is chosen.
+    chosen: tuple[int, ...] = ()  # Experts. The matrix ends with the highest of them.
     mixed: bool = False
 
     @property

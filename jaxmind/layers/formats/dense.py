@@ -50,7 +50,7 @@ class DenseWeight(DeviceWeight):
             self.kernel = kernel_policy.KernelChoice(placement.backend)
 
     def matmul(self, x: Array | Normed, dtype: DTypeLike | None, epilogue: Epilogue) -> Array:
-        placement, rows = self.matrix.placement, len(x.x if isinstance(x, Normed) else x)
+        placement, rows = self.matrix.placement, len(split_norm(x)[0])
         if suits_matvec(self, x, gated=epilogue.gate is not None):
             return run_matvec(self, x, dtype, epilogue)
         sizes = rows, *self.matrix.local_shape

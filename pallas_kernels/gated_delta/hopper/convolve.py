@@ -107,7 +107,7 @@ def _kernel(
                 scale = jnp.where(member == Q, DIM**-0.5, 1.0)
                 factor = lax.rsqrt((x * x).sum(axis=1) + L2_EPS) * scale
                 target = qk_ref.at[chunk, key_head, pl.ds(member * CHUNK + first, _ROWS_AT_ONCE)]
-                mosaic.store(target, x * vectors.spread(factor, x, layout))
+                mosaic.store(target, x * mosaic.along_rows(factor, x, layout))
 
             @pl.when(member >= FIRST_V)
             def store_values() -> None:

@@ -166,7 +166,7 @@ def _advance(
 
         state = jnp.where(is_fresh > 0, 0, state) * decay
         update = (v - (state * k).sum(axis=1)) * smem.gates[member, 1]
-        state += vectors.spread(update, state, layout) * k
+        state += mosaic.along_rows(update, state, layout) * k
         mosaic.store(band_of(step), state)
         mosaic.store(smem.results.at[member, rows], (state * q).sum(axis=1))
 

@@ -35,10 +35,6 @@ def silu(x: Array) -> Array:
     return x * root * root
 
 
-def spread(column: Array, like: Array, layout: Any) -> Array:
-    return plgpu.layout_cast(mosaic.per_row(column, like), layout)
-
-
 def load_gates(
     ba_ref: Ref, a_log_ref: Ref, dt_bias_ref: Ref, key_head: Array, member: int
 ) -> tuple[Array, Array]:
@@ -59,7 +55,8 @@ def load_gain(z_ref: Ref, norm_ref: Ref) -> Float32[Array, "heads dim"]:
 def load_normalised(out_ref: Ref, eps: float) -> Float32[Array, "heads dim"]:
     layout = head_layout(out_ref.shape[0])
     out = mosaic.load_wide(out_ref, layout)
-    return out * spread(lax.rsqrt((out * out).sum(axis=1) * (1 / DIM) + eps), out, layout)
+    factor = lax.rsqrt((out * out).sum(axis=1) * (1 / DIM) + eps)
+    return out * mosaic.along_rows(factor, out, layout)
 
 
 def clear(out_ref: Ref) -> None:

@@ -236,7 +236,7 @@ def _convolve(refs: _Inputs, block: _Block, smem: _Shared) -> None:
             if member >= FIRST_V:
                 return x
             factor = lax.rsqrt((x * x).sum(axis=1) + L2_EPS) * (DIM**-0.5 if member == Q else 1.0)
-            return x * vectors.spread(factor, x, layout)
+            return x * mosaic.along_rows(factor, x, layout)
 
         # Every load comes before the first store, so that their latencies overlap.
         for member, x in enumerate([convolved(member) for member in range(members)]):
@@ -275,7 +275,7 @@ def _advance_band(block: _Block, smem: _Shared, member: Array, band: Array) -> N
         v = mosaic.load_wide(token.at[FIRST_V + member, rows], layout.reduce(1))
         state *= lax.exp(gates[member])
         update = (v - (state * k).sum(axis=1)) * gates[group + member]
-        return state + vectors.spread(update, state, layout) * k
+        return state + mosaic.along_rows(update, state, layout) * k
 
     def take_in(index: Array, state: Array) -> Array:
         return advance(state, smem.qkv.at[index], smem.old_gates.at[index])
