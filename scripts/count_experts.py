@@ -1,15 +1,15 @@
-"""How many distinct experts a decode step reads, on jaxmind's random weights and on vLLM's.
+"""How many distinct experts a decode step reads in a layer, on a shape's random weights.
 
-Usage: python scripts/count_experts.py SHAPE [--rows N] [--context N] [--layers N]
+Usage: python scripts/count_experts.py SHAPE [--rows N] [--context N]
 
-Each row is the last token of its own random prompt. Only one layer's weights exist at a time.
+Each row is the last token of its own random prompt. So that a CPU will do, only one layer exists at
+a time. Its experts are narrowed and not quantized, and their outputs are scaled back up.
 """
 
 import argparse
 import json
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -20,54 +20,44 @@ from flax import nnx
 
 from jaxmind._package import CONFIGS
 from jaxmind.layers.batch import BatchPlanner, DenseBatch
-from jaxmind.layers.experts import ExpertsSpec
+from jaxmind.layers.experts import ExpertChoices, ExpertsSpec
 from jaxmind.layers.formats.dense import DenseWeight
 from jaxmind.layers.sharding import Unplaced
 from jaxmind.models.decoder import Decoder
 from jaxmind.models.families import read_spec
 from jaxmind.models.spec import ModelSpec
 
-Draw = Callable[[str, jax.Array, jax.ShapeDtypeStruct], jax.Array]
+WIDTH = 32
 
 
-def draw_like_vllm(name: str, key: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
-    """vLLM draws every parameter from one seed, norms included, so all its layers are the same."""
-    flat = jax.random.uniform(jax.random.key(0), (math.prod(like.shape),), minval=-1, maxval=1)
-    return (flat / 1000).astype(like.dtype).reshape(like.shape)
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def run_layer(spec: ModelSpec, draw: Draw, key: jax.Array, x: jax.Array) -> tuple[jax.Array, ...]:
-    """Returns the layer's output, and its router's logits for the last token of each row."""
-    layer: Any = Decoder(replace(spec, layers=spec.layers[-1:]), Unplaced(x.dtype)).blocks[0]
+@partial(jax.jit, static_argnums=0)
+def run_layer(spec: ModelSpec, key: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+    """Returns the output of the spec's only layer, and any experts that its tokens chose."""
+    narrow = spec.with_mlps(width=WIDTH) if spec.has_experts else spec
+    layer: Any = Decoder(narrow, Unplaced(x.dtype)).blocks[0]
     for index, (path, node) in enumerate(list(nnx.iter_graph(layer))):
         if isinstance(node, nnx.Param):
-            node.set_value(draw(str(path[-1]), jax.random.fold_in(key, index), node.get_value()))
+            own_key = jax.random.fold_in(key, index)
+            node.set_value(DenseWeight.random_param(str(path[-1]), own_key, node.get_value()))
+    if isinstance(experts := spec.layers[0].mlp, ExpertsSpec):
+        layer.experts.down.array[...] *= math.sqrt(experts.width / WIDTH)
     rows, context, hidden = x.shape
     batch = DenseBatch(jnp.tile(jnp.arange(context), rows), jnp.ones(rows * context), context)
-    plan, x = layer.mixer.plan(BatchPlanner(batch, None), 0), x.reshape(-1, hidden)
-    x, _ = layer.mixer(layer.attention_norm(x), None, plan, x)
-    logits = layer.experts.router(layer.mlp_norm(x[context - 1 :: context]), jnp.float32)
-    return layer.experts(layer.mlp_norm(x), x).reshape(rows, context, hidden), logits
+    plan = layer.mixer.plan(BatchPlanner(batch, None), 0)
+    choices = ExpertChoices() if spec.has_experts else None
+    y, _ = layer(x.reshape(-1, hidden), None, plan, choices=choices)
+    return y.reshape(x.shape), choices.made if choices else None
 
 
-def report(spec: ModelSpec, experts: ExpertsSpec, rows: int, context: int, layers: int) -> None:
-    sizes = [2**power for power in range(rows.bit_length())]
-    print(f"{'Rows':8}", *(f"{size:6}" for size in sizes))
-    unused = 1 - experts.top_k / experts.count
-    print(f"{'Uniform':8}", *(f"{experts.count * (1 - unused**size):6.1f}" for size in sizes))
-    draws: dict[str, Draw] = {"jaxmind": DenseWeight.random_param, "vLLM": draw_like_vllm}
-    for name, draw in draws.items():
-        first, *keys = jax.random.split(jax.random.key(0), 1 + layers)
-        # A random token's embedding is a random vector. The first rows are left out, since on
-        # vLLM's weights they repeat the router's.
-        table = jax.ShapeDtypeStruct((rows + experts.count, context, spec.hidden), jnp.bfloat16)
-        x, counts = draw("array", first, table)[experts.count :], []
-        for key in keys:
-            x, logits = run_layer(spec, draw, key, x)
-            chosen = np.argsort(-np.asarray(logits))[:, : experts.top_k]
-            counts.append([mean_distinct(chosen, size) for size in sizes])
-        print(f"{name:8}", *(f"{count:6.1f}" for count in np.mean(counts, axis=0)), flush=True)
+def chosen_experts(spec: ModelSpec, rows: int, context: int) -> Iterator[np.ndarray]:
+    """For each layer of experts, those of each row's last token."""
+    first, *keys = jax.random.split(jax.random.key(0), 1 + len(spec.layers))
+    embeddings = jax.ShapeDtypeStruct((rows, context, spec.hidden), jnp.float32)
+    x = DenseWeight.random_param("array", first, embeddings) * spec.embedding_gain
+    for layer, key in zip(spec.layers, keys, strict=True):
+        x, chosen = run_layer(spec.with_layers([layer]), key, x)
+        if chosen is not None:
+            yield np.asarray(chosen[context - 1 :: context])
 
 
 def mean_distinct(chosen: np.ndarray, size: int) -> float:
@@ -79,15 +69,25 @@ def mean_distinct(chosen: np.ndarray, size: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape")
-    parser.add_argument("--rows", type=int, default=256)
-    parser.add_argument("--context", type=int, default=128)
-    parser.add_argument("--layers", type=int, help="all of them by default")
+    parser.add_argument("--rows", type=int, default=64)
+    parser.add_argument("--context", type=int, default=16)
     args = parser.parse_args()
     spec = read_spec(json.loads((CONFIGS / "models" / args.shape / "config.json").read_text()))
     experts = spec.layers[-1].mlp
     if not isinstance(experts, ExpertsSpec):
         parser.error(f"{args.shape} has no experts")
-    report(spec, experts, args.rows, args.context, args.layers or len(spec.layers))
+    sizes = [2**power for power in range(args.rows.bit_length())]
+    layers = chosen_experts(spec, args.rows, args.context)
+    counts = np.array([[mean_distinct(chosen, size) for size in sizes] for chosen in layers])
+    unused = 1 - experts.top_k / experts.count
+    lines = {
+        "Rows": sizes,
+        "If uniform": [experts.count * (1 - unused**size) for size in sizes],
+        "Mean layer": counts.mean(axis=0),
+        "Fewest": counts.min(axis=0),
+    }
+    for name, values in lines.items():
+        print(f"{name:10}", *(f"{value:6.1f}" for value in values))
 
 
 if __name__ == "__main__":

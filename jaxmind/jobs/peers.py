@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,11 +75,16 @@ class VllmWorker:
     get_model: Callable[[], Any]
 
     def spread_routers(self) -> None:
-        """vLLM draws weights so small that a router's bias outweighs its input. All tokens would
+        """vLLM draws all weights so small that a router cannot tell tokens apart. They would all
         choose the same few experts, and a step would read only those."""
-        for name, weight in self.get_model().named_parameters():
+        model = self.get_model()
+        for name, tensor in chain(model.named_parameters(), model.named_buffers()):
             if name.endswith((".gate.weight", ".router.weight")):
-                weight.data *= _ROUTER_GAIN
+                tensor.data *= _ROUTER_GAIN
+            elif name.endswith("bias"):  # It would outweigh the input that it is added to.
+                tensor.data.zero_()
+            elif name.endswith(".layer_scalar"):  # Within 14 layers, it would leave only zeros.
+                tensor.data.fill_(1)
 
 
 @contextmanager

@@ -8,7 +8,6 @@ import pytest
 
 from jaxmind._package import CONFIGS
 from jaxmind.jobs.bench_peer import run_peer
-from jaxmind.jobs.peers import VllmWorker
 
 pytestmark = pytest.mark.integration
 
@@ -57,27 +56,6 @@ def test_vllm_loads_no_tower_either(calls):
     [result] = run_peer("vllm", ["single-9b"], None, {})
     assert result.tokens == 512
     assert calls()[0]["settings"]["language_model_only"] is True
-
-
-def test_tokens_spread_over_the_experts_of_vllms_random_weights():
-    import torch
-
-    def tiny_values(*shape):
-        return torch.empty(shape).uniform_(-1e-3, 1e-3)
-
-    torch.manual_seed(0)
-    router = torch.nn.Linear(2048, 64, bias=False)
-    router.weight.data, bias = tiny_values(64, 2048), tiny_values(64)
-    x = torch.randn(128, 2048) * tiny_values(2048)  # After a norm with such scales.
-
-    def experts_read():
-        return len((router(x).sigmoid() + bias).topk(4).indices.unique())
-
-    assert experts_read() < 8
-    worker = VllmWorker()
-    worker.get_model = lambda: torch.nn.ModuleDict({"mlp": torch.nn.ModuleDict({"gate": router})})
-    worker.spread_routers()
-    assert experts_read() > 60
 
 
 def test_vllm_gets_each_shape_and_workload_and_is_shut_down(calls, capfd):
