@@ -92,10 +92,13 @@ class Checked(JaxmindRollout):
     def __init__(self, *, rollout_actor, **keywords):
         super().__init__(rollout_actor=rollout_actor, **keywords)
         self.actor, self.calls = rollout_actor, []
+        # JAX can raise IndexError if two threads are the first to fetch a sharded array.
+        self.fetching = threading.Lock()
 
     def generate(self, *arguments, **keywords):
         output = super().generate(*arguments, **keywords)
-        self.calls.append((jax.device_get(nnx.state(self.actor)), output))
+        with self.fetching:
+            self.calls.append((jax.device_get(nnx.state(self.actor)), output))
         return output
 
 
