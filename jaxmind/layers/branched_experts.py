@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmind.layers.experts import ExpertChoices, Experts, ExpertsSpec
 from jaxmind.layers.mlp import GatedMLPSpec
-from jaxmind.layers.norm import Normed, RMSNorm
+from jaxmind.layers.norm import RMSNorm, split_norm
 from jaxmind.layers.rules import Rule, Rules, nested
 from jaxmind.layers.shard_layout import ShardLayout
 from jaxmind.layers.sublayer import BuildContext, Input
@@ -60,7 +60,7 @@ class BranchedExperts(Experts):
         router_input: Input | None = None,
     ) -> Float[Array, "tokens hidden"]:
         """The norm that `x` comes with is the dense branch's. The others take its place."""
-        plain = x.x if isinstance(x, Normed) else x
+        plain = split_norm(x)[0]
         if router_input is None:
             normed = self.router_norm(plain)
             router_input = normed._replace(scale=normed.scale * plain.shape[1] ** -0.5)

@@ -10,7 +10,7 @@ import pytest
 from jaxmind._package import CONFIGS
 from jaxmind.jobs.peers import VllmWorker
 from jaxmind.jobs.workloads import SHAPES
-from jaxmind.models.families import read_spec
+from tests.support.checkpoints import shipped_spec
 
 pytestmark = pytest.mark.integration
 
@@ -20,16 +20,12 @@ NARROW = {"vocab_size": 1024, "intermediate_size": 8, "moe_intermediate_size": 8
 NARROW |= {"num_attention_heads": 2, "num_key_value_heads": 2, "v_head_dim": 8, "head_dim": 64}
 
 
-def config_of(shape):
-    return json.loads((CONFIGS / "models" / shape / "config.json").read_text())
-
-
 def drawn_like_vllm(shape):
     """Every parameter and stored buffer is tiny, and comes from the same seed."""
     import torch
     from transformers import AutoConfig, AutoModel
 
-    fields = config_of(shape)
+    fields = json.loads((CONFIGS / "models" / shape / "config.json").read_text())
     fields.pop("quantization_config", None)
     fields |= {name: size for name, size in NARROW.items() if name in fields}
     model = AutoModel.from_config(AutoConfig.for_model(**fields))
@@ -39,7 +35,7 @@ def drawn_like_vllm(shape):
 
 
 def has_own_experts(shape):
-    return not shape.endswith(("-fp8", "-int4")) and read_spec(config_of(shape)).has_experts
+    return not shape.endswith(("-fp8", "-int4")) and shipped_spec(shape).has_experts
 
 
 @pytest.mark.parametrize("shape", list(filter(has_own_experts, SHAPES)))
@@ -55,7 +51,7 @@ def test_tokens_spread_over_the_experts_of_every_layer(shape):
     with torch.no_grad():  # The first embeddings repeat the router's rows, so they are left out.
         model(torch.arange(512, 512 + 4 * ROWS).reshape(ROWS, 4))
 
-    experts = read_spec(config_of(shape)).layers[-1].mlp
+    experts = shipped_spec(shape).layers[-1].mlp
     if_uniform = experts.count * (1 - (1 - experts.top_k / experts.count) ** ROWS)
     read = [len(each.reshape(ROWS, 4, -1)[:, -1].unique()) for each in chosen]
     assert read == pytest.approx([if_uniform] * len(read), rel=0.15)
