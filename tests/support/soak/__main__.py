@@ -46,6 +46,9 @@ def matches(solo, sample):
         if solo.is_near_tie(sample):
             solo.seen["near ties"] += 1
             return True
+        if solo.is_router_tie(sample):
+            solo.seen["router ties"] += 1
+            return True
         state = sample.updates[0].state
         print(f"Sample {state.sample} of {state.request} gave {state.tokens}")
         print(f"It had the versions {versions_of(sample)}, and admissions at {sample.admissions}")

@@ -1,6 +1,7 @@
 """Runs each sample again by itself, and compares."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from jaxmind.text.tokenizer import shared_length
 from tests.support.soak.trainer import Trainer
 
 TOLERANCE = 3e-4  # Of logits and hidden states.
+ROUTER_NUDGE = 1e-5  # Of a logit: about a hundred of float32's last bits.
 QUIET = {
     "max_num_batched_tokens": 64,
     "max_num_seqs": 1,
@@ -28,8 +30,7 @@ class SoloEngine:
         self.seen = Counter()  # Samples by their finish, and by how they met weight updates.
 
     def check(self, sample):
-        updates, admissions = sample.updates, sample.admissions
-        state = updates[0].state
+        state, admissions = sample.updates[0].state, sample.admissions
         self.seen[state.finish_reason] += 1
         if not (versions := versions_of(sample)):
             assert state.finish_reason in ("abort", "error")
@@ -38,13 +39,19 @@ class SoloEngine:
         switches = set(np.flatnonzero(np.diff(versions) % 2) + 1)
         self.seen["spanning updates"] += len(set(versions)) > 1
         self.seen["keeping KV"] += bool(switches - admissions)
-        alone = self._run(sample, versions, admissions)
-        assert_same(updates, alone)
+        self._compare(sample)
+
+    def _compare(self, sample):
+        state, versions = sample.updates[0].state, versions_of(sample)
+        alone = self._run(sample, versions, sample.admissions)
+        assert_same(sample.updates, alone)
         # A prompt may have been read partly before an update, and partly after it.
         for kind, rows in prompt_outputs(state).items():
             runs = alone, self._run(sample, [versions[0] + 1])
             errors = [abs(rows - prompt_outputs(run[0].state)[kind]) for run in runs]
             assert (np.minimum(*(e.max(axis=1) for e in errors)) < TOLERANCE).all()
+        if state.finish_reason != "abort":  # Last, since a reply can be read only once.
+            assert reply_parts(sample.updates) == reply_parts(alone)
 
     def is_near_tie(self, sample):
         """Whether the first token that differs wins alone too, with a slightly higher logit. Or,
@@ -62,6 +69,34 @@ class SoloEngine:
         bias[state.tokens[at]] += TOLERANCE
         nudged = self._run(sample, versions, sample.admissions, logit_bias=dict(bias))
         return shared_length(state.tokens, nudged[0].state.tokens) > at
+
+    def is_router_tie(self, sample):
+        """Whether all is equal alone too, once the logit of one expert has moved slightly."""
+        if not (choice := self._first_lone_choice(sample)):
+            return False
+        for factor in (1 + ROUTER_NUDGE, 1 - ROUTER_NUDGE):  # The logit may be negative.
+            with self._trainer.router_scaled(*choice, factor), suppress(AssertionError):
+                self._compare(sample)
+                return True
+        return False
+
+    def _first_lone_choice(self, sample):
+        """The layer and the expert that the sample first chose, and did not choose alone."""
+        state, versions = sample.updates[0].state, versions_of(sample)
+        if not state.seq.routed_experts:
+            return None
+        runs = self._run(sample, versions, sample.admissions), self._run(sample, [versions[0] + 1])
+        alone, with_other_weights = (run[0].state.seq.routed_experts.rows for run in runs)
+        for at, (ours, theirs) in enumerate(
+            zip(state.seq.routed_experts.rows, alone, strict=False)
+        ):
+            is_prompt = at < len(state.request.prompt) - 1
+            if is_prompt and np.array_equal(np.sort(ours), np.sort(with_other_weights[at])):
+                continue
+            for layer in range(len(ours)):
+                if lone := set(ours[layer]) - set(theirs[layer]):
+                    return layer, min(lone)
+        return None
 
     def _run(self, sample, versions, admissions=(), **params):
         """The updates of that sample, with weights like these versions for its tokens."""
@@ -122,7 +157,6 @@ def assert_same(updates, alone):
     if state.finish_reason != "abort":
         assert (state.finish_reason, str(state.error)) == (solo.finish_reason, str(solo.error))
         assert "".join(u.text for u in updates) == "".join(u.text for u in alone)
-        assert reply_parts(updates) == reply_parts(alone)
     assert alternatives(updates) == [pytest.approx(top, abs=1e-4) for top in alternatives(alone)]
     for kind, log in state.row_logs.items():  # Those that the tokens were drawn from.
         first = len(state.request.prompt) - 1 - log.first

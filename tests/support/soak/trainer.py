@@ -1,6 +1,7 @@
 """Moves an engine between two sets of weights. Even versions have the first."""
 
 import re
+from contextlib import contextmanager
 
 
 class Trainer:
@@ -27,3 +28,16 @@ class Trainer:
     def match(self, version):
         if (self._llm.weight_version - version) % 2:
             self.update()
+
+    @contextmanager
+    def router_scaled(self, layer, expert, factor):
+        """Meanwhile, that expert's logit is multiplied by `factor`."""
+        router = rf"layers\.{layer}\.(mlp\.gate|router\.proj)\.weight"
+        [name] = (name for name in self._params if re.search(router, name))
+        scaled = self._params[name].copy()
+        scaled[expert] *= factor
+        self._llm.update_weights({name: scaled}, version=self._llm.weight_version)
+        try:
+            yield
+        finally:
+            self._llm.update_weights({name: self._params[name]}, version=self._llm.weight_version)
