@@ -75,13 +75,19 @@ def test_as_close_to_float32_as_transformers_own_bfloat16(tiny, family, shape):
             llm.sleep()
             llm.update_weights(params)
             llm.wake()
-            lengths = [SamplingParams(1, count, logprobs=0, seed=0) for count in (60, 25)]
-            outputs = llm.generate(prompts, lengths)
+            runs = [
+                llm.generate(prompts, [SamplingParams(1, n, logprobs=0, seed=s) for n in (60, 25)])
+                for s in range(4)  # Over 25 tokens alone, equal errors can differ by half.
+            ]
         assert not seen
         assert_pool_stays_in_place(llm)
-    for prompt, output in zip(prompts, outputs, strict=True):
-        tokens = prompt + output.token_ids
-        assert np.diff(tokens[len(prompt) - 1 :]).all()
-        at = range(len(prompt) - 1, len(tokens) - 1), output.token_ids
-        exact, theirs = (model.logprobs(tokens)[at] for model in (checkpoint, narrow))
-        assert np.abs(output.logprobs - exact).mean() < 1.5 * np.abs(theirs - exact).mean()
+    for prompt, *outputs in zip(prompts, *runs, strict=True):
+        our_errors, their_errors = [], []
+        for output in outputs:
+            tokens = prompt + output.token_ids
+            assert np.diff(tokens[len(prompt) - 1 :]).all()
+            at = range(len(prompt) - 1, len(tokens) - 1), output.token_ids
+            exact, theirs = (model.logprobs(tokens)[at] for model in (checkpoint, narrow))
+            our_errors += list(np.abs(output.logprobs - exact))
+            their_errors += list(np.abs(theirs - exact))
+        assert np.mean(our_errors) < 1.5 * np.mean(their_errors)
