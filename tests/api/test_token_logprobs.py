@@ -1,6 +1,7 @@
 """The differentiable scorer, against transformers and against the engine's own sampler."""
 
 import copy
+import json
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from unittest.mock import patch
@@ -12,8 +13,11 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxmind import LLM, SamplingParams, token_logprobs
+from jaxmind._package import CONFIGS
 from jaxmind.checkpoint.params import TensorIndex
+from jaxmind.checkpoint.rules import weight_rules
 from jaxmind.models.families import read_spec
+from jaxmind.models.hf_config import as_dict
 from tests.support import tokenizers
 from tests.support.checkpoints import (
     DEEPSEEK_V3,
@@ -79,7 +83,7 @@ def assert_equals_transformers(checkpoint, params, tokens=TOKENS, temperature=1.
 @pytest.mark.parametrize(
     "model",
     [
-        QWEN2_MOE,
+        (QWEN2_MOE[0], QWEN2_MOE[1] | {"num_experts": 32}),  # As many as a routing kernel takes.
         GEMMA3,
         PHI3,
         QWEN3_5,
@@ -95,6 +99,30 @@ def test_values_and_gradients(tiny, model, monkeypatch):
     monkeypatch.setattr("jaxmind.layers.causal._CHUNK_TOKENS", 80)
     checkpoint = tiny(model[0], **model[1])
     assert_equals_transformers(checkpoint, checkpoint.params(), temperature=0.8)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "30b-a3b",
+        *(
+            pytest.param(shape, marks=pytest.mark.integration)
+            for shape in ("0.6b", "8b", "9b", "gemma4-26b-a4b", "glm-4.7-flash", "gpt-oss-20b")
+        ),
+    ],
+)
+@pytest.mark.parametrize("tokens", [(1, 2), (2, 300)], ids=["one row", "many rows"])
+def test_published_shapes_have_gradients(shape, tokens):
+    """Layers choose their paths by size, and tiny models do not reach them all."""
+    config = as_dict(json.loads((CONFIGS / "models" / shape / "config.json").read_text()))
+    config.pop("quantization_config", None)
+    params = {
+        name: jax.ShapeDtypeStruct(rule.tensor_shape(name), jnp.bfloat16)
+        for rule in weight_rules(read_spec(config), stacked=True).values()
+        for name in rule.sources
+    }
+    loss = jax.grad(lambda params: token_logprobs(config, params, np.ones(tokens, int)).sum())
+    assert jax.eval_shape(loss, params) == params
 
 
 def test_parameters_are_traced_in_one_order_in_every_process(tiny):

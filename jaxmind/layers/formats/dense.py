@@ -76,7 +76,7 @@ class DenseWeight(DeviceWeight):
     def operands(self) -> tuple[Any, Any]:
         return self.array[...], partition(*self.matrix.axes)
 
-    def for_matvec(self) -> Array:
+    def for_matvec(self) -> Array | None:
         return self.array[...]
 
     def grouped_matmul(

@@ -57,6 +57,9 @@ class UnfusedWeight(DenseWeight):
         fused = self.fusion.apply(self.tensors, self.matrix.shape, self.matrix.placement.dtype)
         return fused, partition(*self.matrix.axes)
 
+    def for_matvec(self) -> None:
+        """That kernel needs one array, and has no gradient."""
+
 
 def _places_of_columns(layout: ShardLayout, count: int) -> np.ndarray:
     """Where the layout puts each of a tensor's columns."""
