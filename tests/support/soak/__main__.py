@@ -43,12 +43,15 @@ def matches(solo, sample):
     try:
         solo.check(sample)
     except AssertionError:
-        if solo.is_near_tie(sample):
-            solo.seen["near ties"] += 1
-            return True
-        if solo.is_router_tie(sample):
-            solo.seen["router ties"] += 1
-            return True
+        ties = {
+            "token ties": solo.is_near_tie,
+            "filter ties": solo.is_filter_tie,
+            "router ties": solo.is_router_tie,
+        }
+        for kind, is_tie in ties.items():
+            if is_tie(sample):
+                solo.seen[kind] += 1
+                return True
         state = sample.updates[0].state
         print(f"Sample {state.sample} of {state.request} gave {state.tokens}")
         print(f"It had the versions {versions_of(sample)}, and admissions at {sample.admissions}")

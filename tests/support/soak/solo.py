@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from jaxmind.text.tokenizer import shared_length
 from tests.support.soak.trainer import Trainer
 
 TOLERANCE = 3e-4  # Of logits and hidden states.
-ROUTER_NUDGE = 1e-5  # Of a logit: about a hundred of float32's last bits.
+NUDGES = 1 + 1e-5, 1 - 1e-5  # About a hundred of float32's last bits, either way.
 QUIET = {
     "max_num_batched_tokens": 64,
     "max_num_seqs": 1,
@@ -41,9 +42,9 @@ class SoloEngine:
         self.seen["keeping KV"] += bool(switches - admissions)
         self._compare(sample)
 
-    def _compare(self, sample):
+    def _compare(self, sample, **params):
         state, versions = sample.updates[0].state, versions_of(sample)
-        alone = self._run(sample, versions, sample.admissions)
+        alone = self._run(sample, versions, sample.admissions, **params)
         assert_same(sample.updates, alone)
         # A prompt may have been read partly before an update, and partly after it.
         for kind, rows in prompt_outputs(state).items():
@@ -70,11 +71,21 @@ class SoloEngine:
         nudged = self._run(sample, versions, sample.admissions, logit_bias=dict(bias))
         return shared_length(state.tokens, nudged[0].state.tokens) > at
 
+    def is_filter_tie(self, sample):
+        """Whether all is equal alone too, once top-p or min-p has moved slightly."""
+        params = sample.updates[0].state.request.params
+        for name, factor in product(("top_p", "min_p"), NUDGES):
+            if 0 < (threshold := getattr(params, name)) < 1:
+                with suppress(AssertionError):
+                    self._compare(sample, **{name: threshold * factor})
+                    return True
+        return False
+
     def is_router_tie(self, sample):
         """Whether all is equal alone too, once the logit of one expert has moved slightly."""
         if not (choice := self._first_lone_choice(sample)):
             return False
-        for factor in (1 + ROUTER_NUDGE, 1 - ROUTER_NUDGE):  # The logit may be negative.
+        for factor in NUDGES:
             with self._trainer.router_scaled(*choice, factor), suppress(AssertionError):
                 self._compare(sample)
                 return True
