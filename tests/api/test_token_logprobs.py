@@ -1,7 +1,6 @@
 """The differentiable scorer, against transformers and against the engine's own sampler."""
 
 import copy
-import json
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from unittest.mock import patch
@@ -13,7 +12,6 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxmind import LLM, SamplingParams, token_logprobs
-from jaxmind._package import CONFIGS
 from jaxmind.checkpoint.params import TensorIndex
 from jaxmind.checkpoint.rules import weight_rules
 from jaxmind.models.families import read_spec
@@ -35,6 +33,7 @@ from tests.support.checkpoints import (
     SMOLLM3,
     VOCAB,
     random_prompts,
+    shipped_config,
 )
 
 TOKENS = np.array(random_prompts(50, 50))
@@ -114,7 +113,7 @@ def test_values_and_gradients(tiny, model, monkeypatch):
 @pytest.mark.parametrize("tokens", [(1, 2), (2, 300)], ids=["one row", "many rows"])
 def test_published_shapes_have_gradients(shape, tokens):
     """Layers choose their paths by size, and tiny models do not reach them all."""
-    config = as_dict(json.loads((CONFIGS / "models" / shape / "config.json").read_text()))
+    config = as_dict(shipped_config(shape))
     config.pop("quantization_config", None)
     params = {
         name: jax.ShapeDtypeStruct(rule.tensor_shape(name), jnp.bfloat16)

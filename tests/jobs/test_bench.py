@@ -1,4 +1,3 @@
-import json
 from collections import Counter
 from dataclasses import replace
 
@@ -10,7 +9,7 @@ from jaxmind.jobs.engines import BenchEngine, pipeline_arguments
 from jaxmind.jobs.roofline import Ceilings, roofline_seconds
 from jaxmind.jobs.workloads import KINDS, Workload, make_workload, plan_engines
 from jaxmind.layers.formats import own_config
-from tests.support.checkpoints import shipped_spec
+from tests.support.checkpoints import shipped_config, shipped_spec
 
 
 def test_mixed_is_nano_vllms_benchmark():
@@ -245,7 +244,7 @@ def test_gemma_4s_two_kinds_of_layer():
 @pytest.mark.parametrize("shape", sorted(path.name for path in (CONFIGS / "models").iterdir()))
 def test_shapes_have_the_keys_that_vllm_needs(shape):
     """Without the first it would load a model that cannot generate."""
-    config = json.loads((CONFIGS / "models" / shape / "config.json").read_text())
+    config = shipped_config(shape)
     assert config["architectures"][0].endswith(("ForCausalLM", "ForConditionalGeneration"))
     quantization = config.get("quantization_config", {})
     assert quantization.get("quant_method") != "awq" or "zero_point" in quantization

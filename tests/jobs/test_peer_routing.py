@@ -3,14 +3,11 @@
 transformers' models stand in for vLLM's. Their routers and layer scalars have the same names.
 """
 
-import json
-
 import pytest
 
-from jaxmind._package import CONFIGS
 from jaxmind.jobs.peers import VllmWorker
 from jaxmind.jobs.workloads import SHAPES
-from tests.support.checkpoints import shipped_spec
+from tests.support.checkpoints import shipped_config, shipped_spec
 
 pytestmark = pytest.mark.integration
 
@@ -25,7 +22,7 @@ def drawn_like_vllm(shape):
     import torch
     from transformers import AutoConfig, AutoModel
 
-    fields = json.loads((CONFIGS / "models" / shape / "config.json").read_text())
+    fields = shipped_config(shape)
     fields.pop("quantization_config", None)
     fields |= {name: size for name, size in NARROW.items() if name in fields}
     model = AutoModel.from_config(AutoConfig.for_model(**fields))

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 from jaxmind import LLM, SamplingParams
-from jaxmind._package import CONFIGS
 from jaxmind.config import EngineConfig
 from jaxmind.runtime import devices
 from jaxmind.runtime.buckets import Buckets
@@ -29,6 +28,7 @@ from tests.support.checkpoints import (
     SMALL,
     SMOLLM3,
     random_prompts,
+    shipped_config,
 )
 from tests.support.compiles import assert_pool_stays_in_place, compilations
 from tests.support.triton import lowering_for
@@ -242,7 +242,7 @@ def test_latent_attention_lowers_for_cuda(tmp_path, monkeypatch, tp, key):
 
 def narrow_9b():
     """The 9B's mixers, in a model that is narrow elsewhere."""
-    shape = json.loads((CONFIGS / "models" / "9b" / "config.json").read_text())["text_config"]
+    shape = shipped_config("9b")["text_config"]
     shape |= {"num_hidden_layers": 2, "full_attention_interval": 2, "vocab_size": 512}
     return shape | {"hidden_size": 256, "intermediate_size": 256}
 

@@ -348,9 +348,12 @@ def layer_scalars(model):
     return {name: x for name, x in model.named_buffers() if name.endswith("layer_scalar")}
 
 
+def shipped_config(shape):
+    return json.loads((CONFIGS / "models" / shape / "config.json").read_text())
+
+
 def shipped_spec(shape, **changes):
-    config = json.loads((CONFIGS / "models" / shape / "config.json").read_text())
-    return read_spec(as_dict(config) | changes)
+    return read_spec(as_dict(shipped_config(shape)) | changes)
 
 
 def random_prompts(*lengths, seed=0, vocab=VOCAB):
