@@ -82,6 +82,7 @@ def assert_equals_transformers(checkpoint, params, tokens=TOKENS, temperature=1.
 @pytest.mark.parametrize(
     "model",
     [
+        QWEN2_MOE,
         (QWEN2_MOE[0], QWEN2_MOE[1] | {"num_experts": 32}),  # As many as a routing kernel takes.
         GEMMA3,
         PHI3,
