@@ -203,8 +203,10 @@ def test_pages_that_leave_the_window_make_room(tiny):
                 ("E", GEMMA4_E, 1),
                 ("MoE", GEMMA4_MOE, 1),
                 ("MoE", GEMMA4_MOE, 2),
+                ("dense", GEMMA4_DENSE, 1),
                 ("dense", GEMMA4_DENSE, 2),
                 ("unified", GEMMA4_UNIFIED, 1),
+                ("unified", GEMMA4_UNIFIED, 2),
             ]
         ),
         pytest.param(2, *GLM4_MOE, marks=pytest.mark.integration),

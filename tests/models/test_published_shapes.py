@@ -67,11 +67,12 @@ LATENT_SHAPES = {
 
 @pytest.mark.parametrize("shape", LATENT_SHAPES.values(), ids=LATENT_SHAPES)
 def test_no_latent_model_falls_back_to_xla(shape):
-    for tp in range(1, 9):
-        placement = Placement(jax.make_mesh((tp,), ("tp",)), jnp.dtype("bfloat16"), "hopper")
+    for tp, backend in [*((tp, "hopper") for tp in range(1, 9)), (1, "portable"), (8, "portable")]:
+        placement = Placement(jax.make_mesh((tp,), ("tp",)), jnp.dtype("bfloat16"), backend)
         for name in ("bfloat16", "int4", "block"):
             spec = read_spec(shape | {"quantization_config": FORMATS[name]})
-            assert not declared_decoder(spec, placement).layers_without_kernels(), (tp, name)
+            without = declared_decoder(spec, placement).layers_without_kernels()
+            assert not without, (tp, backend, name)
 
 
 @pytest.mark.parametrize("size", PUBLISHED)
