@@ -1,6 +1,7 @@
 """Draws jaxmind's speed as a multiple of a peer's, for each workload that both have run.
 
-Usage: python scripts/draw_chart.py RESULTS.jsonl PEER CHART.svg   (from `jaxmind bench --json`)
+Usage: python scripts/draw_chart.py RESULTS.jsonl PEER CHART.svg [LABEL]
+The results are from `jaxmind bench --json`. LABEL names the peer in the title, with its version.
 Needs matplotlib.
 """
 
@@ -11,7 +12,6 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 FASTER, SLOWER = "#3b6fb6", "#c8553d"
-SPELLINGS = {"vllm": "vLLM"}
 
 
 def read_rates(results: str, peer: str) -> tuple[str, dict[str, tuple[float, float]]]:
@@ -32,7 +32,7 @@ def read_rates(results: str, peer: str) -> tuple[str, dict[str, tuple[float, flo
     return devices[0], dict(sorted(rates.items(), key=lambda item: item[1][1] / item[1][0]))
 
 
-def draw(results: str, peer: str, chart: str) -> None:
+def draw(results: str, peer: str, chart: str, peer_label: str | None = None) -> None:
     device, rates = read_rates(results, peer)
     ratios = [ours / theirs for ours, theirs in rates.values()]
     labels = [f"{a / b:.2f}x  ({a:,.0f} against {b:,.0f})" for a, b in rates.values()]
@@ -44,11 +44,8 @@ def draw(results: str, peer: str, chart: str) -> None:
         # A loss's label starts past the line, which would otherwise cross it.
         axes.annotate(label, (max(ratio, 1), row), (4, 0), textcoords="offset points", va="center")
     axes.axvline(1, color="black", linewidth=1, linestyle="--")
-    axes.set(
-        xlim=(0, 1.6 * max(1, *ratios)),
-        ylim=(len(rates) - 0.4, -0.6),
-        title=f"Tokens/s as a multiple of {SPELLINGS.get(peer, peer)}'s, on one {device}",
-    )
+    axes.set(xlim=(0, 1.6 * max(1, *ratios)), ylim=(len(rates) - 0.4, -0.6))
+    figure.suptitle(f"Tokens/s as a multiple of {peer_label or peer}'s, on one {device}")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(chart, metadata={"Date": None} if chart.endswith(".svg") else None)
 
